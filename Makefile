@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+.PHONY: demo setup test quick lint bench
+
+demo: .venv/installed
+	$(BIN)/snakemake --cores all
+	@echo "Open results/report.html, or ask the model:"
+	@echo "  $(BIN)/snakelm generate results/sft/model --chat --prompt 'Mia was a little fox. One cold day, Mia went to the park. There Mia found a red kite. Mia took the kite home and ate some soup. That night Mia felt calm. What did Mia find?'"
+
+setup: .venv/installed-dev
+
+test: lint
+	$(PYTEST)
+
+quick: lint
+	$(PYTEST) -m "not slow"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/snakefmt --check Snakefile rules
+	folder=$$(mktemp -d) && $(BIN)/snakemake --lint --directory $$folder; status=$$?; rm -rf $$folder; exit $$status
+
+bench: setup
+	@test -n "$(CORPUS)" || { echo "usage: make bench CORPUS=train.jsonl [VALIDATION=val.jsonl]"; exit 2; }
+	$(BIN)/python -m benchmarks.throughput "$(CORPUS)"
+	@test -z "$(VALIDATION)" || $(BIN)/python -m benchmarks.race "$(CORPUS)" "$(VALIDATION)"
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "snakelm needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml envs/constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[dev]"
+	@touch .venv/installed $@

@@ -1,0 +1,1 @@
+"""snakelm: from text and chats to a small chat model."""

@@ -1,0 +1,67 @@
+"""The base class of all settings."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+Auto = Literal["auto"]
+T = TypeVar("T", bound="Settings")
+
+
+class BadKeyError(ValueError):
+    """A fault that a whole section's validator found in one of its keys."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+def suggestion(found: object, valid: Iterable[str]) -> str:
+    """The nearest valid name, or all of them when none is near."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(str(found).lower(), names, n=1, cutoff=0.5)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+class Settings(BaseModel):
+    """Frozen, and strict about unknown keys. A field's docstring is its line in the schema."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            for key, value in values.items():
+                if key not in cls.model_fields:
+                    raise BadKeyError(str(key), f"unknown key. {suggestion(key, cls.model_fields)}")
+                if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
+                    raise BadKeyError(
+                        key, f"expected a number or text, found {value}. YAML reads yes, no, on and off so too."
+                    )
+        return values
+
+    def dump(self, *, only: set[str] | None = None, without: set[str] | None = None) -> dict[str, Any]:
+        """The resolved values as JSON data."""
+        return self.model_dump(mode="json", include=only, exclude=without)
+
+
+def choose(values: Any, key: str, members: Mapping[str, type[T]], default: str) -> T:
+    """Validate a section with the registry member that its `key` names."""
+    if isinstance(values, Settings):
+        values = values.dump()
+    if not isinstance(values, Mapping):
+        raise ValueError(f"expected a section such as {{{key}: {default}}}, found {values!r}")
+    name = str(values.get(key, default))
+    if name not in members:
+        raise BadKeyError(key, f"unknown {key} '{name}'. {suggestion(name, members)}")
+    return members[name].model_validate({**values, key: name})

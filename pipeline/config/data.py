@@ -1,0 +1,204 @@
+"""Settings under `data:`: the sources, the split and the cleaning."""
+
+import codecs
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import unquote, urlsplit
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from pipeline.config.base import BadKeyError, Settings
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return ()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+
+
+class Source(Settings):
+    """Where documents or chats come from. A bare string is a `path`."""
+
+    path: str | None = Field(None, min_length=1)
+    """A file, folder, glob or http(s) URL."""
+    hub: str | None = Field(None, min_length=1)
+    """A Hugging Face data set, or a local folder that `datasets` loads."""
+    synthetic: Literal["stories", "questions"] | None = None
+    """The demo's generated stories, or chats that ask about such stories."""
+
+    config: str | None = None
+    """The Hub data set's configuration."""
+    split: str = "train"
+    """The Hub data set's split."""
+    revision: str | None = None
+    """The Hub branch, tag or commit. It is resolved to a commit once, and recorded."""
+    streaming: bool = True
+    """Stream the Hub data set instead of downloading all of it first."""
+    sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The checksum that a URL or a single file must have."""
+    exclude: Strings = ()
+    """Globs of files to skip in a folder or glob."""
+
+    format: Format | None = None
+    """The file format, where the extension doesn't tell it."""
+    encoding: str | None = None
+    """The text encoding, instead of a guess."""
+    separator: str = Field("<|endoftext|>", pattern=r"^[^\r\n]*$")
+    """The line that ends a document in plain text. An empty string means a blank line."""
+    text_column: str | None = None
+    """The column that holds the text or the messages, instead of finding it."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """Whether a malformed record stops the run, or is counted and skipped."""
+
+    max_documents: PositiveInt | None = None
+    """Stop reading after this many documents or chats."""
+    max_tokens: PositiveInt | None = None
+    """Stop reading after about this many tokens, at 4 bytes each: no tokenizer exists yet."""
+    category_filter: Strings = ()
+    """Keep records whose `category` contains one of these, in any letter case."""
+    weight: PositiveFloat = 1.0
+    """Multiplies the source's share of an epoch."""
+
+    @field_validator("category_filter")
+    @classmethod
+    def _split_on_commas(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(part.strip() for entry in entries for part in entry.split(",") if part.strip())
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"unknown encoding '{name}'. Try utf-8, cp1252 or utf-16.") from None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.path, self.hub, self.synthetic)) != 1:
+            raise ValueError("a source needs exactly one of 'path', 'hub' and 'synthetic'")
+        for origin, keys in {
+            "hub": ("config", "split", "revision", "streaming"),
+            "path": ("sha256", "exclude", "format", "encoding", "separator"),
+        }.items():
+            for key in keys:
+                if getattr(self, origin) is None and getattr(self, key) != Source.model_fields[key].default:
+                    raise BadKeyError(key, f"applies only to a source with '{origin}'")
+        return self
+
+    @property
+    def url(self) -> str | None:
+        return self.path if self.path and self.path.lower().startswith(("http://", "https://")) else None
+
+    @property
+    def label(self) -> str:
+        """A name for manifests and reports: no absolute path, and no password or query of a URL."""
+        if self.url:
+            parts = urlsplit(self.url)
+            return f"{parts.hostname}{unquote(parts.path)}"
+        name = self.path or self.hub or f"synthetic {self.synthetic}"
+        return PurePosixPath(name).name if name.startswith(("/", "~")) else name
+
+
+def _as_sources(value: Any) -> Any:
+    return [item if isinstance(item, dict | Source) else {"path": item} for item in _as_list(value)]
+
+
+Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources)]
+
+
+class CleanSettings(Settings):
+    """Which training documents are dropped."""
+
+    exact_duplicates: bool = True
+    """Drop a copy of an earlier document or of a validation document."""
+    near_duplicates: bool = True
+    """Drop a document that MinHash finds similar to an earlier one or to a validation document."""
+    similarity: float = Field(0.8, ge=0.7, le=1)
+    """The Jaccard similarity of word 5-grams from which two documents are near duplicates."""
+    min_chars: NonNegativeInt = 0
+    """Drop shorter documents."""
+    max_chars: PositiveInt | None = None
+    """Drop longer documents."""
+    decontaminate: bool = True
+    """Drop a document that overlaps the validation set."""
+    overlap: float = Field(0.5, gt=0, le=1)
+    """The share of its own n-grams, or of one validation document's, that counts as an overlap."""
+    ngram: int = Field(13, ge=3, le=64)
+    """Words per n-gram in decontamination."""
+    benchmarks: Sources = ()
+    """Benchmark files. A document that shares one n-gram with any of their text is dropped."""
+
+
+class ChatCleanSettings(CleanSettings):
+    """Which training chats are dropped: by default, exact duplicates only."""
+
+    near_duplicates: bool = False
+    """Drop a chat that MinHash finds similar to an earlier one or to a held-out chat."""
+    decontaminate: bool = False
+    """Drop a chat that overlaps the held-out chats."""
+
+
+class DataSettings(Settings):
+    """The text and the chats."""
+
+    text: Sources = ()
+    """Pretraining text: one source or a list."""
+    validation: Sources = ()
+    """Validation text. Without it, documents are split off `text`."""
+    chats: Sources = ()
+    """Chats for fine-tuning: one source or a list."""
+    chat_validation: Sources = ()
+    """Held-out chats. Without them, chats are split off by a hash of the prompt."""
+    tokens: str | None = None
+    """Instead of `text`: a folder with uint16 `train.bin` and `val.bin`."""
+    chat_tokens: str | None = None
+    """Instead of `chats`: a folder with `train.pt` and `val.pt`, lists of (ids, mask)."""
+
+    seed: NonNegativeInt = 0
+    """Governs splitting, sampling and mixing."""
+    validation_fraction: Fraction = 0.02
+    """The share of the text, in bytes, that is split off."""
+    max_validation_mb: PositiveFloat = 2.0
+    """The cap on the text that is split off."""
+    chat_validation_fraction: Fraction = 0.05
+    """The share of the prompts that is held out."""
+    max_validation_chats: PositiveInt = 2000
+    """The cap on the chats that are split off."""
+    include_reasoning: bool = False
+    """Train an assistant's `reasoning` or `reasoning_content` between thinking markers."""
+    shard_mb: PositiveFloat = 256.0
+    """The size of the text that one cleaning or tokenising job takes."""
+    clean: CleanSettings = CleanSettings()
+    """Cleaning of the text."""
+    chat_clean: ChatCleanSettings = ChatCleanSettings()
+    """Cleaning of the chats."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key, rival in (("tokens", "text"), ("chat_tokens", "chats")):
+            if getattr(self, key) and getattr(self, rival):
+                raise BadKeyError(key, f"replaces data.{rival}; give only one of them")
+        for key, needed in (("validation", "text"), ("chat_validation", "chats")):
+            if getattr(self, key) and not getattr(self, needed):
+                raise BadKeyError(key, f"needs data.{needed}")
+            if any(source.weight != 1 for source in getattr(self, key)):
+                raise BadKeyError(key, "takes no weight: each validation record counts once")
+        return self
+
+    @property
+    def has_chats(self) -> bool:
+        return bool(self.chats or self.chat_tokens)

@@ -1,0 +1,151 @@
+"""From YAML files to a `Config`, with errors that name the file, the line and the key.
+
+Snakemake has parsed the files already, but it passes duplicate keys, loses line numbers and
+reads `1e-3` as text. So they are read again here.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from pipeline.config.base import BadKeyError
+from pipeline.config.models import DEFAULT_FAMILY
+from pipeline.config.root import Config
+from pipeline.config.tokenizers import DEFAULT_TOKENIZER
+from pipeline.config.training import LENGTH_KEYS
+from pipeline.errors import UserError
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML with numbers as people write them: `1e-3` is a float, and `010` is ten."""
+
+
+def _decimal(loader: _Loader, node: yaml.ScalarNode) -> int | str:
+    digits = node.value.replace("_", "")
+    return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else str(node.value)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d{1,3}$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+@dataclass(frozen=True)
+class RawConfig:
+    """The user's own keys, and where each dotted key was written."""
+
+    values: dict[str, Any]
+    places: dict[str, str]
+
+    def merged(self, other: "RawConfig") -> "RawConfig":
+        return RawConfig(override(self.values, other.values), self.places | other.places)
+
+    def validate(self) -> Config:
+        try:
+            return Config.model_validate(self.values)
+        except ValidationError as error:
+            raise UserError(self._describe(error)) from None
+
+    def place(self, key: str) -> str:
+        """Where `key`, or else the nearest section around it, was written."""
+        while key not in self.places and key:
+            key = key.rpartition(".")[0]
+        return self.places.get(key, "config")
+
+    def _describe(self, error: ValidationError) -> str:
+        problems: dict[str, list[str]] = {}
+        found: dict[str, str] = {}
+        faults = error.errors()
+        # A bad key also leaves missing the keys that derive from it, which would only distract.
+        for fault in [fault for fault in faults if fault["type"] != "missing"] or faults:
+            cause = fault.get("ctx", {}).get("error")
+            # A union adds the name of each alternative to the location.
+            parts = [str(part) for part in fault["loc"] if not re.search(r"[-\[]|^(int|float|bool)$", str(part))]
+            key = ".".join([*parts, cause.key] if isinstance(cause, BadKeyError) else parts)
+            problems.setdefault(key, []).append(str(cause or fault["msg"]).replace("Input should be", "expected"))
+            if cause is None and fault["type"] != "missing":
+                found[key] = f", found {fault['input']!r}"
+        return "\n".join(
+            f"{self.place(key)}: {key}: {'; or '.join(messages)}{found.get(key, '')}"
+            for key, messages in problems.items()
+        )
+
+
+def override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge sections key by key. Another `arch` or `kind` replaces its section, and a length the other lengths."""
+    defaults = {"arch": DEFAULT_FAMILY, "kind": DEFAULT_TOKENIZER}
+    if any(key in changes and changes[key] != base.get(key, default) for key, default in defaults.items()):
+        return dict(changes)
+    replaces_length = any(key in changes for key in LENGTH_KEYS)
+    merged = {key: value for key, value in base.items() if not (replaces_length and key in LENGTH_KEYS)}
+    for key, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = override(merged[key], value) if both_sections else value
+    return merged
+
+
+def _locate(node: yaml.Node, path: Path, prefix: str, places: dict[str, str]) -> None:
+    if prefix.count(".") > 20 or len(places) > 100_000:
+        raise UserError(f"{path}: the config refers to itself, or is nested far too deeply")
+    children: list[tuple[str, yaml.Node, yaml.Node]] = []
+    if isinstance(node, yaml.MappingNode):
+        children = [(str(key.value), key, value) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        children = [(str(index), value, value) for index, value in enumerate(node.value)]
+    for name, start, value in children:
+        key, place = prefix + name, f"{path}:{start.start_mark.line + 1}"
+        if key in places:
+            raise UserError(f"{place}: duplicate key '{key}', first given at {places[key]}. Keep one of them.")
+        places[key] = place
+        _locate(value, path, f"{key}.", places)
+
+
+def read_file(path: Path) -> RawConfig:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the config: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: Snakemake reads a config only as UTF-8. Save it as UTF-8.") from None
+    places = {"": str(path)}
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if not isinstance(node, yaml.MappingNode):
+            raise UserError(f"{path}: expected keys such as 'data:' at the top level")
+        _locate(node, path, "", places)
+        return RawConfig(loader.construct_document(node), places)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path}: not valid YAML: {error}") from None
+
+
+def _typed(value: Any) -> Any:
+    """Snakemake hands nested `--config` values over as strings."""
+    if isinstance(value, Mapping):
+        return {key: _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"null|~|[-+.\d][\d_.eE+-]*", value):
+        return yaml.load(value, _Loader) if value != "-" else value
+    return value
+
+
+def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> RawConfig:
+    """Later files override earlier ones, and `--config` overrides them all."""
+    raw = RawConfig({}, {})
+    for path in files:
+        raw = raw.merged(read_file(path))
+    values = _typed(overrides or {})
+    keys = [f"{key}.{name}" for key, value in values.items() if isinstance(value, dict) for name in value]
+    keys += [key for key, value in values.items() if not isinstance(value, dict)]
+    return raw.merged(RawConfig(values, dict.fromkeys(keys, "--config")))

@@ -1,0 +1,87 @@
+"""Writes `config/schema.json` and the key tables of `config/README.md` from the settings classes.
+
+Run `python -m pipeline.config.reference config` after changing a setting.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from pipeline.config.base import Settings
+from pipeline.config.data import CleanSettings, DataSettings, Source
+from pipeline.config.models import FAMILIES
+from pipeline.config.root import Config, EvalSettings
+from pipeline.config.tokenizers import TOKENIZERS
+from pipeline.config.training import PretrainSettings, SftSettings
+
+MARK = "<!-- Generated from the settings classes by `python -m pipeline.config.reference config`. -->"
+
+
+def schema() -> dict[str, Any]:
+    registries = {"model": list(dict.fromkeys(FAMILIES.values())), "tokenizer": list(TOKENIZERS.values())}
+    classes: list[Any] = [Config, *registries["model"], *registries["tokenizer"]]
+    definitions = models_json_schema([(cls, "validation") for cls in classes])[1]["$defs"]
+    source = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
+    for definition in definitions.values():
+        definition.pop("required", None)  # Presets fill these in.
+        for field in definition["properties"].values():
+            field.pop("title", None)
+            if field.get("type") == "array" and field["items"].get("type") != "number":
+                item = source if "$ref" in field["items"] else field["items"]
+                del field["type"], field["items"]
+                field["anyOf"] = [item, {"type": "array", "items": item}]
+    root = definitions.pop("Config")
+    for section, members in registries.items():
+        del definitions[root["properties"][section].pop("$ref").rpartition("/")[2]]
+        root["properties"][section]["anyOf"] = [{"$ref": f"#/$defs/{cls.__name__}"} for cls in members]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
+
+
+def _table(title: str, cls: type[Settings], unlike: type[Settings] | None = None) -> str:
+    cls.model_rebuild()
+    rows = []
+    for name, field in cls.model_fields.items():
+        shared = unlike.model_fields.get(name) if unlike else None
+        if not field.description or (shared and shared.default == field.default):
+            continue
+        blank = field.is_required() or isinstance(field.default, Settings) or field.default in (None, ())
+        default = "" if blank else f"`{json.dumps(field.default).strip(chr(34))}`"
+        cells = (f"`{name}`", default, field.description)
+        rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n")
+    table = "\n| Key | Default | Meaning |\n|---|---|---|\n" + "".join(rows) if rows else ""
+    return f"\n## {title}\n\n{cls.__doc__}\n{table}"
+
+
+def key_tables() -> str:
+    tables = [
+        _table("Top level", Config),
+        _table("`data`", DataSettings),
+        _table("A source", Source),
+        _table("`data.clean` and `data.chat_clean`", CleanSettings),
+        *(_table(f"`tokenizer`, kind `{kind}`", cls) for kind, cls in TOKENIZERS.items()),
+    ]
+    for cls in dict.fromkeys(FAMILIES.values()):
+        names = " or ".join(f"`{name}`" for name, member in FAMILIES.items() if member is cls)
+        tables.append(_table(f"`model`, arch {names}", cls))
+    tables += [
+        _table("`pretrain`", PretrainSettings),
+        _table("`sft`, where it differs from `pretrain`", SftSettings, unlike=PretrainSettings),
+        _table("`eval`", EvalSettings),
+    ]
+    return "".join(tables)
+
+
+def generated_files(folder: Path) -> dict[Path, str]:
+    introduction = (folder / "README.md").read_text(encoding="utf-8").partition(MARK)[0]
+    return {
+        folder / "schema.json": json.dumps(schema(), indent=1, ensure_ascii=False) + "\n",
+        folder / "README.md": f"{introduction}{MARK}\n{key_tables()}",
+    }
+
+
+if __name__ == "__main__":
+    for path, text in generated_files(Path(sys.argv[1])).items():
+        path.write_text(text, encoding="utf-8")

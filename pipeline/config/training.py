@@ -1,0 +1,131 @@
+"""Settings of the training stages."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from pipeline.config.base import Auto, BadKeyError, Settings
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Length = Annotated[int, Field(ge=2)]
+
+LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
+
+# These change how a run is carried out and not what it computes, so they stay out of its key.
+EXECUTION_KEYS = {
+    "batch_size",
+    "grad_accum",
+    "compile",
+    "grad_checkpoint",
+    "log_every",
+    "checkpoint_every",
+    "checkpoint_minutes",
+}
+
+
+class TrainSettings(Settings):
+    """The keys that every training stage takes."""
+
+    init: str | None = None
+    """A snakelm model folder to start from, with fresh counters. It brings its own shape and tokenizer."""
+
+    steps: PositiveInt | None = None
+    """The length in optimiser updates. Give at most one of steps, epochs, tokens and minutes."""
+    epochs: PositiveFloat | None = None
+    """The length in passes over the data."""
+    tokens: PositiveInt | None = None
+    """The length in token positions."""
+    minutes: PositiveFloat | None = None
+    """The length in time. The machine is measured briefly, and the step count is recorded."""
+
+    seq_len: Length | Auto = 256
+    """Tokens per row."""
+    batch_size: PositiveInt = 16
+    """Rows per micro-batch."""
+    grad_accum: PositiveInt = 1
+    """Micro-batches per step."""
+
+    optimizer: Literal["muon", "adamw", "sgd"] = "muon"
+    """`muon` trains the hidden matrices with Muon and the rest with AdamW."""
+    lr: PositiveFloat | Auto = "auto"
+    """The peak rate of the hidden matrices. The other groups scale with it."""
+    warmup: NonNegativeInt | Auto = "auto"
+    """Steps of linear warm-up."""
+    schedule: Literal["wsd", "cosine"] = "wsd"
+    """Warm-up, stable, linear decay; or warm-up and cosine decay."""
+    decay_fraction: Share = 0.65
+    """The share of the run in which `wsd` decays."""
+    min_lr_ratio: Share | Auto = "auto"
+    """The final rate over the peak rate. `auto` is 0 for `wsd` and 0.1 for `cosine`."""
+    weight_decay: NonNegativeFloat | Auto = "auto"
+    """Decoupled weight decay. It never reaches gains."""
+    betas: tuple[Beta, Beta] | Auto = "auto"
+    """AdamW's betas."""
+    grad_clip: NonNegativeFloat = 1.0
+    """The cap on the gradient's norm. 0 turns it off."""
+
+    eval_every: PositiveInt | Auto = "auto"
+    """Steps between validations. The first and the last step are always validated."""
+    eval_tokens: PositiveInt | Literal["auto", "all"] = "auto"
+    """The cap on the tokens of one validation. `auto` keeps validation near 3% of the run."""
+    snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (1.0,)
+    """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
+
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware has it."""
+    compile: bool | Auto = "auto"
+    """Use `torch.compile`. `auto` does where the run is long enough to repay it."""
+    grad_checkpoint: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    log_every: PositiveInt = 10
+    """Steps between records in `metrics.jsonl`."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints."""
+    checkpoint_minutes: PositiveFloat = 5.0
+    """The longest time between checkpoints."""
+
+    @field_validator("snapshots")
+    @classmethod
+    def _as_fractions(cls, marks: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(sorted({mark / 100 if mark > 1 else mark for mark in marks}))
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [key for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise BadKeyError(given[1], f"'{given[0]}' already sets the length; give only one of them")
+        return self
+
+    @property
+    def rows(self) -> int:
+        """The global batch."""
+        return self.batch_size * self.grad_accum
+
+
+class PretrainSettings(TrainSettings):
+    """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs, whichever is less."""
+
+    seq_len: Length = 256
+    """Tokens per row."""
+    mask_documents: bool = False
+    """Keep the documents in one row from seeing each other."""
+
+
+class SftSettings(TrainSettings):
+    """Fine-tuning on chats. With no length, it takes 2 epochs."""
+
+    seq_len: Length | Auto = "auto"
+    """Tokens per row. `auto` is the length that 99% of the chats fit."""
+    batch_size: PositiveInt = 8
+    """Rows per micro-batch."""
+    snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (0.6, 0.8, 1.0)
+    """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""

@@ -1,0 +1,1 @@
+"""Sources, cleaning, token files, packing and batches."""

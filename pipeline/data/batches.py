@@ -1,0 +1,166 @@
+"""The batches seam: `batch(step)` is a pure function of the seed and the step, so resuming needs no state."""
+
+import bisect
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from pipeline.data.seeding import shuffled, stream_seed
+from pipeline.data.token_files import TokenStream
+from pipeline.tokenization.base import Ids
+
+IGNORE = -100
+Array = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Array
+    targets: Array
+    """The token after each input, or `IGNORE`."""
+    documents: Array | None = None
+    """A position sees only those with its own id. None lets it see the whole row."""
+
+    @classmethod
+    def blank(cls, rows: int, length: int, *, documents: bool) -> "Batch":
+        ids = np.zeros((rows, length), dtype=np.int64) if documents else None
+        return cls(np.zeros((rows, length), dtype=np.int64), np.full((rows, length), IGNORE, dtype=np.int64), ids)
+
+    def put(self, row: int, start: int, tokens: Ids, trained: NDArray[np.bool_] | None = None) -> int:
+        """Write a sequence into a row, and return where it ends. This is the one place where targets are shifted."""
+        end = start + len(tokens) - 1
+        self.inputs[row, start:end] = tokens[:-1]
+        self.targets[row, start:end] = tokens[1:]
+        if trained is not None:
+            self.targets[row, start:end][~trained[1:]] = IGNORE
+        return end
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        return Batch(self.inputs[rows], self.targets[rows], None if self.documents is None else self.documents[rows])
+
+    def split(self, rows: int) -> list["Batch"]:
+        return [self[start : start + rows] for start in range(0, len(self), rows)]
+
+    @property
+    def target_count(self) -> int:
+        return int((self.targets != IGNORE).sum())
+
+
+class Rows(ABC):
+    """Rows of one length, addressed by index."""
+
+    length: int
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Rows per epoch."""
+
+    @abstractmethod
+    def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
+        """A batch of `rows` rows. Those beyond `indices` have no targets."""
+
+
+class TokenWindows(Rows):
+    """Consecutive windows that share one token, so that every token but a source's first is a target once.
+
+    A source with weight w fills w times its own number of places in an epoch. Where that is no whole
+    pass, the next epoch takes the windows that this one left out.
+    """
+
+    def __init__(
+        self,
+        streams: Sequence[TokenStream],
+        weights: Sequence[float],
+        length: int,
+        seed: int = 0,
+        separator: int | None = None,
+    ) -> None:
+        """With a `separator`, each such token starts a new document id."""
+        self.length, self._streams, self._seed, self._separator = length, streams, seed, separator
+        self._windows = [max(0, -(-(len(stream) - 1) // length)) for stream in streams]
+        self._places = [
+            max(min(1, count), round(count * weight)) for count, weight in zip(self._windows, weights, strict=True)
+        ]
+        self._starts = np.cumsum([0, *self._places]).tolist()
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
+        batch = Batch.blank(rows, self.length, documents=self._separator is not None)
+        for row, (index, epoch) in enumerate(zip(indices, epochs, strict=True)):
+            source = bisect.bisect_right(self._starts, index) - 1
+            count, places = self._windows[source], self._places[source]
+            window = (epoch * places + index - self._starts[source]) % count
+            if places % count:
+                window = int(shuffled(np.array([window]), count, stream_seed(self._seed, "mixing", source))[0])
+            batch.put(row, 0, self._streams[source].read(window * self.length, (window + 1) * self.length + 1))
+        if batch.documents is not None:
+            np.cumsum(batch.inputs == self._separator, axis=1, out=batch.documents)
+        return batch
+
+
+class PackedChats(Rows):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files = [safe_open(path, "np") for path in paths]
+        shapes = [file.get_slice("inputs").get_shape() for file in self._files]
+        self.length = shapes[0][1]
+        self._starts = np.cumsum([0, *(shape[0] for shape in shapes)]).tolist()
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
+        batch = Batch.blank(rows, self.length, documents=True)
+        for row, index in enumerate(indices):
+            shard = bisect.bisect_right(self._starts, index) - 1
+            at = index - self._starts[shard]
+            for name in ("inputs", "targets", "documents"):
+                getattr(batch, name)[row] = self._files[shard].get_slice(name)[at : at + 1][0]
+        return batch
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Each epoch visits every row once, in an order of its own. A batch may span two epochs."""
+
+    rows: Rows
+    size: int
+    seed: int
+    limit: int | None = None
+    """The rows of the whole run, where its length is given in epochs. The last batch is then short."""
+
+    def batch(self, step: int) -> Batch:
+        """The global batch of the update that follows `step` finished ones."""
+        positions = np.arange(step * self.size, self._position(step + 1))
+        epochs, indices = np.divmod(positions, len(self.rows))
+        for epoch in np.unique(epochs).tolist():
+            indices[epochs == epoch] = shuffled(
+                indices[epochs == epoch], len(self.rows), stream_seed(self.seed, "order", epoch)
+            )
+        return self.rows.fetch(indices.tolist(), epochs.tolist(), self.size)
+
+    def _position(self, step: int) -> int:
+        return min(step * self.size, self.limit or step * self.size)
+
+    def epoch(self, step: int) -> float:
+        return self._position(step) / len(self.rows)
+
+    def tokens(self, step: int) -> int:
+        return self._position(step) * self.rows.length
+
+
+def validation_batches(rows: Rows, count: int, size: int) -> Iterator[Batch]:
+    """`count` of the rows, evenly spread and always the same."""
+    indices = [index * len(rows) // count for index in range(count)]
+    for start in range(0, count, size):
+        chosen = indices[start : start + size]
+        yield rows.fetch(chosen, [0] * len(chosen), size)

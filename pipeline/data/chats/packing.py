@@ -1,0 +1,115 @@
+"""Fits rendered chats to a row length, and packs them into rows."""
+
+import bisect
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+from pipeline.data.batches import Batch
+from pipeline.data.seeding import mix
+from pipeline.tokenization.chat import Rendered
+
+Array = NDArray[np.int64]
+SHARD_TOKENS = 2**23
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Each chat cut after its last trained turn that fits. Length 0 means that none does."""
+
+    lengths: Array
+    targets: Array
+
+
+class Spool:
+    """Rendered chats in a file, with only their sizes in memory."""
+
+    def __init__(self, path: Path, chats: Iterable[tuple[int, Rendered]]) -> None:
+        self._path = path
+        sources, lengths, turn_chats, turn_ends, turn_targets = (array("q") for _ in range(5))
+        with path.open("wb") as file:
+            for number, (source, chat) in enumerate(chats):
+                length = chat.ends[-1] if chat.ends else 0  # What follows the last trained turn teaches nothing.
+                file.write(np.column_stack([chat.trained[:length], chat.tokens[:length]]).astype("<i4").tobytes())
+                sources.append(source)
+                lengths.append(length)
+                turn_chats.extend([number] * len(chat.ends))
+                turn_ends.extend(chat.ends)
+                turn_targets.extend(int(chat.trained[:end].sum()) for end in chat.ends)
+        self.sources, self.lengths = np.array(sources), np.array(lengths)
+        self._turns = np.array(turn_chats), np.array(turn_ends), np.array(turn_targets)
+        self._starts = np.cumsum([0, *lengths])
+
+    def fit(self, seq_len: int | None) -> Fit:
+        """A row of `seq_len` positions holds one token more, since the last token is only a target."""
+        chats, ends, targets = self._turns
+        fitting = ends <= (np.inf if seq_len is None else seq_len + 1)
+        fit = Fit(np.zeros_like(self.lengths), np.zeros_like(self.lengths))
+        np.maximum.at(fit.lengths, chats[fitting], ends[fitting])
+        np.maximum.at(fit.targets, chats[fitting], targets[fitting])
+        return fit
+
+    def length_that_keeps(self, share: float) -> int:
+        """The shortest row that keeps this share of the trained tokens."""
+        wanted = share * self.fit(None).targets.sum()
+        return bisect.bisect_left(
+            range(int(self.lengths.max())), wanted, key=lambda length: self.fit(length).targets.sum()
+        )
+
+    def read(self, chat: int, length: int) -> tuple[Array, NDArray[np.bool_]]:
+        rows = np.fromfile(self._path, dtype="<i4", count=2 * length, offset=8 * int(self._starts[chat])).reshape(
+            length, 2
+        )
+        return rows[:, 1].astype(np.int64), rows[:, 0].astype(bool)
+
+
+def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best-fit decreasing: each item, longest first, goes into the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    rooms: list[int] = []
+    with_room: dict[int, list[int]] = {}
+    for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
+        at = bisect.bisect_left(rooms, sizes[item])
+        if at == len(rooms):
+            room, row = capacity, len(rows)
+            rows.append([])
+        else:
+            room = rooms[at]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del with_room[room], rooms[at]
+        rows[row].append(item)
+        left = room - sizes[item]
+        if left not in with_room:
+            bisect.insort(rooms, left)
+        with_room.setdefault(left, []).append(row)
+    return rows
+
+
+def write_rows(spool: Spool, fit: Fit, chats: Array, seq_len: int, stem: Path, *, seed: int, pack: bool) -> int:
+    """Write these chats to `<stem>.safetensors`, or to numbered shards. Returns the number of rows."""
+    chats = chats[np.argsort(mix(np.arange(len(chats)), seed))]  # Neighbours in a file shouldn't share a row.
+    rows = best_fit((fit.lengths[chats] - 1).tolist(), seq_len) if pack else [[item] for item in range(len(chats))]
+    per_shard = max(1, SHARD_TOKENS // seq_len)
+    for shard, first in enumerate(range(0, len(rows), per_shard)):
+        own = rows[first : first + per_shard]
+        documents = np.zeros((len(own), seq_len), dtype=np.int32)  # 0 is padding.
+        batch = Batch.blank(len(own), seq_len, documents=False)
+        for row, items in enumerate(own):
+            start = 0
+            for number, chat in enumerate(chats[items], 1):
+                end = batch.put(row, start, *spool.read(chat, int(fit.lengths[chat])))
+                documents[row, start:end], start = number, end
+        tensors = {
+            "inputs": batch.inputs.astype(np.int32),
+            "targets": batch.targets.astype(np.int32),
+            "documents": documents,
+        }
+        suffix = f"-{shard:05d}" if len(rows) > per_shard else ""
+        save_file(tensors, stem.with_name(f"{stem.name}{suffix}.safetensors"))
+    return len(rows)

@@ -1,0 +1,1 @@
+"""Duplicates, contamination and the validation split."""

@@ -1,0 +1,116 @@
+"""Finds training text that overlaps the validation set or a benchmark, by word n-grams."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.config.data import CleanSettings
+from pipeline.data.cleaning.ngrams import Words
+from pipeline.data.cleaning.verdicts import Verdict
+from pipeline.data.documents import Document, Shard, read_batches, read_documents
+from pipeline.data.seeding import Hashes
+
+# A benchmark's text that is shorter than an n-gram must match whole. Below this, it would match by chance.
+SHORTEST_ITEM = 8
+_FILTER_BITS = np.uint64(26)
+
+
+class _Index:
+    """Sorted n-gram hashes, behind a table that rules out most misses without a search."""
+
+    def __init__(self, hashes: Hashes, owners: NDArray[np.int64]) -> None:
+        self.hashes, first = np.unique(hashes, return_index=True)
+        self.owners = owners[first]
+        self._filter = np.zeros(2 ** int(_FILTER_BITS), dtype=bool)
+        self._filter[self.hashes >> (64 - _FILTER_BITS)] = True
+
+    def find(self, hashes: Hashes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Which of `hashes` are in the index, and where."""
+        likely = np.flatnonzero(self._filter[hashes >> (64 - _FILTER_BITS)])
+        places = np.minimum(np.searchsorted(self.hashes, hashes[likely]), len(self.hashes) - 1)
+        hit = self.hashes[places] == hashes[likely]
+        return likely[hit], places[hit]
+
+
+def _ngrams(texts: Sequence[str], n: int, *, short_texts: bool) -> tuple[Hashes, NDArray[np.int64], NDArray[np.int64]]:
+    """Hashes, their texts, and each text's word count."""
+    parts = [(start, Words(texts[start : start + 500])) for start in range(0, max(len(texts), 1), 500)]
+    grams = [(start, *words.ngrams(n, short_texts=short_texts)) for start, words in parts]
+    return (
+        np.concatenate([hashes for _, hashes, _ in grams]),
+        np.concatenate([owners + start for start, _, owners in grams]),
+        np.concatenate([words.counts for _, words in parts]),
+    )
+
+
+def benchmark_texts(paths: Iterable[Path]) -> list[str]:
+    """A record was stored as the JSON list of its strings. Plain text is taken line by line."""
+    texts = []
+    for document in itertools.chain.from_iterable(map(read_documents, paths)):
+        try:
+            texts += (
+                [str(text) for text in json.loads(document.text)]
+                if document.text[0] == "["
+                else document.text.split("\n")
+            )
+        except ValueError:
+            texts += document.text.split("\n")
+    return texts
+
+
+class Contamination:
+    def __init__(self, validation: Sequence[str], benchmarks: Sequence[str], rules: CleanSettings) -> None:
+        self._rules = rules
+        self._validation = self._benchmarks = None
+        self._lengths: list[int] = []
+        if rules.decontaminate and validation:
+            hashes, owners, counts = _ngrams(validation, rules.ngram, short_texts=False)
+            self._validation, self._sizes = _Index(hashes, owners), np.maximum(counts - rules.ngram + 1, rules.ngram)
+        if benchmarks:
+            hashes, owners, counts = _ngrams(benchmarks, rules.ngram, short_texts=True)
+            lengths = np.minimum(counts, rules.ngram)
+            usable = lengths >= min(SHORTEST_ITEM, rules.ngram)
+            self._benchmarks = _Index(hashes[usable[owners]], owners[usable[owners]])
+            self._lengths = np.unique(lengths[usable]).tolist()
+
+    def _overlapping(self, words: Words, index: _Index) -> NDArray[np.int64]:
+        """One shared n-gram proves little in formulaic text, so a share of either document is asked for."""
+        hashes, owners = words.ngrams(self._rules.ngram)
+        hits, places = index.find(hashes)
+        shared = np.bincount(owners[hits], minlength=len(words.counts))
+        mostly_theirs = np.flatnonzero(
+            (shared > 0) & (shared >= self._rules.overlap * (words.counts - self._rules.ngram + 1))
+        )
+        distinct = np.unique(owners[hits] * len(index.hashes) + places)
+        texts, theirs = distinct // max(len(index.hashes), 1), index.owners[distinct % max(len(index.hashes), 1)]
+        pairs, counts = np.unique(texts * len(self._sizes) + theirs, return_counts=True)
+        contains_one = pairs[counts >= self._rules.overlap * self._sizes[pairs % len(self._sizes)]] // len(self._sizes)
+        return np.union1d(mostly_theirs, contains_one)
+
+    def verdicts(self, texts: Sequence[str]) -> NDArray[np.uint8]:
+        verdicts = np.zeros(len(texts), dtype=np.uint8)
+        if self._validation or self._benchmarks:
+            words = Words(texts)
+            if self._validation:
+                verdicts[self._overlapping(words, self._validation)] = Verdict.OVERLAPS_VALIDATION
+            for length in self._lengths if self._benchmarks else ():
+                hashes, owners = words.ngrams(length)
+                verdicts[owners[self._benchmarks.find(hashes)[0]]] = Verdict.OVERLAPS_BENCHMARK
+        return verdicts
+
+
+def training_documents(
+    path: Path, shard: Shard, verdicts: NDArray[np.uint8], contamination: Contamination
+) -> Iterator[Document]:
+    """The shard's documents that are still meant for training. `verdicts` is updated as they are read."""
+    start = 0
+    for batch in read_batches(path, shard):
+        own = verdicts[start : start + len(batch)]
+        remaining = np.flatnonzero(own == Verdict.TRAIN)
+        own[remaining] = contamination.verdicts([batch[index].text for index in remaining])
+        yield from itertools.compress(batch, own == Verdict.TRAIN)
+        start += len(batch)

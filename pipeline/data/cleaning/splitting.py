@@ -1,0 +1,71 @@
+"""Chooses the validation documents, and writes the verdicts of all shards."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.config.data import DataSettings
+from pipeline.data.cleaning.fingerprints import Fingerprints
+from pipeline.data.cleaning.verdicts import Verdict, dropped, judge
+from pipeline.data.documents import Document, Shard, read_batches, read_documents, write_documents
+from pipeline.data.seeding import mix, stream_seed
+from pipeline.errors import UserError
+
+
+def hold_out(shards: Sequence[Fingerprints], verdicts: Sequence[NDArray[np.uint8]], data: DataSettings) -> None:
+    """Mark the documents with the lowest seeded hashes, until they fill the budget in bytes."""
+    salt = stream_seed(data.seed, "validation")
+    total = sum(
+        int(shard.facts()["bytes"][own == Verdict.TRAIN].sum()) for shard, own in zip(shards, verdicts, strict=True)
+    )
+    budget = min(total * data.validation_fraction, data.max_validation_mb * 1e6)
+    ranks, sizes = np.empty(0, dtype=np.uint64), np.empty(0, dtype=np.int64)
+    for shard, own in zip(shards, verdicts, strict=True):
+        facts = shard.facts()[own == Verdict.TRAIN]
+        ranks, sizes = np.append(ranks, mix(facts["hash"], salt)), np.append(sizes, facts["bytes"])
+        order = np.argsort(ranks, kind="stable")
+        order = order[: max(1, int(np.searchsorted(np.cumsum(sizes[order]), budget, side="right")))]
+        ranks, sizes = ranks[order], sizes[order]
+    for shard, own in zip(shards, verdicts, strict=True):
+        own[(own == Verdict.TRAIN) & np.isin(mix(shard.facts()["hash"], salt), ranks)] = Verdict.VALIDATION
+
+
+def split(
+    shards: Sequence[tuple[Path, Shard]],
+    prints: Sequence[Fingerprints],
+    named: Sequence[Path],
+    data: DataSettings,
+    out: Path,
+    work: Path,
+) -> dict[str, Any]:
+    """`named` are the user's own validation documents. With them, nothing is split off."""
+    batches = itertools.chain.from_iterable(map(read_batches, named))
+    verdicts = judge(
+        prints, [Fingerprints.write(work / "named", batches, minhash=data.clean.near_duplicates)], data.clean, work
+    )
+    if not any((own == Verdict.TRAIN).any() for own in verdicts):
+        why = ", ".join(f"{count} {reason}" for reason, count in dropped(np.concatenate(verdicts)).items())
+        hint = " Is data.validation the same text as data.text?" if named else ""
+        raise UserError(f"data.text: cleaning leaves no document ({why}). See the keys under data.clean.{hint}")
+    if not named:
+        hold_out(prints, verdicts, data)
+    if not any((own == Verdict.TRAIN).any() for own in verdicts):
+        raise UserError(
+            "data.text: has only one distinct document, so no validation data is left. Add text, or name data.validation."
+        )
+    for number, own in enumerate(verdicts):
+        np.save(out / f"verdicts-{number:05d}.npy", own)
+
+    def validation() -> Iterator[Document]:
+        yield from itertools.chain.from_iterable(map(read_documents, named))
+        for (path, shard), own in zip(shards, verdicts, strict=True):
+            if (own == Verdict.VALIDATION).any():
+                chosen = itertools.compress(read_documents(path, shard), own == Verdict.VALIDATION)
+                yield from (document._replace(ends=True) for document in chosen)
+
+    count, size = write_documents(out / "val.parquet", validation())
+    return {"validation_documents": count, "validation_bytes": size}

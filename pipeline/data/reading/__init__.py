@@ -1,0 +1,1 @@
+"""From files, URLs and the Hub to documents and chats."""

@@ -1,0 +1,23 @@
+"""What every reader yields, and the limits that they all keep."""
+
+from dataclasses import dataclass
+from typing import Any
+
+MAX_RECORD_CHARS = 64 * 2**20
+MAX_NESTING = 100
+MAX_EXPANSION = 300
+"""Of decompressed to compressed size, beyond the first `MAX_RECORD_CHARS` bytes. Text reaches about 5."""
+
+
+class MalformedError(Exception):
+    """One record is bad. `on_error` decides whether the run goes on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    place: str
+    """What follows the file's name in a message: `:12` for a line, or ` row 12`."""
+    value: Any
+    """Plain text, a record's columns, or a `MalformedError`."""
+    continues: bool = False
+    """The next record is more of the same plain text."""

@@ -1,0 +1,84 @@
+"""The demo's corpus: seeded stories from templates, and questions that the stories answer."""
+
+import random
+from collections.abc import Iterator
+
+from pipeline.data.reading.records import Record
+
+WORDS = {
+    "name": [
+        "Ada",
+        "Ben",
+        "Cleo",
+        "Dev",
+        "Eva",
+        "Finn",
+        "Gus",
+        "Hana",
+        "Ivo",
+        "Jade",
+        "Kit",
+        "Leo",
+        "Mia",
+        "Noor",
+        "Otto",
+        "Pia",
+    ],
+    "animal": ["cat", "dog", "fox", "frog", "bear", "mouse", "duck", "goat", "owl", "pig", "rabbit", "horse"],
+    "colour": ["red", "blue", "green", "yellow", "pink", "black", "white", "brown"],
+    "thing": ["ball", "kite", "hat", "book", "drum", "box", "shell", "key", "boat", "cup"],
+    "place": ["park", "forest", "garden", "beach", "farm", "school", "market", "river"],
+    "food": ["bread", "cake", "soup", "rice", "cheese", "pie", "corn", "honey"],
+    "mood": ["happy", "tired", "proud", "sleepy", "calm", "glad"],
+    "weather": ["sunny", "rainy", "windy", "cold", "warm", "foggy"],
+}
+SENTENCES = (
+    (
+        "Once upon a time there was a {animal} named {name}.",
+        "{name} was a little {animal}.",
+        "There once lived a {animal} called {name}.",
+    ),
+    (
+        "One {weather} day, {name} went to the {place}.",
+        "On a {weather} morning the {animal} ran to the {place}.",
+        "It was {weather}, so {name} walked to the {place}.",
+    ),
+    (
+        "There {name} found a {colour} {thing}.",
+        "In the {place} lay a {colour} {thing}, and {name} picked it up.",
+        "Soon the {animal} found a {colour} {thing}.",
+    ),
+    (
+        "{name} took the {thing} home and ate some {food}.",
+        "After a game with the {colour} {thing}, {name} ate {food}.",
+        "Then the {animal} left the {place} and had {food} for dinner.",
+    ),
+    (
+        "That night {name} felt {mood}.",
+        "The {animal} was very {mood}.",
+        "{name} felt {mood} and kept the {colour} {thing}.",
+    ),
+)
+QUESTIONS = (
+    ("What was the {animal} called?", "It was called {name}."),
+    ("What kind of animal was {name}?", "A {animal}."),
+    ("Where did {name} go?", "To the {place}."),
+    ("What did {name} find?", "A {colour} {thing}."),
+    ("What colour was the {thing}?", "It was {colour}."),
+    ("What did {name} eat?", "Some {food}."),
+    ("How did {name} feel?", "Very {mood}."),
+)
+DEFAULT_COUNT = 10_000
+
+
+def generate(kind: str, count: int | None) -> Iterator[Record]:
+    """Each kind has a stream of its own, so the questions are about other stories than the text holds."""
+    stream = random.Random(kind)
+    for number in range(1, (count or DEFAULT_COUNT) + 1):
+        facts = {slot: stream.choice(words) for slot, words in WORDS.items()}
+        story = " ".join(stream.choice(forms) for forms in SENTENCES).format(**facts)
+        if kind == "stories":
+            yield Record(f" {number}", {"text": story})
+        else:
+            question, answer = (text.format(**facts) for text in stream.choice(QUESTIONS))
+            yield Record(f" {number}", {"question": f"{story} {question}", "answer": answer})

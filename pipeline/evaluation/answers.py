@@ -1,0 +1,48 @@
+"""Exact match and token F1 of greedy answers to held-out chats."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from pipeline.generation.sampling import Sampling, answer
+from pipeline.models.folders import SavedModel
+from pipeline.tokenization.base import THINKING_END
+from pipeline.tokenization.chat import Chat, body, is_trained, render_prompt
+
+
+def exact_match(given: str, reference: str) -> bool:
+    """Only white space around an answer is forgiven."""
+    return given.strip() == reference.strip()
+
+
+def token_f1(given: str, reference: str) -> float:
+    """Over lower-case words, without punctuation."""
+    ours, theirs = (Counter(re.findall(r"\w+", text.casefold())) for text in (given, reference))
+    if not ours or not theirs:
+        return float(exact_match(given, reference))
+    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+
+
+def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int, *, reasons: bool) -> list[dict[str, Any]]:
+    """The model answers each chat's last trained turn that fits its context, given all that comes before."""
+    results = []
+    for chat in chats:
+        for turn in reversed(
+            [index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]
+        ):
+            context: Chat = {**chat, "messages": chat["messages"][:turn]}
+            whole = len(saved.tokenizer.encode("".join(body(chat["messages"][turn], reasons))))
+            if (
+                len(render_prompt(saved.tokenizer, context, include_reasoning=reasons)) + whole
+                > saved.model.settings.max_seq_len
+            ):
+                continue
+            completion = answer(saved, context, Sampling(max_tokens=max(min(max_tokens, 2 * whole + 8), whole + 1)))
+            given, reference = completion.text.rpartition(THINKING_END)[2], "".join(body(chat["messages"][turn]))
+            scores = {"exact": completion.finished and exact_match(given, reference), "f1": token_f1(given, reference)}
+            results.append(
+                {"prompt": context["messages"][-1]["content"], "reference": reference, "answer": given, **scores}
+            )
+            break
+    return results

@@ -1,0 +1,1 @@
+"""Model families, and the folders that they are saved in."""

@@ -1,0 +1,1 @@
+"""What runs while the Snakefile is read: from a config to keyed jobs."""

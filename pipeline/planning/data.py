@@ -1,0 +1,180 @@
+"""Plans the data stages: from sources to documents, the tokenizer, token files and packed chats."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.data import CleanSettings, DataSettings, Source
+from pipeline.config.models import ModelSettings
+from pipeline.config.root import Config
+from pipeline.config.tokenizers import TokenizerSettings
+from pipeline.errors import UserError
+from pipeline.planning.files import visible_files
+from pipeline.planning.graph import Graph
+from pipeline.planning.sources import Ingested, plan_sources
+from pipeline.store.jobs import Job, Ref
+from pipeline.store.publishing import Part
+
+
+def part_of(job: Job, names: dict[str, str] | None = None, source: str | None = None) -> Part:
+    return Part(f"{job.stage}/{job.key}", names, source)
+
+
+def numbered(prefix: str, jobs: list[Job], part: str = "") -> dict[str, Ref]:
+    return {f"{prefix}/{index}": job.ref(part) for index, job in enumerate(jobs)}
+
+
+def _all_jobs(sources: list[Ingested]) -> list[Job]:
+    return [job for source in sources for job in source.jobs]
+
+
+def _shard_name(index: int, count: int, suffix: str) -> str:
+    return f"train{suffix}" if count == 1 else f"train-{index:05d}{suffix}"
+
+
+@dataclass
+class Documents:
+    split: Job
+    shards: list[tuple[Ingested, Job]]
+    parts: list[Part]
+
+
+@dataclass
+class Tokens:
+    inputs: dict[str, Ref]
+    """`train/<n>` for each shard, and `validation`."""
+    sources: list[dict[str, Any]]
+    """The weight and the shard count of each source, in order."""
+    parts: list[Part] = field(default_factory=list)
+
+
+def _benchmarks(graph: Graph, clean: CleanSettings, key: str, shard_mb: float) -> dict[str, Ref]:
+    sources = plan_sources(graph, clean.benchmarks, f"{key}.benchmarks", "benchmark", shard_mb)
+    return numbered("benchmark", _all_jobs(sources))
+
+
+def plan_documents(graph: Graph, data: DataSettings) -> Documents:
+    text = plan_sources(graph, data.text, "data.text", "text", data.shard_mb)
+    named = plan_sources(graph, data.validation, "data.validation", "validation", data.shard_mb)
+    shards = [
+        (source, job, [index, count])
+        for source in text
+        for job, count in zip(source.jobs, source.shards, strict=True)
+        for index in range(count)
+    ]
+    rules = data.clean.dump(only={"exact_duplicates", "near_duplicates", "similarity", "min_chars", "max_chars"})
+    prints = [
+        graph.add(
+            "fingerprint",
+            f"fingerprint {number}",
+            {"shard": shard, "near_duplicates": data.clean.near_duplicates},
+            inputs={"documents": job.ref()},
+        )
+        for number, (_, job, shard) in enumerate(shards)
+    ]
+    splitting = {} if named else data.dump(only={"seed", "validation_fraction", "max_validation_mb"})
+    split = graph.add(
+        "split",
+        "split",
+        {"data": splitting | {"clean": rules}, "shards": [shard for _, _, shard in shards]},
+        inputs=numbered("documents", [job for _, job, _ in shards])
+        | numbered("fingerprints", prints)
+        | numbered("validation", _all_jobs(named)),
+    )
+    benchmarks = _benchmarks(graph, data.clean, "data.clean", data.shard_mb)
+    documents = Documents(split, [], [part_of(job, {}, source.label) for source in text + named for job in source.jobs])
+    documents.parts.append(part_of(split, {"val.parquet": "val.parquet"}))
+    for number, (source, job, shard) in enumerate(shards):
+        verdicts = f"verdicts-{number:05d}.npy"
+        clean = graph.add(
+            "clean",
+            f"clean {number}",
+            {"shard": shard, "data": {"clean": data.clean.dump(only={"decontaminate", "overlap", "ngram"})}},
+            inputs={"documents": job.ref(), "verdicts": split.ref(verdicts), "validation": split.ref("val.")}
+            | benchmarks,
+            options={"label": source.label},
+        )
+        documents.shards.append((source, clean))
+        documents.parts.append(
+            part_of(clean, {"train.parquet": _shard_name(number, len(shards), ".parquet")}, source.label)
+        )
+    return documents
+
+
+def plan_tokenizer(graph: Graph, config: Config, tokenizer: TokenizerSettings, documents: Documents | None) -> Job:
+    settings: dict[str, Any] = {"tokenizer": tokenizer.dump()}
+    inputs, files = {}, {}
+    if tokenizer.learns and documents:
+        inputs = numbered("train", [job for _, job in documents.shards])
+        settings["data"] = {"seed": config.data.seed}
+    options = {}
+    if tokenizer.location and (path := Path(os.path.expanduser(tokenizer.location))).exists():
+        files = {name: file for name, file in visible_files(path).items() if path.is_file() or "token" in name}
+        settings["tokenizer"]["name"], options["name"] = "local", str(path)
+    return graph.add(
+        "tokenizer", "tokenizer", settings, inputs=inputs, files=files, members=[tokenizer.module], options=options
+    )
+
+
+def _required_files(folder: str, key: str, patterns: tuple[str, ...]) -> dict[str, Path]:
+    files = {}
+    for pattern in patterns:
+        found = sorted(Path(os.path.expanduser(folder)).glob(pattern))
+        if not found:
+            raise UserError(f"{key}: {Path(folder) / pattern.replace('*', '')} does not exist")
+        files |= {path.name: path for path in found}
+    return files
+
+
+def plan_tokens(graph: Graph, data: DataSettings, documents: Documents | None, tokenizer: Job, module: str) -> Tokens:
+    def add(slot: str, inputs: dict[str, Ref], files: dict[str, Path] | None = None) -> Job:
+        return graph.add(
+            "tokens", slot, {}, inputs=inputs | {"tokenizer": tokenizer.ref()}, files=files, members=[module]
+        )
+
+    train: list[tuple[str | None, Job]]
+    if documents:
+        train = [
+            (source.label, add(f"tokens {number}", {"documents": job.ref("train.")}))
+            for number, (source, job) in enumerate(documents.shards)
+        ]
+        validation = add("tokens of validation", {"documents": documents.split.ref("val.")})
+        weights = {source.label: source.weight for source, _ in documents.shards}
+        sources = [
+            {"weight": weight, "shards": sum(name == label for name, _ in train)} for label, weight in weights.items()
+        ]
+    else:
+        files = _required_files(data.tokens or "", "data.tokens", ("train*.bin", "val.bin"))
+        validation = add("tokens of validation", {}, {"val.bin": files.pop("val.bin")})
+        train = [(None, add(f"tokens {number}", {}, {name: path})) for number, (name, path) in enumerate(files.items())]
+        sources = [{"weight": 1.0, "shards": len(train)}]
+    parts = [
+        part_of(job, {"tokens.bin": _shard_name(number, len(train), ".bin")}, label)
+        for number, (label, job) in enumerate(train)
+    ]
+    parts.append(part_of(validation, {"tokens.bin": "val.bin"}))
+    return Tokens(numbered("train", [job for _, job in train]) | {"validation": validation.ref()}, sources, parts)
+
+
+def plan_chats(
+    graph: Graph, config: Config, model: ModelSettings, tokenizer: Job, module: str
+) -> tuple[Job, list[Part]]:
+    data = config.data
+
+    def read(sources: tuple[Source, ...], key: str) -> list[Ingested]:
+        return plan_sources(graph, sources, key, "chats", data.shard_mb)
+
+    train, named = read(data.chats, "data.chats"), read(data.chat_validation, "data.chat_validation")
+    keys = {"seed", "include_reasoning"} | (set() if named else {"chat_validation_fraction", "max_validation_chats"})
+    settings = {
+        "data": data.dump(only=keys) | {"chat_clean": data.chat_clean.dump(without={"benchmarks"})},
+        "weights": [source.weight for source in train],
+        "sft": {"seq_len": config.sft.seq_len},
+        "model": {"max_seq_len": model.max_seq_len, "can_pack": model.can_pack},
+    }
+    inputs = numbered("train", _all_jobs(train)) | numbered("validation", _all_jobs(named))
+    inputs |= _benchmarks(graph, data.chat_clean, "data.chat_clean", data.shard_mb) | {"tokenizer": tokenizer.ref()}
+    files = _required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else None
+    job = graph.add("chats", "chats", settings, inputs=inputs, files=files, members=[module])
+    return job, [*(part_of(one, {}, source.label) for source in train + named for one in source.jobs), part_of(job)]

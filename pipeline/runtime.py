@@ -1,0 +1,117 @@
+"""The device, the precision, the threads and the allocator of a process that runs a model."""
+
+import ctypes
+import logging
+import math
+import os
+import platform
+import resource
+import shutil
+import sys
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pipeline.cpus import available_cpus
+from pipeline.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing big buffers back to the kernel, which faults them in again at every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_max = -1, -2, -4
+        for option, value in ((mmap_max, 0), (trim_threshold, 2**31 - 1), (top_pad, 2**28)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def pick_device(name: str) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count, "xpu": torch.xpu.device_count, "mps": torch.mps.device_count}
+    if name == "auto":
+        return torch.device(next((kind for kind, count in counts.items() if count()), "cpu"))
+    kind, _, index = name.partition(":")
+    if kind != "cpu" and (kind not in counts or int(index or 0) >= counts[kind]()):
+        raise UserError(
+            f"device: torch {torch.__version__} finds no '{name}' on this machine. Use device: auto or cpu."
+        )
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated bf16 is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "xpu":
+        return torch.xpu.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return False
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What `torch.compile` lacks here, if anything."""
+    if device.type == "mps":
+        return "support for mps"
+    if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
+        return "a C++ compiler"
+    return None
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+    threads: int
+
+    @classmethod
+    def start(cls, device: str = "auto", precision: str = "auto", threads: int | None = None) -> "Runtime":
+        """Choose the device and the precision, and set up this process for them."""
+        chosen = pick_device(device)
+        if precision == "auto":
+            precision = "bf16" if has_bf16(chosen) else "fp32"
+        elif precision == "bf16" and not has_bf16(chosen):
+            log.warning("Warning: this %s has no bf16 instructions, so precision: bf16 will be slow", chosen.type)
+        threads = min(threads or available_cpus(), available_cpus())
+        torch.set_num_threads(threads)
+        if chosen.type == "cuda":
+            torch.backends.cuda.matmul.allow_tf32 = True
+        if chosen.type == "cpu":
+            keep_freed_memory()
+            # Compiled embedding gradients otherwise differ from run to run. This is the switch behind
+            # torch.use_deterministic_algorithms, which would also spend a second importing the compiler.
+            torch._C._set_deterministic_algorithms(True)
+            torch._C._set_deterministic_fill_uninitialized_memory(False)
+        return cls(chosen, precision, threads)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def matrix_rate(self, seconds: float = 0.1) -> float:
+        """FLOP per second of large matrix products, at best."""
+        size = 768 if self.device.type == "cpu" else 4096
+        matrix = torch.ones(size, size, dtype=self.dtype, device=self.device)
+        best, calls, end = math.inf, 0, time.perf_counter() + seconds
+        while (start := time.perf_counter()) < end or calls < 3:
+            torch.nn.functional.linear(matrix, matrix)
+            self.synchronize()
+            best, calls = min(best, time.perf_counter() - start), calls + 1
+        return 2 * size**3 / best
+
+    def peak_memory(self) -> int:
+        """Bytes: of the accelerator where it tells, else of this process."""
+        if self.device.type in ("cuda", "xpu"):
+            return int(torch.get_device_module(self.device).max_memory_allocated(self.device))
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

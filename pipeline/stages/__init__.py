@@ -1,0 +1,1 @@
+"""One entry point per rule: `python -P -m pipeline.stages.<name> JOB.json`."""

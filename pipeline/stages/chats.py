@@ -1,0 +1,75 @@
+"""Cleans, splits, renders and packs the chats."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.config.data import DataSettings
+from pipeline.data.chats.packing import Spool
+from pipeline.data.chats.preparing import choose_length, prepare
+from pipeline.data.chats.pretokenised import read_chat_tokens
+from pipeline.data.chats.selection import select
+from pipeline.data.cleaning.contamination import benchmark_texts
+from pipeline.data.cleaning.verdicts import Verdict, dropped
+from pipeline.store.atomic import write_json
+from pipeline.store.manifests import add_counts
+from pipeline.store.runner import Task, main
+from pipeline.tokenization.base import Tokenizer, load_tokenizer
+from pipeline.tokenization.chat import Rendered, render
+
+log = logging.getLogger("pipeline.stages")
+
+
+def _from_tokens(task: Task, tokenizer: Tokenizer) -> tuple[Spool, Spool, dict[str, Any]]:
+    train, held_out = (
+        Spool(
+            task.work / name, ((0, chat) for chat in read_chat_tokens(Path(task.job.paths[name]), tokenizer.vocab_size))
+        )
+        for name in ("train.pt", "val.pt")
+    )
+    (task.out / "val.jsonl").touch()
+    return train, held_out, {"read": len(train.lengths) + len(held_out.lengths)}
+
+
+def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Spool, Spool, dict[str, Any]]:
+    sources, named, benchmarks = (
+        [folder / "documents.parquet" for folder in task.inputs(name)] for name in ("train", "validation", "benchmark")
+    )
+    selection = select(sources, named, benchmark_texts(benchmarks), data, task.work)
+
+    def rendered(verdict: Verdict) -> Iterator[tuple[int, Rendered]]:
+        for source, chat in selection.chats(verdict):
+            yield source, render(tokenizer, chat, include_reasoning=data.include_reasoning)
+
+    with (task.out / "val.jsonl").open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(chat) + "\n" for _, chat in selection.chats(Verdict.VALIDATION))
+    cleaned = dropped(np.concatenate(selection.verdicts))
+    if cleaned:
+        log.info("dropped %s", ", ".join(f"{count:,} {reason}" for reason, count in cleaned.items()))
+    train = Spool(task.work / "train", rendered(Verdict.TRAIN))
+    return train, Spool(task.work / "val", rendered(Verdict.VALIDATION)), {"dropped": cleaned}
+
+
+def run(task: Task) -> dict[str, Any]:
+    settings = task.job.settings
+    data, tokenizer, model = (
+        DataSettings(**settings["data"]),
+        load_tokenizer(task.input("tokenizer")),
+        settings["model"],
+    )
+    train, held_out, counts = _from_tokens(task, tokenizer) if task.job.paths else _from_text(task, tokenizer, data)
+    seq_len = choose_length(train, settings["sft"]["seq_len"], model["max_seq_len"])
+    packed = prepare(
+        train, held_out, settings["weights"] or [1.0], seq_len, task.out, seed=data.seed, pack=model["can_pack"]
+    )
+    write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
+    return {"counts": add_counts([counts, packed])}
+
+
+if __name__ == "__main__":
+    sys.exit(main(run))

@@ -1,0 +1,1 @@
+"""The keyed store: hashes, entries, manifests and publishing."""

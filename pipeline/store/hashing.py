@@ -1,0 +1,53 @@
+"""Hashes of values and files, with a cache so that a big file is read once."""
+
+import hashlib
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.store.atomic import read_note, write_text
+
+
+def hash_value(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class HashCache:
+    """Remembers a file's hash by inode, size, mtime and ctime. No program can set a ctime back."""
+
+    def __init__(self, store: Path) -> None:
+        self._path = store / "hashes.json"
+        self._known = read_note(self._path)
+        self._new: dict[str, Any] = {}
+
+    def hash(self, path: Path) -> str:
+        try:
+            status = path.stat()
+            identity, stamp = f"{status.st_ino}:{path.name}", [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+            known = self._known.get(identity)
+            if known and known[:3] == stamp:
+                return str(known[3])
+            # A write within the same tick of the file system's clock would keep the stamp.
+            tick = 2e9 if status.st_ctime_ns % 1_000_000_000 == 0 else 2e7
+            settled = time.time_ns() - status.st_ctime_ns > tick
+            digest = hash_file(path)
+        except OSError as error:
+            raise UserError(f"{path}: cannot read it: {error.strerror}") from None
+        if settled:
+            self._known[identity] = self._new[identity] = [*stamp, digest]
+        return digest
+
+    def save(self) -> None:
+        """Two processes may race here. The loser's files are only hashed once more."""
+        if self._new:
+            with suppress(OSError):
+                write_text(self._path, json.dumps(read_note(self._path) | self._new))
+            self._new = {}

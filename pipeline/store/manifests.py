@@ -1,0 +1,48 @@
+"""Format versions, and what all manifests share."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.store.atomic import read_json
+
+FORMAT_VERSION = 1
+
+
+def check_version(record: Mapping[str, Any], path: Path) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path}: has no format_version, so it is damaged or snakelm did not write it")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path}: has format version {version}, and this snakelm reads up to version {FORMAT_VERSION}. "
+            "It was written by a newer snakelm: upgrade to open it."
+        )
+
+
+def read_versioned(path: Path, section: str | None = None) -> dict[str, Any]:
+    """A JSON file of ours, or our `section` of a file that another tool defines."""
+    try:
+        record = dict(read_json(path))
+        record = dict(record.get(section, {})) if section else record
+    except OSError as error:
+        raise UserError(f"{path}: cannot read it: {error.strerror}") from None
+    except (ValueError, TypeError):
+        raise UserError(f"{path}: is damaged. `snakelm verify --repair` lets the next run rebuild it.") from None
+    check_version(record, path)
+    return record
+
+
+def add_counts(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Sum nested counts key by key. Lists are joined, and other values keep the last."""
+    total: dict[str, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            if isinstance(value, Mapping):
+                total[key] = add_counts([total.get(key, {}), value])
+            elif key in total and isinstance(value, int | list) and not isinstance(value, bool):
+                total[key] = total[key] + value
+            else:
+                total[key] = value
+    return total

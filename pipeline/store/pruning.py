@@ -1,0 +1,54 @@
+"""Frees what the current config doesn't need."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.store.atomic import files_under, remove
+from pipeline.store.entries import Entry, all_entries
+from pipeline.store.publishing import published
+
+# Their outputs can be made again from the sources, and no training stage reads them.
+DOCUMENT_STAGES = ("ingest", "download", "fingerprint", "clean")
+
+
+@dataclass(frozen=True)
+class Prunable:
+    entry: Entry
+    reason: str
+    whole: bool
+    """Remove the entry, instead of freeing its files and keeping its manifest."""
+    size: int
+
+
+def find_prunable(store: Path, needed: set[str], spent: set[str]) -> list[Prunable]:
+    """`needed` are the current config's entries, and `spent` those of them whose documents may go."""
+    shown = {entry for record in published(store).values() for entry in record["entries"]}
+    chosen = []
+    for entry in all_entries(store):
+        name = entry.folder.relative_to(store).as_posix()
+        if name in spent and entry.out.exists():
+            chosen.append((entry, "intermediate documents", False))
+        elif name not in needed and name not in shown:
+            finished = entry.manifest_file.exists()
+            chosen.append((entry, "result of other settings" if finished else "unfinished run of other settings", True))
+    # A file that an entry which stays also links frees nothing.
+    leaving = {entry.folder for entry, _, _ in chosen}
+    staying = [entry for entry in all_entries(store) if entry.folder not in leaving]
+    seen = Counter(path.stat().st_ino for entry in staying for path in files_under(entry.out).values())
+    prunable = []
+    for entry, reason, whole in chosen:
+        statuses = [path.stat() for path in files_under(entry.folder if whole else entry.out).values()]
+        prunable.append(Prunable(entry, reason, whole, sum(s.st_size for s in statuses if not seen[s.st_ino])))
+        seen.update(status.st_ino for status in statuses)
+    return prunable
+
+
+def prune(item: Prunable) -> bool:
+    """False if a running job owns the entry."""
+    with item.entry.lock(wait=False) as owned:
+        if owned:
+            item.entry.free()
+            if item.whole:
+                remove(item.entry.folder)
+        return owned

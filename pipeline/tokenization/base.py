@@ -1,0 +1,85 @@
+"""The tokenizer seam."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings
+from pipeline.store.manifests import read_versioned
+
+Ids = NDArray[np.integer[Any]]
+
+END_OF_TEXT = "<|endoftext|>"
+TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+THINKING, THINKING_END = "<|thinking|>", "<|/thinking|>"
+TOOLS, TOOLS_END = "<|tools|>", "<|/tools|>"
+TOOL_CALL, TOOL_CALL_END = "<|tool_call|>", "<|/tool_call|>"
+MARKERS = (END_OF_TEXT, TURN_START, TURN_END, THINKING, THINKING_END, TOOLS, TOOLS_END, TOOL_CALL, TOOL_CALL_END)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The training text, for a tokenizer that learns from it."""
+
+    size: int
+    """In bytes."""
+    sample: Callable[[int], Iterator[list[str]]]
+    """Batches of a seeded sample of at most about so many bytes."""
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class ChatStyle:
+    """How a model was fine-tuned, which its saved tokenizer has to reflect."""
+
+    include_reasoning: bool = False
+
+
+class Tokenizer(ABC):
+    """Markers enter only by id: `encode` treats their spelling as ordinary text."""
+
+    vocab_size: int
+    special_ids: dict[str, int]
+
+    @abstractmethod
+    def encode(self, text: str) -> Ids: ...
+
+    @abstractmethod
+    def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
+        """Markers decode to their spelling."""
+
+    @abstractmethod
+    def save(self, folder: Path, chat: ChatStyle | None = None) -> None: ...
+
+    def marker(self, name: str) -> Ids:
+        """One marker as a sequence of one token."""
+        return np.array([self.special_ids[name]], dtype=np.int64)
+
+    def decode(self, tokens: Ids | Sequence[int]) -> str:
+        return self.decode_bytes(tokens).decode(errors="replace")
+
+    @property
+    def end_of_text(self) -> int:
+        return self.special_ids[END_OF_TEXT]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of token files."""
+        return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
+
+
+def build_tokenizer(settings: TokenizerSettings, corpus: Corpus) -> Tokenizer:
+    tokenizer: Tokenizer = importlib.import_module(settings.module).build(settings, corpus)
+    return tokenizer
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    kind = read_versioned(folder / "tokenizer_config.json", "snakelm")["kind"]
+    tokenizer: Tokenizer = importlib.import_module(TOKENIZERS[kind].module).load(folder)
+    return tokenizer

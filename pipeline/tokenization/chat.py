@@ -1,0 +1,106 @@
+"""Renders a chat to tokens in ChatML, and says which of them are trained.
+
+`chatml.jinja` is the same layout for other tools; a test holds the two to the same ids.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.tokenization import base
+from pipeline.tokenization.base import Ids, Tokenizer
+
+
+class Message(TypedDict):
+    role: str
+    """system, user, assistant or tool."""
+    content: str
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[dict[str, str]]]
+    """Each has `name`, and `arguments` as JSON text."""
+    weight: NotRequired[int]
+    """0 marks an assistant's turn as context only."""
+
+
+class Chat(TypedDict):
+    messages: list[Message]
+    tools: NotRequired[list[Any]]
+
+
+class Marker(str):
+    """A piece of a turn that enters by id."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Rendered:
+    tokens: Ids
+    trained: NDArray[np.bool_]
+    """Whether each token is a target."""
+    ends: list[int]
+    """The length up to and with the end token of each trained turn: where a chat may be cut."""
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
+def body(message: Message, include_reasoning: bool = False) -> Iterator[str]:
+    """The pieces between a turn's header and its end token."""
+    if include_reasoning and message.get("reasoning"):
+        yield from (Marker(base.THINKING), message["reasoning"], Marker(base.THINKING_END))
+    yield message["content"]
+    for call in message.get("tool_calls", []):
+        name = json.dumps(call["name"], ensure_ascii=False)
+        yield from (
+            Marker(base.TOOL_CALL),
+            f'{{"name": {name}, "arguments": {call["arguments"]}}}',
+            Marker(base.TOOL_CALL_END),
+        )
+
+
+def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[Ids, int]:
+    """A turn up to its end token, and the length of its header."""
+    header = tokenizer.encode(f"{role}\n")
+    # Other tools encode all text between two markers as one string, so the header joins the text after it.
+    # Where a token spans both, it counts as the assistant's.
+    first = header if not pieces or isinstance(pieces[0], Marker) else tokenizer.encode(f"{role}\n{pieces.pop(0)}")
+    shared = 0
+    while shared < min(len(header), len(first)) and np.array_equal(header[shared], first[shared]):
+        shared += 1
+    rest = [tokenizer.marker(piece) if isinstance(piece, Marker) else tokenizer.encode(piece) for piece in pieces]
+    return np.concatenate(
+        [tokenizer.marker(base.TURN_START), first, *rest, tokenizer.marker(base.TURN_END)]
+    ), 1 + shared
+
+
+def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Rendered:
+    turns = [
+        (message["role"], list(body(message, include_reasoning)), is_trained(message)) for message in chat["messages"]
+    ]
+    if chat.get("tools"):
+        tools = json.dumps(chat["tools"], ensure_ascii=False)
+        turns.insert(0, ("system", [Marker(base.TOOLS), tools, Marker(base.TOOLS_END)], False))
+    newline = tokenizer.encode("\n")
+    tokens, trained, ends, length = [], [], [], 0
+    for role, pieces, is_target in turns:
+        turn, header = _turn(tokenizer, role, pieces)
+        mask = np.zeros(len(turn) + len(newline), dtype=bool)
+        if is_target:
+            mask[header : len(turn)] = True
+            ends.append(length + len(turn))
+        tokens += [turn, newline]
+        trained.append(mask)
+        length += len(mask)
+    return Rendered(np.concatenate(tokens), np.concatenate(trained), ends)
+
+
+def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Ids:
+    """The chat, and the header of the assistant's next turn."""
+    context = render(tokenizer, chat, include_reasoning=include_reasoning).tokens
+    return np.concatenate([context, tokenizer.marker(base.TURN_START), tokenizer.encode("assistant\n")])

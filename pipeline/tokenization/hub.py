@@ -1,0 +1,68 @@
+"""`kind: hub`: the `tokenizer.json` of a Hub model or a local folder."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from pipeline.config.tokenizers import HubTokenizerSettings
+from pipeline.errors import UserError
+from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, Ids, Tokenizer
+from pipeline.tokenization.ranks import unspell
+from pipeline.tokenization.stock import UNESCAPE, save_stock
+
+
+class HubTokenizer(Tokenizer):
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        self._inner = inner
+        inner.encode_special_tokens = True  # Their spelling in a document is text.
+        self._added = {index: token.content for index, token in inner.get_added_tokens_decoder().items()}
+        self.special_ids = {marker: inner.token_to_id(marker) for marker in MARKERS}
+        self.vocab_size = max(inner.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> Ids:
+        # Only the batch call lets other threads run.
+        return np.array(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, dtype=np.int64)
+
+    def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
+        ids = np.asarray(tokens).tolist()
+        if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):
+            return str(self._inner.decode(ids, skip_special_tokens=False)).encode()
+        return b"".join(
+            self._added[i].encode() if i in self._added else unspell(self._inner.id_to_token(i) or "") for i in ids
+        )
+
+    def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
+        save_stock(folder, json.loads(self._inner.to_str()), {"kind": "hub"}, chat)
+
+
+def _fetch(settings: HubTokenizerSettings) -> Path:
+    local = Path(settings.name)
+    if local.exists():
+        return local / "tokenizer.json" if local.is_dir() else local
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(settings.name, "tokenizer.json", revision=settings.revision))
+
+
+def build(settings: HubTokenizerSettings, corpus: Corpus) -> HubTokenizer:
+    try:
+        description = json.loads(_fetch(settings).read_bytes())
+        # Nothing may be cut, padded or added: a second start token is a classic fault.
+        description |= {"truncation": None, "padding": None, "post_processor": None}
+        theirs = description.get("normalizer")
+        description["normalizer"] = {"type": "Sequence", "normalizers": [UNESCAPE, theirs]} if theirs else UNESCAPE
+        for token in description.get("added_tokens", []):
+            token["normalized"] &= not token["special"]
+        inner = tokenizers.Tokenizer.from_str(json.dumps(description))
+    except Exception as error:  # Both libraries raise bare exceptions.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"tokenizer.name: cannot load the tokenizer.json of '{settings.name}': {reason}") from None
+    inner.add_special_tokens([tokenizers.AddedToken(marker, special=True, normalized=False) for marker in MARKERS])
+    return HubTokenizer(inner)
+
+
+def load(folder: Path) -> HubTokenizer:
+    return HubTokenizer(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")))

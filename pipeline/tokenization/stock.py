@@ -1,0 +1,39 @@
+"""Saves a tokenizer as the files that `transformers` loads, with the chat template."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pipeline.store.atomic import write_json
+from pipeline.store.manifests import FORMAT_VERSION
+from pipeline.tokenization.base import END_OF_TEXT, TURN_END, ChatStyle
+
+# `transformers` renders a chat to one string and then finds the markers in it, those in a user's text too.
+# So the template puts this noncharacter into a marker that is only text, and the saved normaliser, which
+# runs after the markers were found, takes it out again.
+ESCAPE = "\ufdd0"
+UNESCAPE = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){ESCAPE}"}, "content": ""}
+
+
+def save_stock(folder: Path, description: dict[str, Any], ours: dict[str, Any], chat: ChatStyle | None) -> None:
+    """`description` is the content of `tokenizer.json`, and `ours` what our own loader needs besides."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
+    markers = [
+        token["content"] for token in description["added_tokens"] if token["special"] and token["content"][0] in "<["
+    ]
+    header = (
+        f"{{%- set markers = {json.dumps(markers)} -%}}\n"
+        f"{{%- set include_reasoning = include_reasoning | default({json.dumps(bool(chat and chat.include_reasoning))}) -%}}\n"
+    )
+    template = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(header + template, encoding="utf-8")
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": TURN_END if chat else END_OF_TEXT,
+        "pad_token": END_OF_TEXT,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "snakelm": {"format_version": FORMAT_VERSION, **ours},
+    }
+    write_json(folder / "tokenizer_config.json", config)

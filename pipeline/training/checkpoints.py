@@ -1,0 +1,83 @@
+"""Checkpoints: one safetensors file each, with its checksum in its name, so one rename commits both.
+
+The schedule, the data position and the random state are all functions of the seed and the step.
+"""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from pipeline.store.atomic import remove, sync
+from pipeline.store.hashing import hash_file
+from pipeline.store.manifests import FORMAT_VERSION, check_version
+
+log = logging.getLogger(__name__)
+
+KEPT = 2
+
+
+@dataclass
+class History:
+    """All that the loop itself remembers."""
+
+    step: int = 0
+    seconds: float = 0.0
+    records: list[dict[str, Any]] = field(default_factory=list)
+    best: dict[str, Any] = field(default_factory=dict)
+    """The record with the lowest validation loss."""
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
+
+    def save(self, history: History, state: Mapping[str, Tensor]) -> None:
+        facts = {"format_version": FORMAT_VERSION} | {k: v for k, v in vars(history).items() if k != "best_weights"}
+        tensors = {f"state/{name}": tensor for name, tensor in state.items()}
+        tensors |= {f"best/{name}": tensor for name, tensor in history.best_weights.items()}
+        tensors["history"] = torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        scratch = self._folder / "saving.tmp"
+        try:
+            save_file(tensors, scratch)
+            sync(scratch)
+            scratch.replace(self._folder / f"step-{history.step:09d}-{hash_file(scratch)[:32]}.safetensors")
+        finally:
+            remove(scratch)
+        for old in self._newest_first()[KEPT:]:
+            remove(old)
+
+    def latest(self) -> tuple[History, dict[str, Tensor]] | None:
+        for leftover in self._folder.glob("*tmp*"):  # Of a save that was killed.
+            remove(leftover)
+        for path in self._newest_first():
+            if hash_file(path)[:32] == path.stem.rpartition("-")[2]:
+                return read_checkpoint(path)
+            log.warning("Warning: the checkpoint %s is damaged, so the one before it is used, or else step 0", path)
+            remove(path)
+        return None
+
+
+def read_checkpoint(path: Path) -> tuple[History, dict[str, Tensor]]:
+    tensors = load_file(path)
+    facts = json.loads(tensors["history"].numpy().tobytes())
+    check_version(facts, path)
+    del facts["format_version"]
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {
+            name.removeprefix(prefix): tensor.clone() for name, tensor in tensors.items() if name.startswith(prefix)
+        }
+
+    return History(**facts, best_weights=under("best/")), under("state/")

@@ -1,0 +1,74 @@
+"""The update rules in PyTorch. Their whole state is named tensors, which a checkpoint stores without a pickle."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from pipeline.models.base import LanguageModel, Role
+from pipeline.training.muon import Muon
+from pipeline.training.rules import Rule
+
+
+class Optimizer(Protocol):
+    state: dict[str, Tensor]
+
+    def step(self, scale: float) -> None:
+        """Every parameter has a gradient. `scale` is the schedule's share of the peak rate."""
+
+
+class AdamW:
+    """The kernel behind `torch.optim.AdamW(fused=True)`. That class would first import the compiler, for seconds."""
+
+    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+        self._weights, self._rule = dict(weights), rule
+        self.state = {
+            f"{name}/{part}": torch.zeros_like(w) for name, w in weights.items() for part in ("mean", "square")
+        }
+        self._count = self.state[f"{next(iter(weights))}/count"] = torch.zeros(
+            (), device=next(iter(weights.values())).device
+        )
+
+    def step(self, scale: float) -> None:
+        rule, weights = self._rule, list(self._weights.values())
+        self._count += 1
+        torch._fused_adamw_(
+            weights,
+            [weight.grad for weight in weights if weight.grad is not None],
+            [self.state[f"{name}/mean"] for name in self._weights],
+            [self.state[f"{name}/square"] for name in self._weights],
+            [],
+            [self._count] * len(weights),
+            lr=rule.lr * scale,
+            beta1=rule.betas[0],
+            beta2=rule.betas[1],
+            weight_decay=rule.weight_decay,
+            eps=1e-10,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+class Sgd:
+    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+        self._weights, self._rule = list(weights.values()), rule
+        self.state: dict[str, Tensor] = {}
+
+    def step(self, scale: float) -> None:
+        lr = self._rule.lr * scale
+        torch._foreach_mul_(self._weights, 1 - lr * self._rule.weight_decay)
+        torch._foreach_add_(
+            self._weights, [weight.grad for weight in self._weights if weight.grad is not None], alpha=-lr
+        )
+
+
+def build_optimizers(model: LanguageModel, rules: Mapping[Role, Rule], dtype: torch.dtype) -> list[Optimizer]:
+    """One per distinct rule. `dtype` is that of fast matrix products."""
+    roles, groups = model.roles(), dict[Rule, dict[str, Tensor]]()
+    for name, weight in model.named_parameters():
+        groups.setdefault(rules[roles[name]], {})[name] = weight
+    return [
+        Muon(weights, rule, dtype) if rule.kind == "muon" else (AdamW if rule.kind == "adamw" else Sgd)(weights, rule)
+        for rule, weights in groups.items()
+    ]

@@ -1,0 +1,60 @@
+"""Shows a run as it goes: a bar on a terminal, plain lines elsewhere, and `metrics.jsonl`."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+
+
+class Progress:
+    def __init__(self, path: Path, stage: str, steps: int, tokens: int) -> None:
+        self.path, self._stage, self._steps, self._tokens = path, stage, steps, tokens
+        self._bar: tqdm[Any] | None = None
+        self._last_line = time.monotonic()
+
+    def start(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+        """The file is written anew from the checkpoint's records, so it has each step once."""
+        self.path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+        if sys.stderr.isatty():
+            layout = "{desc} {percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}"
+            self._bar = tqdm(
+                total=self._steps, initial=step, desc=f"[{self._stage}]", bar_format=layout, dynamic_ncols=True
+            )
+
+    def tick(self) -> None:
+        if self._bar:
+            self._bar.update()
+
+    def add(self, record: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+        status, speed = f"loss {record['loss']:.3f}", record["tokens_per_second"]
+        if speed:
+            status += f", {speed:,.0f} tokens/s, {duration((self._tokens - record['tokens']) / speed)} left"
+        if self._bar:
+            self._bar.set_postfix_str(status)
+        validated = f", validation loss {record['val_loss']:.4f}" if "val_loss" in record else ""
+        if validated or (not self._bar and time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES):
+            self._last_line = time.monotonic()
+            with tqdm.external_write_mode(file=sys.stderr):
+                log.info("step %d/%d: %s%s", record["step"], self._steps, status, validated)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()

@@ -1,0 +1,103 @@
+import json
+import re
+import tomllib
+
+import jsonschema
+import pytest
+import yaml
+
+from pipeline.config.loading import read_config
+from pipeline.config.reference import generated_files
+from pipeline.errors import UserError
+from tests.projects import ROOT
+
+DATA = "data: {text: corpus}\n"
+
+
+def load(tmp_path, text, **overrides):
+    path = tmp_path / "my.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_config([path], overrides).validate()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (DATA + "pretrain:\n  stpes: 5", r"my.yaml:3: pretrain.stpes: unknown key. Did you mean 'steps'\?"),
+        (DATA + "modle: {}", r"my.yaml:2: modle: unknown key. Did you mean 'model'\?"),
+        ("data:\n  text:\n    - {path: a, wieght: 2}", r":3: data.text.0.wieght: .*'weight'"),
+        (DATA + "model: {arch: qwen}", r"model.arch: .*'qwen3'"),
+        (DATA + "model: {size: mikro}", r"model.size: .*'micro'"),
+        (DATA + "model: {widht: 64}", r"model.widht: .*'width'"),
+        (DATA + "model: {width: 100, heads: 3}", "model.heads: 3 heads don't divide"),
+        (DATA + "model: {width: wide}", r"model.width: .*found 'wide'$"),
+        (DATA + "tokenizer: {kind: bytes, vocab_size: 300}", "tokenizer.vocab_size: unknown key"),
+        (DATA + "pretrain: {steps: 0}", "pretrain.steps: .*greater than 0"),
+        (DATA + "pretrain: {steps: yes}", "pretrain.steps: expected a number"),
+        (DATA + "pretrain: {lr: fast}", r"my.yaml:2: pretrain.lr: .*number.*; or .*'auto', found 'fast'$"),
+        (DATA + "pretrain: {lr: .nan}", "pretrain.lr: .*finite"),
+        (DATA + "pretrain: {steps: 5, epochs: 1}", "pretrain.epochs: 'steps' already sets the length"),
+        (DATA + "pretrain: {seq_len: 4096}", "pretrain.seq_len: 4096 exceeds model.max_seq_len"),
+        (DATA + "device: gpu", "device: unknown device 'gpu'"),
+        (DATA + "seed: 1\nseed: 2", r"my.yaml:3: duplicate key 'seed', first given at .*my.yaml:2"),
+        (DATA + "model:\n\twidth: 3", "my.yaml:3: not valid YAML"),
+        ("seed: 1", "data.text: is missing"),
+        ("data: {tokens: bins}", "tokenizer: must name the tokenizer"),
+        ("data: {text: {path: a, split: test}}", "data.text.0.split: applies only to a source with 'hub'"),
+        ("data: &a {text: *a}", "refers to itself"),
+        (DATA.encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line_and_key(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, text)
+
+
+def test_numbers_are_read_as_people_write_them(tmp_path):
+    text = "\ufeff" + DATA + "seed: 010\npretrain:\n  lr: 1e-3\n  steps: 10_000\nsft: {tokens: 2e6}\n"
+    config = load(tmp_path, text.replace("\n", "\r\n"))
+    assert (config.seed, config.pretrain.lr, config.pretrain.steps, config.sft.tokens) == (10, 0.001, 10_000, 2_000_000)
+
+
+def test_an_explicit_key_beats_the_preset_which_beats_the_default(tmp_path):
+    config = load(tmp_path, DATA + "model: {size: 103m, layers: 3}\npretrain: {seq_len: 128}")
+    assert (config.model.layers, config.model.width, config.model.tie_embeddings) == (3, 768, True)
+    assert (config.tokenizer.vocab_size, config.pretrain.seq_len, config.pretrain.grad_accum) == (24_000, 128, 8)
+
+
+def test_the_103m_preset_has_103_million_parameters(tmp_path):
+    assert round(load(tmp_path, DATA + "model: {size: 103m}").model.parameters(24_000) / 1e6) == 103
+
+
+def test_overrides_arrive_as_text_and_replace_a_rival_length(tmp_path):
+    config = load(tmp_path, DATA + "pretrain: {epochs: 2, seq_len: 64}", pretrain={"steps": "1e2", "lr": "1e-3"})
+    assert (config.pretrain.steps, config.pretrain.epochs, config.pretrain.lr, config.pretrain.seq_len) == (
+        100,
+        None,
+        0.001,
+        64,
+    )
+
+
+def test_another_kind_replaces_its_section(tmp_path):
+    assert load(tmp_path, DATA + "tokenizer: {vocab_size: 300}", tokenizer={"kind": "bytes"}).tokenizer.kind == "bytes"
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "config").glob("*.yaml")), ids=lambda path: path.name)
+def test_each_recipe_passes_the_settings_and_the_schema(recipe):
+    assert read_config([recipe]).validate().data.text
+    jsonschema.validate(yaml.safe_load(recipe.read_text()), json.loads((ROOT / "config" / "schema.json").read_text()))
+
+
+def test_the_schema_and_the_key_tables_are_up_to_date():
+    for path, text in generated_files(ROOT / "config").items():
+        assert path.read_text() == text, "run: python -m pipeline.config.reference config"
+
+
+def test_the_conda_environment_pins_the_dependencies_as_the_constraints_do():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    names = {re.match(r"[\w-]+", line)[0] for line in dependencies} - {"snakemake"}
+    pins = (ROOT / "envs" / "constraints.txt").read_text().lower().replace("_", "-").split("\n")
+    listed = yaml.safe_load((ROOT / "envs" / "snakelm.yaml").read_text())["dependencies"][-1]["pip"]
+    assert sorted(listed) == sorted(pin for pin in pins if pin.partition("==")[0] in names)
+    assert len(listed) == len(names)

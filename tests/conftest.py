@@ -1,0 +1,63 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+from pipeline.config.tokenizers import BpeSettings
+from pipeline.tokenization.base import Corpus, build_tokenizer
+from tests.projects import ROOT, Project, stories
+
+# Two workers share two cores, and equal thread counts make results comparable bit for bit.
+os.environ["OMP_NUM_THREADS"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("SNAKELM_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the third-party corpora are absent; SNAKELM_TEST_DATA names their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    texts = [*stories(200), "naïve café — 数据 🙂\n\n  indented\n\n\nend 12345"] * 2
+    return build_tokenizer(BpeSettings(vocab_size=500), Corpus(1, lambda _: iter([texts])))
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A working directory with small text and chats, and nothing run yet."""
+    return Project.create(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def finished_once(tmp_path_factory):
+    """The default target, built through the real command once for all workers. Tests must not change it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "finished"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "output.txt").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            output = Project.create(folder).snakemake().output
+            (folder / "output.txt").write_text(output)
+    return Project(folder)
+
+
+@pytest.fixture
+def finished(finished_once, tmp_path):
+    """A copy of the finished run, to change."""
+    shutil.copytree(finished_once.folder, tmp_path / "project")
+    return Project(tmp_path / "project")

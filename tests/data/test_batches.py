@@ -1,0 +1,63 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.data.batches import Batches, TokenWindows
+from pipeline.data.documents import Document, write_documents
+from pipeline.data.seeding import shuffled
+from pipeline.data.token_files import TokenStream, write_tokens
+
+
+@pytest.fixture
+def stream(tmp_path, tokenizer):
+    def make(first, last):
+        """The ids first..last, in three shards of which one is empty."""
+        paths = [tmp_path / f"{first}-{part}" for part in range(3)]
+        for path, part in zip(paths, np.split(np.arange(first, last + 1), [7, 7]), strict=True):
+            part.astype("<u2").tofile(path)
+        return TokenStream(paths, tokenizer)
+
+    return make
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**62))
+def test_a_shuffle_is_a_permutation(size, seed):
+    assert sorted(shuffled(np.arange(size), size, seed).tolist()) == list(range(size))
+
+
+def test_each_epoch_makes_every_token_a_target_once_in_a_new_order(stream):
+    batches = Batches(TokenWindows([stream(0, 101)], [1], 4), size=4, seed=0, limit=3 * 26)
+    rows = [batches.batch(step) for step in range(20)]
+    inputs, targets = np.concatenate([row.inputs for row in rows]), np.concatenate([row.targets for row in rows])
+    assert ((targets == inputs + 1) | (targets == -100)).all()
+    epochs = [targets[start : start + 26] for start in (0, 26, 52)]
+    for epoch in epochs:
+        assert sorted(epoch[epoch != -100].tolist()) == list(range(1, 102))
+    assert len({epoch.tobytes() for epoch in epochs}) == 3
+    assert (targets[78:] == -100).all()
+    assert np.array_equal(batches.batch(7).inputs, rows[7].inputs)
+    assert not np.array_equal(Batches(batches.rows, 4, seed=1).batch(0).inputs, rows[0].inputs)
+
+
+def test_a_weight_multiplies_the_share_and_a_fraction_takes_turns(stream):
+    windows = TokenWindows([stream(0, 40), stream(1000, 1040)], [3, 0.5], 4)
+    starts = Counter(Batches(windows, size=70, seed=0).batch(0).inputs[:, 0].tolist())
+    assert starts == dict.fromkeys(range(0, 40, 4), 6) | dict.fromkeys(range(1000, 1040, 4), 1)
+
+
+def test_a_separator_starts_a_new_document(stream):
+    assert TokenWindows([stream(0, 20)], [1], 6, separator=3).fetch([0], [0], 1).documents.tolist() == [
+        [0, 0, 0, 1, 1, 1]
+    ]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_end_token_follows_each_document_but_no_inner_piece(tmp_path, tokenizer, threads):
+    documents = [Document(f"text {number} ", "", 2**19, number % 2 == 1) for number in range(20)]
+    write_documents(tmp_path / "documents", documents)
+    write_tokens(tmp_path / "documents", tokenizer, tmp_path / "tokens", threads)
+    expected = "".join(f"text {number} text {number + 1} <|endoftext|>" for number in range(0, 20, 2))
+    assert tokenizer.decode(np.fromfile(tmp_path / "tokens", "<u2")) == expected

@@ -1,0 +1,133 @@
+import gzip
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from pipeline.data.reading import urls
+from pipeline.errors import UserError
+from tests.data.sources import ingest, texts
+from tests.projects import stories, write_jsonl
+
+STORIES = stories(300)
+JSONL = "".join(json.dumps({"text": text}) + "\n" for text in STORIES).encode()
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves `server.files`, after playing the faults in `server.faults`."""
+
+    def do_GET(self):
+        server, path = self.server, urlsplit(self.path).path
+        server.requests.append(path)
+        fault = server.faults.pop(0) if server.faults else None
+        body = server.files.get(path)
+        if body is None or fault == "busy":
+            self.send_response(503 if fault else 404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-") if server.ranges else ("0", "", "")
+        part = body[int(first) : int(last) + 1 if last else None]
+        self.send_response(206 if server.ranges and "Range" in self.headers else 200)
+        for name, value in {"Content-Length": len(part), "ETag": '"v1"', "X-Repo-Commit": COMMIT}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        part = b"" if self.command == "HEAD" else part[: len(part) // 2] if fault == "drop" else part
+        try:
+            for start in range(0, len(part), 2**16):
+                self.wfile.write(part[start : start + 2**16])
+                server.sent += 2**16
+        except ConnectionError:
+            pass
+
+    do_HEAD = do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(urls.time, "sleep", lambda _: None)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.faults, server.requests, server.ranges, server.sent = {"/a.jsonl": JSONL}, [], [], True, 0
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_goes_on_after_errors_and_broken_connections(server, ranges):
+    server.files["/a.jsonl.gz"], server.ranges, server.faults = gzip.compress(JSONL), ranges, ["busy", "drop", "drop"]
+    assert texts(f"{server.url}/a.jsonl.gz?token=secret") == STORIES
+    assert len(server.requests) == 4
+
+
+def test_a_checksum_is_checked_and_recorded(server):
+    digest = hashlib.sha256(JSONL).hexdigest()
+    assert ingest(f"{server.url}/a.jsonl", sha256=digest.upper())[1]["sha256"] == digest
+    with pytest.raises(UserError, match=f"has sha256 {digest}, but"):
+        texts(f"{server.url}/a.jsonl", sha256="0" * 64)
+
+
+def test_a_lasting_failure_is_named_without_the_secret(server):
+    with pytest.raises(UserError, match=r"^127.0.0.1/gone.txt: the server answered 404"):
+        texts(f"{server.url}/gone.txt?token=secret")
+    server.faults = ["busy"] * 9
+    with pytest.raises(UserError, match=r"failed 5 times \(status 503\)"):
+        texts(f"{server.url}/a.jsonl")
+
+
+def test_max_tokens_stops_the_download(server):
+    server.files["/big.jsonl"] = JSONL * 1500
+    assert 4000 <= sum(map(len, texts(f"{server.url}/big.jsonl", max_tokens=1000))) < 4400
+    assert server.sent < len(server.files["/big.jsonl"]) / 4
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_local_data_set_folder_is_read_by_config_and_split(tmp_path, streaming):
+    write_jsonl(tmp_path / "small" / "test.jsonl", [{"text": "a"}, {"text": "b"}])
+    write_jsonl(tmp_path / "large" / "test.jsonl", [{"text": "c"}])
+    configs = [
+        {"config_name": name, "data_files": [{"split": "test", "path": f"{name}/*"}]} for name in ("small", "large")
+    ]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    assert texts(hub=str(tmp_path), config="small", split="test", streaming=streaming) == ["a", "b"]
+    with pytest.raises(UserError, match=r"cannot read the data set: .*test"):
+        texts(hub=str(tmp_path), config="small", split="train", streaming=streaming)
+
+
+@pytest.mark.slow
+def test_a_hub_data_set_is_read_at_one_recorded_revision_and_not_again_for_a_new_source(server, project, tmp_path):
+    api, info = (
+        "/api/datasets/team/tales",
+        {"id": "team/tales", "sha": COMMIT, "siblings": [{"rfilename": "train.jsonl"}]},
+    )
+    tree = [{"type": "file", "path": "train.jsonl", "size": len(JSONL), "oid": "1" * 40}]
+    replies = {
+        api: info,
+        f"{api}/revision/{COMMIT}": info,
+        f"{api}/tree/{COMMIT}": tree,
+        f"{api}/paths-info/{COMMIT}": tree,
+    }
+    server.files = {path: json.dumps(reply).encode() for path, reply in replies.items()}
+    server.files[f"/datasets/team/tales/resolve/{COMMIT}/train.jsonl"] = JSONL
+    environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub")}
+    source = {"hub": "team/tales", "max_documents": 100}
+
+    project.configure(data={"text": [source]}).snakemake("results/data/manifest.json", env=environment)
+    manifest = project.json("data/manifest.json")
+    assert manifest["counts"]["read"] == 100
+    assert manifest["jobs"][0]["remote"] == {"revision": COMMIT}
+
+    server.requests.clear()
+    project.configure(data={"text": ["chats.jsonl", source]}).snakemake("results/data/manifest.json", env=environment)
+    assert project.json("data/manifest.json")["counts"]["read"] == 160
+    assert server.requests == []

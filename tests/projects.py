@@ -1,0 +1,147 @@
+"""A user's working directory, run through the real `snakemake` command or, for speed, in this process."""
+
+import importlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import chdir
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from pipeline.config.loading import override, read_config
+from pipeline.data.reading.synthetic import generate
+from pipeline.planning.plan import Plan
+from pipeline.store.publishing import publish
+from pipeline.store.runner import execute
+
+ROOT = Path(__file__).resolve().parents[1]
+TINY = {
+    "device": "cpu",
+    "data": {"text": "corpus/*.jsonl", "chats": "chats.jsonl"},
+    "tokenizer": {"vocab_size": 400},
+    "model": {"size": "micro"},
+    "pretrain": {"steps": 20, "seq_len": 32, "batch_size": 4, "log_every": 5},
+    "sft": {"steps": 6, "batch_size": 2},
+    "eval": {"max_chats": 3, "max_tokens": 8, "prompts": ["<script>alert(1)</script>"]},
+}
+
+
+def stories(count):
+    return [record.value["text"] for record in generate("stories", count)]
+
+
+def questions(count):
+    return [record.value for record in generate("questions", count)]
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@dataclass
+class Result:
+    status: int
+    output: str
+
+    @property
+    def stages(self):
+        """The stage rules in Snakemake's own table of jobs."""
+        table = self.output.partition("Job stats:")[2].partition("\ntotal")[0]
+        rules = set(re.findall(r"^(\w+) +\d+$", table, re.MULTILINE))
+        return {rule for rule in rules if not rule.startswith("publish") and rule not in ("all", "smoke")}
+
+    @property
+    def trained(self):
+        return set(re.findall(r"^\[(\w+)\] finished in", self.output, re.MULTILINE))
+
+    @property
+    def idle(self):
+        return "Nothing to be done" in self.output
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.results, self.code = folder, folder / "results", ROOT
+
+    @classmethod
+    def create(cls, folder):
+        texts = stories(200)
+        write_jsonl(folder / "corpus" / "a.jsonl", [{"text": text} for text in texts[:150]])
+        write_jsonl(folder / "corpus" / "b.jsonl", [{"text": text} for text in texts[150:]])
+        write_jsonl(folder / "chats.jsonl", questions(60))
+        (folder / "my.yaml").write_text(yaml.safe_dump(TINY))
+        return cls(folder)
+
+    def configure(self, **changes):
+        path = self.folder / "my.yaml"
+        path.write_text(yaml.safe_dump(override(yaml.safe_load(path.read_text()), changes)))
+        return self
+
+    def copy_code(self):
+        """Run a copy of snakelm from now on, so that a test can edit it."""
+        self.code = self.folder.parent / "checkout"
+        for name in ("pipeline", "rules", "config", "profiles", "envs"):
+            shutil.copytree(ROOT / name, self.code / name, copy_function=shutil.copyfile)
+        shutil.copyfile(ROOT / "Snakefile", self.code / "Snakefile")
+        return self.code
+
+    def command(self, *arguments, configfile=True):
+        start = [sys.executable, "-P", "-m", "snakemake", *arguments, "-s", str(self.code / "Snakefile")]
+        cores = [] if "--cores" in arguments else ["--cores", "1"]
+        return start + cores + (["--configfile", "my.yaml"] if configfile else [])
+
+    def _call(self, command, check, **options):
+        done = subprocess.run(
+            command,
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            check=False,
+            **options,
+        )
+        assert not check or done.returncode == 0, done.stdout
+        return Result(done.returncode, done.stdout)
+
+    def snakemake(self, *arguments, check=True, configfile=True, **options):
+        return self._call(self.command(*arguments, configfile=configfile), check, **options)
+
+    def snakelm(self, *arguments, check=True):
+        return self._call([sys.executable, "-P", "-m", "pipeline.cli", *arguments], check)
+
+    def plan(self):
+        with chdir(self.folder):
+            return Plan(read_config([Path("my.yaml")]), ["my.yaml"])
+
+    def build(self, result="report"):
+        """Run the jobs that a result needs in this process, and publish it and the results before it that are ready."""
+        plan = self.plan()
+        with chdir(self.folder):
+            wanted = {
+                key
+                for part in plan.publications[result].parts
+                for key in plan.graph.ancestors(plan.graph.jobs[part.key])
+            }
+            for job in (job for job in plan.graph.jobs.values() if job.key in wanted):
+                if not plan.entry(job).done.exists():
+                    job.write(plan.entry(job).job_file)
+                    execute(importlib.import_module(f"pipeline.stages.{job.stage}").run, job, plan.entry(job), 1)
+            for publication in plan.publications.values():
+                if all(part.key in wanted for part in publication.parts):
+                    publish(publication, plan.store)
+        return self
+
+    def json(self, name):
+        return json.loads((self.results / name).read_text())
+
+    def metrics(self, stage):
+        return [json.loads(line) for line in (self.results / stage / "metrics.jsonl").read_text().splitlines()]
+
+    def weights(self, stage, folder="model"):
+        return (self.results / stage / folder / "model.safetensors").read_bytes()
