@@ -5,7 +5,7 @@ data:
   chats: {synthetic: questions, max_documents: 6000}
 tokenizer: {vocab_size: 1024}
 model: {layers: 2, width: 128, heads: 4}
-pretrain: {steps: 400, seq_len: 128, batch_size: 16}
+pretrain: {steps: 400, seq_len: 128, batch_size: 16, short_rows: 0}
 sft: {epochs: 1, batch_size: 16}
 eval:
   prompts:

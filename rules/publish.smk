@@ -2,7 +2,7 @@ for result in wiring.plan.publications:
 
     rule:
         name:
-            f"publish_{result.replace('/', '_')}"
+            wiring.publish_rule(result)
         input:
             ancient(wiring.publish_inputs(result)),
             wiring.publish_trigger(result),

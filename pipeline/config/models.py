@@ -52,6 +52,11 @@ class ModelSettings(Settings):
         """The preset's defaults for `tokenizer`, `pretrain` or `sft`."""
         return dict(self.presets.get(self.size or "", {}).get("sections", {}).get(section, {}))
 
+    @classmethod
+    def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
+        """The shapes that `size: auto` chooses from."""
+        return [{key: value for key, value in preset.items() if key != "sections"} for preset in cls.presets.values()]
+
     def parameters(self, vocab_size: int) -> int:
         raise NotImplementedError
 
@@ -118,6 +123,17 @@ class DenseSettings(ModelSettings):
         if self.arch == "llama" and self.width % self.heads:
             raise BadKeyError("heads", f"stock Llama needs heads ({self.heads}) to divide width ({self.width})")
         return self
+
+    @classmethod
+    def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
+        # The smallest models learn faster with small heads, a narrow MLP and quick rotations.
+        small = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192)]
+        large = [(4, 256), (5, 320), (6, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)]
+        return [
+            {"layers": layers, "width": width, "head_dim": 32, "heads": width // 32, "intermediate_size": 2 * width}
+            | {"rope_base": max(300, seq_len)}
+            for layers, width in small
+        ] + [{"layers": layers, "width": width} for layers, width in large]
 
     def _block_matrices(self) -> int:
         attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)

@@ -21,7 +21,10 @@ MARK = "<!-- Generated from the settings classes by `python -m pipeline.config.r
 
 
 def schema() -> dict[str, Any]:
-    registries = {"model": list(dict.fromkeys(FAMILIES.values())), "tokenizer": list(TOKENIZERS.values())}
+    registries: dict[str, list[Any]] = {
+        "model": list(dict.fromkeys(FAMILIES.values())),
+        "tokenizer": list(TOKENIZERS.values()),
+    }
     classes: list[Any] = [Config, *registries["model"], *registries["tokenizer"]]
     definitions = models_json_schema([(cls, "validation") for cls in classes])[1]["$defs"]
     source = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}

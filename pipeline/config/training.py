@@ -18,6 +18,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[int, Field(ge=2)]
 
+SHORT_ROW = 32
 LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
 
 # These change how a run is carried out and not what it computes, so they stay out of its key.
@@ -62,7 +63,7 @@ class TrainSettings(Settings):
     """Steps of linear warm-up."""
     schedule: Literal["wsd", "cosine"] = "wsd"
     """Warm-up, stable, linear decay; or warm-up and cosine decay."""
-    decay_fraction: Share = 0.65
+    decay_fraction: Share = 0.5
     """The share of the run in which `wsd` decays."""
     min_lr_ratio: Share | Auto = "auto"
     """The final rate over the peak rate. `auto` is 0 for `wsd` and 0.1 for `cosine`."""
@@ -118,6 +119,18 @@ class PretrainSettings(TrainSettings):
     """Tokens per row."""
     mask_documents: bool = False
     """Keep the documents in one row from seeing each other."""
+    count_init: bool | Auto = "auto"
+    """Start the embedding and the head from counts of token pairs. `auto` does in a short run."""
+    short_rows: Share | Auto = "auto"
+    """The share of the run whose rows are cut to 32 tokens. `auto` is up to 0.6 in a short run."""
+    sampled_softmax: Share | Auto = "auto"
+    """The share of the run that scores only a sample of the ids. `auto` is 0.9 in a short run on a CPU."""
+
+    @model_validator(mode="after")
+    def _rows_can_be_cut(self) -> Self:
+        if self.short_rows not in ("auto", 0) and self.seq_len % SHORT_ROW:
+            raise BadKeyError("short_rows", f"needs a seq_len that {SHORT_ROW} divides")
+        return self
 
 
 class SftSettings(TrainSettings):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from pipeline.config.training import SHORT_ROW
 from pipeline.data.seeding import shuffled, stream_seed
 from pipeline.data.token_files import TokenStream
 from pipeline.tokenization.base import Ids
@@ -46,7 +47,17 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         return Batch(self.inputs[rows], self.targets[rows], None if self.documents is None else self.documents[rows])
 
-    def split(self, rows: int) -> list["Batch"]:
+    def cut(self, length: int) -> "Batch":
+        def shorter(array: Array) -> Array:
+            return array.reshape(-1, length, *array.shape[2:])
+
+        return Batch(
+            shorter(self.inputs), shorter(self.targets), None if self.documents is None else shorter(self.documents)
+        )
+
+    def split(self, tokens: int) -> list["Batch"]:
+        """Micro-batches of at most so many tokens."""
+        rows = max(1, tokens // self.inputs.shape[1])
         return [self[start : start + rows] for start in range(0, len(self), rows)]
 
     @property
@@ -137,6 +148,8 @@ class Batches:
     seed: int
     limit: int | None = None
     """The rows of the whole run, where its length is given in epochs. The last batch is then short."""
+    short_steps: int = 0
+    """The first steps have the same tokens, cut into short rows, whose attention is cheap."""
 
     def batch(self, step: int) -> Batch:
         """The global batch of the update that follows `step` finished ones."""
@@ -146,7 +159,8 @@ class Batches:
             indices[epochs == epoch] = shuffled(
                 indices[epochs == epoch], len(self.rows), stream_seed(self.seed, "order", epoch)
             )
-        return self.rows.fetch(indices.tolist(), epochs.tolist(), self.size)
+        batch = self.rows.fetch(indices.tolist(), epochs.tolist(), self.size)
+        return batch.cut(SHORT_ROW) if step < self.short_steps else batch
 
     def _position(self, step: int) -> int:
         return min(step * self.size, self.limit or step * self.size)

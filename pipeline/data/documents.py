@@ -32,15 +32,15 @@ def _table(documents: list[Document]) -> pa.Table:
     """From raw buffers, because `pa.array` would spend half a second on importing pandas."""
     count = len(documents)
 
-    def strings(values: Iterable[str], kind: pa.DataType, offset: type) -> pa.Array:
+    def strings(values: Iterable[str], kind: pa.DataType, offset: str) -> pa.Array:
         encoded = [value.encode() for value in values]
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=offset)
+        offsets = np.cumsum([0, *map(len, encoded)]).astype(offset)
         return pa.Array.from_buffers(kind, count, [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))])
 
     texts, origins, sizes, ends = zip(*documents, strict=True)
     columns = [
-        strings(texts, pa.large_string(), np.int64),
-        strings(origins, pa.string(), np.int32),
+        strings(texts, pa.large_string(), "i8"),
+        strings(origins, pa.string(), "i4"),
         pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(np.array(sizes, dtype=np.int64))]),
         pa.Array.from_buffers(pa.bool_(), count, [None, pa.py_buffer(np.packbits(ends, bitorder="little"))]),
     ]

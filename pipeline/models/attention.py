@@ -7,29 +7,36 @@ from pipeline.errors import UserError
 
 
 class Rotary(nn.Module):
-    """RoPE (Su et al.). Channel i pairs with i + E/2, at the angle position · base^(−2i/E)."""
+    """RoPE (Su et al.): pair i of a head's channels turns by the angle position · base^(−2i/E)."""
 
-    cos_TE: Tensor
-    sin_TE: Tensor
+    turns_TP2: Tensor
 
     def __init__(self, head_dim: int, base: float, max_seq_len: int) -> None:
         super().__init__()
         frequencies = 1.0 / base ** (torch.arange(0, head_dim, 2).float() / head_dim)
         angles = torch.outer(torch.arange(max_seq_len).float(), frequencies)
-        self.register_buffer("cos_TE", angles.cos(), persistent=False)
-        self.register_buffer("sin_TE", angles.sin(), persistent=False)
+        self.register_buffer("turns_TP2", torch.stack([angles.cos(), angles.sin()], dim=-1), persistent=False)
 
-    def forward(self, start: int, length: int) -> tuple[Tensor, Tensor]:
-        if start + length > len(self.cos_TE):
-            raise UserError(
-                f"a sequence of {start + length} tokens exceeds the model's max_seq_len of {len(self.cos_TE)}"
-            )
-        return self.cos_TE[start : start + length, None], self.sin_TE[start : start + length, None]
+    def forward(self, start: int, length: int) -> Tensor:
+        longest = len(self.turns_TP2)
+        if start + length > longest:
+            raise UserError(f"a sequence of {start + length} tokens exceeds the model's max_seq_len of {longest}")
+        return self.turns_TP2[start : start + length, None]
 
 
-def rotate(x_BTHE: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
-    (u, v), (cos, sin) = x_BTHE.chunk(2, dim=-1), angles
-    return torch.cat([u * cos - v * sin, u * sin + v * cos], dim=-1)
+def rotate(x_BTHE: Tensor, turns: Tensor) -> Tensor:
+    """A pair is two neighbouring channels, so that its turn is one complex product."""
+    pairs = x_BTHE.to(turns.dtype).unflatten(-1, (-1, 2))
+    if x_BTHE.device.type in ("cpu", "cuda") and not torch.compiler.is_compiling():
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(-2)
+    (u, v), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+    return torch.stack([u * cos - v * sin, u * sin + v * cos], dim=-1).flatten(-2)
+
+
+def pair_order(weight: Tensor, head_dim: int, *, neighbours: bool) -> Tensor:
+    """Reorder each head's rows between our pairs (2i, 2i + 1) and those of saved files, (i, i + E/2)."""
+    halves = (2, head_dim // 2) if neighbours else (head_dim // 2, 2)
+    return weight.unflatten(0, (-1, *halves)).transpose(1, 2).flatten(0, 2)
 
 
 def visibility(length: int, start: int, documents_BT: Tensor | None, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -42,6 +42,10 @@ class LanguageModel(nn.Module, ABC):
     blocks: nn.ModuleList
     """The repeated parts. They are what is compiled, once for all of them."""
     grad_checkpoint = False
+    can_sample = False
+    """Whether its loss honours `draw_rates_V`."""
+    draw_rates_V: Tensor | None = None
+    """While set, the loss is a softmax over the targets and ids drawn at these rates."""
 
     @abstractmethod
     def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
@@ -71,9 +75,12 @@ class LanguageModel(nn.Module, ABC):
         """The fields of `config.json` that other tools read."""
         return {}
 
-    def saved_name(self, name: str) -> str:
-        """The name in `model.safetensors` of an entry of the state dict."""
-        return name
+    def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From a state dict to the tensors of `model.safetensors`."""
+        return dict(state)
+
+    def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return dict(saved)
 
     def run_block(self, block: nn.Module, *arguments: Any) -> Any:
         if self.grad_checkpoint and torch.is_grad_enabled():

@@ -1,24 +1,27 @@
 """The dense decoder: pre-norm blocks of grouped-query attention with RoPE, and SwiGLU.
 
-Its modules carry the names of stock Qwen3 and Llama, so the saved weights need no conversion.
+Its modules carry the names of stock Qwen3 and Llama, and it is saved as one of them.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.models import DenseSettings
-from pipeline.models.attention import KeyValueCache, Rotary, rotate, visibility
+from pipeline.models.attention import KeyValueCache, Rotary, pair_order, rotate, visibility
 from pipeline.models.base import LanguageModel, Losses, Role
 from pipeline.models.loss import head_loss
+from pipeline.models.norms import EPS, RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
-NORM_EPS = 1e-6
-Angles = tuple[Tensor, Tensor]
+
+def _stock_name(name: str) -> str:
+    return name if name.startswith("lm_head") else f"model.{name.replace('blocks.', 'layers.')}"
 
 
-def _linear(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:
+def linear(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:
     """Projections back into the residual stream start at zero, so each block starts as the identity."""
     layer = nn.Linear(inputs, outputs, bias=False)
     nn.init.normal_(layer.weight, std=0.0 if zero else 0.5 * inputs**-0.5)
@@ -30,17 +33,18 @@ class Attention(nn.Module):
         super().__init__()
         width, size = settings.width, settings.head_dim
         self.head_dim, self.grouped = size, settings.kv_heads < settings.heads
-        self.q_proj = _linear(width, settings.heads * size)
-        self.k_proj = _linear(width, settings.kv_heads * size)
-        self.v_proj = _linear(width, settings.kv_heads * size)
-        self.o_proj = _linear(settings.heads * size, width, zero=True)
-        self.q_norm, self.k_norm = (
-            nn.RMSNorm(size, NORM_EPS) if settings.arch == "qwen3" else nn.Identity() for _ in "qk"
-        )
+        self.q_proj = linear(width, settings.heads * size)
+        self.k_proj = linear(width, settings.kv_heads * size)
+        self.v_proj = linear(width, settings.kv_heads * size)
+        self.o_proj = linear(settings.heads * size, width, zero=True)
+        self.q_norm, self.k_norm = (RMSNorm(size) if settings.arch == "qwen3" else nn.Identity() for _ in "qk")
 
-    def forward(self, x_BTD: Tensor, angles: Angles, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
-        q, k, v = (layer(x_BTD).unflatten(-1, (-1, self.head_dim)) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = rotate(self.q_norm(q.to(x_BTD.dtype)), angles), rotate(self.k_norm(k.to(x_BTD.dtype)), angles)
+    def forward(
+        self, x_BTD: Tensor, norm: RMSNorm, turns: Tensor, mask: Tensor | None, cache: KeyValueCache | None
+    ) -> Tensor:
+        projected = norm.project(x_BTD, (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = (tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected)
+        q, k = rotate(self.q_norm(q), turns), rotate(self.k_norm(k), turns)
         q, k, v = (tensor.to(v.dtype).transpose(1, 2) for tensor in (q, k, v))
         if cache:
             k, v = cache.extend(k, v)
@@ -52,25 +56,26 @@ class Attention(nn.Module):
 class SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = _linear(width, hidden), _linear(width, hidden)
-        self.down_proj = _linear(hidden, width, zero=True)
+        self.gate_proj, self.up_proj = linear(width, hidden), linear(width, hidden)
+        self.down_proj = linear(hidden, width, zero=True)
 
-    def forward(self, x_BTD: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x_BTD)) * self.up_proj(x_BTD))
+    def forward(self, x_BTD: Tensor, norm: RMSNorm) -> Tensor:
+        gate, up = norm.project(x_BTD, (self.gate_proj, self.up_proj))
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):
     def __init__(self, settings: DenseSettings) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(settings.width, NORM_EPS)
+        self.input_layernorm = RMSNorm(settings.width)
         self.self_attn = Attention(settings)
-        self.post_attention_layernorm = nn.RMSNorm(settings.width, NORM_EPS)
+        self.post_attention_layernorm = RMSNorm(settings.width)
         self.mlp = SwiGLU(settings.width, settings.intermediate_size)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, x_BTD: Tensor, angles: Angles, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
-        x_BTD = x_BTD + self.dropout(self.self_attn(self.input_layernorm(x_BTD), angles, mask, cache))
-        return x_BTD + self.dropout(self.mlp(self.post_attention_layernorm(x_BTD)))
+    def forward(self, x_BTD: Tensor, turns: Tensor, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+        x_BTD = x_BTD + self.dropout(self.self_attn(x_BTD, self.input_layernorm, turns, mask, cache))
+        return x_BTD + self.dropout(self.mlp(x_BTD, self.post_attention_layernorm))
 
 
 class Trunk(LanguageModel):
@@ -80,18 +85,18 @@ class Trunk(LanguageModel):
         super().__init__()
         self.rotary = Rotary(shape.head_dim, shape.rope_base, shape.max_seq_len)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.width, NORM_EPS)
+        self.norm = RMSNorm(shape.width)
 
     def new_cache(self) -> list[KeyValueCache]:
         return [KeyValueCache() for _ in self.blocks]
 
     def transform(self, x_BTD: Tensor, documents_BT: Tensor | None, cache: list[KeyValueCache] | None) -> Tensor:
         length, start = x_BTD.shape[1], cache[0].length if cache else 0
-        angles = self.rotary(start, length)
+        turns = self.rotary(start, length)
         plain = documents_BT is None and (start == 0 or length == 1)  # The kernels without a mask are the fast ones.
         mask = None if plain else visibility(length, start, documents_BT, x_BTD.device)
         for index, block in enumerate(self.blocks):
-            x_BTD = self.run_block(block, x_BTD, angles, mask, cache[index] if cache else None)
+            x_BTD = self.run_block(block, x_BTD, turns, mask, cache[index] if cache else None)
         return self.norm(x_BTD)
 
     def roles(self) -> dict[str, Role]:
@@ -100,6 +105,7 @@ class Trunk(LanguageModel):
 
 class Dense(Trunk):
     settings: DenseSettings
+    can_sample = True
 
     def __init__(self, settings: DenseSettings, vocab_size: int) -> None:
         super().__init__(settings)
@@ -115,7 +121,8 @@ class Dense(Trunk):
         return (self.lm_head or self.embed_tokens).weight
 
     def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
-        return head_loss(self.transform(self.embed_tokens(tokens_BT), documents_BT, None), self.head_VD, targets_BT)
+        hidden_BTD = self.transform(self.embed_tokens(tokens_BT), documents_BT, None)
+        return head_loss(hidden_BTD, self.head_VD, targets_BT, self.draw_rates_V)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()
@@ -125,8 +132,16 @@ class Dense(Trunk):
             return super().roles() | {"embed_tokens.weight": Role.EMBEDDING, "lm_head.weight": Role.HEAD}
         return super().roles() | {"embed_tokens.weight": Role.HEAD}
 
-    def saved_name(self, name: str) -> str:
-        return name if name.startswith("lm_head") else f"model.{name.replace('blocks.', 'layers.')}"
+    def _reordered(self, name: str, tensor: Tensor, *, neighbours: bool) -> Tensor:
+        rotated = name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm")
+        return pair_order(tensor, self.settings.head_dim, neighbours=neighbours) if rotated else tensor
+
+    def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {_stock_name(name): self._reordered(name, tensor, neighbours=False) for name, tensor in state.items()}
+
+    def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        ours = {_stock_name(name): name for name in self.state_dict()}
+        return {ours[name]: self._reordered(name, tensor, neighbours=True) for name, tensor in saved.items()}
 
     def saved_config(self) -> dict[str, Any]:
         settings = self.settings
@@ -142,7 +157,7 @@ class Dense(Trunk):
             "head_dim": settings.head_dim,
             "hidden_act": "silu",
             "max_position_embeddings": settings.max_seq_len,
-            "rms_norm_eps": NORM_EPS,
+            "rms_norm_eps": EPS,
             "rope_theta": settings.rope_base,
             "tie_word_embeddings": settings.tie_embeddings,
             "attention_bias": False,

@@ -46,7 +46,8 @@ def _card(model: LanguageModel, training: Training) -> str:
         f"# A small {settings.arch} {kind}\n\n"
         f"Trained with snakelm: {sum(weight.numel() for weight in model.parameters()):,} parameters in "
         f"{settings.layers} layers of width {settings.width}.\n\n"
-        f"These are the weights of the stage `{training.stage}` after {training.step:,} steps and {training.tokens:,} tokens. "
+        f"These are the weights of the stage `{training.stage}` after {training.step:,} steps and "
+        f"{training.tokens:,} tokens. "
         f"Their validation loss is {training.val_loss:.4f} nats per token.\n\n"
         f'    snakelm generate THIS_FOLDER {"--chat " if training.chat else ""}--prompt "Hello"\n\n'
         "A model of this size makes things up, and repeats the faults of its training text.\n"
@@ -68,7 +69,7 @@ def save_model(
         tokenizer.save(scratch, training.chat)
         write_json(scratch / "config.json", model.saved_config() | ids | {"snakelm": ours})
         write_json(scratch / "generation_config.json", {"eos_token_id": stops, "pad_token_id": tokenizer.end_of_text})
-        tensors = {model.saved_name(name): tensor.contiguous() for name, tensor in weights.items()}
+        tensors = {name: tensor.contiguous() for name, tensor in model.export_weights(weights).items()}
         save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
         (scratch / "README.md").write_text(_card(model, training), encoding="utf-8")
 
@@ -82,10 +83,7 @@ def load_model(folder: Path, settings: ModelSettings | None = None) -> SavedMode
         tokenizer = load_tokenizer(folder)
         with torch.random.fork_rng(devices=[]):
             model = build_model(settings or model_settings(ours["model"]), tokenizer)
-        names = {model.saved_name(name): name for name in model.state_dict()}
-        model.load_state_dict(
-            {names.get(name, name): tensor for name, tensor in load_file(folder / "model.safetensors").items()}
-        )
+        model.load_state_dict(model.import_weights(load_file(folder / "model.safetensors")))
         chat = ours["training"]["chat"]
         training = Training(**ours["training"] | {"chat": ChatStyle(**chat) if chat else None})
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, ValidationError) as error:

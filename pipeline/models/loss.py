@@ -13,53 +13,74 @@ from pipeline.models.base import IGNORE, Losses
 
 # Logits per chunk: few enough for a CPU's cache, and many enough to fill a GPU.
 CPU_CHUNK, ACCELERATOR_CHUNK = 2**21, 2**27
+SAMPLED_ROWS = 512
+
+
+def _draw(rates_V: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids to score, the targets' places among them, and each id's correction.
+
+    The targets are always drawn. Weighting the others by 1 / rate estimates the softmax's denominator without bias.
+    """
+    rates_V = rates_V.index_fill(0, targets_N, 1.0)
+    drawn_V = torch.rand_like(rates_V) < rates_V
+    ids = drawn_V.nonzero()[:, 0]
+    return ids, (drawn_V.cumsum(0) - 1)[targets_N], -rates_V[ids].log()
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, trains: bool
+        ctx: Any, hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, rates_V: Tensor | None, trains: bool
     ) -> tuple[Tensor, Tensor]:
         kind = hidden_ND.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight_VD.dtype
         exact = torch.promote_types(dtype, torch.float32)
         rows = max(256, (CPU_CHUNK if kind == "cpu" else ACCELERATOR_CHUNK) // len(weight_VD))
+        rows = rows if rates_V is None else SAMPLED_ROWS
         nll_N = hidden_ND.new_empty(len(hidden_ND), dtype=exact)
         if trains:
             ctx.gradients = hidden_gradient, weight_gradient = torch.empty_like(hidden_ND), torch.zeros_like(weight_VD)
         with torch.autocast(kind, enabled=False):
-            weight = weight_VD.to(dtype)
+            weight = whole = weight_VD.to(dtype)
             for start in range(0, len(hidden_ND), rows):
                 chunk = slice(start, start + rows)
-                hidden, targets = hidden_ND[chunk].to(dtype), targets_N[chunk, None]
-                scores = (hidden @ weight.T).to(exact)
-                chosen, top = scores.gather(1, targets), scores.amax(1, keepdim=True)
-                total = scores.sub_(top).exp_().sum(1, keepdim=True)
-                nll_N[chunk] = (total.log() + top - chosen)[:, 0]
+                hidden, targets = hidden_ND[chunk].to(dtype), targets_N[chunk]
+                if rates_V is None:
+                    scores = (hidden @ weight.T).to(exact)
+                else:
+                    ids, targets, correction = _draw(rates_V, targets)
+                    weight = whole.index_select(0, ids)
+                    scores = (hidden @ weight.T).to(exact).add_(correction)
+                # −log p = (top score − target's score) − log(top probability), which cannot underflow.
+                margin = scores.amax(1) - scores.gather(1, targets[:, None])[:, 0]
+                error = torch.softmax(scores, 1, out=scores)
+                nll_N[chunk] = margin - error.amax(1).log()
                 if trains:
-                    # softmax − one-hot, times the row's total. The small matrices take the division instead.
-                    error = scores.scatter_(1, targets, scores.gather(1, targets) - total).to(dtype)
-                    hidden_gradient[chunk] = (error @ weight) / total
-                    weight_gradient += error.T @ (hidden / total).to(dtype)
+                    error = error.scatter_(1, targets[:, None], error.gather(1, targets[:, None]) - 1).to(dtype)
+                    hidden_gradient[chunk] = error @ weight
+                    if rates_V is None:
+                        weight_gradient += error.T @ hidden
+                    else:
+                        weight_gradient.index_add_(0, ids, (error.T @ hidden).to(weight_gradient.dtype))
         ctx.mark_non_differentiable(nll_N)
         return nll_N.sum(), nll_N
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden_gradient, weight_gradient = ctx.gradients
-        return hidden_gradient * scale, weight_gradient * scale, None, None
+        return hidden_gradient * scale, weight_gradient * scale, None, None, None
 
 
-def head_loss(hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor) -> Losses:
+def head_loss(hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, draw_rates_V: Tensor | None = None) -> Losses:
+    """With `draw_rates_V` it is a sampled softmax, and the losses are estimates."""
     device, hidden_ND, targets_N = hidden_BTD.device, hidden_BTD.flatten(0, 1), targets_BT.flatten()
     positions = (targets_N != IGNORE).nonzero()[:, 0]
     sparse = len(positions) < len(targets_N)
     if sparse:
         targets_N, positions = targets_N[positions], positions.to(device, non_blocking=True)
         hidden_ND = hidden_ND.index_select(0, positions)
-    total, nll_N = _HeadLoss.apply(
-        hidden_ND, weight_VD, targets_N.to(device, non_blocking=True), torch.is_grad_enabled()
-    )
+    targets_N = targets_N.to(device, non_blocking=True)
+    total, nll_N = _HeadLoss.apply(hidden_ND, weight_VD, targets_N, draw_rates_V, torch.is_grad_enabled())
     if sparse:
         nll_N = nll_N.new_zeros(targets_BT.numel()).index_copy_(0, positions, nll_N)
     return Losses(total, nll_N.view(targets_BT.shape))

@@ -104,7 +104,8 @@ def plan_documents(graph: Graph, data: DataSettings) -> Documents:
 
 def plan_tokenizer(graph: Graph, config: Config, tokenizer: TokenizerSettings, documents: Documents | None) -> Job:
     settings: dict[str, Any] = {"tokenizer": tokenizer.dump()}
-    inputs, files = {}, {}
+    inputs: dict[str, Ref] = {}
+    files: dict[str, Path] = {}
     if tokenizer.learns and documents:
         inputs = numbered("train", [job for _, job in documents.shards])
         settings["data"] = {"seed": config.data.seed}

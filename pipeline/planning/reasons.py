@@ -71,9 +71,9 @@ def _restart_warning(slot: str, job: Job, earlier: Entry, before: Mapping[str, A
         )
     if before["recipe"] == job.recipe:
         warning += f"Only code has changed: `--config keep={slot}` keeps the finished model. "
-    return (
-        warning
-        + f"The finished model stays in the store. To go on from its weights, copy results/{slot}/model and set {slot}.init."
+    return warning + (
+        f"The finished model stays in the store. To go on from its weights, copy results/{slot}/model and set "
+        f"{slot}.init."
     )
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import COMPRESSIONS, format_of, unsupported
@@ -45,7 +45,10 @@ def _groups(files: dict[str, Path], limit: float) -> list[dict[str, Path]]:
 
 def _plan_source(graph: Graph, source: Source, key: str, role: Role, label: str, shard_bytes: float) -> Ingested:
     # The path is left out: the same bytes in another folder are the same data.
-    settings = {"role": role, "source": source.dump(without={"path", "hub", "exclude", "weight", "streaming"})}
+    settings: dict[str, Any] = {
+        "role": role,
+        "source": source.dump(without={"path", "hub", "exclude", "weight", "streaming"}),
+    }
     options = {"path": source.path, "hub": source.hub, "streaming": source.streaming, "label": label}
     caps = [4.0 * (source.max_tokens or math.inf), 2000.0 * (source.max_documents or math.inf)]
     groups: list[dict[str, Path]] = [{}]

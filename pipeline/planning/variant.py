@@ -152,7 +152,7 @@ def plan_variant(graph: Graph, raw: RawConfig, prefix: str = "") -> Variant:
 def _plan_report(graph: Graph, variant: Variant, prefix: str) -> Job:
     """Of the data stages the report reads only the manifests, so their files may have been pruned."""
     inputs: dict[str, Ref] = {}
-    sources = {}
+    sources: dict[str, str] = {}
     for name, parts in variant.results.items():
         jobs = [graph.jobs[part.key] for part in parts]
         refs = numbered(name, jobs, "" if name == "eval" else "metrics.jsonl")

@@ -53,7 +53,8 @@ def _refuse_to_replace(default: Path) -> None:
         if files and [Path(file).resolve() for file in files] != [default.resolve()]:
             program = os.environ.get("SNAKELM_COMMAND") or shlex.join(["snakemake", *sys.argv[1:]])
             raise UserError(
-                f"results/ was made with --configfile {shlex.join(files)}, and this run has none. To go on with it, run:\n"
+                f"results/ was made with --configfile {shlex.join(files)}, and this run has none. To go on with "
+                "it, run:\n"
                 f"  {program} --configfile {shlex.join(str(Path(file).absolute()) for file in files)}\n"
                 f"To replace it on purpose, pass --configfile {shlex.quote(str(default))}."
             )
@@ -144,6 +145,9 @@ class Wiring:
         return 1500 + int((24 * model.parameters(32_768) + 140 * tokens * model.width * model.layers) / 1e6)
 
     # Publish rules
+
+    def publish_rule(self, name: str) -> str:
+        return f"publish_{name.replace('/', '_')}"
 
     def folders(self, name: str) -> list[str]:
         folder = STORE.parent / self.plan.publications[name].folder

@@ -33,7 +33,8 @@ def _warnings(run: Run) -> list[str]:
             )
         elif last["val_loss"] > 1.02 * manifest["best_val_loss"]:
             warnings.append(
-                f"{title} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights were kept."
+                f"{title} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
+                "were kept."
             )
     for source, counts in run.sources.items():
         if (lost := sum(counts["dropped"].values())) > 0.2 * counts["read"]:

@@ -9,7 +9,8 @@ from pipeline.data.token_files import TokenStream
 from pipeline.stages.training_job import init_model, stage_settings
 from pipeline.store.runner import Task, main
 from pipeline.tokenization.base import load_tokenizer
-from pipeline.training.run import Assignment, train
+from pipeline.training.assembly import Assignment
+from pipeline.training.run import train
 
 
 def run(task: Task) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def run(task: Task) -> dict[str, Any]:
         train=TokenWindows(streams, weights, settings.seq_len, job.settings["data"]["seed"], separator),
         validation=TokenWindows([validation], [1.0], settings.seq_len, separator=separator),
         seed=job.settings["seed"],
+        free_batch=job.settings["pretrain"]["global_batch"] == "auto",
     )
     return train(assignment, job.options["device"], task.threads, task.out, task.work)
 

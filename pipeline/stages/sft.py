@@ -10,7 +10,8 @@ from pipeline.stages.training_job import init_model, stage_settings
 from pipeline.store.atomic import read_json
 from pipeline.store.runner import Task, main
 from pipeline.tokenization.base import ChatStyle
-from pipeline.training.run import Assignment, train
+from pipeline.training.assembly import Assignment
+from pipeline.training.run import train
 
 
 def run(task: Task) -> dict[str, Any]:

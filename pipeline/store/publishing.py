@@ -1,7 +1,7 @@
 """Links entries of the store to the paths under `results/` that users see."""
 
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ class Publication:
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Publication":
-        return cls(**values | {"parts": [Part(**part) for part in values["parts"]]})
+        return replace(cls(**values), parts=[Part(**part) for part in values["parts"]])
 
 
 def published(store: Path) -> dict[str, dict[str, Any]]:

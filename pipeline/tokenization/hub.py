@@ -19,7 +19,7 @@ class HubTokenizer(Tokenizer):
         self._inner = inner
         inner.encode_special_tokens = True  # Their spelling in a document is text.
         self._added = {index: token.content for index, token in inner.get_added_tokens_decoder().items()}
-        self.special_ids = {marker: inner.token_to_id(marker) for marker in MARKERS}
+        self.special_ids = {token: index for index, token in self._added.items() if token in MARKERS}
         self.vocab_size = max(inner.get_vocab().values()) + 1
 
     def encode(self, text: str) -> Ids:

@@ -22,9 +22,10 @@ def save_stock(folder: Path, description: dict[str, Any], ours: dict[str, Any], 
     markers = [
         token["content"] for token in description["added_tokens"] if token["special"] and token["content"][0] in "<["
     ]
+    reasons = json.dumps(bool(chat and chat.include_reasoning))
     header = (
         f"{{%- set markers = {json.dumps(markers)} -%}}\n"
-        f"{{%- set include_reasoning = include_reasoning | default({json.dumps(bool(chat and chat.include_reasoning))}) -%}}\n"
+        f"{{%- set include_reasoning = include_reasoning | default({reasons}) -%}}\n"
     )
     template = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
     (folder / "chat_template.jinja").write_text(header + template, encoding="utf-8")

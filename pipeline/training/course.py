@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from pipeline.config.training import TrainSettings
+from pipeline.config.training import SHORT_ROW, PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
+from pipeline.errors import UserError
 from pipeline.training.schedules import Schedule
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
@@ -13,6 +14,9 @@ FINE_TUNING_EPOCHS = 2
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
 LEAST_VALIDATION_TOKENS = 8192
+# Shortcuts are for runs of this many tokens. A shorter one has too few to count, and a longer one gains little.
+SHORTCUT_TOKENS = (2**18, 2**24)
+MOST_SHORT_TOKENS = 800_000
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,42 @@ def length_in_rows(settings: TrainSettings, train: Rows, parameters: int, *, cha
     return min(MOST_EPOCHS * len(train), math.ceil(TOKENS_PER_PARAMETER * parameters / train.length))
 
 
-def plan_course(stage: str, settings: TrainSettings, steps: int, lr: float, validation: Rows) -> Course:
+@dataclass(frozen=True)
+class Shortcuts:
+    """What a short pretraining run does to learn the easy things cheaply."""
+
+    count_init: bool = False
+    short_steps: int = 0
+    sampled_steps: int = 0
+
+
+def plan_shortcuts(
+    settings: TrainSettings,
+    steps: int,
+    rows: int,
+    length: int,
+    *,
+    new: bool,
+    can_count: bool,
+    can_sample: bool,
+    sampling_pays: bool,
+) -> Shortcuts:
+    if not isinstance(settings, PretrainSettings):
+        return Shortcuts()
+    tokens = steps * rows * length
+    short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
+    short, sampled = settings.short_rows, settings.sampled_softmax
+    if short == "auto":
+        short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and length >= 4 * SHORT_ROW else 0.0
+    if sampled == "auto":
+        sampled = 0.9 if short_run and can_sample and sampling_pays else 0.0
+    elif sampled and not can_sample:
+        raise UserError("pretrain.sampled_softmax: this model family has no sampled loss. Remove the key.")
+    counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
+    return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
+
+
+def plan_course(stage: str, settings: TrainSettings, steps: int, rows: int, lr: float, validation: Rows) -> Course:
     warmup = min(max(10, steps // 100), steps // 5) if settings.warmup == "auto" else min(settings.warmup, steps)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
     snapshots: dict[int, list[str]] = {}
@@ -53,7 +92,7 @@ def plan_course(stage: str, settings: TrainSettings, steps: int, lr: float, vali
         snapshots.setdefault(max(1, round(fraction * steps)), []).append(f"ckpt_{round(100 * fraction, 4):g}")
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
-        budget = VALIDATION_SHARE * steps * settings.rows * validation.length / (math.ceil(steps / eval_every) + 1)
+        budget = VALIDATION_SHARE * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
         cap = max(LEAST_VALIDATION_TOKENS, int(budget))
     else:
         cap = len(validation) * validation.length if settings.eval_tokens == "all" else settings.eval_tokens

@@ -42,6 +42,8 @@ class Loop:
     validation: Callable[[], Iterable[Batch]]
     checkpoints: Checkpoints
     progress: Progress
+    begin: Callable[[], None]
+    """Called once in a run, after the untrained model was validated."""
     snapshot: Callable[[dict[str, Any]], None]
     """Saves the present weights, given their record."""
 
@@ -91,6 +93,7 @@ class Loop:
             loss = self.backend.evaluate([self.batches.batch(0)])
             values = self._finite(0, {"loss": loss}) | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}
             self._record(history, values, started, validates=True)
+            self.begin()
             history.seconds = time.monotonic() - started
         return history
 

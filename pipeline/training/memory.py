@@ -23,7 +23,8 @@ def _advice(stage: str, settings: TrainSettings, most_rows: int) -> UserError:
             f"{stage}: out of memory, even for one row at a time. Use {remedy} or a shorter {stage}.seq_len."
         )
     return UserError(
-        f"{stage}: out of memory. Set {stage}.batch_size: {fitting[-1]} and {stage}.grad_accum: {settings.rows // fitting[-1]}, "
+        f"{stage}: out of memory. Set {stage}.batch_size: {fitting[-1]} and {stage}.grad_accum: "
+        f"{settings.rows // fitting[-1]}, "
         f"which keep the global batch of {settings.rows} rows."
     )
 

@@ -32,20 +32,26 @@ class TorchBackend:
         rules: Mapping[Role, Rule],
         runtime: Runtime,
         *,
-        micro_rows: int,
+        micro_tokens: int,
         grad_clip: float,
         seed: int,
         compiled: bool = False,
         objective: Objective = cross_entropy,
     ) -> None:
         self._model, self._runtime, self._objective = model.to(runtime.device), runtime, objective
-        self._micro_rows, self._grad_clip, self._seed, self._compiled = micro_rows, grad_clip, seed, compiled
+        self._micro_tokens, self._grad_clip, self._seed, self._compiled = micro_tokens, grad_clip, seed, compiled
         self._parameters = list(model.parameters())
         self._optimizers = build_optimizers(model, rules, runtime.dtype)
+        self._draw_rates: Tensor | None = None
+        self._sampled_steps = 0
         if compiled:
             compile_cache()
             for block in model.blocks:
                 block.compile(dynamic=False)
+
+    def sample_softmax(self, draw_rates_V: Tensor, steps: int) -> None:
+        """For the first `steps` updates."""
+        self._draw_rates, self._sampled_steps = draw_rates_V.to(self._runtime.device), steps
 
     def _losses(self, batch: Batch) -> Losses:
         device = self._runtime.device
@@ -67,9 +73,10 @@ class TorchBackend:
 
     def update(self, step: int, batch: Batch, scale: float) -> dict[str, Tensor]:
         self._model.train()
+        self._model.draw_rates_V = self._draw_rates if step < self._sampled_steps else None
         share = 1 / max(1, batch.target_count)  # Of the global batch, however it is split.
         figures = {"loss": torch.zeros((), device=self._runtime.device)}
-        for index, micro in enumerate(batch.split(self._micro_rows)):
+        for index, micro in enumerate(batch.split(self._micro_tokens)):
             if micro.target_count:
                 self._reseed(stream_seed(self._seed, "dropout", step, index))
                 losses = self._losses(micro)
@@ -90,10 +97,13 @@ class TorchBackend:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         self._model.eval()
+        self._model.draw_rates_V = None
         sums, count = [], 0
         # A second compilation, for evaluation, would cost more than it saves.
         with torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
-            for micro in (micro for batch in batches for micro in batch.split(self._micro_rows) if micro.target_count):
+            for micro in (
+                micro for batch in batches for micro in batch.split(self._micro_tokens) if micro.target_count
+            ):
                 sums.append(self._losses(micro).nll_BT.sum())
                 count += micro.target_count
         return float(torch.stack(sums).cpu().double().sum()) / count

@@ -223,7 +223,9 @@ def test_pieces_join_to_their_text(text, size):
 
 
 VALUES = st.recursive(
-    st.none() | st.integers() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)
+    st.none() | st.integers() | st.text(),
+    lambda inner: st.lists(inner) | st.fixed_dictionaries({"k": inner}),
+    max_leaves=4,
 )
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from pipeline.config.tokenizers import tokenizer_settings
 from pipeline.data.documents import Document, write_documents
@@ -93,7 +93,7 @@ def test_a_bad_ranks_file_or_name_is_named(tmp_path):
 
 def hub_reference(name):
     try:
-        return AutoTokenizer.from_pretrained(name)
+        return PreTrainedTokenizerFast.from_pretrained(name)
     except OSError:
         pytest.skip(f"{name} cannot be downloaded here")
 

@@ -81,8 +81,8 @@ def prepare(
         "lost_trained_tokens": int(train.fit(None).targets.sum() - train_fit.targets.sum()),
     }
     log.info(
-        f"{counts['train_chats']:,} chats in {rows:,} rows of {seq_len} tokens, and {counts['validation_chats']:,} held out. "
-        f"{counts['cut']:,} cut at a turn, {dropped['too long']:,} dropped as too long, "
+        f"{counts['train_chats']:,} chats in {rows:,} rows of {seq_len} tokens, and {counts['validation_chats']:,} "
+        f"held out. {counts['cut']:,} cut at a turn, {dropped['too long']:,} dropped as too long, "
         f"{dropped['no trainable token']:,} dropped with no trainable token"
     )
     return counts

@@ -16,7 +16,8 @@ def read_chat_tokens(path: Path, vocab_size: int) -> Iterator[Rendered]:
         examples = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Whatever the restricted unpickler meets.
         raise UserError(
-            f"{path}: is not a torch file of plain lists and tensors ({type(error).__name__}). Other objects are never loaded."
+            f"{path}: is not a torch file of plain lists and tensors ({type(error).__name__}). Other objects are "
+            "never loaded."
         ) from None
     if not isinstance(examples, list | tuple):
         raise UserError(f"{path}: holds a {type(examples).__name__}, not a list of (ids, mask)")

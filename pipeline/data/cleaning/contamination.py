@@ -97,9 +97,9 @@ class Contamination:
             words = Words(texts)
             if self._validation:
                 verdicts[self._overlapping(words, self._validation)] = Verdict.OVERLAPS_VALIDATION
-            for length in self._lengths if self._benchmarks else ():
-                hashes, owners = words.ngrams(length)
-                verdicts[owners[self._benchmarks.find(hashes)[0]]] = Verdict.OVERLAPS_BENCHMARK
+            if self._benchmarks:
+                for hashes, owners in map(words.ngrams, self._lengths):
+                    verdicts[owners[self._benchmarks.find(hashes)[0]]] = Verdict.OVERLAPS_BENCHMARK
         return verdicts
 
 

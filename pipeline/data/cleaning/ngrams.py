@@ -20,7 +20,9 @@ _BYTE_VALUES = mix(np.arange(1, 257))
 @cache
 def _powers(bits: int) -> tuple[Hashes, Hashes]:
     """Of the base and of its inverse."""
-    up, down = (np.cumprod(np.full(2**bits, base, dtype=np.uint64)) for base in (_BASE, pow(_BASE, -1, 2**64)))
+    up, down = (
+        np.cumprod(np.full(2**bits, base, dtype=np.uint64), dtype=np.uint64) for base in (_BASE, pow(_BASE, -1, 2**64))
+    )
     return up, down
 
 

@@ -55,7 +55,8 @@ def split(
         hold_out(prints, verdicts, data)
     if not any((own == Verdict.TRAIN).any() for own in verdicts):
         raise UserError(
-            "data.text: has only one distinct document, so no validation data is left. Add text, or name data.validation."
+            "data.text: has only one distinct document, so no validation data is left. Add text, or name "
+            "data.validation."
         )
     for number, own in enumerate(verdicts):
         np.save(out / f"verdicts-{number:05d}.npy", own)

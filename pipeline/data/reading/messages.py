@@ -25,9 +25,8 @@ ROLES = {
 
 
 def _kind(value: Any) -> str:
-    return (
-        "null" if value is None else {dict: "an object", list: "a list", str: "text"}.get(type(value), repr(value)[:40])
-    )
+    names: dict[type, str] = {type(None): "null", dict: "an object", list: "a list", str: "text"}
+    return names.get(type(value), repr(value)[:40])
 
 
 def from_json(value: Any, what: str) -> Any:

@@ -75,14 +75,14 @@ _UNPACKERS: dict[bytes, Callable[[Any], Callable[[int], bytes]]] = {
 def unpacked(read: Callable[[int], bytes], name: str) -> "io.BufferedReader[Any]":
     """The first bytes tell the compression, since servers and people unpack files without renaming them."""
     counter = _Stream(read)
-    packed = io.BufferedReader(counter, BLOCK)
+    packed = io.BufferedReader(counter, 2**16)
     unpacker = next((make for magic, make in _UNPACKERS.items() if re.match(magic, packed.peek(16))), None)
     if unpacker is None:
         return packed
     unpack = unpacker(packed)
 
     def guarded(size: int) -> bytes:
-        if result.count > MAX_RECORD_CHARS + MAX_EXPANSION * (counter.count - BLOCK):
+        if result.count > MAX_RECORD_CHARS + MAX_EXPANSION * counter.count:
             raise UserError(
                 f"{name}: unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it yourself."
             )

@@ -89,7 +89,10 @@ def read_delimited(
         if not any(cell.strip() for cell in row) or (len(named) > 1 and [cell.strip() for cell in row] == header):
             continue
         if len(row) < needed or any(cell.strip() for cell in row[len(header) :]):
-            problem = f"has {len(row)} cells, but the header has {len(header)}. Put quotes around a cell with '{delimiter}' in it"
+            problem = (
+                f"has {len(row)} cells, but the header has {len(header)}. Put quotes around a cell with "
+                f"'{delimiter}' in it"
+            )
             yield Record(place, MalformedError(problem))
         else:
             yield Record(place, {column: cell for column, cell in zip(header, row, strict=False) if column})

@@ -1,0 +1,49 @@
+"""snakelm's side of `benchmarks.throughput`: its real back end and batches, timed as the baseline is."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+from pipeline.config.models import model_settings
+from pipeline.config.training import PretrainSettings
+from pipeline.data.batches import TokenWindows
+from pipeline.data.token_files import TokenStream
+from pipeline.runtime import Runtime
+from pipeline.tokenization.base import load_tokenizer
+from pipeline.training.assembly import Assembly, Assignment
+from pipeline.training.choosing import choose
+
+
+def run(options: argparse.Namespace) -> dict[str, float]:
+    runtime, tokenizer = Runtime.start("cpu"), load_tokenizer(options.results / "tokenizer")
+    rows = TokenWindows([TokenStream(sorted(options.results.glob("tokens/train*.bin")), tokenizer)], [1], 256)
+    settings = PretrainSettings(steps=1000, count_init=False, short_rows=0, sampled_softmax=int(options.sampled))
+    job = Assignment("pretrain", settings, json.loads(options.model), None, tokenizer, rows, rows, 0)
+    parts = Assembly(job, choose(job, runtime), runtime, compiled=options.compile)
+
+    def update(step: int) -> None:
+        float(parts.backend.update(step, parts.batches.batch(step), parts.course.schedule(step))["loss"])
+
+    started = time.monotonic()
+    update(0)
+    first, steps = time.monotonic() - started, 0
+    update(1)
+    rate, started = runtime.matrix_rate(0.5), time.monotonic()
+    while time.monotonic() - started < options.seconds:
+        update(2 + steps)
+        steps += 1
+    speed = parts.batches.tokens(steps) / (time.monotonic() - started)
+    flops = model_settings(job.shape).flops_per_token(tokenizer.vocab_size, rows.length)
+    figures = {"tokens_per_second": speed, "first_step": first, "peak_memory": runtime.peak_memory()}
+    return figures | {"flops_per_token": flops, "matrix_rate": max(rate, runtime.matrix_rate(0.5))}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--model", default='{"layers": 4, "width": 256}', help="the model's keys, as JSON")
+    for flag in ("compile", "sampled"):
+        parser.add_argument(f"--{flag}", action="store_true")
+    print(json.dumps(run(parser.parse_args())))

@@ -1,0 +1,71 @@
+"""Bits per byte for the time: snakelm with `minutes` and `size: auto`, against the tuned `transformers` baseline.
+
+python -m benchmarks.race CORPUS VALIDATION [--ours 60] [--theirs 480] [--repeats 3]
+python -m benchmarks.race CORPUS --search [--theirs 480]
+
+The search for the baseline's settings scores on documents that are split off CORPUS, never on VALIDATION.
+snakelm's time is its whole stage, imports and validation included. The baseline's is its steps alone.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.running import command, figures_of, measure, result
+
+TUNED = {"layers": 2, "width": 128, "rows": 8, "lr": 2e-3}
+GRID = {"shape": [(2, 96), (2, 128), (3, 192)], "rows": [4, 8], "lr": [2e-3, 4e-3]}
+
+
+def baseline(folder: Path, seconds: float, settings: dict[str, float]) -> dict[str, float]:
+    flags = [word for key, value in settings.items() for word in (f"--{key}", value)]
+    return figures_of("baseline", folder / "results", "--seconds", seconds, "--score", "--allocator", *flags)
+
+
+def ours(folder: Path, config: dict[str, object], seconds: float, seed: int) -> dict[str, float]:
+    config = config | {"seed": seed, "model": {"size": "auto"}, "pretrain": {"minutes": seconds / 60}}
+    measure(command(folder, config, "results/pretrain/model"))
+    manifest = result(folder, "pretrain/manifest.json")
+    entry = folder / "results" / ".store" / "pretrain" / manifest["key"]
+    arguments = ["score", folder / "results/pretrain/model", folder / "results/data/val.parquet"]
+    scores = json.loads(measure([sys.executable, "-m", "pipeline.cli", *map(str, arguments)])[2])
+    # Snakemake writes the job file just before it starts the stage, and touches `done` when that has exited.
+    took = (entry / "done").stat().st_mtime - (entry / "job.json").stat().st_mtime
+    shape = {key: manifest["resolved"]["model"][key] for key in ("layers", "width")}
+    return {"bits_per_byte": scores["bits_per_byte"], "seconds": took, "tokens": manifest["tokens"], **shape}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("validation", type=Path, nargs="?")
+    parser.add_argument("--search", action="store_true")
+    for name, default in (("ours", 60), ("theirs", 480), ("repeats", 3)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    validation = None if options.search or not options.validation else str(options.validation.absolute())
+    data = {"text": str(options.corpus.absolute()), "validation": validation}
+    config: dict[str, object] = {"device": "cpu", "data": data, "tokenizer": {"vocab_size": 4096}}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        measure(command(folder, config, "results/tokens/manifest.json"))
+        if options.search:
+            for (layers, width), rows, lr in itertools.product(*GRID.values()):
+                settings = {"layers": layers, "width": width, "rows": rows, "lr": lr}
+                print(settings, baseline(folder, options.theirs, settings), flush=True)
+            return
+        runs: dict[str, list[dict[str, float]]] = {"snakelm": [], "transformers": []}
+        for seed in range(options.repeats):
+            runs["snakelm"].append(ours(folder, config, options.ours, seed))
+            runs["transformers"].append(baseline(folder, options.theirs, TUNED))
+            print({label: own[-1] for label, own in runs.items()}, flush=True)
+    for (label, own), seconds in zip(runs.items(), (options.ours, options.theirs), strict=True):
+        print(f"{label} in {seconds} s: {statistics.median(run['bits_per_byte'] for run in own):.3f} bits per byte")
+
+
+if __name__ == "__main__":
+    main()

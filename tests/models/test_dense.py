@@ -1,0 +1,56 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from pipeline.models import loss
+from pipeline.models.folders import Training, save_model
+from pipeline.models.loss import head_loss
+from tests.models.families import tiny, tokens
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "llama"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"heads": 4, "kv_heads": 2, "head_dim": 24, "tie_embeddings": True, "rope_base": 300}]
+)
+def test_transformers_gives_the_same_logits_and_gradients(tmp_path, arch, keys):
+    model, tokenizer = tiny(arch, **keys)
+    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
+    theirs, found = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
+    assert type(theirs).__name__.lower() == f"{arch}forcausallm"
+    assert not any(found.values())
+    rows = torch.cat([tokens(tokenizer, 101, story) for story in range(5)])
+    for part in (rows, rows[:1, :9]):  # The gains go on the weights for many tokens, and on the input for few.
+        assert_close(model.logits(part), theirs(part).logits, atol=2e-5, rtol=1e-4)
+    theirs(rows, labels=rows).loss.backward()
+    (model(rows[:, :-1], None, rows[:, 1:]).total / 500).backward()
+    ours = model.export_weights({name: weight.grad for name, weight in model.named_parameters()})
+    assert_close(ours, {name: weight.grad for name, weight in theirs.named_parameters()}, atol=1e-6, rtol=1e-3)
+
+
+def head_inputs(scale=1.0):
+    torch.manual_seed(0)
+    hidden, weight = (scale * torch.randn(3, 200, 8)).requires_grad_(), torch.randn(500, 8, requires_grad=True)
+    return hidden, weight, torch.randint(20, (3, 200)).masked_fill(torch.rand(3, 200) < 0.1, -100)
+
+
+@pytest.mark.parametrize("scale", [1.0, 100.0])
+def test_the_chunked_loss_equals_cross_entropy_even_for_tiny_probabilities(monkeypatch, scale):
+    monkeypatch.setattr(loss, "CPU_CHUNK", 1)
+    hidden, weight, targets = head_inputs(scale)
+    expected = F.cross_entropy((hidden @ weight.T).transpose(1, 2), targets, reduction="none")
+    ours = head_loss(hidden, weight, targets)
+    assert_close(ours.nll_BT, expected, atol=1e-4 * scale, rtol=1e-5)
+    gradients = [torch.autograd.grad(total / 7, (hidden, weight)) for total in (ours.total, expected.sum())]
+    assert_close(*gradients, atol=1e-4 * scale, rtol=1e-3)
+
+
+def test_the_sampled_loss_estimates_the_exact_one_and_its_gradient():
+    hidden, weight, targets = head_inputs(0.3)
+    exact = head_loss(hidden, weight, targets).total
+    draws = torch.stack([head_loss(hidden, weight, targets, torch.full((500,), 0.3)).total for _ in range(200)])
+    assert draws.std() > 0
+    assert_close(draws.mean(), exact, rtol=0.005, atol=0)
+    ours, expected = (torch.autograd.grad(total, weight)[0] for total in (draws.mean(), exact))
+    assert (ours - expected).norm() < 0.05 * expected.norm()

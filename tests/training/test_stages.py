@@ -1,0 +1,217 @@
+"""Training stages, run in this process."""
+
+import json
+import logging
+import math
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from pipeline.errors import UserError
+from pipeline.training import choosing, course, run
+from pipeline.training.torch_backend import TorchBackend
+from tests.models.families import ARCHS
+from tests.projects import Project
+
+
+@pytest.fixture(autouse=True)
+def verbose(caplog):
+    caplog.set_level(logging.INFO, "pipeline")
+
+
+def at_step(monkeypatch, wanted, action):
+    """Calls `action` once, inside the next update that follows `wanted` finished ones."""
+    real, pending = TorchBackend.update, [wanted]
+
+    def update(self, step, *rest):
+        if pending and step == pending[0]:
+            pending.clear()
+            action()
+        return real(self, step, *rest)
+
+    monkeypatch.setattr(TorchBackend, "update", update)
+
+
+def stop():
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def crash():
+    raise RuntimeError("power cut")
+
+
+def untimed(records):
+    return [{key: value for key, value in r.items() if key not in ("seconds", "tokens_per_second")} for r in records]
+
+
+def resumable(folder, arch="qwen3", **pretrain):
+    """Both stages accumulate and cross an epoch's end, with dropout where the family has it."""
+    project = Project.create(folder)
+    model = {"arch": arch, "size": "micro"} | ({"dropout": 0.1} if arch in ("qwen3", "llama", "luna") else {})
+    shared = {"batch_size": 2, "grad_accum": 2, "checkpoint_every": 3, "log_every": 1, "eval_tokens": 256}
+    return project.configure(
+        model=model,
+        data={
+            "text": {"path": "corpus/b.jsonl", "max_documents": 15},
+            "chats": {"path": "chats.jsonl", "max_documents": 15},
+        },
+        pretrain=shared | {"steps": 14, "seq_len": 64, "snapshots": [0.3, 1]} | pretrain,
+        sft=shared | {"epochs": 2.5},
+    )
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
+    straight, broken = resumable(tmp_path / "a", arch).build("sft"), resumable(tmp_path / "b", arch)
+    for result, step, action in (("pretrain", 4, stop), ("pretrain", 10, crash), ("sft", 4, crash)):
+        at_step(monkeypatch, step, action)
+        with pytest.raises((UserError, RuntimeError), match=r"stopped by SIGUSR1, and saved step 5|power cut"):
+            broken.build(result)
+        assert len(list(broken.results.glob(f".store/{result}/*/work/checkpoints/*"))) <= 2
+        if step == 10:
+            broken.build("pretrain")
+    broken.build("sft")
+    assert [line.split()[-1] for line in caplog.messages if "resuming" in line] == ["5", "9", "3"]
+    for stage, snapshot in (("pretrain", "ckpt_30"), ("sft", "ckpt_60")):
+        assert broken.metrics(stage)[-1]["epoch"] > 1
+        assert untimed(broken.metrics(stage)) == untimed(straight.metrics(stage))
+        for folder in ("model", snapshot, "ckpt_100"):
+            assert broken.weights(stage, folder) == straight.weights(stage, folder)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"count_init": True, "short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True},
+        pytest.param({"compile": True}, marks=pytest.mark.slow),
+    ],
+    ids=["shortcuts", "compiled"],
+)
+def test_resuming_is_bit_identical_on_the_fast_paths_too(tmp_path, monkeypatch, keys):
+    straight, broken = resumable(tmp_path / "a", **keys).build("pretrain"), resumable(tmp_path / "b", **keys)
+    at_step(monkeypatch, 4, crash)
+    with pytest.raises(RuntimeError, match="power cut"):
+        broken.build("pretrain")
+    assert broken.build("pretrain").weights("pretrain", "ckpt_100") == straight.weights("pretrain", "ckpt_100")
+    assert straight.json("pretrain/manifest.json")["compiled"] == ("compile" in keys and bool(shutil.which("g++")))
+
+
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(tmp_path, monkeypatch, caplog):
+    straight, broken = resumable(tmp_path / "a").build("pretrain"), resumable(tmp_path / "b")
+    at_step(monkeypatch, 10, crash)
+    with pytest.raises(RuntimeError):
+        broken.build("pretrain")
+    newest = max(broken.results.glob(".store/pretrain/*/work/checkpoints/*"))
+    newest.write_bytes(newest.read_bytes()[:-1] + b"?")
+    assert broken.build("pretrain").weights("pretrain") == straight.weights("pretrain")
+    assert f"{newest.name} is damaged" in caplog.text
+    assert "resuming from the checkpoint at step 6" in caplog.text
+
+
+@pytest.mark.parametrize(("length", "steps"), [({"steps": 7}, 7), ({"tokens": 1000}, 8)])
+def test_the_length_is_set_in_steps_or_tokens(project, length, steps):
+    records = project.configure(pretrain=length).build("pretrain").metrics("pretrain")
+    assert [(record["step"], record["tokens"]) for record in records] == [(0, 0), (5, 640), (steps, steps * 128)]
+    assert records[0]["val_loss"] == pytest.approx(math.log(400), abs=0.01)
+    assert records[-1]["val_ppl"] == pytest.approx(math.exp(records[-1]["val_loss"]))
+
+
+def test_with_no_length_a_small_corpus_gets_four_epochs(project, caplog):
+    project.configure(pretrain={"steps": None, "batch_size": 64}).build("pretrain")
+    assert project.metrics("pretrain")[-1]["epoch"] == 4
+    assert "4 epochs over the data. Expected time" in caplog.text
+    assert "Warning" not in caplog.text
+
+
+def test_the_best_weights_are_kept_and_many_epochs_are_warned_of(project, caplog):
+    text = {"path": "corpus", "max_documents": 4}
+    project.configure(data={"text": text}, pretrain={"steps": 60, "eval_every": 3}).build("pretrain")
+    best = min((record for record in project.metrics("pretrain") if "val_loss" in record), key=lambda r: r["val_loss"])
+    assert 0 < best["step"] < 60
+    assert project.json("pretrain/model/config.json")["snakelm"]["training"]["step"] == best["step"]
+    assert project.weights("pretrain") != project.weights("pretrain", "ckpt_100")
+    assert "epochs over the same data will memorise it" in caplog.text
+
+
+def test_a_run_that_never_beats_step_0_is_warned_of(project, caplog):
+    project.configure(pretrain={"lr": 30.0, "steps": 3}).build("pretrain")
+    assert "never beat step 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pretrain": {"batch_size": 4096}}, "too small for one batch of 4096"),
+        ({"pretrain": {"lr": 1e30, "optimizer": "sgd", "grad_clip": 0, "weight_decay": 1}}, "not finite by step"),
+        ({"device": "cuda:99"}, "finds no 'cuda:99'"),
+        ({"model": {"tie_embeddings": True}, "pretrain": {"count_init": True}}, "count_init: needs a new model"),
+    ],
+)
+def test_a_hopeless_run_stops_and_leaves_no_model(project, changes, message):
+    with pytest.raises(UserError, match=message):
+        project.configure(**changes).build("pretrain")
+    assert not list(project.results.rglob("model.safetensors"))
+
+
+def test_running_out_of_memory_names_a_split_that_keeps_the_batch(project, monkeypatch):
+    at_step(monkeypatch, 0, lambda: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match=r"pretrain.batch_size: 3 and pretrain.grad_accum: 6"):
+        project.configure(pretrain={"batch_size": 9, "grad_accum": 2}).build("pretrain")
+
+
+def test_without_a_compiler_training_is_eager_with_a_notice(project, monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert (
+        not project.configure(pretrain={"compile": True}).build("pretrain").json("pretrain/manifest.json")["compiled"]
+    )
+    assert "lacks a C++ compiler" in caplog.text
+
+
+def test_counted_pairs_start_a_run_near_the_bigram_entropy(project, monkeypatch):
+    monkeypatch.setattr(course, "SHORTCUT_TOKENS", (0, math.inf))
+    project.configure(pretrain={"steps": 60, "lr": 1e-9}).build("pretrain")
+    records = project.metrics("pretrain")
+    assert records[0]["val_loss"] > 5.9
+    assert records[-1]["val_loss"] < 3.5
+
+
+def test_init_takes_the_weights_and_the_tokenizer_with_fresh_counters(finished):
+    best = finished.json("pretrain/manifest.json")["best_val_loss"]
+    with pytest.raises(UserError, match="Copy it first"):
+        finished.configure(pretrain={"init": "results/pretrain/model"}).plan()
+    shutil.copytree(finished.results / "pretrain" / "model", finished.folder / "start")
+    first = finished.configure(pretrain={"init": "start", "steps": 3}).build("pretrain").metrics("pretrain")[0]
+    assert (first["step"], first["tokens"], first["val_loss"]) == (0, 0, pytest.approx(best))
+    assert "model.safetensors" in finished.json("pretrain/manifest.json")["files"]
+    with pytest.raises(UserError, match=r"has model.width = 64"):
+        finished.configure(model={"width": 128}).plan()
+
+
+def test_sft_init_needs_no_text_and_scores_the_starting_model(finished):
+    expected = load_file(finished.results / "sft" / "model" / "model.safetensors")
+    shutil.copytree(finished.results / "pretrain" / "model", finished.folder / "start")
+    finished.configure(data={"text": None}, sft={"init": "start"}).build()
+    torch.testing.assert_close(load_file(finished.results / "sft" / "model" / "model.safetensors"), expected)
+    assert list(finished.json("eval/metrics.json")) == ["start", "sft"]
+    assert not (finished.results / "pretrain" / "model").exists()
+
+
+def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(project, monkeypatch, caplog):
+    monkeypatch.setattr(choosing, "_seconds_left", lambda _: 1.0)
+    config = yaml.safe_load((project.folder / "my.yaml").read_text())
+    config |= {"model": {"size": "auto"}, "pretrain": {"minutes": 0.01, "seq_len": 32, "checkpoint_every": 1}}
+    (project.folder / "my.yaml").write_text(json.dumps(config))
+    monkeypatch.setattr(run.Loop, "run", lambda _: crash())
+    with pytest.raises(RuntimeError, match="power cut"):
+        project.build("pretrain")
+    monkeypatch.undo()
+    weights = project.build("pretrain").weights("pretrain", "ckpt_100")
+    (advice,) = [message for message in caplog.messages if "To repeat it" in message]
+    (project.folder / "my.yaml").write_text(json.dumps(config | yaml.safe_load(advice.partition("\n")[2])))
+    assert project.build("pretrain").weights("pretrain", "ckpt_100") == weights
+    assert project.json("pretrain/manifest.json")["settings"]["pretrain"]["minutes"] is None
