@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 demo: .venv/installed
 	$(BIN)/snakemake --cores all
 	@echo "Open results/report.html, or ask the model:"
-	@echo "  $(BIN)/snakelm generate results/sft/model --chat --prompt 'Mia was a little fox. One cold day, Mia went to the park. There Mia found a red kite. Mia took the kite home and ate some soup. That night Mia felt calm. What did Mia find?'"
+	@echo "  $(BIN)/snakelm generate results/sft/model --chat --prompt 'Mia was a little fox. One cold day, Mia went to the park. There Mia found a red kite. Mia took the kite home and ate some soup. That night Mia felt calm. The calm fox dreamed of soup and a red kite. What did Mia find?'"
 
 setup: .venv/installed-dev
 

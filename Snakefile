@@ -1,4 +1,4 @@
-"""snakelm: from text and chats to a small chat model. See README.md."""
+# snakelm: from text and chats to a small chat model. See README.md.
 
 import sys
 

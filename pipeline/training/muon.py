@@ -25,8 +25,9 @@ def newton_schulz(x_NRC: Tensor, dtype: torch.dtype) -> Tensor:
 
 def gram_quintics(x_NRC: Tensor) -> Tensor:
     """The same end in under half the work: three steps on the small Gram matrix. It needs float32."""
+    x_NRC = x_NRC / (x_NRC.norm(dim=(1, 2), keepdim=True) + 1e-12)  # Fourth powers of a tiny gradient would underflow.
     gram = x_NRC @ x_NRC.mT
-    scale = gram.norm(dim=(1, 2), keepdim=True) + 1e-30
+    scale = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
     gram /= scale
     factors: list[Tensor] = []
     for a, b, c in QUINTICS:

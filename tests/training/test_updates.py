@@ -101,6 +101,13 @@ def test_the_float32_path_comes_near_the_polar_factor_of_the_svd(shape):
     assert torch.linalg.matrix_norm(orthogonalise(rank_one, torch.float32), 2) < 1.2
 
 
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e-20, 1e-13, 1e-8, 1e8])
+def test_a_gradient_of_any_size_gives_a_bounded_update(size):
+    torch.manual_seed(0)
+    for dtype in (torch.float32, torch.bfloat16):
+        assert torch.linalg.matrix_norm(orthogonalise(size * torch.randn(1, 16, 32), dtype).float(), 2) < 1.3
+
+
 def test_gains_never_decay_and_all_rates_scale_with_lr():
     for optimizer in ("adamw", "muon", "sgd"):
         low, high = (

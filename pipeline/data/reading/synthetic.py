@@ -53,10 +53,12 @@ SENTENCES = (
         "After a game with the {colour} {thing}, {name} ate {food}.",
         "Then the {animal} left the {place} and had {food} for dinner.",
     ),
+    ("That night {name} felt {mood}.", "The {animal} felt {mood}.", "{name} felt very {mood}."),
+    # Each fact comes up twice, so that pretraining teaches a model to look back for it.
     (
-        "That night {name} felt {mood}.",
-        "The {animal} was very {mood}.",
-        "{name} felt {mood} and kept the {colour} {thing}.",
+        "The {mood} {animal} dreamed of {food} and a {colour} {thing}.",
+        "It was a {mood} day, with {food} and a {colour} {thing} from the {place}.",
+        "A {mood} {name} put the {food} beside the {colour} {thing}.",
     ),
 )
 QUESTIONS = (
