@@ -1,6 +1,7 @@
 """The `snakelm` command. Each subcommand imports only what it needs."""
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -172,6 +173,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model can say what the terminal's encoding cannot.
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pipeline").setLevel(logging.INFO)
     try:

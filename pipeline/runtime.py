@@ -1,6 +1,7 @@
 """The device, the precision, the threads and the allocator of a process that runs a model."""
 
 import ctypes
+import importlib.util
 import logging
 import math
 import os
@@ -8,9 +9,11 @@ import platform
 import resource
 import shutil
 import sys
+import sysconfig
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -59,6 +62,10 @@ def missing_compiler(device: torch.device) -> str | None:
         return "support for mps"
     if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
         return "a C++ compiler"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's header files"
+    if device.type != "cpu" and not importlib.util.find_spec("triton"):
+        return "Triton"
     return None
 
 

@@ -110,17 +110,22 @@ class Plan:
         doubtful: set[str] = set()
         for job in self.graph.jobs.values():
             entry = self.entry(job)
-            if not entry.manifest_file.exists() or not (entry.done.exists() or entry.freed):
+            if not entry.manifest_file.exists():
                 doubtful.add(job.key)
-            elif job.recipe not in self.graph.pins:
+                remove(entry.done)
+            elif entry.freed:
+                remove(entry.done)
+            elif not entry.done.exists():
+                doubtful.add(job.key)
+                continue  # A running job may be about to write it.
+            if job.key not in doubtful and job.recipe not in self.graph.pins:
                 read = entry.manifest()["inputs"]
                 if any(
                     ref.key in doubtful or Entry.of(self.store, ref).digest(ref.part) != read[name]["sha256"]
                     for name, ref in job.inputs.items()
                 ):
                     doubtful.add(job.key)
-            if job.key in doubtful or entry.freed:
-                remove(entry.done)
+                    remove(entry.done)
         # A pruned job runs again only for a job that has to read its files.
         self.pending = set(doubtful)
         freed = {key for key, job in self.graph.jobs.items() if self.entry(job).freed}

@@ -60,7 +60,7 @@ def _plan_source(graph: Graph, source: Source, key: str, role: Role, label: str,
         settings["url"] = {"name": source.label, "id": hash_value(source.url)}
     elif source.hub and (folder := Path(os.path.expanduser(source.hub))).is_dir():
         groups = [visible_files(folder)]
-        sizes = [sum(map(_text_bytes, groups[0].values()))]
+        stage, sizes = "download", [sum(map(_text_bytes, groups[0].values()))]
         settings["hub"] = "local"
     elif source.hub:
         stage, sizes = "download", [min(caps) if min(caps) < math.inf else 4 * shard_bytes]

@@ -202,6 +202,12 @@ class Wiring:
         files = [self.plan.entry(job).error_file for job in self._started]
         for message in dict.fromkeys(file.read_text(encoding="utf-8") for file in files if file.exists()):
             say(f"error: {message}")
+        for job in self._started:
+            entry = self.plan.entry(job)
+            log = entry.folder / "stage.log"
+            ran = log.exists() and log.stat().st_mtime >= entry.job_file.stat().st_mtime
+            if job in self.plan.main.models.values() and ran and entry.work.exists() and not entry.error_file.exists():
+                say(f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum.")
 
 
 def workflow_folder() -> Path:

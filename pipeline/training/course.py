@@ -35,7 +35,9 @@ class Course:
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
-        return by_steps or seconds_since >= self.checkpoint_seconds
+        # The last one covers a kill or a full disk while the model is written.
+        at_end = step == self.steps and seconds_since >= 10
+        return by_steps or at_end or seconds_since >= self.checkpoint_seconds
 
 
 def length_in_rows(settings: TrainSettings, train: Rows, parameters: int, *, chats: bool) -> int:

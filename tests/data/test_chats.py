@@ -14,7 +14,7 @@ from pipeline.data.chats import packing
 from pipeline.data.chats.packing import best_fit
 from pipeline.errors import UserError
 from pipeline.tokenization.base import load_tokenizer
-from tests.data.sources import chats, save, texts
+from tests.data.sources import chats, ingest, save, texts
 from tests.projects import write_jsonl
 
 
@@ -79,6 +79,11 @@ def test_sharegpt_tool_turns_equal_openai_ones_in_json_and_parquet(tmp_path):
 def test_a_bad_message_names_its_record(tmp_path, message, problem):
     with pytest.raises(UserError, match=f"a.jsonl:2: {problem}"):
         chats(write_jsonl(tmp_path / "a.jsonl", [PLAIN, {"messages": [PLAIN["messages"][0], message]}]))
+
+
+def test_a_chat_whose_prompt_is_missing_is_counted_and_not_trained(tmp_path):
+    documents, counts = ingest(save(tmp_path, "a.csv", "question,answer\n,lost\nasked,kept\n"), role="chats")
+    assert (len(documents), counts["dropped"]) == (1, {"empty": 1})
 
 
 def test_chats_come_from_a_spreadsheet_and_serve_as_pretraining_text(tmp_path):

@@ -75,7 +75,9 @@ class Ingest:
         if self._role != "chats":
             return layouts[0].text(value)
         chat = layouts[0].chat(value)
-        return json.dumps(chat, ensure_ascii=False) if chat["messages"] else ""
+        asked = [message["content"].strip() for message in chat["messages"] if message["role"] == "user"]
+        # A chat whose prompts are all blank has lost them on the way.
+        return json.dumps(chat, ensure_ascii=False) if chat["messages"] and (any(asked) or not asked) else ""
 
     def _read(self, origin: Origin) -> Iterator[Document]:
         """Whole documents, but for long plain text, which comes in parts."""

@@ -47,13 +47,18 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
     return value, end
 
 
+def _syntax(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return f"not valid JSON: {error.msg}, found {repr(found) if found else 'the end of the line'}"
+
+
 def _parse_line(line: str) -> Any:
     if len(line) > MAX_RECORD_CHARS:
         return MalformedError(_TOO_LONG)
     try:
         value, end = _decode(line, len(line) - len(line.lstrip()))
     except json.JSONDecodeError as error:
-        return MalformedError(f"not valid JSON: {error.msg} (column {error.colno})")
+        return MalformedError(_syntax(error))
     except MalformedError as error:
         return error
     return MalformedError(f"more follows the JSON value (column {end + 1})") if line[end:].strip() else value
@@ -115,7 +120,7 @@ class _Scanner:
                     raise self.fail(_TOO_LONG) from None
                 if not (at_edge and self._fill()):
                     self.line = line
-                    raise self.fail(f"not valid JSON: {error.msg}") from None
+                    raise self.fail(_syntax(error)) from None
             except MalformedError as error:
                 raise self.fail(str(error)) from None
             else:
