@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.running import command, figures_of, measure, result
 
-TUNED = {"layers": 2, "width": 128, "rows": 8, "lr": 2e-3}
+TUNED = {"layers": 2, "width": 96, "rows": 8, "lr": 4e-3}
 GRID = {"shape": [(2, 96), (2, 128), (3, 192)], "rows": [4, 8], "lr": [2e-3, 4e-3]}
 
 

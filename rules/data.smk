@@ -1,7 +1,7 @@
 rule download:
     """Stream a URL or a Hub data set into documents."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/download/{key}/done",
     log:
@@ -20,7 +20,7 @@ rule download:
 rule ingest:
     """Read local files into documents."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/ingest/{key}/done",
     log:
@@ -39,7 +39,7 @@ rule ingest:
 rule fingerprint:
     """Hash one shard of documents for deduplication."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/fingerprint/{key}/done",
     log:
@@ -58,7 +58,7 @@ rule fingerprint:
 rule split:
     """Find duplicates across all shards, and choose the validation documents."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/split/{key}/done",
     log:
@@ -77,7 +77,7 @@ rule split:
 rule clean:
     """Write the training documents of one shard, without contaminated ones."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/clean/{key}/done",
     log:
@@ -96,7 +96,7 @@ rule clean:
 rule tokenizer:
     """Train or fetch the tokenizer."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/tokenizer/{key}/done",
     log:
@@ -115,7 +115,7 @@ rule tokenizer:
 rule tokens:
     """Turn one shard of documents into a token file."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/tokens/{key}/done",
     log:
@@ -134,7 +134,7 @@ rule tokens:
 rule chats:
     """Clean, split, render and pack the chats."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/chats/{key}/done",
     log:

@@ -1,7 +1,7 @@
 rule evaluate:
     """Score and sample the models."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/evaluate/{key}/done",
     log:
@@ -20,7 +20,7 @@ rule evaluate:
 rule report:
     """Write the HTML report."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/report/{key}/done",
     log:

@@ -4,8 +4,7 @@ for result in wiring.plan.publications:
         name:
             wiring.publish_rule(result)
         input:
-            ancient(wiring.publish_inputs(result)),
-            wiring.publish_trigger(result),
+            wiring.publish_inputs(result),
         output:
             [directory(folder) for folder in wiring.folders(result)],
             wiring.files(result),

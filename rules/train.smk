@@ -1,7 +1,7 @@
 rule pretrain:
     """Pretrain, or go on from the last checkpoint."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/pretrain/{key}/done",
     log:
@@ -20,7 +20,7 @@ rule pretrain:
 rule sft:
     """Fine-tune on the chats, or go on from the last checkpoint."""
     input:
-        ancient(wiring.inputs),
+        wiring.inputs,
     output:
         "results/.store/sft/{key}/done",
     log:

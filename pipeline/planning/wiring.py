@@ -1,4 +1,8 @@
-"""What the Snakefile and the rules ask of the plan."""
+"""What the Snakefile and the rules ask of the plan.
+
+A job that is up to date shows Snakemake no inputs, so no file's date can make it run again. `ancient()` would
+not do: Snakemake never looks at a job behind one that must run, unless a plain input leads there.
+"""
 
 import os
 import shlex
@@ -21,6 +25,8 @@ from pipeline.store.jobs import STORE, Job
 from pipeline.store.publishing import published
 
 DEFAULT_CONFIG = Path("config/config.yaml")
+# These draw or force the whole graph. At worst, its extra edges rerun a job that then reuses its result.
+WHOLE_GRAPH_FLAGS = {"-F", "-nF", "--forceall", "-R", "--forcerun", "--dag", "--rulegraph", "--filegraph", "--report"}
 COMMAND = STORE / "command.json"
 
 # The paths that users ask for, and so the declared outputs of the publish rules.
@@ -69,6 +75,7 @@ class Wiring:
         self._command = {"configfiles": files or [_portable(default)], "overrides": dict(overrides)}
         self._started: list[Job] = []
         runs = main and not {"--unlock", "--lint"} & set(sys.argv)
+        self._all_edges = not runs or bool(WHOLE_GRAPH_FLAGS & set(sys.argv))
         try:
             if runs and not files:
                 _refuse_to_replace(default)
@@ -127,14 +134,12 @@ class Wiring:
 
     def inputs(self, wildcards: Any) -> list[str]:
         job = self.plan.graph.jobs[wildcards.key]
-        if self.plan.entry(job).done.exists():
-            # Nothing that happens to its inputs concerns a finished job. Only `--forceall` follows these.
-            return [
-                path for path in self._done(Entry.of(STORE, ref) for ref in job.inputs.values()) if Path(path).exists()
-            ]
+        if job.key not in self.plan.pending and not self._all_edges:
+            return []
         entries = [Entry.of(STORE, ref) for ref in job.inputs.values() if ref.key not in self.plan.resting]
         waits = self.plan.main.waits | self.plan.smoke.waits
-        return self._done([*entries, *([self.plan.entry(waits[job.key])] if job.key in waits else [])])
+        awaited = [waits[job.key]] if job.key in waits and job.key in self.plan.pending else []
+        return self._done([*entries, *map(self.plan.entry, awaited)])
 
     def training_memory(self, wildcards: Any) -> int:
         """Megabytes: weights, gradients, optimiser state and the best weights, and the activations."""
@@ -159,12 +164,11 @@ class Wiring:
         return [str(STORE.parent / publication.folder / target) for target in targets]
 
     def publish_inputs(self, name: str) -> list[str]:
+        if name not in self._stale and not self._all_edges:
+            return []
         parts = [part for part in self.plan.publications[name].parts if part.key not in self.plan.resting]
-        before = self._before(name)
-        return self._done(Entry(STORE / part.entry) for part in parts) + (self.files(before) if before else [])
-
-    def publish_trigger(self, name: str) -> list[str]:
-        return [str(self._wanted(name))] if name in self._stale else []
+        before, wanted = self._before(name), [str(self._wanted(name))] if name in self._stale else []
+        return self._done(Entry(STORE / part.entry) for part in parts) + (self.files(before) if before else []) + wanted
 
     def publish_job(self, name: str) -> str:
         return str(STORE / "publish" / f"{self.plan.publications[name].name}.json")

@@ -25,7 +25,7 @@ class Rule:
 
 def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start) -> dict[Role, Rule]:
     """Tuned at width 128 and 2,048 tokens a step. docs/performance.md has the measurements."""
-    usual = 0.02 * min(1.0, 128 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
+    usual = 0.02 * min(1.0, 256 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
     lr = usual * (FINE_TUNING_SCALE if start == "trained" else 1) if settings.lr == "auto" else settings.lr
     long_decay = min(0.1, 2 / (lr * steps)) if steps >= DECAY_FROM_STEPS and start != "trained" else 0.0
     betas = (0.8, 0.99) if settings.betas == "auto" else settings.betas

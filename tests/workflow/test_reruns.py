@@ -132,6 +132,15 @@ def test_deleted_results_come_back_and_a_deleted_entry_is_recomputed(finished):
     assert finished.weights("pretrain") == before
 
 
+def test_one_run_brings_every_result_up_to_date_when_only_an_early_one_is_missing(finished):
+    shutil.rmtree(finished.results / "tokenizer")
+    assert finished.configure(eval={"max_chats": 1}).snakemake().stages == {"evaluate", "report"}
+    assert finished.json("eval/metrics.json")["sft"]["chats_answered"] == 1
+    assert (finished.results / "tokenizer" / "tokenizer.json").exists()
+    assert finished.snakemake().idle
+    assert finished.snakemake("-n", "--forceall").stages == AFTER_TEXT
+
+
 def test_a_failed_retraining_keeps_the_previous_model(finished):
     before = finished.weights("sft")
     diverging = {"lr": 1e30, "optimizer": "sgd", "weight_decay": 1}

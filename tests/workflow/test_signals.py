@@ -56,6 +56,7 @@ def test_a_full_disk_is_named_and_the_same_command_goes_on(finished):
 
 
 def test_a_lock_of_unknown_owner_names_the_command_that_clears_it(finished):
+    (finished.folder / ".snakemake" / "locks").mkdir(exist_ok=True)
     (finished.folder / ".snakemake" / "locks" / "0.output.lock").write_text("results/report.html\n")
     (finished.folder / ".snakemake" / "snakelm-owner").write_text("another-host")
     result = finished.snakemake(check=False)
