@@ -1,6 +1,6 @@
 """Bits per byte for the time: snakelm with `minutes` and `size: auto`, against the tuned `transformers` baseline.
 
-python -m benchmarks.race CORPUS VALIDATION [--ours 60] [--theirs 480] [--repeats 3]
+python -m benchmarks.race CORPUS VALIDATION [--ours 60 120] [--theirs 480] [--repeats 3]
 python -m benchmarks.race CORPUS --search [--theirs 480]
 
 The search for the baseline's settings scores on documents that are split off CORPUS, never on VALIDATION.
@@ -44,8 +44,9 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("validation", type=Path, nargs="?")
     parser.add_argument("--search", action="store_true")
-    for name, default in (("ours", 60), ("theirs", 480), ("repeats", 3)):
+    for name, default in (("theirs", 480), ("repeats", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--ours", type=int, nargs="+", default=[60, 120])
     options = parser.parse_args()
     validation = None if options.search or not options.validation else str(options.validation.absolute())
     data = {"text": str(options.corpus.absolute()), "validation": validation}
@@ -58,13 +59,17 @@ def main() -> None:
                 settings = {"layers": layers, "width": width, "rows": rows, "lr": lr}
                 print(settings, baseline(folder, options.theirs, settings), flush=True)
             return
-        runs: dict[str, list[dict[str, float]]] = {"snakelm": [], "transformers": []}
-        for seed in range(options.repeats):
-            runs["snakelm"].append(ours(folder, config, options.ours, seed))
-            runs["transformers"].append(baseline(folder, options.theirs, TUNED))
-            print({label: own[-1] for label, own in runs.items()}, flush=True)
-    for (label, own), seconds in zip(runs.items(), (options.ours, options.theirs), strict=True):
-        print(f"{label} in {seconds} s: {statistics.median(run['bits_per_byte'] for run in own):.3f} bits per byte")
+        runs: dict[str, list[float]] = {}
+        for repeat in range(options.repeats):
+            turns = [("snakelm", seconds) for seconds in options.ours]
+            turns.insert(1, ("transformers", options.theirs))
+            for turn, (name, seconds) in enumerate(turns):
+                seed = repeat * len(turns) + turn
+                run = ours(folder, config, seconds, seed) if name == "snakelm" else baseline(folder, seconds, TUNED)
+                runs.setdefault(f"{name} in {seconds} s", []).append(run["bits_per_byte"])
+                print(name, seconds, run, flush=True)
+    for label, scores in runs.items():
+        print(f"{label}: {statistics.median(scores):.3f} bits per byte, the median of {len(scores)}")
 
 
 if __name__ == "__main__":

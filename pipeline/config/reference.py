@@ -15,7 +15,7 @@ from pipeline.config.data import CleanSettings, DataSettings, Source
 from pipeline.config.models import FAMILIES
 from pipeline.config.root import Config, EvalSettings
 from pipeline.config.tokenizers import TOKENIZERS
-from pipeline.config.training import PretrainSettings, SftSettings
+from pipeline.config.training import MuonSinkhornSettings, PretrainSettings, SftSettings
 
 MARK = "<!-- Generated from the settings classes by `python -m pipeline.config.reference config`. -->"
 
@@ -72,6 +72,7 @@ def key_tables() -> str:
     tables += [
         _table("`pretrain`", PretrainSettings),
         _table("`sft`, where it differs from `pretrain`", SftSettings, unlike=PretrainSettings),
+        _table("`pretrain.muon_sinkhorn` and `sft.muon_sinkhorn`", MuonSinkhornSettings),
         _table("`eval`", EvalSettings),
     ]
     return "".join(tables)

@@ -102,7 +102,12 @@ class Config(Settings):
         if self.tokenizer.kind not in model.tokenizers:
             fitting = ", ".join(model.tokenizers)
             raise BadKeyError("tokenizer.kind", f"'{self.tokenizer.kind}' doesn't fit {model.arch}. Use {fitting}.")
-        if (data.tokens or data.chat_tokens) and self.tokenizer.learns and not self.init:
+        if data.chat_tokens and self.tokenizer.kept_with_tokens:
+            raise BadKeyError(
+                "data.chat_tokens", f"holds single ids, and a {self.tokenizer.kind} token is a row of features"
+            )
+        brings_tokenizer = self.init or (data.tokens and self.tokenizer.kept_with_tokens)
+        if (data.tokens or data.chat_tokens) and self.tokenizer.learns and not brings_tokenizer:
             raise BadKeyError(
                 "tokenizer", "must name the tokenizer that made the token files, such as {kind: tiktoken, name: gpt2}"
             )

@@ -15,6 +15,11 @@ class TokenizerSettings(Settings):
     learns: ClassVar[bool] = False
     """Whether it is trained on the text."""
 
+    token_files: ClassVar[tuple[str, str, str]] = ("train", "val", ".bin")
+    """The stems of its training and validation token files, and their suffix."""
+    kept_with_tokens: ClassVar[bool] = False
+    """Whether a folder of its token files holds the tokenizer too."""
+
     kind: str
 
     @property
@@ -76,12 +81,30 @@ class HubTokenizerSettings(TokenizerSettings):
         return self.name
 
 
+class SyllableSettings(TokenizerSettings):
+    """English syllables and bytes, as rows of nine features. It is trained on the training text."""
+
+    module = "pipeline.tokenization.syllable"
+    learns = True
+    token_files = ("train_tokens", "val_tokens", ".dat")
+    kept_with_tokens = True
+    part_sizes: ClassVar[tuple[int, int, int]] = (96, 48, 256)
+    """How many onsets, nuclei and codas have an id. Rarer ones share one."""
+
+    kind: Literal["syllable"] = "syllable"
+    vocab_size: int = Field(8192, ge=267)
+    """The number of ids, with the 256 bytes and 11 markers."""
+    sample_mb: PositiveFloat = 100.0
+    """The cap on the seeded sample of text that it learns from."""
+
+
 DEFAULT_TOKENIZER = "bpe"
 TOKENIZERS: dict[str, type[TokenizerSettings]] = {
     "bpe": BpeSettings,
     "bytes": BytesSettings,
     "tiktoken": TiktokenSettings,
     "hub": HubTokenizerSettings,
+    "syllable": SyllableSettings,
 }
 
 

@@ -33,6 +33,38 @@ EXECUTION_KEYS = {
 }
 
 
+class MuonSinkhornSettings(Settings):
+    """The constants of `optimizer: muon_sinkhorn`."""
+
+    momentum: Beta = 0.95
+    """Of both rules."""
+    newton_schulz_steps: PositiveInt = 5
+    """Muon's steps."""
+    update_rms: PositiveFloat = 0.2
+    """Muon's step is about this times the rate, per weight."""
+    headwise: bool = False
+    """Muon treats each head of a query matrix alone."""
+    sinkhorn_passes: PositiveInt = 5
+    """Passes over rows and columns in turn. It must be odd."""
+    sinkhorn_threshold: NonNegativeFloat = 0.1
+    """A row moves if its update's norm is above this share of the mean."""
+    sinkhorn_eps: PositiveFloat = 1e-8
+    """Added to each norm."""
+    sinkhorn_scale: PositiveFloat = 0.18
+    """A row that moves does so by this times the rate, per weight."""
+    embedding_lr_mult: PositiveFloat = 1.0
+    """Multiplies the embedding's rate."""
+    head_lr_mult: PositiveFloat = 1.0
+    """Multiplies the head's rate."""
+
+    @field_validator("sinkhorn_passes")
+    @classmethod
+    def _ends_on_rows(cls, passes: int) -> int:
+        if passes % 2 == 0:
+            raise ValueError(f"must be odd, so that the last pass is over rows; found {passes}")
+        return passes
+
+
 class TrainSettings(Settings):
     """The keys that every training stage takes."""
 
@@ -55,8 +87,12 @@ class TrainSettings(Settings):
     grad_accum: PositiveInt = 1
     """Micro-batches per step."""
 
-    optimizer: Literal["muon", "adamw", "sgd"] = "muon"
+    optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd"] = "muon"
     """`muon` trains the hidden matrices with Muon and the rest with AdamW."""
+    muon_sinkhorn: MuonSinkhornSettings = MuonSinkhornSettings()
+    """The constants of that optimiser."""
+    engram_lr_mult: PositiveFloat = 1.0
+    """Multiplies the rate of n-gram tables."""
     lr: PositiveFloat | Auto = "auto"
     """The peak rate of the hidden matrices. The other groups scale with it."""
     warmup: NonNegativeInt | Auto = "auto"

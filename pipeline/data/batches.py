@@ -13,7 +13,7 @@ from safetensors import safe_open
 from pipeline.config.training import SHORT_ROW
 from pipeline.data.seeding import shuffled, stream_seed
 from pipeline.data.token_files import TokenStream
-from pipeline.tokenization.base import Ids
+from pipeline.tokenization.base import Ids, ids_of
 
 IGNORE = -100
 Array = NDArray[np.int64]
@@ -28,9 +28,10 @@ class Batch:
     """A position sees only those with its own id. None lets it see the whole row."""
 
     @classmethod
-    def blank(cls, rows: int, length: int, *, documents: bool) -> "Batch":
-        ids = np.zeros((rows, length), dtype=np.int64) if documents else None
-        return cls(np.zeros((rows, length), dtype=np.int64), np.full((rows, length), IGNORE, dtype=np.int64), ids)
+    def blank(cls, rows: int, length: int, features: Sequence[int], *, documents: bool) -> "Batch":
+        """`features` is the shape of one token: empty for an id."""
+        shape, ids = (rows, length, *features), np.zeros((rows, length), dtype=np.int64) if documents else None
+        return cls(np.zeros(shape, dtype=np.int64), np.full(shape, IGNORE, dtype=np.int64), ids)
 
     def put(self, row: int, start: int, tokens: Ids, trained: NDArray[np.bool_] | None = None) -> int:
         """Write a sequence into a row, and return where it ends. This is the one place where targets are shifted."""
@@ -62,7 +63,7 @@ class Batch:
 
     @property
     def target_count(self) -> int:
-        return int((self.targets != IGNORE).sum())
+        return int((ids_of(self.targets, 2) != IGNORE).sum())
 
 
 class Rows(ABC):
@@ -106,7 +107,7 @@ class TokenWindows(Rows):
         return int(self._starts[-1])
 
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
-        batch = Batch.blank(rows, self.length, documents=self._separator is not None)
+        batch = Batch.blank(rows, self.length, self._streams[0].features, documents=self._separator is not None)
         for row, (index, epoch) in enumerate(zip(indices, epochs, strict=True)):
             source = bisect.bisect_right(self._starts, index) - 1
             count, places = self._windows[source], self._places[source]
@@ -115,7 +116,7 @@ class TokenWindows(Rows):
                 window = int(shuffled(np.array([window]), count, stream_seed(self._seed, "mixing", source))[0])
             batch.put(row, 0, self._streams[source].read(window * self.length, (window + 1) * self.length + 1))
         if batch.documents is not None:
-            np.cumsum(batch.inputs == self._separator, axis=1, out=batch.documents)
+            np.cumsum(ids_of(batch.inputs, 2) == self._separator, axis=1, out=batch.documents)
         return batch
 
 
@@ -123,14 +124,14 @@ class PackedChats(Rows):
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files = [safe_open(path, "np") for path in paths]
         shapes = [file.get_slice("inputs").get_shape() for file in self._files]
-        self.length = shapes[0][1]
+        self.length, self._features = shapes[0][1], shapes[0][2:]
         self._starts = np.cumsum([0, *(shape[0] for shape in shapes)]).tolist()
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
-        batch = Batch.blank(rows, self.length, documents=True)
+        batch = Batch.blank(rows, self.length, self._features, documents=True)
         for row, index in enumerate(indices):
             shard = bisect.bisect_right(self._starts, index) - 1
             at = index - self._starts[shard]

@@ -1,6 +1,5 @@
 """Token files: headerless little-endian ids, each document followed by the end-of-text token."""
 
-import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,14 +12,14 @@ from pipeline.data.documents import Document, read_batches
 from pipeline.errors import UserError
 from pipeline.tokenization.base import END_OF_TEXT, Ids, Tokenizer
 
-_BLOCK_TOKENS = 2**24
+_BLOCK_TOKENS = 2**21
 
 
 def _encode(tokenizer: Tokenizer, batch: list[Document]) -> Ids:
     end, parts = tokenizer.marker(END_OF_TEXT), []
     for document in batch:
         parts += [tokenizer.encode(document.text), end] if document.ends else [tokenizer.encode(document.text)]
-    return np.concatenate(parts, dtype=tokenizer.dtype, casting="unsafe")
+    return np.concatenate(parts, dtype=tokenizer.dtype.base, casting="unsafe")
 
 
 def write_tokens(documents: Path, tokenizer: Tokenizer, target: Path, threads: int) -> dict[str, int]:
@@ -50,23 +49,20 @@ def _blocks(path: Path, dtype: np.dtype[Any]) -> Iterator[Ids]:
 
 
 def adopt_tokens(path: Path, tokenizer: Tokenizer, target: Path) -> dict[str, int]:
-    """Check a user's uint16 file and copy it. A link would let an edit reach the store."""
+    """Check a user's file, of uint16 ids or of the tokenizer's rows, and copy it. A link would let an edit in."""
+    dtype = tokenizer.dtype if tokenizer.dtype.shape else np.dtype("<u2")
     size, seen = path.stat().st_size, 0
-    if size % 2 or size < 4:
-        raise UserError(f"{path}: has {size} bytes, which is not a sequence of at least two uint16 ids")
-    for block in _blocks(path, np.dtype("<u2")):
-        if int(block.max()) >= tokenizer.vocab_size:
-            at = int(np.argmax(block >= tokenizer.vocab_size))
-            raise UserError(
-                f"{path}: token {seen + at} has id {block[at]}, but the tokenizer has {tokenizer.vocab_size} ids. "
-                "Name the tokenizer that made the file."
-            )
-        seen += len(block)
-    if tokenizer.dtype.itemsize == 2:
-        shutil.copyfile(path, target)
-    else:
-        with target.open("wb") as file:
-            file.writelines(block.astype(tokenizer.dtype).tobytes() for block in _blocks(path, np.dtype("<u2")))
+    if size % dtype.itemsize or size < 2 * dtype.itemsize:
+        raise UserError(f"{path}: has {size} bytes, which is not two or more tokens of {dtype.itemsize} bytes each")
+    with target.open("wb") as file:
+        for block in _blocks(path, dtype):
+            if (at := tokenizer.check(block)) is not None:
+                raise UserError(
+                    f"{path}: token {seen + at} has id {block[at].tolist()}, which the tokenizer of "
+                    f"{tokenizer.vocab_size} ids lacks. Name the tokenizer that made the file."
+                )
+            file.write(block.astype(tokenizer.dtype.base).tobytes())
+            seen += len(block)
     return {"tokens": seen}
 
 
@@ -75,6 +71,7 @@ class TokenStream:
 
     def __init__(self, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
         self._paths, self._dtype = paths, tokenizer.dtype
+        self.features: tuple[int, ...] = self._dtype.shape
         self._starts = np.cumsum([0, *(path.stat().st_size // self._dtype.itemsize for path in paths)])
 
     def __len__(self) -> int:

@@ -31,7 +31,7 @@ def _batches(windows: Iterator[Ids]) -> Iterator[Batch]:
             length = len(pool[0]) - 1
             rows = max(1, BATCH_TOKENS // length)
             chosen, pool = pool[:rows], pool[rows:]
-            batch = Batch.blank(len(chosen), length, documents=False)
+            batch = Batch.blank(len(chosen), length, chosen[0].shape[1:], documents=False)
             for row, window in enumerate(chosen):
                 batch.put(row, 0, window)
             yield batch

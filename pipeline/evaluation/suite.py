@@ -18,7 +18,7 @@ from pipeline.evaluation.likelihood import chat_loss, score_documents, score_tex
 from pipeline.generation.sampling import Sampling, answer, continue_text
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
-from pipeline.tokenization.base import Ids, Tokenizer
+from pipeline.tokenization.base import Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import Chat
 
 SAMPLE_TEMPERATURE = 0.7
@@ -39,8 +39,8 @@ class HeldOut:
 
 def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[Ids, int]]:
     tokens = TokenStream([path], tokenizer).read(0, MOST_READY_TOKENS)
-    for piece in np.split(tokens, np.flatnonzero(tokens == tokenizer.end_of_text)):
-        document = piece[piece != tokenizer.end_of_text]
+    for piece in np.split(tokens, np.flatnonzero(ids_of(tokens) == tokenizer.end_of_text)):
+        document = piece[ids_of(piece) != tokenizer.end_of_text]
         if len(document):
             yield document, len(tokenizer.decode_bytes(document))
 

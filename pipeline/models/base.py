@@ -22,6 +22,8 @@ class Role(StrEnum):
     EMBEDDING = "embedding"
     HEAD = "head"
     """The output matrix, also where the embedding shares it."""
+    TABLE = "table"
+    """A large table of which a step reads few rows. Its gradient may be sparse."""
     HIDDEN = "hidden"
     GAIN = "gain"
     """Anything that is no matrix product's weight. It never decays."""
@@ -66,6 +68,10 @@ class LanguageModel(nn.Module, ABC):
     def next_token(self, tokens_BT: Tensor, cache: Any, choose: Callable[[Tensor], Tensor]) -> Tensor:
         """`choose` turns logits into choices."""
         return choose(self.logits(tokens_BT, cache=cache)[:, -1])
+
+    def query_heads(self) -> dict[str, int]:
+        """The query matrices and their head counts, for an optimiser that treats each head alone."""
+        return {}
 
     def after_update(self) -> dict[str, Tensor]:
         """Called once per optimiser step. Returns figures to log."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.models import DenseSettings
+from pipeline.config.families.dense import DenseSettings
 from pipeline.models.attention import KeyValueCache, Rotary, pair_order, rotate, visibility
 from pipeline.models.base import LanguageModel, Losses, Role
 from pipeline.models.loss import head_loss
@@ -98,6 +98,10 @@ class Trunk(LanguageModel):
         for index, block in enumerate(self.blocks):
             x_BTD = self.run_block(block, x_BTD, turns, mask, cache[index] if cache else None)
         return self.norm(x_BTD)
+
+    def query_heads(self) -> dict[str, int]:
+        queries = {name: weight for name, weight in self.named_parameters() if name.endswith("q_proj.weight")}
+        return {name: len(weight) // (2 * self.rotary.turns_TP2.shape[1]) for name, weight in queries.items()}
 
     def roles(self) -> dict[str, Role]:
         return {name: Role.HIDDEN if weight.ndim == 2 else Role.GAIN for name, weight in self.named_parameters()}

@@ -30,7 +30,13 @@ def _draw(rates_V: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, rates_V: Tensor | None, trains: bool
+        ctx: Any,
+        hidden_ND: Tensor,
+        weight_VD: Tensor,
+        targets_N: Tensor,
+        rates_V: Tensor | None,
+        cap: float,
+        trains: bool,
     ) -> tuple[Tensor, Tensor]:
         kind = hidden_ND.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight_VD.dtype
@@ -45,18 +51,22 @@ class _HeadLoss(torch.autograd.Function):
             for start in range(0, len(hidden_ND), rows):
                 chunk = slice(start, start + rows)
                 hidden, targets = hidden_ND[chunk].to(dtype), targets_N[chunk]
-                if rates_V is None:
-                    scores = (hidden @ weight.T).to(exact)
-                else:
+                if rates_V is not None:
                     ids, targets, correction = _draw(rates_V, targets)
                     weight = whole.index_select(0, ids)
-                    scores = (hidden @ weight.T).to(exact).add_(correction)
+                scores = (hidden @ weight.T).to(exact)
+                if cap:
+                    squashed = scores.div_(cap).tanh_()
+                    scores = squashed * cap
+                if rates_V is not None:
+                    scores += correction
                 # −log p = (top score − target's score) − log(top probability), which cannot underflow.
                 margin = scores.amax(1) - scores.gather(1, targets[:, None])[:, 0]
                 error = torch.softmax(scores, 1, out=scores)
                 nll_N[chunk] = margin - error.amax(1).log()
                 if trains:
-                    error = error.scatter_(1, targets[:, None], error.gather(1, targets[:, None]) - 1).to(dtype)
+                    error = error.scatter_(1, targets[:, None], error.gather(1, targets[:, None]) - 1)
+                    error = (error.addcmul_(error, squashed.square_(), value=-1) if cap else error).to(dtype)
                     hidden_gradient[chunk] = error @ weight
                     if rates_V is None:
                         weight_gradient += error.T @ hidden
@@ -68,11 +78,13 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden_gradient, weight_gradient = ctx.gradients
-        return hidden_gradient * scale, weight_gradient * scale, None, None, None
+        return hidden_gradient * scale, weight_gradient * scale, None, None, None, None
 
 
-def head_loss(hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, draw_rates_V: Tensor | None = None) -> Losses:
-    """With `draw_rates_V` it is a sampled softmax, and the losses are estimates."""
+def head_loss(
+    hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, draw_rates_V: Tensor | None = None, cap: float = 0.0
+) -> Losses:
+    """With `draw_rates_V` it is a sampled softmax, and the losses are estimates. A `cap` c makes logits c·tanh(z/c)."""
     device, hidden_ND, targets_N = hidden_BTD.device, hidden_BTD.flatten(0, 1), targets_BT.flatten()
     positions = (targets_N != IGNORE).nonzero()[:, 0]
     sparse = len(positions) < len(targets_N)
@@ -80,7 +92,7 @@ def head_loss(hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, draw_ra
         targets_N, positions = targets_N[positions], positions.to(device, non_blocking=True)
         hidden_ND = hidden_ND.index_select(0, positions)
     targets_N = targets_N.to(device, non_blocking=True)
-    total, nll_N = _HeadLoss.apply(hidden_ND, weight_VD, targets_N, draw_rates_V, torch.is_grad_enabled())
+    total, nll_N = _HeadLoss.apply(hidden_ND, weight_VD, targets_N, draw_rates_V, cap, torch.is_grad_enabled())
     if sparse:
         nll_N = nll_N.new_zeros(targets_BT.numel()).index_copy_(0, positions, nll_N)
     return Losses(total, nll_N.view(targets_BT.shape))

@@ -29,8 +29,8 @@ def _all_jobs(sources: list[Ingested]) -> list[Job]:
     return [job for source in sources for job in source.jobs]
 
 
-def _shard_name(index: int, count: int, suffix: str) -> str:
-    return f"train{suffix}" if count == 1 else f"train-{index:05d}{suffix}"
+def _shard_name(index: int, count: int, suffix: str, stem: str = "train") -> str:
+    return f"{stem}{suffix}" if count == 1 else f"{stem}-{index:05d}{suffix}"
 
 
 @dataclass
@@ -128,34 +128,44 @@ def _required_files(folder: str, key: str, patterns: tuple[str, ...]) -> dict[st
     return files
 
 
-def plan_tokens(graph: Graph, data: DataSettings, documents: Documents | None, tokenizer: Job, module: str) -> Tokens:
-    def add(slot: str, inputs: dict[str, Ref], files: dict[str, Path] | None = None) -> Job:
-        return graph.add(
-            "tokens", slot, {}, inputs=inputs | {"tokenizer": tokenizer.ref()}, files=files, members=[module]
-        )
+def plan_tokens(
+    graph: Graph, data: DataSettings, documents: Documents | None, tokenizer: Job, kind: type[TokenizerSettings]
+) -> Tokens:
+    def add(slot: str, side: str, inputs: dict[str, Ref], files: dict[str, Path] | None = None) -> Job:
+        inputs = inputs | {"tokenizer": tokenizer.ref()}
+        return graph.add("tokens", slot, {"side": side}, inputs=inputs, files=files, members=[kind.module])
 
+    stem, val_stem, suffix = kind.token_files
+    val_name = val_stem + suffix
     train: list[tuple[str | None, Job]]
     if documents:
         train = [
-            (source.label, add(f"tokens {number}", {"documents": job.ref("train.")}))
+            (source.label, add(f"tokens {number}", "train", {"documents": job.ref("train.")}))
             for number, (source, job) in enumerate(documents.shards)
         ]
-        validation = add("tokens of validation", {"documents": documents.split.ref("val.")})
+        validation = add("tokens of validation", "val", {"documents": documents.split.ref("val.")})
         weights = {source.label: source.weight for source, _ in documents.shards}
         sources = [
             {"weight": weight, "shards": sum(name == label for name, _ in train)} for label, weight in weights.items()
         ]
     else:
-        files = _required_files(data.tokens or "", "data.tokens", ("train*.bin", "val.bin"))
-        validation = add("tokens of validation", {}, {"val.bin": files.pop("val.bin")})
-        train = [(None, add(f"tokens {number}", {}, {name: path})) for number, (name, path) in enumerate(files.items())]
+        files = _required_files(data.tokens or "", "data.tokens", (f"{stem}*{suffix}", val_name))
+        validation = add("tokens of validation", "val", {}, {val_name: files.pop(val_name)})
+        train = [(None, add(f"tokens {number}", "train", {}, {name: files[name]})) for number, name in enumerate(files)]
         sources = [{"weight": 1.0, "shards": len(train)}]
     parts = [
-        part_of(job, {"tokens.bin": _shard_name(number, len(train), ".bin")}, label)
+        part_of(job, {"tokens.bin": _shard_name(number, len(train), suffix, stem)}, label)
         for number, (label, job) in enumerate(train)
     ]
-    parts.append(part_of(validation, {"tokens.bin": "val.bin"}))
+    parts.append(part_of(validation, {"tokens.bin": val_name}))
+    if kind.kept_with_tokens:
+        parts.insert(0, part_of(tokenizer))
     return Tokens(numbered("train", [job for _, job in train]) | {"validation": validation.ref()}, sources, parts)
+
+
+def tokenizer_files(data: DataSettings) -> dict[str, Path]:
+    """Of a tokenizer that is kept in the folder of its token files."""
+    return _required_files(data.tokens or "", "data.tokens", ("tokenizer_config.json", "*_tokenizer.json"))
 
 
 def plan_chats(

@@ -8,10 +8,18 @@ from typing import Any
 from pipeline.config.loading import RawConfig
 from pipeline.config.models import ModelSettings, model_settings
 from pipeline.config.root import Config
-from pipeline.config.tokenizers import TOKENIZERS
+from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings
 from pipeline.config.training import EXECUTION_KEYS, TrainSettings
 from pipeline.errors import UserError
-from pipeline.planning.data import numbered, part_of, plan_chats, plan_documents, plan_tokenizer, plan_tokens
+from pipeline.planning.data import (
+    numbered,
+    part_of,
+    plan_chats,
+    plan_documents,
+    plan_tokenizer,
+    plan_tokens,
+    tokenizer_files,
+)
 from pipeline.planning.files import visible_files
 from pipeline.planning.graph import Graph
 from pipeline.store.jobs import Job, Ref
@@ -34,7 +42,7 @@ class Start:
     """A model folder given as `init`."""
 
     model: ModelSettings
-    tokenizer_module: str
+    tokenizer: type[TokenizerSettings]
     files: dict[str, Path]
 
 
@@ -59,7 +67,7 @@ def _read_start(raw: RawConfig, config: Config, results: Path) -> Start:
         if isinstance(section.seq_len, int) and section.seq_len > model.max_seq_len and raw.values.get(name):
             raise UserError(f"{where}: {name}.seq_len exceeds the max_seq_len of {folder} ({model.max_seq_len})")
     files = {name: path for name, path in visible_files(folder).items() if "/" not in name and name != "README.md"}
-    return Start(model, TOKENIZERS[kind].module, files)
+    return Start(model, TOKENIZERS[kind], files)
 
 
 def _training(config: Config, name: str, stage: TrainSettings) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -75,7 +83,8 @@ def plan_variant(graph: Graph, raw: RawConfig, prefix: str = "") -> Variant:
     data = config.data
     start = _read_start(raw, config, graph.store.parent) if config.init else None
     model = start.model if start else config.model
-    tokenizer_module = start.tokenizer_module if start else config.tokenizer.module
+    kind = start.tokenizer if start else type(config.tokenizer)
+    tokenizer_module = kind.module
     members = [model.module, tokenizer_module]
 
     documents = plan_documents(graph, data) if data.text else None
@@ -86,6 +95,8 @@ def plan_variant(graph: Graph, raw: RawConfig, prefix: str = "") -> Variant:
         tokenizer = graph.add("tokenizer", "tokenizer", {}, files=files, members=[tokenizer_module])
         if raw.values.get("tokenizer"):
             graph.notices.append(f"tokenizer: {config.init} brings its own, so the config's is not used")
+    elif data.tokens and kind.kept_with_tokens:
+        tokenizer = graph.add("tokenizer", "tokenizer", {}, files=tokenizer_files(data), members=[tokenizer_module])
     else:
         tokenizer = plan_tokenizer(graph, config, config.tokenizer, documents)
     variant.results["tokenizer"] = [part_of(tokenizer)]
@@ -93,7 +104,7 @@ def plan_variant(graph: Graph, raw: RawConfig, prefix: str = "") -> Variant:
     held_out: dict[str, Ref] = {"documents": documents.split.ref("val.")} if documents else {}
     tokens = None
     if (documents or data.tokens) and not config.sft.init:
-        tokens = plan_tokens(graph, data, documents, tokenizer, tokenizer_module)
+        tokens = plan_tokens(graph, data, documents, tokenizer, kind)
         variant.results["tokens"] = tokens.parts
         held_out = held_out or {"tokens": tokens.inputs["validation"]}
     chats = None

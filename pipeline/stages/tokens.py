@@ -22,7 +22,11 @@ def run(task: Task) -> dict[str, Any]:
         documents = task.input("documents") / f"{task.job.inputs['documents'].part}parquet"
         counts = write_tokens(documents, tokenizer, target, min(task.threads, available_cpus()))
     log.info(f"{counts['tokens']:,} tokens")
-    return {"counts": counts, "dtype": tokenizer.dtype.name, "vocab_size": tokenizer.vocab_size}
+    record = {"counts": counts, "dtype": tokenizer.dtype.base.name, "vocab_size": tokenizer.vocab_size}
+    if facts := tokenizer.file_facts():
+        side = task.job.settings["side"]
+        record["folder_config"] = facts | {f"{side}_{name}": count for name, count in counts.items()}
+    return record
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from pipeline.store.manifests import FORMAT_VERSION, add_counts
 
 # Small files are copied. Snakemake refuses to replace a read-only output, and editors change files in place.
 LINK_FROM_BYTES = 16 * 2**20
+FOLDER_CONFIG = "config.json"
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,14 @@ def _joint_manifest(publication: Publication, manifests: list[dict[str, Any]]) -
     return joint | {key: add_counts(manifest[key] for manifest in manifests) for key in shared}
 
 
+def _folder_config(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """For a format that describes its files in a `config.json`. The counts of its shards are summed."""
+    sizes = add_counts(
+        {key: value for key, value in part.items() if key.endswith(("_tokens", "_bytes"))} for part in parts
+    )
+    return {"format_version": FORMAT_VERSION} | parts[0] | sizes
+
+
 def _place(source: Path, target: Path) -> None:
     if target.exists() and target.samefile(source):
         return
@@ -141,7 +150,9 @@ def publish(publication: Publication, store: Path) -> None:
             raise UserError(f"{source}: is damaged or missing. Run `snakelm verify --repair`, then repeat the command.")
 
     # Until the stamp is written the record lists the files of both results, so a kill here leaves no stray.
-    files = {(Path(publication.folder) / name).as_posix() for name in [*outputs, publication.manifest]}
+    described = [manifest["folder_config"] for manifest in manifests if "folder_config" in manifest]
+    names = [*outputs, publication.manifest, *([FOLDER_CONFIG] if described else [])]
+    files = {(Path(publication.folder) / name).as_posix() for name in names}
     earlier = set(read_note(record_file).get("files", []))
     record: dict[str, Any] = {
         "entries": [part.entry for part in publication.parts],
@@ -155,6 +166,9 @@ def publish(publication: Publication, store: Path) -> None:
     _remove_files(results, earlier - files)
     for target, source in sources.items():
         _place(source, folder / target)
+    if described:
+        write_json(folder / FOLDER_CONFIG, _folder_config(described))
+        outputs[FOLDER_CONFIG] = hash_file(folder / FOLDER_CONFIG)
     manifest = manifests[0] if len(manifests) == 1 else _joint_manifest(publication, manifests)
     manifest |= {"outputs": outputs, **({"freed": freed} if freed else {}), **publication.notes}
     write_json(folder / publication.manifest, manifest)

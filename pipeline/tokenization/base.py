@@ -14,6 +14,7 @@ from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings
 from pipeline.store.manifests import read_versioned
 
 Ids = NDArray[np.integer[Any]]
+"""[n] ids, or [n, features] rows whose first feature is the id."""
 
 END_OF_TEXT = "<|endoftext|>"
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
@@ -21,6 +22,11 @@ THINKING, THINKING_END = "<|thinking|>", "<|/thinking|>"
 TOOLS, TOOLS_END = "<|tools|>", "<|/tools|>"
 TOOL_CALL, TOOL_CALL_END = "<|tool_call|>", "<|/tool_call|>"
 MARKERS = (END_OF_TEXT, TURN_START, TURN_END, THINKING, THINKING_END, TOOLS, TOOLS_END, TOOL_CALL, TOOL_CALL_END)
+
+
+def ids_of(tokens: Ids, axes: int = 1) -> Ids:
+    """The ids alone, of tokens that are laid out along so many axes."""
+    return tokens if tokens.ndim == axes else tokens[..., 0]
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,14 @@ class Tokenizer(ABC):
         """One marker as a sequence of one token."""
         return np.array([self.special_ids[name]], dtype=np.int64)
 
+    def check(self, tokens: Ids) -> int | None:
+        """The index of the first token that this tokenizer cannot have made."""
+        return int(np.argmax(tokens >= self.vocab_size)) if int(tokens.max()) >= self.vocab_size else None
+
+    def file_facts(self) -> dict[str, Any]:
+        """What a `config.json` beside its token files says, if their format has one."""
+        return {}
+
     def decode(self, tokens: Ids | Sequence[int]) -> str:
         return self.decode_bytes(tokens).decode(errors="replace")
 
@@ -70,7 +84,7 @@ class Tokenizer(ABC):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of token files."""
+        """Of one token in a token file."""
         return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
 
 

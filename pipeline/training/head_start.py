@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeline.data.batches import IGNORE, Batches
 from pipeline.data.seeding import stream_seed
 from pipeline.models.base import LanguageModel, Role
+from pipeline.tokenization.base import ids_of
 
 MOST_COUNTED = 2**22
 MOST_PAIRED_IDS = 4096
@@ -30,7 +31,8 @@ class Counts:
     def of(cls, batches: Batches, steps: int, vocab_size: int) -> "Counts":
         counted = min(steps, math.ceil(MOST_COUNTED / (batches.size * batches.rows.length)))
         seen = [batches.batch(step) for step in range(counted)]
-        inputs, targets = (np.concatenate([getattr(b, name).ravel() for b in seen]) for name in ("inputs", "targets"))
+        inputs = np.concatenate([ids_of(batch.inputs, 2).ravel() for batch in seen])
+        targets = np.concatenate([ids_of(batch.targets, 2).ravel() for batch in seen])
         inputs_N, targets_N = (torch.from_numpy(ids[targets != IGNORE]) for ids in (inputs, targets))
         frequency_V = torch.bincount(targets_N, minlength=vocab_size) + 1.0
         return cls(inputs_N, targets_N, frequency_V / frequency_V.sum())

@@ -13,11 +13,13 @@ QUINTICS = ((7.7006, -22.0726, 16.2163), (3.1938, -2.3549, 0.4810), (2.2139, -1.
 LARGEST_FOR_QUINTICS = 512
 
 
-def newton_schulz(x_NRC: Tensor, dtype: torch.dtype) -> Tensor:
-    """Five steps that push every singular value of each wide matrix towards 1. They are stable in bf16."""
+def newton_schulz(x_NRC: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
+    """Steps that push every singular value of each matrix towards 1. They are stable in bf16."""
+    if x_NRC.shape[1] > x_NRC.shape[2]:
+        return newton_schulz(x_NRC.mT, dtype, steps).mT
     a, b, c = NEWTON_SCHULZ
     x = (x_NRC / (x_NRC.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
-    for _ in range(5):
+    for _ in range(steps):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
@@ -49,20 +51,34 @@ def orthogonalise(x_NRC: Tensor, dtype: torch.dtype) -> Tensor:
 class Muon:
     """Matrices of one shape are stacked, so that each product serves all of them."""
 
-    def __init__(self, weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype, heads: Mapping[str, int] | None = None
+    ) -> None:
+        """A matrix in `heads` counts as that many blocks of rows, each treated alone."""
         self._rule, self._dtype = rule, dtype
-        self._stacks: dict[str, list[Tensor]] = {}
-        for weight in weights.values():
-            self._stacks.setdefault("momentum/{}x{}".format(*weight.shape), []).append(weight)
-        self.state = {name: torch.zeros_like(torch.stack(stack).detach()) for name, stack in self._stacks.items()}
+        self._stacks: dict[tuple[int, ...], list[Tensor]] = {}
+        for name, weight in weights.items():
+            self._stacks.setdefault((*weight.shape, (heads or {}).get(name, 1)), []).append(weight)
+        self._momenta = {key: torch.zeros_like(torch.stack(stack).detach()) for key, stack in self._stacks.items()}
+        self.state = {
+            f"momentum/{rows}x{columns}" + (f"/{blocks}" if blocks > 1 else ""): momentum
+            for (rows, columns, blocks), momentum in self._momenta.items()
+        }
+
+    def _direction(self, update_NRC: Tensor) -> tuple[Tensor, float]:
+        (rows, columns), constants = update_NRC.shape[1:], self._rule.constants
+        if self._rule.kind == "muon":
+            return orthogonalise(update_NRC, self._dtype), max(1, rows / columns) ** 0.5
+        size = constants.update_rms * max(rows, columns) ** 0.5
+        return newton_schulz(update_NRC, self._dtype, constants.newton_schulz_steps), size
 
     def step(self, scale: float) -> None:
         lr, beta = self._rule.lr * scale, self._rule.betas[0]
-        for name, stack in self._stacks.items():
+        for (rows, columns, blocks), stack in self._stacks.items():
             gradient = torch.stack([weight.grad for weight in stack if weight.grad is not None])
-            momentum = self.state[name].lerp_(gradient, 1 - beta)
-            update = orthogonalise(gradient.lerp_(momentum, beta), self._dtype).to(gradient.dtype).contiguous()
-            rows, columns = update.shape[1:]
+            momentum = self._momenta[rows, columns, blocks].lerp_(gradient, 1 - beta)
+            direction, size = self._direction(gradient.lerp_(momentum, beta).view(-1, rows // blocks, columns))
             if self._rule.weight_decay:
                 torch._foreach_mul_(stack, 1 - lr * self._rule.weight_decay)
-            torch._foreach_add_(stack, update.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+            updates = direction.to(gradient.dtype).contiguous().view_as(gradient)
+            torch._foreach_add_(stack, updates.unbind(), alpha=-lr * size)

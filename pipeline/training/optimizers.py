@@ -1,6 +1,6 @@
 """The update rules in PyTorch. Their whole state is named tensors, which a checkpoint stores without a pickle."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from pipeline.models.base import LanguageModel, Role
 from pipeline.training.muon import Muon
 from pipeline.training.rules import Rule
+from pipeline.training.sinkhorn import Sinkhorn
 
 
 class Optimizer(Protocol):
@@ -35,7 +36,7 @@ class AdamW:
         self._count += 1
         torch._fused_adamw_(
             weights,
-            [weight.grad for weight in weights if weight.grad is not None],
+            [weight.grad.to_dense() for weight in weights if weight.grad is not None],
             [self.state[f"{name}/mean"] for name in self._weights],
             [self.state[f"{name}/square"] for name in self._weights],
             [],
@@ -59,7 +60,7 @@ class Sgd:
         lr = self._rule.lr * scale
         torch._foreach_mul_(self._weights, 1 - lr * self._rule.weight_decay)
         torch._foreach_add_(
-            self._weights, [weight.grad for weight in self._weights if weight.grad is not None], alpha=-lr
+            self._weights, [weight.grad.to_dense() for weight in self._weights if weight.grad is not None], alpha=-lr
         )
 
 
@@ -68,7 +69,24 @@ def build_optimizers(model: LanguageModel, rules: Mapping[Role, Rule], dtype: to
     roles, groups = model.roles(), dict[Rule, dict[str, Tensor]]()
     for name, weight in model.named_parameters():
         groups.setdefault(rules[roles[name]], {})[name] = weight
-    return [
-        Muon(weights, rule, dtype) if rule.kind == "muon" else (AdamW if rule.kind == "adamw" else Sgd)(weights, rule)
-        for rule, weights in groups.items()
-    ]
+    optimizers: list[Optimizer] = []
+    for rule, weights in groups.items():
+        if rule.kind in ("muon", "muon_rms"):
+            optimizers.append(Muon(weights, rule, dtype, model.query_heads() if rule.constants.headwise else None))
+        else:
+            kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
+            optimizers.append(kinds[rule.kind](weights, rule))
+    return optimizers
+
+
+def clip_gradients(weights: Sequence[Tensor], cap: float) -> Tensor:
+    """Gives every weight a gradient, and scales them to a joint norm of at most `cap`. Returns the norm before."""
+    values = []
+    for weight in weights:
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        weight.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
+        values.append(gradient.values() if gradient.is_sparse else gradient)
+    norm = torch.nn.utils.get_total_norm(values, foreach=True)
+    if cap:
+        torch._foreach_mul_(values, (cap / (norm + 1e-6)).clamp(max=1))
+    return norm

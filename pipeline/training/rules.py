@@ -1,9 +1,9 @@
 """An optimiser choice as data: an update rule and its rates for each role. Each back end builds its own from it."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from pipeline.config.training import TrainSettings
+from pipeline.config.training import MuonSinkhornSettings, TrainSettings
 from pipeline.models.base import Role
 
 Start = Literal["random", "counted", "trained"]
@@ -16,11 +16,16 @@ DECAY_FROM_STEPS = 2000
 
 @dataclass(frozen=True)
 class Rule:
-    kind: Literal["muon", "adamw", "sgd"]
+    kind: Literal["muon", "muon_rms", "sinkhorn", "adamw", "sgd"]
+    """`muon` scales a step by √max(1, rows / columns), and `muon_rms` to a fixed size per weight."""
     lr: float
     weight_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.95)
     """Muon's momentum is the first."""
+    constants: MuonSinkhornSettings = MuonSinkhornSettings()  # noqa: RUF009
+
+    def describe(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "constants"}
 
 
 def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start) -> dict[Role, Rule]:
@@ -35,17 +40,41 @@ def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: in
         Role.HIDDEN: Rule("muon", lr, long_decay if settings.weight_decay == "auto" else settings.weight_decay),
         Role.EMBEDDING: Rule("adamw", scale * embedding, 0.0, betas),
         Role.HEAD: Rule("adamw", scale * head / max(width, 128), 0.0, betas),
+        # AdamW would do work for every row of a table at every step.
+        Role.TABLE: Rule("sinkhorn", lr),
         Role.GAIN: Rule("adamw", 1.5 * lr, 0.0, betas),
     }
+
+
+def _muon_sinkhorn_rules(settings: TrainSettings, start: Start) -> dict[Role, Rule]:
+    """One rate for all, times a multiplier per group. Only Muon's weights decay."""
+    lr = (3e-4 if start == "trained" else 3e-3) if settings.lr == "auto" else settings.lr
+    constants, decay = settings.muon_sinkhorn, 0.0 if settings.weight_decay == "auto" else settings.weight_decay
+    rows = Rule("sinkhorn", lr, 0.0, (constants.momentum, 0.0), constants)
+    return {
+        Role.HIDDEN: replace(rows, kind="muon_rms", weight_decay=decay),
+        Role.EMBEDDING: replace(rows, lr=lr * constants.embedding_lr_mult),
+        Role.HEAD: replace(rows, lr=lr * constants.head_lr_mult),
+        Role.TABLE: rows,
+        Role.GAIN: Rule("adamw", lr, 0.0, (0.9, 0.95) if settings.betas == "auto" else settings.betas),
+    }
+
+
+def _plain_rules(settings: TrainSettings, kind: Literal["adamw", "sgd"], width: int, start: Start) -> dict[Role, Rule]:
+    usual, decay = (0.1, 0.0) if kind == "sgd" else (min(3e-3, 0.5 / width), 0.1)
+    lr = usual * (FINE_TUNING_SCALE if start == "trained" else 1) if settings.lr == "auto" else settings.lr
+    decay = decay if settings.weight_decay == "auto" else settings.weight_decay
+    betas = (0.9, 0.95) if settings.betas == "auto" else settings.betas
+    return {role: Rule(kind, lr, 0.0 if role == Role.GAIN else decay, betas) for role in Role}
 
 
 def optimizer_rules(
     settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start
 ) -> dict[Role, Rule]:
     if settings.optimizer == "muon":
-        return _muon_rules(settings, width, step_tokens, steps, start)
-    usual, decay = (0.1, 0.0) if settings.optimizer == "sgd" else (min(3e-3, 0.5 / width), 0.1)
-    lr = usual * (FINE_TUNING_SCALE if start == "trained" else 1) if settings.lr == "auto" else settings.lr
-    decay = decay if settings.weight_decay == "auto" else settings.weight_decay
-    betas = (0.9, 0.95) if settings.betas == "auto" else settings.betas
-    return {role: Rule(settings.optimizer, lr, 0.0 if role == Role.GAIN else decay, betas) for role in Role}
+        rules = _muon_rules(settings, width, step_tokens, steps, start)
+    elif settings.optimizer == "muon_sinkhorn":
+        rules = _muon_sinkhorn_rules(settings, start)
+    else:
+        rules = _plain_rules(settings, settings.optimizer, width, start)
+    return rules | {Role.TABLE: replace(rules[Role.TABLE], lr=rules[Role.TABLE].lr * settings.engram_lr_mult)}

@@ -115,5 +115,5 @@ def train(job: Assignment, device: str, threads: int, out: Path, work: Path) -> 
             link(path, out / name / file)
     resolved = asdict(choices) | asdict(run.shortcuts) | {"seq_len": length, "schedule": asdict(course.schedule)}
     resolved |= {"eval_every": course.eval_every, "eval_tokens": course.eval_rows * length}
-    resolved["optimizer"] = {role.value: asdict(rule) for role, rule in run.rules.items()}
+    resolved["optimizer"] = {role.value: rule.describe() for role, rule in run.rules.items()}
     return facts | _conclude(job.stage, history) | {"peak_memory_bytes": runtime.peak_memory(), "resolved": resolved}

@@ -15,7 +15,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.models.base import LanguageModel, Losses, Role
 from pipeline.runtime import Runtime
 from pipeline.training.backend import Objective, cross_entropy
-from pipeline.training.optimizers import build_optimizers
+from pipeline.training.optimizers import build_optimizers, clip_gradients
 from pipeline.training.rules import Rule
 
 
@@ -84,11 +84,7 @@ class TorchBackend:
                 for name, value in {"loss": losses.nll_BT.sum(), **losses.extras}.items():
                     figures[name] = figures.get(name, 0) + value.detach() * share
         with torch.no_grad():
-            for weight in self._parameters:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            figures["grad_norm"] = torch.nn.utils.clip_grad_norm_(
-                self._parameters, self._grad_clip or torch.inf, foreach=True
-            )
+            figures["grad_norm"] = clip_gradients(self._parameters, self._grad_clip)
             for optimizer in self._optimizers:
                 optimizer.step(scale)
             self._model.zero_grad()

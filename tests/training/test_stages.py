@@ -215,3 +215,12 @@ def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(proj
     (project.folder / "my.yaml").write_text(json.dumps(config | yaml.safe_load(advice.partition("\n")[2])))
     assert project.build("pretrain").weights("pretrain", "ckpt_100") == weights
     assert project.json("pretrain/manifest.json")["settings"]["pretrain"]["minutes"] is None
+
+
+@pytest.mark.parametrize("arch", ARCHS[1:])
+def test_each_family_runs_the_whole_workflow_by_a_change_of_config_alone(project, arch):
+    scores = project.configure(model={"arch": arch, "size": "micro"}).build().json("eval/metrics.json")
+    assert scores["pretrain"]["loss"] < 0.9 * project.metrics("pretrain")[0]["val_loss"]
+    assert scores["sft"]["chat_loss"] < scores["pretrain"]["chat_loss"]
+    assert scores["sft"]["chats_answered"] > 0
+    assert f"A {arch} model" in (project.results / "report.html").read_text()

@@ -1,6 +1,7 @@
 """Fits rendered chats to a row length, and packs them into rows."""
 
 import bisect
+import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -31,11 +32,13 @@ class Spool:
 
     def __init__(self, path: Path, chats: Iterable[tuple[int, Rendered]]) -> None:
         self._path = path
+        self.features: tuple[int, ...] = ()
         sources, lengths, turn_chats, turn_ends, turn_targets = (array("q") for _ in range(5))
         with path.open("wb") as file:
             for number, (source, chat) in enumerate(chats):
                 length = chat.ends[-1] if chat.ends else 0  # What follows the last trained turn teaches nothing.
                 file.write(np.column_stack([chat.trained[:length], chat.tokens[:length]]).astype("<i4").tobytes())
+                self.features = chat.tokens.shape[1:]
                 sources.append(source)
                 lengths.append(length)
                 turn_chats.extend([number] * len(chat.ends))
@@ -62,10 +65,9 @@ class Spool:
         )
 
     def read(self, chat: int, length: int) -> tuple[Array, NDArray[np.bool_]]:
-        rows = np.fromfile(self._path, dtype="<i4", count=2 * length, offset=8 * int(self._starts[chat])).reshape(
-            length, 2
-        )
-        return rows[:, 1].astype(np.int64), rows[:, 0].astype(bool)
+        row = np.dtype(("<i4", (1 + math.prod(self.features),)))
+        rows = np.fromfile(self._path, dtype=row, count=length, offset=row.itemsize * int(self._starts[chat]))
+        return rows[:, 1:].reshape(length, *self.features).astype(np.int64), rows[:, 0].astype(bool)
 
 
 def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
@@ -95,11 +97,11 @@ def write_rows(spool: Spool, fit: Fit, chats: Array, seq_len: int, stem: Path, *
     """Write these chats to `<stem>.safetensors`, or to numbered shards. Returns the number of rows."""
     chats = chats[np.argsort(mix(np.arange(len(chats)), seed))]  # Neighbours in a file shouldn't share a row.
     rows = best_fit((fit.lengths[chats] - 1).tolist(), seq_len) if pack else [[item] for item in range(len(chats))]
-    per_shard = max(1, SHARD_TOKENS // seq_len)
+    per_shard = max(1, SHARD_TOKENS // (seq_len * math.prod(spool.features)))
     for shard, first in enumerate(range(0, len(rows), per_shard)):
         own = rows[first : first + per_shard]
         documents = np.zeros((len(own), seq_len), dtype=np.int32)  # 0 is padding.
-        batch = Batch.blank(len(own), seq_len, documents=False)
+        batch = Batch.blank(len(own), seq_len, spool.features, documents=False)
         for row, items in enumerate(own):
             start = 0
             for number, chat in enumerate(chats[items], 1):

@@ -1,0 +1,1 @@
+"""The settings class of each model family."""

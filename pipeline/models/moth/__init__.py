@@ -1,0 +1,1 @@
+"""Moth, after tiny-agent in `riceharvest/moth`. Engram comes from DeepSeek."""
