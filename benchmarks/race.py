@@ -63,11 +63,11 @@ def main() -> None:
         for repeat in range(options.repeats):
             turns = [("snakelm", seconds) for seconds in options.ours]
             turns.insert(1, ("transformers", options.theirs))
-            for turn, (name, seconds) in enumerate(turns):
+            for turn, (who, seconds) in enumerate(turns):
                 seed = repeat * len(turns) + turn
-                run = ours(folder, config, seconds, seed) if name == "snakelm" else baseline(folder, seconds, TUNED)
-                runs.setdefault(f"{name} in {seconds} s", []).append(run["bits_per_byte"])
-                print(name, seconds, run, flush=True)
+                run = ours(folder, config, seconds, seed) if who == "snakelm" else baseline(folder, seconds, TUNED)
+                runs.setdefault(f"{who} in {seconds} s", []).append(run["bits_per_byte"])
+                print(who, seconds, run, flush=True)
     for label, scores in runs.items():
         print(f"{label}: {statistics.median(scores):.3f} bits per byte, the median of {len(scores)}")
 

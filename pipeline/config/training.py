@@ -99,8 +99,8 @@ class TrainSettings(Settings):
     """Steps of linear warm-up."""
     schedule: Literal["wsd", "cosine"] = "wsd"
     """Warm-up, stable, linear decay; or warm-up and cosine decay."""
-    decay_fraction: Share = 0.5
-    """The share of the run in which `wsd` decays."""
+    decay_fraction: Share | Auto = "auto"
+    """The share of the run in which `wsd` decays. `auto` is half, or what the warm-up leaves."""
     min_lr_ratio: Share | Auto = "auto"
     """The final rate over the peak rate. `auto` is 0 for `wsd` and 0.1 for `cosine`."""
     weight_decay: NonNegativeFloat | Auto = "auto"

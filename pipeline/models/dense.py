@@ -116,7 +116,7 @@ class Dense(Trunk):
         self.settings = settings
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
-        nn.init.normal_(self.embed_tokens.weight, std=0.8 if self.lm_head else 0.02)
+        nn.init.normal_(self.embed_tokens.weight, std=settings.embedding_std if self.lm_head else 0.02)
         if self.lm_head:
             nn.init.normal_(self.lm_head.weight, std=0.001)
 

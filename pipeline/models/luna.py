@@ -57,13 +57,18 @@ class Luna(Trunk):
         sizes = [sum(self.head_sizes)] if settings.fuse_output_heads else self.head_sizes
         self.heads = nn.ModuleList(nn.Linear(width, size, bias=False) for size in sizes)
         self.flags_hidden, self.flags_out = linear(2 * width, width), nn.Linear(width, FLAG_CLASSES, bias=False)
-        for modules, std in (
-            ([self.syllable, *self.parts], 0.8),
-            (self.features, 0.1),
-            ([*self.heads, self.flags_out], 1e-3),
-        ):
-            for module in modules:
-                nn.init.normal_(module.get_parameter("weight"), std=std)
+        self._initialise()
+
+    def _initialise(self) -> None:
+        settings = self.settings
+        sizes = dict.fromkeys(("syllable", "parts"), settings.embedding_std) | {"features": 0.1}
+        sizes |= dict.fromkeys(("heads", "flags_out"), 1e-3)
+        for name, weight in self.named_parameters():
+            if settings.init_std and weight.ndim == 2:
+                residual = name.endswith(("o_proj.weight", "down_proj.weight"))
+                nn.init.normal_(weight, std=settings.init_std / (2 * settings.layers if residual else 1) ** 0.5)
+            elif std := sizes.get(name.partition(".")[0]):
+                nn.init.normal_(weight, std=std)
 
     def _head_weights(self) -> list[Tensor]:
         weights = [head.get_parameter("weight") for head in self.heads]

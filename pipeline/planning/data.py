@@ -119,7 +119,7 @@ def plan_tokenizer(graph: Graph, config: Config, tokenizer: TokenizerSettings, d
 
 
 def _required_files(folder: str, key: str, patterns: tuple[str, ...]) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for pattern in patterns:
         found = sorted(Path(os.path.expanduser(folder)).glob(pattern))
         if not found:

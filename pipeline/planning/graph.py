@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.errors import UserError
 from pipeline.planning.code import CodeIndex
 from pipeline.store.hashing import HashCache, hash_value
 from pipeline.store.jobs import KEY_LENGTH, Job, Ref
@@ -37,6 +38,12 @@ class Graph:
     ) -> Job:
         """`members` are the modules of registry members, which a stage imports by name."""
         inputs, files = dict(inputs or {}), files or {}
+        first = next(iter(files.values()), None)
+        if first and first.resolve().is_relative_to(self.store.parent.resolve()):
+            raise UserError(
+                f"{first.parent}: is among the results that this run replaces, so it cannot be an input too. "
+                f"Copy it first (cp -r {first.parent} start), and name the copy."
+            )
         digests = {name: self.hashes.hash(path) for name, path in files.items()}
         code = self.code.hashes([f"pipeline.stages.{stage}", *members])
         keys = [(name, ref.key, ref.part) for name, ref in inputs.items()]

@@ -46,15 +46,11 @@ class Start:
     files: dict[str, Path]
 
 
-def _read_start(raw: RawConfig, config: Config, results: Path) -> Start:
+def _read_start(raw: RawConfig, config: Config) -> Start:
     key, folder = "sft.init" if config.sft.init else "pretrain.init", Path(os.path.expanduser(config.init or ""))
     where = f"{raw.place(key)}: {key}"
     if not (folder / "config.json").is_file():
         raise UserError(f"{where}: {folder} is not a model folder: it has no config.json")
-    if folder.resolve().is_relative_to(results.resolve()):
-        raise UserError(
-            f"{where}: this run would replace {folder}. Copy it first (cp -r {folder} start), and use the copy."
-        )
     model = model_settings(read_versioned(folder / "config.json", "snakelm")["model"])
     kind = read_versioned(folder / "tokenizer_config.json", "snakelm")["kind"]
     for name in set(raw.values.get("model") or ()) - {"size", "dropout"}:
@@ -81,7 +77,7 @@ def plan_variant(graph: Graph, raw: RawConfig, prefix: str = "") -> Variant:
     """`prefix` keeps the slots of a variant's own stages apart from those of the main run."""
     config, variant = raw.validate(), Variant()
     data = config.data
-    start = _read_start(raw, config, graph.store.parent) if config.init else None
+    start = _read_start(raw, config) if config.init else None
     model = start.model if start else config.model
     kind = start.tokenizer if start else type(config.tokenizer)
     tokenizer_module = kind.module

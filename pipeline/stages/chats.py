@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pipeline.config.data import DataSettings
 from pipeline.data.chats.packing import Spool
-from pipeline.data.chats.preparing import choose_length, prepare
+from pipeline.data.chats.preparing import account, choose_length, prepare
 from pipeline.data.chats.pretokenised import read_chat_tokens
 from pipeline.data.chats.selection import select
 from pipeline.data.cleaning.contamination import benchmark_texts
@@ -25,7 +23,7 @@ from pipeline.tokenization.chat import Rendered, render
 log = logging.getLogger("pipeline.stages")
 
 
-def _from_tokens(task: Task, tokenizer: Tokenizer) -> tuple[Spool, Spool, dict[str, Any]]:
+def _from_tokens(task: Task, tokenizer: Tokenizer) -> tuple[Spool, Spool, list[dict[str, Any]]]:
     train, held_out = (
         Spool(
             task.work / name, ((0, chat) for chat in read_chat_tokens(Path(task.job.paths[name]), tokenizer.vocab_size))
@@ -33,10 +31,10 @@ def _from_tokens(task: Task, tokenizer: Tokenizer) -> tuple[Spool, Spool, dict[s
         for name in ("train.pt", "val.pt")
     )
     (task.out / "val.jsonl").touch()
-    return train, held_out, {"read": len(train.lengths) + len(held_out.lengths)}
+    return train, held_out, [{"read": len(train.lengths) + len(held_out.lengths)}]
 
 
-def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Spool, Spool, dict[str, Any]]:
+def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Spool, Spool, list[dict[str, Any]]]:
     sources, named, benchmarks = (
         [folder / "documents.parquet" for folder in task.inputs(name)] for name in ("train", "validation", "benchmark")
     )
@@ -48,11 +46,9 @@ def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Sp
 
     with (task.out / "val.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(chat) + "\n" for _, chat in selection.chats(Verdict.VALIDATION))
-    cleaned = dropped(np.concatenate(selection.verdicts))
-    if cleaned:
-        log.info("dropped %s", ", ".join(f"{count:,} {reason}" for reason, count in cleaned.items()))
+    cleaned = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in named]
     train = Spool(task.work / "train", rendered(Verdict.TRAIN))
-    return train, Spool(task.work / "val", rendered(Verdict.VALIDATION)), {"dropped": cleaned}
+    return train, Spool(task.work / "val", rendered(Verdict.VALIDATION)), cleaned
 
 
 def run(task: Task) -> dict[str, Any]:
@@ -62,13 +58,23 @@ def run(task: Task) -> dict[str, Any]:
         load_tokenizer(task.input("tokenizer")),
         settings["model"],
     )
-    train, held_out, counts = _from_tokens(task, tokenizer) if task.job.paths else _from_text(task, tokenizer, data)
+    train, held_out, cleaned = _from_tokens(task, tokenizer) if task.job.paths else _from_text(task, tokenizer, data)
     seq_len = choose_length(train, settings["sft"]["seq_len"], model["max_seq_len"])
     packed = prepare(
         train, held_out, settings["weights"] or [1.0], seq_len, task.out, seed=data.seed, pack=model["can_pack"]
     )
     write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
-    return {"counts": add_counts([counts, packed])}
+    by_source = [
+        add_counts([own, account(train, seq_len, source), account(held_out, seq_len, source)])
+        for source, own in enumerate(cleaned)
+    ]
+    counts = add_counts([*by_source, packed])
+    reasons = "".join(f", dropped {count:,} {reason}" for reason, count in counts["dropped"].items())
+    log.info(
+        f"{counts['train_chats']:,} chats in {counts['rows']:,} rows of {seq_len} tokens, "
+        f"{counts['validation_chats']:,} held out, {counts['cut']:,} cut at a turn{reasons}"
+    )
+    return {"counts": counts} | ({} if task.job.paths else {"source_counts": by_source})
 
 
 if __name__ == "__main__":

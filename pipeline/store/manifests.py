@@ -46,3 +46,18 @@ def add_counts(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
             else:
                 total[key] = value
     return total
+
+
+def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """From each job's source, if it has one, and its manifest.
+
+    A job that joins the sources before it has their counts in the same order, under `source_counts`.
+    """
+    found: dict[str, list[Mapping[str, Any]]] = {}
+    for source, manifest in jobs:
+        if source:
+            found.setdefault(source, []).append(manifest.get("counts", {}))
+        joined = manifest.get("source_counts", [])
+        for own, counts in zip(reversed(found.values()), reversed(joined), strict=False):
+            own.append(counts)
+    return {source: add_counts(counts) for source, counts in found.items()}

@@ -9,7 +9,7 @@ from pipeline.errors import UserError
 from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import hash_file, hash_value
-from pipeline.store.manifests import FORMAT_VERSION, add_counts
+from pipeline.store.manifests import FORMAT_VERSION, add_counts, counts_by_source
 
 # Small files are copied. Snakemake refuses to replace a read-only output, and editors change files in place.
 LINK_FROM_BYTES = 16 * 2**20
@@ -86,15 +86,11 @@ def published(store: Path) -> dict[str, dict[str, Any]]:
 
 def _joint_manifest(publication: Publication, manifests: list[dict[str, Any]]) -> dict[str, Any]:
     """One manifest for the jobs of a sharded step, with their counts summed, in all and by source."""
-    by_source: dict[str, list[dict[str, Any]]] = {}
-    for part, manifest in zip(publication.parts, manifests, strict=True):
-        if part.source:
-            by_source.setdefault(part.source, []).append(manifest.get("counts", {}))
     shared = ("code", "versions")
     joint: dict[str, Any] = {"format_version": FORMAT_VERSION, "stage": manifests[-1]["stage"]}
     joint |= {key: manifests[-1][key] for key in ("dtype", "vocab_size") if key in manifests[-1]}
     joint["counts"] = add_counts(manifest.get("counts", {}) for manifest in manifests)
-    joint["sources"] = {source: add_counts(counts) for source, counts in by_source.items()}
+    joint["sources"] = counts_by_source(zip((part.source for part in publication.parts), manifests, strict=True))
     for key in ("settings", "files", "inputs"):
         joint[key] = {part.entry: manifest[key] for part, manifest in zip(publication.parts, manifests, strict=True)}
     joint["jobs"] = [

@@ -68,7 +68,9 @@ class Assembly:
         self.batches = Batches(job.train, choices.global_batch, job.seed, choices.total_rows)
         self.batches = replace(self.batches, short_steps=self.shortcuts.short_steps)
         start: Start = "trained" if job.start else "counted" if self.shortcuts.count_init else "random"
-        self.rules = optimizer_rules(settings, self.shape.width, choices.global_batch * length, steps, start)
+        self.rules = optimizer_rules(
+            settings, self.shape.width, choices.global_batch * length, steps, start, self.shape.embedding_std
+        )
         self.course = self.course_for(steps)
         self.micro_rows = min(choices.global_batch, settings.batch_size)
         self.backend = TorchBackend(

@@ -1,5 +1,6 @@
 """The course of a run: its settings with every `auto` resolved from the model and the data."""
 
+import logging
 import math
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ from pipeline.config.training import SHORT_ROW, PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
 from pipeline.errors import UserError
 from pipeline.training.schedules import Schedule
+
+log = logging.getLogger(__name__)
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 MOST_EPOCHS = 4  # Beyond these, repeated text is worth ever less (Muennighoff et al., 2023).
@@ -86,9 +89,23 @@ def plan_shortcuts(
     return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
 
 
+def check_warmup(stage: str, settings: TrainSettings, steps: int) -> None:
+    if settings.warmup == "auto":
+        return
+    if settings.schedule == "wsd" and settings.decay_fraction != "auto":
+        if settings.warmup > (start := math.floor(steps * (1 - settings.decay_fraction))):
+            raise UserError(
+                f"{stage}.warmup: its {settings.warmup} steps reach into the decay, which starts at step {start} of "
+                f"{steps}. Lower it, or {stage}.decay_fraction."
+            )
+    elif settings.warmup >= steps:
+        log.warning(f"Warning: {stage}.warmup covers all {steps} steps, so the rate only rises.")
+
+
 def plan_course(stage: str, settings: TrainSettings, steps: int, rows: int, lr: float, validation: Rows) -> Course:
     warmup = min(max(10, steps // 100), steps // 5) if settings.warmup == "auto" else min(settings.warmup, steps)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
+    decay = 0.5 if settings.decay_fraction == "auto" else settings.decay_fraction
     snapshots: dict[int, list[str]] = {}
     for fraction in settings.snapshots:
         snapshots.setdefault(max(1, round(fraction * steps)), []).append(f"ckpt_{round(100 * fraction, 4):g}")
@@ -102,7 +119,7 @@ def plan_course(stage: str, settings: TrainSettings, steps: int, rows: int, lr: 
         stage=stage,
         steps=steps,
         lr=lr,
-        schedule=Schedule(settings.schedule, steps, warmup, settings.decay_fraction, floor),
+        schedule=Schedule(settings.schedule, steps, warmup, decay, floor),
         eval_every=eval_every,
         eval_rows=min(len(validation), max(1, cap // validation.length)),
         snapshots=snapshots,

@@ -45,7 +45,7 @@ class AdamW:
             beta1=rule.betas[0],
             beta2=rule.betas[1],
             weight_decay=rule.weight_decay,
-            eps=1e-10,
+            eps=rule.eps,
             amsgrad=False,
             maximize=False,
         )

@@ -30,6 +30,7 @@ class Progress:
 
     def start(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         """The file is written anew from the checkpoint's records, so it has each step once."""
+        self.path.unlink(missing_ok=True)  # An attempt that was killed at its very end has made it read-only.
         self.path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
         if sys.stderr.isatty():
             layout = "{desc} {percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}"

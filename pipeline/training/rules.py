@@ -22,6 +22,8 @@ class Rule:
     weight_decay: float = 0.0
     betas: tuple[float, float] = (0.9, 0.95)
     """Muon's momentum is the first."""
+    eps: float = 1e-8
+    """AdamW's."""
     constants: MuonSinkhornSettings = MuonSinkhornSettings()  # noqa: RUF009
 
     def describe(self) -> dict[str, Any]:
@@ -38,11 +40,11 @@ def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: in
     scale = lr / usual * min(1.0, step_tokens / 2048) ** 0.5
     return {
         Role.HIDDEN: Rule("muon", lr, long_decay if settings.weight_decay == "auto" else settings.weight_decay),
-        Role.EMBEDDING: Rule("adamw", scale * embedding, 0.0, betas),
-        Role.HEAD: Rule("adamw", scale * head / max(width, 128), 0.0, betas),
+        Role.EMBEDDING: Rule("adamw", scale * embedding, 0.0, betas, 1e-10),
+        Role.HEAD: Rule("adamw", scale * head / max(width, 128), 0.0, betas, 1e-10),
         # AdamW would do work for every row of a table at every step.
         Role.TABLE: Rule("sinkhorn", lr),
-        Role.GAIN: Rule("adamw", 1.5 * lr, 0.0, betas),
+        Role.GAIN: Rule("adamw", 1.5 * lr, 0.0, betas, 1e-10),
     }
 
 
@@ -50,7 +52,7 @@ def _muon_sinkhorn_rules(settings: TrainSettings, start: Start) -> dict[Role, Ru
     """One rate for all, times a multiplier per group. Only Muon's weights decay."""
     lr = (3e-4 if start == "trained" else 3e-3) if settings.lr == "auto" else settings.lr
     constants, decay = settings.muon_sinkhorn, 0.0 if settings.weight_decay == "auto" else settings.weight_decay
-    rows = Rule("sinkhorn", lr, 0.0, (constants.momentum, 0.0), constants)
+    rows = Rule("sinkhorn", lr, 0.0, (constants.momentum, 0.0), constants=constants)
     return {
         Role.HIDDEN: replace(rows, kind="muon_rms", weight_decay=decay),
         Role.EMBEDDING: replace(rows, lr=lr * constants.embedding_lr_mult),
@@ -69,12 +71,17 @@ def _plain_rules(settings: TrainSettings, kind: Literal["adamw", "sgd"], width: 
 
 
 def optimizer_rules(
-    settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start
+    settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start, embedding_std: float = 0.8
 ) -> dict[Role, Rule]:
+    """`embedding_std` is the size that the family starts its embedding at."""
     if settings.optimizer == "muon":
         rules = _muon_rules(settings, width, step_tokens, steps, start)
     elif settings.optimizer == "muon_sinkhorn":
         rules = _muon_sinkhorn_rules(settings, start)
     else:
         rules = _plain_rules(settings, settings.optimizer, width, start)
+    if settings.optimizer == "adamw":
+        # AdamW's steps have one size for all weights, so a large embedding needs a rate to match. It decays no faster.
+        rule, factor = rules[Role.EMBEDDING], max(1.0, embedding_std / (0.04 if start == "random" else 0.3))
+        rules[Role.EMBEDDING] = replace(rule, lr=rule.lr * factor, weight_decay=rule.weight_decay / factor)
     return rules | {Role.TABLE: replace(rules[Role.TABLE], lr=rules[Role.TABLE].lr * settings.engram_lr_mult)}

@@ -16,6 +16,7 @@ from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.training.assembly import Assembly, Assignment, Choices
 from pipeline.training.checkpoints import Checkpoints, History
 from pipeline.training.choosing import choose, expected_rate, wants_compiling
+from pipeline.training.course import check_warmup
 from pipeline.training.loop import Loop
 from pipeline.training.memory import advising_on_memory, check_host_memory
 from pipeline.training.progress import Progress, duration
@@ -85,6 +86,7 @@ def train(job: Assignment, device: str, threads: int, out: Path, work: Path) -> 
             log.info("torch.compile lacks %s here, so training runs eagerly", lacking)
             compiled = False
         run = Assembly(job, choices, runtime, compiled=compiled)
+        check_warmup(job.stage, job.settings, run.course.steps)
         course, facts = run.course, _announce(job, run, runtime, compiled=compiled)
 
         def save(folder: Path, weights: dict[str, Tensor], record: dict[str, Any]) -> None:

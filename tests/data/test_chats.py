@@ -123,6 +123,8 @@ def packed(project, records, data=None, **sft):
                     sides[-1].append(tokenizer.decode(own[own != -100]).replace("<|im_end|>", "|"))
     counts = project.json("chats/manifest.json")["counts"]
     assert counts["read"] == counts["kept"] + sum(counts["dropped"].values())
+    (source,) = project.json("chats/manifest.json")["sources"].values()
+    assert (source["kept"], source["dropped"]) == (counts["kept"], counts["dropped"])
     return *sides, counts
 
 

@@ -162,6 +162,7 @@ def test_a_malformed_record_names_its_line_or_is_counted(tmp_path, name, content
         ("a.jsonl", '{"text": "a", "content": "b"}', "more than one column .* text, content"),
         ("a.jsonl", '{"text": "a", "Text": "b"}', "more than one column .* text, Text"),
         ("a.csv", "title,summary\na,b", "cannot tell which column .* title, summary"),
+        ("a.csv", "kind,summary\npoem,a\nstory,b\npoem,c", "cannot tell which column .* kind, summary"),
         ("a.csv", 'id,text\n1,"never closed\n2,b', "a.csv:2: a quotation mark is never closed"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b" "c"}]', "a.json:3: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "cut off"),

@@ -74,6 +74,23 @@ def test_every_parameter_has_a_role_and_a_gradient_with_or_without_checkpointing
     assert sum(weight.numel() for weight in model.parameters()) == model.settings.parameters(tokenizer.vocab_size)
 
 
+def test_bf16_and_the_compiler_s_tracing_give_the_same_loss_under_the_same_names(arch):
+    model, tokenizer = tiny(arch)
+    row, names = tokens(tokenizer, 21), list(model.state_dict())
+    expected = model(row[:, :-1], None, row[:, 1:]).total
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = model(row[:, :-1], None, row[:, 1:]).total
+    rough.backward()
+    assert_close(rough, expected, rtol=0.02, atol=0)
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True, dynamic=False)
+    traced = model(row[:, :-1], None, row[:, 1:]).total
+    traced.backward()
+    torch.compiler.reset()
+    assert_close(traced, expected, **CLOSE)
+    assert list(model.state_dict()) == names
+
+
 def test_ignored_targets_add_nothing(arch):
     model, tokenizer = tiny(arch)
     row = tokens(tokenizer, 21)

@@ -2,11 +2,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.models import loss
 from pipeline.models.folders import Training, save_model
 from pipeline.models.loss import head_loss
+from pipeline.tokenization.chat import render_prompt
 from tests.models.families import tiny, tokens
 
 
@@ -14,12 +15,17 @@ from tests.models.families import tiny, tokens
 @pytest.mark.parametrize(
     "keys", [{}, {"heads": 4, "kv_heads": 2, "head_dim": 24, "tie_embeddings": True, "rope_base": 300}]
 )
-def test_transformers_gives_the_same_logits_and_gradients(tmp_path, arch, keys):
+def test_transformers_gives_the_same_ids_logits_and_gradients(tmp_path, arch, keys):
     model, tokenizer = tiny(arch, **keys)
     save_model(tmp_path / "model", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
     theirs, found = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert type(theirs).__name__.lower() == f"{arch}forcausallm"
     assert not any(found.values())
+    their_tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    messages = [{"role": "user", "content": " Once  upon a time, 12 cafe\u0301s 🙂\n"}]
+    assert their_tokenizer.encode(messages[0]["content"]) == tokenizer.encode(messages[0]["content"]).tolist()
+    expected = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert render_prompt(tokenizer, {"messages": messages}).tolist() == expected
     rows = torch.cat([tokens(tokenizer, 101, story) for story in range(5)])
     for part in (rows, rows[:1, :9]):  # The gains go on the weights for many tokens, and on the input for few.
         assert_close(model.logits(part), theirs(part).logits, atol=2e-5, rtol=1e-4)

@@ -44,6 +44,12 @@ def test_fused_and_separate_heads_give_the_same_loss_and_column_0_decides_what_i
     assert_close(separate(row[:, :-1], None, targets).extras, fused(row[:, :10], None, row[:, 1:11]).extras)
 
 
+def test_init_std_gives_the_gpt_2_start():
+    model, _ = tiny("luna", randomised=False, init_std=0.02)
+    sizes = [float(weight.detach().std()) for weight in (model.syllable.weight, model.blocks[0].mlp.down_proj.weight)]
+    assert sizes == pytest.approx([0.02, 0.01], rel=0.05)
+
+
 def test_generated_rows_are_all_possible():
     model, tokenizer = tiny("luna")
     rows = np.concatenate(list(generate(model, tokens(tokenizer, 3)[0].numpy(), (), Sampling(300, 2.0))))

@@ -148,6 +148,7 @@ def test_a_run_that_never_beats_step_0_is_warned_of(project, caplog):
     [
         ({"pretrain": {"batch_size": 4096}}, "too small for one batch of 4096"),
         ({"pretrain": {"lr": 1e30, "optimizer": "sgd", "grad_clip": 0, "weight_decay": 1}}, "not finite by step"),
+        ({"pretrain": {"warmup": 16, "decay_fraction": 0.25}}, "reach into the decay, which starts at step 15"),
         ({"device": "cuda:99"}, "finds no 'cuda:99'"),
         ({"model": {"tie_embeddings": True}, "pretrain": {"count_init": True}}, "count_init: needs a new model"),
     ],

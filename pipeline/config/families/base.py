@@ -58,6 +58,11 @@ class ModelSettings(Settings):
         """The shapes that `size: auto` chooses from."""
         return [{key: value for key, value in preset.items() if key != "sections"} for preset in cls.presets.values()]
 
+    @property
+    def embedding_std(self) -> float:
+        """The size of a new embedding's weights."""
+        return 0.8
+
     def parameters(self, vocab_size: int) -> int:
         raise NotImplementedError
 

@@ -19,14 +19,15 @@ class LunaSettings(ModelSettings):
 
     module = "pipeline.models.luna"
     tokenizers = ("syllable",)
-    default_shape = {"layers": 4, "width": 256}
+    default_shape = {"layers": 12, "width": 768}
     presets = {
         "micro": {"layers": 2, "width": 64},
-        "small": default_shape,
+        "small": {"layers": 4, "width": 256},
         "base": {
             "layers": 12,
             "width": 768,
             "dropout": 0.1,
+            "init_std": 0.02,
             "sections": {
                 "pretrain": {
                     "optimizer": "adamw",
@@ -50,6 +51,8 @@ class LunaSettings(ModelSettings):
     """Dropout on the input and on each block's two outputs."""
     rope_base: PositiveFloat = 10_000.0
     """The base of the rotary position angles."""
+    init_std: PositiveFloat | None = None
+    """Start every matrix at this size, as GPT-2 does. Without it, the model starts as the dense decoder does."""
     fuse_output_heads: bool = True
     """One matrix for the heads of syllable, onset, nucleus, coda and kind, instead of five."""
 
@@ -67,6 +70,10 @@ class LunaSettings(ModelSettings):
     def trunk(self) -> DenseSettings:
         shared = self.dump(only={"layers", "width", "heads", "dropout", "rope_base", "max_seq_len"})
         return DenseSettings(**shared, intermediate_size=32 * round(self.width / 12))
+
+    @property
+    def embedding_std(self) -> float:
+        return self.init_std or super().embedding_std
 
     def _own_matrices(self) -> int:
         """The sound path, the gate, the heads besides the syllable's, and the head of the flags."""

@@ -1,6 +1,5 @@
 """From rendered chats to the files of `results/chats`, with the checks that stop a hopeless run."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,6 @@ import numpy as np
 from pipeline.data.chats.packing import Array, Fit, Spool, write_rows
 from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
-
-log = logging.getLogger(__name__)
 
 MOST_LOST = 0.2
 ALIGNMENT = 16
@@ -52,6 +49,17 @@ def _weighted(spool: Spool, fit: Fit, weights: Sequence[float], seed: int) -> Ar
     return np.concatenate(chosen)
 
 
+def account(spool: Spool, seq_len: int, source: int) -> dict[str, Any]:
+    """What fitting to the row length did to one source's chats."""
+    whole, fitted = (lengths[spool.sources == source] for lengths in (spool.lengths, spool.fit(seq_len).lengths))
+    dropped = {"no trainable token": int((whole == 0).sum()), "too long": int(((whole > 0) & (fitted == 0)).sum())}
+    return {
+        "kept": int((fitted > 0).sum()),
+        "dropped": {reason: count for reason, count in dropped.items() if count},
+        "cut": int(((fitted > 0) & (fitted < whole)).sum()),
+    }
+
+
 def prepare(
     train: Spool, held_out: Spool, weights: Sequence[float], seq_len: int, out: Path, *, seed: int, pack: bool
 ) -> dict[str, Any]:
@@ -65,13 +73,7 @@ def prepare(
     rows = write_rows(train, train_fit, chats, seq_len, out / "train", seed=salt, pack=pack)
     write_rows(held_out, held_fit, np.flatnonzero(held_fit.lengths), seq_len, out / "val", seed=salt, pack=pack)
 
-    whole = np.concatenate([train.lengths, held_out.lengths])
-    fitted = np.concatenate([train_fit.lengths, held_fit.lengths])
-    dropped = {"no trainable token": int((whole == 0).sum()), "too long": int(((whole > 0) & (fitted == 0)).sum())}
-    counts = {
-        "kept": int((fitted > 0).sum()),
-        "dropped": {reason: count for reason, count in dropped.items() if count},
-        "cut": int(((fitted > 0) & (fitted < whole)).sum()),
+    return {
         "train_chats": int((train_fit.lengths > 0).sum()),
         "validation_chats": int((held_fit.lengths > 0).sum()),
         "seq_len": seq_len,
@@ -80,9 +82,3 @@ def prepare(
         "trained_tokens": int(train_fit.targets[chats].sum()),
         "lost_trained_tokens": int(train.fit(None).targets.sum() - train_fit.targets.sum()),
     }
-    log.info(
-        f"{counts['train_chats']:,} chats in {rows:,} rows of {seq_len} tokens, and {counts['validation_chats']:,} "
-        f"held out. {counts['cut']:,} cut at a turn, {dropped['too long']:,} dropped as too long, "
-        f"{dropped['no trainable token']:,} dropped with no trainable token"
-    )
-    return counts

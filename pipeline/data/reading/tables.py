@@ -31,11 +31,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
     """The header's index and the delimiter. A title above the header has fewer cells than the header."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0])
+
+    def continues_a_table(index: int, delimiter: str) -> bool:
+        """Then a cell such as `story` is data under an unknown header, and no column's name."""
+        above, own = (sum(map(bool, _cells(head[at], delimiter))) for at in (index - 1, index))
+        return index > 0 and above >= own > 1
+
     found = [
         (index, delimiter, sum(map(bool, cells)))
         for index, line in enumerate(head)
         for delimiter in (declared[1] if declared else delimiters)
-        if is_header(cells := _cells(line, delimiter))
+        if is_header(cells := _cells(line, delimiter)) and not continues_a_table(index, delimiter)
     ]
     if found:
         index, delimiter, _ = next((entry for entry in found if entry[2] > 1), found[0])
