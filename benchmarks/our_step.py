@@ -17,7 +17,7 @@ from pipeline.training.choosing import choose
 
 def run(options: argparse.Namespace) -> dict[str, float]:
     runtime, tokenizer = Runtime.start("cpu"), load_tokenizer(options.results / "tokenizer")
-    rows = TokenWindows([TokenStream(sorted(options.results.glob("tokens/train*.bin")), tokenizer)], [1], 256)
+    rows = TokenWindows([TokenStream(sorted(options.results.glob("tokens/train*")), tokenizer)], [1], 256)
     settings = PretrainSettings(steps=1000, count_init=False, short_rows=0, sampled_softmax=int(options.sampled))
     job = Assignment("pretrain", settings, json.loads(options.model), None, tokenizer, rows, rows, 0)
     parts = Assembly(job, choose(job, runtime), runtime, compiled=options.compile)
