@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def vocabulary_for(corpus_bytes: int) -> int:
-    """The power of two nearest to √bytes: 4,096 for 20 MB. Rarer tokens would be seen too seldom to learn."""
-    return int(2 ** min(15, max(9, round(math.log2(max(corpus_bytes, 1)) / 2))))
+    """The power of two nearest to 2·√bytes: 8,192 for 20 MB. Rarer tokens would be seen too seldom to learn."""
+    return int(2 ** min(15, max(9, 1 + round(math.log2(max(corpus_bytes, 1)) / 2))))
 
 
 def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:

@@ -67,7 +67,7 @@ def test_two_million_spaces_encode(tokenizer):
 
 def test_the_vocabulary_has_the_asked_size_or_follows_the_corpus(tokenizer):
     assert tokenizer.vocab_size == 500
-    assert [vocabulary_for(size) for size in (10, 10**6, 2 * 10**7, 10**11)] == [512, 1024, 4096, 32_768]
+    assert [vocabulary_for(size) for size in (10, 10**6, 2 * 10**7, 10**11)] == [512, 2048, 8192, 32_768]
 
 
 @pytest.mark.parametrize(("size", "itemsize"), [(65_536, 2), (65_537, 4)])
