@@ -127,7 +127,11 @@ class Wiring:
     def run(self, stage: str, *, conda: bool) -> Callable[[Any], str]:
         """A function, because Snakemake would take braces in a plain string for wildcards."""
         python = "python" if conda else shlex.quote(sys.executable)
-        return lambda wildcards: f"PYTHONPATH={shlex.quote(str(ROOT))} exec {python} -P -m pipeline.stages.{stage}"
+        # OpenMP's threads spin for milliseconds by default, which starves their partners on a busy machine.
+        spin = f"GOMP_SPINCOUNT={shlex.quote(os.environ.get('GOMP_SPINCOUNT', '10000'))}"
+        return lambda wildcards: (
+            f"{spin} PYTHONPATH={shlex.quote(str(ROOT))} exec {python} -P -m pipeline.stages.{stage}"
+        )
 
     def _done(self, entries: Iterable[Entry]) -> list[str]:
         return list(dict.fromkeys(str(entry.done) for entry in entries))

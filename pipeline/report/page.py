@@ -31,7 +31,7 @@ def _warnings(run: Run) -> list[str]:
             warnings.append(
                 f"{title} never beat step 0 in validation loss, so its model is the one that it started from."
             )
-        elif last["val_loss"] > 1.02 * manifest["best_val_loss"]:
+        elif last["val_loss"] > manifest["best_val_loss"] + 0.05:
             warnings.append(
                 f"{title} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
                 "were kept."

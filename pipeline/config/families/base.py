@@ -47,6 +47,8 @@ class ModelSettings(Settings):
     @classmethod
     def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Fill in the keys that follow from others."""
+        if "heads" in cls.model_fields and isinstance(values["width"], int):
+            return {"heads": max(2, values["width"] // 64)} | values
         return values
 
     def section_defaults(self, section: str) -> dict[str, Any]:

@@ -47,11 +47,11 @@ class DenseSettings(ModelSettings):
 
     @classmethod
     def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = super().derive(values)
         try:
-            width = int(values["width"])
-            heads = int(values.get("heads", max(2, width // 64)))
+            width, heads = int(values["width"]), int(values["heads"])
             head_dim = width // heads
-        except (TypeError, ValueError, ZeroDivisionError):
+        except (KeyError, TypeError, ValueError, ZeroDivisionError):
             return values  # Field validation names the bad key.
         if width % heads and "head_dim" not in values:
             raise BadKeyError("heads", f"{heads} heads don't divide width {width}. Change one, or set head_dim.")

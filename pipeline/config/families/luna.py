@@ -1,6 +1,6 @@
 """Settings of Luna."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -55,10 +55,6 @@ class LunaSettings(ModelSettings):
     """Start every matrix at this size, as GPT-2 does. Without it, the model starts as the dense decoder does."""
     fuse_output_heads: bool = True
     """One matrix for the heads of syllable, onset, nucleus, coda and kind, instead of five."""
-
-    @classmethod
-    def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"heads": max(2, values["width"] // 64)} | values if isinstance(values["width"], int) else values
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -78,10 +78,6 @@ class MothSettings(ModelSettings):
     """The size of a table's row."""
     engram_rows_per_head: PositiveInt = 262_144
     """Each hash gets a prime number of rows above this."""
-
-    @classmethod
-    def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"heads": max(2, values["width"] // 64)} | values if isinstance(values["width"], int) else values
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
