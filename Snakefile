@@ -17,6 +17,8 @@ wiring = Wiring(
     workflow.config_settings.config or {},
     main=workflow.is_main_process,
 )
+# Snakemake scales this down to --cores. `workflow.cores` would fail under --unlock and --dag.
+ALL_CORES = 64
 USE_CONDA = any(
     method.name == "CONDA" for method in workflow.deployment_settings.deployment_method
 )

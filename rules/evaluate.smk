@@ -8,7 +8,7 @@ rule evaluate:
         "results/.store/evaluate/{key}/stage.log",
     conda:
         "../envs/snakelm.yaml"
-    threads: workflow.cores
+    threads: ALL_CORES
     resources:
         mem_mb=4000,
     params:

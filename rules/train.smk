@@ -8,7 +8,7 @@ rule pretrain:
         "results/.store/pretrain/{key}/stage.log",
     conda:
         "../envs/snakelm.yaml"
-    threads: workflow.cores
+    threads: ALL_CORES
     resources:
         mem_mb=wiring.training_memory,
     params:
@@ -27,7 +27,7 @@ rule sft:
         "results/.store/sft/{key}/stage.log",
     conda:
         "../envs/snakelm.yaml"
-    threads: workflow.cores
+    threads: ALL_CORES
     resources:
         mem_mb=wiring.training_memory,
     params:
