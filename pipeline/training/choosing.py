@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import json
 import logging
 import math
 import statistics
@@ -114,7 +115,7 @@ def choose(job: Assignment, runtime: Runtime) -> Choices:
         raise UserError(f"{job.stage}.minutes: {settings.minutes} is too short for one step here. Allow more time.")
     micro = min(batch, settings.batch_size)
     split = f"batch_size: {micro}, grad_accum: {batch // micro}" if batch % micro == 0 else f"batch_size: {batch}"
-    keys = ", ".join(f"{key}: {value}" for key, value in guess.model.items())
+    keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in guess.model.items())
     model = f"  model: {{{keys}}}\n" if job.shape.get("size") == "auto" else ""
     log.info(
         f"for {settings.minutes:g} minutes on this machine it chose the following. To repeat it anywhere, use:\n"
