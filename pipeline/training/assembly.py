@@ -1,7 +1,7 @@
 """Puts the parts of a run together: its model, batches, course and back end."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -65,8 +65,9 @@ class Assembly:
 
         steps = math.ceil(choices.total_rows / choices.global_batch)
         self.shortcuts = self.shortcuts_for(steps)
-        self.batches = Batches(job.train, choices.global_batch, job.seed, choices.total_rows)
-        self.batches = replace(self.batches, short_steps=self.shortcuts.short_steps)
+        self.batches = Batches(
+            job.train, choices.global_batch, job.seed, choices.total_rows, self.shortcuts.short_steps
+        )
         start: Start = "trained" if job.start else "counted" if self.shortcuts.count_init else "random"
         self.rules = optimizer_rules(
             settings, self.shape.width, choices.global_batch * length, steps, start, self.shape.embedding_std

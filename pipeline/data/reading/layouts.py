@@ -85,8 +85,7 @@ class Layout:
         if chats:
             raise UserError(
                 f"{where}: no chat format has the columns: {listed}. Use messages, conversations, instruction and "
-                "output, "
-                "prompt and completion, or question and answer, or name the messages as 'text_column'."
+                "output, prompt and completion, or question and answer, or name the messages as 'text_column'."
             )
         raise UserError(f"{where}: cannot tell which column holds the text, among: {listed}. Name it as 'text_column'.")
 
