@@ -8,7 +8,6 @@ snakelm's time is its whole stage, imports and validation included. The baseline
 """
 
 import argparse
-import itertools
 import json
 import statistics
 import sys
@@ -18,7 +17,8 @@ from pathlib import Path
 from benchmarks.running import command, figures_of, measure, result
 
 TUNED = {"layers": 2, "width": 96, "rows": 8, "lr": 4e-3}
-GRID = {"shape": [(2, 96), (2, 128), (3, 192)], "rows": [4, 8], "lr": [2e-3, 4e-3]}
+# The search tries each change on the best settings so far, and keeps it if it wins.
+CHANGES = [{}, {"lr": 2e-3}, {"lr": 7e-3}, {"rows": 4}, {"rows": 16}, {"width": 128}, {"width": 64}]
 
 
 def baseline(folder: Path, seconds: float, settings: dict[str, float]) -> dict[str, float]:
@@ -47,6 +47,7 @@ def main() -> None:
     for name, default in (("theirs", 480), ("repeats", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--ours", type=int, nargs="+", default=[60, 120])
+    parser.add_argument("--baseline", type=json.loads, default=TUNED, help="its settings, as --search prints them")
     options = parser.parse_args()
     validation = None if options.search or not options.validation else str(options.validation.absolute())
     data = {"text": str(options.corpus.absolute()), "validation": validation}
@@ -55,9 +56,13 @@ def main() -> None:
         folder = Path(name)
         measure(command(folder, config, "results/tokens/manifest.json"))
         if options.search:
-            for (layers, width), rows, lr in itertools.product(*GRID.values()):
-                settings = {"layers": layers, "width": width, "rows": rows, "lr": lr}
-                print(settings, baseline(folder, options.theirs, settings), flush=True)
+            best, lowest = TUNED, float("inf")
+            for change in CHANGES:
+                run = baseline(folder, options.theirs, best | change)
+                print(best | change, run, flush=True)
+                if run["bits_per_byte"] < lowest:
+                    best, lowest = best | change, run["bits_per_byte"]
+            print("best:", json.dumps(best))
             return
         runs: dict[str, list[float]] = {}
         for repeat in range(options.repeats):
@@ -65,7 +70,11 @@ def main() -> None:
             turns.insert(1, ("transformers", options.theirs))
             for turn, (who, seconds) in enumerate(turns):
                 seed = repeat * len(turns) + turn
-                run = ours(folder, config, seconds, seed) if who == "snakelm" else baseline(folder, seconds, TUNED)
+                run = (
+                    ours(folder, config, seconds, seed)
+                    if who == "snakelm"
+                    else baseline(folder, seconds, options.baseline)
+                )
                 runs.setdefault(f"{who} in {seconds} s", []).append(run["bits_per_byte"])
                 print(who, seconds, run, flush=True)
     for label, scores in runs.items():
