@@ -40,5 +40,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[dev]"
+	$(PIP) --editable ".[dev,jax,eval,tensorboard]"
 	@touch .venv/installed $@

@@ -1,5 +1,24 @@
 """The one error type for a user's mistake."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """Names the file and line or the key, what was found, and the remedy. Shown without a traceback."""
+
+
+class StoppedError(UserError):
+    """A signal ended a job that can go on."""
+
+
+@contextmanager
+def needing_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports of an optional library."""
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(
+            f"{what} needs the extra '{extra}' ({error}). In the clone of snakelm, run: "
+            f"pip install --constraint envs/constraints.txt '.[{extra}]'"
+        ) from None

@@ -20,6 +20,7 @@ import torch
 
 from pipeline.cpus import available_cpus
 from pipeline.errors import UserError
+from pipeline.team import ALONE, Team
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,20 @@ def pick_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device(next((kind for kind, count in counts.items() if count()), "cpu"))
     kind, _, index = name.partition(":")
+    if kind == "jax":  # PyTorch then only holds the weights, and evaluates.
+        return torch.device("cpu")
     if kind != "cpu" and (kind not in counts or int(index or 0) >= counts[kind]()):
         raise UserError(
             f"device: torch {torch.__version__} finds no '{name}' on this machine. Use device: auto or cpu."
         )
     return torch.device(name)
+
+
+def _own_device(kind: str, team: Team) -> torch.device:
+    if (present := torch.get_device_module(kind).device_count()) < team.local_size:
+        raise UserError(f"processes: {team.local_size} processes need a {kind} device each, and here are {present}")
+    torch.accelerator.set_device_index(team.local_rank)
+    return torch.device(kind, team.local_rank)
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -74,16 +84,21 @@ class Runtime:
     device: torch.device
     precision: str
     threads: int
+    team: Team = ALONE
 
     @classmethod
-    def start(cls, device: str = "auto", precision: str = "auto", threads: int | None = None) -> "Runtime":
+    def start(
+        cls, device: str = "auto", precision: str = "auto", threads: int | None = None, team: Team = ALONE
+    ) -> "Runtime":
         """Choose the device and the precision, and set up this process for them."""
         chosen = pick_device(device)
+        if team.size > 1 and chosen.type != "cpu":
+            chosen = _own_device(chosen.type, team)
         if precision == "auto":
             precision = "bf16" if has_bf16(chosen) else "fp32"
         elif precision == "bf16" and not has_bf16(chosen):
             log.warning("Warning: this %s has no bf16 instructions, so precision: bf16 will be slow", chosen.type)
-        threads = min(threads or available_cpus(), available_cpus())
+        threads = max(1, min(threads or available_cpus(), available_cpus()) // team.local_size)
         torch.set_num_threads(threads)
         if chosen.type == "cuda":
             torch.backends.cuda.matmul.allow_tf32 = True
@@ -93,7 +108,15 @@ class Runtime:
             # torch.use_deterministic_algorithms, which would also spend a second importing the compiler.
             torch._C._set_deterministic_algorithms(True)
             torch._C._set_deterministic_fill_uninitialized_memory(False)
-        return cls(chosen, precision, threads)
+        return cls(chosen, precision, threads, team)
+
+    @property
+    def name(self) -> str:
+        return str(self.device)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
 
     @property
     def dtype(self) -> torch.dtype:

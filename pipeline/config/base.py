@@ -25,6 +25,32 @@ def suggestion(found: object, valid: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
 
 
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` over `base`, key by key at every depth."""
+    both = (key for key in changes if isinstance(changes[key], Mapping) and isinstance(base.get(key), Mapping))
+    return {**base, **changes, **{key: merged(base[key], changes[key]) for key in both}}
+
+
+def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """From {"a.b": 1} to {"a": {"b": 1}}."""
+    values: dict[str, Any] = {}
+    for key, value in dotted.items():
+        section = value
+        for part in reversed(key.split(".")):
+            section = {part: section}
+        values = merged(values, section)
+    return values
+
+
+def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
+    """The reverse. A list of sections counts by its indices."""
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return {prefix[:-1]: value}
+    return {key: leaf for name, item in value.items() for key, leaf in flattened(item, f"{prefix}{name}.").items()}
+
+
 class Settings(BaseModel):
     """Frozen, and strict about unknown keys. A field's docstring is its line in the schema."""
 

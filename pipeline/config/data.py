@@ -21,13 +21,13 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     if value is None:
         return ()
     return value if isinstance(value, list | tuple) else [value]
 
 
-Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Strings = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
 class Source(Settings):
@@ -114,7 +114,7 @@ class Source(Settings):
 
 
 def _as_sources(value: Any) -> Any:
-    return [item if isinstance(item, dict | Source) else {"path": item} for item in _as_list(value)]
+    return [item if isinstance(item, dict | Source) else {"path": item} for item in as_list(value)]
 
 
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources)]
@@ -163,6 +163,8 @@ class DataSettings(Settings):
     """Chats for fine-tuning: one source or a list."""
     chat_validation: Sources = ()
     """Held-out chats. Without them, chats are split off by a hash of the prompt."""
+    preferences: Sources = ()
+    """Pairs of a `chosen` and a `rejected` answer, for DPO. They are cleaned and split like the chats."""
     tokens: str | None = None
     """Instead of `text`: a folder with uint16 `train.bin` and `val.bin`."""
     chat_tokens: str | None = None
@@ -192,6 +194,8 @@ class DataSettings(Settings):
         for key, rival in (("tokens", "text"), ("chat_tokens", "chats")):
             if getattr(self, key) and getattr(self, rival):
                 raise BadKeyError(key, f"replaces data.{rival}; give only one of them")
+        if any(source.weight != 1 for source in self.preferences):
+            raise BadKeyError("preferences", "takes no weight: each pair counts once")
         for key, needed in (("validation", "text"), ("chat_validation", "chats")):
             if getattr(self, key) and not getattr(self, needed):
                 raise BadKeyError(key, f"needs data.{needed}")

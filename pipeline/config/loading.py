@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config.base import BadKeyError
-from pipeline.config.models import DEFAULT_FAMILY
+from pipeline.config.base import BadKeyError, nested
+from pipeline.config.models import DEFAULT_FAMILY, ModelSettings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import DEFAULT_TOKENIZER
 from pipeline.config.training import LENGTH_KEYS
@@ -47,9 +47,10 @@ class RawConfig:
     def merged(self, other: "RawConfig") -> "RawConfig":
         return RawConfig(override(self.values, other.values), self.places | other.places)
 
-    def validate(self) -> Config:
+    def validate(self, start: ModelSettings | None = None) -> Config:
+        """`start` is the model that `init` names."""
         try:
-            return Config.model_validate(self.values)
+            return Config.model_validate(self.values, context=start)
         except ValidationError as error:
             raise UserError(self._describe(error)) from None
 
@@ -67,7 +68,11 @@ class RawConfig:
         for fault in [fault for fault in faults if fault["type"] != "missing"] or faults:
             cause = fault.get("ctx", {}).get("error")
             # A union adds the name of each alternative to the location.
-            parts = [str(part) for part in fault["loc"] if not re.search(r"[-\[]|^(int|float|bool)$", str(part))]
+            parts = [
+                str(part)
+                for part in fault["loc"]
+                if not re.search(r"[-\[]|^(int|float|bool|str)$|^[A-Z][a-z]+Settings$", str(part))
+            ]
             key = ".".join([*parts, cause.key] if isinstance(cause, BadKeyError) else parts)
             problems.setdefault(key, []).append(str(cause or fault["msg"]).replace("Input should be", "expected"))
             if cause is None and fault["type"] != "missing":
@@ -149,3 +154,17 @@ def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = Non
     keys = [f"{key}.{name}" for key, value in values.items() if isinstance(value, dict) for name in value]
     keys += [key for key, value in values.items() if not isinstance(value, dict)]
     return raw.merged(RawConfig(values, dict.fromkeys(keys, "--config")))
+
+
+def read_assignments(words: Sequence[str]) -> dict[str, Any]:
+    """From words such as `grammar.mode=balanced`."""
+    values = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        try:
+            values[key] = yaml.load(value, _Loader)
+        except yaml.YAMLError:
+            equals = ""
+        if not equals:
+            raise UserError(f"expected KEY=VALUE, such as grammar.mode=balanced, found '{word}'")
+    return nested(values)

@@ -5,17 +5,27 @@ Run `python -m pipeline.config.reference config` after changing a setting.
 
 import json
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
 from pipeline.config.base import Settings
+from pipeline.config.cluster import ClusterSettings
 from pipeline.config.data import CleanSettings, DataSettings, Source
-from pipeline.config.models import FAMILIES
-from pipeline.config.root import Config, EvalSettings
+from pipeline.config.models import FAMILIES, ModelSettings
+from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
+from pipeline.config.root import Config
 from pipeline.config.tokenizers import TOKENIZERS
-from pipeline.config.training import MuonSinkhornSettings, PretrainSettings, SftSettings
+from pipeline.config.training import (
+    DpoSettings,
+    LoraSettings,
+    MezoSettings,
+    MuonSinkhornSettings,
+    PretrainSettings,
+    SftSettings,
+)
 
 MARK = "<!-- Generated from the settings classes by `python -m pipeline.config.reference config`. -->"
 
@@ -32,7 +42,7 @@ def schema() -> dict[str, Any]:
         definition.pop("required", None)  # Presets fill these in.
         for field in definition["properties"].values():
             field.pop("title", None)
-            if field.get("type") == "array" and field["items"].get("type") != "number":
+            if (items := field.get("items", {})).get("type") == "string" or "$ref" in items:
                 item = source if "$ref" in field["items"] else field["items"]
                 del field["type"], field["items"]
                 field["anyOf"] = [item, {"type": "array", "items": item}]
@@ -58,6 +68,15 @@ def _table(title: str, cls: type[Settings], unlike: type[Settings] | None = None
     return f"\n## {title}\n\n{cls.__doc__}\n{table}"
 
 
+def _subsections(cls: type[Settings], whose: str, skipped: Container[str] = ()) -> list[str]:
+    kinds = {name: field.annotation for name, field in cls.model_fields.items() if name not in skipped}
+    return [
+        _table(f"`model.{name}`, {whose}", kind)
+        for name, kind in kinds.items()
+        if isinstance(kind, type) and issubclass(kind, Settings)
+    ]
+
+
 def key_tables() -> str:
     tables = [
         _table("Top level", Config),
@@ -69,11 +88,19 @@ def key_tables() -> str:
     for cls in dict.fromkeys(FAMILIES.values()):
         names = " or ".join(f"`{name}`" for name, member in FAMILIES.items() if member is cls)
         tables.append(_table(f"`model`, arch {names}", cls))
+        tables += _subsections(cls, f"arch {names}", skipped=ModelSettings.model_fields)
     tables += [
+        *_subsections(ModelSettings, "any arch"),
         _table("`pretrain`", PretrainSettings),
         _table("`sft`, where it differs from `pretrain`", SftSettings, unlike=PretrainSettings),
-        _table("`pretrain.muon_sinkhorn` and `sft.muon_sinkhorn`", MuonSinkhornSettings),
+        _table("`dpo`, where it differs from `pretrain`", DpoSettings, unlike=PretrainSettings),
+        _table("A stage's `muon_sinkhorn`", MuonSinkhornSettings),
+        _table("A stage's `mezo`", MezoSettings),
+        _table("A stage's `lora`", LoraSettings),
         _table("`eval`", EvalSettings),
+        _table("`report`", ReportSettings),
+        _table("`export`", ExportSettings),
+        _table("`cluster`", ClusterSettings),
     ]
     return "".join(tables)
 

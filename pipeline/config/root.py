@@ -11,16 +11,20 @@ from pydantic import (
     PositiveInt,
     SerializeAsAny,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
-from pipeline.config.base import Auto, BadKeyError, Settings
-from pipeline.config.data import DataSettings, Strings
+from pipeline.config.base import BadKeyError, Settings, merged, suggestion
+from pipeline.config.cluster import ClusterSettings
+from pipeline.config.data import DataSettings
 from pipeline.config.models import ModelSettings, model_settings
+from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
+from pipeline.config.support import check_stage
 from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings, tokenizer_settings
-from pipeline.config.training import Length, PretrainSettings, SftSettings
+from pipeline.config.training import STAGES, DpoSettings, PretrainSettings, SftSettings, TrainSettings, with_defaults
 
-DEVICES = ("auto", "cpu", "cuda", "xpu", "mps")
+DEVICES = ("auto", "cpu", "cuda", "xpu", "mps", "jax:cpu", "jax:gpu", "jax:tpu", "jax:tt")
 
 
 def _known_device(name: str) -> str:
@@ -29,29 +33,24 @@ def _known_device(name: str) -> str:
     return name
 
 
-class EvalSettings(Settings):
-    """Evaluation of the trained models."""
-
-    seq_len: Length | Auto = "auto"
-    """The window for bits per byte. `auto` is the pretraining length."""
-    max_documents: PositiveInt | None = None
-    """A cap on the validation documents that are scored."""
-    max_chats: PositiveInt = 100
-    """A cap on the held-out chats that are answered."""
-    max_tokens: PositiveInt = 64
-    """The length of a sample, and the cap on an answer unless its reference is longer."""
-    prompts: Strings = ("Once upon a time",)
-    """Prompts for the samples in the report."""
-
-
 class Config(Settings):
     """A snakelm run. Only `data` is needed."""
 
     seed: NonNegativeInt = 0
     """Governs initial weights, batch order and dropout."""
     device: Annotated[str, AfterValidator(_known_device)] = "auto"
-    """cpu, cuda, xpu or mps. `auto` takes the first present of cuda, xpu, mps and cpu."""
-    keep: Literal["pretrain", "sft"] | None = None
+    """cpu, cuda, xpu, mps, jax:cpu, jax:gpu, jax:tpu or jax:tt. `auto` is the first present of cuda, xpu, mps, cpu."""
+    processes: PositiveInt = 1
+    """Training processes per node, one per GPU. They multiply the global batch."""
+    nodes: PositiveInt = 1
+    """Nodes of a Slurm allocation that train together. They multiply it too."""
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    """`fsdp` splits the weights, gradients and optimiser state over the processes."""
+    cluster: ClusterSettings = ClusterSettings()
+    """What `--profile profiles/slurm` asks for."""
+    trust_remote_code: bool = False
+    """Run the Python code that a Hub model brings with it."""
+    keep: Literal["pretrain", "sft", "dpo"] | None = None
     """Keep this stage's stored model, and all that led to it, although the code has changed since."""
     data: DataSettings = DataSettings()
     """The text and the chats."""
@@ -63,41 +62,58 @@ class Config(Settings):
     """Pretraining."""
     sft: SftSettings
     """Fine-tuning on chats."""
+    dpo: DpoSettings
+    """Training on `data.preferences`."""
     eval: EvalSettings = EvalSettings()
     """Evaluation."""
+    report: ReportSettings = ReportSettings()
+    """The report."""
+    export: ExportSettings = ExportSettings()
+    """`results/export/model.gguf`."""
+    experiments: dict[str, dict[str, Any] | None] = {}
+    """Variants by name. Each overrides any of these settings."""
+    sweep: dict[str, Any] = {}
+    """Keys such as `pretrain.lr`, each with a list of values. Every combination is run."""
 
     @model_validator(mode="before")
     @classmethod
-    def _apply_model_defaults(cls, values: Any) -> Any:
-        """Put the family's and the preset's defaults under the user's keys."""
+    def _apply_model_defaults(cls, values: Any, context: ValidationInfo) -> Any:
+        """Put the family's defaults under the user's keys. The context is the model of `init`, once that is known."""
         if not isinstance(values, Mapping):
             return values
-        values = {"model": {}, "tokenizer": {}, "pretrain": {}, "sft": {}} | {
+        values = {"model": {}, "tokenizer": {}, "pretrain": {}, "sft": {}, "dpo": {}} | {
             key: value for key, value in values.items() if value is not None or key not in cls.model_fields
         }
         try:
             model = model_settings(values["model"])
         except (ValidationError, ValueError):
             return values  # Field validation reports it, with its place.
-        for section in ("tokenizer", "pretrain", "sft"):
-            if not isinstance(values[section], Mapping):
-                continue
-            defaults = model.section_defaults(section)
-            if section == "tokenizer":
-                kind = str(values[section].get("kind", model.tokenizers[0]))
-                known = TOKENIZERS[kind].model_fields if kind in TOKENIZERS else {}
-                defaults = {key: value for key, value in defaults.items() if key in known} | {"kind": kind}
-            values[section] = defaults | dict(values[section])
+        if isinstance(given := values["tokenizer"], Mapping):
+            kind = str(given.get("kind", model.tokenizers[0]))
+            known = TOKENIZERS[kind].model_fields if kind in TOKENIZERS else {}
+            defaults = {key: value for key, value in model.section_defaults("tokenizer").items() if key in known}
+            values["tokenizer"] = defaults | {"kind": kind} | dict(given)
+        for stage in (stage for stage in STAGES if isinstance(values[stage], Mapping)):
+            values[stage] = with_defaults(stage, (context.context or model).section_defaults(stage), values[stage])
+        seq_len = values["pretrain"].get("seq_len") if isinstance(values["pretrain"], Mapping) else None
+        if isinstance(seq_len, int) and isinstance(values["model"], Mapping):
+            values["model"] = merged(model.defaults_for(seq_len), values["model"])
         return values
 
     @model_validator(mode="after")
-    def _sections_fit(self) -> Self:
+    def _sections_fit(self, context: ValidationInfo) -> Self:
         data, model = self.data, self.model
         if self.sft.init and not data.has_chats:
             raise BadKeyError("sft.init", "needs data.chats to fine-tune on")
-        if self.sft.init and self.pretrain.init:
-            raise BadKeyError("sft.init", "skips pretraining, so pretrain.init would do nothing; give only one")
-        if not (data.text or data.tokens or self.sft.init):
+        if self.dpo.init and not data.preferences:
+            raise BadKeyError("dpo.init", "needs data.preferences to train on")
+        if len(inits := [name for name in STAGES if getattr(self, name).init]) > 1:
+            raise BadKeyError(
+                f"{inits[-1]}.init", f"skips {inits[0]}, so {inits[0]}.init would do nothing; give only one"
+            )
+        if data.preferences and not (data.has_chats or self.dpo.init):
+            raise BadKeyError("data.preferences", "needs a chat model: add data.chats, or name one as dpo.init")
+        if not (data.text or data.tokens or self.sft.init or self.dpo.init):
             raise BadKeyError("data.text", "is missing. Name your text, for example data: {text: corpus/}")
         if self.tokenizer.kind not in model.tokenizers:
             fitting = ", ".join(model.tokenizers)
@@ -113,14 +129,34 @@ class Config(Settings):
             )
         if model.size == "auto" and not self.pretrain.minutes and not self.init:
             raise BadKeyError("model.size", "'auto' fits the model to a time, so it needs pretrain.minutes")
-        for name, section in (("pretrain", self.pretrain), ("sft", self.sft), ("eval", self.eval)):
-            if isinstance(section.seq_len, int) and section.seq_len > model.max_seq_len and not self.init:
-                raise BadKeyError(
-                    f"{name}.seq_len", f"{section.seq_len} exceeds model.max_seq_len ({model.max_seq_len})"
-                )
+        if context.context or not self.init:
+            self._check_support(context.context or model)
         return self
+
+    def _check_support(self, model: ModelSettings) -> None:
+        lengths = {name: stage.seq_len for name, stage in self.stages.items()} | {"eval": self.eval.seq_len}
+        for name, length in lengths.items():
+            if isinstance(length, int) and length > model.max_seq_len:
+                whose = f"the max_seq_len of {self.init}" if self.init else "model.max_seq_len"
+                raise BadKeyError(f"{name}.seq_len", f"{length} exceeds {whose} ({model.max_seq_len})")
+        for name, stage in self.stages.items():
+            sharded = self.sharding == "fsdp"
+            check_stage(name, stage, model, self.device, self.world, sharded=sharded)
+        snapshots = [f"{name}/{folder}" for name, stage in self.stages.items() for folder in stage.snapshot_names]
+        for name in set(self.eval.models) - {"snapshots", *self.stages, *snapshots}:
+            raise BadKeyError("eval.models", f"no stage saves '{name}'. {suggestion(name, ['snapshots', *snapshots])}")
 
     @property
     def init(self) -> str | None:
-        """The model folder that the first training stage starts from."""
-        return self.sft.init or self.pretrain.init
+        """The model that the first training stage starts from."""
+        return next(iter(self.stages.values())).init
+
+    @property
+    def stages(self) -> dict[str, TrainSettings]:
+        """The training stages that run, in order."""
+        runs = {"pretrain": not (self.sft.init or self.dpo.init), "sft": self.data.has_chats and not self.dpo.init}
+        return {name: getattr(self, name) for name in STAGES if runs.get(name, self.data.preferences)}
+
+    @property
+    def world(self) -> int:
+        return self.processes * self.nodes

@@ -98,6 +98,12 @@ class SyllableSettings(TokenizerSettings):
     """The cap on the seeded sample of text that it learns from."""
 
 
+class ForeignSettings(TokenizerSettings):
+    """The tokenizer that came with another tool's model."""
+
+    module = "pipeline.tokenization.foreign"
+
+
 DEFAULT_TOKENIZER = "bpe"
 TOKENIZERS: dict[str, type[TokenizerSettings]] = {
     "bpe": BpeSettings,
@@ -106,6 +112,7 @@ TOKENIZERS: dict[str, type[TokenizerSettings]] = {
     "hub": HubTokenizerSettings,
     "syllable": SyllableSettings,
 }
+SAVED_TOKENIZERS = TOKENIZERS | {"foreign": ForeignSettings}
 
 
 def tokenizer_settings(values: Any) -> TokenizerSettings:

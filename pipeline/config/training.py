@@ -1,8 +1,10 @@
 """Settings of the training stages."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,6 +15,7 @@ from pydantic import (
 )
 
 from pipeline.config.base import Auto, BadKeyError, Settings
+from pipeline.config.data import Strings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -30,7 +33,27 @@ EXECUTION_KEYS = {
     "log_every",
     "checkpoint_every",
     "checkpoint_minutes",
+    "tensorboard",
 }
+STAGES = ("pretrain", "sft", "dpo")
+# Back ends are imported by name, so that an edit to one changes no key of a run on another.
+BACKENDS = {
+    "torch": ("pipeline.training.torch_backend", "TorchBackend"),
+    "mezo": ("pipeline.training.mezo", "MezoBackend"),
+    "jax": ("pipeline.training.jax_backend", "JaxBackend"),
+}
+LORA_MODULE = "pipeline.models.lora"
+LORA_RATES = {"pretrain": 2e-4, "sft": 2e-4, "dpo": 2e-5}
+
+
+def with_defaults(stage: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A family's defaults under the user's keys. Its rate goes only with its own optimiser."""
+    if given.get("lora") not in (None, False):
+        defaults = {**defaults, "optimizer": "adamw", "lr": LORA_RATES[stage]}
+    left_out = set(LENGTH_KEYS) if any(key in given for key in LENGTH_KEYS) else set()
+    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+        left_out.add("lr")
+    return {key: value for key, value in defaults.items() if key not in left_out} | dict(given)
 
 
 class MuonSinkhornSettings(Settings):
@@ -65,11 +88,43 @@ class MuonSinkhornSettings(Settings):
         return passes
 
 
+class MezoSettings(Settings):
+    """The constants of `optimizer: mezo`. Its `lr` is 1e-5 by default, and its `weight_decay` 0.1."""
+
+    eps: PositiveFloat = 1e-3
+    """The size of the perturbation."""
+    direction: Literal["rademacher", "gaussian"] = "rademacher"
+    """Whether a direction's entries are ±1 or normal."""
+    momentum: Beta = 0.0
+    """0.9 is usual. It keeps a buffer as large as the weights."""
+    nonzero_mask: bool = False
+    """Leave alone the ternary weights whose code is 0, which all but freezes them."""
+
+
+class LoraSettings(Settings):
+    """Low-rank adapters on a frozen model, through peft."""
+
+    rank: PositiveInt = 16
+    """The rank of each adapter."""
+    alpha: PositiveFloat | Auto = "auto"
+    """An adapter is scaled by `alpha` / `rank`. `auto` is twice the rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapters' inputs."""
+    targets: Strings = ()
+    """The modules to adapt, such as q_proj. By default all linear layers but the head."""
+
+
+def _as_section(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 class TrainSettings(Settings):
     """The keys that every training stage takes."""
 
     init: str | None = None
-    """A snakelm model folder to start from, with fresh counters. It brings its own shape and tokenizer."""
+    """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
+    lora: Annotated[LoraSettings | bool | None, BeforeValidator(_as_section)] = None
+    """`true`, or the keys below: train adapters instead of all weights."""
 
     steps: PositiveInt | None = None
     """The length in optimiser updates. Give at most one of steps, epochs, tokens and minutes."""
@@ -83,13 +138,15 @@ class TrainSettings(Settings):
     seq_len: Length | Auto = 256
     """Tokens per row."""
     batch_size: PositiveInt = 16
-    """Rows per micro-batch."""
+    """Rows per micro-batch and process."""
     grad_accum: PositiveInt = 1
     """Micro-batches per step."""
 
-    optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd"] = "muon"
+    optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd", "mezo"] = "muon"
     """`muon` trains the hidden matrices with Muon and the rest with AdamW."""
     muon_sinkhorn: MuonSinkhornSettings = MuonSinkhornSettings()
+    """The constants of that optimiser."""
+    mezo: MezoSettings = MezoSettings()
     """The constants of that optimiser."""
     engram_lr_mult: PositiveFloat = 1.0
     """Multiplies the rate of n-gram tables."""
@@ -108,7 +165,7 @@ class TrainSettings(Settings):
     betas: tuple[Beta, Beta] | Auto = "auto"
     """AdamW's betas."""
     grad_clip: NonNegativeFloat = 1.0
-    """The cap on the gradient's norm. 0 turns it off."""
+    """The cap on the gradient's norm. 0 turns it off. MeZO has no gradient to clip."""
 
     eval_every: PositiveInt | Auto = "auto"
     """Steps between validations. The first and the last step are always validated."""
@@ -116,6 +173,8 @@ class TrainSettings(Settings):
     """The cap on the tokens of one validation. `auto` keeps validation near 3% of the run."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (1.0,)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
+    must_improve: bool = False
+    """Fail, instead of warning, when the validation loss never falls below that of step 0."""
 
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it."""
@@ -129,6 +188,8 @@ class TrainSettings(Settings):
     """Steps between checkpoints."""
     checkpoint_minutes: PositiveFloat = 5.0
     """The longest time between checkpoints."""
+    tensorboard: bool = False
+    """Also write the metrics to `results/tensorboard/`. It needs the extra `tensorboard`."""
 
     @field_validator("snapshots")
     @classmethod
@@ -144,8 +205,15 @@ class TrainSettings(Settings):
 
     @property
     def rows(self) -> int:
-        """The global batch."""
+        """Of one step and process."""
         return self.batch_size * self.grad_accum
+
+    @property
+    def snapshot_names(self) -> dict[str, float]:
+        return {f"ckpt_{round(100 * fraction, 4):g}": fraction for fraction in self.snapshots}
+
+    def backend(self, device: str) -> str:
+        return "jax" if device.startswith("jax:") else "mezo" if self.optimizer == "mezo" else "torch"
 
 
 class PretrainSettings(TrainSettings):
@@ -175,6 +243,19 @@ class SftSettings(TrainSettings):
     seq_len: Length | Auto = "auto"
     """Tokens per row. `auto` is the length that 99% of the chats fit."""
     batch_size: PositiveInt = 8
-    """Rows per micro-batch."""
+    """Rows per micro-batch and process."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (0.6, 0.8, 1.0)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
+
+
+class DpoSettings(TrainSettings):
+    """Direct preference optimisation (Rafailov et al.), after fine-tuning. With no length, it takes 2 epochs."""
+
+    beta: PositiveFloat = 0.1
+    """A higher one keeps the model nearer to the one that it starts from."""
+    optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd", "mezo"] = "adamw"
+    """As in the other stages."""
+    seq_len: Length | Auto = "auto"
+    """Tokens per row. `auto` is the length that 99% of the answers fit, with their prompts."""
+    batch_size: PositiveInt = 8
+    """Pairs per micro-batch and process."""

@@ -3,8 +3,9 @@
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,8 @@ class Batch:
     """The token after each input, or `IGNORE`."""
     documents: Array | None = None
     """A position sees only those with its own id. None lets it see the whole row."""
+    reference: NDArray[np.float32] | None = None
+    """For preference pairs, which are neighbouring rows: each row's log-probability under the starting model."""
 
     @classmethod
     def blank(cls, rows: int, length: int, features: Sequence[int], *, documents: bool) -> "Batch":
@@ -46,7 +49,23 @@ class Batch:
         return len(self.inputs)
 
     def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.inputs[rows], self.targets[rows], None if self.documents is None else self.documents[rows])
+        return Batch(*(None if array is None else array[rows] for array in vars(self).values()))  # type: ignore[arg-type]
+
+    def padded(self, rows: int) -> "Batch":
+        """With further rows that have no targets."""
+
+        def longer(name: str, array: Any) -> Any:
+            room = [(0, rows - len(self))] + [(0, 0)] * (array.ndim - 1)
+            return np.pad(array, room, constant_values=IGNORE if name == "targets" else 0)
+
+        return Batch(**{name: longer(name, array) for name, array in vars(self).items() if array is not None})
+
+    def trimmed(self) -> "Batch":
+        """Without the last rows and columns that have no target, which no target before them can see."""
+        rows, columns = (int(axis.max(initial=0)) + 1 for axis in np.nonzero(ids_of(self.targets, 2) != IGNORE))
+        kept = self[: rows if self.reference is None else rows + rows % 2]
+        documents = None if kept.documents is None else kept.documents[:, :columns]
+        return replace(kept, inputs=kept.inputs[:, :columns], targets=kept.targets[:, :columns], documents=documents)
 
     def cut(self, length: int) -> "Batch":
         def shorter(array: Array) -> Array:
@@ -65,11 +84,20 @@ class Batch:
     def target_count(self) -> int:
         return int((ids_of(self.targets, 2) != IGNORE).sum())
 
+    @property
+    def count(self) -> int:
+        """What the loss is a mean over: targets, or pairs."""
+        if self.reference is None:
+            return self.target_count
+        return int((ids_of(self.targets[::2], 2) != IGNORE).any(1).sum())
+
 
 class Rows(ABC):
     """Rows of one length, addressed by index."""
 
     length: int
+    span = 1
+    """The rows of a batch that one index stands for."""
 
     @abstractmethod
     def __len__(self) -> int:
@@ -127,6 +155,11 @@ class PackedChats(Rows):
         self.length, self._features = shapes[0][1], shapes[0][2:]
         self._starts = np.cumsum([0, *(shape[0] for shape in shapes)]).tolist()
 
+    @classmethod
+    def of(cls, folder: Path, side: str) -> "PackedChats":
+        """`side` is train or val."""
+        return cls(sorted(folder.glob(f"{side}*.safetensors")))
+
     def __len__(self) -> int:
         return int(self._starts[-1])
 
@@ -138,6 +171,23 @@ class PackedChats(Rows):
             for name in ("inputs", "targets", "documents"):
                 getattr(batch, name)[row] = self._files[shard].get_slice(name)[at : at + 1][0]
         return batch
+
+
+class PreferencePairs(Rows):
+    """Each index gives the chosen answer's row, and then the rejected one's."""
+
+    span = 2
+
+    def __init__(self, rows: Rows, reference: NDArray[np.float32]) -> None:
+        self.length, self._rows, self._reference = rows.length, rows, reference
+
+    def __len__(self) -> int:
+        return len(self._rows) // 2
+
+    def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
+        both = [2 * index + side for index in indices for side in (0, 1)]
+        batch = self._rows.fetch(both, [0] * len(both), len(both))
+        return Batch(batch.inputs, batch.targets, None, self._reference[both]).padded(2 * rows)
 
 
 @dataclass(frozen=True)
@@ -170,7 +220,7 @@ class Batches:
         return self._position(step) / len(self.rows)
 
     def tokens(self, step: int) -> int:
-        return self._position(step) * self.rows.length
+        return self._position(step) * self.rows.length * self.rows.span
 
 
 def validation_batches(rows: Rows, count: int, size: int) -> Iterator[Batch]:

@@ -1,9 +1,15 @@
 """What attention needs in any family: rotary positions, the mask and the cache."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
+
+
+def check_length(length: int, longest: int) -> None:
+    if length > longest:
+        raise UserError(f"a sequence of {length} tokens exceeds the model's max_seq_len of {longest}")
 
 
 class Rotary(nn.Module):
@@ -18,9 +24,7 @@ class Rotary(nn.Module):
         self.register_buffer("turns_TP2", torch.stack([angles.cos(), angles.sin()], dim=-1), persistent=False)
 
     def forward(self, start: int, length: int) -> Tensor:
-        longest = len(self.turns_TP2)
-        if start + length > longest:
-            raise UserError(f"a sequence of {start + length} tokens exceeds the model's max_seq_len of {longest}")
+        check_length(start + length, len(self.turns_TP2))
         return self.turns_TP2[start : start + length, None]
 
 
@@ -48,6 +52,12 @@ def visibility(length: int, start: int, documents_BT: Tensor | None, device: tor
     )
 
 
+def needed_mask(length: int, start: int, documents_BT: Tensor | None, device: torch.device) -> Tensor | None:
+    """None where `attend` can do without one: the kernels without a mask are the fast ones."""
+    plain = documents_BT is None and (start == 0 or length == 1)
+    return None if plain else visibility(length, start, documents_BT, device)
+
+
 class KeyValueCache:
     """One layer's keys and values, in buffers that double when they are full."""
 
@@ -66,3 +76,12 @@ class KeyValueCache:
             self._buffer = grown
         self._buffer[0, :, :, start : self.length], self._buffer[1, :, :, start : self.length] = keys_BHTE, values_BHTE
         return self._buffer[0, :, :, : self.length], self._buffer[1, :, :, : self.length]
+
+
+def attend(q_BTHE: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+    """Causal grouped-query attention."""
+    q, k, v = (tensor.to(v.dtype).transpose(1, 2) for tensor in (q_BTHE, k, v))
+    if cache:
+        k, v = cache.extend(k, v)
+    causal, grouped = mask is None and q.shape[2] > 1, k.shape[1] < q.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped).transpose(1, 2)

@@ -2,18 +2,22 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from pipeline.config.models import ModelSettings
+from pipeline.models.loss import IGNORE, Losses, head_loss, logit_loss
 from pipeline.tokenization.base import Tokenizer
 
-IGNORE = -100
+__all__ = ["IGNORE", "Chooser", "Figures", "LanguageModel", "Losses", "Role", "UpdatePass", "build_model"]
 
 
 class Role(StrEnum):
@@ -30,13 +34,33 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
-class Losses:
-    total: Tensor
-    """What training minimises: a sum over the targets, so that the caller can divide by the global count."""
-    nll_BT: Tensor
-    """The negative log-likelihood of each target, and 0 where there is none. It carries no gradient."""
-    extras: dict[str, Tensor] = field(default_factory=dict)
-    """Named sums over the targets, which are logged."""
+class UpdatePass:
+    """Tells a model that a forward pass belongs to an update, also where it runs in evaluation mode."""
+
+    seed: int | None
+    """For what the model draws once per micro-batch. None draws nothing."""
+    counts: bool = True
+    """Whether the pass adds to the model's tallies."""
+
+
+class Chooser(Protocol):
+    def __call__(self, logits_V: Tensor, *, ids: bool = True) -> int:
+        """`ids` is false for a choice among anything but the tokenizer's ids."""
+
+
+Figures = dict[str, dict[str, dict[str, float]]]
+"""Small tables: title, row, column."""
+
+
+def _recomputed(block: nn.Module, *arguments: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(block, *arguments, use_reentrant=False) if torch.is_grad_enabled() else block(*arguments)
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(contiguous, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 class LanguageModel(nn.Module, ABC):
@@ -44,8 +68,12 @@ class LanguageModel(nn.Module, ABC):
     blocks: nn.ModuleList
     """The repeated parts. They are what is compiled, once for all of them."""
     grad_checkpoint = False
-    can_sample = False
-    """Whether its loss honours `draw_rates_V`."""
+    recompute: Callable[..., Any] = staticmethod(_recomputed)
+    """Runs a block under `grad_checkpoint`. A back end with an autograd of its own replaces it."""
+    skips_weights = False
+    """Whether a pass may leave a weight out of its graph."""
+    update_pass: UpdatePass | None = None
+    loss_form: Literal["fused", "plain", "one_hot"] = "fused"
     draw_rates_V: Tensor | None = None
     """While set, the loss is a softmax over the targets and ids drawn at these rates."""
 
@@ -65,20 +93,82 @@ class LanguageModel(nn.Module, ABC):
     def roles(self) -> dict[str, Role]:
         """By the names of `named_parameters`."""
 
-    def next_token(self, tokens_BT: Tensor, cache: Any, choose: Callable[[Tensor], Tensor]) -> Tensor:
-        """`choose` turns logits into choices."""
-        return choose(self.logits(tokens_BT, cache=cache)[:, -1])
+    def head_loss(
+        self, hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, cap: float = 0.0, *, ids: bool = True
+    ) -> Losses:
+        """In the form that the back end asked for. `ids` is false for a head over anything but the tokenizer's ids."""
+        if self.loss_form == "fused":
+            return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap)
+        logits = F.linear(hidden_BTD, weight_VD).float()
+        logits = cap * torch.tanh(logits / cap) if cap else logits
+        return logit_loss(logits, targets_BT, one_hot=self.loss_form == "one_hot")
+
+    # Generation
+
+    def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
+        """A cache for one prompt, the tokens that it has yet to take, and figures on what the model chose for it."""
+        return self.new_cache(), prompt_BT, {}
+
+    def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
+        """For each position, all that `next_token` needs."""
+        return self.logits(tokens_BT, cache=cache)
+
+    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
+        """From the state of one position, and the token there."""
+        return last.new_tensor(choose(state))
+
+    # Training
 
     def query_heads(self) -> dict[str, int]:
         """The query matrices and their head counts, for an optimiser that treats each head alone."""
         return {}
 
+    def nonzero_codes(self) -> dict[str, Tensor]:
+        """For each matrix that acts through a rounding: where that is not 0."""
+        return {}
+
+    def tallies(self) -> list[Tensor]:
+        """Counts for `after_update`, which a back end first sums over its processes."""
+        return []
+
     def after_update(self) -> dict[str, Tensor]:
         """Called once per optimiser step. Returns figures to log."""
         return {}
 
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def trained_state(self) -> dict[str, Tensor]:
+        """The state dict without frozen weights, and with a shared one once."""
+        others = dict(self.named_parameters(remove_duplicate=False)).keys() - self.trained_parameters().keys()
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in others}
+
+    def parameter_counts(self) -> dict[str, int]:
+        return {"parameters": sum(weight.numel() for weight in self.parameters())}
+
+    def diagnose(self, loss: Callable[[], float]) -> Figures:
+        """Tables of the family's own for the report. `loss` scores some held-out data with the model as it is."""
+        return {}
+
+    # Saving
+
+    def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ModelSettings:
+        """The settings to save with these weights. `rows` are tokens and targets of the validation data."""
+        return self.settings
+
+    def write(self, folder: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Writes `model.safetensors`, and returns the fields of `config.json` that other tools read."""
+        write_tensors(folder, self.export_weights(weights))
+        return self.saved_config()
+
+    def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:
+        """What a stage leaves beside its `model` folder."""
+
+    def packed_weights(self) -> dict[str, Tensor]:
+        """The tensors of the `packed` export, for a family that has one. `import_weights` reads them."""
+        raise NotImplementedError
+
     def saved_config(self) -> dict[str, Any]:
-        """The fields of `config.json` that other tools read."""
         return {}
 
     def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -89,11 +179,7 @@ class LanguageModel(nn.Module, ABC):
         return dict(saved)
 
     def run_block(self, block: nn.Module, *arguments: Any) -> Any:
-        if self.grad_checkpoint and torch.is_grad_enabled():
-            from torch.utils.checkpoint import checkpoint
-
-            return checkpoint(block, *arguments, use_reentrant=False)
-        return block(*arguments)
+        return self.recompute(block, *arguments) if self.grad_checkpoint else block(*arguments)
 
     @property
     def device(self) -> torch.device:

@@ -10,15 +10,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.families.dense import DenseSettings
-from pipeline.models.attention import KeyValueCache, Rotary, pair_order, rotate, visibility
-from pipeline.models.base import LanguageModel, Losses, Role
-from pipeline.models.loss import head_loss
+from pipeline.models.attention import KeyValueCache, Rotary, attend, needed_mask, pair_order, rotate
+from pipeline.models.base import Chooser, LanguageModel, Losses, Role
 from pipeline.models.norms import EPS, RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
 
 def _stock_name(name: str) -> str:
     return name if name.startswith("lm_head") else f"model.{name.replace('blocks.', 'layers.')}"
+
+
+def stock_config(settings: DenseSettings, vocab_size: int) -> dict[str, Any]:
+    return {
+        "architectures": [f"{settings.arch.capitalize()}ForCausalLM"],
+        "model_type": settings.arch,
+        "vocab_size": vocab_size,
+        "hidden_size": settings.width,
+        "intermediate_size": settings.intermediate_size,
+        "num_hidden_layers": settings.layers,
+        "num_attention_heads": settings.heads,
+        "num_key_value_heads": settings.kv_heads,
+        "head_dim": settings.head_dim,
+        "hidden_act": "silu",
+        "max_position_embeddings": settings.max_seq_len,
+        "rms_norm_eps": EPS,
+        "rope_theta": settings.rope_base,
+        "tie_word_embeddings": settings.tie_embeddings,
+        "attention_bias": False,
+        "dtype": "float32",
+    }
 
 
 def linear(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:
@@ -32,7 +52,7 @@ class Attention(nn.Module):
     def __init__(self, settings: DenseSettings) -> None:
         super().__init__()
         width, size = settings.width, settings.head_dim
-        self.head_dim, self.grouped = size, settings.kv_heads < settings.heads
+        self.head_dim = size
         self.q_proj = linear(width, settings.heads * size)
         self.k_proj = linear(width, settings.kv_heads * size)
         self.v_proj = linear(width, settings.kv_heads * size)
@@ -45,12 +65,7 @@ class Attention(nn.Module):
         projected = norm.project(x_BTD, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected)
         q, k = rotate(self.q_norm(q), turns), rotate(self.k_norm(k), turns)
-        q, k, v = (tensor.to(v.dtype).transpose(1, 2) for tensor in (q, k, v))
-        if cache:
-            k, v = cache.extend(k, v)
-        causal = mask is None and q.shape[2] > 1
-        y_BHTE = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=self.grouped)
-        return self.o_proj(y_BHTE.transpose(1, 2).flatten(2))
+        return self.o_proj(attend(q, k, v, mask, cache).flatten(2))
 
 
 class SwiGLU(nn.Module):
@@ -92,9 +107,7 @@ class Trunk(LanguageModel):
 
     def transform(self, x_BTD: Tensor, documents_BT: Tensor | None, cache: list[KeyValueCache] | None) -> Tensor:
         length, start = x_BTD.shape[1], cache[0].length if cache else 0
-        turns = self.rotary(start, length)
-        plain = documents_BT is None and (start == 0 or length == 1)  # The kernels without a mask are the fast ones.
-        mask = None if plain else visibility(length, start, documents_BT, x_BTD.device)
+        turns, mask = self.rotary(start, length), needed_mask(length, start, documents_BT, x_BTD.device)
         for index, block in enumerate(self.blocks):
             x_BTD = self.run_block(block, x_BTD, turns, mask, cache[index] if cache else None)
         return self.norm(x_BTD)
@@ -109,7 +122,6 @@ class Trunk(LanguageModel):
 
 class Dense(Trunk):
     settings: DenseSettings
-    can_sample = True
 
     def __init__(self, settings: DenseSettings, vocab_size: int) -> None:
         super().__init__(settings)
@@ -126,10 +138,16 @@ class Dense(Trunk):
 
     def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
         hidden_BTD = self.transform(self.embed_tokens(tokens_BT), documents_BT, None)
-        return head_loss(hidden_BTD, self.head_VD, targets_BT, self.draw_rates_V)
+        return self.head_loss(hidden_BTD, self.head_VD, targets_BT)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()
+
+    def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
+        return self.transform(self.embed_tokens(tokens_BT), None, cache)
+
+    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
+        return last.new_tensor(choose(F.linear(state, self.head_VD).float()))
 
     def roles(self) -> dict[str, Role]:
         if self.lm_head:
@@ -148,25 +166,7 @@ class Dense(Trunk):
         return {ours[name]: self._reordered(name, tensor, neighbours=True) for name, tensor in saved.items()}
 
     def saved_config(self) -> dict[str, Any]:
-        settings = self.settings
-        return {
-            "architectures": [f"{settings.arch.capitalize()}ForCausalLM"],
-            "model_type": settings.arch,
-            "vocab_size": self.embed_tokens.num_embeddings,
-            "hidden_size": settings.width,
-            "intermediate_size": settings.intermediate_size,
-            "num_hidden_layers": settings.layers,
-            "num_attention_heads": settings.heads,
-            "num_key_value_heads": settings.kv_heads,
-            "head_dim": settings.head_dim,
-            "hidden_act": "silu",
-            "max_position_embeddings": settings.max_seq_len,
-            "rms_norm_eps": EPS,
-            "rope_theta": settings.rope_base,
-            "tie_word_embeddings": settings.tie_embeddings,
-            "attention_bias": False,
-            "dtype": "float32",
-        }
+        return stock_config(self.settings, self.embed_tokens.num_embeddings)
 
 
 def build(settings: DenseSettings, tokenizer: Tokenizer) -> Dense:

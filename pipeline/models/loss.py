@@ -4,16 +4,28 @@ It takes a chunk of positions at a time and computes that chunk's gradients stra
 its logits are still in the cache. Positions without a target are left out before the product.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.models.base import IGNORE, Losses
+IGNORE = -100
 
 # Logits per chunk: few enough for a CPU's cache, and many enough to fill a GPU.
 CPU_CHUNK, ACCELERATOR_CHUNK = 2**21, 2**27
 SAMPLED_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Losses:
+    total: Tensor
+    """What training minimises: a sum over the targets, so that the caller can divide by the global count."""
+    nll_BT: Tensor
+    """The negative log-likelihood of each target, and 0 where there is none. The fused loss gives it no gradient."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """Named sums over the targets, which are logged."""
 
 
 def _draw(rates_V: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,7 +57,9 @@ class _HeadLoss(torch.autograd.Function):
         rows = rows if rates_V is None else SAMPLED_ROWS
         nll_N = hidden_ND.new_empty(len(hidden_ND), dtype=exact)
         if trains:
-            ctx.gradients = hidden_gradient, weight_gradient = torch.empty_like(hidden_ND), torch.zeros_like(weight_VD)
+            weight_gradient = torch.zeros_like(weight_VD) if ctx.needs_input_grad[1] else None
+            hidden_gradient = torch.empty_like(hidden_ND)
+            ctx.gradients = hidden_gradient, weight_gradient
         with torch.autocast(kind, enabled=False):
             weight = whole = weight_VD.to(dtype)
             for start in range(0, len(hidden_ND), rows):
@@ -68,17 +82,29 @@ class _HeadLoss(torch.autograd.Function):
                     error = error.scatter_(1, targets[:, None], error.gather(1, targets[:, None]) - 1)
                     error = (error.addcmul_(error, squashed.square_(), value=-1) if cap else error).to(dtype)
                     hidden_gradient[chunk] = error @ weight
-                    if rates_V is None:
+                    if weight_gradient is not None and rates_V is None:
                         weight_gradient += error.T @ hidden
-                    else:
+                    elif weight_gradient is not None:
                         weight_gradient.index_add_(0, ids, (error.T @ hidden).to(weight_gradient.dtype))
         ctx.mark_non_differentiable(nll_N)
         return nll_N.sum(), nll_N
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_gradient, weight_gradient = ctx.gradients
-        return hidden_gradient * scale, weight_gradient * scale, None, None, None, None
+        return *(None if part is None else part * scale for part in ctx.gradients), None, None, None, None
+
+
+def logit_loss(logits_BTV: Tensor, targets_BT: Tensor, *, one_hot: bool = False) -> Losses:
+    """In plain operations of fixed shapes, which JAX can trace, and with a gradient for each position.
+
+    `one_hot` avoids the gather inside cross-entropy, which has given wrong values on Tenstorrent cards.
+    """
+    logs, targets_BT = F.log_softmax(logits_BTV.float(), dim=-1), targets_BT.to(logits_BTV.device)
+    if one_hot:
+        nll_BT = -((targets_BT[..., None] == torch.arange(logs.shape[-1], device=logs.device)) * logs).sum(-1)
+    else:
+        nll_BT = -logs.gather(-1, targets_BT.clamp(min=0)[..., None])[..., 0] * (targets_BT != IGNORE)
+    return Losses(nll_BT.sum(), nll_BT)
 
 
 def head_loss(

@@ -4,7 +4,6 @@ The input joins a syllable's identity with its sound. The output is the next syl
 syllable, its flags. Those two make the likelihood; the heads of its parts only help training.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 
 from pipeline.config.families.luna import FLAG_CLASSES, SMALL_COLUMNS, LunaSettings
 from pipeline.config.tokenizers import SyllableSettings
-from pipeline.models.base import IGNORE, Losses, Role
+from pipeline.models.base import IGNORE, Chooser, Losses, Role
 from pipeline.models.dense import Trunk, linear
-from pipeline.models.loss import head_loss
 from pipeline.tokenization import syllable as columns
 from pipeline.tokenization.syllable import SyllableTokenizer
 
@@ -41,7 +39,6 @@ class Luna(Trunk):
     settings: LunaSettings
     table_V9: Tensor
     possible_V12: Tensor
-    can_sample = True
 
     def __init__(self, settings: LunaSettings, tokenizer: SyllableTokenizer) -> None:
         super().__init__(settings.trunk)
@@ -90,13 +87,11 @@ class Luna(Trunk):
         hidden_BTD = self._hidden(tokens_BT, documents_BT, None)
         syllables_BT = targets_BT[..., columns.SYLLABLE]
 
-        def loss(hidden: Tensor, weight: Tensor, targets: Tensor, rates: Tensor | None = None) -> Losses:
-            return head_loss(hidden, weight, targets.masked_fill(syllables_BT == IGNORE, IGNORE), rates)
+        def loss(hidden: Tensor, weight: Tensor, targets: Tensor, *, ids: bool = False) -> Losses:
+            return self.head_loss(hidden, weight, targets.masked_fill(syllables_BT == IGNORE, IGNORE), ids=ids)
 
         terms = {
-            columns.FEATURES[column]: loss(
-                hidden_BTD, weight, targets_BT[..., column], None if column else self.draw_rates_V
-            )
+            columns.FEATURES[column]: loss(hidden_BTD, weight, targets_BT[..., column], ids=column == columns.SYLLABLE)
             for column, weight in zip(HEADS, self._head_weights(), strict=True)
         }
         known = syllables_BT.clamp(min=0).to(hidden_BTD.device, non_blocking=True)
@@ -110,17 +105,18 @@ class Luna(Trunk):
         """Of the next syllable."""
         return F.linear(self._hidden(tokens_BT, documents_BT, cache), self._head_weights()[0]).float()
 
-    def next_token(self, tokens_BT: Tensor, cache: Any, choose: Callable[[Tensor], Tensor]) -> Tensor:
-        hidden_BD, last_B9 = self._hidden(tokens_BT, None, cache)[:, -1], tokens_BT[:, -1]
-        syllables_B = choose(F.linear(hidden_BD, self._head_weights()[0]).float())
-        scores = self.flags_out(self._before_flags(hidden_BD, syllables_B)).float()
-        flags_B = choose(scores.masked_fill(~self.possible_V12[syllables_B], -torch.inf))
-        rows_B9 = self.table_V9[syllables_B]
-        following = (last_B9[:, columns.POSITION] + 1).clamp(max=columns.LAST_POSITION)
-        rows_B9[:, columns.POSITION] = following * (1 - last_B9[:, columns.WORD_END])
-        rows_B9[:, columns.CASE], rows_B9[:, columns.SPACE_BEFORE] = flags_B // 4, flags_B // 2 % 2
-        rows_B9[:, columns.WORD_END] = flags_B % 2
-        return rows_B9
+    def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
+        return self._hidden(tokens_BT, None, cache)
+
+    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
+        syllable = choose(F.linear(state, self._head_weights()[0]).float())
+        scores = self.flags_out(self._before_flags(state, last.new_tensor(syllable))).float()
+        flags = choose(scores.masked_fill(~self.possible_V12[syllable], -torch.inf), ids=False)
+        row = self.table_V9[syllable].clone()
+        following = (last[columns.POSITION] + 1).clamp(max=columns.LAST_POSITION)
+        row[columns.POSITION] = following * (1 - last[columns.WORD_END])
+        row[columns.CASE], row[columns.SPACE_BEFORE], row[columns.WORD_END] = flags // 4, flags // 2 % 2, flags % 2
+        return row
 
     def roles(self) -> dict[str, Role]:
         special = dict.fromkeys(("syllable", "parts", "features"), Role.EMBEDDING)

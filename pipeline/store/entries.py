@@ -23,6 +23,10 @@ class Entry:
         self.job_file = folder / "job.json"
         self.manifest_file = folder / "manifest.json"
         self.error_file = folder / "error.txt"
+        self.hopeless = folder / "hopeless"
+        """Marks an error that another attempt would only repeat."""
+        self.usage_file = folder / "usage.json"
+        """Time and memory. They stand apart so that equal results have equal manifests."""
 
     @classmethod
     def of(cls, store: Path, job: Job | Ref) -> "Entry":

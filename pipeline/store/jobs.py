@@ -9,6 +9,8 @@ from pipeline.store.hashing import hash_value
 
 STORE = Path("results/.store")
 KEY_LENGTH = 16
+# Set for a job that the Slurm profile submitted without the executor's own srun.
+OWN_STEP_VARIABLE = "SNAKELM_OWN_STEP"
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Format versions, and what all manifests share."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_json
+from pipeline.store.atomic import read_json, read_note
 
 FORMAT_VERSION = 1
 
@@ -61,3 +62,14 @@ def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> di
         for own, counts in zip(reversed(found.values()), reversed(joined), strict=False):
             own.append(counts)
     return {source: add_counts(counts) for source, counts in found.items()}
+
+
+def is_foreign_model(folder: Path) -> bool:
+    """A model folder that another tool wrote."""
+    config = read_note(folder / "config.json")
+    return "model_type" in config and "snakelm" not in config
+
+
+def is_hub_name(name: str) -> bool:
+    """`owner/model`, where no local folder is called `owner`."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name)) and not Path(name.partition("/")[0]).exists()

@@ -5,7 +5,9 @@ import errno
 import importlib.metadata
 import logging
 import platform
+import resource
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError
+from pipeline.errors import StoppedError, UserError
 from pipeline.store.atomic import files_under, link, read_note, remove, sync, write_json, write_text
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import HashCache, hash_file, hash_value
@@ -22,7 +24,18 @@ from pipeline.store.manifests import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
-LIBRARIES = ("torch", "numpy", "pyarrow", "tokenizers", "tiktoken", "safetensors", "datasets", "rensa", "matplotlib")
+LIBRARIES: tuple[str, ...] = (
+    "torch",
+    "numpy",
+    "pyarrow",
+    "tokenizers",
+    "tiktoken",
+    "safetensors",
+    "datasets",
+    "rensa",
+    "matplotlib",
+)
+LIBRARIES += ("transformers", "peft", "jax", "optax", "torchax", "torchtitan", "lm_eval", "gguf")
 
 
 @dataclass(frozen=True)
@@ -43,8 +56,17 @@ class Task:
         """The inputs named `prefix/…`, in order."""
         return [self.input(name) for name in self.job.inputs if name.startswith(f"{prefix}/")]
 
+    def model(self, name: str) -> Path:
+        """The model folder that is this input. Without such an input, the one that the user named as `init`."""
+        if name in self.job.inputs:
+            return self.input(name) / self.job.inputs[name].part
+        return Path(self.job.paths["config.json"]).parent
+
     def manifest(self, name: str) -> dict[str, Any]:
         return Entry.of(self.store, self.job.inputs[name]).manifest()
+
+    def usage(self, name: str) -> dict[str, Any]:
+        return read_note(Entry.of(self.store, self.job.inputs[name]).usage_file)
 
 
 Stage = Callable[[Task], dict[str, Any]]
@@ -106,7 +128,9 @@ def _versions() -> dict[str, str]:
 
 def _compute(stage: Stage, job: Job, entry: Entry, threads: int) -> dict[str, Any]:
     entry.out.mkdir()
-    record = stage(Task(job, entry.folder.parents[1], entry.out, entry.work, threads))
+    started, record = time.monotonic(), stage(Task(job, entry.folder.parents[1], entry.out, entry.work, threads))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    write_json(entry.usage_file, {"seconds": time.monotonic() - started, "peak_memory_bytes": peak})
     sync(entry.out)
     outputs = {}
     for name, path in files_under(entry.out).items():
@@ -131,6 +155,7 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
         log.info("its inputs have the same bytes as before, so the stored result is reused")
         entry.discard()
         record = twin.manifest()
+        write_json(entry.usage_file, read_note(twin.usage_file))
         entry.out.mkdir()
         for name in record["outputs"]:
             link(twin.out / name, entry.out / name)
@@ -172,26 +197,41 @@ def _explain(error: BaseException) -> str | None:
     return None
 
 
-def main(stage: Stage) -> int:
-    """The command line of every stage. Returns its exit status."""
+def command_line(stage: Stage) -> tuple[Path, int]:
+    """The job file and the threads."""
     parser = argparse.ArgumentParser(description=stage.__doc__)
     parser.add_argument("job", type=Path, help="the job.json in an entry of the store")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
-    entry = Entry(arguments.job.absolute().parent)
+    return arguments.job.absolute(), arguments.threads
+
+
+def record_failure(entry: Entry, error: BaseException) -> None:
+    """The first failure is the cause: when one process of a team dies, the others fail after it."""
+    message = _explain(error)
+    log.error("Error: %s", message or traceback.format_exc())
+    with suppress(OSError):
+        if isinstance(error, UserError) and not isinstance(error, StoppedError):
+            entry.hopeless.touch()
+        with entry.error_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(message or repr(error))
+
+
+def main(stage: Stage) -> int:
+    """The command line of every stage. Returns its exit status."""
+    path, threads = command_line(stage)
+    entry = Entry(path.parent)
     try:
-        job = Job.read(arguments.job)
-        _start_logging(job.stage, entry.folder / "stage.log")
+        job = Job.read(path)
+        _start_logging(" ".join(filter(None, (job.options.get("run"), job.stage))), entry.folder / "stage.log")
         with entry.lock(wait=False) as free:
             if not free:
                 log.info("waiting for another process that is still at work on this stage")
         with entry.lock(wait=True):
             remove(entry.error_file)
-            execute(stage, job, entry, arguments.threads)
+            remove(entry.hopeless)
+            execute(stage, job, entry, threads)
     except (Exception, KeyboardInterrupt) as error:
-        message = _explain(error)
-        log.error("Error: %s", message or traceback.format_exc())
-        with suppress(OSError):
-            entry.error_file.write_text(message or repr(error), encoding="utf-8", errors="backslashreplace")
+        record_failure(entry, error)
         return 1
     return 0

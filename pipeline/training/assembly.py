@@ -1,5 +1,6 @@
 """Puts the parts of a run together: its model, batches, course and back end."""
 
+import importlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,19 +8,21 @@ from typing import Any
 
 import torch
 
-from pipeline.config.models import model_settings
-from pipeline.config.training import TrainSettings
+from pipeline.config.models import ModelSettings, model_settings
+from pipeline.config.training import BACKENDS, TrainSettings
 from pipeline.data.batches import Batches, Rows
 from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError
 from pipeline.models.base import Role, build_model
 from pipeline.models.folders import SavedModel
 from pipeline.runtime import Runtime
+from pipeline.team import ALONE, Team
 from pipeline.tokenization.base import ChatStyle, Tokenizer
+from pipeline.training.backend import Backend
 from pipeline.training.course import Course, Shortcuts, plan_course, plan_shortcuts
 from pipeline.training.head_start import Counts, bigram_weights, token_matrices
+from pipeline.training.objectives import Objective, cross_entropy
 from pipeline.training.rules import Start, optimizer_rules
-from pipeline.training.torch_backend import TorchBackend
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,24 @@ class Assignment:
     chat: ChatStyle | None = None
     free_batch: bool = False
     """The user left the batch to `size: auto`."""
+    objective: Objective = cross_entropy
+    device: str = "cpu"
+    team: Team = ALONE
+    sharded: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The global batch that the settings ask for."""
+        return self.settings.rows * self.team.size
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return self.start.model.settings if self.start else model_settings(self.shape)
+
+    @property
+    def backend(self) -> type[Backend]:
+        module, name = BACKENDS[self.settings.backend(self.device)]
+        return getattr(importlib.import_module(module), name)
 
 
 @dataclass(frozen=True)
@@ -57,7 +78,7 @@ class Assembly:
     def __init__(self, job: Assignment, choices: Choices, runtime: Runtime, *, compiled: bool) -> None:
         self._job, self._choices = job, choices
         settings, length = job.settings, job.train.length
-        self.shape = model_settings(choices.model)
+        self.shape = job.start.model.settings if job.start else model_settings(choices.model)
         torch.manual_seed(stream_seed(job.seed, "initial weights"))
         self.model = job.start.model if job.start else build_model(self.shape, job.tokenizer)
         self.model.grad_checkpoint = settings.grad_checkpoint
@@ -69,19 +90,22 @@ class Assembly:
             job.train, choices.global_batch, job.seed, choices.total_rows, self.shortcuts.short_steps
         )
         start: Start = "trained" if job.start else "counted" if self.shortcuts.count_init else "random"
+        start = start if job.objective is cross_entropy else "tuned"
         self.rules = optimizer_rules(
             settings, self.shape.width, choices.global_batch * length, steps, start, self.shape.embedding_std
         )
         self.course = self.course_for(steps)
-        self.micro_rows = min(choices.global_batch, settings.batch_size)
-        self.backend = TorchBackend(
+        self.micro_rows = min(math.ceil(choices.global_batch / job.team.size), settings.batch_size)
+        self.backend = job.backend(
             self.model,
             self.rules,
             runtime,
-            micro_tokens=self.micro_rows * length,
+            micro_tokens=self.micro_rows * length * job.train.span,
             grad_clip=settings.grad_clip,
             seed=job.seed,
             compiled=compiled,
+            objective=job.objective,
+            sharded=job.sharded,
         )
         if self.shortcuts.sampled_steps:
             self.backend.sample_softmax(self._counts.draw_rates(), self.shortcuts.sampled_steps)
@@ -97,13 +121,13 @@ class Assembly:
             job.train.length,
             new=job.start is None,
             can_count=self._matrices is not None,
-            can_sample=self.model.can_sample,
-            sampling_pays=self._choices.cpu and job.tokenizer.vocab_size >= 2048,
+            many_shapes=job.backend.many_shapes,
+            sampling_pays=job.backend.samples_softmax and self._choices.cpu and job.tokenizer.vocab_size >= 2048,
         )
 
     def course_for(self, steps: int) -> Course:
         job, lr = self._job, self.rules[Role.HIDDEN].lr
-        return plan_course(job.stage, job.settings, steps, self._choices.global_batch, lr, job.validation)
+        return plan_course(job.stage, job.settings, self.shape, steps, self._choices.global_batch, lr, job.validation)
 
     @cached_property
     def _counts(self) -> Counts:

@@ -17,6 +17,7 @@ from torch import Tensor
 from pipeline.store.atomic import remove, sync
 from pipeline.store.hashing import hash_file
 from pipeline.store.manifests import FORMAT_VERSION, check_version
+from pipeline.team import ALONE, Team
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +37,27 @@ class History:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """In a team only the lead writes, and all read."""
+
+    def __init__(self, folder: Path, team: Team = ALONE) -> None:
+        self._folder, self._team = folder, team
+
+    def set_aside(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A copy that is mapped from the disk, so that the best weights take no memory."""
+        if not self._team.leads:
+            return {}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder.parent / "best.safetensors"
+        remove(path)  # The copy before keeps its own bytes.
+        save_file(dict(weights), path)
+        return load_file(path)
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
 
     def save(self, history: History, state: Mapping[str, Tensor]) -> None:
+        if not self._team.leads:
+            return
         facts = {"format_version": FORMAT_VERSION} | {k: v for k, v in vars(history).items() if k != "best_weights"}
         tensors = {f"state/{name}": tensor for name, tensor in state.items()}
         tensors |= {f"best/{name}": tensor for name, tensor in history.best_weights.items()}
@@ -59,11 +74,15 @@ class Checkpoints:
             remove(old)
 
     def latest(self) -> tuple[History, dict[str, Tensor]] | None:
+        name = self._team.decide(self._newest_sound() if self._team.leads else None)
+        return read_checkpoint(self._folder / name) if name else None
+
+    def _newest_sound(self) -> str | None:
         for leftover in self._folder.glob("*tmp*"):  # Of a save that was killed.
             remove(leftover)
         for path in self._newest_first():
             if hash_file(path)[:32] == path.stem.rpartition("-")[2]:
-                return read_checkpoint(path)
+                return path.name
             log.warning("Warning: the checkpoint %s is damaged, so the one before it is used, or else step 0", path)
             remove(path)
         return None
@@ -76,8 +95,6 @@ def read_checkpoint(path: Path) -> tuple[History, dict[str, Tensor]]:
     del facts["format_version"]
 
     def under(prefix: str) -> dict[str, Tensor]:
-        return {
-            name.removeprefix(prefix): tensor.clone() for name, tensor in tensors.items() if name.startswith(prefix)
-        }
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     return History(**facts, best_weights=under("best/")), under("state/")

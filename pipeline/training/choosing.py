@@ -11,6 +11,8 @@ from dataclasses import replace
 
 import psutil
 
+from pipeline.config.base import merged
+from pipeline.config.families.base import GENERATION_KEYS
 from pipeline.config.models import ModelSettings, model_settings
 from pipeline.data.batches import validation_batches
 from pipeline.errors import UserError
@@ -35,7 +37,7 @@ FINISHING_SECONDS = 1.0
 
 def expected_rate(runtime: Runtime) -> float:
     """FLOP per second of a training step, roughly."""
-    return runtime.matrix_rate() * (0.6 if runtime.device.type == "cpu" else 0.25)
+    return runtime.team.decide(runtime.matrix_rate()) * runtime.team.size * (0.6 if runtime.on_cpu else 0.25)
 
 
 def wants_compiling(job: Assignment, choices: Choices) -> bool:
@@ -45,13 +47,12 @@ def wants_compiling(job: Assignment, choices: Choices) -> bool:
 def _choices(job: Assignment, shape: ModelSettings, runtime: Runtime, batch: int, rows: int) -> Choices:
     flops = shape.flops_per_token(job.tokenizer.vocab_size, job.train.length) * rows * job.train.length
     least = COMPILE_FROM_FLOPS.get((runtime.device.type, runtime.precision), COMPILE_ON_ACCELERATORS_FROM_FLOPS)
-    cpu = runtime.device.type == "cpu"
-    return Choices(shape.dump(without={"size"}), batch, rows, runtime.precision, flops >= least, cpu)
+    return Choices(shape.dump(without={"size"}), batch, rows, runtime.precision, flops >= least, runtime.on_cpu)
 
 
 def _size_for(job: Assignment, shape: ModelSettings, flops: float) -> ModelSettings:
     wanted = ANCHOR_PARAMETERS * math.sqrt(flops / ANCHOR_FLOPS)
-    rungs = [model_settings(rung | job.shape) for rung in shape.ladder(job.train.length)]
+    rungs = [model_settings(merged(rung, job.shape)) for rung in shape.ladder(job.train.length)]
     return min(rungs, key=lambda rung: abs(math.log(rung.parameters(0) / wanted)))
 
 
@@ -73,7 +74,7 @@ def _steps_that_fit(job: Assignment, guess: Choices, runtime: Runtime) -> int:
     validation = next(validation_batches(job.validation, min(len(job.validation), trial.micro_rows), trial.micro_rows))
     evaluations: list[float] = []
     end = math.inf
-    while time.monotonic() < end or len(evaluations) < 2:
+    while runtime.team.decide(time.monotonic() < end) or len(evaluations) < 2:
         for step, own in times.items():
             started = time.monotonic()
             float(trial.backend.update(step, trial.batches.batch(step), 0.01)["grad_norm"])
@@ -97,25 +98,28 @@ def _steps_that_fit(job: Assignment, guess: Choices, runtime: Runtime) -> int:
 
 def choose(job: Assignment, runtime: Runtime) -> Choices:
     settings, vocab_size, length = job.settings, job.tokenizer.vocab_size, job.train.length
-    shape = job.start.model.settings if job.start else model_settings(job.shape)
+    shape = job.model_settings
     if not settings.minutes:
-        rows = length_in_rows(settings, job.train, shape.parameters(vocab_size), chats=job.chat is not None)
-        return _choices(job, shape, runtime, settings.rows, rows)
+        rows = length_in_rows(settings, job.rows, job.train, shape.parameters(vocab_size), chats=job.chat is not None)
+        return _choices(job, shape, runtime, job.rows, rows)
 
-    flops, batch = expected_rate(runtime) * 60 * settings.minutes, settings.rows
+    flops, batch = expected_rate(runtime) * 60 * settings.minutes, job.rows
     if shape.size == "auto":
         shape = _size_for(job, shape, flops)
     if job.free_batch:
         step_tokens = ANCHOR_STEP_TOKENS * (flops / ANCHOR_FLOPS) ** (1 / 3)
         batch = min(len(job.train), 2 ** max(0, round(math.log2(step_tokens / length))))
+        batch = math.ceil(batch / job.team.size) * job.team.size
     rows = math.ceil(flops / shape.flops_per_token(min(vocab_size, 2 * SAMPLED_IDS), length) / length)
     guess = _choices(job, shape, runtime, batch, max(rows, 3 * batch))
-    steps = _steps_that_fit(job, guess, runtime)
+    steps = runtime.team.decide(_steps_that_fit(job, guess, runtime))
     if steps < 1:
         raise UserError(f"{job.stage}.minutes: {settings.minutes} is too short for one step here. Allow more time.")
-    micro = min(batch, settings.batch_size)
-    split = f"batch_size: {micro}, grad_accum: {batch // micro}" if batch % micro == 0 else f"batch_size: {batch}"
-    keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in guess.model.items())
+    own = batch // job.team.size
+    micro = min(own, settings.batch_size)
+    split = f"batch_size: {micro}, grad_accum: {own // micro}" if own % micro == 0 else f"batch_size: {own}"
+    shown = {key: value for key, value in guess.model.items() if key in job.shape or key not in GENERATION_KEYS}
+    keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in shown.items())
     model = f"  model: {{{keys}}}\n" if job.shape.get("size") == "auto" else ""
     log.info(
         f"for {settings.minutes:g} minutes on this machine it chose the following. To repeat it anywhere, use:\n"

@@ -4,6 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 
+from pipeline.config.models import ModelSettings
 from pipeline.config.training import SHORT_ROW, PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
 from pipeline.errors import UserError
@@ -43,12 +44,12 @@ class Course:
         return by_steps or at_end or seconds_since >= self.checkpoint_seconds
 
 
-def length_in_rows(settings: TrainSettings, train: Rows, parameters: int, *, chats: bool) -> int:
+def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters: int, *, chats: bool) -> int:
     """How many rows the run trains on, for any length but `minutes`."""
     if settings.steps:
-        return settings.steps * settings.rows
+        return settings.steps * batch
     if settings.tokens:
-        return math.ceil(settings.tokens / train.length / settings.rows) * settings.rows
+        return math.ceil(settings.tokens / (train.length * train.span) / batch) * batch
     if settings.epochs or chats:
         return max(1, round((settings.epochs or FINE_TUNING_EPOCHS) * len(train)))
     return min(MOST_EPOCHS * len(train), math.ceil(TOKENS_PER_PARAMETER * parameters / train.length))
@@ -71,7 +72,7 @@ def plan_shortcuts(
     *,
     new: bool,
     can_count: bool,
-    can_sample: bool,
+    many_shapes: bool,
     sampling_pays: bool,
 ) -> Shortcuts:
     if not isinstance(settings, PretrainSettings):
@@ -80,11 +81,9 @@ def plan_shortcuts(
     short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
     short, sampled = settings.short_rows, settings.sampled_softmax
     if short == "auto":
-        short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and length >= 4 * SHORT_ROW else 0.0
+        short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and many_shapes and length >= 4 * SHORT_ROW else 0.0
     if sampled == "auto":
-        sampled = 0.9 if short_run and can_sample and sampling_pays else 0.0
-    elif sampled and not can_sample:
-        raise UserError("pretrain.sampled_softmax: this model family has no sampled loss. Remove the key.")
+        sampled = 0.9 if short_run and sampling_pays else 0.0
     counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
     return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
 
@@ -102,13 +101,15 @@ def check_warmup(stage: str, settings: TrainSettings, steps: int) -> None:
         log.warning(f"Warning: {stage}.warmup covers all {steps} steps, so the rate only rises.")
 
 
-def plan_course(stage: str, settings: TrainSettings, steps: int, rows: int, lr: float, validation: Rows) -> Course:
-    warmup = min(max(10, steps // 100), steps // 5) if settings.warmup == "auto" else min(settings.warmup, steps)
+def plan_course(
+    stage: str, settings: TrainSettings, model: ModelSettings, steps: int, rows: int, lr: float, validation: Rows
+) -> Course:
+    warmup = model.warmup(steps) if settings.warmup == "auto" else min(settings.warmup, steps)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
     decay = 0.5 if settings.decay_fraction == "auto" else settings.decay_fraction
     snapshots: dict[int, list[str]] = {}
-    for fraction in settings.snapshots:
-        snapshots.setdefault(max(1, round(fraction * steps)), []).append(f"ckpt_{round(100 * fraction, 4):g}")
+    for name, fraction in settings.snapshot_names.items():
+        snapshots.setdefault(max(1, round(fraction * steps)), []).append(name)
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
         budget = VALIDATION_SHARE * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)

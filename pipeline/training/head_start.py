@@ -63,7 +63,7 @@ class Counts:
 
 def token_matrices(model: LanguageModel) -> tuple[str, str] | None:
     """The names of the embedding and the head, where the model has one of each, of one shape."""
-    roles, weights = model.roles(), dict(model.named_parameters())
+    roles, weights = model.roles(), model.trained_parameters()
     embeddings, heads = ([name for name in roles if roles[name] == role] for role in (Role.EMBEDDING, Role.HEAD))
     if len(embeddings) == len(heads) == 1 and weights[embeddings[0]].shape == weights[heads[0]].shape:
         return embeddings[0], heads[0]

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data.batches import Batch, Batches
-from pipeline.errors import UserError
+from pipeline.errors import StoppedError, UserError
+from pipeline.team import Team
 from pipeline.training.backend import Backend
 from pipeline.training.checkpoints import Checkpoints, History
 from pipeline.training.course import Course
-from pipeline.training.progress import Progress
+from pipeline.training.progress import Silence
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,12 @@ def _stop_requests() -> Iterator[list[str]]:
 @dataclass
 class Loop:
     course: Course
+    team: Team
     backend: Backend
     batches: Batches
     validation: Callable[[], Iterable[Batch]]
     checkpoints: Checkpoints
-    progress: Progress
+    progress: Silence
     begin: Callable[[], None]
     """Called once in a run, after the untrained model was validated."""
     snapshot: Callable[[dict[str, Any]], None]
@@ -62,8 +64,8 @@ class Loop:
 
                 validates = step % course.eval_every == 0 or step == course.steps or step in course.snapshots
                 logs = validates or step % course.log_every == 0
-                stopping = bool(stops)
-                saves = stopping or course.checkpoint_due(step, time.monotonic() - saved)
+                stopping, due = self.team.any(bool(stops), course.checkpoint_due(step, time.monotonic() - saved))
+                saves = stopping or due
                 # Reading the figures waits for the device, so it is done only where they are needed.
                 values = self._finite(step, figures) if logs or saves else {}
                 busy += time.monotonic() - started
@@ -79,7 +81,8 @@ class Loop:
                     saved = time.monotonic()
                 history.seconds += time.monotonic() - started
                 if stopping:
-                    raise UserError(f"stopped by {stops[0]}, and saved step {step}. Repeat the command to go on.")
+                    cause = stops[0] if stops else "a signal"
+                    raise StoppedError(f"stopped by {cause}, and saved step {step}. Repeat the command to go on.")
         return history
 
     def _start(self) -> History:
@@ -87,10 +90,11 @@ class Loop:
         if state:
             log.info("resuming from the checkpoint at step %d", history.step)
             self.backend.restore(state)
+            history.best_weights = self.checkpoints.set_aside(history.best_weights)
         self.progress.start(history.step, history.records)
         if not state:
             started = time.monotonic()
-            loss = self.backend.evaluate([self.batches.batch(0)])
+            loss = self.backend.evaluate([self.batches.batch(0)])["loss"]
             values = self._finite(0, {"loss": loss}) | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}
             self._record(history, values, started, validates=True)
             self.begin()
@@ -116,10 +120,11 @@ class Loop:
             "epoch": round(self.batches.epoch(step), 4),
         }
         if validates:
-            record |= self._finite(step, {"val_loss": self.backend.evaluate(self.validation())})
+            scores = self.backend.evaluate(self.validation())
+            record |= self._finite(step, {f"val_{name}": value for name, value in scores.items()})
             record["val_ppl"] = math.exp(min(record["val_loss"], 700))
             if record["val_loss"] < history.best.get("val_loss", math.inf):
-                history.best, history.best_weights = record, self.backend.weights()
+                history.best, history.best_weights = record, self.checkpoints.set_aside(self.backend.weights())
         record["seconds"] = round(history.seconds + time.monotonic() - started, 2)
         history.records.append(record)
         self.progress.add(record)

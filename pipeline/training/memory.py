@@ -25,7 +25,7 @@ def _advice(stage: str, settings: TrainSettings, most_rows: int) -> UserError:
     return UserError(
         f"{stage}: out of memory. Set {stage}.batch_size: {fitting[-1]} and {stage}.grad_accum: "
         f"{settings.rows // fitting[-1]}, "
-        f"which keep the global batch of {settings.rows} rows."
+        f"which keep the global batch."
     )
 
 
@@ -39,8 +39,10 @@ def _host_memory() -> int:
 
 def check_host_memory(stage: str, settings: TrainSettings, model: ModelSettings, parameters: int, seq_len: int) -> None:
     """Linux kills a process that fills the memory, with no message. So a batch that cannot fit is refused."""
-    per_row = 4 * KEPT_PER_WIDTH * seq_len * model.width * (1 if settings.grad_checkpoint else model.layers)
-    room = _host_memory() - 16 * parameters
+    per_row = 4 * KEPT_PER_WIDTH * seq_len * model.width * (1 if settings.grad_checkpoint else model.depth)
+    # MeZO keeps only the weights and one block's activations, and LoRA no state for the frozen weights.
+    per_row = per_row // model.depth if settings.optimizer == "mezo" else per_row
+    room = _host_memory() - (4 if settings.lora or settings.optimizer == "mezo" else 16) * parameters
     if settings.batch_size * per_row > room:
         raise _advice(stage, settings, max(1, room // (4 * per_row)) if room > per_row else 0)
 

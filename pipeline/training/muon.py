@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline.training.rules import Rule
+from pipeline.training.shards import is_shard, own, share_of, whole
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 # Three odd quintics, each the minimax fit of 1 on what the one before makes of [0.02, 1].
@@ -77,8 +78,13 @@ class Muon:
         for (rows, columns, blocks), stack in self._stacks.items():
             gradient = torch.stack([weight.grad for weight in stack if weight.grad is not None])
             momentum = self._momenta[rows, columns, blocks].lerp_(gradient, 1 - beta)
-            direction, size = self._direction(gradient.lerp_(momentum, beta).view(-1, rows // blocks, columns))
+            nesterov, weights = gradient.lerp_(momentum, beta), [own(weight) for weight in stack]
             if self._rule.weight_decay:
-                torch._foreach_mul_(stack, 1 - lr * self._rule.weight_decay)
-            updates = direction.to(gradient.dtype).contiguous().view_as(gradient)
-            torch._foreach_add_(stack, updates.unbind(), alpha=-lr * size)
+                torch._foreach_mul_(weights, 1 - lr * self._rule.weight_decay)
+            # Orthogonalising needs whole matrices. Shards are gathered one matrix at a time, to keep their saving.
+            at_once = 1 if is_shard(gradient) else len(stack)
+            for first in range(0, len(stack), at_once):
+                part = whole(nesterov[first : first + at_once])
+                direction, size = self._direction(part.view(-1, rows // blocks, columns))
+                updates = share_of(direction.to(part.dtype).contiguous().view_as(part), nesterov)
+                torch._foreach_add_(weights[first : first + at_once], updates.unbind(), alpha=-lr * size)

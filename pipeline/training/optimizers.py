@@ -9,6 +9,7 @@ from torch import Tensor
 from pipeline.models.base import LanguageModel, Role
 from pipeline.training.muon import Muon
 from pipeline.training.rules import Rule
+from pipeline.training.shards import own, whole
 from pipeline.training.sinkhorn import Sinkhorn
 
 
@@ -17,6 +18,12 @@ class Optimizer(Protocol):
 
     def step(self, scale: float) -> None:
         """Every parameter has a gradient. `scale` is the schedule's share of the peak rate."""
+
+
+def _with_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """This process's shares."""
+    gradients = [own(weight.grad).to_dense() for weight in weights if weight.grad is not None]
+    return [own(weight) for weight in weights], gradients
 
 
 class AdamW:
@@ -35,10 +42,9 @@ class AdamW:
         rule, weights = self._rule, list(self._weights.values())
         self._count += 1
         torch._fused_adamw_(
-            weights,
-            [weight.grad.to_dense() for weight in weights if weight.grad is not None],
-            [self.state[f"{name}/mean"] for name in self._weights],
-            [self.state[f"{name}/square"] for name in self._weights],
+            *_with_gradients(weights),
+            [own(self.state[f"{name}/mean"]) for name in self._weights],
+            [own(self.state[f"{name}/square"]) for name in self._weights],
             [],
             [self._count] * len(weights),
             lr=rule.lr * scale,
@@ -57,17 +63,15 @@ class Sgd:
         self.state: dict[str, Tensor] = {}
 
     def step(self, scale: float) -> None:
-        lr = self._rule.lr * scale
-        torch._foreach_mul_(self._weights, 1 - lr * self._rule.weight_decay)
-        torch._foreach_add_(
-            self._weights, [weight.grad.to_dense() for weight in self._weights if weight.grad is not None], alpha=-lr
-        )
+        lr, (weights, gradients) = self._rule.lr * scale, _with_gradients(self._weights)
+        torch._foreach_mul_(weights, 1 - lr * self._rule.weight_decay)
+        torch._foreach_add_(weights, gradients, alpha=-lr)
 
 
 def build_optimizers(model: LanguageModel, rules: Mapping[Role, Rule], dtype: torch.dtype) -> list[Optimizer]:
     """One per distinct rule. `dtype` is that of fast matrix products."""
     roles, groups = model.roles(), dict[Rule, dict[str, Tensor]]()
-    for name, weight in model.named_parameters():
+    for name, weight in model.trained_parameters().items():
         groups.setdefault(rules[roles[name]], {})[name] = weight
     optimizers: list[Optimizer] = []
     for rule, weights in groups.items():
@@ -86,7 +90,7 @@ def clip_gradients(weights: Sequence[Tensor], cap: float) -> Tensor:
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
         weight.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
         values.append(gradient.values() if gradient.is_sparse else gradient)
-    norm = torch.nn.utils.get_total_norm(values, foreach=True)
+    norm = whole(torch.nn.utils.get_total_norm(values))
     if cap:
-        torch._foreach_mul_(values, (cap / (norm + 1e-6)).clamp(max=1))
+        torch._foreach_mul_([own(value) for value in values], (cap / (norm + 1e-6)).clamp(max=1))
     return norm

@@ -10,6 +10,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pipeline.errors import needing_extra
+from pipeline.store.atomic import remove
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
@@ -22,8 +25,29 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
-class Progress:
-    def __init__(self, path: Path, stage: str, steps: int, tokens: int) -> None:
+def _event_writer(folder: Path) -> Any:
+    with needing_extra("tensorboard", "tensorboard: true"):
+        from torch.utils.tensorboard import SummaryWriter
+    remove(folder)
+    return SummaryWriter(str(folder), flush_secs=5)
+
+
+class Silence:
+    """The progress of a process that doesn't lead."""
+
+    def start(self, step: int, records: Iterable[dict[str, Any]]) -> None: ...
+
+    def tick(self) -> None: ...
+
+    def add(self, record: dict[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Progress(Silence):
+    def __init__(self, path: Path, stage: str, steps: int, tokens: int, events: Path | None = None) -> None:
+        """`events` is a folder for TensorBoard."""
+        self._events: Any = events and _event_writer(events)
         self.path, self._stage, self._steps, self._tokens = path, stage, steps, tokens
         self._bar: tqdm[Any] | None = None
         self._last_line = time.monotonic()
@@ -31,20 +55,26 @@ class Progress:
     def start(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         """The file is written anew from the checkpoint's records, so it has each step once."""
         self.path.unlink(missing_ok=True)  # An attempt that was killed at its very end has made it read-only.
-        self.path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+        self._write(records)
         if sys.stderr.isatty():
             layout = "{desc} {percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt}{postfix}"
             self._bar = tqdm(
                 total=self._steps, initial=step, desc=f"[{self._stage}]", bar_format=layout, dynamic_ncols=True
             )
 
+    def _write(self, records: Iterable[dict[str, Any]]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            for record in records:
+                file.write(json.dumps(record) + "\n")
+                for name in record.keys() - {"step"} if self._events else ():
+                    self._events.add_scalar(name, record[name], record["step"])
+
     def tick(self) -> None:
         if self._bar:
             self._bar.update()
 
     def add(self, record: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        self._write([record])
         status, speed = f"loss {record['loss']:.3f}", record["tokens_per_second"]
         if speed:
             status += f", {speed:,.0f} tokens/s, {duration((self._tokens - record['tokens']) / speed)} left"
@@ -59,3 +89,5 @@ class Progress:
     def close(self) -> None:
         if self._bar:
             self._bar.close()
+        if self._events:
+            self._events.close()

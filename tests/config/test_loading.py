@@ -5,6 +5,7 @@ import tomllib
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from pipeline.config.loading import read_config
 from pipeline.config.reference import generated_files
@@ -94,10 +95,16 @@ def test_the_schema_and_the_key_tables_are_up_to_date():
         assert path.read_text() == text, "run: python -m pipeline.config.reference config"
 
 
-def test_the_conda_environment_pins_the_dependencies_as_the_constraints_do():
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    names = {re.match(r"[\w-]+", line)[0] for line in dependencies} - {"snakemake"}
-    pins = (ROOT / "envs" / "constraints.txt").read_text().lower().replace("_", "-").split("\n")
-    listed = yaml.safe_load((ROOT / "envs" / "snakelm.yaml").read_text())["dependencies"][-1]["pip"]
-    assert sorted(listed) == sorted(pin for pin in pins if pin.partition("==")[0] in names)
-    assert len(listed) == len(names)
+@pytest.mark.parametrize(("name", "extras"), [("snakelm", []), ("extras", ["jax", "eval", "tensorboard"])])
+def test_the_conda_environments_pin_the_dependencies_as_the_constraints_do(name, extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
+    pins = dict(
+        re.findall(r"(?m)^(\S+)==(\S+)$", (ROOT / "envs" / "constraints.txt").read_text().lower().replace("_", "-"))
+    )
+    environment = yaml.safe_load((ROOT / "envs" / f"{name}.yaml").read_text())
+    wanted = [Requirement(line) for line in lines]
+    assert all(one.specifier.contains(pins[one.name], prereleases=True) for one in wanted)
+    listed = {line.partition(";")[0] for line in environment["dependencies"][-1]["pip"]}
+    assert listed == {f"{one.name}=={pins[one.name]}" for one in wanted if not one.name.startswith("snakemake")}
+    assert environment["channels"] == ["conda-forge", "nodefaults"]

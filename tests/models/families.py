@@ -5,11 +5,17 @@ import torch
 
 from pipeline.config.models import FAMILIES, model_settings
 from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
+from pipeline.config.training import PretrainSettings
+from pipeline.data.batches import Batch
 from pipeline.models.base import build_model
+from pipeline.runtime import Runtime
 from pipeline.tokenization.base import Corpus, build_tokenizer
+from pipeline.training.rules import optimizer_rules
+from pipeline.training.torch_backend import TorchBackend
 from tests.projects import stories
 
 ARCHS = list(FAMILIES)
+CPU = Runtime(torch.device("cpu"), "fp32", 1)
 
 
 def tokenizer_for(arch):
@@ -33,3 +39,15 @@ def tokens(tokenizer, length, story=0):
     """One row of real tokens."""
     text = " ".join(stories(story + 5)[story:])
     return torch.from_numpy(tokenizer.encode(text)[:length].astype(np.int64))[None]
+
+
+def backend_for(model, optimizer="sgd", *, kind=TorchBackend, runtime=CPU, keys=None, lr="auto", **options):
+    rules = optimizer_rules(PretrainSettings(optimizer=optimizer, lr=lr, **keys or {}), 64, 2048, 10, "random")
+    return kind(model, rules, runtime, **{"micro_tokens": 64, "grad_clip": 0.0, "seed": 0} | options)
+
+
+def uneven_batch(seed=0):
+    rows = np.random.default_rng(seed).integers(300, size=(4, 17))
+    targets = rows[:, 1:].copy()
+    targets[0], targets[1, 2:], targets[2, :5] = -100, -100, -100
+    return Batch(rows[:, :-1].copy(), targets)

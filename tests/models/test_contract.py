@@ -12,7 +12,8 @@ from pipeline.config.models import FAMILIES
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
 from pipeline.errors import UserError
-from pipeline.generation.sampling import Sampling, generate
+from pipeline.generation.decoding import generate
+from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import Training, load_model, save_model
 from pipeline.runtime import Runtime
 from pipeline.training.rules import optimizer_rules
@@ -56,7 +57,7 @@ def test_a_saved_and_moved_folder_gives_the_same_logits(arch, tmp_path):
     model, tokenizer = tiny(arch)
     save_model(tmp_path / "here", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
     torch.manual_seed(1)
-    saved = load_model(shutil.move(tmp_path / "here", tmp_path / "there"))
+    saved = load_model(shutil.move(tmp_path / "here", tmp_path / "there"), to_train=True)
     assert torch.equal(saved.model.logits(tokens(saved.tokenizer, 30)), model.logits(tokens(tokenizer, 30)))
 
 

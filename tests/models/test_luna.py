@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from pipeline.errors import UserError
-from pipeline.generation.sampling import Sampling, generate
+from pipeline.generation.decoding import generate
+from pipeline.generation.sampling import Sampling
 from tests.models.families import tiny, tokens
 
 

@@ -24,9 +24,9 @@ def verbose(caplog):
     caplog.set_level(logging.INFO, "pipeline")
 
 
-def at_step(monkeypatch, wanted, action):
+def at_step(monkeypatch, wanted, action, kind=TorchBackend):
     """Calls `action` once, inside the next update that follows `wanted` finished ones."""
-    real, pending = TorchBackend.update, [wanted]
+    real, pending = kind.update, [wanted]
 
     def update(self, step, *rest):
         if pending and step == pending[0]:
@@ -34,7 +34,7 @@ def at_step(monkeypatch, wanted, action):
             action()
         return real(self, step, *rest)
 
-    monkeypatch.setattr(TorchBackend, "update", update)
+    monkeypatch.setattr(kind, "update", update)
 
 
 def stop():

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -13,21 +14,7 @@ from pipeline.training.muon import Muon, orthogonalise
 from pipeline.training.optimizers import AdamW, Sgd
 from pipeline.training.rules import Rule, optimizer_rules
 from pipeline.training.schedules import Schedule
-from pipeline.training.torch_backend import TorchBackend
-from tests.models.families import tiny
-
-
-def backend_for(model, optimizer="sgd", *, micro_rows=4, grad_clip=0.0, precision="fp32", **keys):
-    rules = optimizer_rules(PretrainSettings(optimizer=optimizer, **keys), 64, 2048, 10, "random")
-    runtime = Runtime(torch.device("cpu"), precision, 1)
-    return TorchBackend(model, rules, runtime, micro_tokens=16 * micro_rows, grad_clip=grad_clip, seed=0)
-
-
-def uneven_batch():
-    rows = np.random.default_rng(0).integers(300, size=(4, 17))
-    targets = rows[:, 1:].copy()
-    targets[0], targets[1, 2:], targets[2, :5] = -100, -100, -100
-    return Batch(rows[:, :-1].copy(), targets)
+from tests.models.families import backend_for, tiny, uneven_batch
 
 
 @pytest.mark.parametrize("micro_rows", [1, 2])
@@ -36,14 +23,14 @@ def test_accumulation_equals_one_batch_when_target_counts_differ(micro_rows):
     logits = reference.logits(torch.from_numpy(batch.inputs))
     mean = torch.nn.functional.cross_entropy(logits.transpose(1, 2), torch.from_numpy(batch.targets))
     mean.backward()
-    backend = backend_for(tiny("qwen3")[0], lr=1.0, micro_rows=micro_rows)
+    backend = backend_for(tiny("qwen3")[0], lr=1.0, micro_tokens=16 * micro_rows)
     assert_close(backend.update(0, batch, 1.0)["loss"], mean)
     assert_close(backend.weights(), {name: weight - weight.grad for name, weight in reference.named_parameters()})
 
 
 def test_clipping_caps_the_norm_of_the_step():
     backend = backend_for(tiny("qwen3")[0], lr=1.0, grad_clip=0.01)
-    before = backend.weights()
+    before = copy.deepcopy(backend.weights())
     assert backend.update(0, uneven_batch(), 1.0)["grad_norm"] > 0.1
     moved = torch.cat([(weight - before[name]).flatten() for name, weight in backend.weights().items()])
     assert float(moved.norm()) == pytest.approx(0.01, rel=1e-2)
@@ -58,7 +45,7 @@ def test_a_batch_without_targets_gives_no_nan():
 def test_bf16_follows_float32():
     losses = {}
     for precision in ("fp32", "bf16"):
-        backend = backend_for(tiny("qwen3")[0], "muon", lr=0.002, precision=precision)
+        backend = backend_for(tiny("qwen3")[0], "muon", lr=0.002, runtime=Runtime(torch.device("cpu"), precision, 1))
         losses[precision] = [float(backend.update(step, uneven_batch(), 1.0)["loss"]) for step in range(4)]
     assert losses["bf16"] != losses["fp32"]
     assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.05)

@@ -5,7 +5,10 @@ from typing import Any, ClassVar
 
 from pydantic import PositiveInt, model_validator
 
-from pipeline.config.base import BadKeyError, Settings, suggestion
+from pipeline.config.base import BadKeyError, Settings, merged, suggestion
+from pipeline.config.generation import DebtLedgerSettings, GrammarSettings, SpanInferenceSettings
+
+GENERATION_KEYS = {"span_inference", "grammar", "debt_ledger"}
 
 
 class ModelSettings(Settings):
@@ -17,6 +20,17 @@ class ModelSettings(Settings):
     """The kinds of tokenizer that fit. The first is the default."""
     can_pack: ClassVar[bool] = True
     """Whether document ids keep the chats in one row apart."""
+    backends: ClassVar[tuple[str, ...]] = ("torch", "mezo")
+    can_shard: ClassVar[bool] = False
+    """Whether FSDP can split it: every process runs each block once, and no gradient is sparse."""
+    stock: ClassVar[bool] = False
+    """Whether `transformers` loads its folders."""
+    ternary: ClassVar[bool] = False
+    exports: ClassVar[tuple[str, ...]] = ()
+    extra: ClassVar[str | None] = None
+    """The extra of snakelm that training it needs."""
+    sections: ClassVar[dict[str, dict[str, Any]]] = {}
+    """The family's defaults for other sections of the config."""
     presets: ClassVar[dict[str, dict[str, Any]]]
     """Model keys by `size`. A preset may also carry defaults for other sections under `sections`."""
     default_shape: ClassVar[dict[str, Any]]
@@ -31,6 +45,9 @@ class ModelSettings(Settings):
     """The size of the residual stream."""
     max_seq_len: PositiveInt = 2048
     """The longest sequence that the model accepts."""
+    span_inference: SpanInferenceSettings = SpanInferenceSettings()
+    grammar: GrammarSettings = GrammarSettings()
+    debt_ledger: DebtLedgerSettings = DebtLedgerSettings()
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +59,7 @@ class ModelSettings(Settings):
         if size != "auto" and size not in cls.presets:
             raise BadKeyError("size", f"unknown size '{size}'. {suggestion(size, [*cls.presets, 'auto'])}")
         preset = cls.default_shape if size == "auto" else cls.presets[size]
-        return cls.derive({key: value for key, value in preset.items() if key != "sections"} | given)
+        return cls.derive(merged({key: value for key, value in preset.items() if key != "sections"}, given))
 
     @classmethod
     def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -51,9 +68,32 @@ class ModelSettings(Settings):
             return {"heads": max(2, values["width"] // 64)} | values
         return values
 
+    @classmethod
+    def defaults_for(cls, seq_len: int) -> dict[str, Any]:
+        """Model keys that follow from the pretraining length."""
+        return {}
+
     def section_defaults(self, section: str) -> dict[str, Any]:
-        """The preset's defaults for `tokenizer`, `pretrain` or `sft`."""
-        return dict(self.presets.get(self.size or "", {}).get("sections", {}).get(section, {}))
+        """The family's and the preset's defaults for `tokenizer` or a training stage."""
+        preset = self.presets.get(self.size or "", {}).get("sections", {})
+        return self.sections.get(section, {}) | preset.get(section, {})
+
+    def warmup(self, steps: int) -> int:
+        """The steps of `warmup: auto`."""
+        return min(max(10, steps // 100), steps // 5)
+
+    def portable(self) -> "ModelSettings":
+        """The same function in a family that needs no extra, for all but training."""
+        return self
+
+    @property
+    def packs(self) -> bool:
+        return self.can_pack
+
+    @property
+    def depth(self) -> int:
+        """The most blocks whose activations a backward pass needs."""
+        return self.layers
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:

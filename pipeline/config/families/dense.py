@@ -12,6 +12,9 @@ class DenseSettings(ModelSettings):
     """The dense decoder, saved as stock Qwen3 or stock Llama."""
 
     module = "pipeline.models.dense"
+    backends = ("torch", "mezo", "jax")
+    exports = ("gguf",)
+    can_shard = stock = True
     default_shape = {"layers": 4, "width": 256}
     presets = {
         "micro": {"layers": 2, "width": 64},

@@ -19,6 +19,7 @@ class LunaSettings(ModelSettings):
 
     module = "pipeline.models.luna"
     tokenizers = ("syllable",)
+    can_shard = True
     default_shape = {"layers": 12, "width": 768}
     presets = {
         "micro": {"layers": 2, "width": 64},

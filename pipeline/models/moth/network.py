@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from pipeline.config.families.moth import MothSettings
 from pipeline.models.attention import Rotary, pair_order
 from pipeline.models.base import LanguageModel, Losses, Role
-from pipeline.models.loss import head_loss
 from pipeline.models.moth.attention import Attention, KeysValues, LayerCache, block_mask, dense_mask
 from pipeline.models.moth.engram import Engram, compressed_ids, look_back
 from pipeline.models.norms import unit
@@ -61,7 +60,6 @@ class Block(nn.Module):
 class Moth(LanguageModel):
     settings: MothSettings
     cid_map: Tensor
-    can_sample = True
 
     def __init__(self, settings: MothSettings, cid_map: Tensor) -> None:
         super().__init__()
@@ -105,7 +103,7 @@ class Moth(LanguageModel):
     def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
         # Only training has the one fixed shape for which compiling FlexAttention pays.
         hidden_BTD = self.hidden(tokens_BT, documents_BT, None, flex=tokens_BT.is_cuda and self.training)
-        return head_loss(hidden_BTD, self.head.weight, targets_BT, self.draw_rates_V, self.settings.logit_softcap)
+        return self.head_loss(hidden_BTD, self.head.weight, targets_BT, self.settings.logit_softcap)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         cap = self.settings.logit_softcap

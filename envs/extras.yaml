@@ -1,0 +1,38 @@
+# The same with the extras jax, eval and tensorboard, for the jobs that need one of them.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - charset-normalizer==3.5.3
+      - datasets==4.7.0
+      - gguf==0.19.0
+      - huggingface-hub==1.33.0
+      - jax==0.10.2
+      - jinja2==3.1.6
+      - lm-eval==0.4.13
+      - matplotlib==3.11.2
+      - numpy==2.4.6
+      - optax==0.2.9
+      - peft==0.22.0
+      - psutil==7.2.2
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - pyyaml==6.0.5
+      - rensa==0.5.0
+      - requests==2.34.2
+      - safetensors==0.8.0
+      - scipy==1.17.1
+      - tensorboard==2.22.0
+      - tiktoken==0.14.0
+      - tokenizers==0.23.3
+      - torch==2.13.0
+      - torchax==0.0.14.dev20261026
+      - torchtitan==0.3.0
+      - tqdm==4.70.2
+      - transformers==5.24.1
+      - triton==3.9.0; sys_platform == 'linux'
+      - xxhash==4.1.0
+      - zstandard==0.26.0

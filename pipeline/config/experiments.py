@@ -1,0 +1,85 @@
+"""Expands `experiments:` and `sweep:` into the whole config of each variant."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.base import flattened, nested
+from pipeline.config.loading import RawConfig
+from pipeline.errors import UserError
+
+BASE = "base"
+SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code")
+MOST_VARIANTS = 1000
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    raw: RawConfig
+    changes: dict[str, Any]
+    """By dotted key."""
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "-".join(map(_word, value.values() if isinstance(value, dict) else value))
+    return re.sub(r"[^A-Za-z0-9.]+", "-", str(value).lower().replace("+", "")).strip("-.")[-40:]
+
+
+def _grid(raw: RawConfig) -> dict[str, RawConfig]:
+    """Each combination by its name, such as `lr-0.01_seed-1`."""
+    axes = _axes(raw.values.get("sweep") or {})
+    for key, values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise UserError(f"{raw.place(f'sweep.{key}')}: sweep.{key}: expected a list of values, found {values!r}")
+    ends = [key.rpartition(".")[2] for key in axes]
+    labels = [end if ends.count(end) == 1 else key for key, end in zip(axes, ends, strict=True)]
+    places, points = {key: raw.place(f"sweep.{key}") for key in axes}, dict[str, RawConfig]()
+    for values in itertools.product(*axes.values()):
+        name = "_".join(f"{_word(label)}-{_word(value)}" for label, value in zip(labels, values, strict=True))
+        if name in points or len(points) == MOST_VARIANTS:
+            problem = f"two combinations would be called {name}" if name in points else f"has over {MOST_VARIANTS} runs"
+            raise UserError(f"{raw.place('sweep')}: sweep: {problem}")
+        points[name] = RawConfig(nested(dict(zip(axes, values, strict=True))), places)
+    return points
+
+
+def _axes(sweep: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A sweep may nest its keys, or join them with dots."""
+    axes: dict[str, Any] = {}
+    for key, value in sweep.items():
+        axes |= _axes(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return axes
+
+
+def _entries(raw: RawConfig) -> dict[str, RawConfig]:
+    entries = {}
+    for key, changes in (raw.values.get("experiments") or {}).items():
+        name, prefix = str(key), f"experiments.{key}."
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or name == BASE:
+            raise UserError(
+                f"{raw.place(prefix[:-1])}: experiments: '{name}' cannot name a folder here. "
+                f"Use letters, digits, '-', '_' and '.', and not '{BASE}'."
+            )
+        places = {key.removeprefix(prefix): place for key, place in raw.places.items() if key.startswith(prefix)}
+        entries[name] = RawConfig(nested({str(key): value for key, value in (changes or {}).items()}), places)
+    return entries
+
+
+def expand(raw: RawConfig) -> list[Experiment]:
+    """A sweep applies to the base and to each experiment."""
+    base = RawConfig({key: value for key, value in raw.values.items() if key not in SHARED_KEYS[:2]}, raw.places)
+    found: dict[str, Experiment] = {}
+    for (entry, own), (point, swept) in itertools.product(
+        ({"": RawConfig({}, {})} | _entries(raw)).items(), _grid(raw).items()
+    ):
+        name, changes = "_".join(filter(None, (entry, point))), own.merged(swept)
+        for key in set(changes.values) & set(SHARED_KEYS):
+            raise UserError(f"{changes.place(key)}: {key}: holds for all runs, so '{name}' cannot change it")
+        if name.lower() in map(str.lower, found):
+            raise UserError(f"{raw.place('experiments')}: experiments: two runs would share the folder {name}")
+        if name:
+            found[name] = Experiment(name, base.merged(own).merged(swept), flattened(changes.values))
+    return list(found.values())

@@ -1,0 +1,50 @@
+"""Settings of what is done with a trained model: evaluation, the report and the export."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from pipeline.config.base import Auto, Settings
+from pipeline.config.data import Sources, Strings, as_list
+from pipeline.config.training import Length
+
+TASK_KEYS = {"tasks", "task_limit", "shots"}
+
+
+class EvalSettings(Settings):
+    """Evaluation of the trained models."""
+
+    seq_len: Length | Auto = "auto"
+    """The window for bits per byte. `auto` is the pretraining length, and for an experiment that of the base."""
+    max_documents: PositiveInt | None = None
+    """A cap on the validation documents that are scored."""
+    max_chats: PositiveInt = 100
+    """A cap on the held-out chats that are answered."""
+    max_tokens: PositiveInt = 64
+    """The length of a sample, and the cap on an answer unless its reference is longer."""
+    prompts: Strings = ("Once upon a time",)
+    """Prompts for the samples in the report."""
+    models: Strings = ()
+    """Snapshots to score besides each stage's model, such as `sft/ckpt_60`. `snapshots` names them all."""
+    tasks: Sources = ()
+    """Benchmarks: task names of lm-evaluation-harness, or sources with a task per file. Needs the extra `eval`."""
+    task_limit: PositiveInt | None = None
+    """A cap on the items of each task."""
+    shots: NonNegativeInt | None = None
+    """Solved examples before each question. By default the task's own number, which is 0 for a file."""
+
+
+class ReportSettings(Settings):
+    """`results/report.html` and `results/tables/`."""
+
+    include_text: bool = True
+    """False keeps all text of your data, your prompts and the models out of them."""
+    budgets: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = ()
+    """FLOP budgets for which the scaling fit names a size. By default 1, 3 and 10 times the largest run's."""
+
+
+class ExportSettings(Settings):
+    """The file for llama.cpp."""
+
+    type: Literal["f16", "q8_0"] = "f16"
+    """How its matrices are stored."""

@@ -1,0 +1,53 @@
+"""Refuses, before any job starts, the combinations of family, back end and processes that don't work."""
+
+from pipeline.config.base import BadKeyError
+from pipeline.config.models import FAMILIES, ModelSettings
+from pipeline.config.training import PretrainSettings, TrainSettings
+
+
+def _check_jax(name: str, stage: TrainSettings, model: ModelSettings, world: int) -> None:
+    if "jax" not in model.backends:
+        able = ", ".join(arch for arch, family in FAMILIES.items() if "jax" in family.backends)
+        raise BadKeyError("device", f"{model.arch} models cannot run on JAX. Use a PyTorch device, or one of: {able}.")
+    if world > 1:
+        raise BadKeyError("processes", "JAX takes all its devices in one process. Remove processes and nodes.")
+    if stage.optimizer not in ("muon", "adamw", "sgd"):
+        raise BadKeyError(f"{name}.optimizer", f"JAX has muon, adamw and sgd, and not {stage.optimizer}")
+    if stage.lora:
+        raise BadKeyError(f"{name}.lora", "needs a PyTorch device")
+
+
+def _check_sharding(name: str, stage: TrainSettings, model: ModelSettings, world: int) -> None:
+    if world == 1:
+        raise BadKeyError("sharding", "fsdp splits a model over several processes. Set processes, or remove it.")
+    if not model.can_shard:
+        raise BadKeyError("sharding", f"fsdp cannot split {model.arch} models. Use sharding: ddp.")
+    if stage.optimizer not in ("muon", "adamw", "sgd"):
+        raise BadKeyError(f"{name}.optimizer", f"fsdp works with muon, adamw and sgd, and not {stage.optimizer}")
+    if stage.lora:
+        raise BadKeyError(f"{name}.lora", "doesn't work with fsdp. Use sharding: ddp.")
+
+
+def check_stage(
+    name: str, stage: TrainSettings, model: ModelSettings, device: str, world: int, *, sharded: bool
+) -> None:
+    backend = stage.backend(device)
+    if backend == "jax":
+        _check_jax(name, stage, model, world)
+    if sharded:
+        _check_sharding(name, stage, model, world)
+    if world > 1 and (device == "mps" or device[-1].isdigit()):
+        raise BadKeyError("device", f"{world} processes cannot share '{device}'. Use cuda, xpu or cpu.")
+    if stage.lora and not model.stock:
+        raise BadKeyError(f"{name}.lora", f"needs a model that transformers loads, and {model.arch} is none")
+    if backend == "mezo" and stage.precision == "bf16":
+        raise BadKeyError(f"{name}.precision", "MeZO's two losses differ too little for bf16. Use fp32.")
+    if backend == "mezo" and stage.mezo.nonzero_mask and not model.ternary:
+        raise BadKeyError(f"{name}.mezo.nonzero_mask", f"needs ternary weights, and {model.arch} has none")
+    if isinstance(stage, PretrainSettings):
+        if stage.lora and not stage.init:
+            raise BadKeyError("pretrain.lora", "needs a trained model as pretrain.init")
+        if stage.mask_documents and not model.packs:
+            raise BadKeyError("pretrain.mask_documents", f"the state of a {model.arch} model runs across a whole row")
+        if stage.sampled_softmax not in ("auto", 0) and backend != "torch":
+            raise BadKeyError("pretrain.sampled_softmax", f"doesn't work with {backend}. Remove the key.")

@@ -1,0 +1,29 @@
+"""Lets the optimisers and checkpoints treat FSDP's sharded tensors and plain ones alike."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """By an attribute, because importing DTensor takes a second."""
+    return hasattr(tensor, "device_mesh")
+
+
+def own(tensor: Any) -> Tensor:
+    """This process's part. Changing it changes the tensor."""
+    return tensor.to_local() if is_shard(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """All processes have to call this together."""
+    return tensor.full_tensor() if is_shard(tensor) else tensor
+
+
+def share_of(full: Tensor, like: Any) -> Tensor:
+    """This process's part of `full`, cut as `like` is."""
+    if not is_shard(like):
+        return full
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(full, like.device_mesh, like.placements, src_data_rank=None).to_local()
