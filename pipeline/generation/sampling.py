@@ -1,17 +1,12 @@
-"""Continues a prompt token by token, from the model's cache."""
+"""Chooses one token from logits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.errors import UserError
-from pipeline.models.base import LanguageModel
-from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import END_OF_TEXT, TURN_END, TURN_START, Ids
-from pipeline.tokenization.chat import Chat, render_prompt
 
 
 @dataclass(frozen=True)
@@ -20,55 +15,55 @@ class Sampling:
     temperature: float = 0.0
     """0 is greedy."""
     seed: int = 0
+    top_k: int = 0
+    """Draw only from so many of the likeliest tokens. 0 takes all."""
+    top_p: float = 1.0
+    """Draw only from the likeliest tokens that together have this probability."""
+    repetition_penalty: float = 1.0
+    """Divides the positive logits of the tokens so far, and multiplies their negative ones (Keskar et al.)."""
+
+    def __post_init__(self) -> None:
+        for name, expected, holds in (
+            ("max_tokens", "at least 0", self.max_tokens >= 0),
+            ("temperature", "at least 0", 0 <= self.temperature < torch.inf),
+            ("seed", "from 0 to 2^63", 0 <= self.seed < 2**63),
+            ("top_k", "at least 0", self.top_k >= 0),
+            ("top_p", "above 0 and at most 1", 0 < self.top_p <= 1),
+            ("repetition_penalty", "above 0", 0 < self.repetition_penalty < torch.inf),
+        ):
+            if not holds:
+                raise UserError(f"{name}: expected a number {expected}, found {getattr(self, name)}")
 
 
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    finished: bool
-    """The model ended it, before any limit did."""
+class Sampler:
+    def __init__(self, sampling: Sampling, seen: Iterable[int], unpenalised: Iterable[int] = ()) -> None:
+        """A chat's prompt is full of end tokens, and a penalty on those would keep an answer from ending."""
+        self._sampling, self._generator = sampling, torch.Generator().manual_seed(sampling.seed)
+        self._seen, self._unpenalised = set(seen), set(unpenalised)
+        self.shifts_V: Tensor | None = None
+        """Added to the logits of ids."""
 
+    def _adjusted(self, logits_V: Tensor) -> Tensor:
+        if (penalty := self._sampling.repetition_penalty) != 1:
+            seen = torch.tensor(sorted(self._seen - self._unpenalised), dtype=torch.long)
+            scores = logits_V[seen]
+            logits_V = logits_V.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
+        return logits_V if self.shifts_V is None else logits_V[: len(self.shifts_V)] + self.shifts_V
 
-@torch.inference_mode()
-def generate(model: LanguageModel, prompt: Ids, stops: Collection[int], sampling: Sampling) -> Iterator[Ids]:
-    """Yields new tokens, the stop token too. It ends early where the model's context is full."""
-    room = model.settings.max_seq_len - len(prompt) + 1
-    if room < 1:
-        raise UserError(
-            f"the prompt has {len(prompt)} tokens, and the model takes at most {model.settings.max_seq_len}"
-        )
-    generator = torch.Generator().manual_seed(sampling.seed)
+    def _draw(self, logits_V: Tensor) -> int:
+        sampling = self._sampling
+        scaled = (logits_V - logits_V.max()).double() / sampling.temperature
+        if 0 < sampling.top_k < len(scaled):
+            scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[-1], -torch.inf)
+        chances = scaled.softmax(-1)
+        if sampling.top_p < 1:
+            ranked, order = chances.sort(descending=True, stable=True)
+            chances[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = 0
+        return int(torch.multinomial(chances, 1, generator=self._generator))
 
-    def choose(logits_BV: Tensor) -> Tensor:
-        if sampling.temperature == 0:
-            return logits_BV.argmax(-1)
-        scaled = (logits_BV - logits_BV.amax(-1, keepdim=True)).cpu().double() / sampling.temperature
-        return torch.multinomial(scaled.softmax(-1), 1, generator=generator)[:, 0].to(logits_BV.device)
-
-    cache, tokens = model.new_cache(), torch.from_numpy(prompt.astype(np.int64)).to(model.device)[None]
-    for _ in range(min(sampling.max_tokens, room)):
-        tokens = model.next_token(tokens, cache, choose)[:, None]
-        token = tokens[0].cpu().numpy()
-        yield token
-        if token.flat[0] in stops:
-            return
-
-
-def _complete(saved: SavedModel, prompt: Ids, sampling: Sampling) -> Completion:
-    stops = {saved.tokenizer.special_ids[marker] for marker in (END_OF_TEXT, TURN_START, TURN_END)}
-    tokens = list(generate(saved.model, prompt, stops, sampling))
-    finished = bool(tokens) and tokens[-1].flat[0] in stops
-    return Completion(saved.tokenizer.decode(np.concatenate([prompt[:0], *tokens[: len(tokens) - finished]])), finished)
-
-
-def continue_text(saved: SavedModel, text: str, sampling: Sampling) -> Completion:
-    """`text` is taken as the start of a document."""
-    return _complete(
-        saved, np.concatenate([saved.tokenizer.marker(END_OF_TEXT), saved.tokenizer.encode(text)]), sampling
-    )
-
-
-def answer(saved: SavedModel, chat: Chat, sampling: Sampling) -> Completion:
-    """The assistant's next turn."""
-    reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
-    return _complete(saved, render_prompt(saved.tokenizer, chat, include_reasoning=reasons), sampling)
+    def __call__(self, logits_V: Tensor, *, ids: bool = True) -> int:
+        logits_V = self._adjusted(logits_V.cpu()) if ids else logits_V.cpu()
+        choice = self._draw(logits_V) if self._sampling.temperature else int(logits_V.numpy().argmax())
+        if ids:
+            self._seen.add(choice)
+        return choice

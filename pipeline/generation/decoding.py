@@ -1,0 +1,69 @@
+"""Continues a prompt from the model's cache, with span inference's drafts where they are on.
+
+A draft is checked by choosing each token as usual and comparing. So a draft token x is accepted with probability
+p(x), a rejection draws from p without x, and a seed gives the same text with and without drafts.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.errors import UserError
+from pipeline.generation.ledger import Guide
+from pipeline.generation.sampling import Sampler, Sampling
+from pipeline.generation.spans import SpanBank
+from pipeline.models.base import LanguageModel
+from pipeline.tokenization.base import Ids, ids_of
+
+MOST_REPLAYED = 16
+
+
+def _plain(token: Tensor) -> Any:
+    return tuple(token.tolist()) if token.ndim else int(token)
+
+
+@torch.inference_mode()
+def generate(
+    model: LanguageModel,
+    prompt: Ids,
+    stops: Collection[int],
+    sampling: Sampling,
+    guide: Guide | None = None,
+    counts: Counter[str] | None = None,
+) -> Iterator[Ids]:
+    """Yields new tokens, the stop token too. It ends early where the model's context is full."""
+    longest, counts = model.settings.max_seq_len, Counter() if counts is None else counts
+    if len(prompt) > longest:
+        raise UserError(f"the prompt has {len(prompt)} tokens, and the model takes at most {longest}")
+    end = min(len(prompt) + sampling.max_tokens, longest + 1)
+    sampler, spans = Sampler(sampling, ids_of(prompt).tolist(), stops), model.settings.span_inference
+    given = torch.from_numpy(prompt.astype(np.int64))
+    tokens, bank = [_plain(token) for token in given], SpanBank[Any](spans)
+    cache, unread, chosen = model.prefill(given.to(model.device)[None])
+    cached = len(tokens) - unread.shape[1]
+    counts.update(chosen)
+    while len(tokens) < end:
+        # After a rejection the accepted tokens are replayed in the same pass that scores the next draft.
+        drafts = spans.enabled and len(tokens) - cached <= MOST_REPLAYED
+        draft = bank.draft(tokens)[: end - len(tokens) - 1] if drafts else []
+        fed, before = torch.tensor(tokens[cached:] + draft, device=model.device), deepcopy(cache) if draft else None
+        states, scored = model.states(fed[None], cache)[0], len(tokens) + len(draft)
+        counts.update(passes=1, drafted=len(draft))
+        for place, guess in enumerate([*draft, None], -len(draft) - 1):
+            sampler.shifts_V = guide.shifts(end - len(tokens)) if guide else None
+            token = model.next_token(states[place], fed[place], sampler).cpu()
+            tokens.append(_plain(token))
+            counts["accepted"] += tokens[-1] == guess
+            yield (new := token[None].numpy())
+            if new.flat[0] in stops:
+                return
+            if guide:
+                guide.take(new)
+            if tokens[-1] != guess:
+                break
+        cache, cached = (cache, scored) if len(tokens) > scored else (before, cached)

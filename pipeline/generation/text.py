@@ -1,0 +1,109 @@
+"""From a text or a chat to its continuation, whole or as it comes."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.generation.decoding import generate
+from pipeline.generation.grammar import Syntax, read
+from pipeline.generation.ledger import Guide
+from pipeline.generation.sampling import Sampling
+from pipeline.models.folders import SavedModel
+from pipeline.tokenization.base import END_OF_TEXT, THINKING_END, TURN_START, Ids, ids_of
+from pipeline.tokenization.chat import Chat, render_prompt
+
+
+class Completion:
+    """Nothing is generated until it is read."""
+
+    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling) -> None:
+        tokenizer, settings = saved.tokenizer, saved.model.settings
+        self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
+        self._hidden = list(tokenizer.hidden_ids())
+        self._stops = {*tokenizer.stop_ids(chat=True), tokenizer.special_ids.get(TURN_START, tokenizer.end_of_text)}
+        steers = settings.grammar.enabled and settings.grammar.mode == "balanced"
+        guide = Guide(tokenizer, settings.debt_ledger, self._stops, prompt) if steers else None
+        self.counts: Counter[str] = Counter()
+        self.finished = False
+        """The model ended it, before any limit did."""
+        self._source = generate(saved.model, prompt, self._stops, sampling, guide, self.counts)
+
+    def _grow(self) -> Iterator[None]:
+        for token in self._source:
+            self.finished = token.flat[0] in self._stops
+            if not self.finished:
+                self._tokens = np.concatenate([self._tokens, token])
+                yield
+
+    def complete(self) -> "Completion":
+        for _ in self._grow():
+            pass
+        return self
+
+    @property
+    def text(self) -> str:
+        """So far, with the markers inside it spelled out."""
+        return self._tokenizer.decode(self._tokens)
+
+    def _parts(self) -> list[Ids]:
+        """Without markers: the reasoning, if there is any, and the answer."""
+        cuts = np.flatnonzero(ids_of(self._tokens) == self._tokenizer.special_ids.get(THINKING_END, -1))[:1]
+        return [part[~np.isin(ids_of(part), self._hidden)] for part in np.split(self._tokens, cuts)]
+
+    @property
+    def unmarked(self) -> str:
+        return "".join(map(self._tokenizer.decode, self._parts()))
+
+    def visible(self) -> list[str]:
+        """Those parts as whole characters only."""
+        return [self._tokenizer.decode_bytes(part).decode(errors="ignore").rstrip("\ufffd") for part in self._parts()]
+
+    def stream(self) -> Iterator[str]:
+        """All is decoded anew each time, because some tokenizers spell a token by its neighbours."""
+        shown = 0
+        for _ in self._grow():
+            if new := "\n\n".join(self.visible())[shown:]:
+                shown += len(new)
+                yield new
+
+    @property
+    def balanced(self) -> bool:
+        before = read(Syntax(), self._tokenizer.decode_bytes(self._prompt)).after
+        reading = read(before, self._tokenizer.decode_bytes(self._tokens))
+        return not (reading.wrong or reading.after.open)
+
+
+def summary(completions: Iterable[Completion]) -> dict[str, Any]:
+    """What the aids to generation did."""
+    done = list(completions)
+    if not done:
+        return {}
+    counts = sum((completion.counts for completion in done), Counter[str]())
+    drafted, accepted = counts.pop("drafted", 0), counts.pop("accepted", 0)
+    figures = {"unbalanced_share": sum(not completion.balanced for completion in done) / len(done)}
+    figures |= {f"mean_{name}": total / len(done) for name, total in counts.items()}
+    return figures | ({"draft_acceptance": accepted / drafted} if drafted else {})
+
+
+def text_prompt(saved: SavedModel, text: str) -> Ids:
+    """`text` as the start of a document."""
+    return np.concatenate([saved.tokenizer.marker(END_OF_TEXT), saved.tokenizer.encode(text)])
+
+
+def chat_prompt(saved: SavedModel, chat: Chat) -> Ids:
+    if not saved.tokenizer.template and TURN_START not in saved.tokenizer.special_ids:
+        raise UserError("this model has no chat template. Continue a text with it, or fine-tune it first (sft.init).")
+    reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
+    return render_prompt(saved.tokenizer, chat, include_reasoning=reasons)
+
+
+def continue_text(saved: SavedModel, text: str, sampling: Sampling) -> Completion:
+    return Completion(saved, text_prompt(saved, text), sampling).complete()
+
+
+def answer(saved: SavedModel, chat: Chat, sampling: Sampling) -> Completion:
+    """The assistant's next turn."""
+    return Completion(saved, chat_prompt(saved, chat), sampling).complete()

@@ -1,0 +1,97 @@
+"""Titans' neural memory (Behrouz et al.): a small network per head, trained on each key and value as it reads.
+
+Its gradients are written out, so that it also learns where autograd is off. All gradients of a mini-chunk are taken
+at the weights that the chunk began with. The mini-chunk is therefore part of the model, and not a way to compute it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.config.families.chimera import MINI_CHUNK
+from pipeline.models.chimera.mixer import log_decays
+
+
+def recall(weights: Sequence[Tensor], z_BHTE: Tensor) -> Tensor:
+    for index, weight in enumerate(weights):
+        z_BHTE = (F.silu(z_BHTE) if index else z_BHTE) @ weight.mT
+    return z_BHTE
+
+
+def gradient_factors(weights: Sequence[Tensor], k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Per layer δ and a, where δ·aᵀ is the gradient of ½‖Mem(k) − v‖²."""
+    z = k @ weights[0].mT
+    if len(weights) == 1:
+        return [(z - v, k)]
+    gate = torch.sigmoid(z)
+    a = z * gate
+    delta = a @ weights[1].mT - v
+    return [(delta @ weights[1] * (gate + a * (1 - gate)), k), (delta, a)]
+
+
+@dataclass
+class Memory:
+    """Each layer's weight is its learned start plus `fast`."""
+
+    fast: list[Tensor]
+    momentum: list[Tensor]
+    anchor: list[Tensor]
+    """The weights at the start of the present mini-chunk."""
+    position: int = 0
+
+    @classmethod
+    def empty(cls, start: Sequence[Tensor], rows: int) -> "Memory":
+        zeros = [weight.new_zeros(rows, *weight.shape) for weight in start]
+        return cls(zeros, list(zeros), list(start))
+
+    def weights(self, start: Sequence[Tensor]) -> list[Tensor]:
+        return [weight + fast for weight, fast in zip(start, self.fast, strict=True)]
+
+    def _advance(self, start: Sequence[Tensor], count: int) -> None:
+        self.position += count
+        if self.position % MINI_CHUNK == 0:
+            self.anchor = self.weights(start)
+
+    def write_steps(self, start: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        """Takes q, k and v [B, H, T, E], then log(1 − α), log η and θ [B, H, T]. Returns Mem_t(q_t)."""
+        q, k, v, log_keep, log_eta, theta = inputs
+        outputs, gates = [], (gate[..., None] for gate in (log_keep.exp(), log_eta.exp(), theta))
+        for q_t, k_t, v_t, keep, eta, rate in zip(*(x.split(1, dim=2) for x in (q, k, v, *gates)), strict=True):
+            for layer, (delta, a) in enumerate(gradient_factors(self.anchor, k_t, v_t)):
+                self.momentum[layer] = eta * self.momentum[layer] - (rate * delta.mT) * a
+                self.fast[layer] = keep * self.fast[layer] + self.momentum[layer]
+            outputs.append(recall(self.weights(start), q_t))
+            self._advance(start, 1)
+        return torch.cat(outputs, dim=2)
+
+    def write_chunks(self, start: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        """The same for the rest of the present mini-chunk, then for the whole ones, then for what is left."""
+        length = inputs[0].shape[2]
+        head = min(length, -self.position % MINI_CHUNK)
+        tail = (length - head) % MINI_CHUNK
+        sizes = [size for size in (head, length - head - tail, tail) if size]
+        parts = zip(*(x.split(sizes, dim=2) for x in inputs), strict=True)
+        return torch.cat([self._write_equal_chunks(start, *part) for part in parts], dim=2)
+
+    def _write_equal_chunks(self, start: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        size = min(MINI_CHUNK, inputs[0].shape[2])
+        q, k, v, log_keep, log_eta, theta = (x.unflatten(2, (-1, size)) for x in inputs)
+        kept, carried = log_keep.cumsum(-1), log_eta.cumsum(-1)
+        R, E = log_decays(kept).exp(), log_decays(carried).exp() * theta[..., None, :]
+        r, e, P = kept.exp()[..., None], carried.exp()[..., None], R @ E
+        u = R @ e
+        ends = r[..., -1:, :], u[..., -1:, :], e[..., -1:, :], P[..., -1, :, None], E[..., -1, :, None]
+        outputs = []
+        for chunk in zip(*(x.unbind(2) for x in (q, k, v, r, u, P, *ends)), strict=True):
+            z, k_C, v_C, r_C, u_C, P_C, r_end, u_end, e_end, P_end, E_end = chunk
+            for layer, (delta, a) in enumerate(gradient_factors(self.anchor, k_C, v_C)):
+                fast, momentum, z = self.fast[layer], self.momentum[layer], F.silu(z) if layer else z
+                z = z @ start[layer].mT + r_C * (z @ fast.mT) + u_C * (z @ momentum.mT) - (P_C * (z @ a.mT)) @ delta
+                self.fast[layer] = r_end * fast + u_end * momentum - (P_end * delta).mT @ a
+                self.momentum[layer] = e_end * momentum - (E_end * delta).mT @ a
+            outputs.append(z)
+            self._advance(start, size)
+        return torch.cat(outputs, dim=2)

@@ -1,0 +1,60 @@
+"""What the four sequence mixers share."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.families.chimera import ChimeraSettings
+from pipeline.models.chimera.bitlinear import BitLinear
+from pipeline.models.norms import exact
+
+State = dict[str, Any]
+"""What a mixer carries from one call to the next. It starts empty, and its tensors are never changed in place."""
+
+
+def bit_linear(settings: ChimeraSettings, inputs: int, outputs: int) -> BitLinear:
+    return BitLinear(inputs, outputs, settings.initializer_range, quantize_activations=settings.quantize_activations)
+
+
+def normal(*shape: int, std: float) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).normal_(std=std))
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Float32 inputs are not enough: autocast would still run their products in bf16."""
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def split_heads(x_BTD: Tensor, heads: int) -> Tensor:
+    return exact(x_BTD).unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def join_heads(x_BHTE: Tensor) -> Tensor:
+    return x_BHTE.transpose(1, 2).flatten(2)
+
+
+def log_decays(cumulative_C: Tensor) -> Tensor:
+    """[t, s] is c_t − c_s for s ≤ t. The rest is −∞ before any exp, which would overflow there."""
+    size = cumulative_C.shape[-1]
+    future = torch.ones(size, size, dtype=torch.bool, device=cumulative_C.device).triu(1)
+    return (cumulative_C[..., :, None] - cumulative_C[..., None, :]).masked_fill(future, -torch.inf)
+
+
+def in_chunks(x_BHT: Tensor, size: int) -> Tensor:
+    """Cuts the third axis into chunks, and pads the last one with zeros."""
+    if missing := -x_BHT.shape[2] % size:
+        x_BHT = F.pad(x_BHT, (0, 0) * (x_BHT.ndim - 3) + (0, missing))
+    return x_BHT.unflatten(2, (-1, size))
+
+
+class Mixer(nn.Module):
+    def __init__(self, settings: ChimeraSettings) -> None:
+        super().__init__()
+        self.heads, self.chunk_size = settings.heads, settings.gated_deltanet.chunk_size
+
+    def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:
+        """Goes on from `state`, and updates it. The recurrent form takes a token at a time, and gives the same."""
+        raise NotImplementedError

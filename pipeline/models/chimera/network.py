@@ -1,0 +1,199 @@
+"""Chimera's skeleton: embedding, prelude, loop, coda and head."""
+
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.families.chimera import ChimeraSettings
+from pipeline.models.attention import check_length
+from pipeline.models.base import IGNORE, Figures, LanguageModel, Losses, Role, UpdatePass
+from pipeline.models.chimera import valve
+from pipeline.models.chimera.bitlinear import BitLinear, latent, pack, ternarise, unpack
+from pipeline.models.chimera.deltanet import GatedDeltaNet
+from pipeline.models.chimera.experts import Experts, SwiGLU
+from pipeline.models.chimera.loop import Loop
+from pipeline.models.chimera.mixer import Mixer, State, normal
+from pipeline.models.chimera.mlstm import MatrixLstm
+from pipeline.models.chimera.span_knot import SpanKnot
+from pipeline.models.chimera.titans import Titans
+from pipeline.models.norms import RMSNorm
+from pipeline.tokenization.base import Tokenizer
+
+MIXERS: dict[str, type[Mixer]] = {"GD": GatedDeltaNet, "XM": MatrixLstm, "TM": Titans, "SK": SpanKnot}
+
+
+@dataclass
+class Cache:
+    loops: int
+    length: int = 0
+    states: dict[tuple[int, int], State] = field(default_factory=dict)
+    """By layer and pass."""
+
+
+class Block(nn.Module):
+    """A layer's experts stand outside its block: their group sizes change at every step, which compiling can't take."""
+
+    def __init__(self, settings: ChimeraSettings, index: int) -> None:
+        super().__init__()
+        self.mixer_norm = RMSNorm(settings.width, settings.rms_norm_eps)
+        self.mixer = MIXERS[settings.mixers[index]](settings)
+        self.ffn = None
+        if index not in settings.moe.layers:
+            norm = RMSNorm(settings.width, settings.rms_norm_eps)
+            self.ffn = nn.Sequential(norm, SwiGLU(settings, settings.intermediate_size))
+
+    def forward(self, x_BTD: Tensor, state: State | None) -> Tensor:
+        recurrent = state is not None and x_BTD.shape[1] == 1
+        x_BTD = x_BTD + self.mixer(self.mixer_norm(x_BTD), {} if state is None else state, recurrent=recurrent)
+        return x_BTD if self.ffn is None else x_BTD + self.ffn(x_BTD)
+
+
+class Chimera(LanguageModel):
+    settings: ChimeraSettings
+    by_loops: Tensor
+    """The summed loss and the targets at each depth, since the last update."""
+
+    def __init__(self, settings: ChimeraSettings, vocab_size: int) -> None:
+        super().__init__()
+        self.settings, self.loops = settings, settings.looping.loop_default
+        self.embedding = normal(vocab_size, settings.width, std=settings.initializer_range)
+        tied = settings.tie_word_embeddings
+        self.head = None if tied else normal(vocab_size, settings.width, std=settings.initializer_range)
+        self.blocks = nn.ModuleList(Block(settings, index) for index in range(settings.layers))
+        self.experts = nn.ModuleDict({str(index): Experts(settings) for index in settings.moe.layers})
+        self.loop, self.norm = Loop(settings), RMSNorm(settings.width, settings.rms_norm_eps)
+        self.register_buffer("by_loops", torch.zeros(settings.looping.loop_range[1] + 1, 2), persistent=False)
+
+    @property
+    def head_VD(self) -> Tensor:
+        return self.embedding if self.head is None else self.head
+
+    def _experts(self) -> dict[str, Experts]:
+        return {index: layer for index, layer in self.experts.items() if isinstance(layer, Experts)}
+
+    def _ternary(self) -> dict[str, Tensor]:
+        return {f"{name}.weight": layer.weight for name, layer in self.named_modules() if isinstance(layer, BitLinear)}
+
+    def _hidden(self, tokens_BT: Tensor, loops: int, cache: Cache | None, counted_BT: Tensor | None = None) -> Tensor:
+        looping, experts = self.settings.looping, self._experts()
+        check_length(tokens_BT.shape[1] + (cache.length if cache else 0), self.settings.max_seq_len)
+        if cache:
+            cache.length += tokens_BT.shape[1]
+
+        def layers(x_BTD: Tensor, turn: int = 0, span: tuple[int, int] = looping.loop) -> Tensor:
+            for index in range(span[0], span[1] + 1):
+                state = cache.states.setdefault((index, turn), {}) if cache else None
+                x_BTD = self.run_block(self.blocks[index], x_BTD, state)
+                if mixture := experts.get(str(index)):
+                    x_BTD, chosen_BTK = self.run_block(mixture, x_BTD)
+                    if counted_BT is not None:
+                        mixture.count(chosen_BTK, counted_BT)
+            return x_BTD
+
+        x_BTD = layers(F.embedding(tokens_BT, self.embedding), span=looping.prelude)
+        return self.norm(layers(self.loop(x_BTD, loops, layers), span=looping.coda))
+
+    def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
+        update, (least, most) = self.update_pass, self.settings.looping.loop_range
+        loops = self.loops if update is None or update.seed is None else least + update.seed % (most - least + 1)
+        counted_BT = None
+        if update and update.counts:  # What follows a row's last target is padding.
+            counted_BT = ((targets_BT != IGNORE).flip(1).cumsum(1).flip(1) > 0).to(self.device)
+        losses = self.head_loss(self._hidden(tokens_BT, loops, None, counted_BT), self.head_VD, targets_BT)
+        if counted_BT is not None:
+            self.by_loops[loops, 0] += losses.nll_BT.detach().sum()
+            self.by_loops[loops, 1] += int((targets_BT != IGNORE).sum())
+        return losses
+
+    def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
+        return F.linear(self._hidden(tokens_BT, cache.loops if cache else self.loops, cache), self.head_VD).float()
+
+    def new_cache(self) -> Cache:
+        return Cache(self.loops)
+
+    def prefill(self, prompt_BT: Tensor) -> tuple[Cache, Tensor, dict[str, float]]:
+        cache = self.new_cache()
+        if self.settings.entropy_valve.enabled:
+            cache = Cache(self.settings.looping.loop_range[0])
+            if prompt_BT.shape[1] > 1:
+                self._hidden(prompt_BT[:, :-1], cache.loops, cache)
+            bits = float(valve.entropy_bits(self.logits(prompt_BT[:, -1:], cache=deepcopy(cache))))
+            if (loops := valve.loops_for(bits, self.settings)) == cache.loops:
+                return cache, prompt_BT[:, -1:], {"loops": loops}
+            cache = Cache(loops)
+        return cache, prompt_BT, {"loops": cache.loops}
+
+    def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ChimeraSettings:
+        settings = self.settings
+        if settings.entropy_valve.cutoffs != "terciles":
+            return settings
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            model = Chimera(settings, len(self.embedding))
+            model.load_state_dict(weights)
+            model.loops = settings.looping.loop_range[0]
+            bits = [valve.entropy_bits(model.logits(tokens))[targets != IGNORE] for tokens, targets in rows]
+        cutoffs = settings.entropy_valve.model_copy(update={"cutoffs": valve.terciles(torch.cat(bits))})
+        return settings.model_copy(update={"entropy_valve": cutoffs})
+
+    def roles(self) -> dict[str, Role]:
+        special = dict.fromkeys([*self._ternary(), "loop.exit"], Role.HIDDEN)
+        special |= {"embedding": Role.HEAD if self.head is None else Role.EMBEDDING, "head": Role.HEAD}
+        return {name: special.get(name, Role.GAIN) for name, _ in self.named_parameters()}
+
+    def query_heads(self) -> dict[str, int]:
+        return {name: self.settings.heads for name in self._ternary() if name.endswith("q_proj.weight")}
+
+    def nonzero_codes(self) -> dict[str, Tensor]:
+        return {name: ternarise(weight)[0] != 0 for name, weight in self._ternary().items()}
+
+    def parameter_counts(self) -> dict[str, int]:
+        return super().parameter_counts() | {"ternary_parameters": sum(map(torch.numel, self._ternary().values()))}
+
+    def tallies(self) -> list[Tensor]:
+        return [self.by_loops, *(layer.load for layer in self._experts().values())]
+
+    def after_update(self) -> dict[str, Tensor]:
+        figures = {f"loss_loops_{n}": nll / count for n, (nll, count) in enumerate(self.by_loops) if count}
+        self.by_loops.zero_()
+        ratios = [layer.balance() for layer in self._experts().values()]
+        return figures | ({"expert_load_max_over_mean": torch.stack(ratios).max()} if ratios else {})
+
+    def diagnose(self, loss: Callable[[], float]) -> Figures:
+        usual, (least, most), losses = self.loops, self.settings.looping.loop_range, dict[str, float]()
+        try:
+            for self.loops in range(least, most + 1):
+                self.update_pass = UpdatePass(None, counts=self.loops == usual)
+                losses[f"{self.loops} loop{'s' * (self.loops > 1)}"] = loss()
+            loads = {
+                f"layer {index}": {f"expert {n}": share for n, share in enumerate((own.load / own.load.sum()).tolist())}
+                for index, own in self._experts().items()
+            }
+        finally:
+            self.loops, self.update_pass = usual, None
+            for tally in self.tallies():
+                tally.zero_()
+        return {"Held-out loss at each loop depth": {"nats per token": losses}, "Expert load, as shares": loads}
+
+    def packed_weights(self) -> dict[str, Tensor]:
+        tensors = dict(self.state_dict())
+        for name in self._ternary():
+            codes, scale = ternarise(tensors.pop(name))
+            parts = {"codes": pack(codes), "scale": scale[:, 0], "in_features": torch.tensor(codes.shape[1])}
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        return tensors
+
+    def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        tensors = dict(saved)
+        for name in (name for name in self._ternary() if f"{name}.codes" in saved):
+            codes = unpack(tensors.pop(f"{name}.codes"), int(tensors.pop(f"{name}.in_features")))
+            tensors[name] = latent(codes, tensors.pop(f"{name}.scale")[:, None])
+        return tensors
+
+
+def build(settings: ChimeraSettings, tokenizer: Tokenizer) -> Chimera:
+    return Chimera(settings, tokenizer.vocab_size)

@@ -1,0 +1,23 @@
+"""The entropy valve: a prompt whose next token is clear at the least depth gets fewer loops."""
+
+import math
+
+from torch import Tensor
+
+from pipeline.config.families.chimera import ChimeraSettings
+
+
+def entropy_bits(logits: Tensor) -> Tensor:
+    logs = logits.log_softmax(-1)
+    return -(logs.exp() * logs).sum(-1) / math.log(2)
+
+
+def loops_for(bits: float, settings: ChimeraSettings) -> int:
+    valve, (least, most) = settings.entropy_valve, settings.looping.loop_range
+    cutoffs = (valve.threshold_bits / 2, valve.threshold_bits) if isinstance(valve.cutoffs, str) else valve.cutoffs
+    return max(least, min(most, 1 + sum(bits >= cutoff for cutoff in cutoffs)))
+
+
+def terciles(bits_N: Tensor) -> tuple[float, float]:
+    low, high = bits_N.quantile(bits_N.new_tensor([1 / 3, 2 / 3])).tolist()
+    return round(low, 4), round(high, 4)
