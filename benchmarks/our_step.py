@@ -7,19 +7,22 @@ from pathlib import Path
 
 from pipeline.config.models import model_settings
 from pipeline.config.training import PretrainSettings
+from pipeline.cpus import available_cpus
 from pipeline.data.batches import TokenWindows
 from pipeline.data.token_files import TokenStream
-from pipeline.runtime import Runtime
 from pipeline.tokenization.base import load_tokenizer
 from pipeline.training.assembly import Assembly, Assignment
 from pipeline.training.choosing import choose
 
 
 def run(options: argparse.Namespace) -> dict[str, float]:
-    runtime, tokenizer = Runtime.start("cpu"), load_tokenizer(options.results / "tokenizer")
+    tokenizer = load_tokenizer(options.results / "tokenizer")
     rows = TokenWindows([TokenStream(sorted(options.results.glob("tokens/train*")), tokenizer)], [1], 256)
     settings = PretrainSettings(steps=1000, count_init=False, short_rows=0, sampled_softmax=int(options.sampled))
-    job = Assignment("pretrain", settings, json.loads(options.model), None, tokenizer, rows, rows, 0)
+    job = Assignment(
+        "pretrain", settings, json.loads(options.model), None, tokenizer, rows, rows, 0, device=options.device
+    )
+    runtime = job.backend.start(options.device, "auto", available_cpus(), job.team)
     parts = Assembly(job, choose(job, runtime), runtime, compiled=options.compile)
 
     def update(step: int) -> None:
@@ -44,6 +47,7 @@ if __name__ == "__main__":
     parser.add_argument("results", type=Path)
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--model", default='{"layers": 4, "width": 256}', help="the model's keys, as JSON")
+    parser.add_argument("--device", default="cpu")
     for flag in ("compile", "sampled"):
         parser.add_argument(f"--{flag}", action="store_true")
     print(json.dumps(run(parser.parse_args())))

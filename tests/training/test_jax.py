@@ -1,0 +1,179 @@
+"""The JAX back end, for real, on two host devices."""
+
+import copy
+import dataclasses
+import sys
+
+import jax
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from pipeline.data.batches import Batch
+from pipeline.errors import UserError
+from pipeline.models.folders import load_model
+from pipeline.models.loss import logit_loss
+from pipeline.training.jax_backend import JaxBackend
+from pipeline.training.jax_devices import start_jax
+from pipeline.training.objectives import preference
+from tests.models.families import backend_for, tiny, uneven_batch
+from tests.projects import ROOT, Project
+from tests.training.test_stages import at_step, crash, resumable, untimed
+
+
+def on_jax(model, optimizer="sgd", *, devices=2, precision="fp32", platform="cpu", **options):
+    runtime = start_jax("jax:cpu", precision, 1)
+    runtime = dataclasses.replace(runtime, devices=runtime.devices[:devices], platform=platform)
+    assert len(runtime.devices) == devices
+    return backend_for(model, optimizer, kind=JaxBackend, runtime=runtime, **options)
+
+
+def packed(step):
+    return dataclasses.replace(uneven_batch(step % 3), documents=np.arange(16)[None].repeat(4, 0) // (5 + step % 4))
+
+
+def losses(backend, steps=20, batches=packed):
+    figures = [backend.update(step, batches(step), 1 - step / 40) for step in range(steps)]
+    return [float(one[name]) for one in figures for name in ("loss", "grad_norm")] + [
+        backend.evaluate([batches(7)])["loss"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arch", "keys", "optimizer"),
+    [("qwen3", {"kv_heads": 1}, "sgd"), ("llama", {"tie_embeddings": True}, "adamw"), ("torchtitan", {}, "sgd")],
+)
+def test_pytorch_and_one_and_two_jax_devices_agree_over_20_steps(arch, keys, optimizer):
+    options = {"micro_tokens": 32, "grad_clip": 1.0}
+    expected = losses(backend_for(tiny(arch, **keys)[0], optimizer, **options))
+    assert expected[-3] < expected[0]
+    for devices in (1, 2):
+        backend = on_jax(tiny(arch, **keys)[0], optimizer, devices=devices, **options)
+        assert losses(backend) == pytest.approx(expected, abs=1e-3, rel=1e-3)
+        assert backend._step._cache_size() == 1
+
+
+def test_a_step_shards_the_batch_and_donates_the_old_state():
+    backend = on_jax(tiny("qwen3")[0], "adamw")
+    assert {shard.data.shape for shard in backend._stacked(packed(0)).tokens.addressable_shards} == {(1, 2, 16)}
+    old = jax.tree.leaves((backend._weights, backend._moments))
+    backend.update(0, packed(0), 1.0)
+    assert all(array.is_deleted() for array in old)
+
+
+def test_optax_s_muon_moves_each_matrix_as_ours_does():
+    moves = []
+    for make in (backend_for, on_jax):
+        backend = make(tiny("qwen3")[0], "muon")
+        before, rows = copy.deepcopy(backend.weights()), np.random.default_rng(0).integers(300, size=(16, 17))
+        backend.update(0, Batch(rows[:, :-1], rows[:, 1:]), 1.0)
+        moves.append({name: (weight - before[name]).flatten() for name, weight in backend.weights().items()})
+    for name, ours in moves[0].items():
+        assert float(F.cosine_similarity(ours, moves[1][name], dim=0)) > 0.9, name
+        assert float(moves[1][name].norm() / ours.norm()) == pytest.approx(1, abs=0.25), name
+
+
+def test_bf16_recomputation_and_the_form_for_tenstorrent_follow_the_plain_step():
+    expected, model = losses(on_jax(tiny("qwen3")[0]), 2), tiny("qwen3")[0]
+    model.grad_checkpoint = True
+    assert losses(on_jax(model, platform="tt"), 2) == pytest.approx(expected, rel=1e-5)
+    assert model.loss_form == "one_hot"
+    rough = on_jax(tiny("qwen3")[0], precision="bf16")
+    text = rough._score.lower(rough._weights, rough._buffers, rough._stacked(packed(0))).as_text()
+    assert all("xf32>" not in line for line in text.splitlines() if "dot_general" in line and "batching" not in line)
+    assert 0 < np.abs(np.divide(losses(rough, 2), expected) - 1).max() < 0.03
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_the_plain_losses_equal_cross_entropy(one_hot):
+    logits, targets = (30 * torch.randn(4, 16, 300)).requires_grad_(), torch.from_numpy(uneven_batch().targets)
+    expected, ours = F.cross_entropy(logits.mT, targets, reduction="none"), logit_loss(logits, targets, one_hot=one_hot)
+    assert_close(ours.nll_BT, expected)
+    assert_close(*(torch.autograd.grad(loss, logits)[0] for loss in (ours.total, expected.sum())))
+
+
+def test_dropout_follows_the_step_and_dpo_runs_too():
+    backend = on_jax(tiny("qwen3", dropout=0.5)[0])
+    first, again, other = (float(backend.update(step, packed(0), 0.0)["loss"]) for step in (0, 0, 1))
+    assert first == again != other
+
+    def pairs(step):
+        return (
+            dataclasses.replace(uneven_batch(step)[1:], reference=np.float32([-12, -65, -90])).padded(4)[:2].padded(4)
+        )
+
+    ours, theirs = (make(tiny("qwen3")[0], objective=preference(0.1)) for make in (backend_for, on_jax))
+    assert losses(theirs, 3, pairs) == pytest.approx(losses(ours, 3, pairs), rel=1e-3)
+
+
+def test_both_stages_resume_exactly_and_keep_a_tied_matrix_tied(tmp_path, monkeypatch):
+    straight, broken = (
+        resumable(tmp_path / name).configure(device="jax:cpu", model={"tie_embeddings": True}) for name in "ab"
+    )
+    for stage in ("pretrain", "sft"):
+        at_step(monkeypatch, 4, crash, JaxBackend)
+        with pytest.raises(RuntimeError, match="power cut"):
+            broken.build(stage)
+    for project in (straight, broken):
+        project.build("sft")
+    assert broken.weights("sft", "ckpt_100") == straight.weights("sft", "ckpt_100")
+    assert untimed(broken.metrics("pretrain")) == untimed(straight.metrics("pretrain"))
+    assert straight.json("sft/manifest.json")["device"] == "jax:cpu × 2"
+    assert "lm_head.weight" not in load_file(straight.results / "sft" / "model" / "model.safetensors")
+    theirs, row = AutoModelForCausalLM.from_pretrained(straight.results / "sft" / "model"), torch.arange(20)[None]
+    assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
+    assert_close(
+        theirs(row).logits, load_model(straight.results / "sft" / "model").model.logits(row), atol=1e-4, rtol=1e-4
+    )
+
+    # Each back end goes on from the other's model, and starts at the loss that the other measured.
+    for number, (device, parent) in enumerate((("cpu", straight), ("jax:cpu", None))):
+        folder = (parent.results if parent else tmp_path / "0" / "results") / "sft" / "model"
+        best = yaml.safe_load((folder / "config.json").read_text())["snakelm"]["training"]["val_loss"]
+        other = resumable(tmp_path / str(number)).configure(device=device, sft={"init": str(folder), "steps": 2})
+        assert other.build("sft").metrics("sft")[0]["val_loss"] == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": {"arch": "chimera"}}, "chimera models cannot run on JAX"),
+        ({"processes": 2}, "JAX takes all its devices in one process"),
+        ({"sft": {"optimizer": "mezo"}}, "sft.optimizer: JAX has muon, adamw and sgd"),
+        ({"pretrain": {"sampled_softmax": 0.5}}, "doesn't work with jax"),
+    ],
+)
+def test_what_jax_cannot_do_is_refused_before_any_job(project, changes, message):
+    with pytest.raises(UserError, match=message):
+        project.configure(device="jax:cpu", **changes).plan()
+
+
+@pytest.mark.parametrize(
+    ("device", "remedy"), [("tt", "PJRT_NAMES_AND_LIBRARY_PATHS"), ("tpu", "jax.tpu"), ("gpu", "cuda")]
+)
+def test_an_absent_platform_names_the_remedy(device, remedy):
+    with pytest.raises(UserError, match=f"finds no '{device}' platform.*{remedy}"):
+        start_jax(f"jax:{device}", "auto", 1)
+
+
+def test_an_absent_extra_names_the_remedy(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchax", None)
+    with pytest.raises(UserError, match=r"device needs the extra 'jax'.*pip install"):
+        project.configure(device="jax:cpu").plan().main.check_extras()
+
+
+@pytest.mark.slow
+def test_the_acceptance_run_passes_and_can_fail(tmp_path):
+    project = Project.create(tmp_path)
+    (tmp_path / "my.yaml").write_text((ROOT / "config" / "torchtitan-jax.yaml").read_text())
+    project.snakemake("results/pretrain/model")
+    records = project.metrics("pretrain")
+    assert records[-1]["step"] == 20
+    assert records[-1]["val_loss"] < records[0]["val_loss"] - 1
+    with pytest.raises(UserError, match="must_improve: the validation loss did not fall"):
+        project.configure(model={"layers": 1}, pretrain={"lr": 100, "steps": 1}).build("pretrain")
