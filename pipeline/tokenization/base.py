@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings
+from pipeline.config.tokenizers import SAVED_TOKENIZERS, TokenizerSettings
 from pipeline.store.manifests import read_versioned
 
 Ids = NDArray[np.integer[Any]]
@@ -47,11 +47,20 @@ class ChatStyle:
     include_reasoning: bool = False
 
 
+class ChatTemplate(Protocol):
+    def render(self, chat: Any, *, include_reasoning: bool) -> Any:
+        """As `chat.render`."""
+
+    def render_prompt(self, chat: Any) -> Ids: ...
+
+
 class Tokenizer(ABC):
     """Markers enter only by id: `encode` treats their spelling as ordinary text."""
 
     vocab_size: int
     special_ids: dict[str, int]
+    template: "ChatTemplate | None" = None
+    """A layout of chats that came with the tokenizer, and replaces ours."""
 
     @abstractmethod
     def encode(self, text: str) -> Ids: ...
@@ -66,6 +75,22 @@ class Tokenizer(ABC):
     def marker(self, name: str) -> Ids:
         """One marker as a sequence of one token."""
         return np.array([self.special_ids[name]], dtype=np.int64)
+
+    def stop_ids(self, *, chat: bool) -> list[int]:
+        """The tokens that end an answer or a document, the usual one first."""
+        return [self.special_ids[marker] for marker in ((TURN_END, END_OF_TEXT) if chat else (END_OF_TEXT,))]
+
+    def lead(self) -> Ids:
+        """What `transformers` puts before a text with this tokenizer."""
+        return self.marker(END_OF_TEXT)[:0]
+
+    def hidden_ids(self) -> set[int]:
+        """The tokens that are no text."""
+        return set(self.special_ids.values())
+
+    def piece(self, index: int) -> bytes:
+        """What one id spells."""
+        return self.decode_bytes([index])
 
     def check(self, tokens: Ids) -> int | None:
         """The index of the first token that this tokenizer cannot have made."""
@@ -95,5 +120,5 @@ def build_tokenizer(settings: TokenizerSettings, corpus: Corpus) -> Tokenizer:
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     kind = read_versioned(folder / "tokenizer_config.json", "snakelm")["kind"]
-    tokenizer: Tokenizer = importlib.import_module(TOKENIZERS[kind].module).load(folder)
+    tokenizer: Tokenizer = importlib.import_module(SAVED_TOKENIZERS[kind].module).load(folder)
     return tokenizer

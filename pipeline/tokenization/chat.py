@@ -80,6 +80,8 @@ def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[Ids, int]
 
 
 def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Rendered:
+    if tokenizer.template:
+        return tokenizer.template.render(chat, include_reasoning=include_reasoning)
     turns = [
         (message["role"], list(body(message, include_reasoning)), is_trained(message)) for message in chat["messages"]
     ]
@@ -102,5 +104,7 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
 
 def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Ids:
     """The chat, and the header of the assistant's next turn."""
+    if tokenizer.template:
+        return tokenizer.template.render_prompt(chat)
     context = render(tokenizer, chat, include_reasoning=include_reasoning).tokens
     return np.concatenate([context, tokenizer.marker(base.TURN_START), tokenizer.encode("assistant\n")])

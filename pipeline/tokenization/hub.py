@@ -11,7 +11,7 @@ from pipeline.config.tokenizers import HubTokenizerSettings
 from pipeline.errors import UserError
 from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, Ids, Tokenizer
 from pipeline.tokenization.ranks import unspell
-from pipeline.tokenization.stock import UNESCAPE, save_stock
+from pipeline.tokenization.stock import save_stock, with_unescaping
 
 
 class HubTokenizer(Tokenizer):
@@ -34,8 +34,15 @@ class HubTokenizer(Tokenizer):
             self._added[i].encode() if i in self._added else unspell(self._inner.id_to_token(i) or "") for i in ids
         )
 
+    def hidden_ids(self) -> set[int]:
+        return {index for index, token in self._inner.get_added_tokens_decoder().items() if token.special}
+
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
         save_stock(folder, json.loads(self._inner.to_str()), {"kind": "hub"}, chat)
+
+
+def add_markers(inner: tokenizers.Tokenizer, markers: Sequence[str]) -> None:
+    inner.add_special_tokens([tokenizers.AddedToken(marker, special=True, normalized=False) for marker in markers])
 
 
 def _fetch(settings: HubTokenizerSettings) -> Path:
@@ -49,18 +56,13 @@ def _fetch(settings: HubTokenizerSettings) -> Path:
 
 def build(settings: HubTokenizerSettings, corpus: Corpus) -> HubTokenizer:
     try:
-        description = json.loads(_fetch(settings).read_bytes())
-        # Nothing may be cut, padded or added: a second start token is a classic fault.
-        description |= {"truncation": None, "padding": None, "post_processor": None}
-        theirs = description.get("normalizer")
-        description["normalizer"] = {"type": "Sequence", "normalizers": [UNESCAPE, theirs]} if theirs else UNESCAPE
-        for token in description.get("added_tokens", []):
-            token["normalized"] &= not token["special"]
+        # Nothing may be added: a second start token is a classic fault.
+        description = with_unescaping(json.loads(_fetch(settings).read_bytes())) | {"post_processor": None}
         inner = tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # Both libraries raise bare exceptions.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"tokenizer.name: cannot load the tokenizer.json of '{settings.name}': {reason}") from None
-    inner.add_special_tokens([tokenizers.AddedToken(marker, special=True, normalized=False) for marker in MARKERS])
+    add_markers(inner, MARKERS)
     return HubTokenizer(inner)
 
 

@@ -15,24 +15,50 @@ ESCAPE = "\ufdd0"
 UNESCAPE = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){ESCAPE}"}, "content": ""}
 
 
-def save_stock(folder: Path, description: dict[str, Any], ours: dict[str, Any], chat: ChatStyle | None) -> None:
-    """`description` is the content of `tokenizer.json`, and `ours` what our own loader needs besides."""
+def with_unescaping(description: dict[str, Any]) -> dict[str, Any]:
+    """Another tool's `tokenizer.json`, able to keep a marker's spelling as text. Nothing in it may cut or pad."""
+    theirs = description.get("normalizer")
+    added = description.get("added_tokens", [])
+    return description | {
+        "truncation": None,
+        "padding": None,
+        "normalizer": {"type": "Sequence", "normalizers": [UNESCAPE, theirs]} if theirs else UNESCAPE,
+        "added_tokens": [token | {"normalized": token["normalized"] and not token["special"]} for token in added],
+    }
+
+
+def escapable(description: dict[str, Any]) -> list[str]:
+    added = description["added_tokens"]
+    return [token["content"] for token in added if token["special"] and token["content"][0] in "<["]
+
+
+def save_stock(
+    folder: Path,
+    description: dict[str, Any],
+    ours: dict[str, Any],
+    chat: ChatStyle | None,
+    names: dict[str, str] | None = None,
+    template: str | None = None,
+) -> None:
+    """`description` is the content of `tokenizer.json`, and `ours` what our own loader needs besides.
+
+    `names`, such as `eos_token`, and the `template` replace our own.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
-    markers = [
-        token["content"] for token in description["added_tokens"] if token["special"] and token["content"][0] in "<["
-    ]
     reasons = json.dumps(bool(chat and chat.include_reasoning))
     header = (
-        f"{{%- set markers = {json.dumps(markers)} -%}}\n"
+        f"{{%- set markers = {json.dumps(escapable(description))} -%}}\n"
         f"{{%- set include_reasoning = include_reasoning | default({reasons}) -%}}\n"
     )
-    template = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
-    (folder / "chat_template.jinja").write_text(header + template, encoding="utf-8")
+    template = template or header + Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": END_OF_TEXT,  # Nothing adds it. Tools take it as what stands before a document.
         "eos_token": TURN_END if chat else END_OF_TEXT,
         "pad_token": END_OF_TEXT,
+        **(names or {}),
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         "snakelm": {"format_version": FORMAT_VERSION, **ours},

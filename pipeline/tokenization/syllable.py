@@ -121,6 +121,9 @@ class SyllableTokenizer(Tokenizer):
         cases = (bytes, bytes.capitalize, bytes.upper)
         return b"".join(b" " * space + cases[case](self.pieces[index]) for index, case, space in rows)
 
+    def piece(self, index: int) -> bytes:
+        return self.pieces[index]
+
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
         write_json(folder / "syllable_tokenizer.json", self._description)
         write_json(

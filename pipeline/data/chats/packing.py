@@ -93,10 +93,15 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-def write_rows(spool: Spool, fit: Fit, chats: Array, seq_len: int, stem: Path, *, seed: int, pack: bool) -> int:
-    """Write these chats to `<stem>.safetensors`, or to numbered shards. Returns the number of rows."""
+def arrange(fit: Fit, chats: Array, seq_len: int, *, seed: int, pack: bool) -> list[list[int]]:
+    """The chats of each row."""
     chats = chats[np.argsort(mix(np.arange(len(chats)), seed))]  # Neighbours in a file shouldn't share a row.
     rows = best_fit((fit.lengths[chats] - 1).tolist(), seq_len) if pack else [[item] for item in range(len(chats))]
+    return [chats[items].tolist() for items in rows]
+
+
+def write_rows(spool: Spool, fit: Fit, rows: Sequence[Sequence[int]], seq_len: int, stem: Path) -> None:
+    """To `<stem>.safetensors`, or to numbered shards."""
     per_shard = max(1, SHARD_TOKENS // (seq_len * math.prod(spool.features)))
     for shard, first in enumerate(range(0, len(rows), per_shard)):
         own = rows[first : first + per_shard]
@@ -104,7 +109,7 @@ def write_rows(spool: Spool, fit: Fit, chats: Array, seq_len: int, stem: Path, *
         batch = Batch.blank(len(own), seq_len, spool.features, documents=False)
         for row, items in enumerate(own):
             start = 0
-            for number, chat in enumerate(chats[items], 1):
+            for number, chat in enumerate(items, 1):
                 end = batch.put(row, start, *spool.read(chat, int(fit.lengths[chat])))
                 documents[row, start:end], start = number, end
         tensors = {
@@ -114,4 +119,3 @@ def write_rows(spool: Spool, fit: Fit, chats: Array, seq_len: int, stem: Path, *
         }
         suffix = f"-{shard:05d}" if len(rows) > per_shard else ""
         save_file(tensors, stem.with_name(f"{stem.name}{suffix}.safetensors"))
-    return len(rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.chats.packing import Array, Fit, Spool, write_rows
+from pipeline.data.chats.packing import Array, Fit, Spool, arrange, write_rows
 from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
 
@@ -18,7 +18,7 @@ def _aligned(length: float) -> int:
     return int(-(-length // ALIGNMENT) * ALIGNMENT)
 
 
-def choose_length(train: Spool, asked: int | str, longest: int) -> int:
+def choose_length(train: Spool, asked: int | str, longest: int, stage: str = "sft") -> int:
     """The asked length, or the one that 99% of the chats fit. Refuses one that loses too much."""
     if not train.lengths.any():
         raise UserError(
@@ -32,9 +32,9 @@ def choose_length(train: Spool, asked: int | str, longest: int) -> int:
     lost = 1 - train.fit(seq_len).targets.sum() / train.fit(None).targets.sum()
     if lost > MOST_LOST:
         fitting = _aligned(train.length_that_keeps(0.99))
-        remedy = f"Set sft.seq_len: {fitting}" + (f" and model.max_seq_len: {fitting}" if fitting > longest else "")
+        remedy = f"Set {stage}.seq_len: {fitting}" + (f" and model.max_seq_len: {fitting}" if fitting > longest else "")
         raise UserError(
-            f"sft.seq_len: rows of {seq_len} tokens would lose {lost:.0%} of the chats' trainable tokens. {remedy}."
+            f"{stage}.seq_len: rows of {seq_len} tokens would lose {lost:.0%} of the chats' trainable tokens. {remedy}."
         )
     return seq_len
 
@@ -70,14 +70,16 @@ def prepare(
             f"data.chat_validation_fraction, or name data.chat_validation with answers that fit {seq_len} tokens."
         )
     chats, salt = _weighted(train, train_fit, weights, seed), stream_seed(seed, "packing")
-    rows = write_rows(train, train_fit, chats, seq_len, out / "train", seed=salt, pack=pack)
-    write_rows(held_out, held_fit, np.flatnonzero(held_fit.lengths), seq_len, out / "val", seed=salt, pack=pack)
+    rows = arrange(train_fit, chats, seq_len, seed=salt, pack=pack)
+    held_rows = arrange(held_fit, np.flatnonzero(held_fit.lengths), seq_len, seed=salt, pack=pack)
+    write_rows(train, train_fit, rows, seq_len, out / "train")
+    write_rows(held_out, held_fit, held_rows, seq_len, out / "val")
 
     return {
         "train_chats": int((train_fit.lengths > 0).sum()),
         "validation_chats": int((held_fit.lengths > 0).sum()),
         "seq_len": seq_len,
-        "rows": rows,
+        "rows": len(rows),
         "tokens": int((train_fit.lengths[chats] - 1).sum()),
         "trained_tokens": int(train_fit.targets[chats].sum()),
         "lost_trained_tokens": int(train.fit(None).targets.sum() - train_fit.targets.sum()),

@@ -10,9 +10,11 @@ from pipeline.config.data import Source
 from pipeline.data.documents import Document
 from pipeline.data.reading.layouts import Layout, all_text, columns_of
 from pipeline.data.reading.origins import Origin
+from pipeline.data.reading.pairs import pair_of
 from pipeline.data.reading.plain_text import cut
 from pipeline.data.reading.records import MAX_RECORD_CHARS, MalformedError, Record
 from pipeline.data.reading.streams import UNDECODED
+from pipeline.data.reading.tasks import item_of
 from pipeline.errors import UserError
 from pipeline.tokenization.base import END_OF_TEXT
 
@@ -22,6 +24,7 @@ HUGE_CHARS = 50_000
 PIECE_CHARS = 6_000
 BYTES_PER_TOKEN = 4
 SKIPS_SHOWN = 5
+NEED_RECORDS = {"chats": "chats", "preferences": "preferences", "task": "tasks"}
 
 
 def _checked_size(text: str) -> int:
@@ -38,7 +41,7 @@ def _checked_size(text: str) -> int:
 
 
 class Ingest:
-    """`role` is text, validation, chats or benchmark. Only text is cut into pieces."""
+    """`role` is text, validation, chats, preferences, benchmark or task. Only text is cut into pieces."""
 
     def __init__(self, source: Source, role: str) -> None:
         self._source, self._role = source, role
@@ -58,14 +61,20 @@ class Ingest:
             if not any(entry.casefold() in name for entry in source.category_filter for name in names):
                 return None
         if origin.plain:
-            if self._role == "chats":
-                raise UserError(f"{origin.shown}: is plain text, and chats need JSON, JSONL, CSV, TSV or Parquet")
+            if self._role in NEED_RECORDS:
+                raise UserError(
+                    f"{origin.shown}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, TSV or "
+                    "Parquet"
+                )
             if "\0" in value:
                 raise MalformedError("has zero bytes, so it is no text")
             self._inline_markers += value.count(END_OF_TEXT)
             return str(value)
         if self._role == "benchmark" and not source.text_column:
             return json.dumps(list(all_text(value)), ensure_ascii=False)
+        if self._role in ("preferences", "task"):
+            item = pair_of(value) if self._role == "preferences" else item_of(value)
+            return json.dumps(item, ensure_ascii=False) if item else ""
         if not layouts:
             if not isinstance(value, dict | str | list):
                 raise MalformedError(f"expected an object, found {json.dumps(value)}")
@@ -156,7 +165,7 @@ class Ingest:
             if self._source.category_filter and not self._has_category:
                 why = "category_filter is set, and no record has a 'category'"
             raise UserError(
-                f"{self._source.path or label}: holds no {'chats' if self._role == 'chats' else 'documents'} ({why})"
+                f"{self._source.path or label}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})"
             )
         if self._inline_markers and self._source.separator == END_OF_TEXT:
             log.warning(

@@ -118,21 +118,19 @@ class Layout:
             if not isinstance(pair, list) or len(pair) != 2:
                 raise MalformedError("'history' is not a list of [prompt, answer] pairs")
             turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-        if _are_messages(prompt):
+        if are_messages(prompt):
             turns += prompt
         else:
             extras = [fields.get(column) for column in ("input", "context") if column not in self.columns]
             texts = [text_of(value, f"'{self.columns[0]}' or its input") for value in (prompt, *extras)]
             turns.append({"role": "user", "content": "\n\n".join(text for text in texts if text.strip())})
         reasoning = fields.get("reasoning") or fields.get("reasoning_content")
-        turns += answer if _are_messages(answer) else [{"role": "assistant", "content": answer, "reasoning": reasoning}]
+        turns += answer if are_messages(answer) else [{"role": "assistant", "content": answer, "reasoning": reasoning}]
         return chat_of(turns, system, tools)
 
     def text(self, record: Any) -> str:
         value = self._fields(record)[self.columns[0]] if self.columns else record
-        holds_messages = _are_messages(value) or (
-            self.columns and self.columns[0] in MESSAGE_COLUMNS and _is_json(value)
-        )
+        holds_messages = are_messages(value) or (self.columns and self.columns[0] in MESSAGE_COLUMNS and is_json(value))
         if len(self.columns) == 2 or holds_messages:
             return chat_as_text(self.chat(record))
         if isinstance(value, bytes):
@@ -145,9 +143,9 @@ class Layout:
         return value
 
 
-def _are_messages(value: Any) -> bool:
+def are_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "type" not in value[0]
 
 
-def _is_json(value: Any) -> bool:
+def is_json(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith(("[{", "[\n", "[ ", "[]"))

@@ -17,6 +17,7 @@ from pipeline.data.reading.plain_text import read_text
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.streams import read_lines, unpacked
 from pipeline.data.reading.tables import read_delimited, read_parquet
+from pipeline.data.reading.tasks import QUESTIONS
 from pipeline.errors import UserError
 
 
@@ -46,6 +47,8 @@ def _parse(read: Callable[[int], bytes], name: str, shown: str, source: Source, 
     else:
 
         def is_header(cells: list[str]) -> bool:
+            if role in ("preferences", "task"):
+                return bool({"chosen", "sentence_good", "good", *QUESTIONS} & {cell.strip().lower() for cell in cells})
             return bool(candidates(cells, chats=role == "chats", chosen=source.text_column))
 
         yield from read_delimited(lines, shown, tabs=kind == "tsv", is_header=is_header)
