@@ -11,17 +11,10 @@ sys.path.insert(0, workflow.basedir)
 from pipeline.planning.wiring import Wiring
 
 # --configfile replaces the demo config. Snakemake's `configfile:` would merge the two.
-wiring = Wiring(
-    workflow.basedir,
-    workflow.overwrite_configfiles,
-    workflow.config_settings.config or {},
-    main=workflow.is_main_process,
-)
-# Snakemake scales this down to --cores. `workflow.cores` would fail under --unlock and --dag.
-ALL_CORES = 64
-USE_CONDA = any(
-    method.name == "CONDA" for method in workflow.deployment_settings.deployment_method
-)
+wiring = Wiring(workflow)
+
+
+report: "rules/captions/workflow.rst"
 
 
 wildcard_constraints:
@@ -39,6 +32,7 @@ rule smoke:
         "results/smoke/report.html",
 
 
+include: "rules/download.smk"
 include: "rules/data.smk"
 include: "rules/train.smk"
 include: "rules/evaluate.smk"

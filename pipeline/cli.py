@@ -12,12 +12,12 @@ import tempfile
 from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError
 
 if TYPE_CHECKING:
-    from pipeline.models.folders import SavedModel
+    from pipeline.api import Model
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -46,32 +46,57 @@ def _run(options: list[str]) -> None:
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *defaults, *options])
 
 
-def _load(arguments: argparse.Namespace) -> "SavedModel":
-    from pipeline.models.folders import load_model
+def _load(arguments: argparse.Namespace) -> "Model":
+    from pipeline.api import load
+    from pipeline.config.families.hub import TRUST_VARIABLE
+    from pipeline.config.loading import read_assignments
     from pipeline.runtime import Runtime
 
-    runtime = Runtime.start(arguments.device, "fp32")
-    saved = load_model(arguments.model)
-    saved.model.to(runtime.device)
-    return saved
+    if arguments.trust_remote_code:
+        os.environ[TRUST_VARIABLE] = "1"
+    Runtime.start(arguments.device, "fp32")
+    return load(arguments.model, arguments.device, read_assignments(arguments.set))
+
+
+def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("max_tokens", "temperature", "seed", "top_k", "top_p", "repetition_penalty")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _as_text(word: str) -> str:
+    return os.fsencode(word).decode(errors="replace")
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    from pipeline.generation.sampling import Sampling, answer, continue_text
+    from pipeline.generation.text import summary
 
-    saved, sampling = _load(arguments), Sampling(arguments.max_tokens, arguments.temperature, arguments.seed)
-    prompt = os.fsencode(arguments.prompt).decode(errors="replace")
-    if arguments.chat:
-        print(answer(saved, {"messages": [{"role": "user", "content": prompt}]}, sampling).text)
-    else:
-        print(continue_text(saved, prompt, sampling).text)
+    completion = _load(arguments).completion(_as_text(arguments.prompt), chat=arguments.chat, **_sampling(arguments))
+    print(completion.complete().text)
+    if arguments.stats:
+        print(json.dumps(summary([completion])), file=sys.stderr)
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    from pipeline.generation.terminal import converse
+
+    model = _load(arguments)
+    if not model.saved.training.chat:
+        print(f"snakelm: {arguments.model} was not fine-tuned on chats, so it may not answer.", file=sys.stderr)
+    converse(model.chat(arguments.system and _as_text(arguments.system), **_sampling(arguments)))
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from pipeline.planning.cleanup import last_plan
+    from pipeline.planning.partial import write_partial_report
+
+    with chdir(_project(arguments.folder)):
+        print(write_partial_report(last_plan([])))
 
 
 def _score(arguments: argparse.Namespace) -> None:
     from pipeline.config.loading import RawConfig
     from pipeline.data.reading.ingest import Ingest
     from pipeline.data.reading.origins import open_source
-    from pipeline.evaluation.likelihood import score_texts
     from pipeline.planning.files import list_files
 
     values = {"path": arguments.file, "text_column": arguments.text_column, "encoding": arguments.encoding}
@@ -79,7 +104,7 @@ def _score(arguments: argparse.Namespace) -> None:
     files, ingest = {} if source.url else list_files(source, "FILE").files, Ingest(source, "validation")
     with tempfile.TemporaryDirectory() as work:
         documents = ingest.documents(open_source(source, files, "validation", Path(work), {}))
-        scores = score_texts(_load(arguments), (document.text for document in documents), arguments.seq_len)
+        scores = _load(arguments).score((document.text for document in documents), arguments.seq_len)
     print(json.dumps(scores | {"dropped": ingest.counts(required=True)["dropped"]}))
 
 
@@ -146,15 +171,28 @@ def _parser() -> argparse.ArgumentParser:
     command("init", _init, "Start a project in a folder").add_argument("folder", type=Path)
     command("run", None, "Run the workflow here; takes Snakemake's options")
     generate = command("generate", _generate, "Continue a prompt, or answer it")
+    chat = command("chat", _chat, "Talk to a model. /reset forgets the conversation, and /exit or Ctrl-D ends it")
     score = command("score", _score, "Print the bits per byte of a file, folder or glob as JSON")
-    for added in (generate, score):
-        added.add_argument("model", type=Path, help="a model folder, such as results/sft/model")
+    for added in (generate, chat, score):
+        added.add_argument("model", help="a model folder, such as results/sft/model, or a Hub name")
         added.add_argument("--device", default="auto")
+        added.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="a model key, such as grammar.mode=balanced"
+        )
+        added.add_argument("--trust-remote-code", action="store_true", help="run the code that a Hub model brings")
+    for added, temperature, tokens in ((generate, 0.0, 128), (chat, 0.7, 256)):
+        add = added.add_argument
+        add("--temperature", type=_at_least(0, float), default=temperature, help="0 is greedy; default %(default)s")
+        add("--top-k", type=int, default=0, help="draw only from so many of the likeliest tokens")
+        add("--top-p", type=float, default=1.0, help="draw only from the likeliest tokens with this total probability")
+        add("--repetition-penalty", type=float, default=1.0, help="above 1, tokens so far become less likely")
+        add("--max-tokens", type=_at_least(0, int), default=tokens, help="default %(default)s")
+        add("--seed", type=_at_least(0, int), default=0)
     generate.add_argument("--prompt", required=True)
     generate.add_argument("--chat", action="store_true", help="take the prompt as a user's message")
-    generate.add_argument("--temperature", type=_at_least(0, float), default=0.0, help="0, the default, is greedy")
-    generate.add_argument("--max-tokens", type=_at_least(0, int), default=128)
-    generate.add_argument("--seed", type=_at_least(0, int), default=0)
+    generate.add_argument("--stats", action="store_true", help="print passes, loops and accepted drafts to stderr")
+    chat.add_argument("--system", help="a system prompt")
+    report = command("report", _report, "Write the report of the experiments that have finished so far")
     score.add_argument("file")
     score.add_argument("--seq-len", type=_at_least(1, int), help="the window; by default the pretraining length")
     score.add_argument("--text-column")
@@ -167,7 +205,7 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--yes", action="store_true", help="free it, instead of only listing it")
     prune.add_argument("--documents", action="store_true", help="also the intermediate documents of the current config")
     prune.add_argument("--configfile", nargs="+", type=Path, default=[], help="by default that of the last run")
-    for added in (verify, prune):
+    for added in (verify, prune, report):
         added.add_argument("folder", type=Path, nargs="?", default=Path())
     return parser
 

@@ -1,22 +1,3 @@
-rule download:
-    """Stream a URL or a Hub data set into documents."""
-    input:
-        wiring.inputs,
-    output:
-        "results/.store/download/{key}/done",
-    log:
-        "results/.store/download/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        mem_mb=1500,
-    params:
-        run=wiring.run("download", conda=USE_CONDA),
-    shell:
-        "{params.run} results/.store/download/{wildcards.key}/job.json --threads {threads}"
-
-
 rule ingest:
     """Read local files into documents."""
     input:
@@ -29,9 +10,9 @@ rule ingest:
         "../envs/snakelm.yaml"
     threads: 1
     resources:
-        mem_mb=1500,
+        **wiring.resources(),
     params:
-        run=wiring.run("ingest", conda=USE_CONDA),
+        run=wiring.run("ingest"),
     shell:
         "{params.run} results/.store/ingest/{wildcards.key}/job.json --threads {threads}"
 
@@ -48,9 +29,9 @@ rule fingerprint:
         "../envs/snakelm.yaml"
     threads: 1
     resources:
-        mem_mb=1000,
+        **wiring.resources(),
     params:
-        run=wiring.run("fingerprint", conda=USE_CONDA),
+        run=wiring.run("fingerprint"),
     shell:
         "{params.run} results/.store/fingerprint/{wildcards.key}/job.json --threads {threads}"
 
@@ -67,9 +48,9 @@ rule split:
         "../envs/snakelm.yaml"
     threads: 1
     resources:
-        mem_mb=1500,
+        **wiring.resources(),
     params:
-        run=wiring.run("split", conda=USE_CONDA),
+        run=wiring.run("split"),
     shell:
         "{params.run} results/.store/split/{wildcards.key}/job.json --threads {threads}"
 
@@ -86,15 +67,15 @@ rule clean:
         "../envs/snakelm.yaml"
     threads: 1
     resources:
-        mem_mb=1000,
+        **wiring.resources(),
     params:
-        run=wiring.run("clean", conda=USE_CONDA),
+        run=wiring.run("clean"),
     shell:
         "{params.run} results/.store/clean/{wildcards.key}/job.json --threads {threads}"
 
 
 rule tokenizer:
-    """Train or fetch the tokenizer."""
+    """Train the tokenizer, or take a local one."""
     input:
         wiring.inputs,
     output:
@@ -103,11 +84,11 @@ rule tokenizer:
         "results/.store/tokenizer/{key}/stage.log",
     conda:
         "../envs/snakelm.yaml"
-    threads: 8
+    threads: wiring.threads
     resources:
-        mem_mb=2000,
+        **wiring.resources(),
     params:
-        run=wiring.run("tokenizer", conda=USE_CONDA),
+        run=wiring.run("tokenizer"),
     shell:
         "{params.run} results/.store/tokenizer/{wildcards.key}/job.json --threads {threads}"
 
@@ -124,9 +105,9 @@ rule tokens:
         "../envs/snakelm.yaml"
     threads: 4
     resources:
-        mem_mb=1000,
+        **wiring.resources(),
     params:
-        run=wiring.run("tokens", conda=USE_CONDA),
+        run=wiring.run("tokens"),
     shell:
         "{params.run} results/.store/tokens/{wildcards.key}/job.json --threads {threads}"
 
@@ -143,8 +124,27 @@ rule chats:
         "../envs/snakelm.yaml"
     threads: 1
     resources:
-        mem_mb=2000,
+        **wiring.resources(),
     params:
-        run=wiring.run("chats", conda=USE_CONDA),
+        run=wiring.run("chats"),
     shell:
         "{params.run} results/.store/chats/{wildcards.key}/job.json --threads {threads}"
+
+
+rule preferences:
+    """Clean, split and render the preference pairs."""
+    input:
+        wiring.inputs,
+    output:
+        "results/.store/preferences/{key}/done",
+    log:
+        "results/.store/preferences/{key}/stage.log",
+    conda:
+        "../envs/snakelm.yaml"
+    threads: 1
+    resources:
+        **wiring.resources(),
+    params:
+        run=wiring.run("preferences"),
+    shell:
+        "{params.run} results/.store/preferences/{wildcards.key}/job.json --threads {threads}"

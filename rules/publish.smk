@@ -7,7 +7,7 @@ for result in wiring.plan.publications:
             wiring.publish_inputs(result),
         output:
             [directory(folder) for folder in wiring.folders(result)],
-            wiring.files(result),
+            wiring.outputs(result, report),
         log:
             wiring.publish_job(result).replace(".json", ".log"),
         localrule: True
@@ -17,23 +17,23 @@ for result in wiring.plan.publications:
         resources:
             mem_mb=200,
         params:
-            run=wiring.run("publish", conda=USE_CONDA),
+            run=wiring.run("publish"),
             job=wiring.publish_job(result),
         shell:
             "{params.run} {params.job} {log}"
 
 
-for result, needs in wiring.absent_results().items():
+for number, (path, reason) in enumerate(wiring.refusals().items()):
 
     rule:
         name:
-            f"refuse_{result}"
+            f"refuse_{number}"
         input:
-            wiring.missing(result, needs),
+            wiring.refuse(path, reason),
         output:
-            directory(f"results/{result}/model"),
+            path,
         log:
-            f"results/.store/publish/{result}-manifest.log",
+            f"results/.store/publish/refusal-{number}.log",
         localrule: True
         conda:
             "../envs/snakelm.yaml"

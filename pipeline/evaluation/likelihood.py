@@ -1,12 +1,14 @@
-"""Bits per byte and chat loss."""
+"""Likelihoods: of documents, in bits per byte, and of the trained tokens of rows."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pipeline.data.batches import Batch, Rows, validation_batches
 from pipeline.errors import UserError
@@ -18,23 +20,25 @@ BATCH_TOKENS = 4096
 
 
 @torch.inference_mode()
-def total_nll(model: LanguageModel, batch: Batch) -> float:
-    documents = None if batch.documents is None else torch.from_numpy(batch.documents).to(model.device)
-    losses = model(torch.from_numpy(batch.inputs).to(model.device), documents, torch.from_numpy(batch.targets))
-    return float(losses.nll_BT.cpu().double().sum())
+def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
+    kept, nlls = batch.trimmed(), np.zeros(len(batch))
+    tokens, targets = torch.tensor(kept.inputs, device=model.device), torch.tensor(kept.targets)
+    documents = None if kept.documents is None else torch.tensor(kept.documents, device=model.device)
+    nlls[: len(kept)] = model(tokens, documents, targets).nll_BT.cpu().double().sum(1).numpy()
+    return nlls
 
 
-def _batches(windows: Iterator[Ids]) -> Iterator[Batch]:
-    """Windows of like length share a batch, so that little of it is padding."""
-    while pool := sorted(islice(windows, 1024), key=len, reverse=True):
-        while pool:
-            length = len(pool[0]) - 1
-            rows = max(1, BATCH_TOKENS // length)
-            chosen, pool = pool[:rows], pool[rows:]
-            batch = Batch.blank(len(chosen), length, chosen[0].shape[1:], documents=False)
-            for row, window in enumerate(chosen):
-                batch.put(row, 0, window)
-            yield batch
+def batched(sequences: Sequence[Ids], firsts: Sequence[int] | None = None) -> Iterator[tuple[list[int], Batch]]:
+    """Sequences of like length share a batch, so that little of it is padding. `firsts` are their first targets."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    while order:
+        longest = sequences[order[0]]
+        rows = max(1, BATCH_TOKENS // (len(longest) - 1))
+        chosen, order = order[:rows], order[rows:]
+        batch = Batch.blank(len(chosen), len(longest) - 1, longest.shape[1:], documents=False)
+        for row, index in enumerate(chosen):
+            batch.put(row, 0, sequences[index], np.arange(len(sequences[index])) >= (firsts[index] if firsts else 1))
+        yield chosen, batch
 
 
 def score_documents(
@@ -58,7 +62,9 @@ def score_documents(
             whole = np.concatenate([saved.tokenizer.marker(END_OF_TEXT), tokens])
             yield from (whole[start : start + seq_len + 1] for start in range(0, len(tokens), seq_len))
 
-    nats = sum(total_nll(saved.model, batch) for batch in _batches(windows()))
+    nats, pending = 0.0, windows()
+    while pool := list(islice(pending, 1024)):
+        nats += sum(float(row_nlls(saved.model, batch).sum()) for _, batch in batched(pool))
     loss = nats / max(1, counts["tokens"])
     return {"bits_per_byte": nats / math.log(2) / max(1, counts["bytes"]), **counts, "loss": loss, "seq_len": seq_len}
 
@@ -67,9 +73,19 @@ def score_texts(saved: SavedModel, texts: Iterable[str], seq_len: int | None = N
     return score_documents(saved, ((saved.tokenizer.encode(text), len(text.encode())) for text in texts), seq_len)
 
 
-def chat_loss(model: LanguageModel, chats: Rows) -> float:
-    """Nats per trained token of all held-out chats."""
+def _in_order(rows: Rows, count: int) -> Iterator[Batch]:
+    return validation_batches(rows, count, max(1, min(count, BATCH_TOKENS // rows.length)))
+
+
+def chat_loss(model: LanguageModel, chats: Rows, most_rows: int | None = None) -> float:
+    """Nats per trained token."""
     nats, targets = 0.0, 0
-    for batch in validation_batches(chats, len(chats), max(1, min(len(chats), BATCH_TOKENS // chats.length))):
-        nats, targets = nats + total_nll(model, batch), targets + batch.target_count
+    for batch in _in_order(chats, min(len(chats), most_rows or len(chats))):
+        nats, targets = nats + float(row_nlls(model, batch).sum()), targets + batch.target_count
     return nats / targets
+
+
+def log_probabilities(model: LanguageModel, rows: Rows) -> NDArray[np.float32]:
+    """Of each row's trained tokens."""
+    nlls = [row_nlls(model, replace(batch, documents=None)) for batch in _in_order(rows, len(rows))]
+    return -np.concatenate(nlls)[: len(rows)].astype(np.float32)

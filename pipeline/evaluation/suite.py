@@ -8,21 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors.numpy import load_file
 
-from pipeline.config.root import EvalSettings
-from pipeline.data.batches import PackedChats
+from pipeline.config.outputs import EvalSettings
+from pipeline.data.batches import IGNORE, PackedChats
 from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
 from pipeline.evaluation.answers import answer_chats
-from pipeline.evaluation.likelihood import chat_loss, score_documents, score_texts
-from pipeline.generation.sampling import Sampling, answer, continue_text
+from pipeline.evaluation.likelihood import chat_loss, log_probabilities, score_documents
+from pipeline.generation.sampling import Sampling
+from pipeline.generation.text import Completion, answer, continue_text, summary
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import Chat
+from pipeline.training.objectives import wins
 
 SAMPLE_TEMPERATURE = 0.7
 ANSWERS_SHOWN = 8
+DIAGNOSED = 32
 # Ready-made validation files can be huge, and often have no separators.
 MOST_READY_TOKENS = 2**20
 
@@ -35,6 +40,8 @@ class HeldOut:
     tokens: Path | None
     """Stands in for the documents where the user gave only token files."""
     chats: Path | None
+    pairs: Path | None = None
+    reference: Path | None = None
 
 
 def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[Ids, int]]:
@@ -45,13 +52,48 @@ def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[Ids, in
             yield document, len(tokenizer.decode_bytes(document))
 
 
-def _sample(saved: SavedModel, prompt: str, sampling: Sampling) -> dict[str, str]:
+def _documents(saved: SavedModel, held_out: HeldOut, most: int | None) -> Iterator[tuple[Ids, int]]:
+    if held_out.documents:
+        found = ((saved.tokenizer.encode(one.text), one.size) for one in read_documents(held_out.documents))
+        yield from itertools.islice(found, most)
+    elif held_out.tokens:
+        yield from itertools.islice(_token_documents(held_out.tokens, saved.tokenizer), most)
+
+
+def _sample(saved: SavedModel, prompt: str, sampling: Sampling) -> Completion:
     if saved.training.chat:
-        return {
-            "prompt": prompt,
-            "text": answer(saved, Chat(messages=[{"role": "user", "content": prompt}]), sampling).text,
-        }
-    return {"prompt": prompt, "text": continue_text(saved, prompt, sampling).text}
+        return answer(saved, Chat(messages=[{"role": "user", "content": prompt}]), sampling)
+    return continue_text(saved, prompt, sampling)
+
+
+def _answers(saved: SavedModel, folder: Path, settings: EvalSettings) -> list[dict[str, Any]]:
+    lines = (folder / "val.jsonl").read_bytes().splitlines()
+    count = min(len(lines), settings.max_chats)
+    chats = [json.loads(lines[index * len(lines) // count]) for index in range(count)]
+    reasons = read_json(folder / "style.json")["include_reasoning"]
+    return answer_chats(saved, chats, settings.max_tokens, reasons=reasons)
+
+
+def _preferences(saved: SavedModel, pairs: Path, reference: Path) -> dict[str, float]:
+    ours = log_probabilities(saved.model, PackedChats.of(pairs, "val")).reshape(-1, 2)
+    gains = ours - load_file(reference / "reference.safetensors")["val"].reshape(-1, 2)
+    return {
+        "preference_accuracy": float(wins(torch.from_numpy(gains[:, 0] - gains[:, 1])).mean()),
+        "chosen_likelier": float((ours[:, 0] > ours[:, 1]).mean()),
+        "pairs": len(ours),
+    }
+
+
+def trained_pieces(tokenizer: Tokenizer, chats: Path) -> list[tuple[str, bool]]:
+    """The first held-out chat, as runs of text that are trained or not."""
+    row = PackedChats.of(chats, "val").fetch([0], [0], 1)
+    length = int((row.documents[0] == 1).sum()) if row.documents is not None else 0
+    tokens = np.concatenate([row.inputs[0, :length], row.targets[0, length - 1 : length]])
+    trained = np.concatenate([[False], ids_of(row.targets[0, :length]) != IGNORE])
+    cuts = np.flatnonzero(np.diff(trained)) + 1
+    return [
+        (tokenizer.decode(run), bool(trained[at])) for at, run in zip([0, *cuts], np.split(tokens, cuts), strict=True)
+    ]
 
 
 def evaluate(
@@ -59,27 +101,33 @@ def evaluate(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scores, and the samples."""
     scores: dict[str, Any] = {}
-    seq_len = None if settings.seq_len == "auto" else settings.seq_len
-    if held_out.documents:
-        texts = (document.text for document in read_documents(held_out.documents))
-        scores |= score_texts(saved, itertools.islice(texts, settings.max_documents), seq_len)
-    elif held_out.tokens:
-        documents = _token_documents(held_out.tokens, saved.tokenizer)
-        scores |= score_documents(saved, itertools.islice(documents, settings.max_documents), seq_len)
-    answers = []
+    seq_len, answers = None if settings.seq_len == "auto" else settings.seq_len, []
+    if held_out.documents or held_out.tokens:
+        scores |= score_documents(saved, _documents(saved, held_out, settings.max_documents), seq_len)
     if held_out.chats:
-        scores["chat_loss"] = chat_loss(saved.model, PackedChats(sorted(held_out.chats.glob("val*.safetensors"))))
-        lines = (held_out.chats / "val.jsonl").read_bytes().splitlines()
-        count = min(len(lines), settings.max_chats)
-        chats = [json.loads(lines[index * len(lines) // count]) for index in range(count)]
-        reasons = read_json(held_out.chats / "style.json")["include_reasoning"]
-        answers = answer_chats(saved, chats, settings.max_tokens, reasons=reasons)
+        scores["chat_loss"] = chat_loss(saved.model, PackedChats.of(held_out.chats, "val"))
+        answers = _answers(saved, held_out.chats, settings)
     if answers:
-        scores["exact_match"] = sum(result["exact"] for result in answers) / len(answers)
-        scores["token_f1"] = sum(result["f1"] for result in answers) / len(answers)
+        for name, key in (("exact_match", "exact"), ("token_f1", "f1"), ("answers_ended", "ended")):
+            scores[name] = sum(result[key] for result in answers) / len(answers)
         scores["chats_answered"] = len(answers)
+    if held_out.pairs and held_out.reference:
+        scores |= _preferences(saved, held_out.pairs, held_out.reference)
+
+    def some_loss() -> float:
+        if "loss" in scores:
+            return float(score_documents(saved, _documents(saved, held_out, DIAGNOSED), seq_len)["loss"])
+        return chat_loss(saved.model, PackedChats.of(held_out.chats or held_out.pairs or Path(), "val"), DIAGNOSED)
+
+    if figures := saved.model.diagnose(some_loss):
+        scores["diagnostics"] = figures
     sampling = Sampling(settings.max_tokens, SAMPLE_TEMPERATURE, seed)
+    samples = [_sample(saved, prompt, sampling) for prompt in settings.prompts]
+    scores["generation"] = summary([*samples, *(result.pop("completion") for result in answers)])
     return scores, {
-        "prompts": [_sample(saved, prompt, sampling) for prompt in settings.prompts],
+        "prompts": [
+            {"prompt": prompt, "text": one.text} for prompt, one in zip(settings.prompts, samples, strict=True)
+        ],
         "answers": answers[:ANSWERS_SHOWN],
+        "trained_pieces": trained_pieces(saved.tokenizer, held_out.chats) if held_out.chats else [],
     }

@@ -12,16 +12,19 @@ from pipeline.store.pruning import DOCUMENT_STAGES, Prunable, find_prunable, pru
 from pipeline.store.publishing import Publication, publish, published
 
 
-def prunable(configfiles: Sequence[Path], *, documents: bool) -> tuple[Plan, list[Prunable]]:
+def last_plan(configfiles: Sequence[Path]) -> Plan:
+    """Of these files, or else of the last run's command."""
     last = read_note(COMMAND)
     if not last:
         raise UserError(f"{Path.cwd()}: holds no results of snakelm")
-    plan = Plan(
-        read_config(configfiles)
-        if configfiles
-        else read_config(list(map(Path, last["configfiles"])), last["overrides"])
-    )
+    files = list(map(str, configfiles)) or last["configfiles"]
+    plan = Plan(read_config(list(map(Path, files)), {} if configfiles else last["overrides"]), files)
     plan.withdraw_doubtful()
+    return plan
+
+
+def prunable(configfiles: Sequence[Path], *, documents: bool) -> tuple[Plan, list[Prunable]]:
+    plan = last_plan(configfiles)
     jobs = plan.graph.jobs.values()
     # Documents may go only once every job that reads them has finished.
     awaited = {

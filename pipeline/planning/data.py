@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.data import CleanSettings, DataSettings, Source
-from pipeline.config.models import ModelSettings
+from pipeline.config.data import CleanSettings, DataSettings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import TokenizerSettings
 from pipeline.errors import UserError
@@ -54,7 +53,8 @@ def _benchmarks(graph: Graph, clean: CleanSettings, key: str, shard_mb: float) -
     return numbered("benchmark", _all_jobs(sources))
 
 
-def plan_documents(graph: Graph, data: DataSettings) -> Documents:
+def plan_documents(graph: Graph, data: DataSettings, ranked_on: Ref | None = None) -> Documents:
+    """`ranked_on` are the validation documents of another run. They are held out here too."""
     text = plan_sources(graph, data.text, "data.text", "text", data.shard_mb)
     named = plan_sources(graph, data.validation, "data.validation", "validation", data.shard_mb)
     shards = [
@@ -73,14 +73,15 @@ def plan_documents(graph: Graph, data: DataSettings) -> Documents:
         )
         for number, (_, job, shard) in enumerate(shards)
     ]
-    splitting = {} if named else data.dump(only={"seed", "validation_fraction", "max_validation_mb"})
+    splitting = {} if named or ranked_on else data.dump(only={"seed", "validation_fraction", "max_validation_mb"})
     split = graph.add(
         "split",
         "split",
         {"data": splitting | {"clean": rules}, "shards": [shard for _, _, shard in shards]},
         inputs=numbered("documents", [job for _, job, _ in shards])
         | numbered("fingerprints", prints)
-        | numbered("validation", _all_jobs(named)),
+        | numbered("validation", _all_jobs(named))
+        | ({"ranked on/0": ranked_on} if ranked_on else {}),
     )
     benchmarks = _benchmarks(graph, data.clean, "data.clean", data.shard_mb)
     documents = Documents(split, [], [part_of(job, {}, source.label) for source in text + named for job in source.jobs])
@@ -113,8 +114,9 @@ def plan_tokenizer(graph: Graph, config: Config, tokenizer: TokenizerSettings, d
     if tokenizer.location and (path := Path(os.path.expanduser(tokenizer.location))).exists():
         files = {name: file for name, file in visible_files(path).items() if path.is_file() or "token" in name}
         settings["tokenizer"]["name"], options["name"] = "local", str(path)
+    stage = "fetch_tokenizer" if tokenizer.location and not files else "tokenizer"
     return graph.add(
-        "tokenizer", "tokenizer", settings, inputs=inputs, files=files, members=[tokenizer.module], options=options
+        stage, "tokenizer", settings, inputs=inputs, files=files, members=[tokenizer.module], options=options
     )
 
 
@@ -168,24 +170,37 @@ def tokenizer_files(data: DataSettings) -> dict[str, Path]:
     return _required_files(data.tokens or "", "data.tokens", ("tokenizer_config.json", "*_tokenizer.json"))
 
 
-def plan_chats(
-    graph: Graph, config: Config, model: ModelSettings, tokenizer: Job, module: str
-) -> tuple[Job, list[Part]]:
-    data = config.data
+@dataclass(frozen=True)
+class Rendering:
+    """What turning chats into rows needs to know of the model."""
 
-    def read(sources: tuple[Source, ...], key: str) -> list[Ingested]:
-        return plan_sources(graph, sources, key, "chats", data.shard_mb)
+    inputs: dict[str, Ref]
+    """The tokenizer, and the config of a model that planning has not seen."""
+    limits: dict[str, Any]
+    module: str
 
-    train, named = read(data.chats, "data.chats"), read(data.chat_validation, "data.chat_validation")
+
+def plan_chats(graph: Graph, config: Config, rendering: Rendering, *, pairs: bool = False) -> tuple[Job, list[Part]]:
+    """The chats, or the preference pairs."""
+    data, (stage, trainer) = config.data, ("preferences", "dpo") if pairs else ("chats", "sft")
+
+    def read(key: str) -> list[Ingested]:
+        return plan_sources(
+            graph, getattr(data, key), f"data.{key}", "preferences" if pairs else "chats", data.shard_mb
+        )
+
+    train, named = read(stage), [] if pairs else read("chat_validation")
     keys = {"seed", "include_reasoning"} | (set() if named else {"chat_validation_fraction", "max_validation_chats"})
     settings = {
         "data": data.dump(only=keys) | {"chat_clean": data.chat_clean.dump(without={"benchmarks"})},
         "weights": [source.weight for source in train],
-        "sft": {"seq_len": config.sft.seq_len},
-        "model": {"max_seq_len": model.max_seq_len, "can_pack": model.can_pack},
+        trainer: {"seq_len": getattr(config, trainer).seq_len},
+        "model": rendering.limits,
     }
     inputs = numbered("train", _all_jobs(train)) | numbered("validation", _all_jobs(named))
-    inputs |= _benchmarks(graph, data.chat_clean, "data.chat_clean", data.shard_mb) | {"tokenizer": tokenizer.ref()}
-    files = _required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else None
-    job = graph.add("chats", "chats", settings, inputs=inputs, files=files, members=[module])
+    inputs |= _benchmarks(graph, data.chat_clean, "data.chat_clean", data.shard_mb) | rendering.inputs
+    files = None
+    if data.chat_tokens and not pairs:
+        files = _required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt"))
+    job = graph.add(stage, stage, settings, inputs=inputs, files=files, members=[rendering.module])
     return job, [*(part_of(one, {}, source.label) for source in train + named for one in source.jobs), part_of(job)]

@@ -22,6 +22,10 @@ class Graph:
         """Jobs by their place in the workflow, such as `pretrain`, which outlasts a change of key."""
         self.pins: dict[str, str] = {}
         """Recipe to the key of a stored job of older code that stands in for it."""
+        self.waits: dict[str, list[Job]] = {}
+        """Job key to jobs that should come first although they are no inputs."""
+        self.costs: dict[str, Any] = {}
+        """Job key to the model and the stage's settings, for estimating what a job needs."""
         self.notices: list[str] = []
 
     def add(

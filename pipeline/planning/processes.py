@@ -58,7 +58,7 @@ def forward_signals() -> None:
     def forward(number: int, frame: FrameType | None) -> None:
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                if any(word.startswith("pipeline.stages.") for word in child.cmdline()):
+                if any(word.startswith("pipeline.stages.") for word in child.cmdline()) and child.name() != "srun":
                     child.send_signal(number)
         if callable(stop_scheduling):
             stop_scheduling(number, frame)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pipeline.config.base import flattened
+from pipeline.config.training import STAGES
 from pipeline.planning.plan import Plan
 from pipeline.store.atomic import read_note, write_json
 from pipeline.store.entries import Entry
@@ -12,20 +14,12 @@ LAST_RUN = "last-run.json"
 SHOWN = 4
 
 
-def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    if isinstance(value, list) and value and isinstance(value[0], Mapping):
-        value = dict(enumerate(value))
-    if not isinstance(value, Mapping):
-        return {prefix[:-1]: value}
-    return {key: leaf for name, item in value.items() for key, leaf in _flatten(item, f"{prefix}{name}.").items()}
-
-
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [key for key in {**new, **old} if old.get(key) != new.get(key)]
 
 
 def _causes(before: Mapping[str, Any], job: Job) -> list[str]:
-    old, new = _flatten(before["settings"]), _flatten(job.settings)
+    old, new = flattened(before["settings"]), flattened(job.settings)
     causes = [f"{key} changed from {old.get(key)} to {new.get(key)}" for key in _differences(old, new)]
     for name in _differences(before["files"], job.files):
         event = "was added" if name not in before["files"] else "changed" if name in job.files else "was removed"
@@ -44,7 +38,7 @@ def explain(plan: Plan) -> list[str]:
             if last and job.stage in ("ingest", "download") and job.key in plan.pending:
                 stages.setdefault(f"{job.options['label']} is new", {})[job.stage] = None
             continue
-        trains = job in plan.main.models.values()
+        trains = job.stage in STAGES
         if before["key"] == job.key:
             continue
         if job.key not in plan.pending:
@@ -67,8 +61,10 @@ def _restart_warning(slot: str, job: Job, earlier: Entry, before: Mapping[str, A
     if not earlier.done.exists():
         return warning + (
             "The unfinished run keeps its checkpoints: undo the change to finish it. "
-            f"Its model can then be the {slot}.init of other settings."
+            f"Its model can then be the {job.stage}.init of other settings."
         )
+    if slot != job.stage:  # An experiment's.
+        return warning + "The finished model stays in the store."
     if before["recipe"] == job.recipe:
         warning += f"Only code has changed: `--config keep={slot}` keeps the finished model. "
     return warning + (

@@ -14,7 +14,7 @@ from pipeline.planning.graph import Graph
 from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import Job
 
-Role = Literal["text", "validation", "chats", "benchmark"]
+Role = Literal["text", "validation", "chats", "preferences", "benchmark", "task"]
 
 
 @dataclass(frozen=True)

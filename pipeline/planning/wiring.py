@@ -5,38 +5,34 @@ not do: Snakemake never looks at a job behind one that must run, unless a plain 
 """
 
 import os
+import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.families.hub import TRUST_VARIABLE
 from pipeline.config.loading import read_config
+from pipeline.config.training import STAGES
 from pipeline.errors import UserError
-from pipeline.planning import reasons
+from pipeline.planning import cluster, reasons, targets
 from pipeline.planning.code import ROOT
+from pipeline.planning.partial import write_partial_report
 from pipeline.planning.plan import Plan
 from pipeline.planning.processes import Ownership, forward_signals
 from pipeline.store.atomic import read_note, remove, write_json, write_text
 from pipeline.store.entries import Entry
-from pipeline.store.jobs import STORE, Job
+from pipeline.store.jobs import OWN_STEP_VARIABLE, STORE, Job
 from pipeline.store.publishing import published
 
 DEFAULT_CONFIG = Path("config/config.yaml")
 # These draw or force the whole graph. At worst, its extra edges rerun a job that then reuses its result.
 WHOLE_GRAPH_FLAGS = {"-F", "-nF", "--forceall", "-R", "--forcerun", "--dag", "--rulegraph", "--filegraph", "--report"}
+ALL_CORES = 64
 COMMAND = STORE / "command.json"
-
-# The paths that users ask for, and so the declared outputs of the publish rules.
-FOLDER_TARGETS = {"pretrain": ["model"], "sft": ["model"]}
-FILE_TARGETS = {
-    "pretrain": ["metrics.jsonl"],
-    "sft": ["metrics.jsonl"],
-    "eval": ["metrics.json"],
-    "report": ["report.html"],
-}
 
 
 def say(message: str) -> None:
@@ -69,13 +65,17 @@ def _refuse_to_replace(default: Path) -> None:
 class Wiring:
     """Ends the process with a plain message on a user's mistake: Snakemake would add a traceback."""
 
-    def __init__(self, basedir: str, configfiles: Sequence[Path], overrides: Mapping[str, Any], *, main: bool) -> None:
-        files = [_portable(Path(file)) for file in dict.fromkeys(configfiles)]
-        default = default_config(Path(basedir))
+    def __init__(self, workflow: Any) -> None:
+        files = [_portable(Path(file)) for file in dict.fromkeys(workflow.overwrite_configfiles)]
+        default, overrides = default_config(Path(workflow.basedir)), workflow.config_settings.config or {}
+        self._workflow, main = workflow, workflow.is_main_process
+        self._conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
         self._command = {"configfiles": files or [_portable(default)], "overrides": dict(overrides)}
+        self._rules: dict[str, dict[str, int]] = {}
         self._started: list[Job] = []
         runs = main and not {"--unlock", "--lint"} & set(sys.argv)
-        self._all_edges = not runs or bool(WHOLE_GRAPH_FLAGS & set(sys.argv))
+        # A job on a cluster reads the Snakefile again. Its inputs are ready, so it needs no edges.
+        self._all_edges = main and (not runs or bool(WHOLE_GRAPH_FLAGS & set(sys.argv)))
         try:
             if runs and not files:
                 _refuse_to_replace(default)
@@ -90,6 +90,9 @@ class Wiring:
 
     def _prepare(self) -> None:
         plan = self.plan
+        if not self._conda:
+            for variant in plan.variants:
+                variant.check_extras()
         self._ownership = Ownership()
         unlock = ["snakemake", "--unlock", "-s", str(workflow_folder() / "Snakefile"), "-d", os.getcwd()]
         lock = self._ownership.claim(shlex.join(unlock))
@@ -98,7 +101,7 @@ class Wiring:
             say(notice)
         for name, publication in plan.publications.items():
             unfinished = any(part.key in plan.pending for part in publication.parts)
-            if unfinished or not publication.is_current(STORE) or self._before(name) in self._stale:
+            if unfinished or not publication.is_current(STORE) or self._stale & set(plan.before[name]):
                 self._stale.add(name)
                 self._want(name)
 
@@ -117,21 +120,52 @@ class Wiring:
     def _wanted(self, name: str) -> Path:
         return STORE / "wanted" / self.plan.publications[name].name
 
-    def _before(self, name: str) -> str | None:
-        """Publishing a result also publishes those before it."""
-        names = [other for other in self.plan.publications if other.rpartition("/")[0] == name.rpartition("/")[0]]
-        return names[names.index(name) - 1] if names.index(name) else None
-
     # Stage rules
 
-    def run(self, stage: str, *, conda: bool) -> Callable[[Any], str]:
+    @property
+    def _on_slurm(self) -> bool:
+        """Snakemake knows its executor only after it has read the Snakefile."""
+        if not self._workflow.is_main_process:
+            return "SLURM_JOB_ID" in os.environ
+        return getattr(self._workflow.executor_plugin, "name", None) == "slurm"
+
+    def run(self, stage: str) -> Callable[[Any], str]:
         """A function, because Snakemake would take braces in a plain string for wildcards."""
-        python = "python" if conda else shlex.quote(sys.executable)
-        # OpenMP's threads spin for milliseconds by default, which starves their partners on a busy machine.
-        spin = f"GOMP_SPINCOUNT={shlex.quote(os.environ.get('GOMP_SPINCOUNT', '10000'))}"
-        return lambda wildcards: (
-            f"{spin} PYTHONPATH={shlex.quote(str(ROOT))} exec {python} -P -m pipeline.stages.{stage}"
-        )
+
+        def command(wildcards: Any) -> str:
+            # OpenMP's threads spin for milliseconds by default, which starves their partners on a busy machine.
+            variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000"), "PYTHONPATH": str(ROOT)}
+            variables |= {TRUST_VARIABLE: "1"} if self.plan.config.trust_remote_code else {}
+            variables |= {OWN_STEP_VARIABLE: "1"} if stage in STAGES and self._on_slurm else {}
+            settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+            python = "python" if self._conda else shlex.quote(sys.executable)
+            return f"{settings} exec {python} -P -m pipeline.stages.{stage}"
+
+        return command
+
+    def environment(self, wildcards: Any) -> str:
+        """The conda environment of a job that may need an extra."""
+        job = self.plan.graph.jobs[wildcards.key]
+        return str(workflow_folder() / "envs" / ("extras.yaml" if job.options.get("extras") else "snakelm.yaml"))
+
+    def threads(self, wildcards: Any) -> int:
+        """Snakemake scales a local job down to --cores. Its own count of them is missing under --unlock and --dag."""
+        processes = self.plan.graph.jobs[wildcards.key].options.get("processes", 1)
+        return self.plan.config.cluster.cpus_per_process * processes if self._on_slurm else ALL_CORES
+
+    def resources(self) -> dict[str, Callable[..., Any]]:
+        """Functions for a rule's `resources:`. Only the memory is of use without a cluster."""
+
+        def resource(name: str) -> Callable[..., Any]:
+            def value(wildcards: Any, attempt: int) -> Any:
+                if name != "mem_mb" and not self._on_slurm:
+                    return None
+                job = self.plan.graph.jobs[wildcards.key]
+                return cluster.request(self.plan, job, attempt, on_slurm=self._on_slurm).get(name)
+
+            return value
+
+        return {name: resource(name) for name in cluster.RESOURCES}
 
     def _done(self, entries: Iterable[Entry]) -> list[str]:
         return list(dict.fromkeys(str(entry.done) for entry in entries))
@@ -141,50 +175,47 @@ class Wiring:
         if job.key not in self.plan.pending and not self._all_edges:
             return []
         entries = [Entry.of(STORE, ref) for ref in job.inputs.values() if ref.key not in self.plan.resting]
-        waits = self.plan.main.waits | self.plan.smoke.waits
-        awaited = [waits[job.key]] if job.key in waits and job.key in self.plan.pending else []
+        waits = self.plan.graph.waits
+        awaited = waits.get(job.key, []) if job.key in self.plan.pending else []
         return self._done([*entries, *map(self.plan.entry, awaited)])
-
-    def training_memory(self, wildcards: Any) -> int:
-        """Megabytes: weights, gradients, optimiser state and the best weights, and the activations."""
-        config = self.plan.config
-        stage = config.sft if self.plan.graph.jobs[wildcards.key].stage == "sft" else config.pretrain
-        model = config.model
-        tokens = stage.batch_size * (stage.seq_len if isinstance(stage.seq_len, int) else 512)
-        return 1500 + int((24 * model.parameters(32_768) + 140 * tokens * model.width * model.layers) / 1e6)
 
     # Publish rules
 
     def publish_rule(self, name: str) -> str:
-        return f"publish_{name.replace('/', '_')}"
+        """Experiments whose names differ only in punctuation are told apart by a number."""
+        rule = "publish_" + re.sub(r"\W", "_", name)
+        twin = self._rules.setdefault(rule, {}).setdefault(name, len(self._rules[rule]))
+        return f"{rule}_{twin}" if twin else rule
 
     def folders(self, name: str) -> list[str]:
-        folder = STORE.parent / self.plan.publications[name].folder
-        return [str(folder / target) for target in FOLDER_TARGETS.get(name.rpartition("/")[2], [])]
+        return targets.folders(self.plan, name)
 
     def files(self, name: str) -> list[str]:
-        publication = self.plan.publications[name]
-        targets = [*FILE_TARGETS.get(name.rpartition("/")[2], []), publication.manifest]
-        return [str(STORE.parent / publication.folder / target) for target in targets]
+        return targets.files(self.plan, name)
+
+    def outputs(self, name: str, report: Callable[..., Any]) -> list[Any]:
+        """The files, with captions for `snakemake --report`."""
+        return [
+            report(file, **options) if (options := targets.caption(name, file)) else file for file in self.files(name)
+        ]
 
     def publish_inputs(self, name: str) -> list[str]:
         if name not in self._stale and not self._all_edges:
             return []
         parts = [part for part in self.plan.publications[name].parts if part.key not in self.plan.resting]
-        before, wanted = self._before(name), [str(self._wanted(name))] if name in self._stale else []
-        return self._done(Entry(STORE / part.entry) for part in parts) + (self.files(before) if before else []) + wanted
+        before = [file for other in self.plan.before[name] for file in self.files(other)]
+        wanted = [str(self._wanted(name))] if name in self._stale else []
+        return self._done(Entry(STORE / part.entry) for part in parts) + before + wanted
 
     def publish_job(self, name: str) -> str:
         return str(STORE / "publish" / f"{self.plan.publications[name].name}.json")
 
-    def absent_results(self) -> dict[str, str]:
-        """The models that this config doesn't train, and what each would need."""
-        needs = {"pretrain": "data.text, and no sft.init,", "sft": "data.chats"}
-        return {name: key for name, key in needs.items() if name not in self.plan.publications}
+    def refusals(self) -> dict[str, str]:
+        return targets.refusals(self.plan)
 
-    def missing(self, result: str, key: str) -> Callable[[Any], list[str]]:
+    def refuse(self, path: str, reason: str) -> Callable[[Any], list[str]]:
         """An input function for a result that this config doesn't have."""
-        return lambda wildcards: sys.exit(f"snakelm: error: results/{result}/model needs {key} in the config")
+        return lambda wildcards: sys.exit(f"snakelm: error: {path} {reason}")
 
     # Handlers
 
@@ -194,8 +225,11 @@ class Wiring:
         self._started = [self.plan.graph.jobs[key] for key in keys if key]
         try:
             for job in self._started:
+                if job.options.get("nodes", 1) > 1 and not self._on_slurm and "SLURM_JOB_ID" not in os.environ:
+                    sys.exit("snakelm: error: nodes: several need a Slurm allocation. Add --profile profiles/slurm.")
                 job.write(self.plan.entry(job).job_file)
                 remove(self.plan.entry(job).error_file)
+                remove(self.plan.entry(job).hopeless)
             for name, publication in self.plan.publications.items():
                 publication.write(Path(self.publish_job(name)))
             reasons.remember(self.plan, (job.key for job in self._started))
@@ -204,6 +238,8 @@ class Wiring:
         except OSError as error:
             sys.exit(f"snakelm: error: {error}. Mend that, then repeat the command.")
         forward_signals()
+        if self._on_slurm:
+            cluster.resubmit_while_progressing(self.plan)
 
     def repeat_errors(self) -> None:
         """Snakemake's own lines about the failure have pushed the message up the screen."""
@@ -214,8 +250,12 @@ class Wiring:
             entry = self.plan.entry(job)
             log = entry.folder / "stage.log"
             ran = log.exists() and log.stat().st_mtime >= entry.job_file.stat().st_mtime
-            if job in self.plan.main.models.values() and ran and entry.work.exists() and not entry.error_file.exists():
+            if job.stage in STAGES and ran and entry.work.exists() and not entry.error_file.exists():
                 say(f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum.")
+        if len(self.plan.runs) > 1 and any(job.stage == "report" for job in self._started):
+            with suppress(UserError, OSError):
+                self.plan.withdraw_doubtful()
+                say(write_partial_report(self.plan))
 
 
 def workflow_folder() -> Path:

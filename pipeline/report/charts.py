@@ -1,51 +1,107 @@
-"""Charts as inline SVG."""
+"""Charts as inline SVG. They hold only numbers and our own words, so they are safe to mark as HTML."""
 
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, NullFormatter
 
-TRAINING, VALIDATION = "#8fb0d4", "#c2452d"
-STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "snakelm",
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-}
+from pipeline.report.runs import Run
+from pipeline.report.scaling import Fit
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31", "#222222")
+OTHERS = "#b8c0c8"
+MOST_POINTS = 400
+STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "snakelm", "font.size": 10}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
+Records = Sequence[dict[str, Any]]
 
 
-def loss_curve(records: Sequence[dict[str, Any]]) -> Markup:
-    """Holds only numbers and our own words, so it is safe to mark as HTML."""
+def colour(place: int) -> str:
+    return COLOURS[place] if place < len(COLOURS) else OTHERS
+
+
+@contextmanager
+def _chart(drawn: list[Markup], x: str, y: str, size: tuple[float, float]) -> Iterator[Any]:
     with mpl.rc_context(STYLE):
-        figure = Figure(figsize=(5.2, 3.2), layout="constrained")
+        figure = Figure(figsize=size, layout="constrained")
         axes = figure.subplots()
-        shown = records[:: max(1, len(records) // 1000)]
-        validated = [record for record in records if "val_loss" in record]
-        axes.plot([r["tokens"] for r in shown], [r["loss"] for r in shown], color=TRAINING, label="training")
-        axes.plot(
-            [r["tokens"] for r in validated],
-            [r["val_loss"] for r in validated],
-            "o-",
-            color=VALIDATION,
-            ms=4,
-            label="validation",
+        yield axes
+        axes.set(xlabel=x, ylabel=y)
+        axes.xaxis.set_major_formatter(
+            EngFormatter(sep="") if axes.get_xlim()[1] > 1000 else axes.xaxis.get_major_formatter()
         )
-        later = [record["loss"] for record in records[len(records) // 20 + 1 :]] + [
-            r["val_loss"] for r in validated[1:]
-        ]
-        if len(later) > 4:  # The first steps would flatten the rest.
-            margin = 0.1 * (max(later) - min(later)) + 1e-3
-            axes.set_ylim(min(later) - margin, max(later) + 3 * margin)
-        axes.set(xlabel="tokens", ylabel="loss (nats per token)")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(axis="y", color="#eeeeee")
-        axes.legend(frameon=False)
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
     svg = buffer.getvalue()
-    return Markup(svg[svg.index("<svg") :])
+    drawn.append(Markup(svg[svg.index("<svg") :].replace("<svg", f'<svg role="img" aria-label="{y} against {x}"', 1)))
+
+
+def _line(axes: Any, records: Records, x: str, y: str, scale: float = 1, **style: Any) -> list[float]:
+    shown = records[:: math.ceil(len(records) / MOST_POINTS) or 1]
+    axes.plot([record[x] for record in shown], values := [scale * record[y] for record in shown], **style)
+    return values
+
+
+def stage_charts(runs: Sequence[Run], stage: str) -> tuple[list[Markup], list[Markup]]:
+    """The validation curves, and the smaller ones. A stage that runs share is drawn once, in the best one's colour."""
+    shown: dict[tuple[str, ...], tuple[str, Run]] = {}
+    for place, run in enumerate(runs):
+        if stage in run.records:
+            shown.setdefault(run.keys(stage), (colour(place), run))
+    lines = list(reversed(shown.values()))  # The best is drawn last, on top.
+    in_bits = stage == "pretrain" and all("val" in run.bytes_per_token for _, run in lines)
+    unit = "validation bits per byte" if in_bits else "validation loss"
+    main: list[Markup] = []
+    small: list[Markup] = []
+    for x in ("tokens", "seconds"):
+        with _chart(main, x, unit, (5.2, 3.2)) as axes:
+            later = []
+            for own, run in lines:
+                scale = 1 / math.log(2) / run.bytes_per_token["val"] if in_bits else 1
+                validated = [record for record in run.records[stage] if "val_loss" in record]
+                later += _line(axes, validated, x, "val_loss", scale, color=own, marker="o", ms=3)[1:]
+            if stage == "pretrain" and len(later) > 2 * len(lines):  # Step 0 would flatten the rest.
+                margin = 0.1 * (max(later) - min(later)) + 1e-3
+                axes.set_ylim(min(later) - margin, max(later) + 2 * margin)
+    panels = {
+        "loss": "training loss",
+        "lr": "learning rate",
+        "grad_norm": "gradient norm",
+        "tokens_per_second": "tokens per second",
+    }
+    for key, label in (panels | {"val_accuracy": "preference accuracy"}).items():
+        if key in lines[0][1].records[stage][-1]:
+            with _chart(small, "step", label, (3.0, 2.2)) as axes:
+                for own, run in lines:
+                    records = [r for r in run.records[stage] if key in r and (r["step"] or key == "val_accuracy")]
+                    _line(axes, records, "step", key, color=own, lw=1.1, marker="." * (len(records) < 3))
+                axes.set_ylim(bottom=None if key == "loss" else 0)
+    return main, small
+
+
+def scaling_chart(fitted: Fit) -> Markup:
+    drawn: list[Markup] = []
+    with _chart(drawn, "tokens", "bits per byte", (5.6, 3.4)) as axes:
+        budgets = [point.tokens for point in fitted.points]
+        tokens = np.geomspace(min(budgets) / 1.2, max(budgets) * 2, 30)
+        for place, size in enumerate(sorted({point.parameters for point in fitted.points})):
+            own = [point for point in fitted.points if point.parameters == size]
+            axes.plot([point.tokens for point in own], [point.loss for point in own], "o", color=colour(place), ms=4)
+            axes.plot(
+                tokens, fitted.law(size, tokens), color=colour(place), lw=1.1, label=f"{size / 1e6:.2g}M parameters"
+            )
+            band = np.quantile([law(size, tokens) for law in fitted.resampled], [0.05, 0.95], axis=0)
+            axes.fill_between(tokens, *band, color=colour(place), alpha=0.15, lw=0)
+        axes.set_xscale("log")
+        axes.set_xticks(sorted(set(budgets))[:: math.ceil(len(set(budgets)) / 6)])
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.legend(frameon=False)
+    return drawn[0]

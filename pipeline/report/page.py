@@ -1,50 +1,80 @@
-"""Renders the report. Autoescaping keeps the text of users and models text."""
+"""Writes the report. Autoescaping keeps the text of users and models text."""
 
-from dataclasses import dataclass
+import shlex
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jinja2 import Environment, StrictUndefined
 
-from pipeline.report.charts import loss_curve
-
-STAGE_TITLES = {"start": "Starting model", "pretrain": "Pretraining", "sft": "Fine-tuning"}
-
-
-@dataclass(frozen=True)
-class Run:
-    counts: dict[str, dict[str, Any]]
-    """Of each data result, such as `tokens`."""
-    sources: dict[str, dict[str, Any]]
-    manifests: dict[str, dict[str, Any]]
-    """Of each training stage."""
-    records: dict[str, list[dict[str, Any]]]
-    scores: dict[str, dict[str, Any]]
-    samples: dict[str, dict[str, Any]]
+from pipeline.config.outputs import ReportSettings
+from pipeline.config.training import STAGES
+from pipeline.errors import UserError
+from pipeline.report import charts, findings, scaling, tables
+from pipeline.report.ranking import rank
+from pipeline.report.runs import Run, title
 
 
-def _warnings(run: Run) -> list[str]:
-    warnings = []
-    for stage, manifest in run.manifests.items():
-        title, last = STAGE_TITLES[stage], run.records[stage][-1]
-        if manifest["best_step"] == 0:
-            warnings.append(
-                f"{title} never beat step 0 in validation loss, so its model is the one that it started from."
-            )
-        elif last["val_loss"] > manifest["best_val_loss"] + 0.05:
-            warnings.append(
-                f"{title} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
-                "were kept."
-            )
-    for source, counts in run.sources.items():
-        if (lost := sum(counts["dropped"].values())) > 0.2 * counts["read"]:
-            warnings.append(f"{lost:,} of {counts['read']:,} records were dropped from {source}.")
-    return warnings
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.1e}" if abs(value) >= 1e7 else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3f}"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def render(run: Run) -> str:
+def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.Fit | None, str | None]:
+    """The fit, or why there is none. Runs of one size or one budget were not meant for one."""
+    if len({point.parameters for point in points}) < 2 or len({point.tokens for point in points}) < 2:
+        return None, None
+    try:
+        return scaling.fit(points), None
+    except UserError as error:
+        return None, str(error)
+
+
+def _provenance(runs: Sequence[Run], options: Mapping[str, Any]) -> dict[str, Any]:
+    jobs = [job for run in runs for job in run.jobs.values()]
+    names = [Path(file).name for file in options["configfiles"]]
+    name = names[0] if len(names) == 1 else "run.yaml"
+    return {
+        "file": name,
+        "command": f"snakemake --cores 8 --configfile {shlex.quote(name)}",
+        "config": yaml.safe_dump(options["config"], sort_keys=False, allow_unicode=True, default_flow_style=None),
+        "versions": {name: version for job in jobs for name, version in job["versions"].items()},
+        "files": sorted({(name, digest[:16]) for job in jobs for name, digest in job["files"].items()}),
+        "remote": sorted({f"{key} {value}" for job in jobs for key, value in job.get("remote", {}).items()}),
+    }
+
+
+def write_report(folder: Path, runs: Sequence[Run], settings: ReportSettings, options: Mapping[str, Any]) -> None:
+    ranking = rank(runs)
+    fitted, refusal = _scaling(findings.scaling_points(ranking))
+    found, done = tables.all_tables(runs, ranking, fitted, settings.budgets), ranking.runs
+    (folder / "tables").mkdir()
+    for name, table in found.items():
+        if table.rows:
+            table.write(folder / "tables" / f"{name}.csv")
+
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["number"] = lambda value: f"{value:,.0f}"
+    environment.filters |= {"shown": shown, "stage_title": title}
     template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
-    curves = {stage: loss_curve(records) for stage, records in run.records.items()}
-    return template.render(run=run, curves=curves, titles=STAGE_TITLES, warnings=_warnings(run))
+    page = template.render(
+        runs=done,
+        many=len(runs) > 1,
+        verdict=findings.verdict(ranking, len(runs) - len(done)) if len(runs) > 1 else None,
+        description=findings.describe(done[0]),
+        warnings=findings.warnings(runs, ranking, scaling=fitted is not None),
+        tables=found,
+        family_tables=tables.family_tables,
+        colour=charts.colour,
+        curves={
+            stage: charts.stage_charts(done, stage) for stage in STAGES if any(stage in run.records for run in done)
+        },
+        fit=fitted,
+        fit_refusal=refusal,
+        fit_chart=fitted and charts.scaling_chart(fitted),
+        intervals=fitted and [fitted.interval(lambda law: law.alpha), fitted.interval(lambda law: law.beta)],
+        include_text=settings.include_text,
+        provenance=_provenance(done, options),
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8")

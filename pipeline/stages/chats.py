@@ -11,9 +11,8 @@ from pipeline.config.data import DataSettings
 from pipeline.data.chats.packing import Spool
 from pipeline.data.chats.preparing import account, choose_length, prepare
 from pipeline.data.chats.pretokenised import read_chat_tokens
-from pipeline.data.chats.selection import select
-from pipeline.data.cleaning.contamination import benchmark_texts
 from pipeline.data.cleaning.verdicts import Verdict, dropped
+from pipeline.stages.chat_job import read_selection, row_limits
 from pipeline.store.atomic import write_json
 from pipeline.store.manifests import add_counts
 from pipeline.store.runner import Task, main
@@ -35,10 +34,7 @@ def _from_tokens(task: Task, tokenizer: Tokenizer) -> tuple[Spool, Spool, list[d
 
 
 def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Spool, Spool, list[dict[str, Any]]]:
-    sources, named, benchmarks = (
-        [folder / "documents.parquet" for folder in task.inputs(name)] for name in ("train", "validation", "benchmark")
-    )
-    selection = select(sources, named, benchmark_texts(benchmarks), data, task.work)
+    selection = read_selection(task, data)
 
     def rendered(verdict: Verdict) -> Iterator[tuple[int, Rendered]]:
         for source, chat in selection.chats(verdict):
@@ -46,18 +42,15 @@ def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Sp
 
     with (task.out / "val.jsonl").open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(chat) + "\n" for _, chat in selection.chats(Verdict.VALIDATION))
-    cleaned = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in named]
+    cleaned = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in selection.named]
     train = Spool(task.work / "train", rendered(Verdict.TRAIN))
     return train, Spool(task.work / "val", rendered(Verdict.VALIDATION)), cleaned
 
 
 def run(task: Task) -> dict[str, Any]:
     settings = task.job.settings
-    data, tokenizer, model = (
-        DataSettings(**settings["data"]),
-        load_tokenizer(task.input("tokenizer")),
-        settings["model"],
-    )
+    data, tokenizer = DataSettings(**settings["data"]), load_tokenizer(task.input("tokenizer"))
+    model = row_limits(task)
     train, held_out, cleaned = _from_tokens(task, tokenizer) if task.job.paths else _from_text(task, tokenizer, data)
     seq_len = choose_length(train, settings["sft"]["seq_len"], model["max_seq_len"])
     packed = prepare(

@@ -6,11 +6,9 @@ from typing import Any
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import TokenWindows
 from pipeline.data.token_files import TokenStream
-from pipeline.stages.training_job import init_model, stage_settings
-from pipeline.store.runner import Task, main
+from pipeline.stages.training_job import main, stage_settings, train_job
+from pipeline.store.runner import Task
 from pipeline.tokenization.base import load_tokenizer
-from pipeline.training.assembly import Assignment
-from pipeline.training.run import train
 
 
 def run(task: Task) -> dict[str, Any]:
@@ -23,18 +21,13 @@ def run(task: Task) -> dict[str, Any]:
     weights = [source["weight"] for source in job.settings["sources"]]
     separator = tokenizer.end_of_text if settings.mask_documents else None
     validation = TokenStream([task.input("validation") / "tokens.bin"], tokenizer)
-    assignment = Assignment(
-        stage=job.stage,
-        settings=settings,
-        shape=job.settings["model"],
-        start=init_model(job),
+    return train_job(
+        task,
+        settings,
+        TokenWindows(streams, weights, settings.seq_len, job.settings["data"]["seed"], separator),
+        TokenWindows([validation], [1.0], settings.seq_len, separator=separator),
         tokenizer=tokenizer,
-        train=TokenWindows(streams, weights, settings.seq_len, job.settings["data"]["seed"], separator),
-        validation=TokenWindows([validation], [1.0], settings.seq_len, separator=separator),
-        seed=job.settings["seed"],
-        free_batch=job.settings["pretrain"]["global_batch"] == "auto",
     )
-    return train(assignment, job.options["device"], task.threads, task.out, task.work)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ def run(task: Task) -> dict[str, Any]:
     counts = split(
         list(zip(documents, task.job.settings["shards"], strict=True)),
         [Fingerprints(folder) for folder in task.inputs("fingerprints")],
-        [folder / "documents.parquet" for folder in task.inputs("validation")],
+        [folder / "documents.parquet" for folder in task.inputs("validation")]
+        + [folder / "val.parquet" for folder in task.inputs("ranked on")],
         DataSettings(**task.job.settings["data"]),
         task.out,
         task.work,

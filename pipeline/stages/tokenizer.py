@@ -20,6 +20,8 @@ def run(task: Task) -> dict[str, Any]:
         shards = [folder / "train.parquet" for folder in task.inputs("train")]
         corpus = corpus_of(shards, job.settings.get("data", {}).get("seed", 0), min(task.threads, available_cpus()))
         tokenizer = build_tokenizer(tokenizer_settings(job.settings["tokenizer"] | job.options), corpus)
+    elif "start" in job.inputs:
+        tokenizer = load_tokenizer(task.input("start") / "model")
     else:
         tokenizer = load_tokenizer(Path(job.paths["tokenizer_config.json"]).parent)
     tokenizer.save(task.out)

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.evaluation.answers import exact_match, token_f1
 from pipeline.evaluation.likelihood import score_texts
-from pipeline.generation.sampling import Sampling, answer, continue_text
+from pipeline.generation.sampling import Sampling
+from pipeline.generation.text import answer, continue_text
 from pipeline.models.folders import load_model
 from tests.projects import stories
 

@@ -1,0 +1,40 @@
+"""A stock model's scores on task files, through our adapter and through the harness's own `hf` model.
+
+python -m benchmarks.harness_routes MODEL FILE... [--limit N]
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from lm_eval.models.huggingface import HFLM
+
+import snakelm
+from pipeline.data.documents import Document
+from pipeline.data.reading.tasks import item_of
+from pipeline.evaluation.adapter import Adapter
+from pipeline.evaluation.tasks import file_tasks, run_tasks
+
+
+def documents(path: Path) -> list[Document]:
+    return [
+        Document(json.dumps(item_of(json.loads(line))), path.name, 0, True) for line in path.read_bytes().splitlines()
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("files", type=Path, nargs="+", help="JSONL")
+    parser.add_argument("--limit", type=int)
+    options = parser.parse_args()
+    routes = (
+        Adapter(snakelm.load(options.model, "cpu").saved),
+        HFLM(options.model, device="cpu", dtype="float32", batch_size=32),
+    )
+    ours, theirs = (
+        run_tasks(route, {"tasks": file_tasks(map(documents, options.files)), "groups": {}}, options.limit)
+        for route in routes
+    )
+    for name in ours:
+        print(f"{name}: {ours[name]['score']:.4f} through the adapter, {theirs[name]['score']:.4f} through hf")

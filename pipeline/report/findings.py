@@ -1,0 +1,134 @@
+"""What the report says in words: its conclusion and its warnings."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
+from pipeline.report.runs import Run, title
+from pipeline.report.scaling import Point
+
+OVERFIT, MANY_DROPPED, UNEQUAL_BUDGET = 0.05, 0.2, 1.1
+SPIKE_WINDOW = 8
+
+
+def bytes_seen(run: Run) -> float | None:
+    sizes = run.bytes_per_token
+    return (
+        run.manifests["pretrain"]["tokens"] * sizes["train"]
+        if "train" in sizes and "pretrain" in run.manifests
+        else None
+    )
+
+
+def flops(run: Run) -> float:
+    return float(sum(manifest["flops"] for manifest in run.manifests.values()))
+
+
+def scaling_points(ranking: Ranking) -> list[Point]:
+    """Of the commonest family and token files. Where several settings share a size and a budget, the best counts."""
+    kinds: dict[tuple[Any, ...], dict[tuple[float, float], Point]] = {}
+    for group in ranking.groups if ranking.measure == BITS_PER_BYTE else ():
+        run, made = group.runs[0], group.runs[0].manifests["pretrain"]
+        point = Point(made["parameters"], made["tokens"], group.mean, made["flops"])
+        kinds.setdefault((made["resolved"]["model"]["arch"], run.keys("tokens")), {}).setdefault(point[:2], point)
+    return sorted(max(kinds.values(), key=len, default={}).values())
+
+
+def describe(run: Run) -> str:
+    before, final = run.scores[run.stages[0]], run.final
+    sentences = [f"A {run.first['resolved']['model']['arch']} model of {run.first['parameters']:,} parameters."]
+    if (bits := BITS_PER_BYTE.of(run)) is not None:
+        later = " before fine-tuning" if run.stages[-1] != "pretrain" else ""
+        sentences.append(f"It scores {bits:.3f} bits per byte on held-out text{later}.")
+    if "sft" in run.scores:
+        before = run.scores[run.stages[run.stages.index("sft") - 1]]
+        after = run.scores["sft"]["chat_loss"]
+        sentences.append(f"Fine-tuning took the held-out chat loss from {before['chat_loss']:.3f} to {after:.3f}.")
+    if "exact_match" in final:
+        sentences.append(f"It answers {final['exact_match']:.0%} of {final['chats_answered']} held-out chats exactly.")
+    if "dpo" in run.scores:
+        share = final["preference_accuracy"]
+        sentences.append(
+            f"DPO took the held-out preference accuracy from 50% to {share:.0%}, on {final['pairs']} pairs."
+        )
+    return " ".join(sentences)
+
+
+def verdict(ranking: Ranking, failed: int) -> str:
+    best, *others = ranking.groups
+    count = f"{len(ranking.runs) + failed} runs" + (f", of which {failed} gave no result" if failed else "")
+    text = f"Of {count}, {best.name} is best, at {best.mean:.3f} {ranking.measure.label}."
+    if not others:
+        return text + (f" Over its seeds that varies by {best.spread:.3f}." if best.spread is not None else "")
+    gap, spreads = (
+        abs(others[0].mean - best.mean),
+        [group.spread for group in ranking.groups if group.spread is not None],
+    )
+    text += f" It leads {others[0].name} by {gap:.3f}"
+    if not spreads:
+        return text + ". With one seed each, a small lead may be chance."
+    noise = statistics.fmean(spread**2 for spread in spreads) ** 0.5
+    clear = gap > 2 * noise * (1 / len(best.runs) + 1 / len(others[0].runs)) ** 0.5
+    return text + f", which is {'more than' if clear else 'within what'} the seeds explain (they vary by {noise:.3f})."
+
+
+def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
+    """The steps whose loss is far above that of the records just before."""
+    found = []
+    for index in range(SPIKE_WINDOW + 1, len(records)):
+        before = [record["loss"] for record in records[index - SPIKE_WINDOW : index]]
+        usual = statistics.median(before)
+        noise = statistics.median(abs(loss - usual) for loss in before)
+        if records[index]["loss"] > max(*before, usual + max(0.5, 0.2 * usual, 10 * noise)):
+            found.append(records[index]["step"])
+    return found
+
+
+def _run_warnings(run: Run) -> Iterator[str]:
+    for stage, manifest in run.manifests.items():
+        if manifest["best_step"] == 0:
+            yield f"{title(stage)} never beat step 0 in validation loss, so its model is the one that it started from."
+        elif run.records[stage][-1]["val_loss"] > manifest["best_val_loss"] + OVERFIT:
+            yield (
+                f"{title(stage)} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
+                "were kept. More data or a shorter run would help."
+            )
+        if steps := spikes(run.records[stage]):
+            more = f" and {len(steps) - 1} more times" if len(steps) > 1 else ""
+            yield f"{title(stage)}: the loss spiked at step {steps[0]:,}{more}. A lower {stage}.lr may be better."
+    for source, counts in run.sources.items():
+        if (lost := sum(counts["dropped"].values())) > MANY_DROPPED * counts["read"]:
+            reason = max(counts["dropped"], key=counts["dropped"].get)
+            yield f"{lost:,} of {counts['read']:,} records were dropped from {source}, mostly as: {reason}."
+    tasks = run.final.get("tasks", {})
+    guessed = [
+        name
+        for name, own in tasks.items()
+        if own["chance"] is not None and own["score"] <= own["chance"] + 2 * (own["stderr"] or 0)
+    ]
+    if guessed:
+        yield f"The score is no better than chance on: {', '.join(guessed)}."
+
+
+def _comparison_warnings(ranking: Ranking, *, scaling: bool) -> Iterator[str]:
+    runs = ranking.runs
+    for what, amounts in (("bytes of text", list(map(bytes_seen, runs))), ("FLOPs", list(map(flops, runs)))):
+        known = [amount for amount in amounts if amount]
+        if known and (ratio := max(known) / min(known)) > UNEQUAL_BUDGET and not scaling:
+            yield f"The budgets differ: one run took {ratio:.1f} times as many {what} as another. Rank them with care."
+    if len({(run.final.get("seq_len"), run.final.get("bytes")) for run in runs if "seq_len" in run.final}) > 1:
+        yield "The runs were not scored on the same text in the same windows, so their bits per byte don't compare."
+    if ranking.measure == CHAT_LOSS and len({run.keys("chats") for run in runs}) > 1:
+        yield "The runs differ in their chats or their rows, so their chat losses may be over other tokens."
+
+
+def warnings(runs: Sequence[Run], ranking: Ranking, *, scaling: bool) -> list[str]:
+    """One that several runs share is given once."""
+    whose: dict[str, list[str]] = {}
+    for run in ranking.runs:
+        for warning in _run_warnings(run):
+            whose.setdefault(warning, []).append(run.name)
+    own = [text if len(names) == len(ranking.runs) else f"{', '.join(names)}: {text}" for text, names in whose.items()]
+    failures = [f"{run.name} {run.failure}" for run in runs if run.failure]
+    return [*failures, *_comparison_warnings(ranking, scaling=scaling), *own]

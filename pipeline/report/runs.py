@@ -1,0 +1,85 @@
+"""What the report knows of each run."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.store.atomic import read_json
+from pipeline.store.manifests import add_counts, counts_by_source
+from pipeline.store.runner import Task
+
+TITLES = {"start": "Starting model", "pretrain": "Pretraining", "sft": "Fine-tuning", "dpo": "DPO"}
+
+
+def title(model: str) -> str:
+    """Of a stage, or of a snapshot such as `sft/ckpt_60`."""
+    stage, _, snapshot = model.partition("/ckpt_")
+    return TITLES[stage] + (f" at {snapshot}%" if snapshot else "")
+
+
+@dataclass
+class Run:
+    name: str
+    settings: dict[str, Any]
+    """Those in which it differs from other runs."""
+    failure: str | None = None
+    """A run with one has nothing else."""
+    counts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of each data result, such as `tokens`."""
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    manifests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of each training stage."""
+    records: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    scores: dict[str, dict[str, Any]] = field(default_factory=dict)
+    samples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    jobs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By key: each job's manifest, with its `usage`."""
+
+    @property
+    def stages(self) -> list[str]:
+        """The models that were scored, without the snapshots."""
+        return [name for name in self.scores if "/" not in name]
+
+    @property
+    def first(self) -> dict[str, Any]:
+        """The manifest of the first training stage."""
+        return next(iter(self.manifests.values()))
+
+    @property
+    def final(self) -> dict[str, Any]:
+        return self.scores[self.stages[-1]]
+
+    def keys(self, *stages: str) -> tuple[str, ...]:
+        return tuple(key for key, job in self.jobs.items() if job["stage"] in stages)
+
+    @property
+    def bytes_per_token(self) -> dict[str, float]:
+        """Of the `train` and the `val` text, where its size is known."""
+        jobs = [job for job in self.jobs.values() if job["stage"] == "tokens"]
+        sides = {
+            side: add_counts(job["counts"] for job in jobs if job["settings"]["side"] == side)
+            for side in ("train", "val")
+        }
+        return {side: counts["bytes"] / counts["tokens"] for side, counts in sides.items() if counts.get("bytes")}
+
+
+def _read(task: Task, prefix: str, described: dict[str, Any]) -> Run:
+    run = Run(described["name"], described["settings"], described["failure"])
+    manifests = {name: task.manifest(name) for name in task.job.inputs if name.startswith(prefix)}
+    for name, manifest in manifests.items():
+        result = name.split("/")[1]
+        run.jobs[manifest["key"]] = manifest | {"usage": task.usage(name)}
+        run.counts[result] = add_counts([run.counts.get(result, {}), manifest.get("counts", {})])
+        if "best_step" in manifest:
+            run.manifests[result] = manifest
+            lines = (task.input(name) / "metrics.jsonl").read_bytes().splitlines()
+            run.records[result] = [json.loads(line) for line in lines]
+        elif result == "eval":
+            run.scores, run.samples = (read_json(task.input(name) / file) for file in ("metrics.json", "samples.json"))
+    sources = counts_by_source((described["sources"].get(name), manifest) for name, manifest in manifests.items())
+    run.sources = {source: own for source, own in sources.items() if "read" in own}
+    return run
+
+
+def read_runs(task: Task) -> list[Run]:
+    return [_read(task, f"{number}/", described) for number, described in enumerate(task.job.settings["runs"])]

@@ -1,0 +1,137 @@
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from snakemake.jobs import Job as Scheduled
+
+from pipeline.planning import cluster
+from tests.projects import ROOT, Project
+
+PROFILE = ["--profile", str(ROOT / "profiles" / "slurm"), "--slurm-status-command", "squeue"]
+PROFILE += ["--slurm-init-seconds-before-status-checks", "1", "--seconds-between-status-checks", "1"]
+
+
+def submitted(project, target):
+    """The options of the first call of `sbatch`, which a stand-in records and refuses."""
+    folder = project.folder / "bin"
+    folder.mkdir(exist_ok=True)
+    record = f'{sys.executable} -c "import json, sys; print(json.dumps(sys.argv[1:]))" "$@" >> {folder}/calls; exit 1'
+    scripts = {
+        "sbatch": record,
+        "sinfo": "echo gpu:8",
+        "sacctmgr": "echo lab",
+        "sshare": "echo lab",
+        "squeue": ":",
+        "sacct": ":",
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    (folder / "calls").unlink(missing_ok=True)
+    path = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    output = project.snakemake(target, *PROFILE, "--cores", "all", check=False, env=os.environ | path).output
+    assert (folder / "calls").exists(), output
+    calls = [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
+    return [" ".join(word for word in call if not word.startswith("--wrap")) + " " for call in calls]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "nodes"), [(2, 1), (4, 2)])
+def test_training_asks_for_its_gpus_per_node_and_for_one_launcher_on_each(project, processes, nodes):
+    where = {"account": "lab", "partition": "small", "gpu_partition": "big", "max_minutes": 90}
+    project.configure(device="auto", processes=processes, nodes=nodes, cluster=where).build("tokens").build("chats")
+    first, *retries = submitted(project, "results/pretrain/model")
+    expected = (
+        f"-A lab|-p big|--gres=gpu:{processes}|--nodes={nodes}|--ntasks-per-node=1|--cpus-per-task={4 * processes}"
+    )
+    assert [option for option in [*expected.split("|"), "--signal=USR1@120"] if f" {option} " not in first] == []
+    assert not any(option in first for option in ("--ntasks=", "--ntasks-per-gpu", "--gpus"))
+    for option in ("--mem", "-t"):
+        asked = [int(call.partition(f" {option} ")[2].split()[0]) for call in (first, *retries)]
+        assert asked == pytest.approx([asked[0], 1.5 * asked[0], 2.25 * asked[0]], abs=3)
+
+
+def test_requests_follow_the_model_and_the_data(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+
+    def asked(stage, **changes):
+        plan = project.configure(**changes).plan()
+        return cluster.request(plan, plan.slots[stage], 1, on_slurm=True)
+
+    small, large = asked("pretrain"), asked("pretrain", model={"size": "103m"}, pretrain={"steps": 10**6})
+    assert (large["mem_mb"] > small["mem_mb"] + 2000, small["runtime"] < 20, large["runtime"]) == (True, True, 240)
+    assert "gres" not in large
+    shard = asked("clean 0", device="cuda")
+    os.truncate(project.folder / "corpus" / "a.jsonl", 200 * 10**6)
+    assert asked("clean 0")["runtime"] > shard["runtime"]
+    assert ("gres" in shard, asked("evaluate")["gres"]) == (False, "gpu:1")
+
+
+def test_a_job_is_submitted_again_only_while_it_makes_progress(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(Scheduled, "restart_times", Scheduled.restart_times)
+    monkeypatch.setattr(cluster, "_fruitless", {})
+    plan = project.plan()
+    entry = plan.entry(plan.slots["pretrain"])
+    (entry.work / "checkpoints").mkdir(parents=True)
+    cluster.resubmit_while_progressing(plan)
+    job = SimpleNamespace(wildcards={"key": entry.folder.name}, attempt=0, rule=SimpleNamespace(restart_times=0))
+
+    def again(step):
+        (entry.work / "checkpoints" / f"step-{step:09d}-0.safetensors").touch()
+        job.attempt += 1
+        return Scheduled.restart_times.fget(job) > job.attempt - 1
+
+    assert [again(step) for step in (*range(1, 9), 8, 8, 9, 9, 9, 9)] == [True] * 13 + [False]
+    entry.hopeless.touch()
+    assert not again(10)
+
+
+def test_every_download_is_a_local_rule(project):
+    tasks = {"tasks": "hellaswag"}
+    project.configure(data={"text": {"hub": "some/text"}}, tokenizer={"kind": "tiktoken"}, eval=tasks)
+    stages = {job.stage for job in project.plan().graph.jobs.values()}
+    stages |= {
+        job.stage for job in project.configure(model=None, sft={"init": "some/model"}).plan().graph.jobs.values()
+    }
+    rules = (ROOT / "rules" / "download.smk").read_text().split("\nrule ")[1:]
+    assert (
+        {rule.partition(":")[0] for rule in rules if "localrule: True" in rule}
+        == {"download", "fetch_tokenizer", "fetch_tasks", "adopt"}
+        <= stages
+    )
+
+
+@pytest.mark.slow
+def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(tmp_path):
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch"))):
+        pytest.skip("Slurm is not installed (Debian: slurmctld, slurmd, slurm-client and munge)")
+    if subprocess.run(["unshare", "--mount", "--pid", "--fork", "true"], check=False).returncode:
+        pytest.skip("the test's own Slurm needs root, for namespaces of its own")
+    changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
+    changes["pretrain"] = {"steps": 1500, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
+    local, project = (Project.create(tmp_path / name).configure(**changes) for name in ("local", "slurm"))
+    command = project.command(*PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs", "--cores", "all")
+    script = f"""
+        {shlex.join(command)} & run=$!
+        reached() {{ grep -qs "step.: $1," results/.store/pretrain/*/work/metrics.jsonl; }}
+        reach() {{ until reached $1; do kill -0 $run || exit 1; sleep 0.05; done; }}
+        reach 20; scancel --signal=USR1 $(squeue --noheader --format=%i)
+        reach 700; scancel $(squeue --noheader --format=%i)
+        wait $run
+    """
+    project._call([ROOT / "tests" / "cluster" / "slurm.sh", "bash", "-c", script], check=True, timeout=900)
+    logs = "".join(
+        path.read_text() for path in sorted(project.folder.glob(".snakemake/slurm_logs/rule_pretrain/*/*.log"))
+    )
+    resumed = sorted(map(int, re.findall(r"resuming from the checkpoint at step (\d+)", logs)))
+    assert f"stopped by SIGUSR1, and saved step {resumed[0]}." in logs
+    assert 20 <= resumed[0] < 600 <= resumed[1] < 1500
+    assert project.weights("sft") == local.build("sft").weights("sft")
+    assert "bits per byte" in (project.results / "report.html").read_text()

@@ -1,0 +1,13 @@
+"""Runs stored training jobs under one torchrun, since starting processes costs more than these jobs do."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from pipeline.stages.training_job import main
+
+if __name__ == "__main__":
+    for path in sys.argv[1:]:
+        sys.argv[1:] = [path]
+        if main(importlib.import_module(f"pipeline.stages.{Path(path).parents[1].name}").run):
+            sys.exit(1)

@@ -1,0 +1,117 @@
+import csv
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pipeline.errors import UserError
+from pipeline.report.findings import spikes
+from pipeline.report.scaling import Point, fit
+from pipeline.report.tables import Table
+from tests.projects import questions, write_jsonl
+
+
+def chinchilla(noise=0.0, sizes=(1e6, 4e6, 2e7, 1e8), budgets=(2e7, 1e8, 5e8, 3e9), seed=0):
+    random = np.random.default_rng(seed)
+    return [
+        Point(n, d, 1.69 + 406.4 / n**0.34 + 410.7 / d**0.28 + noise * random.standard_normal(), 6 * n * d)
+        for n, d in itertools.product(sizes, budgets)
+    ]
+
+
+def test_the_fit_recovers_known_exponents_and_the_best_size():
+    exact = fit(chinchilla())
+    assert exact.law == pytest.approx((1.69, 406.4, 410.7, 0.34, 0.28), rel=1e-3)
+    sizes = np.geomspace(1e6, 1e10, 20_000)
+    searched = sizes[np.argmin(406.4 / sizes**0.34 + 410.7 / (1e19 / 6 / sizes) ** 0.28)]
+    assert exact.advice(1e19)["parameters"] == pytest.approx(searched, rel=0.01)
+    noisy = [fit(chinchilla(0.01, seed=seed)) for seed in range(8)]
+    intervals = [one.interval(lambda law: law.alpha) for one in noisy]
+    assert all(high - low < 0.05 for low, high in intervals)
+    assert sum(low < 0.34 < high for low, high in intervals) >= 6
+    assert sum(one.advice(1e19)["low"] < searched < one.advice(1e19)["high"] for one in noisy) >= 6
+
+
+@pytest.mark.parametrize("points", [chinchilla()[::3], chinchilla(sizes=(1e6, 1e7)), chinchilla(budgets=(1e8, 1e9))])
+def test_too_few_points_are_refused(points):
+    with pytest.raises(UserError, match="needs at least 7 runs, over 3 sizes and 3 token budgets"):
+        fit(points)
+
+
+def test_a_spike_is_told_from_noise():
+    losses = 4 + 2 * np.exp(-np.arange(60) / 10) + 0.1 * np.random.default_rng(0).standard_normal(60)
+    assert spikes([{"step": step, "loss": loss} for step, loss in enumerate(losses)]) == []
+    assert spikes([{"step": step, "loss": loss + 2 * (step == 40)} for step, loss in enumerate(losses)]) == [40]
+
+
+def test_a_cell_that_a_spreadsheet_would_run_stays_text(tmp_path):
+    Table([{"=a": "=1+1", "b": " @x", "c": -1.5, "d": 'say "hi",\nthen go'}]).write(tmp_path / "table.csv")
+    with (tmp_path / "table.csv").open(newline="") as file:
+        assert list(csv.reader(file)) == [["'=a", "b", "c", "d"], ["'=1+1", "' @x", "-1.5", 'say "hi",\nthen go']]
+
+
+def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the_card(finished):
+    write_jsonl(finished.folder / "chats.jsonl", [chat | {"answer": "SECRET"} for chat in questions(60)])
+    finished.configure(eval={"prompts": ["SECRET prompt"]}, experiments={"a": {"eval": {"prompts": ["SECRET too"]}}})
+
+    def shared():
+        paths = [
+            *finished.results.glob("tables/*"),
+            finished.results / "report.html",
+            finished.results / "sft/model/README.md",
+        ]
+        return "".join(path.read_text() for path in paths)
+
+    finished.build()
+    assert "<mark>SECRET&lt;|im_end|&gt;</mark>" in shared()
+    finished.configure(report={"include_text": False}).build()
+    assert "SECRET" not in shared()
+    assert "little" not in shared().replace("differ a little", "")
+
+
+def test_tensorboard_gets_the_same_numbers(project):
+    project.configure(pretrain={"tensorboard": True}).build("pretrain")
+    events = EventAccumulator(str(project.results / "tensorboard" / "pretrain")).Reload().Scalars("loss")
+    assert {event.step: event.value for event in events} == pytest.approx(
+        {r["step"]: r["loss"] for r in project.metrics("pretrain")}
+    )
+
+
+@pytest.mark.slow
+def test_snakemake_s_own_report_has_captions_and_categories(finished):
+    finished.snakemake("--report", "snakemake.html")
+    page = (finished.folder / "snakemake.html").read_text()
+    assert all(words in page for words in ("Scores", "Training", "One row per run", "metrics.jsonl"))
+
+
+@pytest.mark.slow
+def test_a_sweep_s_report_works_in_a_browser_with_no_request_and_no_error(project):
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the PATH")
+    sweep = {"model.width": [16, 32, 64], "pretrain.steps": [4, 8, 16], "seed": [0, 1]}
+    project.configure(data={"chats": None}, sweep=sweep).build()
+    address, problems = (project.results / "report.html").as_uri(), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page = browser.new_page(viewport={"width": 380, "height": 700})
+        page.on("request", lambda request: request.url == address or problems.append(request.url))
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, problems.append)
+        page.goto(address)
+        text = page.inner_text("body")
+        assert (
+            text.index("Of 18 runs, width-64_steps-16 is best")
+            < text.index("Spread of seeds")
+            < text.index("What to train")
+        )
+        assert "<script>alert(1)</script>" in text
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+        place = page.locator("#runs th").all_inner_texts().index("pretrain.steps") + 1
+        for expected in (["4", "16"], ["16", "4"]):
+            page.click(f"#runs th:nth-child({place})")
+            assert page.locator(f"#runs td:nth-child({place})").all_inner_texts()[::17] == expected
+    assert problems == []
