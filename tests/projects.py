@@ -93,7 +93,7 @@ class Project:
 
     def command(self, *arguments, configfile=True):
         start = [sys.executable, "-P", "-m", "snakemake", *arguments, "-s", str(self.code / "Snakefile")]
-        cores = [] if "--cores" in arguments else ["--cores", "1"]
+        cores = [] if {"--cores", "--profile"} & set(arguments) else ["--cores", "1"]
         return start + cores + (["--configfile", "my.yaml"] if configfile else [])
 
     def _call(self, command, check, **options):

@@ -65,7 +65,7 @@ def adopt(theirs: Any, stops: Sequence[int], *, chats: bool) -> ForeignTokenizer
         add_markers(inner, [marker for marker in MARKERS if marker != END_OF_TEXT])
     ends = [] if theirs.eos_token_id is None else [theirs.eos_token_id]
     if template:
-        ends += ForeignTemplate(template, inner.to_str(), names).turn_ends()
+        ends = ForeignTemplate(template, inner.to_str(), names).turn_ends() + ends
     return ForeignTokenizer(inner, Facts(names, separator, [*ends, *stops], template is not None), template)
 
 

@@ -48,7 +48,8 @@ def save_stock(
     (folder / "tokenizer.json").write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
     reasons = json.dumps(bool(chat and chat.include_reasoning))
     header = (
-        f"{{%- set markers = {json.dumps(escapable(description))} -%}}\n"
+        f"{{%- set markers = {json.dumps(escapable(description), ensure_ascii=False)} -%}}\n"
+        f'{{%- set noncharacter = "{ESCAPE}" -%}}\n'  # llama.cpp's Jinja knows no escape for it.
         f"{{%- set include_reasoning = include_reasoning | default({reasons}) -%}}\n"
     )
     template = template or header + Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")

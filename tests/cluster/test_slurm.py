@@ -35,7 +35,7 @@ def submitted(project, target):
         (folder / name).chmod(0o755)
     (folder / "calls").unlink(missing_ok=True)
     path = {"PATH": f"{folder}:{os.environ['PATH']}"}
-    output = project.snakemake(target, *PROFILE, "--cores", "all", check=False, env=os.environ | path).output
+    output = project.snakemake(target, *PROFILE, check=False, env=os.environ | path).output
     assert (folder / "calls").exists(), output
     calls = [json.loads(line) for line in (folder / "calls").read_text().splitlines()]
     return [" ".join(word for word in call if not word.startswith("--wrap")) + " " for call in calls]
@@ -117,7 +117,7 @@ def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(t
     changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
     changes["pretrain"] = {"steps": 1500, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
     local, project = (Project.create(tmp_path / name).configure(**changes) for name in ("local", "slurm"))
-    command = project.command(*PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs", "--cores", "all")
+    command = project.command(*PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
     script = f"""
         {shlex.join(command)} & run=$!
         reached() {{ grep -qs "step.: $1," results/.store/pretrain/*/work/metrics.jsonl; }}

@@ -12,7 +12,7 @@ def changed(project, **changes):
     return {job.stage for slot, job in after.items() if slot not in before or before[slot].key != job.key}
 
 
-AFTER_SFT = {"sft", "evaluate", "report"}
+AFTER_SFT = {"sft", "evaluate", "report", "export"}
 
 
 @pytest.mark.parametrize(
