@@ -110,7 +110,7 @@ class LanguageModel(nn.Module, ABC):
         return self.new_cache(), prompt_BT, {}
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        """For each position, all that `next_token` needs."""
+        """After `prefill`: for each position, all that `next_token` needs."""
         return self.logits(tokens_BT, cache=cache)
 
     def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:

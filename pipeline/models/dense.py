@@ -6,12 +6,14 @@ Its modules carry the names of stock Qwen3 and Llama, and it is saved as one of 
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.families.dense import DenseSettings
 from pipeline.models.attention import KeyValueCache, Rotary, attend, needed_mask, pair_order, rotate
 from pipeline.models.base import Chooser, LanguageModel, Losses, Role
+from pipeline.models.dense_step import Step
 from pipeline.models.norms import EPS, RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
@@ -126,6 +128,8 @@ class Dense(Trunk):
     def __init__(self, settings: DenseSettings, vocab_size: int) -> None:
         super().__init__(settings)
         self.settings = settings
+        self._step: Step | None = None
+        self._stepped_versions: list[tuple[int, int]] = []
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
         nn.init.normal_(self.embed_tokens.weight, std=settings.embedding_std if self.lm_head else 0.02)
@@ -143,11 +147,26 @@ class Dense(Trunk):
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()
 
+    def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
+        """Lays the weights out for single steps, unless they are as they were for the last prompt."""
+        weights = list(self.parameters())
+        if weights[0].is_cpu and weights[0].dtype == torch.float32 and not (self.training or weights[0].is_inference()):
+            versions = [(weight.data_ptr(), weight._version) for weight in weights]
+            if versions != self._stepped_versions:
+                self._step, self._stepped_versions = Step(self.blocks, self.head_VD), versions
+        else:
+            self._step, self._stepped_versions = None, []
+        return super().prefill(prompt_BT)
+
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        return self.transform(self.embed_tokens(tokens_BT), None, cache)
+        x_BTD = self.embed_tokens(tokens_BT)
+        if self._step and tokens_BT.numel() == 1:
+            return self.norm(self._step(x_BTD[0], self.rotary(cache[0].length, 1), cache))[None]
+        return self.transform(x_BTD, None, cache)
 
     def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
-        return last.new_tensor(choose(F.linear(state, self.head_VD).float()))
+        head_DV = self._step.head_DV if self._step else self.head_VD.T
+        return last.new_tensor(choose((state[None] @ head_DV)[0].float()))
 
     def roles(self) -> dict[str, Role]:
         if self.lm_head:

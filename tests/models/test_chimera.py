@@ -131,6 +131,11 @@ def test_inference_never_keeps_the_codes_of_older_weights():
     before = torch.inference_mode()(layer)(x)
     layer.load_state_dict({"weight": -layer.weight.detach()})
     assert torch.equal(torch.inference_mode()(layer)(x), -before)
+    with torch.inference_mode():  # Weights made here have no version to tell a change by.
+        layer = copy.deepcopy(layer)
+        layer(x)
+        layer.weight.neg_()
+        assert torch.equal(layer(x), before)
 
 
 def test_packing_follows_the_specified_bits():

@@ -60,3 +60,18 @@ def test_the_sampled_loss_estimates_the_exact_one_and_its_gradient():
     assert_close(draws.mean(), exact, rtol=0.005, atol=0)
     ours, expected = (torch.autograd.grad(total, weight)[0] for total in (draws.mean(), exact))
     assert (ours - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("arch", "keys"), [("qwen3", {"heads": 4, "kv_heads": 2}), ("llama", {"tie_embeddings": True})]
+)
+def test_single_steps_give_the_logits_of_the_full_pass_also_after_the_weights_change(arch, keys):
+    model, tokenizer = tiny(arch, **keys)
+    row, seen = tokens(tokenizer, 20), []
+    for _ in range(2):
+        with torch.inference_mode():
+            cache, unread, _ = model.prefill(row[:, :3])
+            for part in (unread, *row[:, 3:].split(1, dim=1)):
+                model.next_token(model.states(part, cache)[0, -1], row[0, 0], lambda logits: seen.append(logits) or 0)
+        assert_close(torch.stack(seen[-18:]), model.logits(row)[0, 2:], atol=2e-5, rtol=1e-4)
+        model.load_state_dict({name: 1.1 * weight for name, weight in model.state_dict().items()})

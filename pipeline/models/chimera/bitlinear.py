@@ -28,7 +28,7 @@ class BitLinear(nn.Module):
 
     def ternary(self) -> Tensor:
         """The matrix that acts. Only inference mode keeps it: decoding would round it again for every token."""
-        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() or self.weight.is_inference():
             return _straight_through(self.weight, torch.mul(*ternarise(self.weight)))
         version = self.weight.data_ptr(), self.weight._version
         if self._held is None or self._held[0] != version:

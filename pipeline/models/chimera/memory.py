@@ -83,15 +83,25 @@ class Memory:
         R, E = log_decays(kept).exp(), log_decays(carried).exp() * theta[..., None, :]
         r, e, P = kept.exp()[..., None], carried.exp()[..., None], R @ E
         u = R @ e
-        ends = r[..., -1:, :], u[..., -1:, :], e[..., -1:, :], P[..., -1, :, None], E[..., -1, :, None]
-        outputs = []
-        for chunk in zip(*(x.unbind(2) for x in (q, k, v, r, u, P, *ends)), strict=True):
-            z, k_C, v_C, r_C, u_C, P_C, r_end, u_end, e_end, P_end, E_end = chunk
+        # Only the weights at the chunks' ends depend on each other. F and S are stacked, to move in one product.
+        r_end, u_end, e_end = (x[..., -1, :] for x in (r, u, e))
+        carries = torch.cat([r_end, u_end, torch.zeros_like(e_end), e_end], dim=-1).unflatten(-1, (2, 2))
+        writes = -torch.stack([P[..., -1, :], E[..., -1, :]], dim=-1)[..., None]
+        states = [torch.stack(pair, dim=2) for pair in zip(self.fast, self.momentum, strict=True)]
+        seen: list[list[tuple[Tensor, ...]]] = [[] for _ in start]
+        for k_C, v_C, carry, write in zip(*(x.unbind(2) for x in (k, v, carries, writes)), strict=True):
             for layer, (delta, a) in enumerate(gradient_factors(self.anchor, k_C, v_C)):
-                fast, momentum, z = self.fast[layer], self.momentum[layer], F.silu(z) if layer else z
-                z = z @ start[layer].mT + r_C * (z @ fast.mT) + u_C * (z @ momentum.mT) - (P_C * (z @ a.mT)) @ delta
-                self.fast[layer] = r_end * fast + u_end * momentum - (P_end * delta).mT @ a
-                self.momentum[layer] = e_end * momentum - (E_end * delta).mT @ a
-            outputs.append(z)
+                state = states[layer]
+                seen[layer].append((state, delta, a))
+                written = (write * delta[..., None, :]).flatten(-2).mT @ a
+                states[layer] = (carry @ state.flatten(-2)).view_as(state) + written.view_as(state)
+                self.fast[layer], self.momentum[layer] = states[layer].unbind(2)
             self._advance(start, size)
-        return torch.cat(outputs, dim=2)
+        z = q
+        for layer, own in enumerate(seen):
+            state, delta, a = (torch.stack(parts, dim=2) for parts in zip(*own, strict=True))
+            z = F.silu(z) if layer else z
+            by_fast, by_momentum = (z @ state.flatten(3, 4).mT).chunk(2, dim=-1)
+            by_start = (z.flatten(2, 3) @ start[layer].mT).view_as(z)
+            z = torch.addcmul(torch.addcmul(by_start, r, by_fast), u, by_momentum) - (P * (z @ a.mT)) @ delta
+        return z.flatten(2, 3)
