@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.running import command, measure, result
-from pipeline.cpus import available_cpus
 from pipeline.data.token_files import write_tokens
+from pipeline.machine import available_cpus
 from pipeline.tokenization.base import END_OF_TEXT, load_tokenizer
 
 VOCAB_SIZE = 16_384

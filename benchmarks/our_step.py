@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pipeline.config.models import model_settings
 from pipeline.config.training import PretrainSettings
-from pipeline.cpus import available_cpus
 from pipeline.data.batches import TokenWindows
 from pipeline.data.token_files import TokenStream
+from pipeline.machine import available_cpus
 from pipeline.tokenization.base import load_tokenizer
 from pipeline.training.assembly import Assembly, Assignment
 from pipeline.training.choosing import choose

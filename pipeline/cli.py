@@ -34,7 +34,7 @@ def _init(arguments: argparse.Namespace) -> None:
 def _run(options: list[str]) -> None:
     """Becomes Snakemake, so that signals reach it. The workflow forwards them, and clears a dead run's lock."""
     from pipeline.config.loading import read_file
-    from pipeline.cpus import available_cpus
+    from pipeline.machine import available_cpus
     from pipeline.planning.wiring import workflow_folder
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

@@ -6,7 +6,6 @@ import logging
 import math
 import os
 import platform
-import resource
 import shutil
 import sys
 import sysconfig
@@ -18,8 +17,8 @@ from typing import Any
 
 import torch
 
-from pipeline.cpus import available_cpus
 from pipeline.errors import UserError
+from pipeline.machine import available_cpus, peak_memory
 from pipeline.team import ALONE, Team
 
 log = logging.getLogger(__name__)
@@ -144,4 +143,4 @@ class Runtime:
         """Bytes: of the accelerator where it tells, else of this process."""
         if self.device.type in ("cuda", "xpu"):
             return int(torch.get_device_module(self.device).max_memory_allocated(self.device))
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return peak_memory()

@@ -10,7 +10,7 @@ from pipeline.config.tokenizers import BpeSettings
 from pipeline.tokenization.base import Corpus, build_tokenizer
 from tests.projects import ROOT, Project, stories
 
-# Two workers share two cores, and equal thread counts make results comparable bit for bit.
+# The workers share two cores, and equal thread counts make results comparable bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)

@@ -111,7 +111,7 @@ def evaluate(
         for name, key in (("exact_match", "exact"), ("token_f1", "f1"), ("answers_ended", "ended")):
             scores[name] = sum(result[key] for result in answers) / len(answers)
         scores["chats_answered"] = len(answers)
-    if held_out.pairs and held_out.reference:
+    if held_out.pairs and held_out.reference and (saved.training.chat or not held_out.chats):
         scores |= _preferences(saved, held_out.pairs, held_out.reference)
 
     def some_loss() -> float:

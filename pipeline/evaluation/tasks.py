@@ -72,6 +72,10 @@ def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
         config["process_results"] = lambda item, given: {"exact_match": float(_bare(given[0]) == _bare(item["answer"]))}
     else:
         config["doc_to_choice"] = lambda item: item["choices"]
+    if kind == "pairs":  # The harness gives a tie to the first choice, which here is always the right one.
+        config["process_results"] = lambda _, both: {
+            "acc": ((both[0][0] > both[1][0]) + (both[0][0] >= both[1][0])) / 2
+        }
     return ConfigurableTask(config=config)
 
 

@@ -1,7 +1,7 @@
 """Plans the report's job. Of the data stages it reads only the manifests, so their files may have been pruned."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pipeline.config.base import flattened
@@ -24,17 +24,20 @@ def _shareable(value: Any, *, text: bool) -> Any:
     return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
 
 
+def _values(run: Variant, keys: Iterable[str]) -> dict[str, Any]:
+    resolved = flattened(run.config.dump(without={"experiments", "sweep"}))
+
+    def sources(key: str) -> str | None:
+        origin = re.compile(rf"{re.escape(key)}\.\d+\.(path|hub|synthetic)")
+        return ", ".join(value for name, value in resolved.items() if value and origin.fullmatch(name)) or None
+
+    return {key: run.changes.get(key, resolved[key] if key in resolved else sources(key)) for key in keys}
+
+
 def _differing(runs: Mapping[str, Variant]) -> dict[str, dict[str, Any]]:
     """Each run's value of every key that an experiment sets and not all runs share."""
     keys = dict.fromkeys(key for run in runs.values() for key in run.changes)
-    values = {}
-    for name, run in runs.items():
-        resolved = flattened(run.config.dump(without={"experiments", "sweep"}))
-        values[name] = {key: run.changes.get(key, resolved.get(key)) for key in keys}
-        for key in (key for key in keys if key not in run.changes and f"{key}.0.path" in resolved):
-            values[name][key] = ", ".join(
-                source.label for source in getattr(getattr(run.config, key.split(".")[0]), key.split(".")[1])
-            )
+    values = {name: _values(run, keys) for name, run in runs.items()}
     varied = [key for key in keys if len({str(own[key]) for own in values.values()}) > 1]
     return {name: {key: own[key] for key in varied} for name, own in values.items()}
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import flattened, merged
-from pipeline.config.families.base import GENERATION_KEYS
 from pipeline.config.families.hub import HubSettings
 from pipeline.config.loading import RawConfig
 from pipeline.config.models import ModelSettings, saved_settings
@@ -17,9 +16,6 @@ from pipeline.planning.files import visible_files
 from pipeline.planning.graph import Graph
 from pipeline.store.jobs import Job
 from pipeline.store.manifests import is_foreign_model, is_hub_name, read_versioned
-
-# These leave the weights' shapes alone, so a config may change them.
-FREE_KEYS = GENERATION_KEYS | {"dropout", "entropy_valve"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ def plan_start(graph: Graph, raw: RawConfig, config: Config) -> Start:
         if foreign
         else saved_settings(read_versioned(folder / "config.json", "snakelm")["model"])
     )
-    changes = {key: value for key, value in given.items() if key in FREE_KEYS & set(type(model).model_fields)}
+    changes = {key: value for key, value in given.items() if key in model.free_keys & set(type(model).model_fields)}
     theirs, ours = flattened(model.dump()), flattened(config.model.dump())
     for dotted in flattened({key: value for key, value in given.items() if key not in changes}):
         if foreign or ours[dotted] != theirs.get(dotted):

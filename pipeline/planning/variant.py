@@ -177,10 +177,8 @@ class _Planner:
         if "sft" in config.stages:
             self._train("sft", {"chats": self.held_out["chats"]})
         if "dpo" in config.stages:
-            parent, pairs = (
-                self.folders["sft" if "sft" in config.stages else "start"],
-                {"pairs": self.held_out["pairs"]},
-            )
+            parent = self.folders["sft" if "sft" in config.stages else "start"]
+            pairs = {"pairs": self.held_out["pairs"]}
             self.held_out["reference"] = self._reader("reference", "reference", {}, parent, inputs=pairs).ref()
             self._train("dpo", pairs | {"reference": self.held_out["reference"]})
         # Bad chats should stop the run before hours of pretraining, not after.
@@ -198,12 +196,11 @@ class _Planner:
             inputs["data"] = self.graph.add("fetch_tasks", "fetch_tasks", {"tasks": names}, options=options).ref()
         self.variant.extras["eval"] = "eval.tasks"
         keyed = {"eval": settings.dump(only=TASK_KEYS) | {"tasks": names}}
-        return {
-            f"tasks/{name}": self._reader(
-                "benchmark", f"benchmark {name}", keyed, folder, inputs=inputs, options=options
-            ).ref()
+        jobs = {
+            name: self._reader("benchmark", f"benchmark {name}", keyed, folder, inputs=inputs, options=options)
             for name, folder in self.folders.items()
         }
+        return {f"tasks/{name}": job.ref() for name, job in jobs.items()}
 
     def _evaluate(self) -> Job:
         settings, base = self.config.eval.dump(without=TASK_KEYS | {"models"}), self.base and self.base.config

@@ -101,7 +101,8 @@ def scaling_chart(fitted: Fit) -> Markup:
             band = np.quantile([law(size, tokens) for law in fitted.resampled], [0.05, 0.95], axis=0)
             axes.fill_between(tokens, *band, color=colour(place), alpha=0.15, lw=0)
         axes.set_xscale("log")
-        axes.set_xticks(sorted(set(budgets))[:: math.ceil(len(set(budgets)) / 6)])
+        ticks = sorted({float(f"{budget:.2g}") for budget in budgets})
+        axes.set_xticks(ticks[:: math.ceil(len(ticks) / 6)])
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.legend(frameon=False)
     return drawn[0]

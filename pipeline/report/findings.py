@@ -111,19 +111,22 @@ def _run_warnings(run: Run) -> Iterator[str]:
         yield f"The score is no better than chance on: {', '.join(guessed)}."
 
 
-def _comparison_warnings(ranking: Ranking, *, scaling: bool) -> Iterator[str]:
+def _comparison_warnings(ranking: Ranking) -> Iterator[str]:
     runs = ranking.runs
+    gaps = []
     for what, amounts in (("bytes of text", list(map(bytes_seen, runs))), ("FLOPs", list(map(flops, runs)))):
         known = [amount for amount in amounts if amount]
-        if known and (ratio := max(known) / min(known)) > UNEQUAL_BUDGET and not scaling:
-            yield f"The budgets differ: one run took {ratio:.1f} times as many {what} as another. Rank them with care."
+        if known and (ratio := max(known) / min(known)) > UNEQUAL_BUDGET:
+            gaps.append(f"{ratio:.1f} times in {what}")
+    if gaps:
+        yield f"The budgets differ by up to {' and '.join(gaps)}, so this is no ranking at equal cost."
     if len({(run.final.get("seq_len"), run.final.get("bytes")) for run in runs if "seq_len" in run.final}) > 1:
         yield "The runs were not scored on the same text in the same windows, so their bits per byte don't compare."
     if ranking.measure == CHAT_LOSS and len({run.keys("chats") for run in runs}) > 1:
         yield "The runs differ in their chats or their rows, so their chat losses may be over other tokens."
 
 
-def warnings(runs: Sequence[Run], ranking: Ranking, *, scaling: bool) -> list[str]:
+def warnings(runs: Sequence[Run], ranking: Ranking) -> list[str]:
     """One that several runs share is given once."""
     whose: dict[str, list[str]] = {}
     for run in ranking.runs:
@@ -131,4 +134,4 @@ def warnings(runs: Sequence[Run], ranking: Ranking, *, scaling: bool) -> list[st
             whose.setdefault(warning, []).append(run.name)
     own = [text if len(names) == len(ranking.runs) else f"{', '.join(names)}: {text}" for text, names in whose.items()]
     failures = [f"{run.name} {run.failure}" for run in runs if run.failure]
-    return [*failures, *_comparison_warnings(ranking, scaling=scaling), *own]
+    return [*failures, *_comparison_warnings(ranking), *own]

@@ -63,7 +63,7 @@ def write_report(folder: Path, runs: Sequence[Run], settings: ReportSettings, op
         many=len(runs) > 1,
         verdict=findings.verdict(ranking, len(runs) - len(done)) if len(runs) > 1 else None,
         description=findings.describe(done[0]),
-        warnings=findings.warnings(runs, ranking, scaling=fitted is not None),
+        warnings=findings.warnings(runs, ranking),
         tables=found,
         family_tables=tables.family_tables,
         colour=charts.colour,

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ SCORES = {
     "preference_accuracy": "Preference accuracy",
     "chosen_likelier": "Chosen is likelier",
 }
+STAGE_ORDER = ["download", "ingest", "fingerprint", "split", "clean", "adopt", "fetch_tokenizer", "tokenizer", "tokens"]
+STAGE_ORDER += ["chats", "preferences", "pretrain", "sft", "reference", "dpo", "fetch_tasks", "benchmark", "evaluate"]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -163,7 +166,8 @@ def _stages(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
                 "FLOPs": job["flops"],
             }
             row["Device"] = device + (f", {job['processes']} processes" if job["processes"] > 1 else "")
-    return rows.values()
+    ordered = sorted(rows.values(), key=lambda row: STAGE_ORDER.index(row["Stage"]))
+    return (row | {"Seconds": math.ceil(row["Seconds"])} for row in ordered)
 
 
 def _scaling(fitted: Fit, budgets: Sequence[float]) -> Iterable[dict[str, Any]]:

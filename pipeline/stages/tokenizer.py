@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.tokenizers import tokenizer_settings
-from pipeline.cpus import available_cpus
 from pipeline.data.sampling import corpus_of
+from pipeline.machine import available_cpus
 from pipeline.store.runner import Task, main
 from pipeline.tokenization.base import build_tokenizer, load_tokenizer
 

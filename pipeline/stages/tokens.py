@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pipeline.cpus import available_cpus
 from pipeline.data.token_files import adopt_tokens, write_tokens
+from pipeline.machine import available_cpus
 from pipeline.store.runner import Task, main
 from pipeline.tokenization.base import load_tokenizer
 

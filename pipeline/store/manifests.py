@@ -66,8 +66,9 @@ def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> di
 
 def is_foreign_model(folder: Path) -> bool:
     """A model folder that another tool wrote."""
-    config = read_note(folder / "config.json")
-    return "model_type" in config and "snakelm" not in config
+    config, tokenizer = (read_note(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    # `transformers` copies our section into a config that it saves, and may save another tokenizer beside it.
+    return "model_type" in config and any(file and "snakelm" not in file for file in (config, tokenizer))
 
 
 def is_hub_name(name: str) -> bool:

@@ -5,7 +5,6 @@ import errno
 import importlib.metadata
 import logging
 import platform
-import resource
 import sys
 import time
 import traceback
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import StoppedError, UserError
+from pipeline.machine import peak_memory
 from pipeline.store.atomic import files_under, link, read_note, remove, sync, write_json, write_text
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import HashCache, hash_file, hash_value
@@ -129,8 +129,7 @@ def _versions() -> dict[str, str]:
 def _compute(stage: Stage, job: Job, entry: Entry, threads: int) -> dict[str, Any]:
     entry.out.mkdir()
     started, record = time.monotonic(), stage(Task(job, entry.folder.parents[1], entry.out, entry.work, threads))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    write_json(entry.usage_file, {"seconds": time.monotonic() - started, "peak_memory_bytes": peak})
+    write_json(entry.usage_file, {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory()})
     sync(entry.out)
     outputs = {}
     for name, path in files_under(entry.out).items():

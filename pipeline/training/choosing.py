@@ -83,6 +83,8 @@ def _steps_that_fit(job: Assignment, guess: Choices, runtime: Runtime) -> int:
         trial.backend.evaluate([validation])
         evaluations.append(time.monotonic() - started)
         if len(evaluations) == 1:  # The first round compiles and allocates, and doesn't count.
+            if not job.backend.many_shapes:  # It keeps no compiled code, so the real run pays for that again.
+                setting_up += sum(own[0] for own in times.values()) + evaluations[0]
             end = time.monotonic() + min(LONGEST_MEASURING, MEASURING_SHARE * 60 * (job.settings.minutes or 0))
     short, sampled, plain = (statistics.median(times[step][1:]) for step in probes)
 

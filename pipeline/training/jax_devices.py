@@ -1,6 +1,5 @@
 """Finds the JAX platform that `device: jax:…` names. An absent one is an error, never a quiet run on the CPU."""
 
-import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -50,13 +49,12 @@ class JaxRuntime(Runtime):
 
 def start_jax(device: str, precision: str, threads: int) -> JaxRuntime:
     platform = device.removeprefix("jax:")
-    if platform == "tt" and "tt:" in os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS", ""):
-        jax.config.update("jax_use_shardy_partitioner", False)
     try:
         devices = tuple(jax.devices(platform))
     except (RuntimeError, AssertionError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise UserError(f"device: JAX finds no '{platform}' platform here ({reason}). {REMEDIES[platform]}") from None
+    jax.config.update("jax_use_shardy_partitioner", platform != "tt")
     jax.config.update("jax_default_device", devices[0])
     host = Runtime.start("cpu", precision if platform == "cpu" else "fp32", threads)
     if platform != "cpu":

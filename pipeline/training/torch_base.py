@@ -85,7 +85,7 @@ class TorchBase(Backend):
         return state | {f"optimizer/{name}": tensor for name, tensor in self._optimizer_state().items()}
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: whole(tensor).cpu() for name, tensor in self._model.trained_state().items()}
+        return {name: whole(tensor).cpu().contiguous() for name, tensor in self._model.trained_state().items()}
 
     def save(self) -> dict[str, Tensor]:
         return {name: whole(tensor).cpu().contiguous() for name, tensor in self._state().items()}

@@ -1,14 +1,17 @@
+import json
+
 import datasets
 import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 import snakelm
+from pipeline.data.documents import Document
 from pipeline.data.reading.records import MalformedError
 from pipeline.data.reading.tasks import item_of
 from pipeline.errors import UserError
 from pipeline.evaluation.adapter import Adapter
-from pipeline.evaluation.tasks import harness_tasks
+from pipeline.evaluation.tasks import file_tasks, harness_tasks, run_tasks
 from tests.generation.test_chat import saved
 from tests.models.families import ARCHS
 from tests.models.foreign import foreign_folder
@@ -100,3 +103,11 @@ def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monke
 def test_an_unknown_task_is_named(tmp_path):
     with pytest.raises(UserError, match=r"'helaswag' is no file and no task of the harness. Did you mean 'hellaswag'"):
         harness_tasks(["helaswag"], tmp_path)
+
+
+def test_a_model_that_cannot_tell_a_pair_apart_scores_chance():
+    model = saved()
+    model.model.lm_head.weight.data.zero_()
+    item = item_of({"good": "1 2", "bad": "2 1"})
+    tasks = file_tasks([[Document(json.dumps(item), "ties.jsonl:1", 0, True)] * 3])
+    assert run_tasks(Adapter(model), {"tasks": tasks, "groups": {}})["ties"]["score"] == 0.5

@@ -85,8 +85,8 @@ def test_the_mlstm_equals_its_form_without_a_stabiliser():
 
 @pytest.mark.parametrize("depth", [1, 2])
 def test_the_memory_s_written_out_gradients_are_autograd_s(depth):
-    weights = [torch.randn(5, 5, dtype=torch.float64, requires_grad=True) for _ in range(depth)]
-    k, v = torch.randn(2, 1, 5, dtype=torch.float64)
+    weights = [(torch.randn(5, 5, dtype=torch.float64) / 5**0.5).requires_grad_() for _ in range(depth)]
+    k, v = F.normalize(torch.randn(2, 1, 5, dtype=torch.float64), dim=-1)
     expected = torch.autograd.grad((recall(weights, k) - v).square().sum() / 2, weights)
     assert_close([delta.T @ a for delta, a in gradient_factors(weights, k, v)], list(expected))
 
@@ -98,6 +98,14 @@ def test_the_memory_stays_finite_on_one_token_repeated(eta):
     q, k, v = F.normalize(torch.randn(3, 1, 2, 1, 32), dim=-1).expand(-1, -1, -1, 512, -1)
     gates = (torch.full((1, 2, 512), value) for value in (-1e-4, math.log(eta), 0.5 * (1 - eta) / 16))
     assert Memory.empty(start, 1).write_chunks(start, q, k, v, *gates).abs().max() < 10
+
+
+def test_a_memory_whose_weights_have_grown_large_stays_finite():
+    module, x = mixer("TM").float(), torch.randn(2, 1, 64).expand(2, 512, 64)
+    for weight in module.start:
+        weight.data *= 6
+    module(x, {}, recurrent=False).square().sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in module.parameters())
 
 
 def test_the_mixer_cores_stay_in_float32_under_autocast():

@@ -177,3 +177,12 @@ def test_the_acceptance_run_passes_and_can_fail(tmp_path):
     assert records[-1]["val_loss"] < records[0]["val_loss"] - 1
     with pytest.raises(UserError, match="must_improve: the validation loss did not fall"):
         project.configure(model={"layers": 1}, pretrain={"lr": 100, "steps": 1}).build("pretrain")
+
+
+def test_tenstorrent_runs_without_the_shardy_partitioner(monkeypatch):
+    hosts = jax.devices("cpu")
+    monkeypatch.setattr(jax, "devices", lambda _: hosts)
+    runtime = start_jax("jax:tt", "auto", 1)
+    assert (runtime.precision, jax.config.jax_use_shardy_partitioner) == ("bf16", False)
+    start_jax("jax:cpu", "auto", 1)
+    assert jax.config.jax_use_shardy_partitioner

@@ -220,7 +220,8 @@ def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(proj
 
 @pytest.mark.parametrize("arch", ARCHS[1:])
 def test_each_family_runs_the_whole_workflow_by_a_change_of_config_alone(project, arch):
-    scores = project.configure(model={"arch": arch, "size": "micro"}).build().json("eval/metrics.json")
+    project.configure(model={"arch": arch, "size": "micro"}, pretrain={"grad_accum": 1, "optimizer": "muon"})
+    scores = project.build().json("eval/metrics.json")
     assert scores["pretrain"]["loss"] < 0.9 * project.metrics("pretrain")[0]["val_loss"]
     assert scores["sft"]["chat_loss"] < scores["pretrain"]["chat_loss"]
     assert scores["sft"]["chats_answered"] > 0

@@ -52,9 +52,9 @@ def test_data_results_are_the_same_bytes_in_another_folder_by_absolute_paths(fin
 def test_the_report_is_offline_and_keeps_text_as_text(finished_once):
     page = (finished_once.results / "report.html").read_text()
     assert "&lt;script&gt;alert(1)" in page
-    assert "<script" not in page
+    assert page.count("<script") == 1  # The one that sorts the tables.
     assert not re.search(r"""(src|href)=["'](?!#|data:)""", page)
-    assert page.count("<svg") == 2
+    assert page.count("<svg") == 2 * 6
     assert f"{finished_once.json('eval/metrics.json')['pretrain']['bits_per_byte']:.3f} bits per byte" in page
 
 

@@ -98,3 +98,10 @@ def test_a_newer_format_version_is_refused(tmp_path):
     for attempt in (lambda: load_model(results / "sft" / "model"), lambda: verify(results)):
         with pytest.raises(UserError, match="written by a newer snakelm"):
             attempt()
+
+
+@pytest.mark.parametrize("name", ["moth", "luna", "chimera", "packed", "hub"])
+def test_the_stored_folder_of_each_family_gives_the_loss_that_it_had(name):
+    text = "Mia was a little fox. One cold day, Mia went to the park, and there Mia found a red kite."
+    expected = json.loads((STORED / "v1-families" / "losses.json").read_text())[name]
+    assert score_texts(load_model(STORED / "v1-families" / name), [text])["loss"] == pytest.approx(expected, abs=2e-5)

@@ -29,6 +29,8 @@ class ModelSettings(Settings):
     exports: ClassVar[tuple[str, ...]] = ()
     extra: ClassVar[str | None] = None
     """The extra of snakelm that training it needs."""
+    free_keys: ClassVar[set[str]] = GENERATION_KEYS | {"dropout"}
+    """They leave the weights' shapes alone, so a config may change them for a model that it starts from."""
     sections: ClassVar[dict[str, dict[str, Any]]] = {}
     """The family's defaults for other sections of the config."""
     presets: ClassVar[dict[str, dict[str, Any]]]

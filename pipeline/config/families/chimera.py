@@ -120,6 +120,7 @@ class ChimeraSettings(ModelSettings):
     can_pack = False
     ternary = True
     exports = ("packed",)
+    free_keys = ModelSettings.free_keys | {"entropy_valve"}
     default_shape = _preset(28, 256, 4, 48, 512)
     presets = {
         "micro": _preset(8, 64, 2, 32, 128),

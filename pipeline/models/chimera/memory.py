@@ -14,6 +14,8 @@ from torch import Tensor
 from pipeline.config.families.chimera import MINI_CHUNK
 from pipeline.models.chimera.mixer import log_decays
 
+LARGEST_ERROR = 4.0
+
 
 def recall(weights: Sequence[Tensor], z_BHTE: Tensor) -> Tensor:
     for index, weight in enumerate(weights):
@@ -21,15 +23,23 @@ def recall(weights: Sequence[Tensor], z_BHTE: Tensor) -> Tensor:
     return z_BHTE
 
 
+def _capped(delta: Tensor) -> Tensor:
+    """Keys and values have length 1, so a sound memory's errors lie far below the cap.
+
+    Once training has made the weights large, a step can overshoot, and the errors would then grow to infinity.
+    """
+    return delta.clamp(-LARGEST_ERROR, LARGEST_ERROR)
+
+
 def gradient_factors(weights: Sequence[Tensor], k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Per layer δ and a, where δ·aᵀ is the gradient of ½‖Mem(k) − v‖²."""
     z = k @ weights[0].mT
     if len(weights) == 1:
-        return [(z - v, k)]
+        return [(_capped(z - v), k)]
     gate = torch.sigmoid(z)
     a = z * gate
-    delta = a @ weights[1].mT - v
-    return [(delta @ weights[1] * (gate + a * (1 - gate)), k), (delta, a)]
+    delta = _capped(a @ weights[1].mT - v)
+    return [(_capped(delta @ weights[1] * (gate + a * (1 - gate))), k), (delta, a)]
 
 
 @dataclass

@@ -141,7 +141,8 @@ class Chimera(LanguageModel):
         return settings.model_copy(update={"entropy_valve": cutoffs})
 
     def roles(self) -> dict[str, Role]:
-        special = dict.fromkeys([*self._ternary(), "loop.exit"], Role.HIDDEN)
+        memories = (name for name, _ in self.named_parameters() if ".mixer.start." in name)
+        special = dict.fromkeys([*self._ternary(), *memories, "loop.exit"], Role.HIDDEN)
         special |= {"embedding": Role.HEAD if self.head is None else Role.EMBEDDING, "head": Role.HEAD}
         return {name: special.get(name, Role.GAIN) for name, _ in self.named_parameters()}
 

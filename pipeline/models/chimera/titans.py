@@ -25,12 +25,15 @@ class Titans(Mixer):
         self.recall_o, self.o_proj = (bit_linear(settings, inner, width) for _ in "ro")
         self.write_q, self.write_k, self.write_v = (bit_linear(settings, inner, inner) for _ in "qkv")
         self.slots = normal(1, own.persistent_memory_slots, width, std=std)
-        self.start = nn.ParameterList(normal(heads, size, size, std=size**-0.5) for _ in range(own.memory_depth))
+        self.start = nn.ParameterList(normal(inner, size, std=size**-0.5) for _ in range(own.memory_depth))
         # The gates α, η and θ of each head.
         self.gate_weight = normal(3 * heads, inner, std=std)
         self.gate_bias = nn.Parameter(torch.tensor([-4.0, 0.0, 0.0]).repeat_interleave(heads))
         self.norm = RMSNorm(size, settings.rms_norm_eps)
         self.rotary = Rotary(size, ROPE_BASE, self.window)
+
+    def _start(self) -> list[Tensor]:
+        return [weight.unflatten(0, (self.heads, -1)) for weight in self.start]
 
     def _segment(self, x_BTD: Tensor, state: State, ternary: Mapping[str, Tensor], *, recurrent: bool) -> Tensor:
         """Tokens that all lie in one segment."""
@@ -41,7 +44,7 @@ class Titans(Mixer):
         def rotated(x_BHTE: Tensor) -> Tensor:
             return rotate(x_BHTE.transpose(1, 2), self.rotary(offset, length)).transpose(1, 2)
 
-        memory, start, length = state["memory"], list(self.start), x_BTD.shape[1]
+        memory, start, length = state["memory"], self._start(), x_BTD.shape[1]
         offset = memory.position % self.window
         if offset == 0:
             state["recalling"] = memory.weights(start)
@@ -68,7 +71,7 @@ class Titans(Mixer):
 
     def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:
         if not state:
-            state["memory"] = Memory.empty(list(self.start), len(x_BTD))
+            state["memory"] = Memory.empty(self._start(), len(x_BTD))
         ternary = {name: layer.ternary() for name, layer in self.named_children() if isinstance(layer, BitLinear)}
         cuts = range(self.window - state["memory"].position % self.window, x_BTD.shape[1], self.window)
         with without_autocast(x_BTD):

@@ -1,7 +1,10 @@
-"""How many CPUs this process really has. It imports nothing heavy, for the stages without torch."""
+"""The CPUs that this process really has, and the memory that it took. It serves the stages without torch too."""
 
 import math
 import os
+import re
+import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,3 +18,11 @@ def available_cpus() -> int:
             if quota > 0:
                 cpus = min(cpus, math.ceil(quota / period))
     return cpus
+
+
+def peak_memory() -> int:
+    """Bytes. On Linux `getrusage` would count what the parent held when it started this process."""
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return 1024 * int(found[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
