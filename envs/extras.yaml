@@ -1,10 +1,9 @@
 # The same with the extras jax, eval and tensorboard, for the jobs that need one of them.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - python=3.11
-  - pip
+  - conda-forge::python=3.11
+  - conda-forge::pip
   - pip:
       - charset-normalizer==3.5.3
       - datasets==4.7.0

@@ -1,10 +1,9 @@
 # For `--sdm conda`: the dependencies in pyproject.toml, at the versions in constraints.txt.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
-  - python=3.11
-  - pip
+  - conda-forge::python=3.11
+  - conda-forge::pip
   - pip:
       - charset-normalizer==3.5.3
       - datasets==4.7.0

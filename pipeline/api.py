@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UserError
+from pipeline.config.loading import changed_model
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
@@ -46,15 +46,10 @@ def load(name: str | os.PathLike[str], device: str = "auto", changes: Mapping[st
     """A model folder of snakelm or `transformers`, or a Hub name. `changes` are keys of the config's `model:`."""
     folder = Path(name).expanduser()
     if is_foreign_model(folder) or is_hub_name(str(name)):
-        from pipeline.config.base import merged
-        from pipeline.config.models import saved_settings
         from pipeline.models.adopting import adopt
 
         saved = adopt(str(folder), chats=False)[0]
-        try:
-            saved.model.settings = saved_settings(merged(saved.model.settings.dump(), changes or {}))
-        except ValueError as error:
-            raise UserError(f"{name}: doesn't fit the changed settings: {' '.join(str(error).split())}") from None
+        saved.model.settings = changed_model(saved.model.settings, changes or {})
     else:
         saved = load_model(folder, changes)
     saved.model.to(pick_device(device))

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config.base import BadKeyError, nested
-from pipeline.config.models import DEFAULT_FAMILY, ModelSettings
+from pipeline.config.base import BadKeyError, merged, nested
+from pipeline.config.models import DEFAULT_FAMILY, ModelSettings, saved_settings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import DEFAULT_TOKENIZER
 from pipeline.config.training import LENGTH_KEYS
@@ -52,7 +52,7 @@ class RawConfig:
         try:
             return Config.model_validate(self.values, context=start)
         except ValidationError as error:
-            raise UserError(self._describe(error)) from None
+            raise UserError(self.describe(error)) from None
 
     def place(self, key: str) -> str:
         """Where `key`, or else the nearest section around it, was written."""
@@ -60,7 +60,7 @@ class RawConfig:
             key = key.rpartition(".")[0]
         return self.places.get(key, "config")
 
-    def _describe(self, error: ValidationError) -> str:
+    def describe(self, error: ValidationError) -> str:
         problems: dict[str, list[str]] = {}
         found: dict[str, str] = {}
         faults = error.errors()
@@ -154,6 +154,16 @@ def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = Non
     keys = [f"{key}.{name}" for key, value in values.items() if isinstance(value, dict) for name in value]
     keys += [key for key, value in values.items() if not isinstance(value, dict)]
     return raw.merged(RawConfig(values, dict.fromkeys(keys, "--config")))
+
+
+def changed_model(model: ModelSettings, changes: Mapping[str, Any]) -> ModelSettings:
+    """The settings of a model that exists, with some keys replaced."""
+    try:
+        return saved_settings(merged(model.dump(), changes))
+    except ValidationError as error:
+        raise UserError(RawConfig({}, {"": "model"}).describe(error)) from None
+    except BadKeyError as error:
+        raise UserError(f"model: {error.key}: {error}") from None
 
 
 def read_assignments(words: Sequence[str]) -> dict[str, Any]:

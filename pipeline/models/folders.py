@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pipeline.config.base import merged
+from pipeline.config.loading import changed_model
 from pipeline.config.models import ModelSettings, saved_settings
 from pipeline.errors import UserError
 from pipeline.models.base import LanguageModel, build_model
@@ -100,7 +100,7 @@ def load_model(folder: Path, changes: Mapping[str, Any] | None = None, *, to_tra
         raise UserError(f"{folder}: is not a model folder: it has no config.json. Try results/sft/model.")
     ours = read_versioned(folder / "config.json", "snakelm")
     try:
-        tokenizer, settings = load_tokenizer(folder), saved_settings(merged(ours["model"], changes or {}))
+        tokenizer, settings = load_tokenizer(folder), changed_model(saved_settings(ours["model"]), changes or {})
         model = _built(folder, settings if to_train else settings.portable(), tokenizer)
         chat = ours["training"]["chat"]
         training = Training(**ours["training"] | {"chat": ChatStyle(**chat) if chat else None})

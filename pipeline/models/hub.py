@@ -17,6 +17,7 @@ from pipeline.models.loss import logit_loss
 from pipeline.store.atomic import read_json
 
 PREFIX = "inner."
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def loading_options() -> dict[str, Any]:
@@ -71,7 +72,7 @@ class HubModel(LanguageModel):
             )
             return module(input_ids=tokens_BT, use_cache=False, **options)
         output = module(input_ids=tokens_BT, use_cache=True, **cache["kept"])
-        cache["kept"] = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        cache["kept"] = {name: value for name, value in output.items() if name in CACHE_NAMES}
         cache["length"] += tokens_BT.shape[1]
         return output
 

@@ -35,8 +35,10 @@ def _values(run: Variant, keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _differing(runs: Mapping[str, Variant]) -> dict[str, dict[str, Any]]:
-    """Each run's value of every key that an experiment sets and not all runs share."""
+    """Each run's value of the keys that differ: those that experiments set, and those that a family does."""
     keys = dict.fromkeys(key for run in runs.values() for key in run.changes)
+    for run in runs.values():
+        keys |= dict.fromkeys(f"{stage}.{key}" for stage in run.models for key in run.model.section_defaults(stage))
     values = {name: _values(run, keys) for name, run in runs.items()}
     varied = [key for key in keys if len({str(own[key]) for own in values.values()}) > 1]
     return {name: {key: own[key] for key in varied} for name, own in values.items()}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.base import flattened, merged
+from pipeline.config.base import flattened
 from pipeline.config.families.hub import HubSettings
-from pipeline.config.loading import RawConfig
+from pipeline.config.loading import RawConfig, changed_model
 from pipeline.config.models import ModelSettings, saved_settings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import SAVED_TOKENIZERS, ForeignSettings, TokenizerSettings
@@ -50,7 +50,7 @@ def plan_start(graph: Graph, raw: RawConfig, config: Config) -> Start:
         if foreign or ours[dotted] != theirs.get(dotted):
             has = "brings its own shape" if foreign else f"has model.{dotted} = {theirs.get(dotted)}, unlike the config"
             raise UserError(f"{where}: {folder} {has}. Remove model.{dotted}.")
-    model = saved_settings(merged(model.dump(), changes))
+    model = changed_model(model, changes)
     if not foreign:
         kind = read_versioned(folder / "tokenizer_config.json", "snakelm")["kind"]
         return Start(model, changes, SAVED_TOKENIZERS[kind], files)

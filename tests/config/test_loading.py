@@ -107,4 +107,4 @@ def test_the_conda_environments_pin_the_dependencies_as_the_constraints_do(name,
     assert all(one.specifier.contains(pins[one.name], prereleases=True) for one in wanted)
     listed = {line.partition(";")[0] for line in environment["dependencies"][-1]["pip"]}
     assert listed == {f"{one.name}=={pins[one.name]}" for one in wanted if not one.name.startswith("snakemake")}
-    assert environment["channels"] == ["conda-forge", "nodefaults"]
+    assert environment["channels"] == ["conda-forge"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import snakelm
+from pipeline.config.loading import read_assignments
 from pipeline.generation import text
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
@@ -89,3 +90,11 @@ def test_the_documented_python_example_runs(finished_once, monkeypatch, capsys):
     example = re.search(r"```python\n(import snakelm.*?)```", (ROOT / "docs" / "using.md").read_text(), re.DOTALL)[1]
     exec(example, {})
     assert 0 < float(capsys.readouterr().out.split()[-1]) < 8
+
+
+def test_a_model_key_can_be_changed_for_one_call_and_a_wrong_one_is_named(finished_once):
+    folder = finished_once.results / "pretrain" / "model"
+    model = snakelm.load(folder, changes=read_assignments(["grammar.mode=balanced"]))
+    assert model.generate("f([", max_tokens=2) == "])"
+    with pytest.raises(snakelm.UserError, match=r"grammar.mode: expected 'plain_text' or 'balanced', found 'even'"):
+        snakelm.load(folder, changes={"grammar": {"mode": "even"}})

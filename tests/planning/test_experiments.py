@@ -115,3 +115,13 @@ def test_a_new_variant_runs_alone_and_one_that_diverges_is_reported_as_failed(fi
     assert finished.snakemake().stages <= {"report"}
     assert not (finished.results / "experiments").exists()
     assert finished.snakemake().idle
+
+
+def test_the_report_names_the_settings_that_a_family_changes_by_itself(project):
+    plan = project.configure(experiments={"ternary": {"model": {"arch": "chimera", "size": "micro"}}}).plan()
+    base, ternary = (run["settings"] for run in plan.slots["report"].settings["runs"])
+    assert [(base[key], ternary[key]) for key in ("pretrain.optimizer", "pretrain.grad_accum")] == [
+        ("muon", "adamw"),
+        (1, 8),
+    ]
+    assert "model.size" not in base
