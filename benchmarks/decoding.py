@@ -30,9 +30,9 @@ if __name__ == "__main__":
     theirs.generation_config.eos_token_id = None  # Both make the same number of tokens.
 
     def stock() -> list[int]:
-        return theirs.generate(torch.tensor(prompt)[None], max_new_tokens=count, do_sample=False)[
-            0, len(prompt) :
-        ].tolist()
+        row = torch.tensor(prompt)[None]
+        made = theirs.generate(row, attention_mask=torch.ones_like(row), max_new_tokens=count, do_sample=False)
+        return made[0, len(prompt) :].tolist()
 
     def ours() -> list[int]:
         return np.concatenate(list(generate(saved.model, prompt, (), Sampling(count)))).tolist()
