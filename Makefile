@@ -15,6 +15,7 @@ setup: .venv/installed-dev
 
 test: lint
 	$(PYTEST)
+	$(PYTEST) tests/training/test_jax.py
 
 quick: lint
 	$(PYTEST) -m "not slow"

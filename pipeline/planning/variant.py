@@ -202,16 +202,21 @@ class _Planner:
         }
         return {f"tasks/{name}": job.ref() for name, job in jobs.items()}
 
+    def _window(self) -> int | str:
+        """`auto` leaves it to each model's folder, which is right only where all of them were pretrained alike."""
+        config, base = self.config, self.base.config if self.base else self.config
+        alike = (config.init, config.pretrain.seq_len) == (
+            base.init,
+            base.pretrain.seq_len,
+        ) and not config.pretrain.init
+        if config.eval.seq_len != "auto" or alike:
+            return config.eval.seq_len
+        if base.pretrain.seq_len > self.model.max_seq_len:
+            raise UserError(f"its model cannot take the base's {base.pretrain.seq_len} tokens. Set eval.seq_len.")
+        return base.pretrain.seq_len
+
     def _evaluate(self) -> Job:
-        settings, base = self.config.eval.dump(without=TASK_KEYS | {"models"}), self.base and self.base.config
-        if (
-            base
-            and settings["seq_len"] == "auto"
-            and (self.config.init, self.config.pretrain.seq_len) != (base.init, base.pretrain.seq_len)
-        ):
-            settings["seq_len"] = base.pretrain.seq_len
-            if base.pretrain.seq_len > self.model.max_seq_len:
-                raise UserError(f"its model cannot take the base's {base.pretrain.seq_len} tokens. Set eval.seq_len.")
+        settings = self.config.eval.dump(without=TASK_KEYS | {"models"}) | {"seq_len": self._window()}
         inputs = {f"model/{name}": folder for name, folder in self.folders.items() if folder} | self.held_out
         job = self.graph.add(
             "evaluate",

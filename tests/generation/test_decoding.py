@@ -35,13 +35,16 @@ def test_span_inference_gives_the_same_tokens_in_fewer_passes(arch):
         guide.shifts = lambda _, size=tokenizer.vocab_size, ids=ids: torch.full((size,), -torch.inf).index_fill(
             0, torch.tensor(ids), 0
         )
-        samplings = Sampling(30), Sampling(30, temperature=0.1, seed=3), Sampling(20, temperature=0.5)
+        samplings = [Sampling(25, temperature, seed=3) for temperature in (0, 0.1, 0.5, 5)]
         outputs.append(
-            [np.concatenate(list(generate(model, prompt, (), one, guide, counts[enabled]))) for one in samplings]
+            [
+                np.concatenate(list(generate(model, prompt, (), one, guide, counts[enabled]))).tolist()
+                for one in samplings
+            ]
         )
-    np.testing.assert_array_equal(*outputs)
+    assert outputs[0] == outputs[1]
     assert 0 < counts[1]["accepted"] < counts[1]["drafted"]
-    assert counts[0]["passes"] == 80 > counts[1]["passes"]
+    assert counts[0]["passes"] == 100 > counts[1]["passes"]
 
 
 def test_the_bank_prefers_the_longer_context_and_keeps_its_limits():

@@ -116,6 +116,7 @@ def test_pretraining_goes_on_from_a_foreign_model(project):
     project.configure(data={"chats": None}, model=None, pretrain={"init": "base", "lr": 3e-3}).build()
     scores = project.json("eval/metrics.json")
     assert scores["pretrain"]["bits_per_byte"] < scores["start"]["bits_per_byte"]
+    assert scores["pretrain"]["seq_len"] == scores["start"]["seq_len"] == 32
     with pytest.raises(UserError, match=r"brings its own shape. Remove model.width"):
         project.configure(model={"width": 64}).plan()
 

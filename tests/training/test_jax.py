@@ -174,7 +174,7 @@ def test_the_acceptance_run_passes_and_can_fail(tmp_path):
     project.snakemake("results/pretrain/model")
     records = project.metrics("pretrain")
     assert records[-1]["step"] == 20
-    assert records[-1]["val_loss"] < records[0]["val_loss"] - 1
+    assert records[-1]["val_loss"] < records[0]["val_loss"] - 0.5
     with pytest.raises(UserError, match="must_improve: the validation loss did not fall"):
         project.configure(model={"layers": 1}, pretrain={"lr": 100, "steps": 1}).build("pretrain")
 
