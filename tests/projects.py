@@ -38,6 +38,13 @@ def questions(count):
     return [record.value for record in generate("questions", count)]
 
 
+def pairs(count=60):
+    return [
+        {"prompt": chat["question"], "chosen": chat["answer"], "rejected": "I will not say."}
+        for chat in questions(count)
+    ]
+
+
 def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))

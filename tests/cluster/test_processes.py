@@ -14,8 +14,7 @@ from safetensors.torch import load_file
 
 from pipeline.errors import UserError
 from pipeline.store.publishing import publish
-from tests.projects import ROOT, Project, write_jsonl
-from tests.training.test_dpo import pairs
+from tests.projects import ROOT, Project, pairs, write_jsonl
 
 STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_tokens": "all", "precision": "fp32"}
 SPLIT = {name: {"grad_accum": 1} for name in ("pretrain", "sft", "dpo")}

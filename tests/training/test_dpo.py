@@ -14,19 +14,12 @@ from pipeline.data.reading.records import MalformedError
 from pipeline.errors import UserError
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, tokens
-from tests.projects import questions, write_jsonl
+from tests.projects import pairs, write_jsonl
 from tests.training.test_stages import at_step, crash, resumable
 
 ASK, YES, NO = (
     {"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Yes"), ("assistant", "No"))
 )
-
-
-def pairs(count=60):
-    return [
-        {"prompt": chat["question"], "chosen": chat["answer"], "rejected": "I will not say."}
-        for chat in questions(count)
-    ]
 
 
 @pytest.mark.parametrize("micro_pairs", [1, 2])

@@ -1,0 +1,44 @@
+"""Short float32 runs of every family and optimiser, whose losses `curves.json` records.
+
+A change that is meant to alter them rewrites that file: python -m tests.regression.curves
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+from tests.projects import Project, pairs, write_jsonl
+
+RECORDED = Path(__file__).with_name("curves.json")
+STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_every": 4, "eval_tokens": 256}
+FAMILIES = ("qwen3", "llama", "moth", "luna", "chimera", "torchtitan")
+CASES = {arch: {"model": {"arch": arch, "size": "micro"}} for arch in FAMILIES} | {
+    "dpo": {"data": {"preferences": "pairs.jsonl"}, "dpo": {"lr": 1e-3}},
+    "dropout": {"model": {"dropout": 0.1}, "pretrain": {"grad_checkpoint": True}, "sft": {"optimizer": "sgd"}},
+    "shortcuts": {"pretrain": {"short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True}},
+    "sinkhorn": {"model": {"arch": "moth", "size": "micro"}, "pretrain": {"optimizer": "muon_sinkhorn"}},
+    "mezo-lora": {"pretrain": {"optimizer": "mezo"}, "sft": {"lora": True}},
+}
+
+
+def train(folder, case, precision="fp32"):
+    project = Project.create(folder)
+    write_jsonl(folder / "pairs.jsonl", pairs(20))
+    stage = STAGE | {"precision": precision}
+    project.configure(pretrain=stage | {"steps": 8, "seq_len": 64}, sft=stage | {"steps": 4}, dpo=stage | {"steps": 4})
+    return project.configure(**CASES[case]).build("dpo" if case == "dpo" else "sft")
+
+
+def losses(project):
+    stages = [stage for stage in ("pretrain", "sft", "dpo") if (project.results / stage).exists()]
+    return {
+        f"{stage} {name}": [round(record[name], 6) for record in project.metrics(stage) if name in record]
+        for stage in stages
+        for name in ("loss", "val_loss")
+    }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as work:
+        lines = [f" {json.dumps(case)}: {json.dumps(losses(train(Path(work, case), case)))}" for case in CASES]
+    RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
