@@ -7,6 +7,7 @@ dependencies:
   - pip:
       - charset-normalizer==3.5.3
       - datasets==4.7.0
+      - filelock==4.7.0
       - gguf==0.19.0
       - huggingface-hub==1.33.0
       - jax==0.10.2
@@ -32,6 +33,6 @@ dependencies:
       - torchtitan==0.3.0
       - tqdm==4.70.2
       - transformers==5.24.1
-      - triton==3.9.0; sys_platform == 'linux'
+      - triton==3.7.1; sys_platform == 'linux'
       - xxhash==4.1.0
       - zstandard==0.26.0

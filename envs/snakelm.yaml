@@ -7,6 +7,7 @@ dependencies:
   - pip:
       - charset-normalizer==3.5.3
       - datasets==4.7.0
+      - filelock==4.7.0
       - gguf==0.19.0
       - huggingface-hub==1.33.0
       - jinja2==3.1.6
