@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 # One worker more than cores: the tests of Slurm and of several processes mostly wait.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo setup test quick lint bench
+.PHONY: demo setup test quick lint generated bench
 
 demo: .venv/installed
 	$(BIN)/snakemake --cores all
@@ -27,6 +27,10 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/snakefmt --check Snakefile rules
 	folder=$$(mktemp -d) && $(BIN)/snakemake --lint --directory $$folder; status=$$?; rm -rf $$folder; exit $$status
+
+generated: setup
+	$(BIN)/python -m pipeline.config.reference config
+	$(BIN)/python -m pipeline.stages.planning.first_defaults
 
 bench: setup
 	@test -n "$(CORPUS)" || { echo "usage: make bench CORPUS=train.jsonl [VALIDATION=val.jsonl]"; exit 2; }

@@ -1,28 +1,34 @@
-# snakelm: from text and chats to a small chat model. See README.md.
+# snakelm: from text and chats to a small chat model. README.md shows how to run it, and docs/extending.md how to
+# include it in a workflow of your own.
 
 import sys
+from pathlib import Path
 
 from snakemake.utils import min_version
 
 min_version("9.27")
 
-sys.path.insert(0, workflow.basedir)
+# This file lies at the top of a checkout, or in an installed package as pipeline/workflow/Snakefile.
+home = Path(workflow.snakefile).parent
+sys.path[:] = [folder for folder in sys.path if Path(folder) != home]
+sys.path.insert(0, str(home if (home / "pipeline").is_dir() else home.parents[1]))
 
-from pipeline.planning.wiring import Wiring
+from pipeline.stages.planning.registry import the_pipeline
+from pipeline.workflow.publish_rules import PublishRules
+from pipeline.workflow.wiring import Wiring
 
-# --configfile replaces the demo config. Snakemake's `configfile:` would merge the two.
-wiring = Wiring(workflow)
+wiring = Wiring(the_pipeline(), workflow, config, checkpoints)
+stored = wiring.stored
+publishing = PublishRules(wiring)
+
+if wiring.is_whole_workflow:
+
+    report: "rules/captions/workflow.rst"
 
 
-report: "rules/captions/workflow.rst"
-
-
-wildcard_constraints:
-    key="[0-9a-f]+",
-
-
-rule all:
-    default_target: True
+rule:
+    name:
+        "all" if wiring.is_whole_workflow else "snakelm"
     input:
         "results/report.html",
 
@@ -32,6 +38,7 @@ rule smoke:
         "results/smoke/report.html",
 
 
+include: "rules/stage.smk"
 include: "rules/download.smk"
 include: "rules/data.smk"
 include: "rules/train.smk"
@@ -40,8 +47,8 @@ include: "rules/publish.smk"
 
 
 onstart:
-    wiring.start(workflow.dag.needrun_jobs())
+    wiring.on_start()
 
 
 onerror:
-    wiring.repeat_errors()
+    wiring.on_error()

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from pipeline.config.models import model_settings
+from pipeline.config.families import model_settings
 from pipeline.config.tokenizers import tokenizer_settings
+from pipeline.devices.runtime import Runtime
 from pipeline.export.packed import write_packed
 from pipeline.models.base import build_model
 from pipeline.models.chimera.deltanet import delta_chunks, delta_steps
@@ -24,7 +25,6 @@ from pipeline.models.chimera.mlstm import mlstm_chunks, mlstm_steps
 from pipeline.models.chimera.network import MIXERS
 from pipeline.models.chimera.span_knot import summary_chunks, summary_steps
 from pipeline.models.folders import Training, load_model, save_model
-from pipeline.runtime import Runtime
 from pipeline.tokenization.base import Corpus, build_tokenizer
 
 LENGTH, TURNS = 256, 7

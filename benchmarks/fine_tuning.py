@@ -25,12 +25,13 @@ WAYS = {
 def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
     from pipeline.config.training import LoraSettings, SftSettings
     from pipeline.data.batches import PackedChats
+    from pipeline.devices.runtime import Runtime
     from pipeline.models.folders import load_model
-    from pipeline.models.lora import with_lora
-    from pipeline.runtime import Runtime
+    from pipeline.models.hub.lora import with_lora
     from pipeline.tokenization.base import ChatStyle
-    from pipeline.training.assembly import Assembly, Assignment
-    from pipeline.training.choosing import choose
+    from pipeline.training.plan.assembly import Assembly
+    from pipeline.training.plan.budget import choose
+    from pipeline.training.plan.spec import TrainingSpec
 
     runtime, rows, folder = (
         Runtime.start("cpu"),
@@ -39,8 +40,9 @@ def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
     )
     start = with_lora(load_model(folder), folder, LoraSettings(), 0, None) if options.lora else load_model(folder)
     settings = SftSettings(optimizer="adamw", lr=2e-5, batch_size=options.rows)
-    job = Assignment("sft", settings, {}, start, start.tokenizer, rows, rows, 0, ChatStyle())
-    run, ends = Assembly(job, choose(job, runtime), runtime, compiled=False), []
+    spec = TrainingSpec("sft", settings, start.model.settings, start.tokenizer, rows, rows, 0, start, ChatStyle())
+    run = Assembly(spec, choose(spec, runtime), runtime, compiled=False)
+    ends = []
     for step in range(options.steps + 1):
         float(run.backend.update(step, run.batches.batch(step), 1.0)["loss"])
         ends.append(time.monotonic())
@@ -56,7 +58,7 @@ def theirs(options: argparse.Namespace, results: Path) -> dict[str, float]:
     import trl
 
     from pipeline.data.documents import read_documents
-    from pipeline.runtime import has_bf16
+    from pipeline.devices.runtime import has_bf16
 
     (path,) = results.glob(".store/ingest/*/out/documents.parquet")
     chats = [json.loads(document.text)["messages"] for document in read_documents(path)]

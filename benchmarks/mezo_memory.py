@@ -23,16 +23,16 @@ IDS, LENGTH = 4096, 256
 
 
 def run(options: argparse.Namespace) -> dict[str, float]:
-    from pipeline.config.models import model_settings
+    from pipeline.config.families import model_settings
     from pipeline.config.tokenizers import tokenizer_settings
     from pipeline.config.training import PretrainSettings
     from pipeline.data.batches import Batch
+    from pipeline.devices.runtime import Runtime
     from pipeline.models.base import build_model
-    from pipeline.runtime import Runtime
     from pipeline.tokenization.base import Corpus, build_tokenizer
-    from pipeline.training.mezo import MezoBackend
-    from pipeline.training.rules import optimizer_rules
-    from pipeline.training.torch_backend import TorchBackend
+    from pipeline.training.backends.mezo import MezoBackend
+    from pipeline.training.backends.torch_backend import TorchBackend
+    from pipeline.training.optim.rules import optimizer_rules
 
     runtime, settings = Runtime.start("cpu", "fp32"), PretrainSettings(**WAYS[options.way])
     tokenizer = build_tokenizer(tokenizer_settings({"kind": "bytes"}), Corpus(0, lambda _: iter([])))

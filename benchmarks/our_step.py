@@ -5,28 +5,28 @@ import json
 import time
 from pathlib import Path
 
-from pipeline.config.models import model_settings
+from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import TokenWindows
 from pipeline.data.token_files import TokenStream
 from pipeline.machine import available_cpus
 from pipeline.tokenization.base import load_tokenizer
-from pipeline.training.assembly import Assembly, Assignment
-from pipeline.training.choosing import choose
+from pipeline.training.plan.assembly import Assembly
+from pipeline.training.plan.budget import choose
+from pipeline.training.plan.spec import TrainingSpec
 
 
 def run(options: argparse.Namespace) -> dict[str, float]:
     tokenizer = load_tokenizer(options.results / "tokenizer")
     rows = TokenWindows([TokenStream(sorted(options.results.glob("tokens/train*")), tokenizer)], [1], 256)
     settings = PretrainSettings(steps=1000, count_init=False, short_rows=0, sampled_softmax=int(options.sampled))
-    job = Assignment(
-        "pretrain", settings, json.loads(options.model), None, tokenizer, rows, rows, 0, device=options.device
-    )
-    runtime = job.backend.start(options.device, "auto", available_cpus(), job.team)
-    parts = Assembly(job, choose(job, runtime), runtime, compiled=options.compile)
+    model = model_settings(json.loads(options.model))
+    spec = TrainingSpec("pretrain", settings, model, tokenizer, rows, rows, 0, device=options.device)
+    runtime = spec.backend.start(options.device, "auto", available_cpus(), spec.distributed)
+    parts = Assembly(spec, choose(spec, runtime), runtime, compiled=options.compile)
 
     def update(step: int) -> None:
-        float(parts.backend.update(step, parts.batches.batch(step), parts.course.schedule(step))["loss"])
+        float(parts.backend.update(step, parts.batches.batch(step), parts.schedule.lr_scale(step))["loss"])
 
     started = time.monotonic()
     update(0)
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> dict[str, float]:
         update(2 + steps)
         steps += 1
     speed = parts.batches.tokens(steps) / (time.monotonic() - started)
-    flops = model_settings(job.shape).flops_per_token(tokenizer.vocab_size, rows.length)
+    flops = model.flops_per_token(tokenizer.vocab_size, rows.length)
     figures = {"tokens_per_second": speed, "first_step": first, "peak_memory": runtime.peak_memory()}
     return figures | {"flops_per_token": flops, "matrix_rate": max(rate, runtime.matrix_rate(0.5))}
 

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import UserError
 
 if TYPE_CHECKING:
-    from pipeline.api import Model
+    from snakelm.api import Model
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    from pipeline.planning.wiring import DEFAULT_CONFIG, workflow_folder
+    from pipeline.workflow.locations import DEFAULT_CONFIG, workflow_folder
 
     target = arguments.folder / DEFAULT_CONFIG.parent
     if target.exists():
@@ -35,27 +35,24 @@ def _run(options: list[str]) -> None:
     """Becomes Snakemake, so that signals reach it. The workflow forwards them, and clears a dead run's lock."""
     from pipeline.config.loading import read_file
     from pipeline.machine import available_cpus
-    from pipeline.planning.wiring import workflow_folder
+    from pipeline.workflow.locations import workflow_folder
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="+", action="extend", default=[], type=Path)
     for path in parser.parse_known_args(options)[0].configfile:
         read_file(path)  # Snakemake's own message for bad YAML has no line.
-    os.environ["SNAKELM_COMMAND"] = shlex.join(["snakelm", "run", *options])
     defaults = ["--cores", str(available_cpus()), "--snakefile", str(workflow_folder() / "Snakefile")]
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *defaults, *options])
 
 
 def _load(arguments: argparse.Namespace) -> "Model":
-    from pipeline.api import load
-    from pipeline.config.families.hub import TRUST_VARIABLE
     from pipeline.config.loading import read_assignments
-    from pipeline.runtime import Runtime
+    from pipeline.devices.runtime import Runtime
+    from snakelm.api import load
 
-    if arguments.trust_remote_code:
-        os.environ[TRUST_VARIABLE] = "1"
     Runtime.start(arguments.device, "fp32")
-    return load(arguments.model, arguments.device, read_assignments(arguments.set))
+    changes = read_assignments(arguments.set)
+    return load(arguments.model, arguments.device, changes, trust_remote_code=arguments.trust_remote_code)
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -86,22 +83,24 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from pipeline.planning.cleanup import last_plan
-    from pipeline.planning.partial import write_partial_report
+    from pipeline.stages.planning.registry import the_pipeline
+    from pipeline.workflow.cleanup import last_plan
+    from pipeline.workflow.partial import compare_finished_runs
 
     with chdir(_project(arguments.folder)):
-        print(write_partial_report(last_plan([])))
+        print(compare_finished_runs(last_plan(the_pipeline(), [])))
 
 
 def _score(arguments: argparse.Namespace) -> None:
     from pipeline.config.loading import RawConfig
     from pipeline.data.reading.ingest import Ingest
+    from pipeline.data.reading.listing import list_files
     from pipeline.data.reading.origins import open_source
-    from pipeline.planning.files import list_files
 
     values = {"path": arguments.file, "text_column": arguments.text_column, "encoding": arguments.encoding}
     (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm score"}).validate().data.text
-    files, ingest = {} if source.url else list_files(source, "FILE").files, Ingest(source, "validation")
+    files = {} if source.url else list_files(source, "FILE").files
+    ingest = Ingest(source, "validation")
     with tempfile.TemporaryDirectory() as work:
         documents = ingest.documents(open_source(source, files, "validation", Path(work), {}))
         scores = _load(arguments).score((document.text for document in documents), arguments.seq_len)
@@ -133,17 +132,18 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> None:
-    from pipeline.planning.cleanup import prunable, prune_all
+    from pipeline.stages.planning.registry import the_pipeline
+    from pipeline.workflow.cleanup import last_plan, prunable, prune_all
 
     configfiles = [path.absolute() for path in arguments.configfile]
     with chdir(_project(arguments.folder)):
-        plan, items = prunable(configfiles, documents=arguments.documents)
+        items = prunable(last_plan(the_pipeline(), configfiles), documents=arguments.documents)
         for item in items:
             print(f"{item.size / 1e6:10,.1f} MB  {item.entry.folder}  ({item.reason})")
         if not items:
             print("Nothing to free.")
         elif arguments.yes:
-            print(f"Freed {prune_all(plan, items) / 1e6:,.1f} MB.")
+            print(f"Freed {prune_all(items) / 1e6:,.1f} MB.")
         else:
             print(f"Would free {sum(item.size for item in items) / 1e6:,.1f} MB. Add --yes to do it.")
 
@@ -164,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(
         name: str, action: Callable[[argparse.Namespace], None] | None, summary: str
     ) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary)
+        added = commands.add_parser(name, help=summary, description=summary, add_help=action is not None)
         added.set_defaults(action=action)
         return added
 
@@ -179,7 +179,7 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="a model key, such as grammar.mode=balanced"
         )
-        added.add_argument("--trust-remote-code", action="store_true", help="run the code that a Hub model brings")
+        added.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
     for added, temperature, tokens in ((generate, 0.0, 128), (chat, 0.7, 256)):
         add = added.add_argument
         add("--temperature", type=_at_least(0, float), default=temperature, help="0 is greedy; default %(default)s")
@@ -216,9 +216,12 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pipeline").setLevel(logging.INFO)
     try:
-        if sys.argv[1:2] == ["run"]:
-            _run(sys.argv[2:])
-        arguments = _parser().parse_args()
+        parser = _parser()
+        arguments, others = parser.parse_known_args()
+        if arguments.action is None:
+            _run(others)
+        if others:
+            parser.error(f"unrecognized arguments: {' '.join(others)}")
         arguments.action(arguments)
     except (UserError, OSError) as error:
         sys.exit(f"snakelm: error: {error}")

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+KEYED = False
+
 
 class UserError(Exception):
     """Names the file and line or the key, what was found, and the remedy. Shown without a traceback."""
@@ -10,6 +12,10 @@ class UserError(Exception):
 
 class StoppedError(UserError):
     """A signal ended a job that can go on."""
+
+    def __init__(self, signal_name: str, step: int) -> None:
+        super().__init__(f"stopped by {signal_name}, and saved step {step}. Repeat the command to go on.")
+        self.signal_name = signal_name
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+KEYED = False
+
 
 def available_cpus() -> int:
     """What the affinity mask and a container's quota leave. Snakemake takes `--cores` at its word."""

@@ -1,150 +1,84 @@
-rule ingest:
-    """Read local files into documents."""
+# Read local files into documents.
+use rule stage as ingest with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/ingest/{key}/done",
-    log:
-        "results/.store/ingest/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("ingest"),
-    shell:
-        "{params.run} results/.store/ingest/{wildcards.key}/job.json --threads {threads}"
+        files=wiring.after_made_sources,
+    wildcard_constraints:
+        stage="ingest",
 
 
-rule fingerprint:
-    """Hash one shard of documents for deduplication."""
+# Hash one shard of documents for deduplication.
+use rule stage as fingerprint with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/fingerprint/{key}/done",
-    log:
-        "results/.store/fingerprint/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("fingerprint"),
-    shell:
-        "{params.run} results/.store/fingerprint/{wildcards.key}/job.json --threads {threads}"
+        documents=stored("ingest", "download"),
+    wildcard_constraints:
+        stage="fingerprint",
 
 
-rule split:
-    """Find duplicates across all shards, and choose the validation documents."""
+# Find duplicates across all shards, and choose the validation documents. An experiment is given its base's.
+use rule stage as split with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/split/{key}/done",
-    log:
-        "results/.store/split/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("split"),
-    shell:
-        "{params.run} results/.store/split/{wildcards.key}/job.json --threads {threads}"
+        documents=stored("ingest", "download"),
+        fingerprints=stored("fingerprint"),
+        ranked_on=stored("split"),
+    wildcard_constraints:
+        stage="split",
 
 
-rule clean:
-    """Write the training documents of one shard, without contaminated ones."""
+# Write the training documents of one shard, without contaminated ones.
+use rule stage as clean with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/clean/{key}/done",
-    log:
-        "results/.store/clean/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("clean"),
-    shell:
-        "{params.run} results/.store/clean/{wildcards.key}/job.json --threads {threads}"
+        documents=stored("ingest", "download"),
+        verdicts=stored("split"),
+    wildcard_constraints:
+        stage="clean",
 
 
-rule tokenizer:
-    """Train the tokenizer, or take a local one."""
+# Train the tokenizer, or take that of a local folder or of the starting model.
+use rule stage as tokenizer with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/tokenizer/{key}/done",
-    log:
-        "results/.store/tokenizer/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("tokenizer"),
-    shell:
-        "{params.run} results/.store/tokenizer/{wildcards.key}/job.json --threads {threads}"
+        text=stored("clean"),
+        start=stored("adopt"),
+        files=wiring.after_made_sources,
+    wildcard_constraints:
+        stage="tokenizer",
 
 
-rule tokens:
-    """Turn one shard of documents into a token file."""
+# Turn one shard of documents into a token file.
+use rule stage as tokens with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/tokens/{key}/done",
-    log:
-        "results/.store/tokens/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 4
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("tokens"),
-    shell:
-        "{params.run} results/.store/tokens/{wildcards.key}/job.json --threads {threads}"
+        documents=stored("clean", "split"),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
+        files=wiring.after_made_sources,
+    wildcard_constraints:
+        stage="tokens",
 
 
-rule chats:
-    """Clean, split, render and pack the chats."""
+# Find the preference pairs that DPO will hold out.
+use rule stage as held_out_pairs with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/chats/{key}/done",
-    log:
-        "results/.store/chats/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("chats"),
-    shell:
-        "{params.run} results/.store/chats/{wildcards.key}/job.json --threads {threads}"
+        pairs=stored("ingest", "download"),
+    wildcard_constraints:
+        stage="held_out_pairs",
 
 
-rule preferences:
-    """Clean, split and render the preference pairs."""
+# Clean, split, render and pack the chats.
+use rule stage as chats with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/preferences/{key}/done",
-    log:
-        "results/.store/preferences/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("preferences"),
-    shell:
-        "{params.run} results/.store/preferences/{wildcards.key}/job.json --threads {threads}"
+        chats=stored("ingest", "download"),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
+        start=stored("adopt"),
+        held_out_elsewhere=stored("held_out_pairs"),
+        files=wiring.after_made_sources,
+    wildcard_constraints:
+        stage="chats",
+
+
+# Clean, split and render the preference pairs.
+use rule stage as preferences with:
+    input:
+        pairs=stored("ingest", "download"),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
+        start=stored("adopt"),
+        held_out_elsewhere=stored("chats"),
+    wildcard_constraints:
+        stage="preferences",

@@ -1,75 +1,38 @@
-rule benchmark:
-    """Score one model on the benchmark tasks."""
+# Score one model on the benchmark tasks.
+use rule stage as benchmark with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/benchmark/{key}/done",
-    log:
-        "results/.store/benchmark/{key}/stage.log",
-    conda:
-        wiring.environment
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("benchmark"),
-    shell:
-        "{params.run} results/.store/benchmark/{wildcards.key}/job.json --threads {threads}"
+        model=stored("adopt", "pretrain", "sft", "dpo"),
+        questions=stored("ingest", "download"),
+        data=stored("fetch_tasks"),
+    wildcard_constraints:
+        stage="benchmark",
 
 
-rule evaluate:
-    """Score and sample the models."""
+# Score and sample the models.
+use rule stage as evaluate with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/evaluate/{key}/done",
-    log:
-        "results/.store/evaluate/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("evaluate"),
-    shell:
-        "{params.run} results/.store/evaluate/{wildcards.key}/job.json --threads {threads}"
+        models=stored("adopt", "pretrain", "sft", "dpo"),
+        text=stored("split", "tokens"),
+        chats=stored("chats"),
+        pairs=stored("preferences", "reference"),
+        tasks=stored("benchmark"),
+    wildcard_constraints:
+        stage="evaluate",
 
 
-rule report:
-    """Write the HTML report and its tables."""
+# Write the HTML report and its tables.
+use rule stage as report with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/report/{key}/done",
-    log:
-        "results/.store/report/{key}/stage.log",
+        scores=stored("evaluate"),
+        counts=stored("clean"),
+    wildcard_constraints:
+        stage="report",
     localrule: True
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("report"),
-    shell:
-        "{params.run} results/.store/report/{wildcards.key}/job.json --threads {threads}"
 
 
-rule export:
-    """Write the last model as GGUF, or with packed weights."""
+# Write the last model as GGUF, or with packed weights.
+use rule stage as export with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/export/{key}/done",
-    log:
-        "results/.store/export/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: 1
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("export"),
-    shell:
-        "{params.run} results/.store/export/{wildcards.key}/job.json --threads {threads}"
+        model=stored("pretrain", "sft", "dpo"),
+    wildcard_constraints:
+        stage="export",

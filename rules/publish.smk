@@ -1,44 +1,87 @@
-for result in wiring.plan.publications:
+# These rules declare the files under results/, so that any of them can be a target, or the input of your own rule.
+
+for result in publishing.results:
+    if result.folders:
+
+        rule:
+            name:
+                f"{result.name}_aside"
+            input:
+                request=result.request,
+                after=result.just_before,
+            output:
+                temp(touch(result.aside)),
+            log:
+                result.aside_log,
+            localrule: True
+            conda:
+                "../envs/snakelm.yaml"
+            resources:
+                mem_mb=200,
+            params:
+                command=result.command,
+            shell:
+                "{params.command} --log {log} --set-aside"
 
     rule:
         name:
-            wiring.publish_rule(result)
+            result.name
         input:
-            wiring.publish_inputs(result),
+            request=result.request,
+            stored=result.stored,
+            made_from=result.made_from,
+            own_files_are_safe=[ancient(result.aside)] if result.folders else [],
         output:
-            [directory(folder) for folder in wiring.folders(result)],
-            wiring.outputs(result, report),
+            [directory(folder) for folder in result.folders],
+            result.files(report),
         log:
-            wiring.publish_job(result).replace(".json", ".log"),
+            result.log,
         localrule: True
         conda:
             "../envs/snakelm.yaml"
-        threads: 1
         resources:
             mem_mb=200,
         params:
-            run=wiring.run("publish"),
-            job=wiring.publish_job(result),
+            command=result.command,
         shell:
-            "{params.run} {params.job} {log}"
+            "{params.command} --log {log}"
 
 
-for number, (path, reason) in enumerate(wiring.refusals().items()):
+rule publish_file:
+    """A file whose name depends on the data, such as a shard or a table."""
+    input:
+        publishing.manifest_of_file,
+    output:
+        "{path}",
+    log:
+        ".snakemake/snakelm/logs/{path}.log",
+    wildcard_constraints:
+        path=publishing.further_files,
+    localrule: True
+    conda:
+        "../envs/snakelm.yaml"
+    resources:
+        mem_mb=200,
+    params:
+        command=publishing.command_for_file,
+    shell:
+        "{params.command} --log {log} --file {output:q}"
 
-    rule:
-        name:
-            f"refuse_{number}"
-        input:
-            wiring.refuse(path, reason),
-        output:
-            path,
-        log:
-            f"results/.store/publish/refusal-{number}.log",
-        localrule: True
-        conda:
-            "../envs/snakelm.yaml"
-        threads: 1
-        resources:
-            mem_mb=200,
-        shell:
-            "false"
+
+rule publish_nothing:
+    """Says why this config has no such result."""
+    input:
+        publishing.refuse,
+    output:
+        "{path}",
+    log:
+        ".snakemake/snakelm/logs/{path}.log",
+    wildcard_constraints:
+        path=publishing.refused,
+    localrule: True
+    conda:
+        "../envs/snakelm.yaml"
+    resources:
+        mem_mb=200,
+    shell:
+        "false"

@@ -1,74 +1,36 @@
-rule pretrain:
-    """Pretrain, or go on from the last checkpoint."""
+# Pretrain, or go on from the last checkpoint.
+use rule stage as pretrain with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/pretrain/{key}/done",
-    log:
-        "results/.store/pretrain/{key}/stage.log",
-    conda:
-        wiring.environment
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("pretrain"),
-    shell:
-        "{params.run} results/.store/pretrain/{wildcards.key}/job.json --threads {threads}"
+        tokens=stored("tokens"),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
+        parent=stored("adopt"),
+    wildcard_constraints:
+        stage="pretrain",
 
 
-rule sft:
-    """Fine-tune on the chats, or go on from the last checkpoint."""
+# Fine-tune on the chats.
+use rule stage as sft with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/sft/{key}/done",
-    log:
-        "results/.store/sft/{key}/stage.log",
-    conda:
-        wiring.environment
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("sft"),
-    shell:
-        "{params.run} results/.store/sft/{wildcards.key}/job.json --threads {threads}"
+        parent=stored("pretrain", "adopt"),
+        chats=stored("chats"),
+    wildcard_constraints:
+        stage="sft",
 
 
-rule reference:
-    """Score the preference pairs with the model that DPO starts from."""
+# Score the preference pairs with the model that DPO starts from.
+use rule stage as reference with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/reference/{key}/done",
-    log:
-        "results/.store/reference/{key}/stage.log",
-    conda:
-        "../envs/snakelm.yaml"
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("reference"),
-    shell:
-        "{params.run} results/.store/reference/{wildcards.key}/job.json --threads {threads}"
+        model=stored("sft", "adopt"),
+        pairs=stored("preferences"),
+    wildcard_constraints:
+        stage="reference",
 
 
-rule dpo:
-    """Train on the preference pairs, or go on from the last checkpoint."""
+# Train on the preference pairs.
+use rule stage as dpo with:
     input:
-        wiring.inputs,
-    output:
-        "results/.store/dpo/{key}/done",
-    log:
-        "results/.store/dpo/{key}/stage.log",
-    conda:
-        wiring.environment
-    threads: wiring.threads
-    resources:
-        **wiring.resources(),
-    params:
-        run=wiring.run("dpo"),
-    shell:
-        "{params.run} results/.store/dpo/{wildcards.key}/job.json --threads {threads}"
+        parent=stored("sft", "adopt"),
+        pairs=stored("preferences"),
+        reference=stored("reference"),
+    wildcard_constraints:
+        stage="dpo",

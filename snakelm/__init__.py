@@ -1,7 +1,28 @@
-"""Load a trained model, and generate, chat and score with it. See docs/using.md."""
+"""Load a trained model, and generate, chat and score with it. See docs/using.md and docs/extending.md."""
 
-from pipeline.api import Model, load
-from pipeline.errors import UserError
-from pipeline.generation.conversation import Conversation
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Conversation", "Model", "UserError", "load"]
+from snakelm.package import find_our_pipeline
+
+find_our_pipeline()
+
+from pipeline.errors import UserError  # noqa: E402
+from pipeline.version import VERSION  # noqa: E402
+from pipeline.workflow.locations import workflow_folder  # noqa: E402
+
+if TYPE_CHECKING:
+    from snakelm.api import Conversation, Model, load
+
+__all__ = ["SNAKEFILE", "Conversation", "Model", "UserError", "load"]
+__version__ = VERSION
+
+SNAKEFILE = str(workflow_folder() / "Snakefile")
+"""For `include:` or a `module` in your own Snakefile."""
+
+
+def __getattr__(name: str) -> Any:
+    """The API imports torch, which a Snakefile must not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module 'snakelm' has no attribute '{name}'")
+    return getattr(importlib.import_module("snakelm.api"), name)

@@ -27,6 +27,13 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(params=["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+def precision(request, monkeypatch):
+    """What `precision: auto` means in this process, whatever the CPU has. One without bf16 emulates it."""
+    monkeypatch.setattr("pipeline.devices.runtime.has_bf16", lambda device: request.param == "bf16")
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("SNAKELM_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -1,22 +1,27 @@
 """A user's working directory, run through the real `snakemake` command or, for speed, in this process."""
 
-import importlib
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import yaml
 
 from pipeline.config.loading import override, read_config
 from pipeline.data.reading.synthetic import generate
-from pipeline.planning.plan import Plan
+from pipeline.stages.planning.registry import the_pipeline
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE
 from pipeline.store.publishing import publish
-from pipeline.store.runner import execute
+from pipeline.workflow.plan import Plan
+from pipeline.workflow.runner import execute
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = {
@@ -49,6 +54,27 @@ def write_jsonl(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+def wait_for(condition, seconds=180):
+    end = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < end
+        time.sleep(0.05)
+    return found
+
+
+def needs_program(*names):
+    """The path of the first. `.ci/run` installs them all, and sets the variable so that no test can go unrun there."""
+    if missing := [name for name in names if not shutil.which(name)]:
+        stop = pytest.fail if os.environ.get("SNAKELM_TEST_REQUIRE_PROGRAMS") else pytest.skip
+        stop(f"{', '.join(missing)} is not installed")
+    return shutil.which(names[0])
 
 
 @dataclass
@@ -93,7 +119,7 @@ class Project:
     def copy_code(self):
         """Run a copy of snakelm from now on, so that a test can edit it."""
         self.code = self.folder.parent / "checkout"
-        for name in ("pipeline", "rules", "config", "profiles", "envs"):
+        for name in ("pipeline", "snakelm", "rules", "config", "profiles", "envs"):
             shutil.copytree(ROOT / name, self.code / name, copy_function=shutil.copyfile)
         shutil.copyfile(ROOT / "Snakefile", self.code / "Snakefile")
         return self.code
@@ -102,6 +128,11 @@ class Project:
         start = [sys.executable, "-P", "-m", "snakemake", *arguments, "-s", str(self.code / "Snakefile")]
         cores = [] if {"--cores", "--profile"} & set(arguments) else ["--cores", "1"]
         return start + cores + (["--configfile", "my.yaml"] if configfile else [])
+
+    def start(self, *arguments):
+        """Snakemake, in the background."""
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(self.command(*arguments), cwd=self.folder, **options)
 
     def _call(self, command, check, **options):
         done = subprocess.run(
@@ -124,25 +155,23 @@ class Project:
 
     def plan(self):
         with chdir(self.folder):
-            return Plan(read_config([Path("my.yaml")]), ["my.yaml"])
+            return Plan(the_pipeline(), read_config([Path("my.yaml")]), ["my.yaml"])
 
     def build(self, result="report"):
         """Run the jobs that a result needs in this process, and publish it and the results before it that are ready."""
         plan = self.plan()
         with chdir(self.folder):
-            wanted = {
-                key
-                for part in plan.publications[result].parts
-                for key in plan.graph.ancestors(plan.graph.jobs[part.key])
-            }
-            for job in (job for job in plan.graph.jobs.values() if job.key in wanted):
-                if not plan.entry(job).done.exists():
-                    job.write(plan.entry(job).job_file)
-                    execute(importlib.import_module(f"pipeline.stages.{job.stage}").run, job, plan.entry(job), 1)
+            wanted = plan.graph.ancestors(part.key for part in plan.publications[result].parts)
+            for job in plan.graph.jobs.values():
+                if job.key in wanted and job.key in plan.pending:
+                    execute(the_pipeline().stages[job.stage], job, Entry.of(STORE.absolute(), job), 1)
             for publication in plan.publications.values():
                 if all(part.key in wanted for part in publication.parts):
-                    publish(publication, plan.store)
+                    publish(publication, STORE)
         return self
+
+    def entry(self, slot):
+        return Entry.of(self.folder / STORE, self.plan().slots[slot])
 
     def json(self, name):
         return json.loads((self.results / name).read_text())

@@ -2,12 +2,20 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
 Auto = Literal["auto"]
 T = TypeVar("T", bound="Settings")
+V = TypeVar("V")
+
+UNKEYED = "unkeyed"
+Unkeyed = Annotated[V, UNKEYED]
+"""Marks a setting that changes how a job is carried out and not its result. It stays out of the job's key."""
+EXECUTION = "execution"
+Execution = Annotated[V, UNKEYED, EXECUTION]
+"""An unkeyed setting that people compare, such as the device. An experiment that changes one runs by itself."""
 
 
 class BadKeyError(ValueError):
@@ -75,6 +83,14 @@ class Settings(BaseModel):
                         key, f"expected a number or text, found {value}. YAML reads yes, no, on and off so too."
                     )
         return values
+
+    def unused(self) -> dict[str, str]:
+        """The keys that do nothing beside the other values here, each with its condition, such as "under sgd"."""
+        return {}
+
+    def narrowed(self, kind: type[T]) -> T:
+        """As one of its base classes, for a stage that reads only those settings."""
+        return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
     def dump(self, *, only: set[str] | None = None, without: set[str] | None = None) -> dict[str, Any]:
         """The resolved values as JSON data."""

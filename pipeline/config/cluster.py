@@ -4,6 +4,8 @@ from pydantic import Field, PositiveInt
 
 from pipeline.config.base import Settings
 
+KEYED = False
+
 
 class ClusterSettings(Settings):
     """What jobs ask Slurm for."""

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.config.base import BadKeyError, Settings
+from pipeline.config.base import BadKeyError, Settings, Unkeyed
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -33,9 +33,10 @@ Strings = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 class Source(Settings):
     """Where documents or chats come from. A bare string is a `path`."""
 
-    path: str | None = Field(None, min_length=1)
+    # Where a source lies is unkeyed: the same bytes in another folder are the same data.
+    path: Unkeyed[str | None] = Field(None, min_length=1)
     """A file, folder, glob or http(s) URL."""
-    hub: str | None = Field(None, min_length=1)
+    hub: Unkeyed[str | None] = Field(None, min_length=1)
     """A Hugging Face data set, or a local folder that `datasets` loads."""
     synthetic: Literal["stories", "questions"] | None = None
     """The demo's generated stories, or chats that ask about such stories."""
@@ -46,11 +47,11 @@ class Source(Settings):
     """The Hub data set's split."""
     revision: str | None = None
     """The Hub branch, tag or commit. It is resolved to a commit once, and recorded."""
-    streaming: bool = True
+    streaming: Unkeyed[bool] = True
     """Stream the Hub data set instead of downloading all of it first."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
     """The checksum that a URL or a single file must have."""
-    exclude: Strings = ()
+    exclude: Unkeyed[Strings] = ()
     """Globs of files to skip in a folder or glob."""
 
     format: Format | None = None
@@ -70,7 +71,7 @@ class Source(Settings):
     """Stop reading after about this many tokens, at 4 bytes each: no tokenizer exists yet."""
     category_filter: Strings = ()
     """Keep records whose `category` contains one of these, in any letter case."""
-    weight: PositiveFloat = 1.0
+    weight: Unkeyed[PositiveFloat] = 1.0
     """Multiplies the source's share of an epoch."""
 
     @field_validator("category_filter")
@@ -120,8 +121,8 @@ def _as_sources(value: Any) -> Any:
 Sources = Annotated[tuple[Source, ...], BeforeValidator(_as_sources)]
 
 
-class CleanSettings(Settings):
-    """Which training documents are dropped."""
+class DuplicateSettings(Settings):
+    """Which documents are dropped for their length, or as copies."""
 
     exact_duplicates: bool = True
     """Drop a copy of an earlier document or of a validation document."""
@@ -133,14 +134,33 @@ class CleanSettings(Settings):
     """Drop shorter documents."""
     max_chars: PositiveInt | None = None
     """Drop longer documents."""
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.near_duplicates else {"similarity": "without near_duplicates"}
+
+
+class OverlapSettings(Settings):
+    """Which documents are dropped for sharing text with held-out data."""
+
     decontaminate: bool = True
     """Drop a document that overlaps the validation set."""
     overlap: float = Field(0.5, gt=0, le=1)
     """The share of its own n-grams, or of one validation document's, that counts as an overlap."""
     ngram: int = Field(13, ge=3, le=64)
     """Words per n-gram in decontamination."""
-    benchmarks: Sources = ()
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.decontaminate else {"overlap": "without decontaminate"}
+
+
+class CleanSettings(OverlapSettings, DuplicateSettings):
+    """Which training documents are dropped."""
+
+    benchmarks: Unkeyed[Sources] = ()
     """Benchmark files. A document that shares one n-gram with any of their text is dropped."""
+
+    def unused(self) -> dict[str, str]:
+        return DuplicateSettings.unused(self) | OverlapSettings.unused(self)
 
 
 class ChatCleanSettings(CleanSettings):
@@ -152,8 +172,37 @@ class ChatCleanSettings(CleanSettings):
     """Drop a chat that overlaps the held-out chats."""
 
 
-class DataSettings(Settings):
-    """The text and the chats."""
+class DataSeedSettings(Settings):
+    """What a stage that only shuffles or samples reads of `data`."""
+
+    seed: NonNegativeInt = 0
+    """Governs splitting, sampling and mixing."""
+
+
+class TextSplitSettings(DataSeedSettings):
+    """How much of the text is held out."""
+
+    validation_fraction: Fraction = 0.02
+    """The share of the text, in bytes, that is split off."""
+    max_validation_mb: PositiveFloat = 2.0
+    """The cap on the text that is split off."""
+
+
+class ChatSettings(DataSeedSettings):
+    """How chats and pairs are cleaned, held out and rendered."""
+
+    chat_validation_fraction: Fraction = 0.05
+    """The share of the prompts that is held out."""
+    max_validation_chats: PositiveInt = 2000
+    """The cap on the chats that are split off."""
+    include_reasoning: bool = False
+    """Train an assistant's `reasoning` or `reasoning_content` between thinking markers."""
+    chat_clean: ChatCleanSettings = ChatCleanSettings()
+    """Cleaning of the chats."""
+
+
+class SourceLists(Settings):
+    """Where the data comes from."""
 
     text: Sources = ()
     """Pretraining text: one source or a list."""
@@ -170,24 +219,14 @@ class DataSettings(Settings):
     chat_tokens: str | None = None
     """Instead of `chats`: a folder with `train.pt` and `val.pt`, lists of (ids, mask)."""
 
-    seed: NonNegativeInt = 0
-    """Governs splitting, sampling and mixing."""
-    validation_fraction: Fraction = 0.02
-    """The share of the text, in bytes, that is split off."""
-    max_validation_mb: PositiveFloat = 2.0
-    """The cap on the text that is split off."""
-    chat_validation_fraction: Fraction = 0.05
-    """The share of the prompts that is held out."""
-    max_validation_chats: PositiveInt = 2000
-    """The cap on the chats that are split off."""
-    include_reasoning: bool = False
-    """Train an assistant's `reasoning` or `reasoning_content` between thinking markers."""
+
+class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
+    """The text and the chats."""
+
     shard_mb: PositiveFloat = 256.0
     """The size of the text that one cleaning or tokenising job takes."""
     clean: CleanSettings = CleanSettings()
     """Cleaning of the text."""
-    chat_clean: ChatCleanSettings = ChatCleanSettings()
-    """Cleaning of the chats."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -202,6 +241,20 @@ class DataSettings(Settings):
             if any(source.weight != 1 for source in getattr(self, key)):
                 raise BadKeyError(key, "takes no weight: each validation record counts once")
         return self
+
+    def unused(self) -> dict[str, str]:
+        unused: dict[str, str] = {}
+        if self.validation or not self.text:
+            condition = "beside data.validation" if self.validation else "without data.text"
+            unused |= dict.fromkeys(("validation_fraction", "max_validation_mb"), condition)
+        if not self.text:
+            unused["clean"] = "without data.text"
+        if (self.chat_validation or not self.chats) and not self.preferences:
+            condition = "beside data.chat_validation" if self.chats else "without data.chats"
+            unused |= dict.fromkeys(("chat_validation_fraction", "max_validation_chats"), condition)
+        if not (self.chats or self.preferences):
+            unused["chat_clean"] = "without data.chats"
+        return unused
 
     @property
     def has_chats(self) -> bool:

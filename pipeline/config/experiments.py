@@ -1,4 +1,4 @@
-"""Expands `experiments:` and `sweep:` into the whole config of each variant."""
+"""Expands `experiments:`, `sweep:` and the target `smoke` into the whole config of each variant."""
 
 import itertools
 import re
@@ -7,10 +7,13 @@ from typing import Any
 
 from pipeline.config.base import flattened, nested
 from pipeline.config.loading import RawConfig
+from pipeline.config.training import STAGES
 from pipeline.errors import UserError
 
+KEYED = False
+
 BASE = "base"
-SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code")
+SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code", "custom")
 MOST_VARIANTS = 1000
 
 
@@ -66,6 +69,16 @@ def _entries(raw: RawConfig) -> dict[str, RawConfig]:
         places = {key.removeprefix(prefix): place for key, place in raw.places.items() if key.startswith(prefix)}
         entries[name] = RawConfig(nested({str(key): value for key, value in (changes or {}).items()}), places)
     return entries
+
+
+def smoke(raw: RawConfig) -> RawConfig:
+    """The same config with two steps per stage, and few scores."""
+    two_steps = {"steps": 2, "grad_accum": 1, "warmup": 0, "eval_tokens": 1024, "snapshots": [], "compile": False}
+    changes: dict[str, Any] = dict.fromkeys(STAGES, two_steps | {"must_improve": False})
+    changes["eval"] = {"max_documents": 2, "max_chats": 2, "max_tokens": 8, "models": [], "task_limit": 2}
+    if (raw.values.get("model") or {}).get("size") == "auto":
+        changes["model"] = {"size": None}
+    return raw.merged(RawConfig(changes, {}))
 
 
 def expand(raw: RawConfig) -> list[Experiment]:

@@ -13,12 +13,15 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config.base import BadKeyError, merged, nested
-from pipeline.config.models import DEFAULT_FAMILY, ModelSettings, saved_settings
+from pipeline.config.base import BadKeyError, flattened, merged, nested
+from pipeline.config.families import DEFAULT_FAMILY
+from pipeline.config.model import ModelSettings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import DEFAULT_TOKENIZER
 from pipeline.config.training import LENGTH_KEYS
 from pipeline.errors import UserError
+
+KEYED = False
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,6 +56,17 @@ class RawConfig:
             return Config.model_validate(self.values, context=start)
         except ValidationError as error:
             raise UserError(self.describe(error)) from None
+
+    def section(self, name: str) -> "RawConfig":
+        """One section as a whole config."""
+        places = {key.partition(".")[2]: place for key, place in self.places.items() if key.partition(".")[0] == name}
+        return RawConfig(self.values[name], places)
+
+    @property
+    def given_keys(self) -> list[str]:
+        """The dotted keys that the user wrote, and the sections around them."""
+        paths = (key.split(".") for key, value in flattened(self.values).items() if value is not None)
+        return list(dict.fromkeys(".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)))
 
     def place(self, key: str) -> str:
         """Where `key`, or else the nearest section around it, was written."""
@@ -145,7 +159,9 @@ def _typed(value: Any) -> Any:
     return value
 
 
-def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> RawConfig:
+def read_config(
+    files: Sequence[Path], overrides: Mapping[str, Any] | None = None, origin: str = "--config"
+) -> RawConfig:
     """Later files override earlier ones, and `--config` overrides them all."""
     raw = RawConfig({}, {})
     for path in files:
@@ -153,17 +169,15 @@ def read_config(files: Sequence[Path], overrides: Mapping[str, Any] | None = Non
     values = _typed(overrides or {})
     keys = [f"{key}.{name}" for key, value in values.items() if isinstance(value, dict) for name in value]
     keys += [key for key, value in values.items() if not isinstance(value, dict)]
-    return raw.merged(RawConfig(values, dict.fromkeys(keys, "--config")))
+    return raw.merged(RawConfig(values, dict.fromkeys(keys, origin)))
 
 
 def changed_model(model: ModelSettings, changes: Mapping[str, Any]) -> ModelSettings:
     """The settings of a model that exists, with some keys replaced."""
     try:
-        return saved_settings(merged(model.dump(), changes))
+        return type(model).model_validate(merged(model.dump(), changes))
     except ValidationError as error:
         raise UserError(RawConfig({}, {"": "model"}).describe(error)) from None
-    except BadKeyError as error:
-        raise UserError(f"model: {error.key}: {error}") from None
 
 
 def read_assignments(words: Sequence[str]) -> dict[str, Any]:

@@ -8,11 +8,9 @@ from pipeline.config.base import Auto, Settings
 from pipeline.config.data import Sources, Strings, as_list
 from pipeline.config.training import Length
 
-TASK_KEYS = {"tasks", "task_limit", "shots"}
 
-
-class EvalSettings(Settings):
-    """Evaluation of the trained models."""
+class ScoringSettings(Settings):
+    """How a model is scored and sampled on the held-out data."""
 
     seq_len: Length | Auto = "auto"
     """The window for bits per byte. `auto` is the pretraining length, and for an experiment that of the base."""
@@ -24,14 +22,27 @@ class EvalSettings(Settings):
     """The length of a sample, and the cap on an answer unless its reference is longer."""
     prompts: Strings = ("Once upon a time",)
     """Prompts for the samples in the report."""
-    models: Strings = ()
-    """Snapshots to score besides each stage's model, such as `sft/ckpt_60`. `snapshots` names them all."""
-    tasks: Sources = ()
-    """Benchmarks: task names of lm-evaluation-harness, or sources with a task per file. Needs the extra `eval`."""
+
+
+class TaskSettings(Settings):
+    """How a benchmark task is run."""
+
     task_limit: PositiveInt | None = None
     """A cap on the items of each task."""
     shots: NonNegativeInt | None = None
     """Solved examples before each question. By default the task's own number, which is 0 for a file."""
+
+
+class EvalSettings(TaskSettings, ScoringSettings):
+    """Evaluation of the trained models."""
+
+    models: Strings = ()
+    """Snapshots to score besides each stage's model, such as `sft/ckpt_60`. `snapshots` names them all."""
+    tasks: Sources = ()
+    """Benchmarks: task names of lm-evaluation-harness, or sources with a task per file. Needs the extra `eval`."""
+
+    def unused(self) -> dict[str, str]:
+        return {} if self.tasks else dict.fromkeys(TaskSettings.model_fields, "without eval.tasks")
 
 
 class ReportSettings(Settings):

@@ -1,10 +1,10 @@
 """Writes `config/schema.json` and the key tables of `config/README.md` from the settings classes.
 
-Run `python -m pipeline.config.reference config` after changing a setting.
+Run `make generated` after changing a setting.
 """
 
+import argparse
 import json
-import sys
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from pydantic.json_schema import models_json_schema
 from pipeline.config.base import Settings
 from pipeline.config.cluster import ClusterSettings
 from pipeline.config.data import CleanSettings, DataSettings, Source
-from pipeline.config.models import FAMILIES, ModelSettings
+from pipeline.config.families import FAMILIES, family
+from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import TOKENIZERS
@@ -32,7 +33,7 @@ MARK = "<!-- Generated from the settings classes by `python -m pipeline.config.r
 
 def schema() -> dict[str, Any]:
     registries: dict[str, list[Any]] = {
-        "model": list(dict.fromkeys(FAMILIES.values())),
+        "model": list(dict.fromkeys(map(family, FAMILIES))),
         "tokenizer": list(TOKENIZERS.values()),
     }
     classes: list[Any] = [Config, *registries["model"], *registries["tokenizer"]]
@@ -85,8 +86,8 @@ def key_tables() -> str:
         _table("`data.clean` and `data.chat_clean`", CleanSettings),
         *(_table(f"`tokenizer`, kind `{kind}`", cls) for kind, cls in TOKENIZERS.items()),
     ]
-    for cls in dict.fromkeys(FAMILIES.values()):
-        names = " or ".join(f"`{name}`" for name, member in FAMILIES.items() if member is cls)
+    for cls in dict.fromkeys(map(family, FAMILIES)):
+        names = " or ".join(f"`{name}`" for name in FAMILIES if family(name) is cls)
         tables.append(_table(f"`model`, arch {names}", cls))
         tables += _subsections(cls, f"arch {names}", skipped=ModelSettings.model_fields)
     tables += [
@@ -114,5 +115,7 @@ def generated_files(folder: Path) -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for path, text in generated_files(Path(sys.argv[1])).items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    for path, text in generated_files(parser.parse_args().folder).items():
         path.write_text(text, encoding="utf-8")

@@ -18,11 +18,14 @@ from pydantic import (
 from pipeline.config.base import BadKeyError, Settings, merged, suggestion
 from pipeline.config.cluster import ClusterSettings
 from pipeline.config.data import DataSettings
-from pipeline.config.models import ModelSettings, model_settings
+from pipeline.config.families import model_settings
+from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
 from pipeline.config.support import check_stage
 from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings, tokenizer_settings
 from pipeline.config.training import STAGES, DpoSettings, PretrainSettings, SftSettings, TrainSettings, with_defaults
+
+KEYED = False
 
 DEVICES = ("auto", "cpu", "cuda", "xpu", "mps", "jax:cpu", "jax:gpu", "jax:tpu", "jax:tt")
 
@@ -49,9 +52,11 @@ class Config(Settings):
     cluster: ClusterSettings = ClusterSettings()
     """What `--profile profiles/slurm` asks for."""
     trust_remote_code: bool = False
-    """Run the Python code that a Hub model brings with it."""
+    """Run the Python code that a Hub model or a model folder brings with it."""
+    custom: Any = None
+    """For your own rules. snakelm doesn't read it."""
     keep: Literal["pretrain", "sft", "dpo"] | None = None
-    """Keep this stage's stored model, and all that led to it, although the code has changed since."""
+    """Keep the stored models up to this stage, and all that led to them, although the code has changed since."""
     data: DataSettings = DataSettings()
     """The text and the chats."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)]
@@ -84,6 +89,7 @@ class Config(Settings):
         values = {"model": {}, "tokenizer": {}, "pretrain": {}, "sft": {}, "dpo": {}} | {
             key: value for key, value in values.items() if value is not None or key not in cls.model_fields
         }
+        values.pop("custom", None)
         try:
             model = model_settings(values["model"])
         except (ValidationError, ValueError):
@@ -145,6 +151,25 @@ class Config(Settings):
         snapshots = [f"{name}/{folder}" for name, stage in self.stages.items() for folder in stage.snapshot_names]
         for name in set(self.eval.models) - {"snapshots", *self.stages, *snapshots}:
             raise BadKeyError("eval.models", f"no stage saves '{name}'. {suggestion(name, ['snapshots', *snapshots])}")
+
+    def unused(self) -> dict[str, str]:
+        """Those that depend on another section."""
+        unused: dict[str, str] = {}
+        for name in STAGES:
+            stage = getattr(self, name)
+            if name not in self.stages:
+                # The row length also shapes the data and the window of the scores.
+                keys = type(stage).model_fields.keys() - {"seq_len"}
+                unused |= {f"{name}.{key}": f"in a run without {name}" for key in keys}
+            elif stage.backend(self.device) == "jax":
+                unused[f"{name}.compile"] = "on JAX, which always compiles"
+            if name in self.stages and not self.model.has_tables and not self.init:
+                unused[f"{name}.engram_lr_mult"] = "for a model without n-gram tables"
+        if self.init:
+            unused["tokenizer"] = f"beside {self.init}, which brings its own"
+        elif "gguf" not in self.model.exports:
+            unused["export.type"] = f"for {self.model.arch} models, which llama.cpp cannot run"
+        return unused
 
     @property
     def init(self) -> str | None:

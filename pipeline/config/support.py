@@ -1,13 +1,17 @@
 """Refuses, before any job starts, the combinations of family, back end and processes that don't work."""
 
 from pipeline.config.base import BadKeyError
-from pipeline.config.models import FAMILIES, ModelSettings
+from pipeline.config.families import FAMILIES, family
+from pipeline.config.model import ModelSettings
+from pipeline.config.own_code import check_exists
 from pipeline.config.training import PretrainSettings, TrainSettings
+
+KEYED = False
 
 
 def _check_jax(name: str, stage: TrainSettings, model: ModelSettings, world: int) -> None:
     if "jax" not in model.backends:
-        able = ", ".join(arch for arch, family in FAMILIES.items() if "jax" in family.backends)
+        able = ", ".join(arch for arch in FAMILIES if "jax" in family(arch).backends)
         raise BadKeyError("device", f"{model.arch} models cannot run on JAX. Use a PyTorch device, or one of: {able}.")
     if world > 1:
         raise BadKeyError("processes", "JAX takes all its devices in one process. Remove processes and nodes.")
@@ -32,6 +36,11 @@ def check_stage(
     name: str, stage: TrainSettings, model: ModelSettings, device: str, world: int, *, sharded: bool
 ) -> None:
     backend = stage.backend(device)
+    if stage.objective:
+        try:
+            check_exists(stage.objective)
+        except LookupError as error:
+            raise BadKeyError(f"{name}.objective", str(error)) from None
     if backend == "jax":
         _check_jax(name, stage, model, world)
     if sharded:
@@ -49,5 +58,6 @@ def check_stage(
             raise BadKeyError("pretrain.lora", "needs a trained model as pretrain.init")
         if stage.mask_documents and not model.packs:
             raise BadKeyError("pretrain.mask_documents", f"the state of a {model.arch} model runs across a whole row")
-        if stage.sampled_softmax not in ("auto", 0) and backend != "torch":
-            raise BadKeyError("pretrain.sampled_softmax", f"doesn't work with {backend}. Remove the key.")
+        if stage.sampled_softmax not in ("auto", 0) and (stage.objective or backend != "torch"):
+            rival = stage.objective or backend
+            raise BadKeyError("pretrain.sampled_softmax", f"doesn't work with {rival}. Remove the key.")

@@ -19,6 +19,8 @@ class TokenizerSettings(Settings):
     """The stems of its training and validation token files, and their suffix."""
     kept_with_tokens: ClassVar[bool] = False
     """Whether a folder of its token files holds the tokenizer too."""
+    files: ClassVar[tuple[str, ...]] = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+    """What it is saved as."""
 
     kind: str
 
@@ -88,6 +90,7 @@ class SyllableSettings(TokenizerSettings):
     learns = True
     token_files = ("train_tokens", "val_tokens", ".dat")
     kept_with_tokens = True
+    files = ("tokenizer_config.json", "syllable_tokenizer.json")
     part_sizes: ClassVar[tuple[int, int, int]] = (96, 48, 256)
     """How many onsets, nuclei and codas have an id. Rarer ones share one."""
 

@@ -1,7 +1,7 @@
 """Settings of the training stages."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.config.base import Auto, BadKeyError, Settings
+from pipeline.config.base import Auto, BadKeyError, Execution, Settings, Unkeyed
 from pipeline.config.data import Strings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -24,25 +24,8 @@ Length = Annotated[int, Field(ge=2)]
 SHORT_ROW = 32
 LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
 
-# These change how a run is carried out and not what it computes, so they stay out of its key.
-EXECUTION_KEYS = {
-    "batch_size",
-    "grad_accum",
-    "compile",
-    "grad_checkpoint",
-    "log_every",
-    "checkpoint_every",
-    "checkpoint_minutes",
-    "tensorboard",
-}
+TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 STAGES = ("pretrain", "sft", "dpo")
-# Back ends are imported by name, so that an edit to one changes no key of a run on another.
-BACKENDS = {
-    "torch": ("pipeline.training.torch_backend", "TorchBackend"),
-    "mezo": ("pipeline.training.mezo", "MezoBackend"),
-    "jax": ("pipeline.training.jax_backend", "JaxBackend"),
-}
-LORA_MODULE = "pipeline.models.lora"
 LORA_RATES = {"pretrain": 2e-4, "sft": 2e-4, "dpo": 2e-5}
 
 
@@ -121,10 +104,15 @@ def _as_section(value: Any) -> Any:
 class TrainSettings(Settings):
     """The keys that every training stage takes."""
 
-    init: str | None = None
+    usual_epochs: ClassVar[int] = 2
+    """The length where none is given."""
+
+    init: Unkeyed[str | None] = None
     """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
     lora: Annotated[LoraSettings | bool | None, BeforeValidator(_as_section)] = None
     """`true`, or the keys below: train adapters instead of all weights."""
+    objective: str | None = None
+    """A loss of your own, as `my_module:my_loss`."""
 
     steps: PositiveInt | None = None
     """The length in optimiser updates. Give at most one of steps, epochs, tokens and minutes."""
@@ -137,9 +125,9 @@ class TrainSettings(Settings):
 
     seq_len: Length | Auto = 256
     """Tokens per row."""
-    batch_size: PositiveInt = 16
+    batch_size: Execution[PositiveInt] = 16
     """Rows per micro-batch and process."""
-    grad_accum: PositiveInt = 1
+    grad_accum: Execution[PositiveInt] = 1
     """Micro-batches per step."""
 
     optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd", "mezo"] = "muon"
@@ -178,17 +166,17 @@ class TrainSettings(Settings):
 
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it."""
-    compile: bool | Auto = "auto"
+    compile: Execution[bool | Auto] = "auto"
     """Use `torch.compile`. `auto` does where the run is long enough to repay it."""
-    grad_checkpoint: bool = False
+    grad_checkpoint: Execution[bool] = False
     """Recompute each block in the backward pass, to save memory."""
-    log_every: PositiveInt = 10
+    log_every: Execution[PositiveInt] = 10
     """Steps between records in `metrics.jsonl`."""
-    checkpoint_every: PositiveInt | None = None
+    checkpoint_every: Execution[PositiveInt | None] = None
     """Steps between checkpoints."""
-    checkpoint_minutes: PositiveFloat = 5.0
+    checkpoint_minutes: Execution[PositiveFloat] = 5.0
     """The longest time between checkpoints."""
-    tensorboard: bool = False
+    tensorboard: Execution[bool] = False
     """Also write the metrics to `results/tensorboard/`. It needs the extra `tensorboard`."""
 
     @field_validator("snapshots")
@@ -202,6 +190,17 @@ class TrainSettings(Settings):
         if len(given) > 1:
             raise BadKeyError(given[1], f"'{given[0]}' already sets the length; give only one of them")
         return self
+
+    def unused(self) -> dict[str, str]:
+        idle = [name for name in ("muon_sinkhorn", "mezo") if name != self.optimizer]
+        if self.optimizer in ("sgd", "mezo"):
+            idle.append("betas")
+        if self.optimizer == "mezo":
+            idle += ["grad_clip", "compile", "grad_checkpoint"]
+        unused = dict.fromkeys(idle, f"under optimizer: {self.optimizer}")
+        if self.schedule != "wsd":
+            unused["decay_fraction"] = f"under schedule: {self.schedule}"
+        return unused
 
     @property
     def rows(self) -> int:
@@ -218,6 +217,8 @@ class TrainSettings(Settings):
 
 class PretrainSettings(TrainSettings):
     """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs, whichever is less."""
+
+    usual_epochs = 4  # Beyond these, repeated text is worth ever less (Muennighoff et al., 2023).
 
     seq_len: Length = 256
     """Tokens per row."""
@@ -242,7 +243,7 @@ class SftSettings(TrainSettings):
 
     seq_len: Length | Auto = "auto"
     """Tokens per row. `auto` is the length that 99% of the chats fit."""
-    batch_size: PositiveInt = 8
+    batch_size: Execution[PositiveInt] = 8
     """Rows per micro-batch and process."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (0.6, 0.8, 1.0)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
@@ -257,5 +258,8 @@ class DpoSettings(TrainSettings):
     """As in the other stages."""
     seq_len: Length | Auto = "auto"
     """Tokens per row. `auto` is the length that 99% of the answers fit, with their prompts."""
-    batch_size: PositiveInt = 8
+    batch_size: Execution[PositiveInt] = 8
     """Pairs per micro-batch and process."""
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | ({"beta": "beside an objective of your own"} if self.objective else {})

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline.data.batches import Batch, Rows, validation_batches
 from pipeline.errors import UserError
-from pipeline.models.base import LanguageModel
+from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import END_OF_TEXT, Ids
 
@@ -24,7 +24,7 @@ def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
     kept, nlls = batch.trimmed(), np.zeros(len(batch))
     tokens, targets = torch.tensor(kept.inputs, device=model.device), torch.tensor(kept.targets)
     documents = None if kept.documents is None else torch.tensor(kept.documents, device=model.device)
-    nlls[: len(kept)] = model(tokens, documents, targets).nll_BT.cpu().double().sum(1).numpy()
+    nlls[: len(kept)] = model(tokens, documents, targets, ForwardOptions("fused")).nll_BT.cpu().double().sum(1).numpy()
     return nlls
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file
 
-from pipeline.config.outputs import EvalSettings
+from pipeline.config.outputs import ScoringSettings
 from pipeline.data.batches import IGNORE, PackedChats
 from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
@@ -19,6 +19,7 @@ from pipeline.evaluation.answers import answer_chats
 from pipeline.evaluation.likelihood import chat_loss, log_probabilities, score_documents
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, answer, continue_text, summary
+from pipeline.models.abilities import Diagnosing
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import Ids, Tokenizer, ids_of
@@ -66,7 +67,7 @@ def _sample(saved: SavedModel, prompt: str, sampling: Sampling) -> Completion:
     return continue_text(saved, prompt, sampling)
 
 
-def _answers(saved: SavedModel, folder: Path, settings: EvalSettings) -> list[dict[str, Any]]:
+def _answers(saved: SavedModel, folder: Path, settings: ScoringSettings) -> list[dict[str, Any]]:
     lines = (folder / "val.jsonl").read_bytes().splitlines()
     count = min(len(lines), settings.max_chats)
     chats = [json.loads(lines[index * len(lines) // count]) for index in range(count)]
@@ -97,7 +98,7 @@ def trained_pieces(tokenizer: Tokenizer, chats: Path) -> list[tuple[str, bool]]:
 
 
 def evaluate(
-    saved: SavedModel, held_out: HeldOut, settings: EvalSettings, seed: int
+    saved: SavedModel, held_out: HeldOut, settings: ScoringSettings, seed: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scores, and the samples."""
     scores: dict[str, Any] = {}
@@ -119,8 +120,8 @@ def evaluate(
             return float(score_documents(saved, _documents(saved, held_out, DIAGNOSED), seq_len)["loss"])
         return chat_loss(saved.model, PackedChats.of(held_out.chats or held_out.pairs or Path(), "val"), DIAGNOSED)
 
-    if figures := saved.model.diagnose(some_loss):
-        scores["diagnostics"] = figures
+    if isinstance(saved.model, Diagnosing):
+        scores["diagnostics"] = saved.model.diagnose(some_loss)
     sampling = Sampling(settings.max_tokens, SAMPLE_TEMPERATURE, seed)
     samples = [_sample(saved, prompt, sampling) for prompt in settings.prompts]
     scores["generation"] = summary([*samples, *(result.pop("completion") for result in answers)])

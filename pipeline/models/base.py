@@ -2,22 +2,23 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from pipeline.config.models import ModelSettings
+from pipeline.config.model import ModelSettings
+from pipeline.config.own_code import is_own, own_sources
 from pipeline.models.loss import IGNORE, Losses, head_loss, logit_loss
 from pipeline.tokenization.base import Tokenizer
 
-__all__ = ["IGNORE", "Chooser", "Figures", "LanguageModel", "Losses", "Role", "UpdatePass", "build_model"]
+__all__ = ["IGNORE", "PLAIN", "Chooser", "ForwardOptions", "LanguageModel", "Losses", "Role", "build_model"]
 
 
 class Role(StrEnum):
@@ -34,28 +35,40 @@ class Role(StrEnum):
 
 
 @dataclass(frozen=True)
-class UpdatePass:
-    """Tells a model that a forward pass belongs to an update, also where it runs in evaluation mode."""
+class ForwardOptions:
+    """What the caller of a forward pass wants. A model runs its blocks and its head through the two methods."""
 
-    seed: int | None
-    """For what the model draws once per micro-batch. None draws nothing."""
-    counts: bool = True
+    loss_form: Literal["plain", "one_hot", "fused"] = "plain"
+    """`fused` is the fastest, but has no logits, and a gradient only for the total."""
+    draw_rates_V: Tensor | None = None
+    """Makes the fused loss a softmax over the targets and ids drawn at these rates."""
+    recompute: Callable[..., Any] | None = None
+    """Runs a block so that the backward pass computes it again."""
+    seed: int | None = None
+    """For what a model draws once per micro-batch of training. None draws nothing."""
+    tally: bool = False
     """Whether the pass adds to the model's tallies."""
+
+    def run_block(self, block: nn.Module, *arguments: Any) -> Any:
+        return self.recompute(block, *arguments) if self.recompute else block(*arguments)
+
+    def head_loss(
+        self, hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, cap: float = 0.0, *, ids: bool = True
+    ) -> Losses:
+        """A `cap` c makes the logits c·tanh(z/c). `ids` is false for a head over anything but the tokenizer's ids."""
+        if self.loss_form == "fused":
+            return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap)
+        logits = F.linear(hidden_BTD, weight_VD).float()
+        logits = cap * torch.tanh(logits / cap) if cap else logits
+        return logit_loss(logits, targets_BT, one_hot=self.loss_form == "one_hot")
+
+
+PLAIN = ForwardOptions()
 
 
 class Chooser(Protocol):
     def __call__(self, logits_V: Tensor, *, ids: bool = True) -> int:
         """`ids` is false for a choice among anything but the tokenizer's ids."""
-
-
-Figures = dict[str, dict[str, dict[str, float]]]
-"""Small tables: title, row, column."""
-
-
-def _recomputed(block: nn.Module, *arguments: Any) -> Any:
-    from torch.utils.checkpoint import checkpoint
-
-    return checkpoint(block, *arguments, use_reentrant=False) if torch.is_grad_enabled() else block(*arguments)
 
 
 def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -67,18 +80,13 @@ class LanguageModel(nn.Module, ABC):
     settings: ModelSettings
     blocks: nn.ModuleList
     """The repeated parts. They are what is compiled, once for all of them."""
-    grad_checkpoint = False
-    recompute: Callable[..., Any] = staticmethod(_recomputed)
-    """Runs a block under `grad_checkpoint`. A back end with an autograd of its own replaces it."""
     skips_weights = False
     """Whether a pass may leave a weight out of its graph."""
-    update_pass: UpdatePass | None = None
-    loss_form: Literal["fused", "plain", "one_hot"] = "fused"
-    draw_rates_V: Tensor | None = None
-    """While set, the loss is a softmax over the targets and ids drawn at these rates."""
 
     @abstractmethod
-    def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
+    def forward(
+        self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
+    ) -> Losses:
         """Targets arrive shifted. They may stay on the host, where finding the ignored ones stalls no device."""
 
     @abstractmethod
@@ -92,16 +100,6 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def roles(self) -> dict[str, Role]:
         """By the names of `named_parameters`."""
-
-    def head_loss(
-        self, hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, cap: float = 0.0, *, ids: bool = True
-    ) -> Losses:
-        """In the form that the back end asked for. `ids` is false for a head over anything but the tokenizer's ids."""
-        if self.loss_form == "fused":
-            return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap)
-        logits = F.linear(hidden_BTD, weight_VD).float()
-        logits = cap * torch.tanh(logits / cap) if cap else logits
-        return logit_loss(logits, targets_BT, one_hot=self.loss_form == "one_hot")
 
     # Generation
 
@@ -123,17 +121,9 @@ class LanguageModel(nn.Module, ABC):
         """The query matrices and their head counts, for an optimiser that treats each head alone."""
         return {}
 
-    def nonzero_codes(self) -> dict[str, Tensor]:
-        """For each matrix that acts through a rounding: where that is not 0."""
-        return {}
-
-    def tallies(self) -> list[Tensor]:
-        """Counts for `after_update`, which a back end first sums over its processes."""
-        return []
-
-    def after_update(self) -> dict[str, Tensor]:
-        """Called once per optimiser step. Returns figures to log."""
-        return {}
+    def without_dropout(self) -> Self:
+        """The mode for training against a reference, which has to compute what the reference did."""
+        return self.eval()
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -146,15 +136,7 @@ class LanguageModel(nn.Module, ABC):
     def parameter_counts(self) -> dict[str, int]:
         return {"parameters": sum(weight.numel() for weight in self.parameters())}
 
-    def diagnose(self, loss: Callable[[], float]) -> Figures:
-        """Tables of the family's own for the report. `loss` scores some held-out data with the model as it is."""
-        return {}
-
     # Saving
-
-    def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ModelSettings:
-        """The settings to save with these weights. `rows` are tokens and targets of the validation data."""
-        return self.settings
 
     def write(self, folder: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
         """Writes `model.safetensors`, and returns the fields of `config.json` that other tools read."""
@@ -163,10 +145,6 @@ class LanguageModel(nn.Module, ABC):
 
     def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:
         """What a stage leaves beside its `model` folder."""
-
-    def packed_weights(self) -> dict[str, Tensor]:
-        """The tensors of the `packed` export, for a family that has one. `import_weights` reads them."""
-        raise NotImplementedError
 
     def saved_config(self) -> dict[str, Any]:
         return {}
@@ -178,9 +156,6 @@ class LanguageModel(nn.Module, ABC):
     def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return dict(saved)
 
-    def run_block(self, block: nn.Module, *arguments: Any) -> Any:
-        return self.recompute(block, *arguments) if self.grad_checkpoint else block(*arguments)
-
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
@@ -188,5 +163,7 @@ class LanguageModel(nn.Module, ABC):
 
 def build_model(settings: ModelSettings, tokenizer: Tokenizer) -> LanguageModel:
     """Draws the initial weights from torch's global generator."""
-    model: LanguageModel = importlib.import_module(settings.module).build(settings, tokenizer)
+    if is_own(settings.arch):
+        own_sources(tuple(settings.modules()))
+    model: LanguageModel = importlib.import_module(settings.network_module()).build(settings, tokenizer)
     return model

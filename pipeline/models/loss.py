@@ -26,6 +26,8 @@ class Losses:
     """The negative log-likelihood of each target, and 0 where there is none. The fused loss gives it no gradient."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     """Named sums over the targets, which are logged."""
+    logits_BTV: Tensor | None = None
+    """In float32. The fused loss never holds them."""
 
 
 def _draw(rates_V: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,7 +106,7 @@ def logit_loss(logits_BTV: Tensor, targets_BT: Tensor, *, one_hot: bool = False)
         nll_BT = -((targets_BT[..., None] == torch.arange(logs.shape[-1], device=logs.device)) * logs).sum(-1)
     else:
         nll_BT = -logs.gather(-1, targets_BT.clamp(min=0)[..., None])[..., 0] * (targets_BT != IGNORE)
-    return Losses(nll_BT.sum(), nll_BT)
+    return Losses(nll_BT.sum(), nll_BT, logits_BTV=logits_BTV)
 
 
 def head_loss(

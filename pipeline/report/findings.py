@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
-from pipeline.report.runs import Run, title
+from pipeline.report.runs import Run
 from pipeline.report.scaling import Point
 
 OVERFIT, MANY_DROPPED, UNEQUAL_BUDGET = 0.05, 0.2, 1.1
@@ -87,16 +87,17 @@ def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
 
 def _run_warnings(run: Run) -> Iterator[str]:
     for stage, manifest in run.manifests.items():
+        title = run.title(stage)
         if manifest["best_step"] == 0:
-            yield f"{title(stage)} never beat step 0 in validation loss, so its model is the one that it started from."
+            yield f"{title} never beat step 0 in validation loss, so its model is the one that it started from."
         elif run.records[stage][-1]["val_loss"] > manifest["best_val_loss"] + OVERFIT:
             yield (
-                f"{title(stage)} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
+                f"{title} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
                 "were kept. More data or a shorter run would help."
             )
         if steps := spikes(run.records[stage]):
             more = f" and {len(steps) - 1} more times" if len(steps) > 1 else ""
-            yield f"{title(stage)}: the loss spiked at step {steps[0]:,}{more}. A lower {stage}.lr may be better."
+            yield f"{title}: the loss spiked at step {steps[0]:,}{more}. A lower {stage}.lr may be better."
     for source, counts in run.sources.items():
         if (lost := sum(counts["dropped"].values())) > MANY_DROPPED * counts["read"]:
             reason = max(counts["dropped"], key=counts["dropped"].get)

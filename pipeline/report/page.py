@@ -9,11 +9,12 @@ import yaml
 from jinja2 import Environment, StrictUndefined
 
 from pipeline.config.outputs import ReportSettings
-from pipeline.config.training import STAGES
 from pipeline.errors import UserError
 from pipeline.report import charts, findings, scaling, tables
 from pipeline.report.ranking import rank
-from pipeline.report.runs import Run, title
+from pipeline.report.runs import Run
+
+PAGE = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
 
 
 def shown(value: Any) -> str:
@@ -32,32 +33,36 @@ def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.Fit | None, str |
         return None, str(error)
 
 
-def _provenance(runs: Sequence[Run], options: Mapping[str, Any]) -> dict[str, Any]:
+def _provenance(runs: Sequence[Run], config: Mapping[str, Any], configfiles: Sequence[str]) -> dict[str, Any]:
     jobs = [job for run in runs for job in run.jobs.values()]
-    names = [Path(file).name for file in options["configfiles"]]
+    names = [Path(file).name for file in configfiles]
     name = names[0] if len(names) == 1 else "run.yaml"
     return {
         "file": name,
         "command": f"snakemake --cores 8 --configfile {shlex.quote(name)}",
-        "config": yaml.safe_dump(options["config"], sort_keys=False, allow_unicode=True, default_flow_style=None),
+        "config": yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None),
         "versions": {name: version for job in jobs for name, version in job["versions"].items()},
         "files": sorted({(name, digest[:16]) for job in jobs for name, digest in job["files"].items()}),
         "remote": sorted({f"{key} {value}" for job in jobs for key, value in job.get("remote", {}).items()}),
     }
 
 
-def write_report(folder: Path, runs: Sequence[Run], settings: ReportSettings, options: Mapping[str, Any]) -> None:
+def write_report(
+    folder: Path, runs: Sequence[Run], settings: ReportSettings, config: Mapping[str, Any], configfiles: Sequence[str]
+) -> None:
     ranking = rank(runs)
     fitted, refusal = _scaling(findings.scaling_points(ranking))
-    found, done = tables.all_tables(runs, ranking, fitted, settings.budgets), ranking.runs
+    found = tables.all_tables(runs, ranking, fitted, settings.budgets)
+    done = ranking.runs
+    positions = {stage: run.jobs[own["key"]]["position"] for run in done for stage, own in run.manifests.items()}
     (folder / "tables").mkdir()
     for name, table in found.items():
         if table.rows:
             table.write(folder / "tables" / f"{name}.csv")
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"shown": shown, "stage_title": title}
-    template = environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))
+    environment.filters |= {"shown": shown, "stage_title": done[0].title}
+    template = environment.from_string(PAGE)
     page = template.render(
         runs=done,
         many=len(runs) > 1,
@@ -67,14 +72,12 @@ def write_report(folder: Path, runs: Sequence[Run], settings: ReportSettings, op
         tables=found,
         family_tables=tables.family_tables,
         colour=charts.colour,
-        curves={
-            stage: charts.stage_charts(done, stage) for stage in STAGES if any(stage in run.records for run in done)
-        },
+        curves={stage: charts.stage_charts(done, stage) for stage in sorted(positions, key=positions.__getitem__)},
         fit=fitted,
         fit_refusal=refusal,
         fit_chart=fitted and charts.scaling_chart(fitted),
         intervals=fitted and [fitted.interval(lambda law: law.alpha), fitted.interval(lambda law: law.beta)],
         include_text=settings.include_text,
-        provenance=_provenance(done, options),
+        provenance=_provenance(done, config, configfiles),
     )
     (folder / "report.html").write_text(page, encoding="utf-8")

@@ -1,20 +1,14 @@
 """What the report knows of each run."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.config.jobs import RunOutlineSettings
 from pipeline.store.atomic import read_json
 from pipeline.store.manifests import add_counts, counts_by_source
-from pipeline.store.runner import Task
-
-TITLES = {"start": "Starting model", "pretrain": "Pretraining", "sft": "Fine-tuning", "dpo": "DPO"}
-
-
-def title(model: str) -> str:
-    """Of a stage, or of a snapshot such as `sft/ckpt_60`."""
-    stage, _, snapshot = model.partition("/ckpt_")
-    return TITLES[stage] + (f" at {snapshot}%" if snapshot else "")
+from pipeline.workflow.declarations import Task
 
 
 @dataclass
@@ -24,6 +18,7 @@ class Run:
     """Those in which it differs from other runs."""
     failure: str | None = None
     """A run with one has nothing else."""
+    titles: Mapping[str, str] = field(default_factory=dict)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Of each data result, such as `tokens`."""
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -33,7 +28,7 @@ class Run:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     samples: dict[str, dict[str, Any]] = field(default_factory=dict)
     jobs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By key: each job's manifest, with its `usage`."""
+    """By key: each job's manifest, with its `usage` and its stage's `position` in the pipeline."""
 
     @property
     def stages(self) -> list[str]:
@@ -49,6 +44,11 @@ class Run:
     def final(self) -> dict[str, Any]:
         return self.scores[self.stages[-1]]
 
+    def title(self, model: str) -> str:
+        """Of a stage, or of a snapshot such as `sft/ckpt_60`."""
+        stage, _, snapshot = model.partition("/ckpt_")
+        return self.titles[stage] + (f" at {snapshot}%" if snapshot else "")
+
     def keys(self, *stages: str) -> tuple[str, ...]:
         return tuple(key for key, job in self.jobs.items() if job["stage"] in stages)
 
@@ -63,12 +63,15 @@ class Run:
         return {side: counts["bytes"] / counts["tokens"] for side, counts in sides.items() if counts.get("bytes")}
 
 
-def _read(task: Task, prefix: str, described: dict[str, Any]) -> Run:
-    run = Run(described["name"], described["settings"], described["failure"])
+def read_run(
+    task: Task[Any], prefix: str, outline: RunOutlineSettings, stages: Sequence[str], titles: Mapping[str, str]
+) -> Run:
+    """From the task's inputs whose names start with `prefix`."""
+    run = Run(outline.name, outline.settings, outline.failure, titles)
     manifests = {name: task.manifest(name) for name in task.job.inputs if name.startswith(prefix)}
     for name, manifest in manifests.items():
         result = name.split("/")[1]
-        run.jobs[manifest["key"]] = manifest | {"usage": task.usage(name)}
+        run.jobs[manifest["key"]] = manifest | {"usage": task.usage(name), "position": stages.index(manifest["stage"])}
         run.counts[result] = add_counts([run.counts.get(result, {}), manifest.get("counts", {})])
         if "best_step" in manifest:
             run.manifests[result] = manifest
@@ -76,10 +79,6 @@ def _read(task: Task, prefix: str, described: dict[str, Any]) -> Run:
             run.records[result] = [json.loads(line) for line in lines]
         elif result == "eval":
             run.scores, run.samples = (read_json(task.input(name) / file) for file in ("metrics.json", "samples.json"))
-    sources = counts_by_source((described["sources"].get(name), manifest) for name, manifest in manifests.items())
+    sources = counts_by_source((outline.sources.get(name), manifest) for name, manifest in manifests.items())
     run.sources = {source: own for source, own in sources.items() if "read" in own}
     return run
-
-
-def read_runs(task: Task) -> list[Run]:
-    return [_read(task, f"{number}/", described) for number, described in enumerate(task.job.settings["runs"])]

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.report.findings import bytes_seen, flops
 from pipeline.report.ranking import BITS_PER_BYTE, Ranking
-from pipeline.report.runs import Run, title
+from pipeline.report.runs import Run
 from pipeline.report.scaling import Fit
 
 SCORES = {
@@ -22,8 +22,6 @@ SCORES = {
     "preference_accuracy": "Preference accuracy",
     "chosen_likelier": "Chosen is likelier",
 }
-STAGE_ORDER = ["download", "ingest", "fingerprint", "split", "clean", "adopt", "fetch_tokenizer", "tokenizer", "tokens"]
-STAGE_ORDER += ["chats", "preferences", "pretrain", "sft", "reference", "dpo", "fetch_tasks", "benchmark", "evaluate"]
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -92,7 +90,7 @@ def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
 def _per_model(runs: Sequence[Run], rows: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]) -> Table:
     return Table(
         [
-            {"Run": run.name if len(runs) > 1 else None, "Model": title(model)} | row
+            {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)} | row
             for run in runs
             for model, scores in run.scores.items()
             for row in rows(scores)
@@ -146,7 +144,8 @@ def _stages(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
     """Shared jobs count once, and the data stages' shards are summed."""
     rows: dict[tuple[str | None, str], dict[str, Any]] = {}
     owners = {key: run.name for run in reversed(runs) for key in run.jobs}
-    for key, job in {key: job for run in runs for key, job in run.jobs.items()}.items():
+    jobs = {key: job for run in runs for key, job in run.jobs.items()}
+    for key, job in sorted(jobs.items(), key=lambda item: item[1]["position"]):
         trains, usage = "best_step" in job, job["usage"]
         name = owners[key] if trains and len(runs) > 1 else None
         row = rows.setdefault(
@@ -166,8 +165,7 @@ def _stages(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
                 "FLOPs": job["flops"],
             }
             row["Device"] = device + (f", {job['processes']} processes" if job["processes"] > 1 else "")
-    ordered = sorted(rows.values(), key=lambda row: STAGE_ORDER.index(row["Stage"]))
-    return (row | {"Seconds": math.ceil(row["Seconds"])} for row in ordered)
+    return (row | {"Seconds": math.ceil(row["Seconds"])} for row in rows.values())
 
 
 def _scaling(fitted: Fit, budgets: Sequence[float]) -> Iterable[dict[str, Any]]:

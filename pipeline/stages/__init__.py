@@ -1,1 +1,4 @@
-"""One entry point per rule: `python -P -m pipeline.stages.<name> JOB.json`."""
+"""One module per stage: its settings, its `plan`, its `run` and its declaration, `STAGE`.
+
+Reading the Snakefile imports them all, so each imports heavy libraries inside `run`.
+"""

@@ -4,27 +4,65 @@ import logging
 import sys
 from typing import Any
 
-from pipeline.models.adopting import adopt
-from pipeline.models.folders import save_model
-from pipeline.runtime import Runtime
-from pipeline.store.runner import Task, main
+from pipeline.config.base import Settings
+from pipeline.stages.planning.models import START, model_folder, start_files
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def run(task: Task) -> dict[str, Any]:
+class AdoptSettings(Settings):
+    hub: str | None
+    """None for a local folder."""
+    chats: bool
+
+
+def plan(variant: Variant) -> list[Job]:
+    start = variant.setup.start
+    if start is None or not start.foreign:
+        return []
+    data = variant.config.data
+    settings = AdoptSettings(hub=None if start.folder else start.name, chats=data.has_chats or bool(data.preferences))
+    return [variant.add("adopt", settings, files=start_files(variant), modules=variant.setup.model.modules())]
+
+
+def run(task: Task[AdoptSettings]) -> dict[str, Any]:
+    from pipeline.devices.runtime import Runtime
+    from pipeline.models.folders import save_model
+    from pipeline.models.hub.adopting import adopt
+
     Runtime.start("cpu", "fp32", task.threads)
-    settings = task.job.settings
-    saved, commit = adopt(settings["hub"] or str(task.model("init")), chats=settings["chats"])
+    saved, commit = adopt(task.settings.hub or str(task.model("init")), chats=task.settings.chats)
     model = saved.model
     save_model(task.out / "model", model, model.trained_state(), saved.tokenizer, saved.training)
     log.info(f"{model.parameter_counts()['parameters']:,} parameters" + (f", at commit {commit}" if commit else ""))
-    if settings["chats"]:
-        template = "its own chat template" if saved.tokenizer.template else "no chat template, so it gets ours"
-        packing = "" if model.settings.packs else ". It cannot keep packed chats apart, so each gets its own row"
-        log.info("it has %s%s", template, packing)
+    if task.settings.chats:
+        log.info(
+            "it has %s%s",
+            "its own chat template" if saved.tokenizer.template else "no chat template, so it gets ours",
+            "" if model.settings.packs else ". It cannot keep packed chats apart, so each gets its own row",
+        )
     return {"remote": {"commit": commit}} if commit else {}
 
 
+STAGE = Stage(
+    name="adopt",
+    title="Starting model",
+    settings=AdoptSettings,
+    plan=plan,
+    run=run,
+    publishes=Result(
+        START,
+        lambda setup: model_folder(setup, "model"),
+        needs="needs a Hub model or a `transformers` folder as an init in the config",
+    ),
+    local=True,
+    threads=2,
+)
+
+
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

@@ -4,30 +4,92 @@ import logging
 import sys
 from typing import Any
 
-from pipeline.data.documents import read_documents
-from pipeline.evaluation.adapter import Adapter
-from pipeline.evaluation.tasks import file_tasks, harness_tasks, run_tasks
-from pipeline.models.folders import load_model
-from pipeline.runtime import Runtime
+from pipeline.config.jobs import OnDeviceSettings
+from pipeline.config.outputs import TaskSettings
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.models import MODEL_STAGES, generation_keys, loading_modules, reading, scored_models
+from pipeline.stages.planning.sources import SOURCE_STAGES, plan_sources, source_inputs
+from pipeline.stages.planning.tasks import EVAL_EXTRA, harness_names
 from pipeline.store.atomic import write_json
-from pipeline.store.runner import Task, main
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def run(task: Task) -> dict[str, Any]:
-    runtime, settings = Runtime.start(task.job.options["device"], "fp32", task.threads), task.job.settings["eval"]
-    tasks = harness_tasks(settings["tasks"], task.input("data")) if settings["tasks"] else {"tasks": {}, "groups": {}}
-    items = (read_documents(folder / "documents.parquet") for folder in task.inputs("items"))
+class HarnessSettings(TaskSettings):
+    tasks: tuple[str, ...]
+
+
+class BenchmarkSettings(OnDeviceSettings):
+    eval: HarnessSettings
+    model: dict[str, Any]
+    """Its keys for generation."""
+
+
+def plan(variant: Variant) -> list[Job]:
+    """One job per model, so that experiments that share a model share its scores."""
+    config = variant.config
+    if not config.eval.tasks:
+        return []
+    names = harness_names(config.eval)
+    own = tuple(source for source in config.eval.tasks if source.path not in names)
+    inputs = source_inputs("items", plan_sources(variant, own, "eval.tasks", "task"))
+    if fetched := variant.job("fetch_tasks"):
+        inputs["data"] = fetched.ref()
+    settings = BenchmarkSettings(
+        device=config.device,
+        eval=HarnessSettings(tasks=names, **dict(config.eval.narrowed(TaskSettings))),
+        model=generation_keys(variant.setup.model),
+    )
+    return [
+        variant.add(
+            "benchmark",
+            settings,
+            slot=f"benchmark {name}",
+            modules=loading_modules(variant.setup),
+            extras=EVAL_EXTRA,
+            **reading(variant, "model", model, inputs),
+        )
+        for name, model in scored_models(variant).items()
+    ]
+
+
+def run(task: Task[BenchmarkSettings]) -> dict[str, Any]:
+    from pipeline.data.documents import read_documents
+    from pipeline.devices.runtime import Runtime
+    from pipeline.evaluation.adapter import Adapter
+    from pipeline.evaluation.tasks import file_tasks, harness_tasks, run_tasks
+    from pipeline.models.folders import load_model
+
+    settings = task.settings.eval
+    runtime = Runtime.start(task.settings.device, "fp32", task.threads)
+    tasks = harness_tasks(settings.tasks, task.input("data")) if settings.tasks else {"tasks": {}, "groups": {}}
+    items = map(read_documents, task.input_files("items", "documents.parquet"))
     tasks["tasks"] |= file_tasks(items, taken=tasks["tasks"])
-    saved = load_model(task.model("model"))
+    saved = load_model(task.model("model"), task.settings.model)
     saved.model.to(runtime.device)
-    scores = run_tasks(Adapter(saved), tasks, settings["task_limit"], settings["shots"])
+    scores = run_tasks(Adapter(saved), tasks, settings.task_limit, settings.shots)
     for name, own in scores.items():
         log.info(f"{saved.training.stage}: {name} {own['metric']} {own['score']:.3f}")
     write_json(task.out / "scores.json", scores)
     return {"device": runtime.name}
 
 
+STAGE = Stage(
+    name="benchmark",
+    title="Benchmarks",
+    settings=BenchmarkSettings,
+    plan=plan,
+    run=run,
+    reads=(*MODEL_STAGES, *SOURCE_STAGES, "fetch_tasks"),
+    gpu=True,
+    threads=None,
+    estimate=estimates.scoring,
+)
+
+
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

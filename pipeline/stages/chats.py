@@ -1,60 +1,91 @@
 """Cleans, splits, renders and packs the chats."""
 
-import json
 import logging
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from pipeline.config.data import DataSettings
-from pipeline.data.chats.packing import Spool
-from pipeline.data.chats.preparing import account, choose_length, prepare
-from pipeline.data.chats.pretokenised import read_chat_tokens
-from pipeline.data.cleaning.verdicts import Verdict, dropped
-from pipeline.stages.chat_job import read_selection, row_limits
+from pipeline.config.data import ChatSettings
+from pipeline.config.jobs import ChatJobSettings, RowLengthSettings
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
+from pipeline.stages.planning.sources import (
+    SOURCE_STAGES,
+    PlannedSource,
+    benchmark_inputs,
+    numbered,
+    plan_sources,
+    required_files,
+    source_inputs,
+    source_parts,
+)
 from pipeline.store.atomic import write_json
-from pipeline.store.manifests import add_counts
-from pipeline.store.runner import Task, main
-from pipeline.tokenization.base import Tokenizer, load_tokenizer
-from pipeline.tokenization.chat import Rendered, render
+from pipeline.store.jobs import Job
+from pipeline.store.manifests import add_counts, describe_dropped
+from pipeline.store.publishing import Part
+from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def _from_tokens(task: Task, tokenizer: Tokenizer) -> tuple[Spool, Spool, list[dict[str, Any]]]:
-    train, held_out = (
-        Spool(
-            task.work / name, ((0, chat) for chat in read_chat_tokens(Path(task.job.paths[name]), tokenizer.vocab_size))
-        )
-        for name in ("train.pt", "val.pt")
+class ChatsSettings(ChatJobSettings):
+    sft: RowLengthSettings
+    weights: tuple[float, ...]
+    ranked: bool = False
+    """Runs are compared on its held-out chats, so their copies go even where duplicates are kept."""
+
+
+def _sources(variant: Variant) -> tuple[list[PlannedSource], list[PlannedSource]]:
+    data = variant.config.data
+    train = plan_sources(variant, data.chats, "data.chats", "chats")
+    return train, plan_sources(variant, data.chat_validation, "data.chat_validation", "chats")
+
+
+def plan(variant: Variant) -> list[Job]:
+    data = variant.config.data
+    if not data.has_chats:
+        return []
+    train, named = _sources(variant)
+    limits, inputs = rendering(variant)
+    inputs |= source_inputs("train", train) | source_inputs("validation", named)
+    inputs |= benchmark_inputs(variant, "chat_clean")
+    inputs |= numbered("held out elsewhere", variant.jobs("held_out_pairs"), "val.jsonl")
+    rules = data.narrowed(ChatSettings)
+    if named:
+        rules = ChatSettings(seed=data.seed, include_reasoning=data.include_reasoning, chat_clean=data.chat_clean)
+    base = (variant.base or variant).config.data
+    settings = ChatsSettings(
+        data=rules,
+        model=limits,
+        sft=RowLengthSettings(seq_len=variant.config.sft.seq_len),
+        weights=tuple(source.weight for source in train),
+        ranked=bool(named) and base.chat_clean.exact_duplicates and not data.chat_clean.exact_duplicates,
     )
-    (task.out / "val.jsonl").touch()
-    return train, held_out, [{"read": len(train.lengths) + len(held_out.lengths)}]
+    files = required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else {}
+    return [variant.add("chats", settings, inputs=inputs, files=files, modules=[variant.setup.tokenizer.module])]
 
 
-def _from_text(task: Task, tokenizer: Tokenizer, data: DataSettings) -> tuple[Spool, Spool, list[dict[str, Any]]]:
-    selection = read_selection(task, data)
+def run(task: Task[ChatsSettings]) -> dict[str, Any]:
+    from pipeline.data.chats.jobs import HELD_OUT, read_selection, row_limits, write_held_out
+    from pipeline.data.chats.preparing import account, choose_length, prepare
+    from pipeline.data.chats.spooling import spool_chats, spool_tokens
+    from pipeline.tokenization.base import load_tokenizer
 
-    def rendered(verdict: Verdict) -> Iterator[tuple[int, Rendered]]:
-        for source, chat in selection.chats(verdict):
-            yield source, render(tokenizer, chat, include_reasoning=data.include_reasoning)
-
-    with (task.out / "val.jsonl").open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(chat) + "\n" for _, chat in selection.chats(Verdict.VALIDATION))
-    cleaned = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in selection.named]
-    train = Spool(task.work / "train", rendered(Verdict.TRAIN))
-    return train, Spool(task.work / "val", rendered(Verdict.VALIDATION)), cleaned
-
-
-def run(task: Task) -> dict[str, Any]:
-    settings = task.job.settings
-    data, tokenizer = DataSettings(**settings["data"]), load_tokenizer(task.input("tokenizer"))
-    model = row_limits(task)
-    train, held_out, cleaned = _from_tokens(task, tokenizer) if task.job.paths else _from_text(task, tokenizer, data)
-    seq_len = choose_length(train, settings["sft"]["seq_len"], model["max_seq_len"])
+    settings = task.settings
+    data = settings.data
+    tokenizer = load_tokenizer(task.input("tokenizer"))
+    if task.files:
+        train, held_out, cleaned = spool_tokens(task.files["train.pt"], task.files["val.pt"], tokenizer, task.work)
+        (task.out / HELD_OUT).touch()
+    else:
+        selection = read_selection(task, data, ranked=settings.ranked)
+        train, held_out, cleaned = spool_chats(selection, tokenizer, task.work, reasons=data.include_reasoning)
+        write_held_out(selection, task.out)
+    limits = row_limits(task)
+    seq_len = choose_length(train, settings.sft.seq_len, limits.max_seq_len)
     packed = prepare(
-        train, held_out, settings["weights"] or [1.0], seq_len, task.out, seed=data.seed, pack=model["can_pack"]
+        train, held_out, settings.weights or [1.0], seq_len, task.out, seed=data.seed, pack=limits.can_pack
     )
     write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
     by_source = [
@@ -62,13 +93,36 @@ def run(task: Task) -> dict[str, Any]:
         for source, own in enumerate(cleaned)
     ]
     counts = add_counts([*by_source, packed])
-    reasons = "".join(f", dropped {count:,} {reason}" for reason, count in counts["dropped"].items())
     log.info(
         f"{counts['train_chats']:,} chats in {counts['rows']:,} rows of {seq_len} tokens, "
-        f"{counts['validation_chats']:,} held out, {counts['cut']:,} cut at a turn{reasons}"
+        f"{counts['validation_chats']:,} held out, {counts['cut']:,} cut at a turn{describe_dropped(counts['dropped'])}"
     )
-    return {"counts": counts} | ({} if task.job.paths else {"source_counts": by_source})
+    return {"counts": counts} if task.files else {"counts": counts, "source_counts": by_source}
+
+
+def _parts(variant: Variant) -> list[Part]:
+    train, named = _sources(variant)
+    return [*source_parts(train + named), Part(variant.jobs("chats")[0].entry_name)]
+
+
+STAGE = Stage(
+    name="chats",
+    title="Packing chats",
+    settings=ChatsSettings,
+    plan=plan,
+    run=run,
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "held_out_pairs"),
+    side_edges=("held out elsewhere",),
+    publishes=Result(
+        "chats",
+        ("val.jsonl", "style.json"),
+        further_files=r"(train|val)(-\d+)?\.safetensors",
+        needs="needs data.chats in the config",
+        parts=_parts,
+    ),
+    estimate=estimates.indexing,
+)
 
 
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

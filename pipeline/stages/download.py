@@ -1,10 +1,24 @@
-"""Ingests a URL or a Hub data set. It is a stage of its own so that a cluster can run it where there is a network."""
+"""Reads a URL or a Hub data set. It is a stage of its own so that a cluster can run it where there is a network."""
 
 import os
 
+from pipeline.config.jobs import SourceJobSettings
 from pipeline.stages.ingest import run
-from pipeline.store.runner import main
+from pipeline.stages.planning import estimates
+from pipeline.workflow.declarations import Stage
+from pipeline.workflow.runner import main
+
+STAGE = Stage(
+    name="download",
+    title="Downloading",
+    settings=SourceJobSettings,
+    run=run,
+    local=True,
+    estimate=estimates.streaming,
+    intermediate=True,
+)
+
 
 if __name__ == "__main__":
     # Arrow's threads can hang or abort an ordinary exit when a Hub stream was left before its end.
-    os._exit(main(run))
+    os._exit(main(STAGE))

@@ -3,23 +3,68 @@
 import sys
 from typing import Any
 
-from safetensors.numpy import load_file
-
+from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import DpoSettings
-from pipeline.data.batches import PackedChats, PreferencePairs
-from pipeline.stages.training_job import main, stage_settings, train_job
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.training import add_training, training_result
 from pipeline.store.atomic import read_json
-from pipeline.store.runner import Task
-from pipeline.tokenization.base import ChatStyle
-from pipeline.training.objectives import preference
+from pipeline.store.jobs import Job
+from pipeline.training.launch import main
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.variant import Variant
 
 
-def run(task: Task) -> dict[str, Any]:
-    pairs, reference = task.input("pairs"), load_file(task.input("reference") / "reference.safetensors")
-    rows, held_out = (PreferencePairs(PackedChats.of(pairs, side), reference[side]) for side in ("train", "val"))
-    settings, style = stage_settings(task.job, DpoSettings), ChatStyle(**read_json(pairs / "style.json"))
-    return train_job(task, settings, rows, held_out, chat=style, objective=preference(settings.beta))
+class DpoJobSettings(TrainingJobSettings):
+    dpo: DpoSettings
+
+    @property
+    def training(self) -> DpoSettings:
+        return self.dpo
+
+
+def plan(variant: Variant) -> list[Job]:
+    if "dpo" not in variant.config.stages:
+        return []
+    inputs = {"pairs": variant.jobs("preferences")[0].ref(), "reference": variant.jobs("reference")[0].ref()}
+    return [add_training(variant, "dpo", inputs)]
+
+
+def run(task: Task[DpoJobSettings]) -> dict[str, Any]:
+    from safetensors.numpy import load_file
+
+    from pipeline.data.batches import PackedChats, PreferencePairs
+    from pipeline.tokenization.base import ChatStyle
+    from pipeline.training.jobs import train_task
+    from pipeline.training.objectives import preference
+
+    pairs = task.input("pairs")
+    reference = load_file(task.input("reference") / "reference.safetensors")
+    return train_task(
+        task,
+        PreferencePairs(PackedChats.of(pairs, "train"), reference["train"]),
+        # A reference that `keep` took from release 0.1.0 has only `val`, and no precision.
+        PreferencePairs(PackedChats.of(pairs, "val"), reference.get("policy_val", reference["val"])),
+        chat=ChatStyle(**read_json(pairs / "style.json")),
+        objective=preference(task.settings.dpo.beta),
+        precision=task.manifest("reference").get("precision", "fp32"),
+    )
+
+
+STAGE = Stage(
+    name="dpo",
+    title="DPO",
+    settings=DpoJobSettings,
+    plan=plan,
+    run=run,
+    reads=("sft", "adopt", "preferences", "reference"),
+    side_edges=("reference",),
+    publishes=training_result("dpo", "needs data.preferences in the config"),
+    trains=True,
+    gpu=True,
+    threads=None,
+    estimate=estimates.training,
+)
 
 
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

@@ -3,13 +3,31 @@
 import sys
 from typing import Any
 
-from pipeline.evaluation.tasks import harness_tasks
-from pipeline.store.runner import Task, main
+from pipeline.config.base import Settings
+from pipeline.stages.planning.tasks import EVAL_EXTRA, harness_names
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 
-def run(task: Task) -> dict[str, Any]:
-    return {"counts": {"tasks": len(harness_tasks(task.job.settings["tasks"], task.out, download=True)["tasks"])}}
+class FetchTasksSettings(Settings):
+    tasks: tuple[str, ...]
+
+
+def plan(variant: Variant) -> list[Job]:
+    names = harness_names(variant.config.eval)
+    return [variant.add("fetch_tasks", FetchTasksSettings(tasks=names), extras=EVAL_EXTRA)] if names else []
+
+
+def run(task: Task[FetchTasksSettings]) -> dict[str, Any]:
+    from pipeline.evaluation.tasks import harness_tasks
+
+    return {"counts": {"tasks": len(harness_tasks(task.settings.tasks, task.out, download=True)["tasks"])}}
+
+
+STAGE = Stage(name="fetch_tasks", title="Fetching tasks", settings=FetchTasksSettings, plan=plan, run=run, local=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

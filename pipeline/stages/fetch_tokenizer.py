@@ -2,8 +2,12 @@
 
 import sys
 
-from pipeline.stages.tokenizer import run
-from pipeline.store.runner import main
+from pipeline.stages.tokenizer import TokenizerJobSettings, run
+from pipeline.workflow.declarations import Stage
+from pipeline.workflow.runner import main
+
+STAGE = Stage(name="fetch_tokenizer", title="Fetching a tokenizer", settings=TokenizerJobSettings, run=run, local=True)
+
 
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

@@ -4,43 +4,97 @@ import logging
 import sys
 from typing import Any
 
-from pipeline.config.data import DataSettings
-from pipeline.data.chats.pairs import spool_pairs, write_pairs
-from pipeline.data.chats.preparing import choose_length
-from pipeline.data.cleaning.verdicts import Verdict, dropped
-from pipeline.stages.chat_job import read_selection, row_limits
+from pipeline.config.data import ChatSettings
+from pipeline.config.jobs import ChatJobSettings, RowLengthSettings
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
+from pipeline.stages.planning.sources import (
+    SOURCE_STAGES,
+    benchmark_inputs,
+    numbered,
+    pair_sources,
+    source_inputs,
+    source_parts,
+)
 from pipeline.store.atomic import write_json
-from pipeline.store.manifests import add_counts
-from pipeline.store.runner import Task, main
-from pipeline.tokenization.base import load_tokenizer
+from pipeline.store.jobs import Job
+from pipeline.store.manifests import add_counts, describe_dropped
+from pipeline.store.publishing import Part
+from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def run(task: Task) -> dict[str, Any]:
-    data, tokenizer = DataSettings(**task.job.settings["data"]), load_tokenizer(task.input("tokenizer"))
-    selection = read_selection(task, data)
-    by_source: list[Any] = [{"dropped": dropped(own)} for own in selection.verdicts]
+class PreferencesSettings(ChatJobSettings):
+    dpo: RowLengthSettings
+
+
+def plan(variant: Variant) -> list[Job]:
+    config = variant.config
+    if not config.data.preferences:
+        return []
+    limits, inputs = rendering(variant)
+    inputs |= source_inputs("train", pair_sources(variant)) | benchmark_inputs(variant, "chat_clean")
+    inputs |= numbered("held out elsewhere", variant.jobs("chats"), "val.jsonl")
+    length = RowLengthSettings(seq_len=config.dpo.seq_len)
+    settings = PreferencesSettings(data=config.data.narrowed(ChatSettings), model=limits, dpo=length)
+    return [variant.add("preferences", settings, inputs=inputs, modules=[variant.setup.tokenizer.module])]
+
+
+def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
+    from pipeline.data.chats.jobs import read_selection, row_limits
+    from pipeline.data.chats.pairs import spool_pairs, write_pairs
+    from pipeline.data.chats.preparing import choose_length
+    from pipeline.data.cleaning.verdicts import Verdict, dropped
+    from pipeline.tokenization.base import load_tokenizer
+
+    reasons = task.settings.data.include_reasoning
+    tokenizer = load_tokenizer(task.input("tokenizer"))
+    selection = read_selection(task, task.settings.data)
+    by_source = [{"dropped": dropped(own)} for own in selection.verdicts]
     train, held_out = (
-        spool_pairs(
-            task.work / verdict.name, selection.chats(verdict), tokenizer, by_source, reasons=data.include_reasoning
-        )
+        spool_pairs(task.work / verdict.name, selection.chats(verdict), tokenizer, by_source, reasons=reasons)
         for verdict in (Verdict.TRAIN, Verdict.VALIDATION)
     )
-    seq_len = choose_length(train, task.job.settings["dpo"]["seq_len"], row_limits(task)["max_seq_len"], "dpo")
-    kept = [
-        write_pairs(spool, seq_len, task.out / side, by_source) for side, spool in (("train", train), ("val", held_out))
-    ]
-    write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
-    counts: dict[str, Any] = add_counts(by_source) | {
-        "train_pairs": kept[0],
-        "validation_pairs": kept[1],
+    seq_len = choose_length(train, task.settings.dpo.seq_len, row_limits(task).max_seq_len, "dpo")
+    sizes = {
+        "train_pairs": write_pairs(train, seq_len, task.out / "train", by_source),
+        "validation_pairs": write_pairs(held_out, seq_len, task.out / "val", by_source),
         "seq_len": seq_len,
     }
-    reasons = "".join(f", dropped {count:,} {reason}" for reason, count in counts["dropped"].items())
-    log.info(f"{kept[0]:,} pairs of at most {seq_len} tokens, {kept[1]:,} held out{reasons}")
+    write_json(task.out / "style.json", {"include_reasoning": reasons})
+    counts = add_counts([*by_source, sizes])
+    log.info(
+        f"{counts['train_pairs']:,} pairs of at most {seq_len} tokens, "
+        f"{counts['validation_pairs']:,} held out{describe_dropped(counts['dropped'])}"
+    )
     return {"counts": counts, "source_counts": by_source}
 
 
+def _parts(variant: Variant) -> list[Part]:
+    return [*source_parts(pair_sources(variant)), Part(variant.jobs("preferences")[0].entry_name)]
+
+
+STAGE = Stage(
+    name="preferences",
+    title="Rendering pairs",
+    settings=PreferencesSettings,
+    plan=plan,
+    run=run,
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "chats"),
+    side_edges=("held out elsewhere",),
+    publishes=Result(
+        "preferences",
+        ("style.json",),
+        further_files=r"(train|val)(-\d+)?\.safetensors",
+        needs="needs data.preferences in the config",
+        parts=_parts,
+    ),
+    estimate=estimates.indexing,
+)
+
+
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

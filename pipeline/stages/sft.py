@@ -3,20 +3,55 @@
 import sys
 from typing import Any
 
+from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import SftSettings
-from pipeline.data.batches import PackedChats
-from pipeline.stages.training_job import main, stage_settings, train_job
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.training import add_training, training_result
 from pipeline.store.atomic import read_json
-from pipeline.store.runner import Task
-from pipeline.tokenization.base import ChatStyle
+from pipeline.store.jobs import Job
+from pipeline.training.launch import main
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.variant import Variant
 
 
-def run(task: Task) -> dict[str, Any]:
+class SftJobSettings(TrainingJobSettings):
+    sft: SftSettings
+
+    @property
+    def training(self) -> SftSettings:
+        return self.sft
+
+
+def plan(variant: Variant) -> list[Job]:
+    if "sft" not in variant.config.stages:
+        return []
+    return [add_training(variant, "sft", {"chats": variant.jobs("chats")[0].ref()})]
+
+
+def run(task: Task[SftJobSettings]) -> dict[str, Any]:
+    from pipeline.data.batches import PackedChats
+    from pipeline.tokenization.base import ChatStyle
+    from pipeline.training.jobs import train_task
+
     chats = task.input("chats")
-    rows, held_out = (PackedChats.of(chats, side) for side in ("train", "val"))
     style = ChatStyle(**read_json(chats / "style.json"))
-    return train_job(task, stage_settings(task.job, SftSettings), rows, held_out, chat=style)
+    return train_task(task, PackedChats.of(chats, "train"), PackedChats.of(chats, "val"), chat=style)
+
+
+STAGE = Stage(
+    name="sft",
+    title="Fine-tuning",
+    settings=SftJobSettings,
+    plan=plan,
+    run=run,
+    reads=("pretrain", "adopt", "chats"),
+    publishes=training_result("sft", "needs data.chats, and no dpo.init, in the config"),
+    trains=True,
+    gpu=True,
+    threads=None,
+    estimate=estimates.training,
+)
 
 
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

@@ -4,28 +4,95 @@ import logging
 import sys
 from typing import Any
 
-from pipeline.config.data import DataSettings
-from pipeline.data.cleaning.fingerprints import Fingerprints
-from pipeline.data.cleaning.splitting import split
-from pipeline.store.runner import Task, main
+from pipeline.config.base import Settings
+from pipeline.config.data import DataSettings, DuplicateSettings, TextSplitSettings
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.sources import (
+    SOURCE_STAGES,
+    numbered,
+    ranked_on,
+    source_inputs,
+    text_shards,
+    validation_sources,
+)
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def run(task: Task) -> dict[str, Any]:
-    documents = [folder / "documents.parquet" for folder in task.inputs("documents")]
+_TEXT_KEYS = {"text", "validation", "shard_mb", "clean", *TextSplitSettings.model_fields}
+
+
+class SplitDataSettings(TextSplitSettings):
+    clean: DuplicateSettings
+
+
+class SplitSettings(Settings):
+    data: SplitDataSettings
+    shards: tuple[tuple[int, int], ...]
+    ranked: bool = False
+    """Runs are ranked on its validation documents, so their copies go even where duplicates are kept."""
+
+
+def _needs_the_bases(data: DataSettings, base: DataSettings) -> bool:
+    """An experiment is scored on the base's documents. Unless it holds out the same, it has to be given them."""
+    names_the_same = bool(data.validation) and data.validation == base.validation
+    return bool(base.text) and not names_the_same and data.dump(only=_TEXT_KEYS) != base.dump(only=_TEXT_KEYS)
+
+
+def plan(variant: Variant) -> list[Job]:
+    data = variant.config.data
+    if not data.text:
+        return []
+    base = (variant.base or variant).config.data
+    shards = text_shards(variant)
+    inputs = numbered("documents", (shard.job for shard in shards))
+    inputs |= numbered("fingerprints", variant.jobs("fingerprint"))
+    inputs |= source_inputs("validation", validation_sources(variant))
+    theirs = ranked_on(variant) if _needs_the_bases(data, base) else None
+    if theirs:
+        inputs["ranked on/0"] = theirs
+    splitting = {} if data.validation or theirs else dict(data.narrowed(TextSplitSettings))
+    settings = SplitSettings(
+        data=SplitDataSettings(clean=data.clean.narrowed(DuplicateSettings), **splitting),
+        shards=tuple(shard.place for shard in shards),
+        ranked=not data.clean.exact_duplicates and bool(theirs or (base.text and base.clean.exact_duplicates)),
+    )
+    return [variant.add("split", settings, inputs=inputs)]
+
+
+def run(task: Task[SplitSettings]) -> dict[str, Any]:
+    from pipeline.data.cleaning.fingerprints import Fingerprints
+    from pipeline.data.cleaning.splitting import split
+
+    settings = task.settings
     counts = split(
-        list(zip(documents, task.job.settings["shards"], strict=True)),
+        list(zip(task.input_files("documents", "documents.parquet"), settings.shards, strict=True)),
         [Fingerprints(folder) for folder in task.inputs("fingerprints")],
-        [folder / "documents.parquet" for folder in task.inputs("validation")]
-        + [folder / "val.parquet" for folder in task.inputs("ranked on")],
-        DataSettings(**task.job.settings["data"]),
+        task.input_files("validation", "documents.parquet") + task.input_files("ranked on", "val.parquet"),
+        settings.data,
+        settings.data.clean,
         task.out,
         task.work,
+        ranked=settings.ranked,
     )
     log.info(f"{counts['validation_documents']:,} validation documents ({counts['validation_bytes'] / 1e6:.3g} MB)")
     return {"counts": counts}
 
 
+STAGE = Stage(
+    name="split",
+    title="Splitting",
+    settings=SplitSettings,
+    plan=plan,
+    run=run,
+    reads=(*SOURCE_STAGES, "fingerprint", "split"),
+    estimate=estimates.indexing,
+)
+
+
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

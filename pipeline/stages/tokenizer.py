@@ -1,33 +1,96 @@
-"""Trains or fetches the tokenizer, or takes that of the model that training starts from."""
+"""Trains or reads the tokenizer, or takes that of the model that training starts from."""
 
 import logging
+import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pipeline.config.tokenizers import tokenizer_settings
-from pipeline.data.sampling import corpus_of
+from pydantic import BeforeValidator, SerializeAsAny
+
+from pipeline.config.base import Settings, Unkeyed
+from pipeline.config.data import DataSeedSettings
+from pipeline.config.tokenizers import TokenizerSettings, tokenizer_settings
+from pipeline.data.reading.listing import visible_files
 from pipeline.machine import available_cpus
-from pipeline.store.runner import Task, main
-from pipeline.tokenization.base import build_tokenizer, load_tokenizer
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.models import start_files
+from pipeline.stages.planning.sources import numbered, required_files
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def run(task: Task) -> dict[str, Any]:
-    job = task.job
-    if "tokenizer" in job.settings:
-        shards = [folder / "train.parquet" for folder in task.inputs("train")]
-        corpus = corpus_of(shards, job.settings.get("data", {}).get("seed", 0), min(task.threads, available_cpus()))
-        tokenizer = build_tokenizer(tokenizer_settings(job.settings["tokenizer"] | job.options), corpus)
-    elif "start" in job.inputs:
-        tokenizer = load_tokenizer(task.input("start") / "model")
+class TokenizerJobSettings(Settings):
+    tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(tokenizer_settings)] | None = None
+    """None takes a saved one: that of the input `start`, or that among the user's files."""
+    data: DataSeedSettings = DataSeedSettings()
+    path: Unkeyed[str | None] = None
+    """Where a local tokenizer lies. Its name in the key is `local`."""
+
+
+def _saved_one(variant: Variant) -> dict[str, Any] | None:
+    if adopted := variant.job("adopt"):
+        return {"inputs": {"start": adopted.ref("model/")}}
+    if variant.setup.start:
+        files = start_files(variant).items()
+        return {"files": {name: path for name, path in files if "token" in name or "template" in name}}
+    if (folder := variant.config.data.tokens) and variant.setup.tokenizer.kept_with_tokens:
+        return {"files": required_files(folder, "data.tokens", variant.setup.tokenizer.files)}
+    return None
+
+
+def plan(variant: Variant) -> list[Job]:
+    config = variant.config
+    tokenizer = config.tokenizer
+    modules = [variant.setup.tokenizer.module]
+    if saved := _saved_one(variant):
+        return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
+    if tokenizer.learns:
+        settings = TokenizerJobSettings(tokenizer=tokenizer, data=config.data.narrowed(DataSeedSettings))
+        return [variant.add("tokenizer", settings, inputs=numbered("train", variant.jobs("clean")), modules=modules)]
+    if tokenizer.location and (path := Path(os.path.expanduser(tokenizer.location))).exists():
+        files = {name: file for name, file in visible_files(path).items() if path.is_file() or "token" in name}
+        settings = TokenizerJobSettings(tokenizer=tokenizer.model_copy(update={"name": "local"}), path=str(path))
+        return [variant.add("tokenizer", settings, files=files, modules=modules)]
+    stage = "fetch_tokenizer" if tokenizer.location else "tokenizer"
+    return [variant.add(stage, TokenizerJobSettings(tokenizer=tokenizer), slot="tokenizer", modules=modules)]
+
+
+def run(task: Task[TokenizerJobSettings]) -> dict[str, Any]:
+    from pipeline.data.sampling import corpus_of
+    from pipeline.tokenization.base import build_tokenizer, load_tokenizer
+
+    settings = task.settings
+    if settings.tokenizer:
+        shards = task.input_files("train", "train.parquet")
+        corpus = corpus_of(shards, settings.data.seed, min(task.threads, available_cpus()))
+        located = settings.tokenizer.model_copy(update={"name": settings.path} if settings.path else {})
+        tokenizer = build_tokenizer(located, corpus)
+    elif "start" in task.job.inputs:
+        tokenizer = load_tokenizer(task.model("start"))
     else:
-        tokenizer = load_tokenizer(Path(job.paths["tokenizer_config.json"]).parent)
+        tokenizer = load_tokenizer(task.files["tokenizer_config.json"].parent)
     tokenizer.save(task.out)
-    log.info(f"{tokenizer.vocab_size:,} ids")
+    log.info(f"a vocabulary of {tokenizer.vocab_size:,}")
     return {"counts": {"vocab_size": tokenizer.vocab_size}}
 
 
+STAGE = Stage(
+    name="tokenizer",
+    title="Tokenizer",
+    settings=TokenizerJobSettings,
+    plan=plan,
+    run=run,
+    reads=("clean", "adopt"),
+    publishes=Result("tokenizer", lambda setup: ("./", *setup.tokenizer.files)),
+    threads=None,
+    estimate=estimates.streaming,
+)
+
+
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

@@ -3,31 +3,112 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pipeline.data.token_files import adopt_tokens, write_tokens
+from pipeline.config.base import Settings
+from pipeline.config.setup import Setup
 from pipeline.machine import available_cpus
-from pipeline.store.runner import Task, main
-from pipeline.tokenization.base import load_tokenizer
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
+from pipeline.stages.planning.sources import required_files, shard_name, text_shards
+from pipeline.store.jobs import Job, Ref
+from pipeline.store.publishing import Part
+from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
 
 
-def run(task: Task) -> dict[str, Any]:
-    tokenizer, target = load_tokenizer(task.input("tokenizer")), task.out / "tokens.bin"
-    if task.job.paths:
-        (path,) = task.job.paths.values()
-        counts = adopt_tokens(Path(path), tokenizer, target)
+class TokensSettings(Settings):
+    side: Literal["train", "val"]
+
+
+def _sources(variant: Variant) -> list[tuple[dict[str, Ref], dict[str, Path]]]:
+    """The inputs and the files of each job."""
+    if split := variant.job("split"):
+        documents = [*(job.ref("train.") for job in variant.jobs("clean")), split.ref("val.")]
+        return [({"documents": ref}, {}) for ref in documents]
+    stem, val_stem, suffix = variant.setup.tokenizer.token_files
+    files = required_files(variant.config.data.tokens or "", "data.tokens", (f"{stem}*{suffix}", val_stem + suffix))
+    return [({}, {name: path}) for name, path in files.items()]
+
+
+def plan(variant: Variant) -> list[Job]:
+    """A job for each shard of training text, and last that of the validation text."""
+    if "pretrain" not in variant.config.stages:
+        return []
+    sources = _sources(variant)
+    jobs = []
+    for number, (inputs, files) in enumerate(sources):
+        is_last = number == len(sources) - 1
+        job = variant.add(
+            "tokens",
+            TokensSettings(side="val" if is_last else "train"),
+            slot="tokens of validation" if is_last else f"tokens {number}",
+            inputs=inputs | {"tokenizer": tokenizer_job(variant).ref()},
+            files=files,
+            modules=[variant.setup.tokenizer.module],
+        )
+        jobs.append(job)
+    return jobs
+
+
+def run(task: Task[TokensSettings]) -> dict[str, Any]:
+    from pipeline.data.token_files import adopt_tokens, write_tokens
+    from pipeline.tokenization.base import load_tokenizer
+
+    tokenizer = load_tokenizer(task.input("tokenizer"))
+    target = task.out / "tokens.bin"
+    if task.files:
+        (path,) = task.files.values()
+        counts = adopt_tokens(path, tokenizer, target)
     else:
-        documents = task.input("documents") / f"{task.job.inputs['documents'].part}parquet"
+        documents = task.input("documents") / f"{task.settings.side}.parquet"
         counts = write_tokens(documents, tokenizer, target, min(task.threads, available_cpus()))
     log.info(f"{counts['tokens']:,} tokens")
     record = {"counts": counts, "dtype": tokenizer.dtype.base.name, "vocab_size": tokenizer.vocab_size}
     if facts := tokenizer.file_facts():
-        side = task.job.settings["side"]
-        record["folder_config"] = facts | {f"{side}_{name}": count for name, count in counts.items()}
+        record["folder_config"] = facts | {f"{task.settings.side}_{name}": count for name, count in counts.items()}
     return record
 
 
+def _files(setup: Setup) -> list[str]:
+    _, val_stem, suffix = setup.tokenizer.token_files
+    beside = ("config.json", *setup.tokenizer.files) if setup.tokenizer.kept_with_tokens else ()
+    return [val_stem + suffix, *beside]
+
+
+def _parts(variant: Variant) -> list[Part]:
+    kind = variant.setup.tokenizer
+    stem, val_stem, suffix = kind.token_files
+    *train, validation = variant.jobs("tokens")
+    labels = {number: shard.source.label for number, shard in enumerate(text_shards(variant))}
+    parts = [Part(tokenizer_job(variant).entry_name)] if kind.kept_with_tokens else []
+    for number, job in enumerate(train):
+        name = shard_name(stem, number, len(train), suffix)
+        parts.append(Part(job.entry_name, {"tokens.bin": name}, labels.get(number)))
+    return [*parts, Part(validation.entry_name, {"tokens.bin": val_stem + suffix})]
+
+
+STAGE = Stage(
+    name="tokens",
+    title="Tokenising",
+    settings=TokensSettings,
+    plan=plan,
+    run=run,
+    reads=("clean", "split", *TOKENIZER_STAGES),
+    publishes=Result(
+        "tokens",
+        _files,
+        further_files=r"train\w*(-\d+)?\.(bin|dat)",
+        needs="needs pretraining in the config",
+        parts=_parts,
+    ),
+    threads=4,
+    estimate=estimates.streaming,
+)
+
+
 if __name__ == "__main__":
-    sys.exit(main(run))
+    sys.exit(main(STAGE))

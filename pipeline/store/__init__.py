@@ -1,1 +1,3 @@
 """The keyed store: hashes, entries, manifests and publishing."""
+
+KEYED = False

@@ -1,10 +1,10 @@
 """An entry of the store: the folder `results/.store/<stage>/<key>/`."""
 
-import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from pipeline.store.atomic import remove
 from pipeline.store.hashing import hash_value
@@ -22,15 +22,19 @@ class Entry:
         self.done = folder / "done"
         self.job_file = folder / "job.json"
         self.manifest_file = folder / "manifest.json"
+        self.log = folder / "stage.log"
         self.error_file = folder / "error.txt"
-        self.hopeless = folder / "hopeless"
-        """Marks an error that another attempt would only repeat."""
         self.usage_file = folder / "usage.json"
         """Time and memory. They stand apart so that equal results have equal manifests."""
 
     @classmethod
     def of(cls, store: Path, job: Job | Ref) -> "Entry":
         return cls(store / job.stage / job.key)
+
+    @cached_property
+    def lock(self) -> FileLock:
+        """Held by the process that works on the entry. The kernel drops a dead owner's lock."""
+        return FileLock(self.folder / "lock")
 
     def manifest(self) -> dict[str, Any]:
         return read_versioned(self.manifest_file)
@@ -56,19 +60,17 @@ class Entry:
         remove(self.manifest_file)
         remove(self.out)
 
-    @contextmanager
-    def lock(self, *, wait: bool) -> Iterator[bool]:
-        """Yields whether this process now owns the entry. The kernel drops a dead owner's lock."""
-        with (self.folder / "lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                owned = True
-            except BlockingIOError:
-                owned = False
-            except OSError:
-                owned = True  # A file system without locks leaves only Snakemake's own.
-            yield owned
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(self.work.glob("checkpoints/step-*"))
+
+    def job(self) -> Job | None:
+        """None where the entry was pruned, is damaged, or comes from a newer snakelm."""
+        try:
+            return Job.read(self.job_file)
+        except (OSError, ValueError, TypeError, KeyError):
+            return None
 
 
-def all_entries(store: Path) -> list[Entry]:
-    return [Entry(path.parent) for path in sorted(store.glob("*/*/job.json"))]
+def all_entries(store: Path, stage: str = "*") -> list[Entry]:
+    return [Entry(path.parent) for path in sorted(store.glob(f"{stage}/*/job.json"))]

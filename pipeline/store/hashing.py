@@ -23,15 +23,16 @@ def hash_file(path: Path) -> str:
 class HashCache:
     """Remembers a file's hash by inode, size, mtime and ctime. No program can set a ctime back."""
 
-    def __init__(self, store: Path) -> None:
-        self._path = store / "hashes.json"
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "hashes.json"
         self._known = read_note(self._path)
         self._new: dict[str, Any] = {}
 
     def hash(self, path: Path) -> str:
         try:
             status = path.stat()
-            identity, stamp = f"{status.st_ino}:{path.name}", [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+            identity = f"{status.st_ino}:{path.name}"
+            stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
             known = self._known.get(identity)
             if known and known[:3] == stamp:
                 return str(known[3])

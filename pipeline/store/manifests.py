@@ -49,6 +49,11 @@ def add_counts(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return total
 
 
+def describe_dropped(dropped: Mapping[str, int]) -> str:
+    """For the end of a line of the log."""
+    return "".join(f", dropped {count:,} {reason}" for reason, count in dropped.items())
+
+
 def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> dict[str, dict[str, Any]]:
     """From each job's source, if it has one, and its manifest.
 

@@ -4,12 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import Timeout
+
 from pipeline.store.atomic import files_under, remove
 from pipeline.store.entries import Entry, all_entries
 from pipeline.store.publishing import published
-
-# Their outputs can be made again from the sources, and no training stage reads them.
-DOCUMENT_STAGES = ("ingest", "download", "fingerprint", "clean")
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,28 @@ class Prunable:
     size: int
 
 
+def _with_lineage(store: Path, names: set[str]) -> set[str]:
+    """`keep` and resuming know a job by the jobs that it was made from."""
+    found = set(names)
+    pending = list(names)
+    while pending:
+        if job := Entry(store / pending.pop()).job():
+            parents = {f"{ref.stage}/{ref.key}" for ref in job.inputs.values()} - found
+            found |= parents
+            pending += parents
+    return found
+
+
 def find_prunable(store: Path, needed: set[str], spent: set[str]) -> list[Prunable]:
     """`needed` are the current config's entries, and `spent` those of them whose documents may go."""
     shown = {entry for record in published(store).values() for entry in record["entries"]}
+    needed = _with_lineage(store, needed | shown)
     chosen = []
     for entry in all_entries(store):
         name = entry.folder.relative_to(store).as_posix()
         if name in spent and entry.out.exists():
             chosen.append((entry, "intermediate documents", False))
-        elif name not in needed and name not in shown:
+        elif name not in needed:
             finished = entry.manifest_file.exists()
             chosen.append((entry, "result of other settings" if finished else "unfinished run of other settings", True))
     # A file that an entry which stays also links frees nothing.
@@ -46,9 +58,11 @@ def find_prunable(store: Path, needed: set[str], spent: set[str]) -> list[Prunab
 
 def prune(item: Prunable) -> bool:
     """False if a running job owns the entry."""
-    with item.entry.lock(wait=False) as owned:
-        if owned:
+    try:
+        with item.entry.lock.acquire(blocking=False):
             item.entry.free()
             if item.whole:
                 remove(item.entry.folder)
-        return owned
+    except Timeout:
+        return False
+    return True

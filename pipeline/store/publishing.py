@@ -1,9 +1,12 @@
-"""Links entries of the store to the paths under `results/` that users see."""
+"""Puts entries of the store at the paths under `results/` that users see."""
 
 import shutil
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from pipeline.errors import UserError
 from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json
@@ -26,10 +29,16 @@ class Part:
     """Its outputs to publish, and their names there. None means all, as they are."""
     source: str | None = None
     """The source that its counts belong to."""
+    model_keys: dict[str, Any] = field(default_factory=dict)
+    """Unkeyed settings, which its model folders are published with."""
 
     @property
     def key(self) -> str:
         return self.entry.partition("/")[2]
+
+
+def record_name(folder: str, manifest: str) -> str:
+    return (Path(folder) / manifest).as_posix().replace("/", "-").removesuffix(".json").lstrip(".")
 
 
 @dataclass(frozen=True)
@@ -40,42 +49,52 @@ class Publication:
     manifest: str = "manifest.json"
     notes: dict[str, Any] = field(default_factory=dict)
     """Further fields for the manifest."""
-    withdraws: list[str] = field(default_factory=list)
-    """Publications of an earlier config that this config no longer has."""
     configfiles: list[str] = field(default_factory=list)
+    marks: list[str] = field(default_factory=list)
+    """What else than its entries tells it from an earlier publication of its name."""
+    expects: dict[str, list[str]] = field(default_factory=dict)
+    """The `identity` of other publications, by name or pattern. Publishing withdraws those that have another."""
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> "Publication":
+        known = {name: value for name, value in values.items() if name in cls.__dataclass_fields__}
+        known["parts"] = [Part(**part) for part in values["parts"]]
+        return cls(**known)
 
     @property
     def name(self) -> str:
-        return (Path(self.folder) / self.manifest).as_posix().replace("/", "-").removesuffix(".json").lstrip(".")
+        return record_name(self.folder, self.manifest)
 
-    def record_file(self, store: Path) -> Path:
-        return store / "published" / f"{self.name}.json"
+    @property
+    def identity(self) -> list[str]:
+        return [part.entry for part in self.parts] + self.marks
 
     def stamp(self, store: Path) -> str:
         """Changes whenever publishing would give other files."""
         entries = [Entry(store / part.entry) for part in self.parts]
         states = [(read_note(entry.manifest_file).get("outputs"), entry.out.exists()) for entry in entries]
-        return hash_value([[asdict(part) for part in self.parts], self.notes, states])
+        return hash_value([[asdict(part) for part in self.parts], self.notes, self.marks, self.configfiles, states])
 
-    def is_current(self, store: Path) -> bool:
-        record = read_note(self.record_file(store))
+    def withdraws(self, records: dict[str, dict[str, Any]]) -> list[str]:
+        patterns = [pattern for pattern in self.expects if "*" in pattern]
+        policed = [name for name in records if name in self.expects or any(fnmatchcase(name, p) for p in patterns)]
+        return [
+            name
+            for name in policed
+            if records[name].get("identity", records[name]["entries"]) != self.expects.get(name)
+        ]
+
+    def is_current(self, store: Path, records: dict[str, dict[str, Any]]) -> bool:
+        record = records.get(self.name, {})
         return (
             record.get("stamp") == self.stamp(store)
-            and record["configfiles"] == self.configfiles
             and all((store.parent / name).exists() for name in record["files"])
-            and not any((store / "published" / f"{name}.json").exists() for name in self.withdraws)
+            and not self.withdraws(records)
         )
 
-    def write(self, path: Path) -> None:
-        write_json(path, asdict(self))
 
-    @classmethod
-    def read(cls, path: Path) -> "Publication":
-        return cls.from_values(read_json(path))
-
-    @classmethod
-    def from_values(cls, values: dict[str, Any]) -> "Publication":
-        return replace(cls(**values), parts=[Part(**part) for part in values["parts"]])
+def _record_file(store: Path, name: str) -> Path:
+    return store / "published" / f"{name}.json"
 
 
 def published(store: Path) -> dict[str, dict[str, Any]]:
@@ -128,40 +147,65 @@ def _remove_files(results: Path, names: set[str]) -> None:
             remove(path)
 
 
-def publish(publication: Publication, store: Path) -> None:
-    results, record_file = store.parent, publication.record_file(store)
-    folder = results / publication.folder
-    entries = [Entry(store / part.entry) for part in publication.parts]
-    manifests = [entry.manifest() for entry in entries]
-    outputs, sources, freed = {}, {}, {}
-    for part, entry, manifest in zip(publication.parts, entries, manifests, strict=True):
-        for name, digest in manifest["outputs"].items():
+@dataclass(frozen=True)
+class _File:
+    source: Path
+    digest: str
+    model_keys: dict[str, Any]
+
+    def check(self) -> None:
+        if not self.source.exists() or hash_file(self.source) != self.digest:
+            raise UserError(
+                f"{self.source}: is damaged or missing. Run `snakelm verify --repair`, then repeat the command."
+            )
+
+    def place(self, target: Path) -> str:
+        """Returns the digest of what is then there."""
+        if self.model_keys and self.source.name == FOLDER_CONFIG:
+            config = read_json(self.source)
+            model = config["snakelm"]["model"]
+            for key, value in self.model_keys.items():
+                model[key] = model.get(key, {}) | value if isinstance(value, dict) else value
+            write_json(target, config)
+            return hash_file(target)
+        _place(self.source, target)
+        return self.digest
+
+
+def _files(publication: Publication, store: Path) -> tuple[dict[str, _File], dict[str, str]]:
+    """By their names in its folder; and the digests of those that were pruned."""
+    files = {}
+    freed = {}
+    for part in publication.parts:
+        entry = Entry(store / part.entry)
+        for name, digest in entry.outputs().items():
             target = name if part.names is None else part.names.get(name)
             if target and entry.freed:
                 freed[target] = digest
             elif target:
-                outputs[target], sources[target] = digest, entry.out / name
-    for target, source in sources.items():
-        if not source.exists() or hash_file(source) != outputs[target]:
-            raise UserError(f"{source}: is damaged or missing. Run `snakelm verify --repair`, then repeat the command.")
+                files[target] = _File(entry.out / name, digest, part.model_keys)
+    return files, freed
 
-    # Until the stamp is written the record lists the files of both results, so a kill here leaves no stray.
+
+def _write(publication: Publication, store: Path, files: dict[str, _File], freed: dict[str, str]) -> None:
+    folder = store.parent / publication.folder
+    manifests = [Entry(store / part.entry).manifest() for part in publication.parts]
     described = [manifest["folder_config"] for manifest in manifests if "folder_config" in manifest]
-    names = [*outputs, publication.manifest, *([FOLDER_CONFIG] if described else [])]
-    files = {(Path(publication.folder) / name).as_posix() for name in names}
+    names = [*files, publication.manifest, *([FOLDER_CONFIG] if described else [])]
+    listed = {(Path(publication.folder) / name).as_posix() for name in names}
+    record_file = _record_file(store, publication.name)
     earlier = set(read_note(record_file).get("files", []))
-    record: dict[str, Any] = {
+    record = {
         "entries": [part.entry for part in publication.parts],
+        "identity": publication.identity,
         "configfiles": publication.configfiles,
-    }
-    record |= {
         "manifest": (Path(publication.folder) / publication.manifest).as_posix(),
-        "publication": asdict(publication),
+        "publication": asdict(publication) | {"expects": {}},
     }
-    write_json(record_file, record | {"files": sorted(files | earlier)})
-    _remove_files(results, earlier - files)
-    for target, source in sources.items():
-        _place(source, folder / target)
+    # Until the stamp is written the record lists the files of both results, so a kill here leaves no stray.
+    write_json(record_file, record | {"files": sorted(listed | earlier)})
+    _remove_files(store.parent, earlier - listed)
+    outputs = {name: file.place(folder / name) for name, file in files.items()}
     if described:
         write_json(folder / FOLDER_CONFIG, _folder_config(described))
         outputs[FOLDER_CONFIG] = hash_file(folder / FOLDER_CONFIG)
@@ -169,10 +213,29 @@ def publish(publication: Publication, store: Path) -> None:
     manifest |= {"outputs": outputs, **({"freed": freed} if freed else {}), **publication.notes}
     write_json(folder / publication.manifest, manifest)
     seal = {"manifest_sha256": hash_file(folder / publication.manifest), "stamp": publication.stamp(store)}
-    write_json(record_file, record | {"files": sorted(files)} | seal)
+    write_json(record_file, record | {"files": sorted(listed)} | seal)
 
-    for name, other in published(store).items():
-        if name in publication.withdraws:
-            print(f"[publish] this config has no {Path(other['manifest']).parent}; its old result stays in the store")
-            _remove_files(results, set(other["files"]))
-            remove(store / "published" / f"{name}.json")
+
+def publish(publication: Publication, store: Path) -> None:
+    files, freed = _files(publication, store)
+    for file in files.values():
+        file.check()
+    with FileLock(store / "publishing.lock"):
+        _write(publication, store, files, freed)
+        records = published(store) if publication.expects else {}
+        for name in publication.withdraws(records):
+            folder = store.parent / Path(records[name]["manifest"]).parent
+            print(f"[publish] removed {folder}, which is no result of this config. It stays in the store.")
+            _remove_files(store.parent, set(records[name]["files"]))
+            remove(_record_file(store, name))
+
+
+def publish_file(publication: Publication, store: Path, path: Path) -> None:
+    """One file again, for a rule that reads it: Snakemake has removed it, as it does any output."""
+    name = path.relative_to(store.parent / publication.folder).as_posix()
+    files, freed = _files(publication, store)
+    if name not in files:
+        why = "was pruned" if name in freed else f"is not among this result's files: {', '.join(list(files)[:12])}"
+        raise UserError(f"{path}: {why}")
+    files[name].check()
+    files[name].place(path)

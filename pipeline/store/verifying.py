@@ -42,7 +42,8 @@ class Verification:
 
 def verify(results: Path, *, repair: bool = False) -> Verification:
     """With `repair`, forget what is damaged, so that the next run rebuilds it or publishes it again."""
-    store, found = results / ".store", Verification()
+    store = results / ".store"
+    found = Verification()
     for entry in all_entries(store):
         finished = entry.manifest_file.exists() and not entry.freed
         if finished and not found.folder(entry.manifest_file, entry.out) and repair:

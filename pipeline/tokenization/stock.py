@@ -13,6 +13,7 @@ from pipeline.tokenization.base import END_OF_TEXT, TURN_END, ChatStyle
 # runs after the markers were found, takes it out again.
 ESCAPE = "\ufdd0"
 UNESCAPE = {"type": "Replace", "pattern": {"Regex": rf"(?<=[<\[]){ESCAPE}"}, "content": ""}
+CHATML = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
 
 
 def with_unescaping(description: dict[str, Any]) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def save_stock(
         f'{{%- set noncharacter = "{ESCAPE}" -%}}\n'  # llama.cpp's Jinja knows no escape for it.
         f"{{%- set include_reasoning = include_reasoning | default({reasons}) -%}}\n"
     )
-    template = template or header + Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
+    template = template or header + CHATML
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

@@ -14,10 +14,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.store.atomic import remove, sync
 from pipeline.store.hashing import hash_file
 from pipeline.store.manifests import FORMAT_VERSION, check_version
-from pipeline.team import ALONE, Team
+
+KEYED = False
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +39,15 @@ class History:
 
 
 class Checkpoints:
-    """In a team only the lead writes, and all read."""
+    """Only the main process writes, and all read."""
 
-    def __init__(self, folder: Path, team: Team = ALONE) -> None:
-        self._folder, self._team = folder, team
+    def __init__(self, folder: Path, distributed: Distributed = ONE_PROCESS) -> None:
+        self._folder = folder
+        self._distributed = distributed
 
     def set_aside(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A copy that is mapped from the disk, so that the best weights take no memory."""
-        if not self._team.leads:
+        if not self._distributed.is_main:
             return {}
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder.parent / "best.safetensors"
@@ -56,7 +59,7 @@ class Checkpoints:
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
 
     def save(self, history: History, state: Mapping[str, Tensor]) -> None:
-        if not self._team.leads:
+        if not self._distributed.is_main:
             return
         facts = {"format_version": FORMAT_VERSION} | {k: v for k, v in vars(history).items() if k != "best_weights"}
         tensors = {f"state/{name}": tensor for name, tensor in state.items()}
@@ -74,7 +77,7 @@ class Checkpoints:
             remove(old)
 
     def latest(self) -> tuple[History, dict[str, Tensor]] | None:
-        name = self._team.decide(self._newest_sound() if self._team.leads else None)
+        name = self._distributed.broadcast(self._newest_sound() if self._distributed.is_main else None)
         return read_checkpoint(self._folder / name) if name else None
 
     def _newest_sound(self) -> str | None:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data.batches import Batch, Batches
+from pipeline.devices.distributed import Distributed
 from pipeline.errors import StoppedError, UserError
-from pipeline.team import Team
-from pipeline.training.backend import Backend
+from pipeline.training.backends.base import Backend
 from pipeline.training.checkpoints import Checkpoints, History
-from pipeline.training.course import Course
-from pipeline.training.progress import Silence
+from pipeline.training.plan.schedule import Schedule
+from pipeline.training.progress import NullProgress
 
 log = logging.getLogger(__name__)
 
@@ -37,44 +37,48 @@ def _stop_requests() -> Iterator[list[str]]:
 
 @dataclass
 class Loop:
-    course: Course
-    team: Team
+    schedule: Schedule
+    distributed: Distributed
     backend: Backend
     batches: Batches
     validation: Callable[[], Iterable[Batch]]
     checkpoints: Checkpoints
-    progress: Silence
+    progress: NullProgress
     begin: Callable[[], None]
     """Called once in a run, after the untrained model was validated."""
     snapshot: Callable[[dict[str, Any]], None]
     """Saves the present weights, given their record."""
 
     def run(self) -> History:
-        course = self.course
+        schedule = self.schedule
         with _stop_requests() as stops, closing(self.progress):
             history = self._start()
             saved = time.monotonic()
-            busy, measured_from = 0.0, history.step
-            while history.step < course.steps:
+            busy = 0.0
+            measured_from = history.step
+            while history.step < schedule.steps:
                 started = time.monotonic()
-                scale = course.schedule(history.step)
+                scale = schedule.lr_scale(history.step)
                 figures = self.backend.update(history.step, self.batches.batch(history.step), scale)
                 step = history.step = history.step + 1
                 self.progress.tick()
 
-                validates = step % course.eval_every == 0 or step == course.steps or step in course.snapshots
-                logs = validates or step % course.log_every == 0
-                stopping, due = self.team.any(bool(stops), course.checkpoint_due(step, time.monotonic() - saved))
+                validates = step % schedule.eval_every == 0 or step == schedule.steps or step in schedule.snapshots
+                logs = validates or step % schedule.log_every == 0
+                stopping, due = self.distributed.any(
+                    bool(stops), schedule.checkpoint_due(step, time.monotonic() - saved)
+                )
                 saves = stopping or due
                 # Reading the figures waits for the device, so it is done only where they are needed.
                 values = self._finite(step, figures) if logs or saves else {}
                 busy += time.monotonic() - started
                 if logs:
                     speed = (self.batches.tokens(step) - self.batches.tokens(measured_from)) / busy
-                    busy, measured_from = 0.0, step
-                    values |= {"lr": course.lr * scale, "tokens_per_second": round(speed, 1)}
+                    busy = 0.0
+                    measured_from = step
+                    values |= {"lr": schedule.lr * scale, "tokens_per_second": round(speed, 1)}
                     self._record(history, values, started, validates=validates)
-                if step in course.snapshots:
+                if step in schedule.snapshots:
                     self.snapshot(history.records[-1])
                 if saves:
                     self.checkpoints.save(history, self.backend.save())
@@ -82,7 +86,7 @@ class Loop:
                 history.seconds += time.monotonic() - started
                 if stopping:
                     cause = stops[0] if stops else "a signal"
-                    raise StoppedError(f"stopped by {cause}, and saved step {step}. Repeat the command to go on.")
+                    raise StoppedError(cause, step)
         return history
 
     def _start(self) -> History:
@@ -104,10 +108,10 @@ class Loop:
     def _finite(self, step: int, figures: Mapping[str, Any]) -> dict[str, float]:
         values = {name: float(value) for name, value in figures.items()}
         if not all(map(math.isfinite, values.values())):
-            stage = self.course.stage
+            stage = self.schedule.stage
             raise UserError(
                 f"{stage}: the loss or its gradient is not finite by step {step}: training diverged. "
-                f"Lower {stage}.lr (now {self.course.lr:.3g}), or lengthen {stage}.warmup."
+                f"Lower {stage}.lr (now {self.schedule.lr:.3g}), or lengthen {stage}.warmup."
             )
         return values
 
@@ -124,7 +128,8 @@ class Loop:
             record |= self._finite(step, {f"val_{name}": value for name, value in scores.items()})
             record["val_ppl"] = math.exp(min(record["val_loss"], 700))
             if record["val_loss"] < history.best.get("val_loss", math.inf):
-                history.best, history.best_weights = record, self.checkpoints.set_aside(self.backend.weights())
+                history.best = record
+                history.best_weights = self.checkpoints.set_aside(self.backend.weights())
         record["seconds"] = round(history.seconds + time.monotonic() - started, 2)
         history.records.append(record)
         self.progress.add(record)

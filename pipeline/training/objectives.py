@@ -1,16 +1,19 @@
-"""What training minimises. An objective is a plain function of PyTorch operations, which every back end can run."""
+"""What training minimises. A loss is a plain function of PyTorch operations, which every back end can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.models.base import IGNORE, LanguageModel, Losses
+from pipeline.config.own_code import load_object
+from pipeline.errors import UserError
+from pipeline.models.base import IGNORE, ForwardOptions, LanguageModel, Losses
 
 
-class Inputs(NamedTuple):
+class BatchTensors(NamedTuple):
     """The arrays of a `Batch`, as tensors."""
 
     tokens: Tensor
@@ -19,14 +22,48 @@ class Inputs(NamedTuple):
     reference: Tensor | None
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """One micro-batch, and how the back end wants the model to run on it."""
+
+    tokens: Tensor
+    targets: Tensor
+    """The token after each input, or `IGNORE`."""
+    documents: Tensor | None
+    reference: Tensor | None
+    """In DPO, each row's log-probability under the starting model. A chosen row comes before its rejected one."""
+    options: ForwardOptions
+
+    def run(self, model: LanguageModel) -> Losses:
+        return model(self.tokens, self.documents, self.targets, self.options)
+
+
 Sums = dict[str, Tensor]
 """`total`, which is minimised, and the figures to log, `loss` among them. A back end divides by `Batch.count`."""
-Objective = Callable[[LanguageModel, Inputs], Sums]
 
 
-def cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:
-    losses: Losses = model(inputs.tokens, inputs.documents, inputs.targets)
+@dataclass(frozen=True)
+class Objective:
+    sums: Callable[[LanguageModel, Inputs], Sums]
+    fused: bool = False
+    """It needs no logits, and a gradient only for the model's own total."""
+    has_reference: bool = False
+    """It compares the model with stored scores, so the model must draw nothing: no dropout, and no random depth."""
+
+
+def _cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:
+    losses = inputs.run(model)
     return {"total": losses.total, "loss": losses.nll_BT.sum(), **losses.extras}
+
+
+def _row_nlls(model: LanguageModel, inputs: Inputs) -> Sums:
+    nll_B = inputs.run(model).nll_BT.sum(1)
+    return {"total": nll_B.sum(), "nll_B": nll_B}
+
+
+CROSS_ENTROPY = Objective(_cross_entropy, fused=True)
+ROW_NLLS = Objective(_row_nlls, has_reference=True)
+"""For scoring a reference in the very way that `preference` scores the policy."""
 
 
 def wins(margins: Tensor) -> Tensor:
@@ -37,18 +74,36 @@ def wins(margins: Tensor) -> Tensor:
 def preference(beta: float) -> Objective:
     """DPO: −log σ(β·margin), where the margin is how much more the chosen answer has gained than the rejected one."""
 
-    def objective(model: LanguageModel, inputs: Inputs) -> Sums:
-        if model.loss_form == "fused":  # That has one gradient for the sum, and each row needs its own weight.
-            model.loss_form = "plain"
-        nll_B = model(inputs.tokens, None, inputs.targets).nll_BT.sum(1)
-        chosen, rejected = (-nll_B - inputs.reference).view(-1, 2).unbind(1)
+    def sums(model: LanguageModel, inputs: Inputs) -> Sums:
+        assert inputs.reference is not None, "pairs come with their reference"
+        chosen, rejected = (-_row_nlls(model, inputs)["nll_B"] - inputs.reference).view(-1, 2).unbind(1)
         real = (inputs.targets[::2] != IGNORE).flatten(1).any(1).to(chosen.device)
         margins = chosen - rejected
         each = {"loss": F.softplus(-beta * margins), "accuracy": wins(margins), "margin": beta * margins}
-        sums = {name: torch.sum(values * real) for name, values in each.items()}
-        return {"total": sums["loss"], **sums}
+        figures = {name: torch.sum(values * real) for name, values in each.items()}
+        return {"total": figures["loss"], **figures}
 
-    return objective
+    return Objective(sums, has_reference=True)
+
+
+def own_objective(name: str, *, has_reference: bool) -> Objective:
+    """The user's function. It returns the sum to minimise, or `Sums`, in which `loss` may be left out."""
+    try:
+        function = load_object(name)
+    except LookupError as error:
+        raise UserError(f"objective: {error}") from None
+
+    def sums(model: LanguageModel, inputs: Inputs) -> Sums:
+        result = function(model, replace(inputs, targets=inputs.targets.to(inputs.tokens.device)))
+        figures = dict(result) if isinstance(result, Mapping) else {"total": result}
+        if "total" not in figures or not all(torch.is_tensor(value) and not value.ndim for value in figures.values()):
+            raise UserError(
+                f"objective: {name} must return a sum over the batch as a tensor without axes, or a dictionary of "
+                "such sums in which 'total' is the one to minimise"
+            )
+        return {"loss": figures["total"]} | figures
+
+    return Objective(sums, has_reference=has_reference)
 
 
 class Scorer(nn.Module):
@@ -56,7 +111,8 @@ class Scorer(nn.Module):
 
     def __init__(self, model: LanguageModel, objective: Objective) -> None:
         super().__init__()
-        self.model, self._objective = model, objective
+        self.model = model
+        self._objective = objective
 
-    def forward(self, inputs: Inputs) -> Sums:
-        return self._objective(self.model, inputs)
+    def forward(self, batch: BatchTensors, options: ForwardOptions) -> Sums:
+        return self._objective.sums(self.model, Inputs(*batch, options))

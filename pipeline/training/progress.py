@@ -13,6 +13,8 @@ from tqdm import tqdm
 from pipeline.errors import needing_extra
 from pipeline.store.atomic import remove
 
+KEYED = False
+
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10
@@ -32,8 +34,8 @@ def _event_writer(folder: Path) -> Any:
     return SummaryWriter(str(folder), flush_secs=5)
 
 
-class Silence:
-    """The progress of a process that doesn't lead."""
+class NullProgress:
+    """For every process but the main one."""
 
     def start(self, step: int, records: Iterable[dict[str, Any]]) -> None: ...
 
@@ -44,11 +46,14 @@ class Silence:
     def close(self) -> None: ...
 
 
-class Progress(Silence):
+class Progress(NullProgress):
     def __init__(self, path: Path, stage: str, steps: int, tokens: int, events: Path | None = None) -> None:
         """`events` is a folder for TensorBoard."""
         self._events: Any = events and _event_writer(events)
-        self.path, self._stage, self._steps, self._tokens = path, stage, steps, tokens
+        self.path = path
+        self._stage = stage
+        self._steps = steps
+        self._tokens = tokens
         self._bar: tqdm[Any] | None = None
         self._last_line = time.monotonic()
 
@@ -66,8 +71,9 @@ class Progress(Silence):
         with self.path.open("a", encoding="utf-8") as file:
             for record in records:
                 file.write(json.dumps(record) + "\n")
-                for name in record.keys() - {"step"} if self._events else ():
-                    self._events.add_scalar(name, record[name], record["step"])
+                if self._events:
+                    for name in record.keys() - {"step"}:
+                        self._events.add_scalar(name, record[name], record["step"])
 
     def tick(self) -> None:
         if self._bar:
@@ -75,8 +81,8 @@ class Progress(Silence):
 
     def add(self, record: dict[str, Any]) -> None:
         self._write([record])
-        status, speed = f"loss {record['loss']:.3f}", record["tokens_per_second"]
-        if speed:
+        status = f"loss {record['loss']:.3f}"
+        if speed := record["tokens_per_second"]:
             status += f", {speed:,.0f} tokens/s, {duration((self._tokens - record['tokens']) / speed)} left"
         if self._bar:
             self._bar.set_postfix_str(status)

@@ -9,3 +9,5 @@ local-cores: 2
 latency-wait: 60
 # The plugin waits for Slurm to requeue a job that was pre-empted.
 slurm-requeue: true
+# For a job that was killed or cancelled. One that nears its time limit requeues itself, as often as it takes.
+retries: 2

@@ -32,7 +32,7 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort=$controller
 SlurmdPort=$node
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
-AuthInfo=socket=$folder/munge.socket
+AuthInfo=socket=$folder/munge.socket,cred_expire=5
 SlurmUser=root
 StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/spool

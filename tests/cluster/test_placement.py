@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 from pipeline.config.loading import read_config
 from pipeline.data.batches import Batch
+from pipeline.devices.runtime import Runtime
 from pipeline.models.base import build_model
-from pipeline.runtime import Runtime
-from pipeline.training.objectives import cross_entropy, preference
+from pipeline.training.objectives import CROSS_ENTROPY, preference
 from tests.models.families import backend_for, tiny, tokenizer_for, tokens
 from tests.projects import ROOT
 
@@ -33,7 +33,7 @@ class OneDevice(TorchDispatchMode):
         return None if operation is aten._fused_adamw_.default else operation(*arguments, **options or {})
 
 
-def step(model, row, optimizer, objective=cross_entropy, reference=None):
+def step(model, row, optimizer, objective=CROSS_ENTROPY, reference=None):
     targets = row[:, 1:].copy()
     targets[:, :3] = -100
     batch = Batch(row[:, :-1], targets, np.ones(targets.shape[:2], dtype=np.int64), reference)

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import chdir
 
 import psutil
@@ -13,8 +12,10 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline.errors import UserError
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE
 from pipeline.store.publishing import publish
-from tests.projects import ROOT, Project, pairs, write_jsonl
+from tests.projects import ROOT, Project, pairs, wait_for, write_jsonl
 
 STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_tokens": "all", "precision": "fp32"}
 SPLIT = {name: {"grad_accum": 1} for name in ("pretrain", "sft", "dpo")}
@@ -60,14 +61,14 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
     one, two = small(tmp_path / "one", **CASES[case] | {"sharding": "ddp"}), small(tmp_path / "two", **CASES[case])
     expected = figures(one.build("dpo" if case == "ddp" else "sft"))
     plan = two.configure(processes=2, **SPLIT).build("tokens").build("chats").plan()
-    assert [job.key for job in plan.main.models.values()] == [job.key for job in one.plan().main.models.values()]
+    assert [job.key for job in plan.main.training.values()] == [job.key for job in one.plan().main.training.values()]
     if case == "ddp":  # Its reference comes between two training jobs, so Snakemake runs them.
         assert two.snakemake("results/dpo/model", "--cores", "2").output.count("step 6/6") == 1
     else:
         with chdir(two.folder):
-            for job in plan.main.models.values():
-                job.write(plan.entry(job).job_file)
-            files = [str(plan.entry(job).job_file) for job in plan.main.models.values()]
+            for job in plan.main.training.values():
+                job.write(Entry.of(STORE, job).job_file)
+            files = [str(Entry.of(STORE, job).job_file) for job in plan.main.training.values()]
             torchrun = [
                 sys.executable,
                 "-m",
@@ -81,8 +82,8 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
                 check=True,
                 env=os.environ | {"PYTHONPATH": str(ROOT)},
             )
-            for stage in plan.main.models:
-                publish(plan.publications[stage], plan.store)
+            for stage in plan.main.training:
+                publish(plan.publications[stage], STORE)
     assert two.json("sft/manifest.json")["processes"] == 2
     assert figures(two) == pytest.approx(expected, abs=1e-4, rel=2e-3 if case == "mezo-lora" else 1e-4)
     weights = [load_file(project.results / "sft" / "ckpt_100" / "model.safetensors") for project in (one, two)]
@@ -110,16 +111,8 @@ def test_two_launchers_stand_in_for_two_nodes(tmp_path):
     assert figures(two) == pytest.approx(figures(one), abs=1e-4)
 
 
-def wait_for(condition, seconds=180):
-    end = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < end
-        time.sleep(0.05)
-    return found
-
-
 @pytest.mark.slow
-def test_a_team_saves_on_a_signal_fails_when_one_dies_and_resumes_in_one_process(tmp_path):
+def test_two_processes_save_on_a_signal_fail_when_one_dies_and_resume_in_one_process(tmp_path):
     long = {"pretrain": {"steps": 300, "eval_every": 300, "optimizer": "sgd"}}
     one, two = (
         small(tmp_path / "one", **long).build("pretrain"),

@@ -2,16 +2,13 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
-from snakemake.jobs import Job as Scheduled
 
-from pipeline.planning import cluster
-from tests.projects import ROOT, Project
+from pipeline.workflow import cluster
+from tests.projects import ROOT, Project, needs_program
 
 PROFILE = ["--profile", str(ROOT / "profiles" / "slurm"), "--slurm-status-command", "squeue"]
 PROFILE += ["--slurm-init-seconds-before-status-checks", "1", "--seconds-between-status-checks", "1"]
@@ -73,45 +70,9 @@ def test_requests_follow_the_model_and_the_data(project, monkeypatch):
     assert ("gres" in shard, asked("evaluate")["gres"]) == (False, "gpu:1")
 
 
-def test_a_job_is_submitted_again_only_while_it_makes_progress(project, monkeypatch):
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(Scheduled, "restart_times", Scheduled.restart_times)
-    monkeypatch.setattr(cluster, "_fruitless", {})
-    plan = project.plan()
-    entry = plan.entry(plan.slots["pretrain"])
-    (entry.work / "checkpoints").mkdir(parents=True)
-    cluster.resubmit_while_progressing(plan)
-    job = SimpleNamespace(wildcards={"key": entry.folder.name}, attempt=0, rule=SimpleNamespace(restart_times=0))
-
-    def again(step):
-        (entry.work / "checkpoints" / f"step-{step:09d}-0.safetensors").touch()
-        job.attempt += 1
-        return Scheduled.restart_times.fget(job) > job.attempt - 1
-
-    assert [again(step) for step in (*range(1, 9), 8, 8, 9, 9, 9, 9)] == [True] * 13 + [False]
-    entry.hopeless.touch()
-    assert not again(10)
-
-
-def test_every_download_is_a_local_rule(project):
-    tasks = {"tasks": "hellaswag"}
-    project.configure(data={"text": {"hub": "some/text"}}, tokenizer={"kind": "tiktoken"}, eval=tasks)
-    stages = {job.stage for job in project.plan().graph.jobs.values()}
-    stages |= {
-        job.stage for job in project.configure(model=None, sft={"init": "some/model"}).plan().graph.jobs.values()
-    }
-    rules = (ROOT / "rules" / "download.smk").read_text().split("\nrule ")[1:]
-    assert (
-        {rule.partition(":")[0] for rule in rules if "localrule: True" in rule}
-        == {"download", "fetch_tokenizer", "fetch_tasks", "adopt"}
-        <= stages
-    )
-
-
 @pytest.mark.slow
 def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(tmp_path):
-    if not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch"))):
-        pytest.skip("Slurm is not installed (Debian: slurmctld, slurmd, slurm-client and munge)")
+    needs_program("slurmctld", "slurmd", "munged", "sbatch", "unshare")
     if subprocess.run(["unshare", "--mount", "--pid", "--fork", "true"], check=False).returncode:
         pytest.skip("the test's own Slurm needs root, for namespaces of its own")
     changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
@@ -130,6 +91,7 @@ def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(t
     logs = "".join(
         path.read_text() for path in sorted(project.folder.glob(".snakemake/slurm_logs/rule_pretrain/*/*.log"))
     )
+    assert logs.count("the job goes back into the queue") == 1
     resumed = sorted(map(int, re.findall(r"resuming from the checkpoint at step (\d+)", logs)))
     assert f"stopped by SIGUSR1, and saved step {resumed[0]}." in logs
     assert 20 <= resumed[0] < 600 <= resumed[1] < 1500

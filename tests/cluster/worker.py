@@ -4,10 +4,10 @@ import importlib
 import sys
 from pathlib import Path
 
-from pipeline.stages.training_job import main
+from pipeline.training.launch import main
 
 if __name__ == "__main__":
     for path in sys.argv[1:]:
         sys.argv[1:] = [path]
-        if main(importlib.import_module(f"pipeline.stages.{Path(path).parents[1].name}").run):
+        if main(importlib.import_module(f"pipeline.stages.{Path(path).parents[1].name}").STAGE):
             sys.exit(1)

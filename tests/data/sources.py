@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pipeline.config.data import Source
 from pipeline.data.reading.ingest import Ingest
+from pipeline.data.reading.listing import list_files
 from pipeline.data.reading.origins import open_source
-from pipeline.planning.files import list_files
 
 
 def ingest(path=None, role="validation", **settings):

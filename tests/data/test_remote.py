@@ -107,8 +107,8 @@ def test_a_local_data_set_folder_is_read_by_config_and_split(tmp_path, streaming
 @pytest.mark.slow
 def test_a_hub_data_set_is_read_at_one_recorded_revision_and_not_again_for_a_new_source(server, project, tmp_path):
     api, info = (
-        "/api/datasets/team/tales",
-        {"id": "team/tales", "sha": COMMIT, "siblings": [{"rfilename": "train.jsonl"}]},
+        "/api/datasets/distributed/tales",
+        {"id": "distributed/tales", "sha": COMMIT, "siblings": [{"rfilename": "train.jsonl"}]},
     )
     tree = [{"type": "file", "path": "train.jsonl", "size": len(JSONL), "oid": "1" * 40}]
     replies = {
@@ -118,9 +118,9 @@ def test_a_hub_data_set_is_read_at_one_recorded_revision_and_not_again_for_a_new
         f"{api}/paths-info/{COMMIT}": tree,
     }
     server.files = {path: json.dumps(reply).encode() for path, reply in replies.items()}
-    server.files[f"/datasets/team/tales/resolve/{COMMIT}/train.jsonl"] = JSONL
+    server.files[f"/datasets/distributed/tales/resolve/{COMMIT}/train.jsonl"] = JSONL
     environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub")}
-    source = {"hub": "team/tales", "max_documents": 100}
+    source = {"hub": "distributed/tales", "max_documents": 100}
 
     project.configure(data={"text": [source]}).snakemake("results/data/manifest.json", env=environment)
     manifest = project.json("data/manifest.json")

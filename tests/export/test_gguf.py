@@ -1,7 +1,6 @@
 """The exported file, in real llama.cpp."""
 
 import json
-import shutil
 import socket
 import subprocess
 import time
@@ -16,15 +15,14 @@ from pipeline.errors import UserError
 from pipeline.export.gguf_file import write_gguf
 from pipeline.generation.text import chat_prompt
 from tests.models.foreign import HEADERS, foreign_folder
-from tests.projects import questions
+from tests.projects import needs_program, questions
 
 TEXT = "Naïve café, l'été: 12345 + 6.78 = 🙂👩‍🚀 数据\n\n  Mia's   kite\t(RED)"
 
 
 @contextmanager
 def llama_server(path):
-    if not shutil.which("llama-server"):
-        pytest.skip("llama.cpp's llama-server is not on the PATH")
+    needs_program("llama-server")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

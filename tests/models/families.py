@@ -3,42 +3,27 @@
 import numpy as np
 import torch
 
-from pipeline.config.models import FAMILIES, model_settings
-from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
+from pipeline.config.families import FAMILIES
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
-from pipeline.models.base import build_model
-from pipeline.runtime import Runtime
-from pipeline.tokenization.base import Corpus, build_tokenizer
-from pipeline.training.rules import optimizer_rules
-from pipeline.training.torch_backend import TorchBackend
-from tests.projects import stories
+from pipeline.devices.runtime import Runtime
+from pipeline.training.backends.torch_backend import TorchBackend
+from pipeline.training.optim.rules import optimizer_rules
+from snakelm.testing import sample_tokens, tiny_model
 
 ARCHS = list(FAMILIES)
 CPU = Runtime(torch.device("cpu"), "fp32", 1)
 
 
-def tokenizer_for(arch):
-    kind = FAMILIES[arch].tokenizers[0]
-    settings = tokenizer_settings({"kind": kind} | ({"vocab_size": 320} if TOKENIZERS[kind].learns else {}))
-    return build_tokenizer(settings, Corpus(1, lambda _: iter([stories(50)])))
-
-
 def tiny(arch, *, randomised=True, **keys):
-    """Matrices that start at zero would let a causality or cache test pass without testing anything."""
-    torch.manual_seed(0)
-    tokenizer = tokenizer_for(arch)
-    model = build_model(model_settings({"arch": arch, "size": "micro", **keys}), tokenizer)
-    with torch.no_grad():
-        for weight in model.parameters() if randomised else ():
-            weight.add_(0.05 * torch.randn_like(weight))
-    return model.eval(), tokenizer
+    return tiny_model({"arch": arch, "size": "micro", **keys}, randomised=randomised)
 
 
-def tokens(tokenizer, length, story=0):
-    """One row of real tokens."""
-    text = " ".join(stories(story + 5)[story:])
-    return torch.from_numpy(tokenizer.encode(text)[:length].astype(np.int64))[None]
+def tokenizer_for(arch):
+    return tiny(arch)[1]
+
+
+tokens = sample_tokens
 
 
 def backend_for(model, optimizer="sgd", *, kind=TorchBackend, runtime=CPU, keys=None, lr="auto", **options):

@@ -10,20 +10,21 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from pipeline.config.families import model_settings
 from pipeline.config.loading import RawConfig
-from pipeline.config.models import model_settings
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
 from pipeline.errors import UserError
 from pipeline.export.packed import write_packed
-from pipeline.models.base import Role, UpdatePass
+from pipeline.models.base import ForwardOptions, Role
 from pipeline.models.chimera import valve
 from pipeline.models.chimera.bitlinear import BitLinear, pack, ternarise, unpack
 from pipeline.models.chimera.memory import Memory, gradient_factors, recall
 from pipeline.models.chimera.mlstm import mlstm_steps
 from pipeline.models.chimera.network import MIXERS, Chimera
 from pipeline.models.folders import Training, load_model, save_model
-from pipeline.training.rules import optimizer_rules
+from pipeline.training.backends.torch_backend import recomputed
+from pipeline.training.optim.rules import optimizer_rules
 from tests.models.families import backend_for, tiny, tokens
 
 
@@ -205,8 +206,8 @@ def test_loads_count_each_real_token_once_per_pass_and_move_the_bias():
         targets = row[:, 1:].clone()
         targets[:, :5], targets[:, 30:] = -100, -100
         model(row[:, :-1], None, targets)  # Evaluation.
-        model.grad_checkpoint, model.update_pass = recomputes, UpdatePass(seed=2)
-        model.train()(row[:, :-1], None, targets).total.backward()
+        options = ForwardOptions(recompute=recomputed if recomputes else None, seed=2, tally=True)
+        model.train()(row[:, :-1], None, targets, options).total.backward()
         loads.append({index: layer.load.clone() for index, layer in model.experts.items()})
     assert_close(*loads)
     assert {index: int(load.sum()) for index, load in loads[0].items()} == {"3": 3 * 2 * 30, "7": 2 * 30}

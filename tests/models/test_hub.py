@@ -8,10 +8,9 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import snakelm
-from pipeline.config.families.hub import TRUST_VARIABLE
 from pipeline.errors import UserError
-from pipeline.models.adopting import adopt
 from pipeline.models.folders import load_model
+from pipeline.models.hub.adopting import adopt
 from pipeline.tokenization.chat import render, render_prompt
 from tests.models.foreign import HEADERS, REWRITING, SHAPES, foreign_folder
 from tests.training.test_stages import at_step, crash, resumable
@@ -80,12 +79,12 @@ def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="set trust_remote_code: true"):
         snakelm.load(folder)
     assert not proof.exists()
-    monkeypatch.setenv(TRUST_VARIABLE, "1")
     with pytest.raises(UserError, match="Config"):
-        snakelm.load(folder)
+        snakelm.load(folder, trust_remote_code=True)
     assert proof.exists()
 
 
+@pytest.mark.usefixtures("precision")
 @pytest.mark.parametrize(("kind", "template"), [("llama", None), ("bloom", HEADERS)])
 def test_sft_init_needs_no_text_and_saves_what_transformers_loads(project, monkeypatch, kind, template):
     monkeypatch.setenv("HF_TOKEN", "hf_not_to_be_written")

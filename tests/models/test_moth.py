@@ -5,16 +5,16 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from pipeline.config.models import model_settings
+from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
+from pipeline.devices.runtime import Runtime
 from pipeline.models.folders import Training, save_model
 from pipeline.models.moth.engram import compressed_ids
 from pipeline.models.moth.network import Moth
-from pipeline.runtime import Runtime
 from pipeline.tokenization.ranks import RankTokenizer
-from pipeline.training.rules import optimizer_rules
-from pipeline.training.torch_backend import TorchBackend
+from pipeline.training.backends.torch_backend import TorchBackend
+from pipeline.training.optim.rules import optimizer_rules
 from tests.models.families import tiny, tokens
 
 

@@ -4,13 +4,13 @@ from torch.testing import assert_close
 from torchtitan.models.qwen3 import qwen3_configs
 from transformers import AutoModelForCausalLM
 
-from pipeline.config.families.titan import FLAVORS
+from pipeline.config.families import model_settings
 from pipeline.config.loading import RawConfig
-from pipeline.config.models import model_settings
 from pipeline.errors import UserError
-from pipeline.models.dense import Dense
+from pipeline.models.dense.network import Dense
 from pipeline.models.folders import Training, load_model, save_model
-from pipeline.models.titan import Titan
+from pipeline.models.titan.network import Titan
+from pipeline.models.titan.settings import FLAVORS
 from tests.models.families import tiny, tokens
 
 

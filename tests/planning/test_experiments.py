@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from pipeline.config.models import FAMILIES
+from pipeline.config.families import FAMILIES
 from pipeline.data.documents import read_documents
 from pipeline.errors import UserError
 from tests.projects import ROOT, stories, write_jsonl
@@ -12,8 +12,7 @@ from tests.projects import ROOT, stories, write_jsonl
 
 def jobs_of(project):
     plan = project.plan()
-    report = plan.graph.jobs[plan.publications["report"].parts[0].key]
-    return Counter(job.stage for job in plan.graph.ancestors(report).values())
+    return Counter(job.stage for job in plan.graph.ancestors([plan.slots["report"].key]).values())
 
 
 def ranked(project):
@@ -43,7 +42,7 @@ def test_stages_with_equal_settings_are_one_job(project, changes, expected):
 
 def test_the_comparison_recipe_has_every_family_and_shares_its_data(project):
     (project.folder / "my.yaml").write_text((ROOT / "config" / "compare.yaml").read_text())
-    assert {run.model.arch for run in project.plan().runs.values()} == set(FAMILIES)
+    assert {run.setup.model.arch for run in project.plan().runs.values()} == set(FAMILIES)
     jobs = jobs_of(project)
     assert (jobs["pretrain"], jobs["tokenizer"], jobs["clean"], jobs["split"]) == (len(FAMILIES), 2, 1, 1)
 

@@ -1,8 +1,8 @@
 import pytest
 
 from pipeline.config.data import Source
+from pipeline.data.reading.listing import list_files
 from pipeline.errors import UserError
-from pipeline.planning.files import list_files
 
 
 @pytest.fixture

@@ -1,8 +1,13 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+from pipeline.config.keys import FIRST_DEFAULTS
+from pipeline.stages.planning.first_defaults import with_new_settings
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE
 from tests.projects import ROOT
 
 
@@ -27,6 +32,8 @@ AFTER_SFT = {"sft", "evaluate", "report", "export"}
         ({"data": {"include_reasoning": True}}, {"chats"} | AFTER_SFT),
         ({"sft": {"seq_len": 128}}, {"chats"} | AFTER_SFT),
         ({"eval": {"max_chats": 1}}, {"evaluate", "report"}),
+        ({"model": {"grammar": {"mode": "balanced"}}}, {"evaluate", "report"}),
+        ({"pretrain": {"muon_sinkhorn": {"momentum": 0.5}}, "custom": {"mine": [1]}}, set()),
     ],
 )
 def test_a_setting_changes_the_keys_of_the_stages_that_read_it(project, changes, stages):
@@ -41,20 +48,47 @@ def test_adding_a_source_reads_only_that_source(project):
     assert [(job.stage, list(job.files)) for job in new] == [("ingest", ["chats.jsonl"]), ("fingerprint", [])]
 
 
-@pytest.mark.parametrize(
-    "slot", ["ingest text: corpus/*.jsonl", "clean 0", "tokens 0", "pretrain", "evaluate", "report"]
-)
-def test_a_key_covers_every_module_that_python_really_imports(project, slot):
-    plan = project.plan()
-    job = plan.slots[slot]
-    members = [plan.config.model.module] if slot in ("pretrain", "evaluate") else []
-    script = (
-        f"import sys, {', '.join([f'pipeline.stages.{job.stage}', *members])}\n"
-        "print(*(module.__file__ for name, module in sys.modules.items() if name.startswith('pipeline')))"
-    )
-    files = subprocess.run(
-        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
-    ).stdout.split()
-    imported = {file.removeprefix(f"{ROOT}/") for file in files if "/config/" not in file}
-    assert len(imported) > 5
-    assert imported <= set(job.code)
+TRACE = """
+import inspect, sys
+from pathlib import Path
+from pipeline.stages.planning.registry import the_pipeline
+from pipeline.store.entries import Entry
+from pipeline.workflow.runner import task_of
+
+entry = Entry(Path(sys.argv[1]))
+job = entry.job()
+entry.discard()
+entry.out.mkdir()
+entry.work.mkdir()
+stage = the_pipeline().stages[job.stage]
+task = task_of(stage, job, entry, 1)
+called = set()
+def note(frame, event, _):
+    if event == "call" and frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # A function, and no module or class body.
+        called.add(frame.f_code.co_filename)
+sys.setprofile(note)
+stage.run(task)
+sys.setprofile(None)
+print(*called, sep="\\n")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slot", ["ingest text: corpus/*.jsonl", "clean 0", "chats", "sft", "evaluate", "report"])
+def test_a_key_covers_every_file_whose_functions_really_run_unless_it_says_that_it_is_unkeyed(finished, slot):
+    job = finished.plan().slots[slot]
+    command = [sys.executable, "-c", TRACE, Entry.of(finished.folder / STORE, job).folder]
+    files = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    ran = {file.removeprefix(f"{ROOT}/") for file in files if file.startswith(f"{ROOT}/pipeline/")}
+    assert len(ran & set(job.code)) > 3
+
+    def is_unkeyed(name):
+        return any(
+            "KEYED = False" in path.read_text() for path in (ROOT / name, (ROOT / name).with_name("__init__.py"))
+        )
+
+    assert [name for name in ran - set(job.code) if not is_unkeyed(name)] == []
+
+
+def test_every_setting_has_its_first_default_on_record():
+    assert with_new_settings() == json.loads(FIRST_DEFAULTS.read_text()), "run `make generated`"

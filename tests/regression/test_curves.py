@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pipeline.config.models import FAMILIES
+from pipeline.config.families import FAMILIES
 from tests.regression import curves
 
 

@@ -1,6 +1,5 @@
 import csv
 import itertools
-import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from pipeline.errors import UserError
 from pipeline.report.findings import spikes
 from pipeline.report.scaling import Point, fit
 from pipeline.report.tables import Table
-from tests.projects import questions, write_jsonl
+from tests.projects import needs_program, questions, write_jsonl
 
 
 def chinchilla(noise=0.0, sizes=(1e6, 4e6, 2e7, 1e8), budgets=(2e7, 1e8, 5e8, 3e9), seed=0):
@@ -90,8 +89,7 @@ def test_snakemake_s_own_report_has_captions_and_categories(finished):
 def test_a_sweep_s_report_works_in_a_browser_with_no_request_and_no_error(project):
     from playwright.sync_api import sync_playwright
 
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not on the PATH")
+    chromium = needs_program("chromium")
     sweep = {"model.width": [16, 32, 64], "pretrain.steps": [4, 8, 16], "seed": [0, 1]}
     project.configure(data={"chats": None}, sweep=sweep).build()
     address, problems = (project.results / "report.html").as_uri(), []

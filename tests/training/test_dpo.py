@@ -75,7 +75,7 @@ def test_shared_turns_are_context_and_a_broken_pair_is_named():
             pair_of(record)
 
 
-def test_dpo_follows_sft_with_the_reference_scored_once(finished):
+def test_dpo_follows_sft_with_the_reference_scored_once(finished, precision):
     odd = [
         {"prompt": "Same", "chosen": "a", "rejected": "a"},
         {"prompt": "Long", "chosen": "a", "rejected": "b7" * 110},
@@ -90,6 +90,7 @@ def test_dpo_follows_sft_with_the_reference_scored_once(finished):
         60,
     )
     records, scores = finished.metrics("dpo"), finished.json("eval/metrics.json")
+    assert finished.json("dpo/manifest.json")["precision"] == precision
     assert (records[0]["val_loss"], records[0]["val_accuracy"]) == pytest.approx((math.log(2), 0.5), abs=1e-4)
     assert (scores["sft"]["preference_accuracy"], scores["dpo"]["preference_accuracy"]) == (0.5, 1.0)
     assert "preference accuracy from 50% to 100%" in (finished.results / "report.html").read_text()
@@ -110,7 +111,27 @@ def test_dpo_follows_sft_with_the_reference_scored_once(finished):
     assert len(list(finished.results.glob(".store/reference/*/done"))) == 1
 
 
-def test_dpo_resumes_exactly_on_rows_of_features_too(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": {"dropout": 0.3}},
+        {"model": {"arch": "chimera", "size": "micro"}, "pretrain": {"grad_accum": 1}},
+        {"dpo": {"lora": {"dropout": 0.2}}},
+        {"dpo": {"optimizer": "mezo", "lr": 1e-12}},
+    ],
+    ids=["dropout", "random depth", "lora", "mezo"],
+)
+def test_the_policy_starts_as_its_reference_in_training_too(project, precision, changes):
+    write_jsonl(project.folder / "pairs.jsonl", pairs(4))
+    short = {"steps": 2, "snapshots": [], "eval_tokens": 64}
+    dpo = short | {"steps": 1, "batch_size": 1, "seq_len": 224}
+    project.configure(data={"preferences": "pairs.jsonl"}, pretrain=short, sft=short, dpo=dpo).configure(**changes)
+    before, first_update = project.build("dpo").metrics("dpo")
+    tolerance = 0.02 if "mezo" in str(changes) else 1e-4  # MeZO's losses are those of perturbed weights.
+    assert [before["val_loss"], first_update["loss"]] == pytest.approx([math.log(2)] * 2, abs=tolerance)
+
+
+def test_dpo_resumes_exactly_on_rows_of_features_too(tmp_path, monkeypatch, precision):
     straight, broken = (resumable(tmp_path / name, "luna") for name in "ab")
     for project in (straight, broken):
         write_jsonl(project.folder / "pairs.jsonl", pairs(12))

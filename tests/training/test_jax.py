@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import sys
 
 import jax
 import numpy as np
@@ -18,11 +17,11 @@ from pipeline.data.batches import Batch
 from pipeline.errors import UserError
 from pipeline.models.folders import load_model
 from pipeline.models.loss import logit_loss
-from pipeline.training.jax_backend import JaxBackend
-from pipeline.training.jax_devices import start_jax
+from pipeline.training.backends.jax_backend import JaxBackend
+from pipeline.training.backends.jax_devices import start_jax
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, uneven_batch
-from tests.projects import ROOT, Project
+from tests.projects import ROOT, Project, pairs, write_jsonl
 from tests.training.test_stages import at_step, crash, resumable, untimed
 
 
@@ -79,10 +78,10 @@ def test_optax_s_muon_moves_each_matrix_as_ours_does():
 
 
 def test_bf16_recomputation_and_the_form_for_tenstorrent_follow_the_plain_step():
-    expected, model = losses(on_jax(tiny("qwen3")[0]), 2), tiny("qwen3")[0]
-    model.grad_checkpoint = True
-    assert losses(on_jax(model, platform="tt"), 2) == pytest.approx(expected, rel=1e-5)
-    assert model.loss_form == "one_hot"
+    expected = losses(on_jax(tiny("qwen3")[0]), 2)
+    backend = on_jax(tiny("qwen3")[0], platform="tt", grad_checkpoint=True)
+    assert losses(backend, 2) == pytest.approx(expected, rel=1e-5)
+    assert backend._options.loss_form == "one_hot"
     rough = on_jax(tiny("qwen3")[0], precision="bf16")
     text = rough._score.lower(rough._weights, rough._buffers, rough._stacked(packed(0))).as_text()
     assert all("xf32>" not in line for line in text.splitlines() if "dot_general" in line and "batching" not in line)
@@ -102,13 +101,13 @@ def test_dropout_follows_the_step_and_dpo_runs_too():
     first, again, other = (float(backend.update(step, packed(0), 0.0)["loss"]) for step in (0, 0, 1))
     assert first == again != other
 
-    def pairs(step):
+    def scored(step):
         return (
             dataclasses.replace(uneven_batch(step)[1:], reference=np.float32([-12, -65, -90])).padded(4)[:2].padded(4)
         )
 
     ours, theirs = (make(tiny("qwen3")[0], objective=preference(0.1)) for make in (backend_for, on_jax))
-    assert losses(theirs, 3, pairs) == pytest.approx(losses(ours, 3, pairs), rel=1e-3)
+    assert losses(theirs, 3, scored) == pytest.approx(losses(ours, 3, scored), rel=1e-3)
 
 
 def test_both_stages_resume_exactly_and_keep_a_tied_matrix_tied(tmp_path, monkeypatch):
@@ -161,10 +160,11 @@ def test_an_absent_platform_names_the_remedy(device, remedy):
         start_jax(f"jax:{device}", "auto", 1)
 
 
-def test_an_absent_extra_names_the_remedy(project, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchax", None)
-    with pytest.raises(UserError, match=r"device needs the extra 'jax'.*pip install"):
-        project.configure(device="jax:cpu").plan().main.check_extras()
+def test_dpo_s_reference_is_scored_on_jax_too(project):
+    write_jsonl(project.folder / "pairs.jsonl", pairs(12))
+    dpo = {"steps": 1, "batch_size": 3, "precision": "bf16"}
+    project.configure(device="jax:cpu", data={"preferences": "pairs.jsonl"}, dpo=dpo).build("dpo")
+    assert project.metrics("dpo")[0]["val_loss"] == pytest.approx(np.log(2), abs=1e-4)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from pipeline.data.batches import Batch
 from pipeline.errors import UserError
 from pipeline.models.base import Role
-from pipeline.training.mezo import MezoBackend
+from pipeline.training.backends.mezo import MezoBackend
 from tests.models.families import ARCHS, backend_for, tiny, tokens, uneven_batch
 from tests.training.test_stages import at_step, crash, resumable
 
@@ -90,10 +90,11 @@ def test_weights_whose_code_is_0_move_unless_they_are_masked(masked):
 
 def test_both_passes_share_the_depth_and_only_the_first_counts_loads(monkeypatch):
     model, calls = tiny("chimera")[0], []
-    model.blocks[2].register_forward_hook(lambda *_: calls.append(model.update_pass.counts))
+    model.register_forward_pre_hook(lambda _, arguments: calls.append([arguments[3].tally, 0]))
+    model.blocks[2].register_forward_hook(lambda *_: calls[-1].append(calls[-1].pop() + 1))
     monkeypatch.setattr(model, "after_update", dict)
     mezo(model).update(0, uneven_batch(), 1.0)
-    assert calls.count(True) == calls.count(False)
+    assert calls == [[True, calls[0][1]], [False, calls[0][1]]]
     assert int(model.experts["7"].load.sum()) == 2 * (2 + 16 + 16)
 
 

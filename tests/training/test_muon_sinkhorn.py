@@ -4,10 +4,10 @@ from torch.testing import assert_close
 
 from pipeline.config.training import MuonSinkhornSettings, PretrainSettings
 from pipeline.models.base import Role
-from pipeline.training.muon import Muon, newton_schulz
-from pipeline.training.optimizers import build_optimizers
-from pipeline.training.rules import Rule, optimizer_rules
-from pipeline.training.sinkhorn import Sinkhorn
+from pipeline.training.optim.muon import Muon, newton_schulz
+from pipeline.training.optim.optimizers import build_optimizers
+from pipeline.training.optim.rules import Rule, optimizer_rules
+from pipeline.training.optim.sinkhorn import Sinkhorn
 from tests.models.families import ARCHS, tiny
 
 RULE = Rule("sinkhorn", 0.5, betas=(0.95, 0.0))

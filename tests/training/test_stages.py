@@ -13,10 +13,13 @@ import yaml
 from safetensors.torch import load_file
 
 from pipeline.errors import UserError
-from pipeline.training import choosing, course, run
-from pipeline.training.torch_backend import TorchBackend
+from pipeline.training import run
+from pipeline.training.backends.torch_backend import TorchBackend
+from pipeline.training.plan import budget, shortcuts
 from tests.models.families import ARCHS
-from tests.projects import Project
+from tests.projects import Project, needs_program
+
+pytestmark = pytest.mark.usefixtures("precision")
 
 
 @pytest.fixture(autouse=True)
@@ -93,12 +96,14 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
     ids=["shortcuts", "compiled"],
 )
 def test_resuming_is_bit_identical_on_the_fast_paths_too(tmp_path, monkeypatch, keys):
+    if "compile" in keys:
+        needs_program("g++")
     straight, broken = resumable(tmp_path / "a", **keys).build("pretrain"), resumable(tmp_path / "b", **keys)
     at_step(monkeypatch, 4, crash)
     with pytest.raises(RuntimeError, match="power cut"):
         broken.build("pretrain")
     assert broken.build("pretrain").weights("pretrain", "ckpt_100") == straight.weights("pretrain", "ckpt_100")
-    assert straight.json("pretrain/manifest.json")["compiled"] == ("compile" in keys and bool(shutil.which("g++")))
+    assert straight.json("pretrain/manifest.json")["compiled"] == ("compile" in keys)
 
 
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(tmp_path, monkeypatch, caplog):
@@ -114,10 +119,11 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(tmp_path, m
 
 
 @pytest.mark.parametrize(("length", "steps"), [({"steps": 7}, 7), ({"tokens": 1000}, 8)])
-def test_the_length_is_set_in_steps_or_tokens(project, length, steps):
+def test_the_length_is_set_in_steps_or_tokens(project, precision, length, steps):
     records = project.configure(pretrain=length).build("pretrain").metrics("pretrain")
     assert [(record["step"], record["tokens"]) for record in records] == [(0, 0), (5, 640), (steps, steps * 128)]
     assert records[0]["val_loss"] == pytest.approx(math.log(400), abs=0.01)
+    assert project.json("pretrain/manifest.json")["precision"] == precision
     assert records[-1]["val_ppl"] == pytest.approx(math.exp(records[-1]["val_loss"]))
 
 
@@ -153,7 +159,7 @@ def test_a_run_that_never_beats_step_0_is_warned_of(project, caplog):
         ({"model": {"tie_embeddings": True}, "pretrain": {"count_init": True}}, "count_init: needs a new model"),
     ],
 )
-def test_a_hopeless_run_stops_and_leaves_no_model(project, changes, message):
+def test_a_run_that_cannot_work_stops_and_leaves_no_model(project, changes, message):
     with pytest.raises(UserError, match=message):
         project.configure(**changes).build("pretrain")
     assert not list(project.results.rglob("model.safetensors"))
@@ -174,14 +180,15 @@ def test_without_a_compiler_training_is_eager_with_a_notice(project, monkeypatch
 
 
 def test_counted_pairs_start_a_run_near_the_bigram_entropy(project, monkeypatch):
-    monkeypatch.setattr(course, "SHORTCUT_TOKENS", (0, math.inf))
+    monkeypatch.setattr(shortcuts, "SHORTCUT_TOKENS", (0, math.inf))
     project.configure(pretrain={"steps": 60, "lr": 1e-9}).build("pretrain")
     records = project.metrics("pretrain")
     assert records[0]["val_loss"] > 5.9
     assert records[-1]["val_loss"] < 3.5
 
 
-def test_init_takes_the_weights_and_the_tokenizer_with_fresh_counters(finished):
+def test_init_takes_the_weights_and_the_tokenizer_with_fresh_counters(project):
+    finished = project.build("pretrain")
     best = finished.json("pretrain/manifest.json")["best_val_loss"]
     with pytest.raises(UserError, match="Copy it first"):
         finished.configure(pretrain={"init": "results/pretrain/model"}).plan()
@@ -193,7 +200,8 @@ def test_init_takes_the_weights_and_the_tokenizer_with_fresh_counters(finished):
         finished.configure(model={"width": 128}).plan()
 
 
-def test_sft_init_needs_no_text_and_scores_the_starting_model(finished):
+def test_sft_init_needs_no_text_and_scores_the_starting_model(project):
+    finished = project.build("sft")
     expected = load_file(finished.results / "sft" / "model" / "model.safetensors")
     shutil.copytree(finished.results / "pretrain" / "model", finished.folder / "start")
     finished.configure(data={"text": None}, sft={"init": "start"}).build()
@@ -203,7 +211,7 @@ def test_sft_init_needs_no_text_and_scores_the_starting_model(finished):
 
 
 def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(project, monkeypatch, caplog):
-    monkeypatch.setattr(choosing, "_seconds_left", lambda _: 1.0)
+    monkeypatch.setattr(budget, "_seconds_left", lambda _: 1.0)
     config = yaml.safe_load((project.folder / "my.yaml").read_text())
     config |= {"model": {"size": "auto"}, "pretrain": {"minutes": 0.01, "seq_len": 32, "checkpoint_every": 1}}
     (project.folder / "my.yaml").write_text(json.dumps(config))

@@ -8,12 +8,12 @@ from torch.testing import assert_close
 
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
+from pipeline.devices.runtime import Runtime
 from pipeline.models.base import Role
-from pipeline.runtime import Runtime
-from pipeline.training.muon import Muon, orthogonalise
-from pipeline.training.optimizers import AdamW, Sgd
-from pipeline.training.rules import Rule, optimizer_rules
-from pipeline.training.schedules import Schedule
+from pipeline.training.optim.lr_schedule import LrSchedule
+from pipeline.training.optim.muon import Muon, orthogonalise
+from pipeline.training.optim.optimizers import AdamW, Sgd
+from pipeline.training.optim.rules import Rule, optimizer_rules
 from tests.models.families import backend_for, tiny, uneven_batch
 
 
@@ -106,6 +106,6 @@ def test_gains_never_decay_and_all_rates_scale_with_lr():
 
 
 def test_the_schedules_give_the_values_worked_out_on_paper():
-    wsd, cosine = Schedule("wsd", 100, 20, 0.25, 0.0), Schedule("cosine", 110, 10, 0.0, 0.1)
+    wsd, cosine = LrSchedule("wsd", 100, 20, 0.25, 0.0), LrSchedule("cosine", 110, 10, 0.0, 0.1)
     assert [wsd(step) for step in (0, 19, 75, 76, 99)] == pytest.approx([0.05, 1, 1, 0.96, 0.04])
     assert [cosine(step) for step in (9, 35, 60, 110)] == pytest.approx([1, 0.55 + 0.45 / math.sqrt(2), 0.55, 0.1])

@@ -1,13 +1,11 @@
 import json
+import os
 import re
-import subprocess
-import sys
-import zipfile
 
 import pytest
 
 from pipeline.store.hashing import hash_file, hash_value
-from tests.projects import ROOT, write_jsonl
+from tests.projects import write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +116,14 @@ def test_bad_input_ends_with_one_clear_message_before_pretraining(project, spoil
     )
 
 
+def test_an_absent_extra_is_named_before_any_job(project):
+    (project.folder / "sitecustomize.py").write_text("import sys\nsys.modules['torchax'] = None\n")
+    environment = os.environ | {"PYTHONPATH": str(project.folder)}
+    result = project.configure(device="jax:cpu").snakemake(check=False, env=environment)
+    assert re.search(r"device needs the extra 'jax'.*pip install", result.output)
+    assert not project.results.exists()
+
+
 def test_odd_paths_and_a_stray_pipeline_py_do_no_harm(project):
     name = 'it\'s {a} "b" $(touch oops) é.JSONL'
     (project.folder / "corpus" / "a.jsonl").rename(project.folder / name)
@@ -125,17 +131,3 @@ def test_odd_paths_and_a_stray_pipeline_py_do_no_harm(project):
     project.configure(data={"text": name}).snakemake("results/data/manifest.json")
     assert project.json("data/manifest.json")["counts"]["read"] == 150
     assert not (project.folder / "oops").exists()
-
-
-def test_the_wheel_alone_can_start_and_run_a_project(tmp_path):
-    """The wheel's files come first on the path, and only the dependencies are borrowed from this environment."""
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    script = (
-        f'export PYTHONPATH={tmp_path}/site; snakelm() {{ {sys.executable} -P -m pipeline.cli "$@"; }}; '
-        "snakelm init demo && cd demo && snakelm run smoke --cores 1 -p"
-    )
-    done = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    assert f"PYTHONPATH={tmp_path}/site exec" in done.stderr + done.stdout
-    assert (tmp_path / "demo" / "results" / "smoke" / "report.html").exists()

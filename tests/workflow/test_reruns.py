@@ -5,17 +5,12 @@ import shutil
 
 import pytest
 
-from tests.projects import Project, questions, stories, write_jsonl
+from tests.projects import Project, edit, questions, stories, write_jsonl
 
 pytestmark = pytest.mark.slow
 
 AFTER_SFT = {"sft", "evaluate", "report"}
 AFTER_TEXT = {"ingest", "fingerprint", "split", "clean", "tokenizer", "tokens", "chats", "pretrain"} | AFTER_SFT
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new, 1))
 
 
 def add_code(path):
@@ -94,10 +89,10 @@ def test_code_reruns_the_stages_that_import_it_however_deep(finished):
     add_code(code / "tokenization/hub.py")
     assert finished.snakemake().stages == {"report"}
     assert "The data" in (finished.results / "report.html").read_text()
-    add_code(code / "training/muon.py")
+    add_code(code / "training/optim/muon.py")
     result = finished.snakemake("-n")
     assert result.stages == {"pretrain"} | AFTER_SFT
-    assert "pretrain, sft: out of date because the code in pipeline/training/muon.py changed" in result.output
+    assert "pretrain, sft: out of date because the code in pipeline/training/optim/muon.py changed" in result.output
 
 
 def test_upstream_stages_that_write_the_same_bytes_retrain_nothing(finished):
@@ -111,14 +106,14 @@ def test_upstream_stages_that_write_the_same_bytes_retrain_nothing(finished):
 
 def test_keep_holds_on_to_a_model_of_older_code_and_records_it(finished):
     code, before = finished.copy_code() / "pipeline", finished.weights("pretrain")
-    for module in ("training/muon.py", "data/documents.py"):
+    for module in ("training/optim/muon.py", "data/documents.py"):
         add_code(code / module)
     assert "--config keep=pretrain" in finished.snakemake("-n").output
     result = finished.configure(keep="pretrain").snakemake("results/sft/model")
     assert result.trained == {"sft"}
     assert finished.weights("pretrain") == before
     kept = finished.json("pretrain/manifest.json")["kept_despite_changes_in"]
-    assert kept == ["pipeline/data/documents.py", "pipeline/training/muon.py"]
+    assert kept == ["pipeline/data/documents.py", "pipeline/training/optim/muon.py"]
 
 
 def test_deleted_results_come_back_and_a_deleted_entry_is_recomputed(finished):

@@ -1,3 +1,4 @@
+import json
 import os
 import resource
 import signal
@@ -25,8 +26,9 @@ def test_saving_on_a_signal_and_resuming_through_the_real_commands(finished):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
         with subprocess.Popen(command, cwd=finished.folder, **options) as process:
             try:
-                started = f"resuming from the checkpoint at step {saved}" if saved else "step 0/"
-                assert any(started in line or "[pretrain] step" in line for line in process.stdout)
+                started = f"resuming from the checkpoint at step {saved}\n" if saved else "step 0/"
+                first = next(line for line in process.stdout if "resuming" in line or "[pretrain] step" in line)
+                assert started in first
                 time.sleep(0.2)
                 send(process.pid, number)
                 output = process.communicate(timeout=120)[0]
@@ -36,6 +38,8 @@ def test_saving_on_a_signal_and_resuming_through_the_real_commands(finished):
         step = int(output.partition(f"stopped by {number.name}, and saved step ")[2].partition(".")[0])
         assert step > (saved or 0)
         saved = step
+    log = (finished.entry("pretrain").work / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in log] == list(range(0, saved + 1, 5))
 
 
 def test_a_full_disk_is_named_and_the_same_command_goes_on(finished):

@@ -1,4 +1,4 @@
-"""From rendered chats to the files of `results/chats`, with the checks that stop a hopeless run."""
+"""From rendered chats to the files of `results/chats`, with the checks that stop a run that could not learn."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from pipeline.config.data import DataSettings
+from pipeline.config.data import ChatSettings
 from pipeline.data.cleaning.contamination import Contamination
 from pipeline.data.cleaning.fingerprints import Fingerprints
 from pipeline.data.cleaning.verdicts import Verdict, judge
@@ -33,7 +33,12 @@ def _prompt_hash(chat: Chat, salt: int) -> int:
     return xxhash.xxh3_64_intdigest((" ".join(words) or json.dumps(chat)).encode(), salt)
 
 
-def _hold_out(hashes: NDArray[np.uint64], data: DataSettings) -> NDArray[np.bool_]:
+def prompt_hashes(chats: Iterable[Chat], seed: int) -> NDArray[np.uint64]:
+    salt = stream_seed(seed, "held-out chats")
+    return np.fromiter((_prompt_hash(chat, salt) for chat in chats), dtype=np.uint64)
+
+
+def _hold_out(hashes: NDArray[np.uint64], data: ChatSettings) -> NDArray[np.bool_]:
     """The prompts below a fixed threshold, so that adding chats moves none across: at least one, and never all."""
     prompts, counts = np.unique(hashes, return_counts=True)
     below = int(np.searchsorted(prompts, np.uint64(data.chat_validation_fraction * 2**64)))
@@ -57,24 +62,41 @@ class Selection:
             for document in read_documents(path):
                 yield index, json.loads(document.text)
 
+    def prompt_hashes(self, verdict: Verdict, seed: int) -> NDArray[np.uint64]:
+        return prompt_hashes((chat for _, chat in self.chats(verdict)), seed)
+
+    def mark(self, chosen: NDArray[np.bool_], verdict: Verdict) -> None:
+        """`chosen` has a flag for each chat that is still meant for training."""
+        for own in self.verdicts:
+            remaining = np.flatnonzero(own == Verdict.TRAIN)
+            own[remaining[chosen[: len(remaining)]]] = verdict
+            chosen = chosen[len(remaining) :]
+
+    def leave_out(self, held_out: Iterable[Chat], seed: int) -> None:
+        """Another stage holds these out, so this one must not train on their prompts."""
+        shared = np.isin(self.prompt_hashes(Verdict.TRAIN, seed), prompt_hashes(held_out, seed))
+        self.mark(shared, Verdict.PROMPT_HELD_OUT_ELSEWHERE)
+
 
 def select(
-    sources: Sequence[Path], named: Sequence[Path], benchmarks: list[str], data: DataSettings, work: Path
+    sources: Sequence[Path],
+    named: Sequence[Path],
+    benchmarks: list[str],
+    data: ChatSettings,
+    work: Path,
+    *,
+    ranked: bool = False,
 ) -> Selection:
+    """`ranked` is as in `judge`."""
     rules = data.chat_clean
     prints = [
         Fingerprints.write(work / str(index), read_batches(path), minhash=rules.near_duplicates, prose=_prose)
         for index, path in enumerate([*sources, *named])
     ]
-    selection = Selection(sources, named, judge(prints[: len(sources)], prints[len(sources) :], rules, work))
-    if not named:
-        salt = stream_seed(data.seed, "held-out chats")
-        hashes = np.fromiter((_prompt_hash(chat, salt) for _, chat in selection.chats(Verdict.TRAIN)), dtype=np.uint64)
-        held = _hold_out(hashes, data) if len(hashes) else np.zeros(0, dtype=bool)
-        for own in selection.verdicts:
-            remaining = np.flatnonzero(own == Verdict.TRAIN)
-            own[remaining[held[: len(remaining)]]] = Verdict.VALIDATION
-            held = held[len(remaining) :]
+    verdicts = judge(prints[: len(sources)], prints[len(sources) :], rules, work, ranked=ranked)
+    selection = Selection(sources, named, verdicts)
+    if not named and len(hashes := selection.prompt_hashes(Verdict.TRAIN, data.seed)):
+        selection.mark(_hold_out(hashes, data), Verdict.VALIDATION)
     if rules.decontaminate or benchmarks:
         held_out = [_prose(json.dumps(chat)) for _, chat in selection.chats(Verdict.VALIDATION)]
         contamination = Contamination(held_out, benchmarks, rules)

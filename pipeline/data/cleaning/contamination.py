@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.config.data import CleanSettings
+from pipeline.config.data import OverlapSettings
 from pipeline.data.cleaning.ngrams import Words
 from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.data.documents import Document, Shard, read_batches, read_documents
@@ -63,7 +63,7 @@ def benchmark_texts(paths: Iterable[Path]) -> list[str]:
 
 
 class Contamination:
-    def __init__(self, validation: Sequence[str], benchmarks: Sequence[str], rules: CleanSettings) -> None:
+    def __init__(self, validation: Sequence[str], benchmarks: Sequence[str], rules: OverlapSettings) -> None:
         self._rules = rules
         self._validation = self._benchmarks = None
         self._lengths: list[int] = []

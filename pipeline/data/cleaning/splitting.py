@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.config.data import DataSettings
+from pipeline.config.data import DuplicateSettings, TextSplitSettings
 from pipeline.data.cleaning.fingerprints import Fingerprints
 from pipeline.data.cleaning.verdicts import Verdict, dropped, judge
 from pipeline.data.documents import Document, Shard, read_batches, read_documents, write_documents
@@ -16,7 +16,7 @@ from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
 
 
-def hold_out(shards: Sequence[Fingerprints], verdicts: Sequence[NDArray[np.uint8]], data: DataSettings) -> None:
+def hold_out(shards: Sequence[Fingerprints], verdicts: Sequence[NDArray[np.uint8]], data: TextSplitSettings) -> None:
     """Mark the documents with the lowest seeded hashes, until they fill the budget in bytes."""
     salt = stream_seed(data.seed, "validation")
     total = sum(
@@ -38,15 +38,17 @@ def split(
     shards: Sequence[tuple[Path, Shard]],
     prints: Sequence[Fingerprints],
     named: Sequence[Path],
-    data: DataSettings,
+    data: TextSplitSettings,
+    rules: DuplicateSettings,
     out: Path,
     work: Path,
+    *,
+    ranked: bool = False,
 ) -> dict[str, Any]:
     """`named` are the user's own validation documents. With them, nothing is split off."""
     batches = itertools.chain.from_iterable(map(read_batches, named))
-    verdicts = judge(
-        prints, [Fingerprints.write(work / "named", batches, minhash=data.clean.near_duplicates)], data.clean, work
-    )
+    protected = Fingerprints.write(work / "named", batches, minhash=rules.near_duplicates)
+    verdicts = judge(prints, [protected], rules, work, ranked=ranked)
     if not any((own == Verdict.TRAIN).any() for own in verdicts):
         why = ", ".join(f"{count} {reason}" for reason, count in dropped(np.concatenate(verdicts)).items())
         hint = " Is data.validation the same text as data.text?" if named else ""

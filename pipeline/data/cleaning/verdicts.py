@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.config.data import CleanSettings
+from pipeline.config.data import DuplicateSettings
 from pipeline.data.cleaning.fingerprints import PERMUTATIONS, Fingerprints
 from pipeline.data.seeding import Hashes, mix
 
@@ -34,6 +34,7 @@ class Verdict(IntEnum):
     NEAR_DUPLICATE = 5
     OVERLAPS_VALIDATION = 6
     OVERLAPS_BENCHMARK = 7
+    PROMPT_HELD_OUT_ELSEWHERE = 8
 
     @property
     def reason(self) -> str:
@@ -95,9 +96,17 @@ class _Judge:
 
 
 def judge(
-    shards: Sequence[Fingerprints], protected: Sequence[Fingerprints], rules: CleanSettings, work: Path
+    shards: Sequence[Fingerprints],
+    protected: Sequence[Fingerprints],
+    rules: DuplicateSettings,
+    work: Path,
+    *,
+    ranked: bool = False,
 ) -> list[NDArray[np.uint8]]:
-    """The verdicts of each shard. `protected` documents come before all others, and are never dropped."""
+    """The verdicts of each shard. `protected` documents come before all others, and are never dropped.
+
+    Where runs are `ranked` on those, their copies are dropped whatever the rules say.
+    """
     court = _Judge([*protected, *shards], work)
     court.verdicts[: court.starts[len(protected)]] = Verdict.VALIDATION
     verdicts = np.split(court.verdicts, court.starts[1:-1])[len(protected) :]
@@ -108,6 +117,9 @@ def judge(
     if rules.exact_duplicates:
         for later, _ in court.collisions(lambda shard: shard.facts()["hash"]):
             court.verdicts[later] = Verdict.EXACT_DUPLICATE
+    elif ranked:
+        for later, earlier in court.collisions(lambda shard: shard.facts()["hash"]):
+            court.verdicts[later[court.verdicts[earlier] == Verdict.VALIDATION]] = Verdict.EXACT_DUPLICATE
     if rules.near_duplicates:
         court.drop_near_duplicates(rules.similarity)
     return verdicts

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import ChimeraSettings
 from pipeline.models.chimera.mixer import (
     Mixer,
     State,
@@ -18,6 +17,7 @@ from pipeline.models.chimera.mixer import (
     split_heads,
     without_autocast,
 )
+from pipeline.models.chimera.settings import ChimeraSettings
 from pipeline.models.norms import RMSNorm, exact
 
 KERNEL = 4

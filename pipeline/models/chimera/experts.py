@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import ChimeraSettings
 from pipeline.models.chimera.mixer import bit_linear, normal, without_autocast
+from pipeline.models.chimera.settings import ChimeraSettings
 from pipeline.models.norms import RMSNorm
 
 BIAS_STEP = 1e-3

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import ChimeraSettings
+from pipeline.models.chimera.settings import ChimeraSettings
 
 MOST_FULLY_TRAINED = 3
 

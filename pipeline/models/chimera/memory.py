@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.config.families.chimera import MINI_CHUNK
 from pipeline.models.chimera.mixer import log_decays
+from pipeline.models.chimera.settings import MINI_CHUNK
 
 LARGEST_ERROR = 4.0
 

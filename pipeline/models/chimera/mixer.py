@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import ChimeraSettings
 from pipeline.models.chimera.bitlinear import BitLinear
+from pipeline.models.chimera.settings import ChimeraSettings
 from pipeline.models.norms import exact
 
 State = dict[str, Any]

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import ChimeraSettings
+from pipeline.models.abilities import Figures
 from pipeline.models.attention import check_length
-from pipeline.models.base import IGNORE, Figures, LanguageModel, Losses, Role, UpdatePass
+from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role
 from pipeline.models.chimera import valve
 from pipeline.models.chimera.bitlinear import BitLinear, latent, pack, ternarise, unpack
 from pipeline.models.chimera.deltanet import GatedDeltaNet
@@ -19,6 +19,7 @@ from pipeline.models.chimera.experts import Experts, SwiGLU
 from pipeline.models.chimera.loop import Loop
 from pipeline.models.chimera.mixer import Mixer, State, normal
 from pipeline.models.chimera.mlstm import MatrixLstm
+from pipeline.models.chimera.settings import ChimeraSettings
 from pipeline.models.chimera.span_knot import SpanKnot
 from pipeline.models.chimera.titans import Titans
 from pipeline.models.norms import RMSNorm
@@ -60,7 +61,9 @@ class Chimera(LanguageModel):
 
     def __init__(self, settings: ChimeraSettings, vocab_size: int) -> None:
         super().__init__()
-        self.settings, self.loops = settings, settings.looping.loop_default
+        self.settings = settings
+        self.loops = settings.looping.loop_default
+        self._measures_load = False
         self.embedding = normal(vocab_size, settings.width, std=settings.initializer_range)
         tied = settings.tie_word_embeddings
         self.head = None if tied else normal(vocab_size, settings.width, std=settings.initializer_range)
@@ -79,7 +82,14 @@ class Chimera(LanguageModel):
     def _ternary(self) -> dict[str, Tensor]:
         return {f"{name}.weight": layer.weight for name, layer in self.named_modules() if isinstance(layer, BitLinear)}
 
-    def _hidden(self, tokens_BT: Tensor, loops: int, cache: Cache | None, counted_BT: Tensor | None = None) -> Tensor:
+    def _hidden(
+        self,
+        tokens_BT: Tensor,
+        loops: int,
+        cache: Cache | None,
+        options: ForwardOptions = PLAIN,
+        counted_BT: Tensor | None = None,
+    ) -> Tensor:
         looping, experts = self.settings.looping, self._experts()
         check_length(tokens_BT.shape[1] + (cache.length if cache else 0), self.settings.max_seq_len)
         if cache:
@@ -88,9 +98,9 @@ class Chimera(LanguageModel):
         def layers(x_BTD: Tensor, turn: int = 0, span: tuple[int, int] = looping.loop) -> Tensor:
             for index in range(span[0], span[1] + 1):
                 state = cache.states.setdefault((index, turn), {}) if cache else None
-                x_BTD = self.run_block(self.blocks[index], x_BTD, state)
+                x_BTD = options.run_block(self.blocks[index], x_BTD, state)
                 if mixture := experts.get(str(index)):
-                    x_BTD, chosen_BTK = self.run_block(mixture, x_BTD)
+                    x_BTD, chosen_BTK = options.run_block(mixture, x_BTD)
                     if counted_BT is not None:
                         mixture.count(chosen_BTK, counted_BT)
             return x_BTD
@@ -98,13 +108,15 @@ class Chimera(LanguageModel):
         x_BTD = layers(F.embedding(tokens_BT, self.embedding), span=looping.prelude)
         return self.norm(layers(self.loop(x_BTD, loops, layers), span=looping.coda))
 
-    def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
-        update, (least, most) = self.update_pass, self.settings.looping.loop_range
-        loops = self.loops if update is None or update.seed is None else least + update.seed % (most - least + 1)
+    def forward(
+        self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
+    ) -> Losses:
+        least, most = self.settings.looping.loop_range
+        loops = self.loops if options.seed is None else least + options.seed % (most - least + 1)
         counted_BT = None
-        if update and update.counts:  # What follows a row's last target is padding.
+        if options.tally or self._measures_load:  # What follows a row's last target is padding.
             counted_BT = ((targets_BT != IGNORE).flip(1).cumsum(1).flip(1) > 0).to(self.device)
-        losses = self.head_loss(self._hidden(tokens_BT, loops, None, counted_BT), self.head_VD, targets_BT)
+        losses = options.head_loss(self._hidden(tokens_BT, loops, None, options, counted_BT), self.head_VD, targets_BT)
         if counted_BT is not None:
             self.by_loops[loops, 0] += losses.nll_BT.detach().sum()
             self.by_loops[loops, 1] += int((targets_BT != IGNORE).sum())
@@ -165,17 +177,20 @@ class Chimera(LanguageModel):
         return figures | ({"expert_load_max_over_mean": torch.stack(ratios).max()} if ratios else {})
 
     def diagnose(self, loss: Callable[[], float]) -> Figures:
-        usual, (least, most), losses = self.loops, self.settings.looping.loop_range, dict[str, float]()
+        usual = self.loops
+        least, most = self.settings.looping.loop_range
+        losses: dict[str, float] = {}
         try:
             for self.loops in range(least, most + 1):
-                self.update_pass = UpdatePass(None, counts=self.loops == usual)
+                self._measures_load = self.loops == usual
                 losses[f"{self.loops} loop{'s' * (self.loops > 1)}"] = loss()
             loads = {
                 f"layer {index}": {f"expert {n}": share for n, share in enumerate((own.load / own.load.sum()).tolist())}
                 for index, own in self._experts().items()
             }
         finally:
-            self.loops, self.update_pass = usual, None
+            self.loops = usual
+            self._measures_load = False
             for tally in self.tallies():
                 tally.zero_()
         return {"Held-out loss at each loop depth": {"nats per token": losses}, "Expert load, as shares": loads}

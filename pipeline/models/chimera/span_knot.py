@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import ChimeraSettings
 from pipeline.models.chimera.deltanet import GatedDeltaNet
 from pipeline.models.chimera.mixer import State, bit_linear, log_decays, normal, without_autocast
+from pipeline.models.chimera.settings import ChimeraSettings
 from pipeline.models.norms import exact
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.chimera import MINI_CHUNK, ChimeraSettings
 from pipeline.models.attention import Rotary, rotate
 from pipeline.models.chimera.bitlinear import BitLinear
 from pipeline.models.chimera.memory import Memory, recall
 from pipeline.models.chimera.mixer import Mixer, State, bit_linear, join_heads, normal, split_heads, without_autocast
+from pipeline.models.chimera.settings import MINI_CHUNK, ChimeraSettings
 from pipeline.models.norms import RMSNorm
 
 ROPE_BASE = 10_000.0

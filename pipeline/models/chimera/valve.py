@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from pipeline.config.families.chimera import ChimeraSettings
+from pipeline.models.chimera.settings import ChimeraSettings
 
 
 def entropy_bits(logits: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.moth import MothSettings
 from pipeline.models.attention import KeyValueCache, rotate, visibility
+from pipeline.models.moth.settings import MothSettings
 from pipeline.models.norms import unit
 
 KeysValues = tuple[Tensor, Tensor]

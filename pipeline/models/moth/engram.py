@@ -7,7 +7,7 @@ import unicodedata
 import torch
 from torch import Tensor, nn
 
-from pipeline.config.families.moth import MothSettings
+from pipeline.models.moth.settings import MothSettings
 from pipeline.models.norms import unit
 from pipeline.tokenization.base import Tokenizer
 

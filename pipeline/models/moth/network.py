@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.families.moth import MothSettings
 from pipeline.models.attention import Rotary, pair_order
-from pipeline.models.base import LanguageModel, Losses, Role
+from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role
 from pipeline.models.moth.attention import Attention, KeysValues, LayerCache, block_mask, dense_mask
 from pipeline.models.moth.engram import Engram, compressed_ids, look_back
+from pipeline.models.moth.settings import MothSettings
 from pipeline.models.norms import unit
 from pipeline.tokenization.base import Tokenizer
 
@@ -79,7 +79,13 @@ class Moth(LanguageModel):
         return look_back(ids_BT, documents_BT, reach, self.cid_map.max() + 1)[:, -tokens_BT.shape[1] :]
 
     def hidden(
-        self, tokens_BT: Tensor, documents_BT: Tensor | None, cache: Cache | None, *, flex: bool = False
+        self,
+        tokens_BT: Tensor,
+        documents_BT: Tensor | None,
+        cache: Cache | None,
+        options: ForwardOptions = PLAIN,
+        *,
+        flex: bool = False,
     ) -> Tensor:
         (rows, length), window = tokens_BT.shape, self.settings.swa_window
         start = cache.layers[0].shared.length if cache else 0
@@ -95,15 +101,17 @@ class Moth(LanguageModel):
             found = (
                 block.engram.read(recent_BTK) if isinstance(block.engram, Engram) and recent_BTK is not None else None
             )
-            x_BTD, shared = self.run_block(
+            x_BTD, shared = options.run_block(
                 block, x_BTD, found, shared, turns, mask, cache.layers[index] if cache else None
             )
         return unit(x_BTD)
 
-    def forward(self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor) -> Losses:
+    def forward(
+        self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
+    ) -> Losses:
         # Only training has the one fixed shape for which compiling FlexAttention pays.
-        hidden_BTD = self.hidden(tokens_BT, documents_BT, None, flex=tokens_BT.is_cuda and self.training)
-        return self.head_loss(hidden_BTD, self.head.weight, targets_BT, self.settings.logit_softcap)
+        hidden_BTD = self.hidden(tokens_BT, documents_BT, None, options, flex=tokens_BT.is_cuda and self.training)
+        return options.head_loss(hidden_BTD, self.head.weight, targets_BT, self.settings.logit_softcap)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         cap = self.settings.logit_softcap

@@ -1,0 +1,5 @@
+from snakelm.testing import FamilyContract
+
+
+class TestGatedConv(FamilyContract):
+    model = {"arch": "gated_conv:GatedConvSettings", "layers": 2, "width": 64}

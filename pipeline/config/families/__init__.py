@@ -1,1 +1,0 @@
-"""The settings class of each model family."""

@@ -1,0 +1,81 @@
+"""The settings that the jobs of several stages share. Their keys are spelled as in the config."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from pipeline.config.base import Auto, Execution, Settings, Unkeyed
+from pipeline.config.data import ChatSettings, Source
+from pipeline.config.families import model_settings
+from pipeline.config.model import ModelSettings
+from pipeline.config.training import TrainSettings
+
+Role = Literal["text", "validation", "chats", "preferences", "benchmark", "task"]
+
+
+class SourceJobSettings(Settings):
+    role: Role
+    source: Source
+    alone: bool
+    """One job reads the whole source."""
+    url: dict[str, str] | None = None
+    """Stands for the URL in the key and the manifest, without its password or query."""
+    hub: str | None = None
+    label: Unkeyed[str]
+    skipped: Unkeyed[dict[str, int]] = {}
+    """The files that the listing left out, by reason."""
+
+
+class OnDeviceSettings(Settings):
+    device: Execution[str]
+
+
+class TrainingJobSettings(OnDeviceSettings):
+    seed: int
+    backend: str
+    global_batch: int | Auto
+    model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)] | None = None
+    """Of a new model."""
+    fixed_keys: dict[str, Any] | None = None
+    """Under `size: auto`, the model keys that the user gave."""
+    model_changes: dict[str, Any] = {}
+    """Of the model that `init` names."""
+    base: str | None = None
+    """What a LoRA adapter names as its base."""
+    processes: Execution[int] = 1
+    nodes: Execution[int] = 1
+    sharding: Execution[Literal["ddp", "fsdp"]] = "ddp"
+
+    @property
+    @abstractmethod
+    def training(self) -> TrainSettings:
+        """The stage's own section."""
+
+
+class RowLengthSettings(Settings):
+    seq_len: int | Auto
+
+
+class RowLimitSettings(Settings):
+    """What turning chats into rows needs to know of the model."""
+
+    max_seq_len: int
+    can_pack: bool
+
+
+class ChatJobSettings(Settings):
+    data: ChatSettings
+    model: RowLimitSettings | None
+    """None for a model that has yet to be downloaded. Its config is then the input `model`."""
+
+
+class RunOutlineSettings(Settings):
+    """What the config says of one run of a report."""
+
+    name: str
+    settings: dict[str, Any]
+    """Those in which it differs from other runs."""
+    sources: dict[str, str]
+    """The source that each input's counts belong to."""
+    failure: str | None

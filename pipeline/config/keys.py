@@ -1,0 +1,117 @@
+"""Which settings go into a job's key.
+
+A setting is left out while it has the default that it was first released with. So adding a setting changes no key, and
+changing a default does. `first_defaults.json` records those defaults, and only ever grows.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from pipeline.config.base import EXECUTION, UNKEYED, Settings
+
+KEYED = False
+
+FIRST_DEFAULTS = Path(__file__).with_name("first_defaults.json")
+# These choose the class of their section, so they say something even at their default.
+SELECTORS = ("arch", "kind")
+
+
+@cache
+def _first_defaults() -> dict[str, Any]:
+    return dict(json.loads(FIRST_DEFAULTS.read_bytes()))
+
+
+@cache
+def _keyed_names(kind: type[Settings]) -> list[str]:
+    return [name for name, field in kind.model_fields.items() if UNKEYED not in field.metadata]
+
+
+def _keyed_value(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return keyed_values(value)
+    if isinstance(value, list | tuple):
+        return [_keyed_value(item) for item in value]
+    return to_jsonable_python(value)
+
+
+@cache
+def defaults(kind: type[Settings]) -> dict[str, Any]:
+    """Today's, by `Class.name`, of the keyed settings that have one. A section's is that nothing in it is set."""
+    found = {}
+    for name in _keyed_names(kind):
+        field = kind.model_fields[name]
+        if not field.is_required() and name not in SELECTORS:
+            default = field.get_default(call_default_factory=True)
+            found[f"{kind.__name__}.{name}"] = {} if isinstance(default, Settings) else _keyed_value(default)
+    return found
+
+
+def keyed_values(settings: Settings) -> dict[str, Any]:
+    """What a key holds of these settings."""
+    kind = type(settings)
+    first = _first_defaults() if kind.__module__.startswith("pipeline.") else {}
+    unused = settings.unused()
+    values = {}
+    for name in _keyed_names(kind):
+        value = _keyed_value(getattr(settings, name))
+        label = f"{kind.__name__}.{name}"
+        at_default = label in defaults(kind) and value == first.get(label, defaults(kind)[label])
+        if not at_default and name not in unused:
+            values[name] = value
+    return values
+
+
+def split_values(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All values as JSON data: those that can enter a key, and the unkeyed ones."""
+    keyed_names = _keyed_names(type(settings))
+    keyed: dict[str, Any] = {}
+    unkeyed: dict[str, Any] = {}
+    for name, value in settings:
+        if name not in keyed_names:
+            unkeyed[name] = to_jsonable_python(value)
+        elif isinstance(value, Settings):
+            keyed[name], inner = split_values(value)
+            unkeyed |= {name: inner} if inner else {}
+        else:
+            keyed[name] = to_jsonable_python(value)
+    return keyed, unkeyed
+
+
+def without_unkeyed(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
+    """Of some keys of a section, as the user wrote them."""
+    kept = {}
+    for name, value in given.items():
+        field = kind.model_fields.get(name)
+        if field and UNKEYED in field.metadata:
+            continue
+        if not (field and isinstance(field.default, Settings) and isinstance(value, Mapping)):
+            kept[name] = value
+        elif inner := without_unkeyed(value, type(field.default)):
+            kept[name] = inner
+    return kept
+
+
+def execution_values(settings: Settings, prefix: str = "") -> dict[str, Any]:
+    """By dotted key."""
+    values = {}
+    for name, field in type(settings).model_fields.items():
+        value = getattr(settings, name)
+        if EXECUTION in field.metadata and name not in settings.unused():
+            values[prefix + name] = value
+        elif isinstance(value, Settings):
+            values |= execution_values(value, f"{prefix}{name}.")
+    return values
+
+
+def unused_keys(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each dotted key that does nothing, at any depth, with its condition."""
+    for name, condition in settings.unused().items():
+        yield prefix + name, condition
+    for name, value in settings:
+        if isinstance(value, Settings):
+            yield from unused_keys(value, f"{prefix}{name}.")

@@ -1,0 +1,48 @@
+"""What the stages for chats and for preference pairs read of their task."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.data import ChatSettings
+from pipeline.config.families import saved_settings
+from pipeline.config.jobs import ChatJobSettings, RowLimitSettings
+from pipeline.data.chats.selection import Selection, select
+from pipeline.data.cleaning.contamination import benchmark_texts
+from pipeline.data.cleaning.verdicts import Verdict
+from pipeline.store.manifests import read_versioned
+from pipeline.tokenization.chat import Chat
+from pipeline.workflow.declarations import Task
+
+HELD_OUT = "val.jsonl"
+
+
+def row_limits(task: Task[ChatJobSettings]) -> RowLimitSettings:
+    """A Hub model's are known only once it has been downloaded."""
+    if task.settings.model:
+        return task.settings.model
+    config = task.model("model")
+    model = saved_settings(read_versioned(config, "snakelm")["model"], config.parent)
+    return RowLimitSettings(max_seq_len=model.max_seq_len, can_pack=model.packs)
+
+
+def _read_chats(paths: Iterable[Path]) -> Iterator[Chat]:
+    for path in paths:
+        yield from map(json.loads, path.read_bytes().splitlines())
+
+
+def read_selection(task: Task[Any], data: ChatSettings, *, ranked: bool = False) -> Selection:
+    """Without the prompts of the inputs `held out elsewhere`."""
+    sources = task.input_files("train", "documents.parquet")
+    named = task.input_files("validation", "documents.parquet")
+    benchmarks = benchmark_texts(task.input_files("benchmark", "documents.parquet"))
+    selection = select(sources, named, benchmarks, data, task.work, ranked=ranked)
+    if elsewhere := task.input_files("held out elsewhere", HELD_OUT):
+        selection.leave_out(_read_chats(elsewhere), data.seed)
+    return selection
+
+
+def write_held_out(selection: Selection, folder: Path) -> None:
+    with (folder / HELD_OUT).open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(chat) + "\n" for _, chat in selection.chats(Verdict.VALIDATION))

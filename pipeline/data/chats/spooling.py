@@ -1,0 +1,37 @@
+"""Renders the training and the held-out chats to disk, from text or from the user's own tokens."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pipeline.data.chats.packing import Spool
+from pipeline.data.chats.pretokenised import read_chat_tokens
+from pipeline.data.chats.selection import Selection
+from pipeline.data.cleaning.verdicts import Verdict, dropped
+from pipeline.tokenization.base import Tokenizer
+from pipeline.tokenization.chat import Rendered, render
+
+
+class Spooled(NamedTuple):
+    train: Spool
+    held_out: Spool
+    counts: list[dict[str, Any]]
+    """Of each source so far."""
+
+
+def spool_tokens(train_file: Path, held_out_file: Path, tokenizer: Tokenizer, work: Path) -> Spooled:
+    train, held_out = (
+        Spool(work / path.name, ((0, chat) for chat in read_chat_tokens(path, tokenizer.vocab_size)))
+        for path in (train_file, held_out_file)
+    )
+    return Spooled(train, held_out, [{"read": len(train.lengths) + len(held_out.lengths)}])
+
+
+def spool_chats(selection: Selection, tokenizer: Tokenizer, work: Path, *, reasons: bool) -> Spooled:
+    def rendered(verdict: Verdict) -> Iterator[tuple[int, Rendered]]:
+        for source, chat in selection.chats(verdict):
+            yield source, render(tokenizer, chat, include_reasoning=reasons)
+
+    counts = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in selection.named]
+    train = Spool(work / "train", rendered(Verdict.TRAIN))
+    return Spooled(train, Spool(work / "val", rendered(Verdict.VALIDATION)), counts)

@@ -1,0 +1,1 @@
+"""The device that runs a model, and the processes that train together."""

@@ -1,0 +1,1 @@
+"""The dense decoder, saved as stock Qwen3 or stock Llama."""

@@ -1,0 +1,1 @@
+"""Models of `transformers`, and LoRA adapters on them."""

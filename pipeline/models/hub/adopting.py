@@ -1,0 +1,79 @@
+"""Takes in a model of the Hub or a `transformers` folder. What it can do is measured, not looked up by its name."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from transformers import AutoTokenizer
+
+from pipeline.errors import UserError
+from pipeline.models.folders import SavedModel, Training
+from pipeline.models.hub.network import HubModel, from_pretrained, loading_options, restarting_positions
+from pipeline.models.hub.settings import HubSettings
+from pipeline.tokenization import foreign
+from pipeline.tokenization.base import ChatStyle
+
+USUAL_CONTEXT, LONGEST_WINDOW = 2048, 1024
+
+
+def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and float((first - second).abs().max()) <= 1e-4 * float(first.abs().max())
+
+
+@torch.no_grad()
+def _abilities(model: Any) -> dict[str, bool]:
+    rows = torch.randint(model.get_input_embeddings().num_embeddings, (2, 16), generator=torch.Generator())
+    alone = model(input_ids=rows, use_cache=False).logits
+    hidden = model.base_model(input_ids=rows, use_cache=False)[0]
+    weight = model.get_output_embeddings().weight
+    softens = getattr(model.config.get_text_config(), "final_logit_softcapping", None)  # Small logits wouldn't show it.
+    plain = hidden.shape[-1] == weight.shape[1] and _agree(alone, hidden @ weight.T) and not softens
+    try:
+        positions = restarting_positions(torch.arange(2).repeat_interleave(16)[None])
+        packed = model(input_ids=rows.view(1, -1), position_ids=positions, use_cache=False).logits.view_as(alone)
+    except (TypeError, ValueError, RuntimeError):
+        return {"plain_head": plain, "keeps_apart": False}
+    return {"plain_head": plain, "keeps_apart": _agree(alone, packed)}
+
+
+@torch.no_grad()
+def _grow(model: Any, size: int) -> None:
+    """New rows start near the mean of the old ones, so that they take almost no probability from them."""
+    old = model.get_input_embeddings().num_embeddings
+    if size > old:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            model.resize_token_embeddings(size, mean_resizing=False)
+            for weight in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+                weight[old:] = weight[:old].mean(0) + 0.1 * weight[:old].std(0) * torch.randn_like(weight[old:])
+
+
+def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
+    """`name` may end in `@revision`. Also returns the Hub's commit."""
+    location, commit = name, None
+    try:
+        if not Path(name).is_dir():  # A branch can move, so all files come from the commit that it has now.
+            location, _, revision = name.partition("@")
+            commit = Path(hf_hub_download(location, "config.json", revision=revision or None)).parent.name
+        inner = from_pretrained(location, commit).eval()
+        theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
+        stops = inner.generation_config.eos_token_id
+        tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
+    except Exception as error:  # The libraries raise many types, bare ones too.
+        reason = str(error).strip().partition("\n")[0][:300]
+        if "trust_remote_code" in str(error):
+            reason = "it needs code of its own. If you trust that, set trust_remote_code: true (--trust-remote-code)."
+        raise UserError(f"{name}: cannot load it as a model folder or a Hub model: {reason}") from None
+    _grow(inner, tokenizer.vocab_size)
+    config = inner.config.get_text_config()
+    settings = HubSettings(
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        max_seq_len=getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT,
+        weights=inner.num_parameters(),
+        **_abilities(inner),
+    )
+    chat = ChatStyle() if tokenizer.template else None
+    training = Training("start", 0, 0, None, min(LONGEST_WINDOW, settings.max_seq_len), chat)
+    return SavedModel(HubModel(settings, inner, plain_head=settings.plain_head).eval(), tokenizer, training), commit

@@ -1,0 +1,1 @@
+"""Luna, whose tokens are syllables with their features."""

@@ -1,0 +1,132 @@
+"""Luna: tokens are rows of nine features, [B, T, 9]. Its file format and vocabularies come from Jakub Sykała's Luna.
+
+The input joins a syllable's identity with its sound. The output is the next syllable and then, given that
+syllable, its flags. Those two make the likelihood; the heads of its parts only help training.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.tokenizers import SyllableSettings
+from pipeline.models.base import IGNORE, PLAIN, Chooser, ForwardOptions, Losses, Role
+from pipeline.models.dense.network import Trunk, linear
+from pipeline.models.luna.settings import FLAG_CLASSES, SMALL_COLUMNS, LunaSettings
+from pipeline.tokenization import syllable as columns
+from pipeline.tokenization.syllable import SyllableTokenizer
+
+AUXILIARY_WEIGHT = 0.1
+HEADS = (columns.SYLLABLE, columns.ONSET, columns.NUCLEUS, columns.CODA, columns.KIND)
+
+
+def flags_of(rows: Tensor) -> Tensor:
+    return 4 * rows[..., columns.CASE] + 2 * rows[..., columns.SPACE_BEFORE] + rows[..., columns.WORD_END]
+
+
+def possible_flags(tokenizer: SyllableTokenizer) -> Tensor:
+    """[V, 12]: only letters have a case or continue a word, and no space folds into a blank or a marker."""
+    kind_V1 = torch.from_numpy(tokenizer.table[:, columns.KIND, None].copy())
+    long_V1 = torch.tensor([len(piece) > 1 for piece in tokenizer.pieces])[:, None]
+    flags = torch.arange(FLAG_CLASSES)
+    case, space, end = flags // 4, flags // 2 % 2, flags % 2
+    folds = (space == 0) | ((kind_V1 != columns.WHITESPACE) & (kind_V1 != columns.SPECIAL))
+    return torch.where(kind_V1 == columns.LETTERS, (case < 2) | long_V1, (case == 0) & (end == 1) & folds)
+
+
+class Luna(Trunk):
+    settings: LunaSettings
+    table_V9: Tensor
+    possible_V12: Tensor
+
+    def __init__(self, settings: LunaSettings, tokenizer: SyllableTokenizer) -> None:
+        super().__init__(settings.trunk)
+        self.settings, width = settings, settings.width
+        self.register_buffer("table_V9", torch.from_numpy(tokenizer.table).long(), persistent=False)
+        self.register_buffer("possible_V12", possible_flags(tokenizer), persistent=False)
+        self.syllable = nn.Embedding(tokenizer.vocab_size, width)
+        self.parts = nn.ModuleList(nn.Embedding(size, width // 4) for size in SyllableSettings.part_sizes)
+        self.features = nn.ModuleList(nn.Embedding(size, width) for size in SMALL_COLUMNS)
+        self.sound, self.gate = linear(3 * width // 4, width), linear(2 * width, width)
+        self.dropout = nn.Dropout(settings.dropout)
+        self.head_sizes = [tokenizer.vocab_size, *SyllableSettings.part_sizes, SMALL_COLUMNS[2]]
+        sizes = [sum(self.head_sizes)] if settings.fuse_output_heads else self.head_sizes
+        self.heads = nn.ModuleList(nn.Linear(width, size, bias=False) for size in sizes)
+        self.flags_hidden, self.flags_out = linear(2 * width, width), nn.Linear(width, FLAG_CLASSES, bias=False)
+        self._initialise()
+
+    def _initialise(self) -> None:
+        settings = self.settings
+        sizes = dict.fromkeys(("syllable", "parts"), settings.embedding_std) | {"features": 0.1}
+        sizes |= dict.fromkeys(("heads", "flags_out"), 1e-3)
+        for name, weight in self.named_parameters():
+            if settings.init_std and weight.ndim == 2:
+                residual = name.endswith(("o_proj.weight", "down_proj.weight"))
+                nn.init.normal_(weight, std=settings.init_std / (2 * settings.layers if residual else 1) ** 0.5)
+            elif std := sizes.get(name.partition(".")[0]):
+                nn.init.normal_(weight, std=std)
+
+    def _head_weights(self) -> list[Tensor]:
+        weights = [head.get_parameter("weight") for head in self.heads]
+        return list(weights[0].split(self.head_sizes)) if self.settings.fuse_output_heads else list(weights)
+
+    def _hidden(
+        self, rows_BT9: Tensor, documents_BT: Tensor | None, cache: Any, options: ForwardOptions = PLAIN
+    ) -> Tensor:
+        identity = self.syllable(rows_BT9[..., columns.SYLLABLE])
+        sound = self.sound(torch.cat([part(rows_BT9[..., columns.ONSET + i]) for i, part in enumerate(self.parts)], -1))
+        gate = torch.sigmoid(self.gate(torch.cat([identity, sound], dim=-1)))
+        x_BTD = gate * identity + (1 - gate) * sound
+        for index, feature in enumerate(self.features):
+            x_BTD = x_BTD + feature(rows_BT9[..., columns.POSITION + index])
+        return self.transform(self.dropout(x_BTD), documents_BT, cache, options)
+
+    def _before_flags(self, hidden: Tensor, syllables: Tensor) -> Tensor:
+        return F.silu(self.flags_hidden(torch.cat([hidden, self.syllable(syllables)], dim=-1)))
+
+    def forward(
+        self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
+    ) -> Losses:
+        hidden_BTD = self._hidden(tokens_BT, documents_BT, None, options)
+        syllables_BT = targets_BT[..., columns.SYLLABLE]
+
+        def loss(hidden: Tensor, weight: Tensor, targets: Tensor, *, ids: bool = False) -> Losses:
+            return options.head_loss(hidden, weight, targets.masked_fill(syllables_BT == IGNORE, IGNORE), ids=ids)
+
+        terms = {
+            columns.FEATURES[column]: loss(hidden_BTD, weight, targets_BT[..., column], ids=column == columns.SYLLABLE)
+            for column, weight in zip(HEADS, self._head_weights(), strict=True)
+        }
+        known = syllables_BT.clamp(min=0).to(hidden_BTD.device, non_blocking=True)
+        terms["flags"] = loss(self._before_flags(hidden_BTD, known), self.flags_out.weight, flags_of(targets_BT))
+        helpers = torch.stack([term.total for name, term in terms.items() if name not in ("syllable", "flags")])
+        total = terms["syllable"].total + terms["flags"].total + AUXILIARY_WEIGHT * helpers.mean()
+        extras = {f"loss_{name}": term.total for name, term in terms.items()}
+        return Losses(total, terms["syllable"].nll_BT + terms["flags"].nll_BT, extras, terms["syllable"].logits_BTV)
+
+    def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
+        """Of the next syllable."""
+        return F.linear(self._hidden(tokens_BT, documents_BT, cache), self._head_weights()[0]).float()
+
+    def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
+        return self._hidden(tokens_BT, None, cache)
+
+    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
+        syllable = choose(F.linear(state, self._head_weights()[0]).float())
+        scores = self.flags_out(self._before_flags(state, last.new_tensor(syllable))).float()
+        flags = choose(scores.masked_fill(~self.possible_V12[syllable], -torch.inf), ids=False)
+        row = self.table_V9[syllable].clone()
+        following = (last[columns.POSITION] + 1).clamp(max=columns.LAST_POSITION)
+        row[columns.POSITION] = following * (1 - last[columns.WORD_END])
+        row[columns.CASE], row[columns.SPACE_BEFORE], row[columns.WORD_END] = flags // 4, flags // 2 % 2, flags % 2
+        return row
+
+    def roles(self) -> dict[str, Role]:
+        special = dict.fromkeys(("syllable", "parts", "features"), Role.EMBEDDING)
+        special |= dict.fromkeys(("heads", "flags_out"), Role.HEAD)
+        return {name: special.get(name.partition(".")[0], role) for name, role in super().roles().items()}
+
+
+def build(settings: LunaSettings, tokenizer: SyllableTokenizer) -> Luna:
+    return Luna(settings, tokenizer)

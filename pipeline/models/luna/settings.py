@@ -1,0 +1,85 @@
+"""Settings of Luna."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from pipeline.config.base import BadKeyError
+from pipeline.config.model import ModelSettings
+from pipeline.config.tokenizers import SyllableSettings
+from pipeline.models.dense.settings import DenseSettings
+
+FLAG_CLASSES = 12
+# The classes of the columns position, case, kind, space_before and word_end.
+SMALL_COLUMNS = (8, 3, 6, 2, 2)
+
+
+class LunaSettings(ModelSettings):
+    """A syllable model, whose tokens are rows of nine features, on the dense decoder's blocks."""
+
+    module = "pipeline.models.luna.network"
+    tokenizers = ("syllable",)
+    can_shard = True
+    default_shape = {"layers": 12, "width": 768}
+    presets = {
+        "micro": {"layers": 2, "width": 64},
+        "small": {"layers": 4, "width": 256},
+        "base": {
+            "layers": 12,
+            "width": 768,
+            "dropout": 0.1,
+            "init_std": 0.02,
+            "sections": {
+                "pretrain": {
+                    "optimizer": "adamw",
+                    "lr": 6e-4,
+                    "schedule": "cosine",
+                    "seq_len": 1024,
+                    "batch_size": 8,
+                    "grad_accum": 2,
+                },
+                "sft": {"optimizer": "adamw"},
+            },
+        },
+    }
+
+    arch: Literal["luna"] = "luna"
+    max_seq_len: PositiveInt = 1024
+    """The longest sequence that the model accepts."""
+    heads: PositiveInt
+    """Attention heads. By default one per 64 of `width`, and at least 2."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the input and on each block's two outputs."""
+    rope_base: PositiveFloat = 10_000.0
+    """The base of the rotary position angles."""
+    init_std: PositiveFloat | None = None
+    """Start every matrix at this size, as GPT-2 does. Without it, the model starts as the dense decoder does."""
+    fuse_output_heads: bool = True
+    """One matrix for the heads of syllable, onset, nucleus, coda and kind, instead of five."""
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.width % 4 or self.width % (2 * self.heads):
+            raise BadKeyError("width", f"must be a multiple of 4 and of twice the heads ({self.heads})")
+        return self
+
+    @property
+    def trunk(self) -> DenseSettings:
+        shared = self.dump(only={"layers", "width", "heads", "dropout", "rope_base", "max_seq_len"})
+        return DenseSettings(**shared, intermediate_size=32 * round(self.width / 12))
+
+    @property
+    def embedding_std(self) -> float:
+        return self.init_std or super().embedding_std
+
+    def _own_matrices(self) -> int:
+        """The sound path, the gate, the heads besides the syllable's, and the head of the flags."""
+        width, parts = self.width, sum(SyllableSettings.part_sizes)
+        return width * (3 * width // 4 + 2 * width + parts + SMALL_COLUMNS[2] + 2 * width + FLAG_CLASSES)
+
+    def parameters(self, vocab_size: int) -> int:
+        embeddings = self.width // 4 * sum(SyllableSettings.part_sizes) + self.width * sum(SMALL_COLUMNS)
+        return self.trunk.parameters(vocab_size) + self._own_matrices() + embeddings
+
+    def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
+        return self.trunk.flops_per_token(vocab_size, seq_len) + 6.0 * self._own_matrices()

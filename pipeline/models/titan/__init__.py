@@ -1,0 +1,1 @@
+"""TorchTitan's Qwen3 flavours."""

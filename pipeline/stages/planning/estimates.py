@@ -1,0 +1,73 @@
+"""Rough needs of a job, from the sizes of its model and its data. A retry asks for more, so they may err low."""
+
+import math
+from pathlib import Path
+
+from pipeline.config.training import TOKENS_PER_PARAMETER
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE, Job
+from pipeline.workflow.declarations import Needs
+from pipeline.workflow.variant import Variant
+
+USUAL_VOCAB_SIZE = 32_768
+USUAL_LENGTH = 512
+BYTES_PER_TOKEN = 4
+UNKNOWN_DOWNLOAD_TOKENS = 1e9
+# Sustained FLOP per second. The GPU's is a guess for a small model on a data-centre card.
+GPU_RATE = 4e13
+CPU_CORE_RATE = 2e10
+DATA_BYTES_PER_MINUTE = 1e8
+DATA_EDGES = ("documents", "train", "chats", "pairs")
+
+
+def _data_bytes(job: Job, variant: Variant) -> float:
+    """What a job reads: its inputs as they are stored, or else what those will be made from."""
+    if job.stage == "download" and not job.paths:
+        return float(BYTES_PER_TOKEN * (job.settings["source"]["max_tokens"] or UNKNOWN_DOWNLOAD_TOKENS))
+    size: float = sum(Path(path).stat().st_size for path in job.paths.values())
+    for name, ref in job.inputs.items():
+        if name.partition("/")[0] not in DATA_EDGES:
+            continue
+        entry = Entry.of(STORE, ref)
+        if entry.out.exists() and entry.done.exists():
+            size += 2 * sum(path.stat().st_size for path in entry.out.glob(f"{ref.part}*"))  # Both are compact forms.
+        else:
+            size += _data_bytes(variant.graph.jobs[ref.key], variant)
+    return float(size / job.settings.get("shard", (0, 1))[1])
+
+
+def _rate(job: Job, variant: Variant, on_gpu: bool) -> float:
+    per_process = GPU_RATE if on_gpu else CPU_CORE_RATE * variant.config.cluster.cpus_per_process
+    return float(job.options.get("processes", 1) * per_process)
+
+
+def streaming(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    return Needs(2000, 10 + _data_bytes(job, variant) / DATA_BYTES_PER_MINUTE)
+
+
+def indexing(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    """Its memory grows with its input."""
+    size = _data_bytes(job, variant)
+    return Needs(2000 + size / 1e7, 10 + size / DATA_BYTES_PER_MINUTE)
+
+
+def scoring(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    model = variant.setup.model
+    seconds = 2e6 * model.flops_per_token(USUAL_VOCAB_SIZE, USUAL_LENGTH) / _rate(job, variant, on_gpu)
+    return Needs(3000 + 12 * model.parameters(USUAL_VOCAB_SIZE) / 1e6, 20 + math.ceil(seconds / 60))
+
+
+def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    config = variant.config
+    model = variant.setup.model
+    stage = config.stages[job.stage]
+    parameters = model.parameters(USUAL_VOCAB_SIZE)
+    length = stage.seq_len if isinstance(stage.seq_len, int) else USUAL_LENGTH
+    epoch = _data_bytes(job, variant) / BYTES_PER_TOKEN
+    tokens = stage.tokens or (stage.steps or 0) * stage.rows * config.world * length or (stage.epochs or 0) * epoch
+    tokens = tokens or min(stage.usual_epochs * epoch, TOKENS_PER_PARAMETER * parameters)
+    flops = tokens * model.flops_per_token(USUAL_VOCAB_SIZE, length)
+    minutes = stage.minutes or flops / (60 * _rate(job, variant, on_gpu) * config.nodes)
+    # On a GPU the host still holds the weights and a checkpoint on its way to the disk.
+    activations = 0 if on_gpu else 140 * stage.batch_size * length * model.width * model.depth
+    return Needs(config.processes * (2500 + (24 * parameters + activations) / 1e6), 10 + 1.5 * minutes)

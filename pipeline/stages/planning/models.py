@@ -1,0 +1,90 @@
+"""Where the models of a run come from, and what a job that loads one needs."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.jobs import RowLimitSettings
+from pipeline.config.keys import split_values
+from pipeline.config.model import ModelSettings
+from pipeline.config.own_code import SAVED_CODE
+from pipeline.config.setup import Setup
+from pipeline.data.reading.listing import visible_files
+from pipeline.store.jobs import Job, Ref
+from pipeline.workflow.variant import Variant
+
+START = "start"
+TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")
+MODEL_STAGES = ("adopt", "pretrain", "sft", "dpo")
+
+
+def model_folder(setup: Setup, name: str) -> list[str]:
+    """The folder and its files, for a `Result`."""
+    files = ("config.json", "generation_config.json", "model.safetensors", "README.md", *setup.tokenizer.files)
+    return [f"{name}/", *(f"{name}/{file}" for file in files)]
+
+
+def start_files(variant: Variant) -> dict[str, Path]:
+    """Of the local folder that `init` names."""
+    start = variant.setup.start
+    if start is None or start.folder is None:
+        return {}
+    files = visible_files(start.folder)
+    names = (name for name in files if name != "README.md" and ("/" not in name or name.startswith(f"{SAVED_CODE}/")))
+    return {name: files[name] for name in names}
+
+
+def models_before(variant: Variant, stage: str | None = None) -> dict[str, Ref | None]:
+    """By name and in order, up to a training stage or to the end. None stands for the user's own folder."""
+    models: dict[str, Ref | None] = {}
+    if variant.setup.start:
+        adopted = variant.job("adopt")
+        models[START] = adopted.ref("model/") if adopted else None
+    for name in variant.config.stages:
+        if name == stage:
+            break
+        models[name] = variant.jobs(name)[0].ref("model/")
+    return models
+
+
+def scored_models(variant: Variant) -> dict[str, Ref | None]:
+    """With the snapshots that `eval.models` names."""
+    config = variant.config
+    models: dict[str, Ref | None] = {}
+    for name, model in models_before(variant).items():
+        models[name] = model
+        snapshots = config.stages[name].snapshot_names if name in config.stages else {}
+        for snapshot in snapshots:
+            if {"snapshots", f"{name}/{snapshot}"} & set(config.eval.models):
+                models[f"{name}/{snapshot}"] = variant.jobs(name)[0].ref(f"{snapshot}/")
+    return models
+
+
+def reading(variant: Variant, edge: str, model: Ref | None, inputs: Mapping[str, Ref]) -> dict[str, Any]:
+    """The `inputs` and `files` of a job that reads this model."""
+    if model:
+        return {"inputs": {**inputs, edge: model}}
+    return {"inputs": inputs, "files": start_files(variant)}
+
+
+def loading_modules(setup: Setup) -> list[str]:
+    """What loading a model folder imports by name."""
+    return [type(setup.model).__module__, *setup.model.portable().modules(), setup.tokenizer.module]
+
+
+def generation_keys(model: ModelSettings) -> dict[str, Any]:
+    """They are in no key of training. So a job that generates is given them, and so is a published folder."""
+    return {key: value for key, value in split_values(model)[1].items() if key != "size"}
+
+
+def tokenizer_job(variant: Variant) -> Job:
+    return variant.jobs("tokenizer")[0]
+
+
+def rendering(variant: Variant) -> tuple[RowLimitSettings | None, dict[str, Ref]]:
+    """The limits and the inputs of a job that turns chats into rows."""
+    inputs = {"tokenizer": tokenizer_job(variant).ref()}
+    if adopted := variant.job("adopt"):
+        return None, inputs | {"model": adopted.ref("model/config.json")}
+    model = variant.setup.model
+    return RowLimitSettings(max_seq_len=model.max_seq_len, can_pack=model.packs), inputs

@@ -1,0 +1,172 @@
+"""Plans the jobs that read sources: `ingest` for local files, `download` for URLs and the Hub."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.data import Source
+from pipeline.config.file_types import COMPRESSIONS, format_of, unsupported
+from pipeline.config.jobs import Role, SourceJobSettings
+from pipeline.data.reading.listing import list_files, visible_files
+from pipeline.errors import UserError
+from pipeline.store.hashing import hash_value
+from pipeline.store.jobs import Job, Ref
+from pipeline.store.publishing import Part
+from pipeline.workflow.variant import Variant
+
+SOURCE_STAGES = ("ingest", "download")
+
+
+@dataclass(frozen=True)
+class PlannedSource:
+    label: str
+    weight: float
+    jobs: list[Job]
+    shard_counts: list[int]
+    """Into how many shards later stages cut each job's documents."""
+
+
+@dataclass(frozen=True)
+class TextShard:
+    source: PlannedSource
+    job: Job
+    place: tuple[int, int]
+    """Its index among the shards of that job, and their count."""
+
+
+def numbered(edge: str, jobs: Iterable[Job], part: str = "") -> dict[str, Ref]:
+    return {f"{edge}/{index}": job.ref(part) for index, job in enumerate(jobs)}
+
+
+def source_inputs(edge: str, sources: Iterable[PlannedSource]) -> dict[str, Ref]:
+    return numbered(edge, (job for source in sources for job in source.jobs))
+
+
+def source_parts(sources: Iterable[PlannedSource]) -> list[Part]:
+    """They add their counts to a result, and no files."""
+    return [Part(job.entry_name, {}, source.label) for source in sources for job in source.jobs]
+
+
+def shard_name(stem: str, index: int, count: int, suffix: str) -> str:
+    return f"{stem}{suffix}" if count == 1 else f"{stem}-{index:05d}{suffix}"
+
+
+def required_files(folder: str, key: str, patterns: Iterable[str]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for pattern in patterns:
+        found = sorted(Path(os.path.expanduser(folder)).glob(pattern))
+        if not found:
+            raise UserError(f"{key}: {Path(folder) / pattern.replace('*', '')} does not exist")
+        files |= {path.name: path for path in found}
+    return files
+
+
+def _text_bytes(path: Path) -> int:
+    """A guess: compressed text and Parquet unpack to about three times their size."""
+    return path.stat().st_size * (3 if path.suffix.lower() in (*COMPRESSIONS, ".parquet") else 1)
+
+
+def _groups(files: dict[str, Path], limit: float) -> list[dict[str, Path]]:
+    groups: list[dict[str, Path]] = [{}]
+    size = 0
+    for name, path in files.items():
+        if groups[-1] and size + _text_bytes(path) > limit:
+            groups.append({})
+            size = 0
+        groups[-1][name] = path
+        size += _text_bytes(path)
+    return groups
+
+
+def _slot(name: str, index: int) -> str:
+    return f"{name} ({index + 1})" if index else name
+
+
+def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: str) -> PlannedSource:
+    shard_bytes = variant.config.data.shard_mb * 1e6
+    cap = min(4.0 * (source.max_tokens or math.inf), 2000.0 * (source.max_documents or math.inf))
+    stage = "download" if source.url or source.hub else "ingest"
+    groups: list[dict[str, Path]] = [{}]
+    remote_bytes = 0.0
+    origin: dict[str, Any] = {}
+    skipped: dict[str, int] = {}
+    if source.url:
+        if not (source.format or format_of(source.label)):
+            raise UserError(f"{key}: {unsupported(source.label)}")
+        remote_bytes = cap if cap < math.inf else 0.0
+        origin["url"] = {"name": source.label, "id": hash_value(source.url)}
+    elif source.hub and (folder := Path(os.path.expanduser(source.hub))).is_dir():
+        groups = [visible_files(folder)]
+        origin["hub"] = "local"
+    elif source.hub:
+        remote_bytes = cap if cap < math.inf else 4 * shard_bytes
+        origin["hub"] = source.hub
+    elif source.path:
+        listing = list_files(source, key)
+        skipped = dict(listing.skipped)
+        if skipped:
+            notice = f"{key}: {source.path}: reads {len(listing.files)}, skips {listing.describe_skipped()}"
+            variant.graph.notices.append(notice)
+        hashes = variant.graph.caches.hashes
+        if source.sha256 and [hashes.hash(path) for path in listing.files.values()] != [source.sha256.lower()]:
+            raise UserError(f"{key}: {source.path} is not one file with the sha256 that the config gives")
+        # A cap counts across files, so one job must read them all.
+        groups = _groups(listing.files, shard_bytes if cap == math.inf and role == "text" else math.inf)
+
+    jobs = []
+    for index, group in enumerate(groups):
+        settings = SourceJobSettings(
+            role=role, source=source, alone=len(groups) == 1, label=label, skipped={} if index else skipped, **origin
+        )
+        jobs.append(variant.add(stage, settings, slot=_slot(f"{stage} {label}", index), files=group))
+    sizes = [min(cap, remote_bytes + sum(map(_text_bytes, group.values()))) for group in groups]
+    return PlannedSource(label, source.weight, jobs, [max(1, math.ceil(size / shard_bytes)) for size in sizes])
+
+
+def plan_sources(variant: Variant, sources: tuple[Source, ...], key: str, role: Role) -> list[PlannedSource]:
+    def plan() -> list[PlannedSource]:
+        planned: list[PlannedSource] = []
+        for index, source in enumerate(sources):
+            label = f"{key.removeprefix('data.')}: {source.label}"
+            if any(other.label == label for other in planned):
+                label = _slot(label, index)
+            planned.append(_plan_source(variant, source, key, role, label))
+        return planned
+
+    return variant.graph.once((sources, key, role, variant.config.data.shard_mb), plan)
+
+
+def text_sources(variant: Variant) -> list[PlannedSource]:
+    return plan_sources(variant, variant.config.data.text, "data.text", "text")
+
+
+def validation_sources(variant: Variant) -> list[PlannedSource]:
+    return plan_sources(variant, variant.config.data.validation, "data.validation", "validation")
+
+
+def pair_sources(variant: Variant) -> list[PlannedSource]:
+    return plan_sources(variant, variant.config.data.preferences, "data.preferences", "preferences")
+
+
+def benchmark_inputs(variant: Variant, section: str) -> dict[str, Ref]:
+    """Of `data.clean` or `data.chat_clean`."""
+    sources = getattr(variant.config.data, section).benchmarks
+    return source_inputs("benchmark", plan_sources(variant, sources, f"data.{section}.benchmarks", "benchmark"))
+
+
+def text_shards(variant: Variant) -> list[TextShard]:
+    return [
+        TextShard(source, job, (index, count))
+        for source in text_sources(variant)
+        for job, count in zip(source.jobs, source.shard_counts, strict=True)
+        for index in range(count)
+    ]
+
+
+def ranked_on(variant: Variant) -> Ref | None:
+    """The documents that a run is scored on. Those of an experiment are its base's."""
+    split = (variant.base and variant.base.job("split")) or variant.job("split")
+    return split.ref("val.") if split else None

@@ -1,0 +1,103 @@
+"""What the training stages declare and plan alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.config.base import merged
+from pipeline.config.keys import without_unkeyed
+from pipeline.config.own_code import module_of
+from pipeline.config.setup import Setup
+from pipeline.config.training import TrainSettings
+from pipeline.stages.planning.models import (
+    START,
+    generation_keys,
+    loading_modules,
+    model_folder,
+    models_before,
+    reading,
+)
+from pipeline.store.jobs import Job, Ref
+from pipeline.store.publishing import Part
+from pipeline.training.backends.registry import BACKENDS, LORA_MODULE
+from pipeline.workflow.declarations import Result
+from pipeline.workflow.variant import Variant
+
+
+def training_result(stage: str, needs: str) -> Result:
+    def files(setup: Setup) -> list[str]:
+        settings = getattr(setup.config, stage)
+        names = [name for folder in ("model", *settings.snapshot_names) for name in model_folder(setup, folder)]
+        if settings.lora:
+            names += ["adapter/", "adapter/adapter_config.json", "adapter/adapter_model.safetensors"]
+        return [*names, "metrics.jsonl"]
+
+    def lacks(setup: Setup) -> dict[str, str]:
+        return {} if getattr(setup.config, stage).lora else {"adapter": f"needs {stage}.lora in the config"}
+
+    def parts(variant: Variant) -> list[Part]:
+        return [Part(job.entry_name, model_keys=generation_keys(variant.setup.model)) for job in variant.jobs(stage)]
+
+    captions = {"metrics.jsonl": ("Training", "metrics")}
+    return Result(stage, files, lacks=lacks, needs=needs, parts=parts, captions=captions, per_experiment=True)
+
+
+def running_on_backend(variant: Variant, settings: TrainSettings) -> tuple[list[str], dict[str, str]]:
+    """The modules and the extras of a job that runs the model as training does."""
+    setup = variant.setup
+    backend = settings.backend(setup.config.device)
+    modules = [*setup.model.modules(), *loading_modules(setup), module_of(BACKENDS[backend])]
+    if settings.lora:
+        modules.append(LORA_MODULE)
+    extras = {setup.model.extra: "model.arch"} if setup.model.extra else {}
+    if backend == "jax":
+        extras["jax"] = "device"
+    return modules, extras
+
+
+def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
+    """Later stages find them in the folder of the first."""
+    start = variant.setup.start
+    if start is None or list(models_before(variant, stage)) != [START]:
+        return {}
+    return without_unkeyed(start.changes, type(variant.setup.model))
+
+
+def _new_model(variant: Variant) -> dict[str, Any]:
+    model = variant.setup.model
+    if model.size != "auto":
+        return {"model": model}
+    given = merged(model.defaults_for(variant.config.pretrain.seq_len), variant.raw.values["model"])
+    values = {"model": model, "fixed_keys": without_unkeyed(given, type(model))}
+    if not {"batch_size", "grad_accum"} & set(variant.raw.values["pretrain"]):
+        values["global_batch"] = "auto"
+    return values
+
+
+def add_training(variant: Variant, stage: str, inputs: Mapping[str, Ref], **own: Any) -> Job:
+    """`own` are the settings that only this stage has."""
+    config = variant.config
+    settings = config.stages[stage]
+    values = {
+        "seed": config.seed,
+        "backend": settings.backend(config.device),
+        "global_batch": settings.rows * config.world,
+        **config.dump(only={"device", "processes", "nodes", "sharding"}),
+        stage: settings,
+        **own,
+    }
+    sources: dict[str, Any] = {"inputs": inputs}
+    if earlier := models_before(variant, stage):
+        name, parent = earlier.popitem()
+        sources = reading(variant, "parent", parent, inputs)
+        values["model_changes"] = changes_to_parent(variant, stage)
+        if settings.lora and parent:
+            values["base"] = f"results/{name}/model"
+    else:
+        values |= _new_model(variant)
+    modules, extras = running_on_backend(variant, settings)
+    if settings.objective:
+        modules.append(module_of(settings.objective))
+    if settings.tensorboard:
+        extras["tensorboard"] = f"{stage}.tensorboard"
+    kind = variant.graph.pipeline.stages[stage].settings
+    return variant.add(stage, kind(**values), modules=modules, extras=extras, **sources)

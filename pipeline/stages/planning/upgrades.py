@@ -1,0 +1,47 @@
+"""Gives the settings of a job that an earlier release stored in today's form, so that `keep` can compare them."""
+
+from typing import Any
+
+from pipeline.config.base import merged
+from pipeline.config.families import model_settings
+from pipeline.config.keys import without_unkeyed
+from pipeline.config.model import ModelSettings
+from pipeline.config.training import STAGES
+from pipeline.store.jobs import FIRST_VERSION, Job
+
+
+def _first_training(job: Job, values: dict[str, Any]) -> None:
+    values["global_batch"] = values[job.stage].pop("global_batch")
+    model = values.pop("model", None)
+    if model is None:
+        return
+    if "parent" in job.inputs or job.files:
+        values["model_changes"] = without_unkeyed(model, ModelSettings)
+        return
+    values["model"] = model
+    if model.get("size") == "auto":
+        values["fixed_keys"] = without_unkeyed(model, type(model_settings(model)))
+
+
+def _from_first_version(job: Job, values: dict[str, Any]) -> dict[str, Any]:
+    values = {key: dict(value) if isinstance(value, dict) else value for key, value in values.items()}
+    for key in ("run", "extras"):
+        values.pop(key, None)
+    if job.stage in ("ingest", "download"):
+        values["source"] |= {key: job.options[key] for key in ("path", "hub", "streaming")}
+        values["hub"] = job.settings.get("hub")
+        del values["path"], values["streaming"]
+    elif job.stage in ("tokenizer", "fetch_tokenizer"):
+        values["path"] = values.pop("name", None)
+    elif job.stage in ("chats", "preferences"):
+        values["model"] = values["model"] or None
+        if job.stage == "preferences":
+            del values["weights"]
+    elif job.stage in STAGES:
+        _first_training(job, values)
+    return values
+
+
+def stored_values(job: Job) -> dict[str, Any]:
+    values = merged(job.settings, job.options)
+    return _from_first_version(job, values) if job.version == FIRST_VERSION else values

@@ -1,0 +1,155 @@
+"""Finds the code that a job runs, by following imports, and hashes it.
+
+A module or a package with the line `KEYED = False` only reports, logs, schedules or stores. It is left out, and so are
+the modules that only it imports.
+"""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.store import syntax
+from pipeline.store.atomic import read_note, write_json
+from pipeline.store.jobs import SCRATCH
+
+ROOT = Path(__file__).resolve().parents[2]
+OUR_PACKAGES = ("pipeline", "snakelm")
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def root_of(module: str) -> Path | None:
+    """The folder on the path that holds the module's top package."""
+    if _top(module) in OUR_PACKAGES:
+        return ROOT
+    # The second finds an editable install.
+    spec = PathFinder.find_spec(_top(module), [*sys.path, os.getcwd()]) or importlib.util.find_spec(_top(module))
+    place = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
+    return Path(place).parent if place else None
+
+
+def _source_below(root: Path, module: str) -> Path | None:
+    base = root.joinpath(*module.split("."))
+    return next((path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None)
+
+
+def find_source(module: str) -> Path | None:
+    root = root_of(module)
+    return root and _source_below(root, module)
+
+
+def is_installed(root: Path) -> bool:
+    return root.name in ("site-packages", "dist-packages")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _Module:
+    name: str
+    root: Path
+    path: Path
+    facts: dict[str, Any]
+
+    @property
+    def package(self) -> str:
+        return self.name if self.path.name == "__init__.py" else self.name.rpartition(".")[0]
+
+    def files(self) -> Iterator[Path]:
+        """A template counts for the module that names it."""
+        yield self.path
+        yield from (path for name in self.facts["templates"] if (path := self.path.parent / name).is_file())
+
+
+class CodeIndex:
+    def __init__(self) -> None:
+        self._cache_file = SCRATCH / "code.json"
+        self._cache = read_note(self._cache_file)
+        self._analysed = False
+        self._analyser = Path(syntax.__file__).read_bytes()
+        self._modules: dict[tuple[Path, str], _Module | None] = {}
+        self._hashes: dict[tuple[str, ...], dict[str, str]] = {}
+        self.read: dict[Path, bytes] = {}
+        """Each file that was hashed, as it was then."""
+
+    def _facts(self, name: str, path: Path) -> dict[str, Any]:
+        source = self.read[path] = path.read_bytes()
+        digest = _digest(self._analyser + source)
+        if self._cache.get(name, {}).get("source") != digest:
+            try:
+                self._cache[name] = {"source": digest, **syntax.analyse(source, ours=_top(name) in OUR_PACKAGES)}
+            except SyntaxError as error:
+                raise UserError(f"{path}:{error.lineno}: {error.msg}") from None
+            self._analysed = True
+        return dict(self._cache[name])
+
+    def _module(self, root: Path, name: str) -> _Module | None:
+        if (root, name) not in self._modules:
+            path = _source_below(root, name)
+            self._modules[root, name] = _Module(name, root, path, self._facts(name, path)) if path else None
+        return self._modules[root, name]
+
+    def _is_keyed(self, root: Path, name: str) -> bool:
+        parent = name.rpartition(".")[0]
+        if parent and not self._is_keyed(root, parent):
+            return False
+        module = self._module(root, name)
+        return module is None or bool(module.facts["keyed"])
+
+    def _imported_by(self, module: _Module, which: str) -> Iterator[tuple[Path, str]]:
+        """Of snakelm, of the module's own package, and of its neighbours unless those are installed libraries."""
+        for spelled in [module.name.rpartition(".")[0], *module.facts[which]]:
+            with suppress(ImportError):  # A relative import that leaves the package fails when it runs.
+                name = importlib.util.resolve_name(spelled, module.package)
+                has_neighbours = _top(module.name) not in OUR_PACKAGES and not is_installed(module.root)
+                if _top(name) in OUR_PACKAGES:
+                    if which == "imports":  # The search for all imports is for the user's files alone.
+                        yield ROOT, name
+                elif name and (has_neighbours or _top(name) == _top(module.name)):
+                    yield module.root, name
+
+    def _reached(self, names: Iterable[str], *, keyed_only: bool) -> Iterator[_Module]:
+        """At any depth, through imports inside functions too."""
+        pending = [(root, name) for name in names if (root := root_of(name))]
+        seen = set()
+        while pending:
+            place = pending.pop()
+            if place not in seen and (not keyed_only or self._is_keyed(*place)) and (module := self._module(*place)):
+                yield module
+                pending += self._imported_by(module, "imports" if keyed_only else "all_imports")
+            seen.add(place)
+
+    def hashes(self, names: Iterable[str]) -> dict[str, str]:
+        """By file name, of these modules and all that they import."""
+        names = tuple(names)
+        if names not in self._hashes:
+            found = {}
+            for module in self._reached(names, keyed_only=True):
+                for path in module.files():
+                    content = self.read.setdefault(path, path.read_bytes())
+                    digest = module.facts["hash"] if path == module.path else _digest(content.replace(b"\r\n", b"\n"))
+                    found[path.relative_to(module.root).as_posix()] = digest
+            self._hashes[names] = dict(sorted(found.items()))
+        return self._hashes[names]
+
+    def own_files(self, names: Iterable[str]) -> dict[str, Path]:
+        """All files of the user's that these modules need."""
+        own = (module for module in self._reached(names, keyed_only=False) if _top(module.name) not in OUR_PACKAGES)
+        return {path.relative_to(module.root).as_posix(): path for module in own for path in module.files()}
+
+    def save(self) -> None:
+        if self._analysed:
+            with suppress(OSError):
+                write_json(self._cache_file, self._cache)

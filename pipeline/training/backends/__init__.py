@@ -1,0 +1,1 @@
+"""Back ends: what runs a step on a device."""

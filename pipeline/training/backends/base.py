@@ -1,0 +1,100 @@
+"""The back-end seam: all that the loop knows of a device and its library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, SupportsFloat
+
+from torch import Tensor
+
+from pipeline.data.batches import Batch
+from pipeline.devices.distributed import Distributed
+from pipeline.devices.runtime import Runtime
+from pipeline.models.base import LanguageModel, Role
+from pipeline.training.objectives import CROSS_ENTROPY, Objective, Scorer
+from pipeline.training.optim.rules import Rule
+
+
+class Backend(ABC):
+    """All processes call each method together, with the same global batches."""
+
+    compiles: ClassVar[bool] = False
+    """Whether `compile` means anything to it."""
+    many_shapes: ClassVar[bool] = True
+    """Whether a batch of a new shape costs it nothing."""
+    samples_softmax: ClassVar[bool] = False
+    relative_work: ClassVar[float] = 1.0
+    """The FLOPs of its step, over those of a forward and a backward pass."""
+
+    @staticmethod
+    def start(device: str, precision: str, threads: int, distributed: Distributed) -> Runtime:
+        return Runtime.start(device, precision, threads, distributed)
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        rules: Mapping[Role, Rule],
+        runtime: Runtime,
+        *,
+        micro_tokens: int,
+        grad_clip: float,
+        seed: int,
+        compiled: bool = False,
+        objective: Objective = CROSS_ENTROPY,
+        grad_checkpoint: bool = False,
+        sharded: bool = False,
+    ) -> None:
+        self._model = model
+        self._objective = objective
+        self._scorer = Scorer(model, objective)
+        self._rules = rules
+        self._runtime = runtime
+        self._micro_tokens = micro_tokens
+        self._grad_clip = grad_clip
+        self._seed = seed
+        self._compiled = compiled
+        self._grad_checkpoint = grad_checkpoint
+        self._sharded = sharded
+        self._draw_rates: Tensor | None = None
+        self._sampled_steps = 0
+        self._prepare()
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Puts the model on the device, and builds the optimisers."""
+
+    def sample_softmax(self, draw_rates_V: Tensor, steps: int) -> None:
+        """For the first `steps` updates."""
+        self._draw_rates = draw_rates_V.to(self._runtime.device)
+        self._sampled_steps = steps
+
+    def _start_training(self) -> None:
+        if self._objective.has_reference:
+            self._model.without_dropout()
+        else:
+            self._model.train()
+
+    @abstractmethod
+    def update(self, step: int, batch: Batch, scale: float) -> Mapping[str, SupportsFloat]:
+        """One optimiser step at `scale` times the peak rates. Returns `loss`, `grad_norm` and the model's own figures.
+
+        Its randomness depends on the seed and `step` alone. Reading a figure waits until the weights are updated.
+        """
+
+    @abstractmethod
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The means of the objective's figures."""
+
+    @abstractmethod
+    def row_figure(self, batch: Batch, name: str) -> Tensor:
+        """A figure of the objective that has a value for each row, as `evaluate` computes it, on the host."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Tensor]:
+        """The model's `trained_state` on the host. The next update may change it."""
+
+    @abstractmethod
+    def save(self) -> dict[str, Tensor]:
+        """The weights and the optimiser state, on the host."""
+
+    @abstractmethod
+    def restore(self, state: Mapping[str, Tensor]) -> None: ...

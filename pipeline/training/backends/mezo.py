@@ -1,0 +1,95 @@
+"""MeZO (Malladi et al.): a step along one random direction z, whose slope comes from two forward passes.
+
+Nothing as large as the weights is kept. z is drawn again from its seed each time, a block of rows at a time.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pipeline.data.batches import Batch
+from pipeline.data.seeding import stream_seed
+from pipeline.devices.distributed import Distributed
+from pipeline.devices.runtime import Runtime
+from pipeline.models.abilities import Ternary
+from pipeline.models.base import Role
+from pipeline.training.backends.torch_base import TorchBase
+from pipeline.training.objectives import Sums
+
+BLOCK_WEIGHTS = 2**18
+
+
+class MezoBackend(TorchBase):
+    relative_work = 2 / 3
+
+    @staticmethod
+    def start(device: str, precision: str, threads: int, distributed: Distributed) -> Runtime:
+        runtime = Runtime.start(device, "fp32", threads, distributed)
+        torch.backends.cuda.matmul.allow_tf32 = False  # The slope is a small difference of two losses.
+        return runtime
+
+    def _prepare(self) -> None:
+        self._weights = self._model.to(self._runtime.device).trained_parameters()
+        self._roles = self._model.roles()
+        self._constants = self._rules[Role.HIDDEN].mezo
+        kept = self._weights if self._constants.momentum else {}
+        self._velocity = {name: torch.zeros_like(weight) for name, weight in kept.items()}
+
+    def _direction(self, step: int, masks: Mapping[str, Tensor]) -> Iterator[tuple[str, slice, Tensor]]:
+        for index, (name, weight) in enumerate(self._weights.items()):
+            generator = torch.Generator(weight.device).manual_seed(stream_seed(self._seed, "direction", step, index))
+            count = max(1, BLOCK_WEIGHTS * len(weight) // weight.numel())
+            for rows in (slice(first, first + count) for first in range(0, len(weight), count)):
+                z = torch.empty_like(weight[rows])
+                if self._constants.direction == "gaussian":
+                    z.normal_(generator=generator)
+                else:
+                    z.random_(2, generator=generator).mul_(2).sub_(1)
+                yield name, rows, z.mul_(masks[name][rows]) if name in masks else z
+
+    def _move(self, step: int, masks: Mapping[str, Tensor], distance: float) -> None:
+        for name, rows, z in self._direction(step, masks):
+            self._weights[name][rows].add_(z, alpha=distance)
+
+    def _means(self, step: int, batch: Batch, *, tally: bool) -> dict[str, float]:
+        parts: list[Sums] = []
+        for number, micro in self._own_micro_batches([batch]):
+            parts.append(self._sums(micro, replace(self._training(step, number), tally=tally)))
+        return {name: float(value) / max(1, batch.count) for name, value in self._added(parts, torch.float64).items()}
+
+    def _descend(self, step: int, masks: Mapping[str, Tensor], slope: float, scale: float) -> None:
+        for name, rows, z in self._direction(step, masks):
+            rule = self._rules[self._roles[name]]
+            change = z.mul_(slope)
+            if self._velocity:
+                change = self._velocity[name][rows].mul_(self._constants.momentum).add_(change)
+            lr = rule.lr * scale
+            self._weights[name][rows].add_(change, alpha=-lr).mul_(1 - lr * rule.weight_decay)
+
+    @torch.no_grad()
+    def update(self, step: int, batch: Batch, scale: float) -> dict[str, float]:
+        model = self._model.eval()
+        masks = model.nonzero_codes() if self._constants.nonzero_mask and isinstance(model, Ternary) else {}
+        eps = self._constants.eps
+        offset = 0.0
+        passes = []
+        try:
+            for wanted in (eps, -eps):
+                self._move(step, masks, wanted - offset)
+                offset = wanted
+                passes.append(self._means(step, batch, tally=wanted > 0))
+        finally:
+            self._move(step, masks, -offset)
+        slope = (passes[0]["total"] - passes[1]["total"]) / (2 * eps)
+        if math.isfinite(slope):
+            self._descend(step, masks, slope, scale)
+        sound = [means for means in passes if math.isfinite(means["total"])] or passes
+        figures = {name: sum(means[name] for means in sound) / len(sound) for name in passes[0] if name != "total"}
+        own = {name: float(value) for name, value in self._after_update().items() if value.isfinite()}
+        return figures | own | {"grad_norm": abs(slope) if math.isfinite(slope) else 0.0}
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        return {f"{name}/velocity": velocity for name, velocity in self._velocity.items()}

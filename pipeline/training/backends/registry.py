@@ -1,0 +1,10 @@
+"""Back ends and LoRA are imported by name, so that an edit to one changes no key of a run without it."""
+
+KEYED = False
+
+BACKENDS = {
+    "torch": "pipeline.training.backends.torch_backend:TorchBackend",
+    "mezo": "pipeline.training.backends.mezo:MezoBackend",
+    "jax": "pipeline.training.backends.jax_backend:JaxBackend",
+}
+LORA_MODULE = "pipeline.models.hub.lora"

@@ -1,0 +1,79 @@
+"""From the task of a training stage to a run."""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.jobs import TrainingJobSettings
+from pipeline.config.training import LoraSettings, TrainSettings
+from pipeline.data.batches import Rows
+from pipeline.data.seeding import stream_seed
+from pipeline.devices.distributed import Distributed
+from pipeline.errors import UserError
+from pipeline.models.folders import SavedModel, load_model
+from pipeline.tokenization.base import ChatStyle, Tokenizer
+from pipeline.training.backends.registry import LORA_MODULE
+from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
+from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.run import train
+from pipeline.workflow.declarations import Task
+
+
+def load_start(
+    folder: Path, changes: Mapping[str, Any], settings: TrainSettings, seed: int = 0, base: str | None = None
+) -> SavedModel:
+    """With new adapters under LoRA, which name `base` as their base."""
+    start = load_model(folder, changes, to_train=True)
+    if isinstance(settings.lora, LoraSettings):
+        lora = importlib.import_module(LORA_MODULE)
+        return lora.with_lora(start, folder, settings.lora, stream_seed(seed, "adapters"), base)
+    return start
+
+
+def train_task(
+    task: Task[TrainingJobSettings],
+    rows: Rows,
+    validation: Rows,
+    *,
+    tokenizer: Tokenizer | None = None,
+    chat: ChatStyle | None = None,
+    objective: Objective = CROSS_ENTROPY,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """`tokenizer` is for a new model. `objective` and `precision` hold where the settings name none."""
+    job = task.settings
+    settings = job.training
+    if settings.precision == "auto":
+        settings = settings.model_copy(update={"precision": precision})
+    if settings.objective:
+        objective = own_objective(settings.objective, has_reference=objective.has_reference)
+    distributed = Distributed.join()
+    if distributed.world_size != (planned := job.processes * job.nodes):
+        raise UserError(f"this job's batch is for {planned} processes, and {distributed.world_size} were started")
+    start = None
+    model = job.model
+    if model is None:
+        start = load_start(task.model("parent"), job.model_changes, settings, job.seed, job.base)
+        model = start.model.settings
+        tokenizer = start.tokenizer
+    assert tokenizer, "a new model needs a tokenizer"
+    spec = TrainingSpec(
+        stage=task.job.stage,
+        settings=settings,
+        model=model,
+        tokenizer=tokenizer,
+        train=rows,
+        validation=validation,
+        seed=job.seed,
+        start=start,
+        chat=chat,
+        fixed_keys=job.fixed_keys,
+        free_batch=job.global_batch == "auto",
+        objective=objective,
+        device=job.device,
+        distributed=distributed,
+        sharded=job.sharding == "fsdp",
+    )
+    events = task.store.parent / "tensorboard" / task.job.run / task.job.stage if settings.tensorboard else None
+    return train(spec, task.threads, task.out, task.work, events)

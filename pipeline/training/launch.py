@@ -1,0 +1,138 @@
+"""Starts the processes of a training job: srun starts one launcher per node, and torchrun that node's workers."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import StoppedError, UserError
+from pipeline.store.atomic import remove
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.planned_code import planned_code
+from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, record_failure, run_job, task_of
+
+if TYPE_CHECKING:
+    from pipeline.devices.distributed import Distributed
+
+KEYED = False
+
+log = logging.getLogger(__name__)
+
+RENDEZVOUS_VARIABLE = "SNAKELM_RENDEZVOUS"
+SECONDS_TO_SAVE = 600
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _become_srun(job: Job, arguments: Sequence[str], threads: int) -> None:
+    """Slurm's warning before the time limit reaches only job steps, so even one node trains in one."""
+    nodes = job.options["nodes"]
+    if "SLURM_JOB_ID" not in os.environ:
+        raise UserError(f"nodes: {nodes} needs a Slurm allocation. Add --profile profiles/slurm.")
+    head = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    os.environ[RENDEZVOUS_VARIABLE] = os.environ.get("MASTER_ADDR", head) + f":{_free_port()}"
+    cpus = [f"--cpus-per-task={threads}"] if OWN_STEP_VARIABLE in os.environ else []
+    layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *cpus, "--kill-on-bad-exit"]
+    os.execvp("srun", ["srun", *layout, sys.executable, "-P", "-m", *arguments])
+
+
+def _private_caches(job: Job) -> None:
+    """Nodes differ in their CPUs, and locks on a shared home are unreliable. So each job compiles on its own node."""
+    folder = Path(tempfile.gettempdir(), f"snakelm-{os.getuid()}-{job.key}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "compiled"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+
+
+def _torchrun(job: Job, arguments: Sequence[str]) -> int:
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    meeting = ["--standalone", "--local-addr=127.0.0.1"]
+    if (nodes := job.options["nodes"]) > 1:
+        host, _, port = os.environ[RENDEZVOUS_VARIABLE].rpartition(":")
+        meeting = [f"--nnodes={nodes}", f"--node-rank={os.environ['SLURM_NODEID']}"]
+        meeting += [f"--master-addr={host}", f"--master-port={port}"]
+    signals = ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", f"--shutdown-timeout={SECONDS_TO_SAVE}"]
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each worker sets its own count.
+    try:
+        processes = f"--nproc-per-node={job.options['processes']}"
+        run.run(run.parse_args([*meeting, *signals, processes, "--no-python", sys.executable, "-P", "-m", *arguments]))
+    except (ChildFailedError, SignalException):
+        return 1  # The workers have said why.
+    return 0
+
+
+def _launch(job: Job, arguments: Sequence[str], threads: int) -> int | None:
+    """`arguments` are the stage's module and its command line. Returns None in a process that should train."""
+    if RENDEZVOUS_VARIABLE in os.environ:
+        _private_caches(job)
+    elif job.options["nodes"] > 1 or OWN_STEP_VARIABLE in os.environ:
+        _become_srun(job, arguments, threads)
+    return _torchrun(job, arguments) if job.options["processes"] * job.options["nodes"] > 1 else None
+
+
+def _requeue() -> None:
+    """Slurm then runs the same job again, and Snakemake sees one long job. If it refuses, Snakemake retries."""
+    log.info("the time limit is near, so the job goes back into the queue")
+    subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=False)
+
+
+def _run_main_process(stage: Stage, command: CommandLine, distributed: "Distributed") -> int:
+    """It keeps the store. The others wait to hear whether there is anything to compute."""
+    computes = False
+
+    def announced(task: Task[Any]) -> dict[str, Any]:
+        nonlocal computes
+        computes = distributed.broadcast(True)
+        return stage.run(task)
+
+    error = run_job(replace(stage, run=announced), command)
+    if not computes:
+        distributed.broadcast(False)
+    if isinstance(error, StoppedError) and error.signal_name == "SIGUSR1" and OWN_STEP_VARIABLE in os.environ:
+        _requeue()
+    return 1 if error else 0
+
+
+def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distributed") -> int:
+    job, entry = command.read()
+    logging.basicConfig(format=f"[process {distributed.rank}] %(message)s")
+    logging.getLogger("pipeline").setLevel(logging.ERROR)
+    if distributed.broadcast(False):
+        with planned_code(job), suppress(StoppedError):  # The main process reports a stop, once it has saved.
+            stage.run(task_of(stage, job, entry, command.threads))
+    return 0
+
+
+def main(stage: Stage) -> int:
+    """Returns the exit status."""
+    command = CommandLine.parse(stage)
+    job, entry = command.read()
+    try:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            entry.folder.mkdir(parents=True, exist_ok=True)
+            remove(entry.error_file)
+            status = _launch(job, [f"pipeline.stages.{stage.name}", *command.words], command.threads)
+            if status is not None:
+                return status
+        from pipeline.devices.distributed import Distributed
+
+        distributed = Distributed.join()
+        return (_run_main_process if distributed.is_main else _run_other_process)(stage, command, distributed)
+    except (Exception, KeyboardInterrupt) as error:
+        record_failure(entry, error)
+        return 1

@@ -1,0 +1,94 @@
+"""Muon (Keller Jordan): Nesterov momentum, with each matrix's update made nearly orthogonal."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.shards import is_shard, own, share_of, whole
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+# Three odd quintics, each the minimax fit of 1 on what the one before makes of [0.02, 1].
+QUINTICS = ((7.7006, -22.0726, 16.2163), (3.1938, -2.3549, 0.4810), (2.2139, -1.5704, 0.3974))
+LARGEST_FOR_QUINTICS = 512
+
+
+def newton_schulz(x_NRC: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
+    """Steps that push every singular value of each matrix towards 1. They are stable in bf16."""
+    if x_NRC.shape[1] > x_NRC.shape[2]:
+        return newton_schulz(x_NRC.mT, dtype, steps).mT
+    a, b, c = NEWTON_SCHULZ
+    x = (x_NRC / (x_NRC.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def gram_quintics(x_NRC: Tensor) -> Tensor:
+    """The same end in under half the work: three steps on the small Gram matrix. It needs float32."""
+    x_NRC = x_NRC / (x_NRC.norm(dim=(1, 2), keepdim=True) + 1e-12)  # Fourth powers of a tiny gradient would underflow.
+    gram = x_NRC @ x_NRC.mT
+    scale = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
+    gram /= scale
+    factors: list[Tensor] = []
+    for a, b, c in QUINTICS:
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return (factors[2] @ factors[1] @ factors[0]).mul_(scale.rsqrt()) @ x_NRC
+
+
+def orthogonalise(x_NRC: Tensor, dtype: torch.dtype) -> Tensor:
+    if x_NRC.shape[1] > x_NRC.shape[2]:
+        return orthogonalise(x_NRC.mT, dtype).mT
+    # A GPU's float32 products are TF32, which is too coarse for the Gram matrix.
+    if dtype == torch.float32 and x_NRC.device.type == "cpu" and x_NRC.shape[1] <= LARGEST_FOR_QUINTICS:
+        return gram_quintics(x_NRC)
+    return newton_schulz(x_NRC, dtype)
+
+
+class Muon:
+    """Matrices of one shape are stacked, so that each product serves all of them."""
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype, heads: Mapping[str, int] | None = None
+    ) -> None:
+        """A matrix in `heads` counts as that many blocks of rows, each treated alone."""
+        self._rule = rule
+        self._dtype = dtype
+        self._stacks: dict[tuple[int, ...], list[Tensor]] = {}
+        for name, weight in weights.items():
+            self._stacks.setdefault((*weight.shape, (heads or {}).get(name, 1)), []).append(weight)
+        self._momenta = {key: torch.zeros_like(torch.stack(stack).detach()) for key, stack in self._stacks.items()}
+        self.state = {
+            f"momentum/{rows}x{columns}" + (f"/{blocks}" if blocks > 1 else ""): momentum
+            for (rows, columns, blocks), momentum in self._momenta.items()
+        }
+
+    def _direction(self, update_NRC: Tensor) -> tuple[Tensor, float]:
+        rows, columns = update_NRC.shape[1:]
+        constants = self._rule.constants
+        if self._rule.kind == "muon":
+            return orthogonalise(update_NRC, self._dtype), max(1, rows / columns) ** 0.5
+        size = constants.update_rms * max(rows, columns) ** 0.5
+        return newton_schulz(update_NRC, self._dtype, constants.newton_schulz_steps), size
+
+    def step(self, scale: float) -> None:
+        lr = self._rule.lr * scale
+        beta = self._rule.betas[0]
+        for (rows, columns, blocks), stack in self._stacks.items():
+            gradient = torch.stack([weight.grad for weight in stack if weight.grad is not None])
+            momentum = self._momenta[rows, columns, blocks].lerp_(gradient, 1 - beta)
+            nesterov = gradient.lerp_(momentum, beta)
+            # Orthogonalising needs whole matrices. Shards are gathered one matrix at a time, to keep their saving.
+            at_once = 1 if is_shard(gradient) else len(stack)
+            for first in range(0, len(stack), at_once):
+                part = whole(nesterov[first : first + at_once])
+                direction, size = self._direction(part.view(-1, rows // blocks, columns))
+                updates = share_of(direction.to(part.dtype).contiguous().view_as(part), nesterov)
+                for weight, update in zip(stack[first : first + at_once], updates, strict=True):
+                    if self._rule.weight_decay:
+                        own(weight).mul_(1 - lr * self._rule.weight_decay)
+                    own(weight).add_(update, alpha=-lr * size)

@@ -1,0 +1,102 @@
+"""The update rules in PyTorch. Their whole state is named tensors, which a checkpoint stores without a pickle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from pipeline.models.base import LanguageModel, Role
+from pipeline.training.optim.muon import Muon
+from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.shards import own, whole
+from pipeline.training.optim.sinkhorn import Sinkhorn
+
+
+class Optimizer(Protocol):
+    state: dict[str, Tensor]
+
+    def step(self, scale: float) -> None:
+        """Every parameter has a gradient. `scale` is the schedule's share of the peak rate."""
+
+
+def _with_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """This process's shares."""
+    gradients = [own(weight.grad).to_dense() for weight in weights if weight.grad is not None]
+    return [own(weight) for weight in weights], gradients
+
+
+class AdamW:
+    """Through torch's functional form. `torch.optim.AdamW` would first import the compiler, for seconds."""
+
+    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+        self._weights = dict(weights)
+        self._rule = rule
+        self.state = {
+            f"{name}/{part}": torch.zeros_like(w) for name, w in weights.items() for part in ("mean", "square")
+        }
+        first, weight = next(iter(weights.items()))
+        self._count = self.state[f"{first}/count"] = torch.zeros((), device=weight.device)
+
+    def step(self, scale: float) -> None:
+        rule = self._rule
+        adamw(
+            *_with_gradients(list(self._weights.values())),
+            [own(self.state[f"{name}/mean"]) for name in self._weights],
+            [own(self.state[f"{name}/square"]) for name in self._weights],
+            [],
+            list(self._count.repeat(len(self._weights))),  # It advances a count for each weight.
+            fused=True,
+            lr=rule.lr * scale,
+            beta1=rule.betas[0],
+            beta2=rule.betas[1],
+            weight_decay=rule.weight_decay,
+            eps=rule.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+        self._count += 1
+
+
+class Sgd:
+    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+        self._weights = list(weights.values())
+        self._rule = rule
+        self.state: dict[str, Tensor] = {}
+
+    def step(self, scale: float) -> None:
+        lr = self._rule.lr * scale
+        for weight, gradient in zip(*_with_gradients(self._weights), strict=True):
+            weight.mul_(1 - lr * self._rule.weight_decay).add_(gradient, alpha=-lr)
+
+
+def build_optimizers(model: LanguageModel, rules: Mapping[Role, Rule], dtype: torch.dtype) -> list[Optimizer]:
+    """One per distinct rule. `dtype` is that of fast matrix products."""
+    roles = model.roles()
+    groups: dict[Rule, dict[str, Tensor]] = {}
+    for name, weight in model.trained_parameters().items():
+        groups.setdefault(rules[roles[name]], {})[name] = weight
+    optimizers: list[Optimizer] = []
+    for rule, weights in groups.items():
+        if rule.kind in ("muon", "muon_rms"):
+            optimizers.append(Muon(weights, rule, dtype, model.query_heads() if rule.constants.headwise else None))
+        else:
+            kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
+            optimizers.append(kinds[rule.kind](weights, rule))
+    return optimizers
+
+
+def clip_gradients(weights: Sequence[Tensor], cap: float) -> Tensor:
+    """Gives every weight a gradient, and scales them to a joint norm of at most `cap`. Returns the norm before."""
+    values = []
+    for weight in weights:
+        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        weight.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
+        values.append(gradient.values() if gradient.is_sparse else gradient)
+    norm = whole(torch.nn.utils.get_total_norm(values))
+    if cap:
+        factor = (cap / (norm + 1e-6)).clamp(max=1)
+        for value in values:
+            own(value).mul_(factor)
+    return norm

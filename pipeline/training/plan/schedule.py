@@ -1,0 +1,91 @@
+"""The schedule of a run: its length, rates, validations and saves, with every `auto` resolved."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from pipeline.config.model import ModelSettings
+from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, TrainSettings
+from pipeline.data.batches import Rows
+from pipeline.errors import UserError
+from pipeline.training.optim.lr_schedule import LrSchedule
+
+log = logging.getLogger(__name__)
+
+VALIDATIONS = 10
+VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
+LEAST_VALIDATION_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stage: str
+    steps: int
+    lr: float
+    lr_scale: LrSchedule
+    eval_every: int
+    eval_rows: int
+    snapshots: dict[int, list[str]]
+    """Step to the names of the folders that are saved there."""
+    log_every: int
+    checkpoint_every: int | None
+    checkpoint_seconds: float
+
+    def checkpoint_due(self, step: int, seconds_since: float) -> bool:
+        by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
+        # The last one covers a kill or a full disk while the model is written.
+        at_end = step == self.steps and seconds_since >= 10
+        return by_steps or at_end or seconds_since >= self.checkpoint_seconds
+
+
+def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters: int) -> int:
+    """How many rows the run trains on, for any length but `minutes`."""
+    if settings.steps:
+        return settings.steps * batch
+    if settings.tokens:
+        return math.ceil(settings.tokens / (train.length * train.span) / batch) * batch
+    if settings.epochs or not isinstance(settings, PretrainSettings):
+        return max(1, round((settings.epochs or settings.usual_epochs) * len(train)))
+    return min(settings.usual_epochs * len(train), math.ceil(TOKENS_PER_PARAMETER * parameters / train.length))
+
+
+def check_warmup(stage: str, settings: TrainSettings, steps: int) -> None:
+    if settings.warmup == "auto":
+        return
+    if settings.schedule == "wsd" and settings.decay_fraction != "auto":
+        if settings.warmup > (start := math.floor(steps * (1 - settings.decay_fraction))):
+            raise UserError(
+                f"{stage}.warmup: its {settings.warmup} steps reach into the decay, which starts at step {start} of "
+                f"{steps}. Lower it, or {stage}.decay_fraction."
+            )
+    elif settings.warmup >= steps:
+        log.warning(f"Warning: {stage}.warmup covers all {steps} steps, so the rate only rises.")
+
+
+def plan_schedule(
+    stage: str, settings: TrainSettings, model: ModelSettings, steps: int, rows: int, lr: float, validation: Rows
+) -> Schedule:
+    warmup = model.warmup(steps) if settings.warmup == "auto" else min(settings.warmup, steps)
+    floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
+    decay = 0.5 if settings.decay_fraction == "auto" else settings.decay_fraction
+    snapshots: dict[int, list[str]] = {}
+    for name, fraction in settings.snapshot_names.items():
+        snapshots.setdefault(max(1, round(fraction * steps)), []).append(name)
+    eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
+    if settings.eval_tokens == "auto":
+        budget = VALIDATION_SHARE * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
+        cap = max(LEAST_VALIDATION_TOKENS, int(budget))
+    else:
+        cap = len(validation) * validation.length if settings.eval_tokens == "all" else settings.eval_tokens
+    return Schedule(
+        stage=stage,
+        steps=steps,
+        lr=lr,
+        lr_scale=LrSchedule(settings.schedule, steps, warmup, decay, floor),
+        eval_every=eval_every,
+        eval_rows=min(len(validation), max(1, cap // validation.length)),
+        snapshots=snapshots,
+        log_every=settings.log_every,
+        checkpoint_every=settings.checkpoint_every,
+        checkpoint_seconds=60 * settings.checkpoint_minutes,
+    )

@@ -1,0 +1,128 @@
+"""The shortcuts of a short pretraining run: first weights from counts, short rows and a sampled softmax.
+
+Gradient descent spends the first few hundred steps on learning which token follows which. Counts give that in a
+second. Only batches that the run will train on are counted, so it sees no text beyond its budget.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.config.training import SHORT_ROW, PretrainSettings, TrainSettings
+from pipeline.data.batches import IGNORE, Batches
+from pipeline.data.seeding import stream_seed
+from pipeline.models.base import LanguageModel, Role
+from pipeline.tokenization.base import ids_of
+
+MOST_COUNTED = 2**22
+MOST_PAIRED_IDS = 4096
+SAMPLED_IDS = 512
+# Shortcuts are for runs of this many tokens. A shorter one has too few to count, and a longer one gains little.
+SHORTCUT_TOKENS = (2**18, 2**24)
+MOST_SHORT_TOKENS = 800_000
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What a short pretraining run does to learn the easy things cheaply."""
+
+    count_init: bool = False
+    short_steps: int = 0
+    sampled_steps: int = 0
+
+
+def plan_shortcuts(
+    settings: TrainSettings,
+    steps: int,
+    rows: int,
+    length: int,
+    *,
+    new: bool,
+    can_count: bool,
+    many_shapes: bool,
+    sampling_pays: bool,
+) -> Shortcuts:
+    if not isinstance(settings, PretrainSettings):
+        return Shortcuts()
+    tokens = steps * rows * length
+    short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
+    short = settings.short_rows
+    if short == "auto":
+        short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and many_shapes and length >= 4 * SHORT_ROW else 0.0
+    sampled = settings.sampled_softmax
+    if sampled == "auto":
+        sampled = 0.9 if short_run and sampling_pays else 0.0
+    counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
+    return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
+
+
+@dataclass(frozen=True)
+class Counts:
+    inputs_N: Tensor
+    targets_N: Tensor
+    frequency_V: Tensor
+
+    @classmethod
+    def of(cls, batches: Batches, steps: int, vocab_size: int) -> "Counts":
+        counted = min(steps, math.ceil(MOST_COUNTED / (batches.size * batches.rows.length)))
+        seen = [batches.batch(step) for step in range(counted)]
+        inputs = np.concatenate([ids_of(batch.inputs, 2).ravel() for batch in seen])
+        targets = np.concatenate([ids_of(batch.targets, 2).ravel() for batch in seen])
+        inputs_N, targets_N = (torch.from_numpy(ids[targets != IGNORE]) for ids in (inputs, targets))
+        frequency_V = torch.bincount(targets_N, minlength=vocab_size) + 1.0
+        return cls(inputs_N, targets_N, frequency_V / frequency_V.sum())
+
+    def draw_rates(self) -> Tensor:
+        """The chance of each id to be drawn: word2vec's power of its frequency."""
+        weights = self.frequency_V**0.75
+        return (weights * (SAMPLED_IDS / weights.sum())).clamp(max=1)
+
+    def bigram_factors(self, width: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The commonest ids, and factors whose product is their smoothed pointwise mutual information."""
+        frequency, ids = self.frequency_V.sort(descending=True, stable=True)
+        size = min(MOST_PAIRED_IDS, len(ids))
+        frequency = frequency[:size]
+        ranks = ids.argsort()
+        first, second = ranks[self.inputs_N], ranks[self.targets_N]
+        cells = (first * size + second)[(first < size) & (second < size)]
+        pairs = torch.bincount(cells, minlength=size * size).view(size, size).float()
+        information = pairs.div_(frequency[:, None] * (len(first) + len(ids))).div_(frequency).add_(0.3).log_()
+        weight = frequency**0.4  # The fit matters most for common tokens.
+        mean = weight.square() / weight.square().sum()
+        information -= (information @ mean)[:, None]
+        information -= mean @ information
+        left, strength, right = torch.svd_lowrank(information.mul_(weight[:, None]).mul_(weight), min(width, size), 1)
+        left, right = (factor * strength.sqrt() / weight[:, None] for factor in (left, right))
+        scale = (frequency @ left.square().mean(1) / frequency.sum()).sqrt().clamp(min=1e-6)
+        return ids[:size], left / scale, right * scale
+
+
+def token_matrices(model: LanguageModel) -> tuple[str, str] | None:
+    """The names of the embedding and the head, where the model has one of each, of one shape."""
+    roles = model.roles()
+    weights = model.trained_parameters()
+    embeddings, heads = ([name for name in roles if roles[name] == role] for role in (Role.EMBEDDING, Role.HEAD))
+    if len(embeddings) == len(heads) == 1 and weights[embeddings[0]].shape == weights[heads[0]].shape:
+        return embeddings[0], heads[0]
+    return None
+
+
+def bigram_weights(counts: Counts, embedding_VD: Tensor, head_VD: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """Weights with which a model whose blocks are still the identity is a low-rank bigram model."""
+    torch.manual_seed(stream_seed(seed, "bigram start"))
+    width = embedding_VD.shape[1]
+    size = float(embedding_VD.std())
+    ids, left, right = counts.bigram_factors(width - 1)
+    embedding_VD = embedding_VD.clone()
+    head_VD = head_VD.clone()
+    embedding_VD[ids, : left.shape[1]] = 0.9 * size * left
+    head_VD[ids, : left.shape[1]] = right
+    # The last channel is constant, and carries each token's own frequency.
+    constant = 0.3 * math.sqrt(width)
+    surprise = counts.frequency_V.log()
+    embedding_VD[:, -1] = size * constant
+    head_VD[:, -1] = (surprise - surprise.mean()) / constant
+    return embedding_VD, head_VD

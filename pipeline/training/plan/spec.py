@@ -1,0 +1,59 @@
+"""What a stage asks to be trained, and what the run then chooses for itself."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.model import ModelSettings
+from pipeline.config.own_code import load_object
+from pipeline.config.training import TrainSettings
+from pipeline.data.batches import Rows
+from pipeline.devices.distributed import ONE_PROCESS, Distributed
+from pipeline.models.folders import SavedModel
+from pipeline.tokenization.base import ChatStyle, Tokenizer
+from pipeline.training.backends.base import Backend
+from pipeline.training.backends.registry import BACKENDS
+from pipeline.training.objectives import CROSS_ENTROPY, Objective
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    stage: str
+    settings: TrainSettings
+    model: ModelSettings
+    tokenizer: Tokenizer
+    train: Rows
+    validation: Rows
+    seed: int
+    start: SavedModel | None = None
+    """The model to go on from. Without one, the weights are new."""
+    chat: ChatStyle | None = None
+    fixed_keys: dict[str, Any] | None = None
+    """Under `size: auto`, the model keys that the user gave. The run chooses the others."""
+    free_batch: bool = False
+    """The user left the batch to `size: auto`."""
+    objective: Objective = CROSS_ENTROPY
+    device: str = "cpu"
+    distributed: Distributed = ONE_PROCESS
+    sharded: bool = False
+
+    @property
+    def rows(self) -> int:
+        """The global batch that the settings ask for."""
+        return self.settings.rows * self.distributed.world_size
+
+    @property
+    def backend(self) -> type[Backend]:
+        return load_object(BACKENDS[self.settings.backend(self.device)])
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A resumed run reads these back instead of choosing again."""
+
+    model: dict[str, Any]
+    global_batch: int
+    total_rows: int
+    precision: str
+    compile: bool
+    cpu: bool
+    """Whether the run began on a CPU, where a sampled softmax pays."""

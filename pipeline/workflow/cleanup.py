@@ -1,0 +1,42 @@
+"""Decides what `snakelm prune` may free, by planning the current config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.config.loading import read_config
+from pipeline.errors import UserError
+from pipeline.store.history import last_invocation
+from pipeline.store.jobs import STORE
+from pipeline.store.pruning import Prunable, find_prunable, prune
+from pipeline.store.publishing import Publication, publish, published
+from pipeline.workflow.declarations import Pipeline
+from pipeline.workflow.plan import Plan
+
+
+def last_plan(pipeline: Pipeline, configfiles: Sequence[Path]) -> Plan:
+    """Of these files, or else of the last run's command."""
+    last = last_invocation(STORE)
+    if not last:
+        raise UserError(f"{Path.cwd()}: holds no results of snakelm")
+    files = list(map(str, configfiles)) or last["configfiles"]
+    return Plan(pipeline, read_config(list(map(Path, files)), {} if configfiles else last["overrides"]), files)
+
+
+def prunable(plan: Plan, *, documents: bool) -> list[Prunable]:
+    jobs = plan.graph.jobs.values()
+    needed = {job.entry_name for job in jobs} | {f"{job.stage}/{job.resumes}" for job in jobs if job.resumes}
+    # Documents may go only once every job that reads them has finished.
+    readers = [job for job in jobs if job.key in plan.pending and not job.reads_manifests]
+    awaited = plan.pending | {ref.key for job in readers for ref in job.inputs.values()}
+    spent = [job for job in jobs if plan.graph.pipeline.stages[job.stage].intermediate and job.key not in awaited]
+    return find_prunable(STORE, needed, {job.entry_name for job in spent} if documents else set())
+
+
+def prune_all(items: Sequence[Prunable]) -> int:
+    """Returns the bytes freed. Results that linked freed files are published again, without them."""
+    gone = [item for item in items if prune(item)]
+    names = {item.entry.folder.relative_to(STORE).as_posix() for item in gone}
+    for record in published(STORE).values():
+        if names & set(record["entries"]):
+            publish(Publication.from_values(record["publication"]), STORE)
+    return sum(item.size for item in gone)

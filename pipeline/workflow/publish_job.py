@@ -1,0 +1,44 @@
+"""What the rules in `rules/publish.smk` run."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from pipeline.errors import UserError
+from pipeline.store.atomic import read_json
+from pipeline.store.history import remember
+from pipeline.store.jobs import STORE
+from pipeline.store.own_files import put_back, set_aside
+from pipeline.store.publishing import Publication, publish, publish_file
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Puts a result of the store under results/.")
+    parser.add_argument("request", type=Path)
+    parser.add_argument("--log", type=Path, required=True)
+    parser.add_argument("--invocation", type=Path, required=True)
+    parser.add_argument("--set-aside", action="store_true", help="only save the user's own files in its folders")
+    parser.add_argument("--file", type=Path, help="only this file")
+    arguments = parser.parse_args()
+    request = read_json(arguments.request)
+    publication = Publication.from_values(request["publication"])
+    folders = list(map(Path, request["folders"]))
+    if arguments.set_aside:
+        set_aside(STORE, folders)
+    elif arguments.file:
+        publish_file(publication, STORE, arguments.file)
+    else:
+        os.utime(arguments.request)  # It may have been dated ahead, and no output may be older than an input.
+        publish(publication, STORE)
+        if folders:
+            put_back(STORE, STORE.parent / publication.folder)
+        remember(STORE, read_json(arguments.invocation), request["slots"])
+    arguments.log.write_text("".join(f"{part.entry}\n" for part in publication.parts), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (UserError, OSError) as error:
+        sys.exit(f"[publish] Error: {error}")

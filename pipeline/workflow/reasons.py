@@ -1,0 +1,98 @@
+"""Tells the user which setting, file or module makes a stage run again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.config.base import flattened
+from pipeline.config.keys import keyed_values, split_values
+from pipeline.store.entries import Entry
+from pipeline.store.history import last_keys
+from pipeline.store.jobs import STORE, Job
+from pipeline.version import VERSION
+from pipeline.workflow.keeping import is_same_work, stored_settings
+from pipeline.workflow.plan import Plan
+
+SHOWN = 4
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**new, **old} if old.get(key) != new.get(key)]
+
+
+def _changed_settings(plan: Plan, before: Job, job: Job) -> list[str]:
+    """Only those that change the key: a setting that was added since is none."""
+    old_keyed, old_values = before.keyed, before.settings
+    if before.version != VERSION:
+        settings = stored_settings(plan.graph, before)
+        if settings is None:
+            return []
+        old_keyed, old_values = keyed_values(settings), split_values(settings)[0]
+    old = flattened(old_keyed) | flattened(old_values)
+    new = flattened(job.keyed) | flattened(job.settings)
+    keyed = flattened(old_keyed) | flattened(job.keyed)
+    return [f"{key} changed from {old.get(key)} to {new.get(key)}" for key in _differences(old, new) if key in keyed]
+
+
+def _causes(plan: Plan, before: Job, job: Job) -> list[str]:
+    # The settings of a stage that compares describe the runs, and are not the user's.
+    causes = [] if job.reads_manifests else _changed_settings(plan, before, job)
+    for name in _differences(before.files, job.files):
+        event = "was added" if name not in before.files else "changed" if name in job.files else "was removed"
+        causes.append(f"{job.paths.get(name, name)} {event}")
+    if before.version != VERSION and before.code != job.code:
+        return [*causes, f"snakelm {before.version} made its result, and this is {VERSION}"]
+    # A setting that picks other modules is the cause, and those modules are not.
+    changed = [name for name in job.changed_code(before.code) if not causes or name in job.code.keys() & before.code]
+    return causes + [f"the code in {name} changed" for name in changed]
+
+
+def _restart_warning(plan: Plan, job: Job, earlier: Entry, *, certain: bool) -> str:
+    if job.resumes:
+        warning = f"{job.slot}: will resume the unfinished run of earlier code"
+        if any(ref.key in plan.pending for ref in job.inputs.values()):
+            warning += f", if its inputs turn out the same. `--config keep={job.stage}` keeps those that it had"
+        return f"{warning}."
+    condition = "" if certain else " if the bytes of its inputs turn out to differ"
+    warning = f"{job.slot}: will restart from step 0{condition}. "
+    finished = earlier.manifest_file.exists()
+    if is_same_work(plan.graph, job, earlier):
+        saves = "keeps the finished model, and those before it" if finished else "resumes the unfinished run"
+        warning += f"Its settings and data are the same, so `--config keep={job.stage}` {saves}. "
+    if not finished:
+        return warning + (
+            "The unfinished run keeps its checkpoints: undo the change to finish it. "
+            f"Its model can then be the {job.stage}.init of other settings."
+        )
+    warning += "The finished model stays in the store."
+    if job.run:
+        return warning
+    return f"{warning} To go on from its weights, copy results/{job.stage}/model and set {job.stage}.init."
+
+
+def explain(plan: Plan) -> list[str]:
+    """One line per cause. A stage that only follows another gets a line if it trains."""
+    last = last_keys(STORE)
+    stages: dict[str, dict[str, None]] = {}
+    warnings = []
+    for slot, job in plan.slots.items():
+        key = job.key
+        stage = plan.graph.pipeline.stages[job.stage]
+        if slot not in last:
+            if last and not stage.reads and key in plan.pending:
+                stages.setdefault(f"{slot.removeprefix(stage.name + ' ')} is new", {})[stage.name] = None
+            continue
+        earlier = Entry(STORE / stage.name / last[slot])
+        before = earlier.job()
+        if before is None or before.key == key:
+            continue
+        if key not in plan.pending:
+            if stage.trains:
+                warnings.append(f"{slot}: the store holds the model of these settings, so it is restored")
+            continue
+        causes = _causes(plan, before, job)
+        if causes:
+            more = f" and {len(causes) - SHOWN} more" if len(causes) > SHOWN else ""
+            stages.setdefault("; ".join(causes[:SHOWN]) + more, {})[stage.name] = None
+        if stage.trains and (earlier.manifest_file.exists() or earlier.has_checkpoints):
+            warnings.append(_restart_warning(plan, job, earlier, certain=bool(causes)))
+    return [f"{', '.join(names)}: out of date because {cause}" for cause, names in stages.items()] + warnings

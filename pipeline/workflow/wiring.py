@@ -1,0 +1,282 @@
+"""What the Snakefile and the rules ask of snakelm.
+
+The config is read with the Snakefile. Jobs are planned when Snakemake first asks for a rule's inputs, since only then
+are the user's own rules known, and the sources that they make.
+
+Whether a job has to run follows from its key, and Snakemake has to be told in its own terms:
+- A stage's job runs if its `done` is missing.
+- A result is published if its request, a file that planning writes, is newer than the result.
+- An input with a misleading date is `ancient()`. The others must not be: Snakemake never looks at a job behind one
+  that must run, unless a plain input leads there.
+"""
+
+import importlib.util
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+
+from pipeline.config.experiments import expand, smoke
+from pipeline.config.loading import RawConfig
+from pipeline.config.own_code import TRUST_VARIABLE
+from pipeline.config.setup import Setup, read_setup
+from pipeline.errors import UserError, needing_extra
+from pipeline.store.atomic import remove, write_json
+from pipeline.store.code import ROOT
+from pipeline.store.entries import Entry
+from pipeline.store.hashing import hash_value
+from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
+from pipeline.workflow import cluster, reasons
+from pipeline.workflow.declarations import Pipeline
+from pipeline.workflow.invocation import read_invocation
+from pipeline.workflow.locations import workflow_folder
+from pipeline.workflow.made_sources import made_sources, named_paths
+from pipeline.workflow.partial import compare_finished_runs
+from pipeline.workflow.plan import Plan, in_experiment
+from pipeline.workflow.processes import claim_folder, forward_signals
+from pipeline.workflow.results import SMOKE, experiment_prefix
+from pipeline.workflow.runner import OWN_STEP_VARIABLE
+
+ALL_CORES = 64
+EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
+SOURCES_MADE = SCRATCH / "sources-made"
+InputFunction = Callable[[Any], list[str]]
+
+
+def say(message: str) -> None:
+    print(f"snakelm: {message}", file=sys.stderr)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Ends the process with the message of a user's mistake. Snakemake would add a traceback."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"snakelm: error: {error}")
+    except OSError as error:
+        sys.exit(f"snakelm: error: {error}. Mend that, then repeat the command.")
+
+
+def request_file(content: dict[str, Any]) -> Path:
+    """Named by what it asks for, so that no other run in this folder can change it."""
+    path = SCRATCH / "requests" / f"{hash_value(content)[:KEY_LENGTH]}.json"
+    if not path.exists():
+        write_json(path, content)
+    return path
+
+
+def date_of(path: Path | str) -> float:
+    """0 for a file that is missing."""
+    with suppress(OSError):
+        return os.stat(path).st_mtime
+    return 0
+
+
+def older_than(date: float, paths: Iterable[Path | str]) -> list[str]:
+    """As inputs whose dates cannot make a job of this date run."""
+    return [ancient(str(path)) if date_of(path) > date else str(path) for path in dict.fromkeys(paths)]
+
+
+def _setup_so_far(raw: RawConfig) -> Setup:
+    """A rule may have yet to make the model that `init` names. Planning reports one that is really missing."""
+    config = raw.validate()
+    if config.init:
+        with suppress(UserError):
+            return read_setup(raw)
+    return Setup.without_start(config)
+
+
+class Wiring:
+    def __init__(self, pipeline: Pipeline, workflow: Any, config: dict[str, Any], checkpoints: Any) -> None:
+        self.pipeline = pipeline
+        self.is_whole_workflow = Path(workflow.basedir).resolve() == workflow_folder()
+        """Nobody's Snakefile includes ours."""
+        self._workflow = workflow
+        self._checkpoints = checkpoints
+        self._conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+        self._asked: set[str] = set()
+        self._started = 1.0
+        with plain_errors():
+            self.invocation = read_invocation(workflow, config)
+            self.setups = self._read_setups(self.invocation.raw)
+            """By the folder below `results/` that each run is published in."""
+            unlock = ["snakemake", "--unlock", "-s", str(workflow.main_snakefile), "-d", os.getcwd()]
+            self._lock_notice = claim_folder(shlex.join(unlock)) if workflow.is_main_process else None
+
+    @staticmethod
+    def _read_setups(raw: RawConfig) -> dict[str, Setup]:
+        setups = {"": _setup_so_far(raw)}
+        for experiment in expand(raw):
+            with in_experiment(experiment.name):
+                setups[experiment_prefix(experiment.name)] = _setup_so_far(experiment.raw)
+        return setups | {SMOKE: _setup_so_far(smoke(raw))}
+
+    # Snakemake knows its executor only after it has read the Snakefile. It has none for --dag or --report.
+
+    @property
+    def _schedules(self) -> bool:
+        """A run or a dry run. A job on a cluster reads the Snakefile again, and is neither."""
+        return bool(self._workflow.is_main_process and self._workflow.executor_plugin)
+
+    @property
+    def executes(self) -> bool:
+        return self._schedules and not self._workflow.dryrun
+
+    @property
+    def _on_slurm(self) -> bool:
+        if not self._workflow.is_main_process:
+            return "SLURM_JOB_ID" in os.environ
+        return getattr(self._workflow.executor_plugin, "name", None) == "slurm"
+
+    # Planning
+
+    @cached_property
+    def _made_sources(self) -> list[str]:
+        paths = {path for setup in self.setups.values() for path in named_paths(setup.config)}
+        ours = workflow_folder() / "rules"
+        made = made_sources(
+            paths, [rule for rule in self._workflow.rules if not str(rule.snakefile).startswith(str(ours))]
+        )
+        if self._workflow.is_main_process and not all(map(os.path.exists, made)):
+            remove(SOURCES_MADE)  # Or Snakemake would see no need for them.
+        return made
+
+    def made_sources(self, wildcards: Any) -> list[str]:
+        return self._made_sources
+
+    def after_made_sources(self, wildcards: Any) -> list[str]:
+        """The checkpoint, for a job that reads what it waited for."""
+        return [ancient(str(SOURCES_MADE))] if self._made_sources and self._job(wildcards).files else []
+
+    def await_sources(self) -> None:
+        """While the checkpoint has yet to run this raises, and Snakemake calls the input function again later."""
+        if self._made_sources:
+            self._checkpoints.made_sources.get()
+
+    @cached_property
+    def plan(self) -> Plan:
+        with plain_errors():
+            if self._schedules:
+                self.invocation.refuse_to_replace()
+            plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
+            if self._schedules:
+                self._check_means(plan)
+                notices = [*plan.graph.notices, *plan.warnings(), *reasons.explain(plan), self._lock_notice]
+                for notice in dict.fromkeys(filter(None, notices)):
+                    say(notice)
+            if self.executes:
+                for key in plan.pending:  # Such a job runs again, and reuses its result if its inputs are the same.
+                    remove(Entry.of(STORE, plan.graph.jobs[key]).done)
+        return plan
+
+    def _check_means(self, plan: Plan) -> None:
+        in_allocation = self._on_slurm or "SLURM_JOB_ID" in os.environ
+        for job in (plan.graph.jobs[key] for key in plan.pending):
+            if job.options.get("nodes", 1) > 1 and self.executes and not in_allocation:
+                raise UserError("nodes: several need a Slurm allocation. Add --profile profiles/slurm.")
+            for extra, key in job.extras.items():
+                missing = [module for module in EXTRAS[extra] if not importlib.util.find_spec(module)]
+                if missing and not self._conda:
+                    with needing_extra(extra, key):
+                        raise ImportError(f"no module named {missing[0]}")
+
+    def _job(self, wildcards: Any) -> Job:
+        if wildcards.key not in self.plan.graph.jobs:
+            sys.exit("snakelm: error: the config, the data or the code changed while the run was under way. Repeat it.")
+        self._asked.add(wildcards.key)
+        return self.plan.graph.jobs[wildcards.key]
+
+    # The stages' rules
+
+    def stored(self, *stages: str) -> InputFunction:
+        """An edge: the finished jobs of these stages that a job reads."""
+
+        def edge(wildcards: Any) -> list[str]:
+            job = self._job(wildcards)
+            skipped = self.plan.pruned if job.reads_manifests else set()
+            refs = [ref for ref in job.inputs.values() if ref.stage in stages and ref.key not in skipped]
+            date = float("inf") if job.key in self.plan.pending else date_of(Entry.of(STORE, job).done)
+            return older_than(date, (Entry.of(STORE, ref).done for ref in refs))
+
+        return edge
+
+    def python(self, **variables: str) -> str:
+        """Without -P, a `pipeline.py` in the user's folder would run instead of the package."""
+        path = dict.fromkeys(filter(None, [str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
+        variables["PYTHONPATH"] = os.pathsep.join(path)
+        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        return f"{settings} exec {'python' if self._conda else shlex.quote(sys.executable)} -P -m"
+
+    def command(self, wildcards: Any, threads: int) -> str:
+        """It takes `threads`, so Snakemake doesn't run a job again because this has changed."""
+        job = self._job(wildcards)
+        # OpenMP's threads spin for milliseconds by default, which starves their partners on a busy machine.
+        variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000")}
+        if self.plan.config.trust_remote_code:
+            variables[TRUST_VARIABLE] = "1"
+        if self.pipeline.stages[job.stage].trains and self._on_slurm:
+            variables[OWN_STEP_VARIABLE] = "1"
+        with plain_errors():
+            files = f"{request_file(asdict(job))} --invocation {request_file(self.invocation.record)}"
+        return f"{self.python(**variables)} pipeline.stages.{job.stage} {files} --threads {threads}"
+
+    def environment(self, wildcards: Any) -> str:
+        return str(workflow_folder() / "envs" / ("extras.yaml" if self._job(wildcards).extras else "snakelm.yaml"))
+
+    def threads(self, wildcards: Any) -> int:
+        """Snakemake scales a local job down to --cores. Its own count of them is missing under --dag."""
+        job = self._job(wildcards)
+        on_slurm = self.plan.config.cluster.cpus_per_process * job.options.get("processes", 1)
+        return self.pipeline.stages[job.stage].threads or (on_slurm if self._on_slurm else ALL_CORES)
+
+    def priority(self, wildcards: Any) -> int:
+        """Bad chats should stop a run before hours of training, not after."""
+        return 0 if self.pipeline.stages[wildcards.stage].trains else 1
+
+    def resources(self) -> dict[str, Callable[..., Any]]:
+        """Functions for a rule's `resources:`. Only the memory is of use without a cluster."""
+
+        def resource(name: str) -> Callable[..., Any]:
+            def value(wildcards: Any, attempt: int) -> Any:
+                job = self._job(wildcards)
+                ask = partial(cluster.request, self.plan, job, attempt, on_slurm=self._on_slurm)
+                return self.plan.graph.once(("request", job.key, attempt), ask).get(name)
+
+            return value
+
+        return {name: resource(name) for name in cluster.RESOURCES}
+
+    # Handlers. A Snakefile that includes ours may replace them, so no result depends on them.
+
+    def on_start(self) -> None:
+        # By the file system's clock, which dates the logs.
+        (SCRATCH / "started").touch()
+        self._started = date_of(SCRATCH / "started")
+        forward_signals()
+
+    def on_error(self) -> None:
+        """Snakemake's own lines about the failure have pushed the message up the screen."""
+        jobs = [self.plan.graph.jobs[key] for key in sorted(self._asked)]
+        messages = []
+        for job in jobs:
+            entry = Entry.of(STORE, job)
+            if date_of(entry.error_file) >= self._started:
+                messages.append(f"error: {entry.error_file.read_text(encoding='utf-8')}")
+            elif self.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= self._started:
+                messages.append(
+                    f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
+                )
+        for message in dict.fromkeys(messages):
+            say(message)
+        if any(job.reads_manifests and not job.run for job in jobs) and len(self.plan.runs) > 1:
+            with suppress(UserError, OSError):
+                self.plan.compare_with_store()
+                say(compare_finished_runs(self.plan))

@@ -1,0 +1,66 @@
+"""The Python API: load a model, generate, chat and score. docs/using.md documents it as `snakelm`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.loading import changed_model
+from pipeline.config.own_code import trusting
+from pipeline.devices.runtime import pick_device
+from pipeline.evaluation.likelihood import score_texts
+from pipeline.generation.conversation import Conversation
+from pipeline.generation.sampling import Sampling
+from pipeline.generation.text import Completion, chat_prompt, text_prompt
+from pipeline.models.folders import SavedModel, load_model
+from pipeline.store.manifests import is_foreign_model, is_hub_name
+from pipeline.tokenization.chat import Chat, Message
+
+__all__ = ["Conversation", "Model", "load"]
+
+
+class Model:
+    """Each method's keywords are those of `Sampling`."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        self.saved = saved
+
+    def completion(self, prompt: str, *, chat: bool = False, **sampling: Any) -> Completion:
+        asked = Chat(messages=[Message(role="user", content=prompt)])
+        tokens = chat_prompt(self.saved, asked) if chat else text_prompt(self.saved, prompt)
+        return Completion(self.saved, tokens, Sampling(**sampling))
+
+    def stream(self, prompt: str, *, chat: bool = False, **sampling: Any) -> Iterator[str]:
+        """The continuation in pieces, or with `chat` the answer."""
+        return self.completion(prompt, chat=chat, **sampling).stream()
+
+    def generate(self, prompt: str, *, chat: bool = False, **sampling: Any) -> str:
+        return "".join(self.stream(prompt, chat=chat, **sampling))
+
+    def chat(self, system: str | None = None, **sampling: Any) -> Conversation:
+        return Conversation(self.saved, Sampling(**sampling), system)
+
+    def score(self, texts: str | Iterable[str], seq_len: int | None = None) -> dict[str, Any]:
+        """`bits_per_byte`, with the `bytes`, `documents` and `tokens` that it covers."""
+        return score_texts(self.saved, [texts] if isinstance(texts, str) else texts, seq_len)
+
+
+def load(
+    name: str | os.PathLike[str],
+    device: str = "auto",
+    changes: Mapping[str, Any] | None = None,
+    *,
+    trust_remote_code: bool = False,
+) -> Model:
+    """A model folder of snakelm or `transformers`, or a Hub name. `changes` are keys of the config's `model:`."""
+    folder = Path(name).expanduser()
+    with trusting(trust_remote_code):
+        if is_foreign_model(folder) or is_hub_name(str(name)):
+            from pipeline.models.hub.adopting import adopt
+
+            saved = adopt(str(folder), chats=False)[0]
+            saved.model.settings = changed_model(saved.model.settings, changes or {})
+        else:
+            saved = load_model(folder, changes)
+    saved.model.to(pick_device(device))
+    return Model(saved)

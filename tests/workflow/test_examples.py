@@ -1,0 +1,147 @@
+"""The folders of `examples/`, by the commands of its README, and what a user does next."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.projects import ROOT, Project, edit
+
+pytestmark = pytest.mark.slow
+
+
+class Example(Project):
+    def __init__(self, name, tmp_path, site=None):
+        super().__init__(Path(shutil.copytree(ROOT / "examples" / name, tmp_path / name)))
+        self.environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        if site:
+            self.environment["PYTHONPATH"] = str(site)
+
+    def run(self, command, check=True):
+        return self._call(command, check, shell=True, env=self.environment)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The wheel's files come first on the path, and only the dependencies are borrowed from this environment."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT], check=True, capture_output=True)
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_alone_can_start_and_run_a_project(tmp_path, site):
+    example = Example("own-loss", tmp_path, site)
+    output = example.run("snakelm init demo && cd demo && snakelm run smoke --cores 1 -p").output
+    assert f"PYTHONPATH={site} exec" in output
+    assert (example.folder / "demo" / "results" / "smoke" / "report.html").exists()
+
+
+def test_one_call_follows_a_change_through_included_rules_of_the_installed_package(tmp_path, site):
+    example = Example("include", tmp_path, site)
+    (example.folder / "pipeline.py").write_text("raise SystemExit('the wrong pipeline')")
+    summary = example.folder / "summary.txt"
+    assert example.run("snakemake --cores 1").trained == {"pretrain"}
+    first = summary.read_text()
+    assert first == f"{example.json('eval/metrics.json')['pretrain']['bits_per_byte']:.4f} bits per byte\n"
+    assert example.run("snakemake --cores 1").idle
+
+    edit(example.folder / "config.yaml", "largest: 30", "largest: 20")
+    assert example.run("snakemake --cores 1").trained == {"pretrain"}
+    assert summary.read_text() != first
+    edit(example.folder / "config.yaml", "largest: 20", "largest: 30")
+    assert example.run("snakemake --cores 1").trained == set()
+    assert summary.read_text() == first
+    edit(example.folder / "config.yaml", "steps: 60", "steps: 10")
+    assert example.run("snakemake --cores 1").trained == {"pretrain"}
+    assert summary.read_text() != first
+
+
+def test_one_call_follows_a_change_through_a_module(tmp_path):
+    example = Example("module", tmp_path)
+    answer = example.folder / "answer.txt"
+    assert example.run("snakemake --cores 1").trained == {"pretrain", "sft"}
+    assert answer.read_text() == "Rome\n"
+    assert example.run("snakemake --cores 1").idle
+    edit(example.folder / "capitals.txt", "Rome", "Milan")
+    assert example.run("snakemake --cores 1").trained == {"sft"}
+    assert answer.read_text() == "Milan\n"
+    (example.folder / "capitals.txt").touch()
+    assert example.run("snakemake --cores 1").trained == set()
+
+
+READER = """
+include: "{snakefile}"
+
+rule copy:
+    input: "results/{{name}}"
+    output: "copies/{{name}}"
+    shell: "cp {{input}} {{output}}"
+"""
+
+
+def test_a_rule_that_reads_any_result_file_follows_a_change(finished):
+    names = ["data/train.parquet", "tokenizer/tokenizer.json", "tokens/train.bin", "chats/train.safetensors"]
+    names += ["sft/model/model.safetensors", "sft/ckpt_60/model.safetensors", "sft/metrics.jsonl", "sft/manifest.json"]
+    names += ["eval/samples.json", "tables/scores.csv", "report.html", "export/model.gguf"]
+    (finished.folder / "Snakefile").write_text(READER.format(snakefile=ROOT / "Snakefile"))
+    finished.code = finished.folder
+    targets = [f"copies/{name}" for name in names]
+
+    def copied():
+        finished.snakemake(*targets)
+        return {name: (finished.folder / "copies" / name).read_bytes() for name in names}
+
+    before = copied()
+    assert finished.snakemake(*targets).idle
+    (finished.folder / "corpus" / "b.jsonl").unlink()
+    after = copied()
+    assert after == {name: (finished.results / name).read_bytes() for name in names}
+    assert [name for name in names if after[name] == before[name]] == []
+    assert finished.snakemake(*targets).idle
+
+
+def test_an_own_model_gets_the_whole_workflow_and_runs_elsewhere_only_if_trusted(tmp_path):
+    example = Example("own-model", tmp_path)
+    assert " passed" in example.run("pytest -q -p no:cacheprovider").output
+    assert example.run("snakelm run --cores 1").trained == {"pretrain", "sft"}
+    assert "gated_conv:GatedConvSettings" in (example.results / "report.html").read_text()
+    scores = example.json("eval/metrics.json")
+    assert scores["sft"]["chat_loss"] < scores["pretrain"]["chat_loss"]
+
+    network = example.folder / "gated_conv_network.py"
+    edit(network, "The simplest cache", "A plain cache")
+    assert example.run("snakelm run").idle
+    edit(network, "F.glu(", "2 * F.glu(")
+    assert "the code in gated_conv_network.py changed" in example.run("snakelm run -n").output
+
+    (example.folder / "elsewhere").mkdir()
+    ask = "cd elsewhere && echo Hello | snakelm chat ../results/sft/model --max-tokens 5"
+    refused = example.run(ask, check=False)
+    assert refused.status != 0
+    assert "--trust-remote-code" in refused.output
+    assert example.run(f"{ask} --trust-remote-code").output.strip()
+
+
+def test_an_own_loss_trains_beside_the_usual_one_and_is_in_the_key(tmp_path):
+    example = Example("own-loss", tmp_path)
+    example.run("snakelm run --cores 1")
+    usual, own = (example.metrics(f"{run}pretrain") for run in ("", "experiments/z-loss/"))
+    assert own[0]["val_loss"] == pytest.approx(usual[0]["val_loss"], abs=1e-3)
+    assert own[0]["val_loss_z"] == pytest.approx(own[0]["val_loss"] ** 2, rel=0.01)  # Both are ln V at first.
+    assert own[-1]["val_loss"] != usual[-1]["val_loss"]
+    edit(example.folder / "losses.py", "WEIGHT = 0.01", "WEIGHT = 0.1")
+    output = example.run("snakelm run -n").output
+    assert "pretrain: out of date because the code in losses.py changed" in output
+    assert "snakelm: pretrain: will restart" not in output
+
+
+@pytest.mark.parametrize("first", ["import snakelm, pipeline", "import pipeline, snakelm"])
+def test_the_api_works_beside_a_pipeline_py_of_the_user_s(finished, first):
+    (finished.folder / "pipeline.py").write_text("MINE = True\n")
+    script = f"{first}; print(pipeline.MINE, snakelm.load('results/sft/model').score('Hello')['bytes'])"
+    assert finished._call([sys.executable, "-c", script], True).output.split() == ["True", "5"]
