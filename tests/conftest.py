@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from pipeline.config.tokenizers import BpeSettings
+from pipeline.store import syntax
 from pipeline.tokenization.base import Corpus, build_tokenizer
 from tests.projects import ROOT, Project, stories
 
@@ -16,6 +18,8 @@ os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "GLOO_SOCKET_
 # Importing TorchAX makes "jax" PyTorch's accelerator, which breaks torch.compile and peft in that process.
 # So this file runs only where it is named, as the Makefile does.
 collect_ignore = ["training/test_jax.py"]
+# Each test has a new working directory, and so would hash all code anew.
+syntax.analyse = functools.cache(syntax.analyse)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 

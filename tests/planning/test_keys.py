@@ -78,7 +78,7 @@ print(*called, sep="\\n")
 def test_a_key_covers_every_file_whose_functions_really_run_unless_it_says_that_it_is_unkeyed(finished, slot):
     job = finished.plan().slots[slot]
     command = [sys.executable, "-c", TRACE, Entry.of(finished.folder / STORE, job).folder]
-    files = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    files = subprocess.run(command, cwd=finished.folder, capture_output=True, text=True, check=True).stdout.splitlines()
     ran = {file.removeprefix(f"{ROOT}/") for file in files if file.startswith(f"{ROOT}/pipeline/")}
     assert len(ran & set(job.code)) > 3
 

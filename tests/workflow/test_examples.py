@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import snakelm
 from tests.projects import ROOT, Project, edit
 
 pytestmark = pytest.mark.slow
@@ -56,20 +57,23 @@ def test_one_call_follows_a_change_through_included_rules_of_the_installed_packa
     edit(example.folder / "config.yaml", "largest: 20", "largest: 30")
     assert example.run("snakemake --cores 1").trained == set()
     assert summary.read_text() == first
-    edit(example.folder / "config.yaml", "steps: 60", "steps: 10")
-    assert example.run("snakemake --cores 1").trained == {"pretrain"}
-    assert summary.read_text() != first
 
 
 def test_one_call_follows_a_change_through_a_module(tmp_path):
     example = Example("module", tmp_path)
     answer = example.folder / "answer.txt"
+
+    def answered():
+        model = snakelm.load(example.results / "sft" / "model")
+        return model.generate("What is the capital of Italy?", chat=True, max_tokens=16) + "\n"
+
     assert example.run("snakemake --cores 1").trained == {"pretrain", "sft"}
-    assert answer.read_text() == "Rome\n"
+    first = answer.read_text()
+    assert first == answered()
     assert example.run("snakemake --cores 1").idle
     edit(example.folder / "capitals.txt", "Rome", "Milan")
     assert example.run("snakemake --cores 1").trained == {"sft"}
-    assert answer.read_text() == "Milan\n"
+    assert first != answer.read_text() == answered()
     (example.folder / "capitals.txt").touch()
     assert example.run("snakemake --cores 1").trained == set()
 

@@ -157,7 +157,7 @@ print(json.dumps([row[0, len(prompt):].tolist(), decoded]))
 
 def test_decoding_follows_an_edit_of_the_dense_block(finished):
     code = finished.copy_code()
-    edit(code / "pipeline/models/dense/network.py", "F.silu(gate) * up", "torch.cos(3 * gate) * up")
+    edit(code / "pipeline/models/dense/network.py", "F.silu(gate) * up", "(3 * gate).cos() * up")
     assert finished.snakemake("results/pretrain/model").trained == {"pretrain"}
     done = finished._call([sys.executable, "-c", GREEDY], True, env=os.environ | {"PYTHONPATH": str(code)})
     expected, decoded = json.loads(done.output.splitlines()[-1])
