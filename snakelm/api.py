@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.loading import changed_model
+from pipeline.config.model_names import is_foreign_model, is_hub_name
 from pipeline.config.own_code import trusting
 from pipeline.devices.runtime import pick_device
 from pipeline.evaluation.likelihood import score_texts
@@ -13,7 +14,6 @@ from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, text_prompt
 from pipeline.models.folders import SavedModel, load_model
-from pipeline.store.manifests import is_foreign_model, is_hub_name
 from pipeline.tokenization.chat import Chat, Message
 
 __all__ = ["Conversation", "Model", "load"]

@@ -9,11 +9,12 @@ from pipeline.config.base import flattened
 from pipeline.config.families import FOREIGN_FAMILY, SAVED_FAMILIES, model_settings, saved_settings
 from pipeline.config.loading import RawConfig, changed_model
 from pipeline.config.model import ModelSettings
+from pipeline.config.model_names import is_foreign_model, is_hub_name
 from pipeline.config.own_code import admit_modules, trusting
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import SAVED_TOKENIZERS, ForeignSettings, TokenizerSettings
 from pipeline.errors import UserError
-from pipeline.store.manifests import is_foreign_model, is_hub_name, read_versioned
+from pipeline.store.manifests import read_versioned
 
 KEYED = False
 

@@ -1,12 +1,11 @@
 """Format versions, and what all manifests share."""
 
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_json, read_note
+from pipeline.store.atomic import read_json
 
 FORMAT_VERSION = 1
 
@@ -67,15 +66,3 @@ def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> di
         for own, counts in zip(reversed(found.values()), reversed(joined), strict=False):
             own.append(counts)
     return {source: add_counts(counts) for source, counts in found.items()}
-
-
-def is_foreign_model(folder: Path) -> bool:
-    """A model folder that another tool wrote."""
-    config, tokenizer = (read_note(folder / name) for name in ("config.json", "tokenizer_config.json"))
-    # `transformers` copies our section into a config that it saves, and may save another tokenizer beside it.
-    return "model_type" in config and any(file and "snakelm" not in file for file in (config, tokenizer))
-
-
-def is_hub_name(name: str) -> bool:
-    """`owner/model`, where no local folder is called `owner`."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name)) and not Path(name.partition("/")[0]).exists()

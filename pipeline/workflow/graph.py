@@ -1,7 +1,7 @@
 """The keyed jobs of a config."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,22 +10,12 @@ from pipeline.config.keys import keyed_values, split_values
 from pipeline.errors import UserError
 from pipeline.store.code import ROOT, CodeIndex, is_installed, root_of
 from pipeline.store.hashing import HashCache, hash_value
-from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job, Ref
+from pipeline.store.jobs import KEY_LENGTH, STORE, Job, Ref
 from pipeline.store.publishing import published
 from pipeline.version import VERSION
 from pipeline.workflow.declarations import Pipeline, Stage
 
 T = TypeVar("T")
-
-
-@dataclass
-class Caches:
-    hashes: HashCache = field(default_factory=lambda: HashCache(SCRATCH))
-    code: CodeIndex = field(default_factory=CodeIndex)
-
-    def save(self) -> None:
-        self.hashes.save()
-        self.code.save()
 
 
 def portable(path: Path) -> str:
@@ -46,10 +36,11 @@ def _search_path(modules: Iterable[str]) -> list[str]:
 class Graph:
     """Jobs by key, each after its inputs. Equal jobs are one job, whichever variant asks for them."""
 
-    def __init__(self, pipeline: Pipeline, caches: Caches, kept_keys: Mapping[str, str]) -> None:
+    def __init__(self, pipeline: Pipeline, hashes: HashCache, code: CodeIndex, kept_keys: Mapping[str, str]) -> None:
         """`kept_keys` has, by recipe, the keys of stored jobs that stand in for planned ones."""
         self.pipeline = pipeline
-        self.caches = caches
+        self.hashes = hashes
+        self.code = code
         self.jobs: dict[str, Job] = {}
         self.notices: list[str] = []
         self._kept_keys = kept_keys
@@ -89,8 +80,8 @@ class Graph:
         if files:
             self._refuse_results(next(iter(files.values())))
         modules = list(dict.fromkeys([f"pipeline.stages.{stage.name}", *modules]))
-        code = self.caches.code.hashes(modules)
-        digests = {name: self.caches.hashes.hash(path) for name, path in files.items()}
+        code = self.code.hashes(modules)
+        digests = {name: self.hashes.hash(path) for name, path in files.items()}
         keyed = keyed_values(settings) | ({"compared": dict(compared)} if compared else {})
         keys = [(name, ref.key, ref.part) for name, ref in inputs.items()]
         recipes = [(name, self.jobs[ref.key].recipe, ref.part) for name, ref in main_inputs(stage, inputs).items()]

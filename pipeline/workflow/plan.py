@@ -8,11 +8,13 @@ from pipeline.config.experiments import BASE, expand, smoke
 from pipeline.config.keys import unused_keys
 from pipeline.config.loading import RawConfig
 from pipeline.errors import UserError
+from pipeline.store.code import CodeIndex
 from pipeline.store.entries import Entry
-from pipeline.store.jobs import STORE, Job
+from pipeline.store.hashing import HashCache
+from pipeline.store.jobs import SCRATCH, STORE, Job
 from pipeline.workflow import keeping
 from pipeline.workflow.declarations import Pipeline
-from pipeline.workflow.graph import Caches, Graph
+from pipeline.workflow.graph import Graph
 from pipeline.workflow.results import SMOKE, Publications, experiment_prefix
 from pipeline.workflow.variant import Variant
 
@@ -27,14 +29,16 @@ def in_experiment(name: str) -> Iterator[None]:
 
 class Plan:
     def __init__(self, pipeline: Pipeline, raw: RawConfig, configfiles: Sequence[str] = ()) -> None:
-        caches = Caches()
-        self._walk(Graph(pipeline, caches, {}), raw, configfiles)
+        hashes = HashCache(SCRATCH)
+        code = CodeIndex()
+        self._walk(Graph(pipeline, hashes, code, {}), raw, configfiles)
         self.config = self.main.config
         if self.config.keep:
             kept_keys, notices = self._keep(self.config.keep)
-            self._walk(Graph(pipeline, caches, kept_keys), raw, configfiles)
+            self._walk(Graph(pipeline, hashes, code, kept_keys), raw, configfiles)
             self.graph.notices += notices
-        caches.save()
+        hashes.save()
+        code.save()
         self.pending: set[str] = set()
         """The keys of the jobs that have to run."""
         self.pruned: set[str] = set()

@@ -105,6 +105,10 @@ class Wiring:
         self._asked: set[str] = set()
         self._started = 1.0
         with plain_errors():
+            if workflow.modifier.path_modifier.replace_prefix(str(STORE)) != str(STORE):
+                raise UserError(
+                    "a module's prefix: cannot move results/. Use workdir: or --directory instead."
+                )
             self.invocation = read_invocation(workflow, config)
             self.setups = self._read_setups(self.invocation.raw)
             """By the folder below `results/` that each run is published in."""
@@ -254,7 +258,7 @@ class Wiring:
 
         return {name: resource(name) for name in cluster.RESOURCES}
 
-    # Handlers. A Snakefile that includes ours may replace them, so no result depends on them.
+    # Handlers. A Snakefile that uses ours may not call them, so no result depends on them.
 
     def on_start(self) -> None:
         # By the file system's clock, which dates the logs.

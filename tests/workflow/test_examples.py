@@ -78,6 +78,14 @@ def test_one_call_follows_a_change_through_a_module(tmp_path):
     assert example.run("snakemake --cores 1").trained == set()
 
 
+def test_a_module_repeats_a_job_s_error_and_refuses_a_prefix(tmp_path):
+    example = Example("module", tmp_path)
+    (example.folder / "capitals.txt").write_text("")
+    assert "snakelm: error: " in example.run("snakemake --cores 1", check=False).output.partition("Exiting because")[2]
+    edit(example.folder / "Snakefile", "    config:\n", '    prefix:\n        "lm"\n    config:\n')
+    assert "prefix: cannot move results/" in example.run("snakemake -n", check=False).output
+
+
 READER = """
 include: "{snakefile}"
 

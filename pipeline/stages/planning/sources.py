@@ -110,7 +110,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
         if skipped:
             notice = f"{key}: {source.path}: reads {len(listing.files)}, skips {listing.describe_skipped()}"
             variant.graph.notices.append(notice)
-        hashes = variant.graph.caches.hashes
+        hashes = variant.graph.hashes
         if source.sha256 and [hashes.hash(path) for path in listing.files.values()] != [source.sha256.lower()]:
             raise UserError(f"{key}: {source.path} is not one file with the sha256 that the config gives")
         # A cap counts across files, so one job must read them all.
