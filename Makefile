@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 # One worker more than cores: the tests of Slurm and of several processes mostly wait.
 PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+# The tests start hundreds of processes, which would each compile snakelm anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo setup test quick lint generated bench
 
@@ -29,7 +31,7 @@ lint: setup
 	folder=$$(mktemp -d) && $(BIN)/snakemake --lint --directory $$folder; status=$$?; rm -rf $$folder; exit $$status
 
 generated: setup
-	$(BIN)/python -m pipeline.config.reference config
+	SNAKELM_DESCRIBE_SETTINGS=1 $(BIN)/python -m pipeline.config.reference config
 	$(BIN)/python -m pipeline.stages.planning.first_defaults
 
 bench: setup

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from pipeline.config.tokenizers import SyllableSettings
+from pipeline.config.syllables import SyllableSettings
 from pipeline.tokenization.base import Corpus, build_tokenizer
 from pipeline.tokenization.syllables import syllabify
 

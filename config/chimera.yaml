@@ -10,4 +10,4 @@ model:
   arch: chimera
   size: micro
   entropy_valve: {cutoffs: terciles}
-pretrain: {steps: 5000, batch_size: 16, grad_accum: 1}
+pretrain: {steps: 625, batch_size: 16, grad_accum: 1}

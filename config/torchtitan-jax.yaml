@@ -4,11 +4,12 @@
 device: jax:cpu
 data:
   text: {synthetic: stories, max_documents: 300}
-tokenizer: {vocab_size: 2048}
+tokenizer: {vocab_size: 2048, fill: true}    # debugmodel's own vocabulary
 model: {arch: torchtitan, flavor: debugmodel}
 pretrain:
   optimizer: sgd
   lr: 0.05
+  grad_clip: 0
   warmup: 0
   decay_fraction: 0
   steps: 20

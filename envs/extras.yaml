@@ -16,6 +16,7 @@ dependencies:
       - matplotlib==3.11.2
       - numpy==2.4.6
       - optax==0.2.9
+      - pandas==3.1.2
       - peft==0.22.0
       - psutil==7.2.2
       - pyarrow==27.0.0

@@ -13,6 +13,7 @@ dependencies:
       - jinja2==3.1.6
       - matplotlib==3.11.2
       - numpy==2.4.6
+      - pandas==3.1.2
       - peft==0.22.0
       - psutil==7.2.2
       - pyarrow==27.0.0

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import UserError
+from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory
 
 if TYPE_CHECKING:
     from snakelm.api import Model
@@ -223,8 +224,12 @@ def main() -> None:
         if others:
             parser.error(f"unrecognized arguments: {' '.join(others)}")
         arguments.action(arguments)
-    except (UserError, OSError) as error:
+    except UserError as error:
         sys.exit(f"snakelm: error: {error}")
+    except Exception as error:
+        if not (is_out_of_memory(error) or isinstance(error, OSError)):
+            raise
+        sys.exit(f"snakelm: error: {OUT_OF_MEMORY if is_out_of_memory(error) else error}")
     except KeyboardInterrupt:
         sys.exit(130)
 

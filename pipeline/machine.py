@@ -1,4 +1,4 @@
-"""The CPUs that this process really has, and the memory that it took. It serves the stages without torch too."""
+"""The CPUs that this process really has, and its memory. It serves the stages without torch too."""
 
 import math
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 
 KEYED = False
 
+OUT_OF_MEMORY = "out of memory. Use a smaller model, or a machine with more memory."
+
 
 def available_cpus() -> int:
     """What the affinity mask and a container's quota leave. Snakemake takes `--cores` at its word."""
@@ -20,6 +22,12 @@ def available_cpus() -> int:
             if quota > 0:
                 cpus = min(cpus, math.ceil(quota / period))
     return cpus
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each library wraps the system's refusal in a type of its own."""
+    words = r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def peak_memory() -> int:

@@ -12,9 +12,10 @@ from pipeline.version import VERSION  # noqa: E402
 from pipeline.workflow.locations import workflow_folder  # noqa: E402
 
 if TYPE_CHECKING:
+    from pipeline.report.scores import results
     from snakelm.api import Conversation, Model, load
 
-__all__ = ["SNAKEFILE", "Conversation", "Model", "UserError", "load"]
+__all__ = ["SNAKEFILE", "Conversation", "Model", "UserError", "load", "results"]
 __version__ = VERSION
 
 SNAKEFILE = str(workflow_folder() / "Snakefile")
@@ -22,7 +23,7 @@ SNAKEFILE = str(workflow_folder() / "Snakefile")
 
 
 def __getattr__(name: str) -> Any:
-    """The API imports torch, which a Snakefile must not wait for."""
+    """The API imports torch or pandas, which a Snakefile must not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'snakelm' has no attribute '{name}'")
-    return getattr(importlib.import_module("snakelm.api"), name)
+    return getattr(importlib.import_module("pipeline.report.scores" if name == "results" else "snakelm.api"), name)

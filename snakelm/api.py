@@ -1,19 +1,22 @@
 """The Python API: load a model, generate, chat and score. docs/using.md documents it as `snakelm`."""
 
+import importlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.foreign import importer_of
 from pipeline.config.loading import changed_model
-from pipeline.config.model_names import is_foreign_model, is_hub_name
 from pipeline.config.own_code import trusting
 from pipeline.devices.runtime import pick_device
+from pipeline.errors import UserError
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, text_prompt
 from pipeline.models.folders import SavedModel, load_model
+from pipeline.tokenization.base import NO_TEXT
 from pipeline.tokenization.chat import Chat, Message
 
 __all__ = ["Conversation", "Model", "load"]
@@ -38,6 +41,8 @@ class Model:
         return "".join(self.stream(prompt, chat=chat, **sampling))
 
     def chat(self, system: str | None = None, **sampling: Any) -> Conversation:
+        if not self.saved.tokenizer.has_text:
+            raise UserError(NO_TEXT)
         return Conversation(self.saved, Sampling(**sampling), system)
 
     def score(self, texts: str | Iterable[str], seq_len: int | None = None) -> dict[str, Any]:
@@ -52,13 +57,11 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> Model:
-    """A model folder of snakelm or `transformers`, or a Hub name. `changes` are keys of the config's `model:`."""
+    """A model folder of snakelm, `transformers` or tiny-agent, or a Hub name. `changes` are keys of `model:`."""
     folder = Path(name).expanduser()
     with trusting(trust_remote_code):
-        if is_foreign_model(folder) or is_hub_name(str(name)):
-            from pipeline.models.hub.adopting import adopt
-
-            saved = adopt(str(folder), chats=False)[0]
+        if importer := importer_of(str(name)):
+            saved = importlib.import_module(importer).adopt(str(folder), chats=False)[0]
             saved.model.settings = changed_model(saved.model.settings, changes or {})
         else:
             saved = load_model(folder, changes)

@@ -120,7 +120,7 @@ class Project:
         """Run a copy of snakelm from now on, so that a test can edit it."""
         self.code = self.folder.parent / "checkout"
         for name in ("pipeline", "snakelm", "rules", "config", "profiles", "envs"):
-            shutil.copytree(ROOT / name, self.code / name, copy_function=shutil.copyfile)
+            shutil.copytree(ROOT / name, self.code / name)
         shutil.copyfile(ROOT / "Snakefile", self.code / "Snakefile")
         return self.code
 

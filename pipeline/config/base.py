@@ -1,14 +1,20 @@
 """The base class of all settings."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
+from pipeline.config.other_names import replacement
+
 Auto = Literal["auto"]
 T = TypeVar("T", bound="Settings")
 V = TypeVar("V")
+
+DESCRIBED = bool(os.environ.get("SNAKELM_DESCRIBE_SETTINGS"))
+"""Only `make generated` needs the fields' docstrings. Reading them would add a tenth to every call of Snakemake."""
 
 UNKEYED = "unkeyed"
 Unkeyed = Annotated[V, UNKEYED]
@@ -65,7 +71,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
-        use_attribute_docstrings=True,
+        use_attribute_docstrings=DESCRIBED,
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
         defer_build=True,
@@ -77,7 +83,7 @@ class Settings(BaseModel):
         if isinstance(values, Mapping):
             for key, value in values.items():
                 if key not in cls.model_fields:
-                    raise BadKeyError(str(key), f"unknown key. {suggestion(key, cls.model_fields)}")
+                    raise BadKeyError(str(key), f"unknown key. {replacement(key) or suggestion(key, cls.model_fields)}")
                 if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                     raise BadKeyError(
                         key, f"expected a number or text, found {value}. YAML reads yes, no, on and off so too."

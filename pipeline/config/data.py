@@ -1,7 +1,7 @@
 """Settings under `data:`: the sources, the split and the cleaning."""
 
 import codecs
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
@@ -196,9 +196,43 @@ class ChatSettings(DataSeedSettings):
     max_validation_chats: PositiveInt = 2000
     """The cap on the chats that are split off."""
     include_reasoning: bool = False
-    """Train an assistant's `reasoning` or `reasoning_content` between thinking markers."""
+    """Train an assistant's `reasoning` or `reasoning_content` too, also where chats are read as `text`."""
     chat_clean: ChatCleanSettings = ChatCleanSettings()
     """Cleaning of the chats."""
+
+
+class TokenFileSettings(Settings):
+    """Token files that exist already. A bare string is a `folder`, and a list of two paths `train` and `val`."""
+
+    folder: str | None = Field(None, min_length=1)
+    """It holds `train.bin` and `val.bin`, or `train_tokens.dat` and `val_tokens.dat`."""
+    train: Strings = ()
+    """Instead, the training file by its own path: one, a glob or a list."""
+    val: str | None = Field(None, min_length=1)
+    """With `train`, the validation file."""
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.folder) == bool(self.train) or bool(self.train) != bool(self.val):
+            raise ValueError("expected a folder, or both files as {train: a.bin, val: b.bin}")
+        return self
+
+    @property
+    def home(self) -> Path:
+        """Where the files that describe them lie."""
+        return Path(self.folder).expanduser() if self.folder else Path(self.val or "").expanduser().parent
+
+
+def _as_token_files(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return dict(zip(("train", "val"), value, strict=False)) if len(value) <= 2 else {}
+    return value if value is None or isinstance(value, dict | TokenFileSettings) else {"folder": value}
+
+
+TokenFiles = Annotated[
+    TokenFileSettings | None,
+    BeforeValidator(_as_token_files, json_schema_input_type=TokenFileSettings | str | tuple[str, str] | None),
+]
 
 
 class SourceLists(Settings):
@@ -214,8 +248,8 @@ class SourceLists(Settings):
     """Held-out chats. Without them, chats are split off by a hash of the prompt."""
     preferences: Sources = ()
     """Pairs of a `chosen` and a `rejected` answer, for DPO. They are cleaned and split like the chats."""
-    tokens: str | None = None
-    """Instead of `text`: a folder with uint16 `train.bin` and `val.bin`."""
+    tokens: TokenFiles = None
+    """Instead of `text`: a folder of uint16 token files, or the two as `{train: …, val: …}`."""
     chat_tokens: str | None = None
     """Instead of `chats`: a folder with `train.pt` and `val.pt`, lists of (ids, mask)."""
 

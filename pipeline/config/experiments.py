@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.config.base import flattened, nested
+from pipeline.config.data import as_list
 from pipeline.config.loading import RawConfig
 from pipeline.config.training import STAGES
 from pipeline.errors import UserError
@@ -13,7 +14,8 @@ from pipeline.errors import UserError
 KEYED = False
 
 BASE = "base"
-SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code", "custom")
+SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code", "custom", "smoke")
+SOURCE_KEYS = ("text", "validation", "chats", "chat_validation", "preferences")
 MOST_VARIANTS = 1000
 
 
@@ -71,13 +73,28 @@ def _entries(raw: RawConfig) -> dict[str, RawConfig]:
     return entries
 
 
+def _capped(sources: Any, most: int) -> list[dict[str, Any]]:
+    sections = [source if isinstance(source, dict) else {"path": source} for source in as_list(sources)]
+    return [source | {"max_documents": min(most, int(source.get("max_documents") or most))} for source in sections]
+
+
 def smoke(raw: RawConfig) -> RawConfig:
     """The same config with two steps per stage, and few scores."""
-    two_steps = {"steps": 2, "grad_accum": 1, "warmup": 0, "eval_tokens": 1024, "snapshots": [], "compile": False}
-    changes: dict[str, Any] = dict.fromkeys(STAGES, two_steps | {"must_improve": False})
+    config = raw.validate()
+    stage = {"steps": 2, "grad_accum": 1, "warmup": 0, "eval_tokens": 1024, "snapshots": [], "compile": False}
+    stage["must_improve"] = False
+    if config.smoke.rows:
+        stage["batch_size"] = config.smoke.rows
+    changes: dict[str, Any] = dict.fromkeys(STAGES, stage)
     changes["eval"] = {"max_documents": 2, "max_chats": 2, "max_tokens": 8, "models": [], "task_limit": 2}
-    if (raw.values.get("model") or {}).get("size") == "auto":
+    if config.model.size == "auto":
         changes["model"] = {"size": None}
+    if config.smoke.device:
+        device = "jax:cpu" if config.device.startswith("jax:") else "cpu"
+        changes |= {"device": device, "processes": 1, "nodes": 1, "sharding": "ddp"}
+    if most := config.smoke.documents:
+        lists = [name for name in SOURCE_KEYS if getattr(config.data, name)]
+        changes["data"] = {name: _capped(raw.values["data"][name], most) for name in lists}
     return raw.merged(RawConfig(changes, {}))
 
 

@@ -22,6 +22,8 @@ FAMILIES = {
 # `init` can bring a model of another tool, and `arch` cannot name one.
 FOREIGN_FAMILY = "hub"
 SAVED_FAMILIES = FAMILIES | {FOREIGN_FAMILY: "pipeline.models.hub.settings:HubSettings"}
+# By their folders in `results/export/`.
+LAYOUTS = {"tiny-agent": "pipeline.models.moth.layout:TinyAgentLayout"}
 
 
 def family(arch: str, known: Mapping[str, str] = FAMILIES) -> type[ModelSettings]:

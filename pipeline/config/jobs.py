@@ -19,6 +19,8 @@ class SourceJobSettings(Settings):
     source: Source
     alone: bool
     """One job reads the whole source."""
+    include_reasoning: bool = False
+    """Of chats that are read as text."""
     url: dict[str, str] | None = None
     """Stands for the URL in the key and the manifest, without its password or query."""
     hub: str | None = None

@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import PositiveInt, model_validator
 
-from pipeline.config.base import BadKeyError, Settings, Unkeyed, merged, suggestion
+from pipeline.config.base import BadKeyError, Settings, Unkeyed, flattened, merged, suggestion
 from pipeline.config.generation import DebtLedgerSettings, GrammarSettings, SpanInferenceSettings
 
 
@@ -24,6 +24,8 @@ class ModelSettings(Settings):
     """Whether FSDP can split it: every process runs each block once, and no gradient is sparse."""
     stock: ClassVar[bool] = False
     """Whether `transformers` loads its folders."""
+    linear_layers: ClassVar[tuple[str, ...]] = ()
+    """The names that `lora.targets` can take, where they are known."""
     ternary: ClassVar[bool] = False
     exports: ClassVar[tuple[str, ...]] = ()
     extra: ClassVar[str | None] = None
@@ -31,7 +33,7 @@ class ModelSettings(Settings):
     free_keys: ClassVar[set[str]] = {"span_inference", "grammar", "debt_ledger", "dropout"}
     """They leave the weights' shapes alone, so a config may change them for a model that it starts from."""
     sections: ClassVar[dict[str, dict[str, Any]]] = {}
-    """The family's defaults for other sections of the config."""
+    """The family's defaults for other sections of the config. Those of `pretrain with mezo` hold for one optimiser."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Model keys by `size`. A preset may also carry defaults for other sections under `sections`."""
     default_shape: ClassVar[dict[str, Any]] = {}
@@ -83,13 +85,26 @@ class ModelSettings(Settings):
         """Model keys that follow from the pretraining length."""
         return {}
 
-    def section_defaults(self, section: str) -> dict[str, Any]:
+    def section_defaults(self, section: str, optimizer: object = None) -> dict[str, Any]:
         """The family's and the preset's defaults for `tokenizer` or a training stage."""
         preset = self.presets.get(self.size or "", {}).get("sections", {})
-        return self.sections.get(section, {}) | preset.get(section, {})
+        defaults = self.sections.get(section, {}) | self.sections.get(f"{section} with {optimizer}", {})
+        defaults |= preset.get(section, {})
+        if "seq_len" in defaults:
+            defaults["seq_len"] = min(defaults["seq_len"], self.max_seq_len)
+        return defaults
 
-    def warmup(self, steps: int) -> int:
-        """The steps of `warmup: auto`."""
+    def with_preset(self) -> Self:
+        """For a folder that names no `size`: the first preset of its shape that has a recipe."""
+        values = flattened(self.dump())
+        for name, preset in self.presets.items():
+            shape = flattened({key: value for key, value in preset.items() if key != "sections"})
+            if "sections" in preset and all(values[key] == shape[key] for key in shape):
+                return self.model_copy(update={"size": name})
+        return self
+
+    def warmup(self, steps: int, rows: int) -> int:
+        """The steps of `warmup: auto`, in a run with so many rows to a step."""
         return min(max(10, steps // 100), steps // 5)
 
     def portable(self) -> "ModelSettings":
@@ -99,6 +114,11 @@ class ModelSettings(Settings):
     @property
     def packs(self) -> bool:
         return self.can_pack
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether it has one embedding, and beside it one head of the same shape."""
+        return True
 
     @property
     def has_tables(self) -> bool:

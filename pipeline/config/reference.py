@@ -11,13 +11,14 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from pipeline.config.base import Settings
+from pipeline.config.base import DESCRIBED, Settings
 from pipeline.config.cluster import ClusterSettings
-from pipeline.config.data import CleanSettings, DataSettings, Source
+from pipeline.config.data import CleanSettings, DataSettings, Source, TokenFileSettings
 from pipeline.config.families import FAMILIES, family
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
 from pipeline.config.root import Config
+from pipeline.config.smoke import SmokeSettings
 from pipeline.config.tokenizers import TOKENIZERS
 from pipeline.config.training import (
     DpoSettings,
@@ -28,7 +29,7 @@ from pipeline.config.training import (
     SftSettings,
 )
 
-MARK = "<!-- Generated from the settings classes by `python -m pipeline.config.reference config`. -->"
+MARK = "<!-- Generated from the settings classes by `make generated`. -->"
 
 
 def schema() -> dict[str, Any]:
@@ -83,6 +84,7 @@ def key_tables() -> str:
         _table("Top level", Config),
         _table("`data`", DataSettings),
         _table("A source", Source),
+        _table("`data.tokens`", TokenFileSettings),
         _table("`data.clean` and `data.chat_clean`", CleanSettings),
         *(_table(f"`tokenizer`, kind `{kind}`", cls) for kind, cls in TOKENIZERS.items()),
     ]
@@ -101,6 +103,7 @@ def key_tables() -> str:
         _table("`eval`", EvalSettings),
         _table("`report`", ReportSettings),
         _table("`export`", ExportSettings),
+        _table("`smoke`", SmokeSettings),
         _table("`cluster`", ClusterSettings),
     ]
     return "".join(tables)
@@ -117,5 +120,7 @@ def generated_files(folder: Path) -> dict[Path, str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    if not DESCRIBED:
+        parser.error("set SNAKELM_DESCRIBE_SETTINGS=1, as `make generated` does")
     for path, text in generated_files(parser.parse_args().folder).items():
         path.write_text(text, encoding="utf-8")

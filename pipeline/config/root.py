@@ -1,7 +1,8 @@
 """The whole config, and the checks that span its sections."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,8 +22,10 @@ from pipeline.config.data import DataSettings
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
+from pipeline.config.smoke import SmokeSettings, as_section
 from pipeline.config.support import check_stage
-from pipeline.config.tokenizers import TOKENIZERS, TokenizerSettings, tokenizer_settings
+from pipeline.config.tokenizer_base import TokenizerSettings
+from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
 from pipeline.config.training import STAGES, DpoSettings, PretrainSettings, SftSettings, TrainSettings, with_defaults
 
 KEYED = False
@@ -75,6 +78,10 @@ class Config(Settings):
     """The report."""
     export: ExportSettings = ExportSettings()
     """`results/export/model.gguf`."""
+    smoke: Annotated[SmokeSettings, BeforeValidator(as_section, json_schema_input_type=SmokeSettings | str)] = (
+        SmokeSettings()
+    )
+    """The target `smoke`."""
     experiments: dict[str, dict[str, Any] | None] = {}
     """Variants by name. Each overrides any of these settings."""
     sweep: dict[str, Any] = {}
@@ -100,7 +107,8 @@ class Config(Settings):
             defaults = {key: value for key, value in model.section_defaults("tokenizer").items() if key in known}
             values["tokenizer"] = defaults | {"kind": kind} | dict(given)
         for stage in (stage for stage in STAGES if isinstance(values[stage], Mapping)):
-            values[stage] = with_defaults(stage, (context.context or model).section_defaults(stage), values[stage])
+            recipe = (context.context or model).section_defaults(stage, values[stage].get("optimizer"))
+            values[stage] = with_defaults(stage, recipe, values[stage])
         seq_len = values["pretrain"].get("seq_len") if isinstance(values["pretrain"], Mapping) else None
         if isinstance(seq_len, int) and isinstance(values["model"], Mapping):
             values["model"] = merged(model.defaults_for(seq_len), values["model"])
@@ -165,11 +173,26 @@ class Config(Settings):
                 unused[f"{name}.compile"] = "on JAX, which always compiles"
             if name in self.stages and not self.model.has_tables and not self.init:
                 unused[f"{name}.engram_lr_mult"] = "for a model without n-gram tables"
+        if not self.data.tokens:
+            unused |= dict.fromkeys(("tokenizer.columns", "tokenizer.sizes"), "without data.tokens")
         if self.init:
             unused["tokenizer"] = f"beside {self.init}, which brings its own"
         elif "gguf" not in self.model.exports:
             unused["export.type"] = f"for {self.model.arch} models, which llama.cpp cannot run"
         return unused
+
+    def warnings(self) -> Iterator[str]:
+        for name, stage in self.stages.items():
+            steps = self.known_steps(name)
+            if steps and stage.warmup != "auto" and stage.warmup >= steps and stage.longest_warmup(steps) is None:
+                yield f"{name}.warmup covers all {steps} steps, so the rate only rises"
+
+    def known_steps(self, name: str) -> int | None:
+        """Of a training stage, unless they depend on the data or the machine."""
+        stage = self.stages[name]
+        if stage.tokens and stage.seq_len != "auto":
+            return math.ceil(stage.tokens / (stage.seq_len * stage.span * stage.rows * self.world))
+        return stage.steps
 
     @property
     def init(self) -> str | None:

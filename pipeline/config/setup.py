@@ -2,21 +2,25 @@
 
 import os
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import flattened
 from pipeline.config.families import FOREIGN_FAMILY, SAVED_FAMILIES, model_settings, saved_settings
+from pipeline.config.foreign import STOCK_IMPORTER, importer_of, is_hub_name, layout_of
 from pipeline.config.loading import RawConfig, changed_model
 from pipeline.config.model import ModelSettings
-from pipeline.config.model_names import is_foreign_model, is_hub_name
 from pipeline.config.own_code import admit_modules, trusting
 from pipeline.config.root import Config
-from pipeline.config.tokenizers import SAVED_TOKENIZERS, ForeignSettings, TokenizerSettings
+from pipeline.config.tokenizer_base import TokenizerSettings
+from pipeline.config.tokenizers import SAVED_TOKENIZERS, ForeignSettings
 from pipeline.errors import UserError
 from pipeline.store.manifests import read_versioned
 
 KEYED = False
+
+NEED_TEXT = ("data.text", "data.chats", "data.chat_tokens", "data.preferences", "eval.tasks", "pretrain.mask_documents")
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,8 @@ class Start:
     name: str
     folder: Path | None
     """None for a Hub name."""
-    foreign: bool
-    """Another tool wrote it."""
+    importer: str | None
+    """The module that takes it in, if another tool wrote it."""
     changes: dict[str, Any]
     """The config's own keys for it."""
 
@@ -38,6 +42,8 @@ class Setup:
     model: ModelSettings
     tokenizer: type[TokenizerSettings]
     start: Start | None = None
+    stand_in: TokenizerSettings | None = None
+    """For token files that came without their tokenizer."""
 
     @classmethod
     def without_start(cls, config: Config) -> "Setup":
@@ -57,27 +63,60 @@ def _changes_to(model: ModelSettings, raw: RawConfig, config: Config, where: str
     return changes
 
 
-def read_setup(raw: RawConfig) -> Setup:
+def _brought(folder: Path, importer: str | None, config: Config) -> tuple[ModelSettings, type[TokenizerSettings]]:
+    if layout := layout_of(folder):
+        return layout.settings(folder), ForeignSettings
+    if importer:
+        return model_settings({"arch": FOREIGN_FAMILY}, SAVED_FAMILIES), ForeignSettings
+    admit_modules(config.model.modules())
+    with trusting(config.trust_remote_code):
+        model = saved_settings(read_versioned(folder / "config.json", "snakelm")["model"], folder)
+    tokenizer = SAVED_TOKENIZERS[read_versioned(folder / "tokenizer_config.json", "snakelm")["kind"]]
+    return model if model.size else model.with_preset(), tokenizer
+
+
+def _setup(raw: RawConfig) -> Setup:
     config = raw.validate()
     if not config.init:
-        return Setup.without_start(config)
+        tokens = config.data.tokens
+        stand_in = config.tokenizer.stand_in(tokens.home) if tokens else None
+        return Setup(config, config.model, type(stand_in or config.tokenizer), stand_in=stand_in)
     key = f"{next(iter(config.stages))}.init"
     folder = Path(os.path.expanduser(config.init))
     where = f"{raw.place(key)}: {key}: {folder}"
     local = (folder / "config.json").is_file()
     if not local and not is_hub_name(config.init):
         raise UserError(f"{where} is not a model folder: it has no config.json. A Hub name is owner/model.")
-    foreign = not local or is_foreign_model(folder)
-    tokenizer: type[TokenizerSettings]
-    if foreign:
-        model = model_settings({"arch": FOREIGN_FAMILY}, SAVED_FAMILIES)
-        tokenizer = ForeignSettings
-    else:
-        admit_modules(config.model.modules())
-        with trusting(config.trust_remote_code):
-            model = saved_settings(read_versioned(folder / "config.json", "snakelm")["model"], folder)
-        tokenizer = SAVED_TOKENIZERS[read_versioned(folder / "tokenizer_config.json", "snakelm")["kind"]]
-    changes = _changes_to(model, raw, config, where, foreign=foreign)
+    importer = importer_of(config.init)
+    model, tokenizer = _brought(folder, importer, config)
+    changes = _changes_to(model, raw, config, where, foreign=importer == STOCK_IMPORTER)
     model = changed_model(model, changes)
-    start = Start(config.init, folder if local else None, foreign, changes)
+    start = Start(config.init, folder if local else None, importer, changes)
     return Setup(raw.validate(model), model, tokenizer, start)
+
+
+def _check_warmups(raw: RawConfig, config: Config) -> None:
+    """Of those that the user gave. A recipe's is shortened to fit, as is any in a run of unknown length."""
+    for name, stage in config.stages.items():
+        key = f"{name}.warmup"
+        steps = config.known_steps(name)
+        longest = steps and stage.longest_warmup(steps)
+        if key in raw.given_keys and longest is not None and stage.warmup != "auto" and stage.warmup > longest:
+            raise UserError(
+                f"{raw.place(key)}: {key}: its {stage.warmup} steps reach into the decay, which starts at step "
+                f"{longest} of {steps}. Lower it, or {name}.decay_fraction."
+            )
+
+
+def _check_needs_no_text(raw: RawConfig, config: Config) -> None:
+    for key in NEED_TEXT:
+        if attrgetter(key)(config):
+            raise UserError(f"{raw.place(key)}: {key}: needs the tokenizer, and the token files came without it")
+
+
+def read_setup(raw: RawConfig) -> Setup:
+    setup = _setup(raw)
+    _check_warmups(raw, setup.config)
+    if not setup.tokenizer.has_text:
+        _check_needs_no_text(raw, setup.config)
+    return setup

@@ -1,10 +1,10 @@
 """Refuses, before any job starts, the combinations of family, back end and processes that don't work."""
 
-from pipeline.config.base import BadKeyError
+from pipeline.config.base import BadKeyError, suggestion
 from pipeline.config.families import FAMILIES, family
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import check_exists
-from pipeline.config.training import PretrainSettings, TrainSettings
+from pipeline.config.training import LoraSettings, PretrainSettings, TrainSettings
 
 KEYED = False
 
@@ -49,6 +49,11 @@ def check_stage(
         raise BadKeyError("device", f"{world} processes cannot share '{device}'. Use cuda, xpu or cpu.")
     if stage.lora and not model.stock:
         raise BadKeyError(f"{name}.lora", f"needs a model that transformers loads, and {model.arch} is none")
+    if isinstance(stage.lora, LoraSettings) and stage.lora.targets and model.linear_layers:
+        names = [target.rpartition(".")[2] for target in stage.lora.targets]
+        if set(names).isdisjoint(model.linear_layers):
+            nearest = suggestion(names[0], model.linear_layers)
+            raise BadKeyError(f"{name}.lora.targets", f"{model.arch} models have no '{names[0]}'. {nearest}")
     if backend == "mezo" and stage.precision == "bf16":
         raise BadKeyError(f"{name}.precision", "MeZO's two losses differ too little for bf16. Use fp32.")
     if backend == "mezo" and stage.mezo.nonzero_mask and not model.ternary:
@@ -56,6 +61,8 @@ def check_stage(
     if isinstance(stage, PretrainSettings):
         if stage.lora and not stage.init:
             raise BadKeyError("pretrain.lora", "needs a trained model as pretrain.init")
+        if stage.count_init is True and (stage.init or not model.has_own_head):
+            raise BadKeyError("pretrain.count_init", "needs a new model with an embedding and a head of its own")
         if stage.mask_documents and not model.packs:
             raise BadKeyError("pretrain.mask_documents", f"the state of a {model.arch} model runs across a whole row")
         if stage.sampled_softmax not in ("auto", 0) and (stage.objective or backend != "torch"):

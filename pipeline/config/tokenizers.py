@@ -1,33 +1,12 @@
 """Settings under `tokenizer:`, and the registry of tokenizer kinds."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
 
-from pipeline.config.base import Auto, Settings, choose
-
-
-class TokenizerSettings(Settings):
-    """What planning needs to know about a kind of tokenizer."""
-
-    module: ClassVar[str]
-    """Has `build(settings, corpus)` and `load(folder)`."""
-    learns: ClassVar[bool] = False
-    """Whether it is trained on the text."""
-
-    token_files: ClassVar[tuple[str, str, str]] = ("train", "val", ".bin")
-    """The stems of its training and validation token files, and their suffix."""
-    kept_with_tokens: ClassVar[bool] = False
-    """Whether a folder of its token files holds the tokenizer too."""
-    files: ClassVar[tuple[str, ...]] = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
-    """What it is saved as."""
-
-    kind: str
-
-    @property
-    def location(self) -> str | None:
-        """The name or local path that it is taken from."""
-        return None
+from pipeline.config.base import Auto, choose
+from pipeline.config.syllables import SyllableIdsSettings, SyllableSettings
+from pipeline.config.tokenizer_base import TokenizerSettings
 
 
 class BpeSettings(TokenizerSettings):
@@ -39,6 +18,8 @@ class BpeSettings(TokenizerSettings):
     kind: Literal["bpe"] = "bpe"
     vocab_size: Annotated[int, Field(ge=265)] | Auto = "auto"
     """The number of ids, with the 256 bytes and 9 markers. `auto` follows the corpus size."""
+    fill: bool = False
+    """Where the text has too few words for `vocab_size`, add ids that no text uses."""
     sample_mb: PositiveFloat = 100.0
     """The cap on the seeded sample of text that it learns from."""
 
@@ -49,6 +30,10 @@ class BytesSettings(TokenizerSettings):
     module = "pipeline.tokenization.single_bytes"
 
     kind: Literal["bytes"] = "bytes"
+
+    @property
+    def suits_gguf(self) -> bool:
+        return False
 
 
 class TiktokenSettings(TokenizerSettings):
@@ -61,6 +46,10 @@ class TiktokenSettings(TokenizerSettings):
     """An encoding such as gpt2 or o200k_base, or a local ranks file."""
     pattern: str = "gpt2"
     """For a ranks file, what splits text into words: gpt2, qwen2 or a regular expression."""
+
+    @property
+    def suits_gguf(self) -> bool:
+        return self.name not in ("cl100k_base", "o200k_base", "o200k_harmony")
 
     @property
     def location(self) -> str:
@@ -83,24 +72,6 @@ class HubTokenizerSettings(TokenizerSettings):
         return self.name
 
 
-class SyllableSettings(TokenizerSettings):
-    """English syllables and bytes, as rows of nine features. It is trained on the training text."""
-
-    module = "pipeline.tokenization.syllable"
-    learns = True
-    token_files = ("train_tokens", "val_tokens", ".dat")
-    kept_with_tokens = True
-    files = ("tokenizer_config.json", "syllable_tokenizer.json")
-    part_sizes: ClassVar[tuple[int, int, int]] = (96, 48, 256)
-    """How many onsets, nuclei and codas have an id. Rarer ones share one."""
-
-    kind: Literal["syllable"] = "syllable"
-    vocab_size: int = Field(8192, ge=267)
-    """The number of ids, with the 256 bytes and 11 markers."""
-    sample_mb: PositiveFloat = 100.0
-    """The cap on the seeded sample of text that it learns from."""
-
-
 class ForeignSettings(TokenizerSettings):
     """The tokenizer that came with another tool's model."""
 
@@ -115,8 +86,16 @@ TOKENIZERS: dict[str, type[TokenizerSettings]] = {
     "hub": HubTokenizerSettings,
     "syllable": SyllableSettings,
 }
-SAVED_TOKENIZERS = TOKENIZERS | {"foreign": ForeignSettings}
+SAVED_TOKENIZERS: dict[str, type[TokenizerSettings]] = {
+    **TOKENIZERS,
+    "foreign": ForeignSettings,
+    "syllable_ids": SyllableIdsSettings,
+}
 
 
 def tokenizer_settings(values: Any) -> TokenizerSettings:
     return choose(values, "kind", TOKENIZERS, DEFAULT_TOKENIZER)
+
+
+def saved_tokenizer_settings(values: Any) -> TokenizerSettings:
+    return choose(values, "kind", SAVED_TOKENIZERS, DEFAULT_TOKENIZER)

@@ -1,5 +1,6 @@
 """Settings of the training stages."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -106,6 +107,8 @@ class TrainSettings(Settings):
 
     usual_epochs: ClassVar[int] = 2
     """The length where none is given."""
+    span: ClassVar[int] = 1
+    """The rows that one example takes."""
 
     init: Unkeyed[str | None] = None
     """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
@@ -161,6 +164,8 @@ class TrainSettings(Settings):
     """The cap on the tokens of one validation. `auto` keeps validation near 3% of the run."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (1.0,)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
+    save_precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the weights in its model folders. `bf16` halves their size, and later stages read them so."""
     must_improve: bool = False
     """Fail, instead of warning, when the validation loss never falls below that of step 0."""
 
@@ -207,6 +212,12 @@ class TrainSettings(Settings):
         """Of one step and process."""
         return self.batch_size * self.grad_accum
 
+    def longest_warmup(self, steps: int) -> int | None:
+        """Where a decay is set to start, in a run of this length."""
+        if self.schedule == "wsd" and self.decay_fraction != "auto":
+            return math.floor(steps * (1 - self.decay_fraction))
+        return None
+
     @property
     def snapshot_names(self) -> dict[str, float]:
         return {f"ckpt_{round(100 * fraction, 4):g}": fraction for fraction in self.snapshots}
@@ -251,6 +262,8 @@ class SftSettings(TrainSettings):
 
 class DpoSettings(TrainSettings):
     """Direct preference optimisation (Rafailov et al.), after fine-tuning. With no length, it takes 2 epochs."""
+
+    span = 2
 
     beta: PositiveFloat = 0.1
     """A higher one keeps the model nearer to the one that it starts from."""

@@ -1,5 +1,6 @@
 """Token files: headerless little-endian ids, each document followed by the end-of-text token."""
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,8 @@ import numpy as np
 from pipeline.data.documents import Document, read_batches
 from pipeline.errors import UserError
 from pipeline.tokenization.base import END_OF_TEXT, Ids, Tokenizer
+
+log = logging.getLogger(__name__)
 
 _BLOCK_TOKENS = 2**21
 
@@ -42,35 +45,41 @@ def write_tokens(documents: Path, tokenizer: Tokenizer, target: Path, threads: i
     return counts
 
 
-def _blocks(path: Path, dtype: np.dtype[Any]) -> Iterator[Ids]:
+def _blocks(path: Path, dtype: np.dtype[Any], count: int) -> Iterator[tuple[int, Ids]]:
+    """Each with the index of its first token."""
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_TOKENS * dtype.itemsize):
-            yield np.frombuffer(block, dtype=dtype)
+        for start in range(0, count, _BLOCK_TOKENS):
+            yield start, np.frombuffer(file.read(min(_BLOCK_TOKENS, count - start) * dtype.itemsize), dtype=dtype)
 
 
-def adopt_tokens(path: Path, tokenizer: Tokenizer, target: Path) -> dict[str, int]:
+def adopt_tokens(path: Path, tokenizer: Tokenizer, target: Path, stated: int | None = None) -> dict[str, int]:
     """Check a user's file, of uint16 ids or of the tokenizer's rows, and copy it. A link would let an edit in."""
     dtype = tokenizer.dtype if tokenizer.dtype.shape else np.dtype("<u2")
-    size, seen = path.stat().st_size, 0
-    if size % dtype.itemsize or size < 2 * dtype.itemsize:
+    size = path.stat().st_size
+    held, odd_bytes = divmod(size, dtype.itemsize)
+    if odd_bytes or held < 2:
         raise UserError(f"{path}: has {size} bytes, which is not two or more tokens of {dtype.itemsize} bytes each")
+    count = stated or held
+    if count > held:
+        raise UserError(f"{path}: has {held:,} tokens, and the config.json beside it says {count:,}. It was cut off.")
     with target.open("wb") as file:
-        for block in _blocks(path, dtype):
-            if (at := tokenizer.check(block)) is not None:
-                raise UserError(
-                    f"{path}: token {seen + at} has id {block[at].tolist()}, which the tokenizer of "
-                    f"{tokenizer.vocab_size} ids lacks. Name the tokenizer that made the file."
-                )
+        for start, block in _blocks(path, dtype, count):
+            if fault := tokenizer.check(block):
+                raise UserError(f"{path}: token {start + fault.place} {fault.problem}")
             file.write(block.astype(tokenizer.dtype.base).tobytes())
-            seen += len(block)
-    return {"tokens": seen}
+    if count == held:
+        return {"tokens": count}
+    log.warning(f"Warning: {path}: has {held - count:,} tokens beyond the {count:,} of config.json. They are left out.")
+    return {"tokens": count, "tokens_left_out": held - count}
 
 
 class TokenStream:
     """Shards read in place as one sequence. Plain reads, unlike a memory map, keep no pages in this process."""
 
     def __init__(self, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
-        self._paths, self._dtype = paths, tokenizer.dtype
+        self._paths = paths
+        self._dtype = tokenizer.dtype
+        self._arranged = tokenizer.arranged
         self.features: tuple[int, ...] = self._dtype.shape
         self._starts = np.cumsum([0, *(path.stat().st_size // self._dtype.itemsize for path in paths)])
 
@@ -85,4 +94,4 @@ class TokenStream:
             offset = (start - int(self._starts[shard])) * self._dtype.itemsize
             parts.append(np.fromfile(self._paths[shard], dtype=self._dtype, count=count, offset=offset))
             start += count
-        return np.concatenate(parts)
+        return self._arranged(np.concatenate(parts))

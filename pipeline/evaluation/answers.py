@@ -8,7 +8,6 @@ from typing import Any
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import answer
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import THINKING_END
 from pipeline.tokenization.chat import Chat, body, is_trained, render_prompt
 
 
@@ -40,7 +39,8 @@ def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int, *, r
             ):
                 continue
             completion = answer(saved, context, Sampling(max_tokens=max(min(max_tokens, 2 * whole + 8), whole + 1)))
-            given, reference = completion.text.rpartition(THINKING_END)[2], "".join(body(chat["messages"][turn]))
+            given = completion.after_reasoning
+            reference = "".join(body(chat["messages"][turn]))
             scores: dict[str, Any] = {
                 "exact": completion.finished and exact_match(given, reference),
                 "f1": token_f1(given, reference),

@@ -77,10 +77,10 @@ def _in_order(rows: Rows, count: int) -> Iterator[Batch]:
     return validation_batches(rows, count, max(1, min(count, BATCH_TOKENS // rows.length)))
 
 
-def chat_loss(model: LanguageModel, chats: Rows, most_rows: int | None = None) -> float:
+def mean_loss(model: LanguageModel, rows: Rows, most_rows: int | None = None) -> float:
     """Nats per trained token."""
     nats, targets = 0.0, 0
-    for batch in _in_order(chats, min(len(chats), most_rows or len(chats))):
+    for batch in _in_order(rows, min(len(rows), most_rows or len(rows))):
         nats, targets = nats + float(row_nlls(model, batch).sum()), targets + batch.target_count
     return nats / targets
 

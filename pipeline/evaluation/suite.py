@@ -12,17 +12,17 @@ import torch
 from safetensors.numpy import load_file
 
 from pipeline.config.outputs import ScoringSettings
-from pipeline.data.batches import IGNORE, PackedChats
+from pipeline.data.batches import IGNORE, PackedChats, TokenWindows
 from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
 from pipeline.evaluation.answers import answer_chats
-from pipeline.evaluation.likelihood import chat_loss, log_probabilities, score_documents
+from pipeline.evaluation.likelihood import log_probabilities, mean_loss, score_documents
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, answer, continue_text, summary
 from pipeline.models.abilities import Diagnosing
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
-from pipeline.tokenization.base import Ids, Tokenizer, ids_of
+from pipeline.tokenization.base import NO_TEXT, Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import Chat
 from pipeline.training.objectives import wins
 
@@ -97,16 +97,28 @@ def trained_pieces(tokenizer: Tokenizer, chats: Path) -> list[tuple[str, bool]]:
     ]
 
 
+def _token_loss(saved: SavedModel, path: Path, seq_len: int) -> dict[str, Any]:
+    """Without a tokenizer nothing tells where a document ends, so the windows run on."""
+    stream = TokenStream([path], saved.tokenizer)
+    windows = TokenWindows([stream], [1.0], seq_len)
+    count = min(len(windows), MOST_READY_TOKENS // seq_len)
+    tokens = min(len(stream) - 1, count * seq_len)
+    return {"loss": mean_loss(saved.model, windows, count), "tokens": tokens, "seq_len": seq_len, "note": NO_TEXT}
+
+
 def evaluate(
     saved: SavedModel, held_out: HeldOut, settings: ScoringSettings, seed: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scores, and the samples."""
     scores: dict[str, Any] = {}
     seq_len, answers = None if settings.seq_len == "auto" else settings.seq_len, []
+    if held_out.tokens and not saved.tokenizer.has_text:
+        scores = _token_loss(saved, held_out.tokens, seq_len or saved.training.seq_len)
+        return scores, {"prompts": [], "answers": [], "trained_pieces": []}
     if held_out.documents or held_out.tokens:
         scores |= score_documents(saved, _documents(saved, held_out, settings.max_documents), seq_len)
     if held_out.chats:
-        scores["chat_loss"] = chat_loss(saved.model, PackedChats.of(held_out.chats, "val"))
+        scores["chat_loss"] = mean_loss(saved.model, PackedChats.of(held_out.chats, "val"))
         answers = _answers(saved, held_out.chats, settings)
     if answers:
         for name, key in (("exact_match", "exact"), ("token_f1", "f1"), ("answers_ended", "ended")):
@@ -118,7 +130,7 @@ def evaluate(
     def some_loss() -> float:
         if "loss" in scores:
             return float(score_documents(saved, _documents(saved, held_out, DIAGNOSED), seq_len)["loss"])
-        return chat_loss(saved.model, PackedChats.of(held_out.chats or held_out.pairs or Path(), "val"), DIAGNOSED)
+        return mean_loss(saved.model, PackedChats.of(held_out.chats or held_out.pairs or Path(), "val"), DIAGNOSED)
 
     if isinstance(saved.model, Diagnosing):
         scores["diagnostics"] = saved.model.diagnose(some_loss)

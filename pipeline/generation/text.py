@@ -48,6 +48,11 @@ class Completion:
         """So far, with the markers inside it spelled out."""
         return self._tokenizer.decode(self._tokens)
 
+    @property
+    def after_reasoning(self) -> str:
+        ends = np.flatnonzero(ids_of(self._tokens) == self._tokenizer.special_ids.get(THINKING_END, -1))
+        return self._tokenizer.decode(self._tokens[ends.max(initial=-1) + 1 :])
+
     def _parts(self) -> list[Ids]:
         """Without markers: the reasoning, if there is any, and the answer."""
         cuts = np.flatnonzero(ids_of(self._tokens) == self._tokenizer.special_ids.get(THINKING_END, -1))[:1]
@@ -94,7 +99,7 @@ def text_prompt(saved: SavedModel, text: str) -> Ids:
 
 
 def chat_prompt(saved: SavedModel, chat: Chat) -> Ids:
-    if not saved.tokenizer.template and TURN_START not in saved.tokenizer.special_ids:
+    if saved.tokenizer.has_text and not saved.tokenizer.template and TURN_START not in saved.tokenizer.special_ids:
         raise UserError("this model has no chat template. Continue a text with it, or fine-tune it first (sft.init).")
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
     return render_prompt(saved.tokenizer, chat, include_reasoning=reasons)

@@ -71,8 +71,12 @@ class Chooser(Protocol):
         """`ids` is false for a choice among anything but the tokenizer's ids."""
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+def in_dtype(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
+    contiguous = {name: tensor.contiguous() for name, tensor in in_dtype(tensors, dtype).items()}
     save_file(contiguous, folder / "model.safetensors", metadata={"format": "pt"})
 
 
@@ -138,9 +142,9 @@ class LanguageModel(nn.Module, ABC):
 
     # Saving
 
-    def write(self, folder: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
         """Writes `model.safetensors`, and returns the fields of `config.json` that other tools read."""
-        write_tensors(folder, self.export_weights(weights))
+        write_tensors(folder, self.export_weights(weights), dtype)
         return self.saved_config()
 
     def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:

@@ -1,13 +1,13 @@
 """Model folders: `config.json`, `model.safetensors`, the tokenizer and a model card. They are self-contained."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -17,6 +17,7 @@ from pipeline.config.loading import changed_model
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import is_own, save_own_code
 from pipeline.errors import UserError
+from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.models.card import model_card
 from pipeline.models.provenance import Training
@@ -24,7 +25,7 @@ from pipeline.store.atomic import replacing, write_json
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
 from pipeline.tokenization.base import ChatStyle, Tokenizer, load_tokenizer
 
-__all__ = ["SavedModel", "Training", "load_model", "save_model"]
+__all__ = ["SavedModel", "Training", "load_model", "naming_damage", "save_model"]
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,13 @@ def save_model(
     tokenizer: Tokenizer,
     training: Training,
     settings: ModelSettings | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """Save `weights`, which are a `trained_state` of `model` from any step."""
-    stops = tokenizer.stop_ids(chat=training.chat is not None)
+    generation: dict[str, Any] = {}
+    if tokenizer.has_text:
+        stops = tokenizer.stop_ids(chat=training.chat is not None)
+        generation = {"eos_token_id": stops, "pad_token_id": tokenizer.end_of_text}
     ours = {
         "format_version": FORMAT_VERSION,
         "model": (settings or model.settings).dump(without={"size"}),
@@ -51,11 +56,15 @@ def save_model(
     }
     with replacing(folder) as scratch:
         tokenizer.save(scratch, training.chat)
-        stock = model.write(scratch, weights)
-        ids = {"bos_token_id": None, "pad_token_id": None} | stock | {"eos_token_id": stops[0]}
+        stock = model.write(scratch, weights, dtype)
+        if stock:
+            stock["dtype"] = str(dtype).removeprefix("torch.")
+        ids = {"bos_token_id": None, "pad_token_id": None, **stock}
+        ids["eos_token_id"] = generation["eos_token_id"][0] if generation else None
         write_json(scratch / "config.json", stock | ids | {"snakelm": ours})
-        write_json(scratch / "generation_config.json", {"eos_token_id": stops, "pad_token_id": tokenizer.end_of_text})
-        (scratch / "README.md").write_text(model_card(model, training, stock=bool(stock)), encoding="utf-8")
+        write_json(scratch / "generation_config.json", generation)
+        card = model_card(model, training, stock=bool(stock), has_text=tokenizer.has_text)
+        (scratch / "README.md").write_text(card, encoding="utf-8")
         if is_own(model.settings.arch):
             save_own_code(model.settings.modules(), scratch)
 
@@ -69,18 +78,25 @@ def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer) -> Langu
     return model
 
 
+@contextmanager
+def naming_damage(folder: Path, fault: str = "is incomplete or damaged") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"{folder}: {fault}: {' '.join(str(error).split())[:300]}") from None
+
+
 def load_model(folder: Path, changes: Mapping[str, Any] | None = None, *, to_train: bool = False) -> SavedModel:
     """On the CPU, in evaluation mode. `changes` are model keys that leave the shape alone."""
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder}: is not a model folder: it has no config.json. Try results/sft/model.")
     ours = read_versioned(folder / "config.json", "snakelm")
-    try:
+    with naming_damage(folder, "doesn't fit the changed settings" if changes else "is incomplete or damaged"):
         tokenizer = load_tokenizer(folder)
         settings = changed_model(saved_settings(ours["model"], folder), changes or {})
         model = _built(folder, settings if to_train else settings.portable(), tokenizer)
         chat = ours["training"]["chat"]
         training = Training(**ours["training"] | {"chat": ChatStyle(**chat) if chat else None})
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, ValidationError) as error:
-        fault = "doesn't fit the changed settings" if changes else "is incomplete or damaged"
-        raise UserError(f"{folder}: {fault}: {' '.join(str(error).split())[:300]}") from None
     return SavedModel(model.eval(), tokenizer, training)

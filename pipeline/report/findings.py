@@ -41,6 +41,8 @@ def describe(run: Run) -> str:
     if (bits := BITS_PER_BYTE.of(run)) is not None:
         later = " before fine-tuning" if run.stages[-1] != "pretrain" else ""
         sentences.append(f"It scores {bits:.3f} bits per byte on held-out text{later}.")
+    if "note" in final:
+        sentences.append(f"Its held-out loss is {final['loss']:.3f}; {final['note']}")
     if "sft" in run.scores:
         before = run.scores[run.stages[run.stages.index("sft") - 1]]
         after = run.scores["sft"]["chat_loss"]

@@ -57,8 +57,8 @@ def write_report(
     positions = {stage: run.jobs[own["key"]]["position"] for run in done for stage, own in run.manifests.items()}
     (folder / "tables").mkdir()
     for name, table in found.items():
-        if table.rows:
-            table.write(folder / "tables" / f"{name}.csv")
+        if not table.empty:
+            tables.write_csv(table, folder / "tables" / f"{name}.csv")
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"shown": shown, "stage_title": done[0].title}

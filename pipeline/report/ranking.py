@@ -24,6 +24,7 @@ class Measure:
 
 BITS_PER_BYTE = Measure("bits_per_byte", "bits per byte", "pretrain")
 CHAT_LOSS = Measure("chat_loss", "chat loss", None)
+TOKEN_LOSS = Measure("loss", "nats per token", None)
 PREFERENCE = Measure("preference_accuracy", "preference accuracy", None, -1)
 
 
@@ -73,7 +74,8 @@ def rank(runs: Sequence[Run]) -> Ranking:
     groups = _grouped([run for run in runs if not run.failure])
     measures = {"pretrain": BITS_PER_BYTE, "sft": CHAT_LOSS, "dpo": PREFERENCE}
     known = {stage: one for stage, one in measures.items() if all(one.of(run) is not None for g in groups for run in g)}
-    known = known or {"": Measure("bits_per_byte", "bits per byte", None)}
+    has_bits = all("bits_per_byte" in run.final for group in groups for run in group)
+    known = known or {"": Measure("bits_per_byte", "bits per byte", None) if has_bits else TOKEN_LOSS}
 
     def differs(stage: str) -> bool:
         return len({frozenset(run.keys(stage) for run in group) for group in groups}) > 1

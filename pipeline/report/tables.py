@@ -1,17 +1,18 @@
-"""Every table of the report, in one form that serves both the page and the CSV files."""
+"""Every table of the report, for the page and the CSV files alike."""
 
-import csv
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from pipeline.report.findings import bytes_seen, flops
 from pipeline.report.ranking import BITS_PER_BYTE, Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Fit
+from pipeline.report.scores import score_table
 
 SCORES = {
     "bits_per_byte": "Bits per byte",
@@ -25,30 +26,23 @@ SCORES = {
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-@dataclass(frozen=True)
-class Table:
-    rows: list[dict[str, Any]]
+def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
+    """Without empty columns. Its cells are Python's values and None, so that a count beside a gap stays whole."""
+    frame = rows.astype(object) if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
+    frame = frame.dropna(axis="columns", how="all")
+    return frame.where(frame.notna(), None)
 
-    @property
-    def columns(self) -> list[str]:
-        """Without those that are empty."""
-        names = dict.fromkeys(name for row in self.rows for name in row)
-        return [name for name in names if any(row.get(name) is not None for row in self.rows)]
 
-    def holds_text(self, column: str) -> bool:
-        return any(isinstance(row.get(column), str) for row in self.rows)
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    risky = isinstance(value, str) and (value.startswith(FORMULA_STARTS) or value.lstrip().startswith(FORMULA_STARTS))
+    return f"'{value}" if risky else value
 
-    def write(self, path: Path) -> None:
-        def cell(value: Any) -> Any:
-            """A spreadsheet would run text that starts like a formula."""
-            risky = isinstance(value, str) and (
-                value.startswith(FORMULA_STARTS) or value.lstrip().startswith(FORMULA_STARTS)
-            )
-            return f"'{value}" if risky else value
 
-        with path.open("w", encoding="utf-8", newline="") as file:
-            lines: list[list[Any]] = [self.columns, *([row.get(name) for name in self.columns] for row in self.rows)]
-            csv.writer(file).writerows([cell(value) for value in line] for line in lines)
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    is_text = frame.map(lambda value: isinstance(value, str))
+    safe = frame.mask(is_text, frame.map(_as_text)).rename(columns=_as_text)
+    safe.to_csv(path, index=False, lineterminator="\r\n")
 
 
 def _setting(value: Any) -> Any:
@@ -87,33 +81,39 @@ def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
         } | settings(run)
 
 
-def _per_model(runs: Sequence[Run], rows: Callable[[dict[str, Any]], Iterable[dict[str, Any]]]) -> Table:
-    return Table(
-        [
-            {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)} | row
-            for run in runs
-            for model, scores in run.scores.items()
-            for row in rows(scores)
-        ]
-    )
+def _scores(runs: Sequence[Run]) -> pd.DataFrame:
+    scores = score_table({run.name: {run.title(model): own for model, own in run.scores.items()} for run in runs})
+    labels = {"run": "Run"} if len(runs) > 1 else {}
+    labels |= {"model": "Model", **SCORES}
+    if "note" in scores:
+        labels["loss"] = "Nats per token"
+    return scores.reindex(columns=list(labels)).rename(columns=labels)
 
 
-def _tasks(scores: dict[str, Any]) -> Iterable[dict[str, Any]]:
-    for name, own in scores.get("tasks", {}).items():
-        named = {"Metric": "metric", "Score": "score", "Standard error": "stderr", "Chance": "chance", "Items": "items"}
-        yield {"Task": name} | {column: own[key] for column, key in named.items()}
+def _benchmarks(runs: Sequence[Run]) -> pd.DataFrame:
+    labels = {"metric": "Metric", "score": "Score", "stderr": "Standard error", "chance": "Chance", "items": "Items"}
+    rows = [
+        {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model), "Task": task, **own}
+        for run in runs
+        for model, scores in run.scores.items()
+        for task, own in scores.get("tasks", {}).items()
+    ]
+    return pd.DataFrame(rows, columns=["Run", "Model", "Task", *labels], dtype=object).rename(columns=labels)
 
 
-def _sources(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    seen: set[str] = set()
+def _sources(runs: Sequence[Run]) -> pd.DataFrame:
+    rows = []
     for names, run in sharing(runs, "clean", "chats", "preferences"):
         for source, counts in run.sources.items():
-            row = {"Source": source, "Records": counts["records"], "Read": counts["read"]}
+            row = {"Runs": names, "Source": source, "Records": counts["records"], "Read": counts["read"]}
             row |= {"Kept": counts["read"] - sum(counts["dropped"].values()), "Dropped": _reasons(counts["dropped"])}
-            row |= {"Files skipped": _reasons(counts.get("skipped_files", {}))}
-            if str(row) not in seen:  # Runs with other tokenizers mostly have the same counts.
-                yield {"Runs": names if any(source in earlier for earlier in seen) else None} | row
-                seen.add(str(row))
+            rows.append(row | {"Files skipped": _reasons(counts.get("skipped_files", {}))})
+    frame = pd.DataFrame(rows, dtype=object)
+    if frame.empty:
+        return frame
+    # Runs with other tokenizers mostly have the same counts.
+    frame = frame.drop_duplicates(list(frame.columns.drop("Runs")))
+    return frame.assign(Runs=frame["Runs"].where(frame.duplicated("Source")))
 
 
 def _texts(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
@@ -140,32 +140,28 @@ def _packing(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
             }
 
 
-def _stages(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
+def _job_row(job: Mapping[str, Any], run: str | None) -> dict[str, Any]:
+    usage = job["usage"]
+    row = {"Stage": job["stage"], "Run": None, "Jobs": 1}
+    row["Seconds"] = max(usage.get("seconds", 0), job.get("seconds", 0))  # A resumed job's attempts add up.
+    row["Peak MB"] = round(job.get("peak_memory_bytes", usage.get("peak_memory_bytes", 0)) / 1e6)
+    if "best_step" not in job:
+        return row
+    device = f"{job['device']}, {job['precision']}" + ", compiled" * job["compiled"]
+    device += f", {job['processes']} processes" if job["processes"] > 1 else ""
+    row |= {"Run": run, "Steps": job["steps"], "Tokens": job["tokens"], "Epochs": float(job["epochs"])}
+    return row | {"FLOPs": job["flops"], "Device": device}
+
+
+def _stages(runs: Sequence[Run]) -> pd.DataFrame:
     """Shared jobs count once, and the data stages' shards are summed."""
-    rows: dict[tuple[str | None, str], dict[str, Any]] = {}
-    owners = {key: run.name for run in reversed(runs) for key in run.jobs}
+    owners = {key: run.name if len(runs) > 1 else None for run in reversed(runs) for key in run.jobs}
     jobs = {key: job for run in runs for key, job in run.jobs.items()}
-    for key, job in sorted(jobs.items(), key=lambda item: item[1]["position"]):
-        trains, usage = "best_step" in job, job["usage"]
-        name = owners[key] if trains and len(runs) > 1 else None
-        row = rows.setdefault(
-            (name, job["stage"]), {"Stage": job["stage"], "Run": name, "Jobs": 0, "Seconds": 0.0, "Peak MB": 0}
-        )
-        row["Jobs"] += 1
-        row["Seconds"] += max(usage.get("seconds", 0), job.get("seconds", 0))  # A resumed job's attempts add up.
-        row["Peak MB"] = max(
-            row["Peak MB"], round(job.get("peak_memory_bytes", usage.get("peak_memory_bytes", 0)) / 1e6)
-        )
-        if trains:
-            device = f"{job['device']}, {job['precision']}" + ", compiled" * job["compiled"]
-            row |= {
-                "Steps": job["steps"],
-                "Tokens": job["tokens"],
-                "Epochs": float(job["epochs"]),
-                "FLOPs": job["flops"],
-            }
-            row["Device"] = device + (f", {job['processes']} processes" if job["processes"] > 1 else "")
-    return (row | {"Seconds": math.ceil(row["Seconds"])} for row in rows.values())
+    rows = [_job_row(jobs[key], owners[key]) for key in sorted(jobs, key=lambda key: jobs[key]["position"])]
+    frame = pd.DataFrame(rows, dtype=object)
+    joined = dict.fromkeys(frame.columns[2:], "first") | {"Jobs": "sum", "Seconds": "sum", "Peak MB": "max"}
+    stages = frame.groupby(["Stage", "Run"], sort=False, dropna=False, as_index=False).agg(joined)
+    return stages.assign(Seconds=stages["Seconds"].map(math.ceil))
 
 
 def _scaling(fitted: Fit, budgets: Sequence[float]) -> Iterable[dict[str, Any]]:
@@ -176,37 +172,44 @@ def _scaling(fitted: Fit, budgets: Sequence[float]) -> Iterable[dict[str, Any]]:
         yield {"FLOPs": budget, **sizes, "Expected bits per byte": advice["loss"]}
 
 
-def family_tables(run: Run) -> dict[str, Table]:
+def family_tables(run: Run) -> dict[str, pd.DataFrame]:
     """What the last model's family has to show, and what generation did."""
     tables = {
-        heading: Table([{"": label} | row for label, row in rows.items()])
+        heading: table({"": label} | row for label, row in rows.items())
         for heading, rows in run.final.get("diagnostics", {}).items()
     }
     generation = {key.replace("_", " ").capitalize(): value for key, value in run.final.get("generation", {}).items()}
-    return tables | {
-        "Generation, per sample": Table([generation] if "Draft acceptance" in generation or len(generation) > 2 else [])
-    }
+    if "Draft acceptance" in generation or len(generation) > 2:
+        tables["Generation, per sample"] = table([generation])
+    return tables
 
 
-def all_tables(runs: Sequence[Run], ranking: Ranking, fitted: Fit | None, budgets: Sequence[float]) -> dict[str, Table]:
+def _diagnostics(runs: Sequence[Run]) -> pd.DataFrame:
+    """All those tables as one, with a row for each cell."""
+    cells = [
+        frame.assign(Run=run.name, Table=heading, Row=frame.get(""))
+        .drop(columns="", errors="ignore")
+        .melt(["Run", "Table", "Row"], var_name="Column", value_name="Value", ignore_index=False)
+        .sort_index(kind="stable")
+        for run in runs
+        for heading, frame in family_tables(run).items()
+    ]
+    return pd.concat(cells, ignore_index=True).dropna(subset="Value") if cells else pd.DataFrame()
+
+
+def all_tables(
+    runs: Sequence[Run], ranking: Ranking, fitted: Fit | None, budgets: Sequence[float]
+) -> dict[str, pd.DataFrame]:
     """By the name of each one's CSV file."""
     done = ranking.runs
-    diagnostics = [
-        {"Run": run.name, "Table": heading, "Row": row.get(""), "Column": column, "Value": value}
-        for run in done
-        for heading, table in family_tables(run).items()
-        for row in table.rows
-        for column, value in row.items()
-        if column
-    ]
     return {
-        "runs": Table(list(_ranked(runs, ranking))),
-        "scores": _per_model(done, lambda scores: [{label: scores.get(key) for key, label in SCORES.items()}]),
-        "benchmarks": _per_model(done, _tasks),
-        "scaling": Table(list(_scaling(fitted, budgets)) if fitted else []),
-        "sources": Table(list(_sources(done))),
-        "text": Table(list(_texts(done))),
-        "packing": Table(list(_packing(done))),
-        "stages": Table(list(_stages(done))),
-        "diagnostics": Table(diagnostics),
+        "runs": table(_ranked(runs, ranking)),
+        "scores": table(_scores(done)),
+        "benchmarks": table(_benchmarks(done)),
+        "scaling": table(_scaling(fitted, budgets) if fitted else []),
+        "sources": table(_sources(done)),
+        "text": table(_texts(done)),
+        "packing": table(_packing(done)),
+        "stages": table(_stages(done)),
+        "diagnostics": table(_diagnostics(done)),
     }

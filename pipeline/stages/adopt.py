@@ -1,11 +1,13 @@
-"""Turns a Hub model or a `transformers` folder into a model folder of ours, which needs no network."""
+"""Turns a Hub model or another tool's folder into a model folder of ours, which needs no network."""
 
+import importlib
 import logging
 import sys
 from typing import Any
 
 from pipeline.config.base import Settings
-from pipeline.stages.planning.models import START, model_folder, start_files
+from pipeline.config.foreign import STOCK_IMPORTER
+from pipeline.stages.planning.models import START, model_folder, model_parts, start_files
 from pipeline.store.jobs import Job
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
@@ -18,23 +20,26 @@ class AdoptSettings(Settings):
     hub: str | None
     """None for a local folder."""
     chats: bool
+    importer: str = STOCK_IMPORTER
 
 
 def plan(variant: Variant) -> list[Job]:
     start = variant.setup.start
-    if start is None or not start.foreign:
+    if start is None or start.importer is None:
         return []
     data = variant.config.data
-    settings = AdoptSettings(hub=None if start.folder else start.name, chats=data.has_chats or bool(data.preferences))
-    return [variant.add("adopt", settings, files=start_files(variant), modules=variant.setup.model.modules())]
+    chats = data.has_chats or bool(data.preferences)
+    settings = AdoptSettings(hub=None if start.folder else start.name, chats=chats, importer=start.importer)
+    modules = [*variant.setup.model.modules(), start.importer]
+    return [variant.add("adopt", settings, files=start_files(variant), modules=modules)]
 
 
 def run(task: Task[AdoptSettings]) -> dict[str, Any]:
     from pipeline.devices.runtime import Runtime
     from pipeline.models.folders import save_model
-    from pipeline.models.hub.adopting import adopt
 
     Runtime.start("cpu", "fp32", task.threads)
+    adopt = importlib.import_module(task.settings.importer).adopt
     saved, commit = adopt(task.settings.hub or str(task.model("init")), chats=task.settings.chats)
     model = saved.model
     save_model(task.out / "model", model, model.trained_state(), saved.tokenizer, saved.training)
@@ -42,7 +47,7 @@ def run(task: Task[AdoptSettings]) -> dict[str, Any]:
     if task.settings.chats:
         log.info(
             "it has %s%s",
-            "its own chat template" if saved.tokenizer.template else "no chat template, so it gets ours",
+            "a chat template" if saved.tokenizer.template else "no chat template, so it gets ours",
             "" if model.settings.packs else ". It cannot keep packed chats apart, so each gets its own row",
         )
     return {"remote": {"commit": commit}} if commit else {}
@@ -57,7 +62,8 @@ STAGE = Stage(
     publishes=Result(
         START,
         lambda setup: model_folder(setup, "model"),
-        needs="needs a Hub model or a `transformers` folder as an init in the config",
+        needs="needs a Hub model or another tool's folder as an init in the config",
+        parts=lambda variant: model_parts(variant, "adopt"),
     ),
     local=True,
     threads=2,

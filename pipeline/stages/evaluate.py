@@ -67,6 +67,8 @@ def plan(variant: Variant) -> list[Job]:
 
 
 def _headlines(scores: dict[str, Any]) -> str:
+    if "note" in scores:
+        return f"loss {scores['loss']:.3f}; {scores['note']}"
     return ", ".join(f"{key} {scores[key]:.3f}" for key in _HEADLINES if key in scores)
 
 

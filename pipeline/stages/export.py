@@ -1,22 +1,25 @@
-"""Writes the last trained model for use elsewhere: as GGUF, or with its ternary weights packed."""
+"""Writes the last trained model for use elsewhere: as GGUF, with packed weights, or in its source project's layout."""
 
+import importlib
 import logging
 import sys
 from typing import Any
 
 from pipeline.config.base import Settings
+from pipeline.config.foreign import layouts
 from pipeline.config.outputs import ExportSettings
 from pipeline.config.setup import Setup
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.models import generation_keys, loading_modules, model_folder, models_before, reading
+from pipeline.stages.planning.models import loading_modules, model_folder, model_parts, models_before, reading
 from pipeline.store.atomic import files_under
 from pipeline.store.jobs import Job
-from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
+
+GGUF = "model.gguf"
 
 
 class ExportJobSettings(Settings):
@@ -24,13 +27,34 @@ class ExportJobSettings(Settings):
     export: ExportSettings = ExportSettings()
 
 
+def _lacks(setup: Setup) -> dict[str, str]:
+    arch = setup.model.arch
+    lacks = {name: obstacle for name, layout in layouts().items() if (obstacle := layout.obstacle(setup.model))}
+    if "gguf" not in setup.model.exports:
+        lacks[GGUF] = f"needs a qwen3 or llama model: llama.cpp cannot run {arch} models"
+    elif not setup.start and not setup.config.tokenizer.suits_gguf:
+        lacks[GGUF] = "needs another tokenizer, such as the default: llama.cpp would split text differently"
+    if "packed" not in setup.model.exports:
+        lacks["packed"] = f"needs ternary weights, and {arch} models have none"
+    return lacks
+
+
+def _formats(setup: Setup) -> dict[str, list[str]]:
+    """Those that this model can have, with their files."""
+    formats = {"gguf": [GGUF], "packed": model_folder(setup, "packed")}
+    for name, layout in layouts().items():
+        formats[name] = [f"{name}/", *(f"{name}/{file}" for file in layout.files)]
+    lacks = _lacks(setup)
+    return {name: files for name, files in formats.items() if files[0].rstrip("/") not in lacks}
+
+
 def plan(variant: Variant) -> list[Job]:
     _, last = models_before(variant).popitem()
     jobs = []
-    for kind in variant.setup.model.exports:
+    for kind in _formats(variant.setup):
         settings = ExportJobSettings(format=kind, export=variant.config.export if kind == "gguf" else ExportSettings())
-        sources = reading(variant, "model", last, {})
-        jobs.append(variant.add("export", settings, modules=loading_modules(variant.setup), **sources))
+        modules = loading_modules(variant.setup) + [one.module for name, one in layouts().items() if name == kind]
+        jobs.append(variant.add("export", settings, modules=modules, **reading(variant, "model", last, {})))
     return jobs
 
 
@@ -38,31 +62,15 @@ def run(task: Task[ExportJobSettings]) -> dict[str, Any]:
     from pipeline.export.gguf_file import write_gguf
     from pipeline.export.packed import write_packed
 
-    if task.settings.format == "gguf":
-        write_gguf(task.model("model"), task.out / "model.gguf", task.settings.export.type)
+    kind = task.settings.format
+    if kind == "gguf":
+        write_gguf(task.model("model"), task.out / GGUF, task.settings.export.type)
+    elif kind == "packed":
+        write_packed(task.model("model"), task.out / kind)
     else:
-        write_packed(task.model("model"), task.out / "packed")
+        importlib.import_module(layouts()[kind].module).export(task.model("model"), task.out / kind)
     log.info(f"{sum(path.stat().st_size for path in files_under(task.out).values()) / 1e6:,.1f} MB")
     return {}
-
-
-def _files(setup: Setup) -> list[str]:
-    files = {"gguf": ["model.gguf"], "packed": model_folder(setup, "packed")}
-    return [name for kind in setup.model.exports for name in files[kind]]
-
-
-def _lacks(setup: Setup) -> dict[str, str]:
-    arch = setup.model.arch
-    lacks = {}
-    if "gguf" not in setup.model.exports:
-        lacks["model.gguf"] = f"needs a qwen3 or llama model: llama.cpp cannot run {arch} models"
-    if "packed" not in setup.model.exports:
-        lacks["packed"] = f"needs ternary weights, and {arch} models have none"
-    return lacks
-
-
-def _parts(variant: Variant) -> list[Part]:
-    return [Part(job.entry_name, model_keys=generation_keys(variant.setup.model)) for job in variant.jobs("export")]
 
 
 STAGE = Stage(
@@ -73,7 +81,12 @@ STAGE = Stage(
     run=run,
     reads=("pretrain", "sft", "dpo"),
     publishes=Result(
-        "export", _files, lacks=_lacks, needs="needs a family that has an export", parts=_parts, on_request=True
+        "export",
+        lambda setup: [file for files in _formats(setup).values() for file in files],
+        lacks=_lacks,
+        needs="needs a family that has an export",
+        parts=lambda variant: model_parts(variant, "export"),
+        on_request=True,
     ),
     estimate=estimates.scoring,
 )

@@ -21,7 +21,7 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
     settings = task.settings
     remote: dict[str, Any] = {}
     origins = open_source(settings.source, task.files, settings.role, task.work, remote)
-    ingest = Ingest(settings.source, settings.role)
+    ingest = Ingest(settings.source, settings.role, include_reasoning=settings.include_reasoning)
     written, size = write_documents(task.out / "documents.parquet", ingest.documents(origins, alone=settings.alone))
     counts = ingest.counts(required=settings.alone)
     log.info(

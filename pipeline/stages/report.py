@@ -52,7 +52,8 @@ def _differing(runs: Mapping[str, Variant]) -> dict[str, dict[str, Any]]:
     keys = dict.fromkeys(key for run in runs.values() for key in run.changes)
     for run in runs.values():
         model = run.setup.model
-        keys |= dict.fromkeys(f"{stage}.{key}" for stage in run.training for key in model.section_defaults(stage))
+        for name, stage in run.config.stages.items():
+            keys |= dict.fromkeys(f"{name}.{key}" for key in model.section_defaults(name, stage.optimizer))
     values = {name: _values(run, keys) for name, run in runs.items()}
     varied = [key for key in keys if len({str(own[key]) for own in values.values()}) > 1]
     return {name: {key: own[key] for key in varied} for name, own in values.items()}

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from pipeline.config.base import Settings, Unkeyed
 from pipeline.config.data import DataSeedSettings
-from pipeline.config.tokenizers import TokenizerSettings, tokenizer_settings
+from pipeline.config.tokenizer_base import TokenizerSettings
+from pipeline.config.tokenizers import saved_tokenizer_settings
 from pipeline.data.reading.listing import visible_files
 from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
@@ -25,7 +26,7 @@ log = logging.getLogger("pipeline.stages")
 
 
 class TokenizerJobSettings(Settings):
-    tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(tokenizer_settings)] | None = None
+    tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(saved_tokenizer_settings)] | None = None
     """None takes a saved one: that of the input `start`, or that among the user's files."""
     data: DataSeedSettings = DataSeedSettings()
     path: Unkeyed[str | None] = None
@@ -38,8 +39,8 @@ def _saved_one(variant: Variant) -> dict[str, Any] | None:
     if variant.setup.start:
         files = start_files(variant).items()
         return {"files": {name: path for name, path in files if "token" in name or "template" in name}}
-    if (folder := variant.config.data.tokens) and variant.setup.tokenizer.kept_with_tokens:
-        return {"files": required_files(folder, "data.tokens", variant.setup.tokenizer.files)}
+    if (tokens := variant.config.data.tokens) and variant.setup.tokenizer.kept_with_tokens:
+        return {"files": required_files(tokens.home, "data.tokens", variant.setup.tokenizer.files)}
     return None
 
 
@@ -47,6 +48,9 @@ def plan(variant: Variant) -> list[Job]:
     config = variant.config
     tokenizer = config.tokenizer
     modules = [variant.setup.tokenizer.module]
+    if stand_in := variant.setup.stand_in:
+        variant.graph.notices.append("data.tokens: has no tokenizer, which generation and bits per byte would need")
+        return [variant.add("tokenizer", TokenizerJobSettings(tokenizer=stand_in), modules=modules)]
     if saved := _saved_one(variant):
         return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
     if tokenizer.learns:

@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 from pipeline.config.base import Settings
 from pipeline.config.setup import Setup
+from pipeline.errors import UserError
 from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
-from pipeline.stages.planning.sources import required_files, shard_name, text_shards
+from pipeline.stages.planning.sources import shard_name, text_shards, token_files
+from pipeline.store.atomic import read_note
 from pipeline.store.jobs import Job, Ref
 from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
@@ -22,6 +24,8 @@ log = logging.getLogger("pipeline.stages")
 
 class TokensSettings(Settings):
     side: Literal["train", "val"]
+    count: int | None = None
+    """Of a file that the user brought, where that is stated."""
 
 
 def _sources(variant: Variant) -> list[tuple[dict[str, Ref], dict[str, Path]]]:
@@ -29,9 +33,18 @@ def _sources(variant: Variant) -> list[tuple[dict[str, Ref], dict[str, Path]]]:
     if split := variant.job("split"):
         documents = [*(job.ref("train.") for job in variant.jobs("clean")), split.ref("val.")]
         return [({"documents": ref}, {}) for ref in documents]
-    stem, val_stem, suffix = variant.setup.tokenizer.token_files
-    files = required_files(variant.config.data.tokens or "", "data.tokens", (f"{stem}*{suffix}", val_stem + suffix))
-    return [({}, {name: path}) for name, path in files.items()]
+    return [({}, {path.name: path}) for path in token_files(variant)]
+
+
+def _stated_count(variant: Variant, side: str) -> int | None:
+    """What the `config.json` of another tool's folder says."""
+    tokens = variant.config.data.tokens
+    if not tokens or variant.setup.tokenizer.has_text or (side == "train" and len(token_files(variant)) > 2):
+        return None
+    count = read_note(tokens.home / "config.json").get(f"{side}_tokens")
+    if count is not None and not (isinstance(count, int) and count > 1):
+        raise UserError(f"{tokens.home / 'config.json'}: {side}_tokens: expected a count above 1, found {count!r}")
+    return count
 
 
 def plan(variant: Variant) -> list[Job]:
@@ -42,9 +55,10 @@ def plan(variant: Variant) -> list[Job]:
     jobs = []
     for number, (inputs, files) in enumerate(sources):
         is_last = number == len(sources) - 1
+        side: Literal["train", "val"] = "val" if is_last else "train"
         job = variant.add(
             "tokens",
-            TokensSettings(side="val" if is_last else "train"),
+            TokensSettings(side=side, count=_stated_count(variant, side)),
             slot="tokens of validation" if is_last else f"tokens {number}",
             inputs=inputs | {"tokenizer": tokenizer_job(variant).ref()},
             files=files,
@@ -62,14 +76,16 @@ def run(task: Task[TokensSettings]) -> dict[str, Any]:
     target = task.out / "tokens.bin"
     if task.files:
         (path,) = task.files.values()
-        counts = adopt_tokens(path, tokenizer, target)
+        counts = adopt_tokens(path, tokenizer, target, task.settings.count)
     else:
         documents = task.input("documents") / f"{task.settings.side}.parquet"
         counts = write_tokens(documents, tokenizer, target, min(task.threads, available_cpus()))
     log.info(f"{counts['tokens']:,} tokens")
     record = {"counts": counts, "dtype": tokenizer.dtype.base.name, "vocab_size": tokenizer.vocab_size}
     if facts := tokenizer.file_facts():
-        record["folder_config"] = facts | {f"{task.settings.side}_{name}": count for name, count in counts.items()}
+        record["folder_config"] = facts | {
+            f"{task.settings.side}_{name}": counts[name] for name in ("tokens", "bytes") if name in counts
+        }
     return record
 
 

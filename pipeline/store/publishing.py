@@ -161,8 +161,8 @@ class _File:
 
     def place(self, target: Path) -> str:
         """Returns the digest of what is then there."""
-        if self.model_keys and self.source.name == FOLDER_CONFIG:
-            config = read_json(self.source)
+        config = read_json(self.source) if self.model_keys and self.source.name == FOLDER_CONFIG else {}
+        if "snakelm" in config:
             model = config["snakelm"]["model"]
             for key, value in self.model_keys.items():
                 model[key] = model.get(key, {}) | value if isinstance(value, dict) else value

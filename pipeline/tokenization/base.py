@@ -5,12 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.config.tokenizers import SAVED_TOKENIZERS, TokenizerSettings
+from pipeline.config.tokenizer_base import TokenizerSettings
+from pipeline.config.tokenizers import SAVED_TOKENIZERS
 from pipeline.store.manifests import read_versioned
 
 Ids = NDArray[np.integer[Any]]
@@ -22,6 +23,10 @@ THINKING, THINKING_END = "<|thinking|>", "<|/thinking|>"
 TOOLS, TOOLS_END = "<|tools|>", "<|/tools|>"
 TOOL_CALL, TOOL_CALL_END = "<|tool_call|>", "<|/tool_call|>"
 MARKERS = (END_OF_TEXT, TURN_START, TURN_END, THINKING, THINKING_END, TOOLS, TOOLS_END, TOOL_CALL, TOOL_CALL_END)
+NO_TEXT = (
+    "this model's token files came without their tokenizer. Generation and bits per byte need it, "
+    "so the model has only a loss per token."
+)
 
 
 def ids_of(tokens: Ids, axes: int = 1) -> Ids:
@@ -47,6 +52,11 @@ class ChatStyle:
     include_reasoning: bool = False
 
 
+class Fault(NamedTuple):
+    place: int
+    problem: str
+
+
 class ChatTemplate(Protocol):
     def render(self, chat: Any, *, include_reasoning: bool) -> Any:
         """As `chat.render`."""
@@ -59,6 +69,8 @@ class Tokenizer(ABC):
 
     vocab_size: int
     special_ids: dict[str, int]
+    has_text = True
+    """False where only the ids are known, and not what they spell."""
     template: "ChatTemplate | None" = None
     """A layout of chats that came with the tokenizer, and replaces ours."""
 
@@ -92,9 +104,17 @@ class Tokenizer(ABC):
         """What one id spells."""
         return self.decode_bytes([index])
 
-    def check(self, tokens: Ids) -> int | None:
-        """The index of the first token that this tokenizer cannot have made."""
-        return int(np.argmax(tokens >= self.vocab_size)) if int(tokens.max()) >= self.vocab_size else None
+    def check(self, tokens: Ids) -> Fault | None:
+        """The first token of a file that this tokenizer cannot have made."""
+        index = int(np.argmax(tokens >= self.vocab_size))
+        if tokens[index] < self.vocab_size:
+            return None
+        lacks = f"which the tokenizer of {self.vocab_size} ids lacks. Name the tokenizer that made the file."
+        return Fault(index, f"has id {tokens[index]}, {lacks}")
+
+    def arranged(self, tokens: Ids) -> Ids:
+        """From the form in a token file to the one that a model takes."""
+        return tokens
 
     def file_facts(self) -> dict[str, Any]:
         """What a `config.json` beside its token files says, if their format has one."""

@@ -38,7 +38,9 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     )
     learner.train_from_iterator(corpus.sample(int(settings.sample_mb * 1e6)), trainer)
     ranks = {unspell(token): rank for token, rank in learner.get_vocab().items()}
-    tokenizer = RankTokenizer(settings.kind, ranks, PATTERNS["qwen2"])
-    if tokenizer.vocab_size < size:
+    spare = range(len(ranks), size - len(MARKERS))
+    if settings.fill:
+        ranks |= {b"\xff%d" % rank: rank for rank in spare}  # No UTF-8 holds that byte.
+    elif spare:
         log.info("the text has too few distinct words for %s ids", f"{size:,}")
-    return tokenizer
+    return RankTokenizer(settings.kind, ranks, PATTERNS["qwen2"])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +27,20 @@ class Facts:
     """The token that stands for `<|endoftext|>`."""
     stops: list[int]
     own_template: bool
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Its own spellings of our other markers."""
+    model_ids: int = 0
+    """Where its model has more ids than it uses."""
 
 
 class ForeignTokenizer(HubTokenizer):
     def __init__(self, inner: tokenizers.Tokenizer, facts: Facts, template: str | None) -> None:
         super().__init__(inner)
         self._facts, self._text = facts, template
-        self.special_ids[END_OF_TEXT] = inner.get_vocab()[facts.separator]
+        self.vocab_size = max(self.vocab_size, facts.model_ids)
+        vocabulary = inner.get_vocab()
+        for ours, theirs in (facts.aliases | {END_OF_TEXT: facts.separator}).items():
+            self.special_ids[ours] = vocabulary[theirs]
         self.template = ForeignTemplate(template, inner.to_str(), facts.names) if template else None
 
     def stop_ids(self, *, chat: bool) -> list[int]:

@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.tokenizers import SyllableSettings
+from pipeline.config.syllables import FEATURES, SMALL_SIZES, SyllableSettings
 from pipeline.store.atomic import read_json, write_json
 from pipeline.store.hashing import hash_value
 from pipeline.store.manifests import FORMAT_VERSION
-from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, Ids, Tokenizer
+from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, Ids
+from pipeline.tokenization.syllable_ids import RowTokenizer
 from pipeline.tokenization.syllables import parts, syllabify
 
-FEATURES = ("syllable", "onset", "nucleus", "coda", "position", "case", "kind", "space_before", "word_end")
 SYLLABLE, ONSET, NUCLEUS, CODA, POSITION, CASE, KIND, SPACE_BEFORE, WORD_END = range(9)
 LETTERS, DIGIT, PUNCTUATION, WHITESPACE, OTHER_BYTE, SPECIAL = range(6)
 NOT_APPLICABLE, EMPTY, RARE = range(3)
-LAST_POSITION = 7
+LAST_POSITION = SMALL_SIZES["position"] - 1
 SPECIALS = ("<|pad|>", "<|bos|>", *MARKERS)
 FIRST_BYTE = len(SPECIALS)
 
@@ -53,13 +53,14 @@ def _kind(piece: bytes) -> int:
     return PUNCTUATION if 33 <= piece[0] <= 126 else OTHER_BYTE
 
 
-class SyllableTokenizer(Tokenizer):
+class SyllableTokenizer(RowTokenizer):
     def __init__(self, syllables: list[str], part_names: list[list[str]]) -> None:
         """`part_names` are the onsets, nuclei and codas that have ids of their own."""
         self._description = {"syllables": syllables, "parts": part_names}
         self.pieces = [name.encode() for name in SPECIALS] + [bytes([byte]) for byte in range(256)]
         self.pieces += [syllable.encode() for syllable in syllables]
-        self.vocab_size = len(self.pieces)
+        part_sizes = dict(zip(FEATURES[ONSET:POSITION], SyllableSettings.part_sizes, strict=True))
+        super().__init__({"syllable": len(self.pieces), **part_sizes, **SMALL_SIZES})
         self.special_ids = {name: index for index, name in enumerate(SPECIALS)}
         self._ids = {piece: index for index, piece in enumerate(self.pieces) if index >= FIRST_BYTE}
         numbers = [{"": EMPTY} | {name: RARE + 1 + i for i, name in enumerate(names)} for names in part_names]
@@ -75,10 +76,6 @@ class SyllableTokenizer(Tokenizer):
                 ]
         self._rows = self.table.tolist()
         self._units, self._spaced = _Cache(self._unit), _Cache(lambda text: self._stretch(f" {text}"))
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(("<i4", (len(FEATURES),)))
 
     def marker(self, name: str) -> Ids:
         return self.table[[self.special_ids[name]]]
@@ -130,19 +127,8 @@ class SyllableTokenizer(Tokenizer):
             folder / "tokenizer_config.json", {"snakelm": {"format_version": FORMAT_VERSION, "kind": "syllable"}}
         )
 
-    def check(self, tokens: Ids) -> int | None:
-        sizes = np.array([self.vocab_size, *SyllableSettings.part_sizes, LAST_POSITION + 1, 3, SPECIAL + 1, 2, 2])
-        bad = np.flatnonzero(((tokens < 0) | (tokens >= sizes)).any(axis=1))
-        return int(bad[0]) if len(bad) else None
-
     def file_facts(self) -> dict[str, Any]:
-        sizes = dict(
-            zip(
-                ("syllables", "onsets", "nuclei", "codas"), (self.vocab_size, *SyllableSettings.part_sizes), strict=True
-            )
-        )
-        shape = {"n_features": len(FEATURES), "feature_names": list(FEATURES), "dtype": "int32"}
-        return {"vocab_sizes": sizes, **shape, "tokenizer_sha256": hash_value(self._description)}
+        return super().file_facts() | {"tokenizer_sha256": hash_value(self._description)}
 
 
 def _commonest(counts: Counter[str], most: int) -> list[str]:

@@ -62,6 +62,13 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, *, compi
     capped = f"{schedule.eval_rows * length:,} of {len(spec.validation) * length:,} tokens"
     extent = "the whole set" if schedule.eval_rows == len(spec.validation) else capped
     log.info(f"validating every {schedule.eval_every:,} steps on {extent}")
+    if schedule.lr_scale.warmup >= schedule.steps:
+        log.warning(f"Warning: {spec.stage}.warmup covers all {schedule.steps} steps, so the rate only rises.")
+    elif spec.settings.warmup not in ("auto", schedule.lr_scale.warmup):
+        log.warning(
+            f"Warning: {spec.stage}.warmup: {spec.settings.warmup} steps would reach into the decay of so short a "
+            f"run, so it takes {schedule.lr_scale.warmup}."
+        )
     if epochs > MANY_EPOCHS:
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 

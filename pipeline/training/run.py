@@ -20,7 +20,6 @@ from pipeline.training.loop import Loop
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.budget import choose, wants_compiling
 from pipeline.training.plan.memory import advising_on_memory, check_host_memory
-from pipeline.training.plan.schedule import check_warmup
 from pipeline.training.plan.spec import Choices, TrainingSpec
 from pipeline.training.progress import NullProgress, Progress
 
@@ -67,7 +66,8 @@ def _save(spec: TrainingSpec, run: Assembly, folder: Path, weights: dict[str, Te
         batches = validation_batches(spec.validation, min(len(spec.validation), CALIBRATION_ROWS), 1)
         rows = ((torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)) for batch in batches)
         settings = run.model.calibrated(weights, rows)
-    save_model(folder, run.model, weights, spec.tokenizer, training, settings)
+    dtype = torch.bfloat16 if spec.settings.save_precision == "bf16" else torch.float32
+    save_model(folder, run.model, weights, spec.tokenizer, training, settings, dtype)
 
 
 def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None) -> Loop:
@@ -115,7 +115,6 @@ def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path 
         runtime, choices = _settle(spec, threads, work / "choices.json")
         compiled = _compiles(spec, choices, runtime)
         run = Assembly(spec, choices, runtime, compiled=compiled)
-        check_warmup(spec.stage, spec.settings, run.schedule.steps)
         announcements.announce_start(spec, run, runtime, compiled=compiled)
         history = _loop(spec, run, work, events).run()
     if not spec.distributed.is_main:

@@ -122,8 +122,8 @@ class Stage:
 
 
 class Pipeline:
-    def __init__(self, stages: Iterable[Stage], stored_values: Callable[[Job], dict[str, Any]]) -> None:
-        """`stored_values` gives the settings of a stored job, of any version, in today's form."""
+    def __init__(self, stages: Iterable[Stage], stored_values: Callable[[Job, Job], dict[str, Any]]) -> None:
+        """`stored_values` gives the settings of a stored job, of any version, in the form of a planned one."""
         by_name = {stage.name: stage for stage in stages}
         reads = {name: [other for other in by_name[name].reads if other != name] for name in sorted(by_name)}
         self.stages = {name: by_name[name] for name in TopologicalSorter(reads).static_order()}

@@ -11,16 +11,17 @@ from pipeline.version import VERSION
 from pipeline.workflow.graph import Graph, main_inputs
 
 
-def stored_settings(graph: Graph, stored: Job) -> Settings | None:
+def stored_settings(graph: Graph, stored: Job, planned: Job) -> Settings | None:
     """None if today's stage cannot take them."""
     try:
-        return graph.pipeline.stages[stored.stage].settings.model_validate(graph.pipeline.stored_values(stored))
+        values = graph.pipeline.stored_values(stored, planned)
+        return graph.pipeline.stages[stored.stage].settings.model_validate(values)
     except (ValidationError, KeyError):
         return None
 
 
 def _has_same_settings(graph: Graph, planned: Job, stored: Job) -> bool:
-    settings = stored_settings(graph, stored)
+    settings = stored_settings(graph, stored, planned)
     if settings is None:
         return False
     found = keyed_values(settings)

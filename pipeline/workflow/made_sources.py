@@ -23,7 +23,9 @@ def _sources(settings: Settings) -> Iterator[Source]:
 def named_paths(config: Config) -> set[str]:
     """All that may be a local file, folder or glob."""
     names = [source.path or source.hub for source in _sources(config) if not source.url]
-    names += [config.data.tokens, config.data.chat_tokens, config.tokenizer.location, config.init]
+    if tokens := config.data.tokens:
+        names += [tokens.folder, *tokens.train, tokens.val]
+    names += [config.data.chat_tokens, config.tokenizer.location, config.init]
     return {os.path.normpath(os.path.expanduser(name)) for name in names if name}
 
 

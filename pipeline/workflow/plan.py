@@ -135,7 +135,7 @@ class Plan:
         return self.variants.get(experiment_prefix(job.run)) or self.variants[SMOKE if job.run else ""]
 
     def warnings(self) -> list[str]:
-        """Of settings that change nothing. Every release accepts what an earlier one did, so they are no errors."""
+        """Of settings that cannot be meant. Every release accepts what an earlier one did, so they are no errors."""
         unused: dict[str, str] = {}
         used = set()  # A key of the base may serve only one of its experiments.
         for variant in self.runs.values():
@@ -147,6 +147,7 @@ class Plan:
                 else:
                     used.add(where)
         warnings = [f"warning: {where} does nothing {when}" for where, when in unused.items() if where not in used]
+        warnings += [f"warning: {text}" for variant in self.runs.values() for text in variant.config.warnings()]
         first_with: dict[tuple[str, ...], str] = {}
         for name, variant in self.runs.items():
             first = first_with.setdefault(tuple(part.key for parts in variant.results.values() for part in parts), name)

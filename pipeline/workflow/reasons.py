@@ -23,7 +23,7 @@ def _changed_settings(plan: Plan, before: Job, job: Job) -> list[str]:
     """Only those that change the key: a setting that was added since is none."""
     old_keyed, old_values = before.keyed, before.settings
     if before.version != VERSION:
-        settings = stored_settings(plan.graph, before)
+        settings = stored_settings(plan.graph, before, job)
         if settings is None:
             return []
         old_keyed, old_values = keyed_values(settings), split_values(settings)[0]

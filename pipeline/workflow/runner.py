@@ -17,7 +17,7 @@ from filelock import Timeout
 
 from pipeline.config.base import merged
 from pipeline.errors import UserError
-from pipeline.machine import peak_memory
+from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory, peak_memory
 from pipeline.store.atomic import files_under, link, read_json, read_note, remove, sync, write_json, write_text
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import HashCache, hash_file, hash_value
@@ -195,6 +195,8 @@ def _explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, KeyboardInterrupt):
         return "interrupted. Repeat the command to go on."
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
     # Libraries written in Rust and C++ wrap the system's error in their own types.
     codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     if getattr(error, "errno", None) in codes or any(f"os error {code})" in str(error) for code in codes):

@@ -66,8 +66,11 @@ def plain_errors() -> Iterator[None]:
 
 
 def request_file(content: dict[str, Any]) -> Path:
-    """Named by what it asks for, so that no other run in this folder can change it."""
-    path = SCRATCH / "requests" / f"{hash_value(content)[:KEY_LENGTH]}.json"
+    """Named by what it asks for, so that no other run in this folder can change it.
+
+    Each has a folder of its own, as Snakemake lists a folder once and misses the files that come later.
+    """
+    path = SCRATCH / "requests" / hash_value(content)[:KEY_LENGTH] / "request.json"
     if not path.exists():
         write_json(path, content)
     return path
@@ -86,12 +89,10 @@ def older_than(date: float, paths: Iterable[Path | str]) -> list[str]:
 
 
 def _setup_so_far(raw: RawConfig) -> Setup:
-    """A rule may have yet to make the model that `init` names. Planning reports one that is really missing."""
-    config = raw.validate()
-    if config.init:
-        with suppress(UserError):
-            return read_setup(raw)
-    return Setup.without_start(config)
+    """A rule may have yet to make a folder that the config names. Planning reports one that is really missing."""
+    with suppress(UserError):
+        return read_setup(raw)
+    return Setup.without_start(raw.validate())
 
 
 class Wiring:
@@ -106,9 +107,7 @@ class Wiring:
         self._started = 1.0
         with plain_errors():
             if workflow.modifier.path_modifier.replace_prefix(str(STORE)) != str(STORE):
-                raise UserError(
-                    "a module's prefix: cannot move results/. Use workdir: or --directory instead."
-                )
+                raise UserError("a module's prefix: cannot move results/. Use workdir: or --directory instead.")
             self.invocation = read_invocation(workflow, config)
             self.setups = self._read_setups(self.invocation.raw)
             """By the folder below `results/` that each run is published in."""
@@ -172,7 +171,6 @@ class Wiring:
                 self.invocation.refuse_to_replace()
             plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
             if self._schedules:
-                self._check_means(plan)
                 notices = [*plan.graph.notices, *plan.warnings(), *reasons.explain(plan), self._lock_notice]
                 for notice in dict.fromkeys(filter(None, notices)):
                     say(notice)
@@ -181,22 +179,26 @@ class Wiring:
                     remove(Entry.of(STORE, plan.graph.jobs[key]).done)
         return plan
 
-    def _check_means(self, plan: Plan) -> None:
+    def _check_means(self, job: Job) -> None:
+        """Only of the jobs that the targets need: a laptop may try the smoke test of a recipe for a cluster."""
         in_allocation = self._on_slurm or "SLURM_JOB_ID" in os.environ
-        for job in (plan.graph.jobs[key] for key in plan.pending):
-            if job.options.get("nodes", 1) > 1 and self.executes and not in_allocation:
-                raise UserError("nodes: several need a Slurm allocation. Add --profile profiles/slurm.")
-            for extra, key in job.extras.items():
-                missing = [module for module in EXTRAS[extra] if not importlib.util.find_spec(module)]
-                if missing and not self._conda:
-                    with needing_extra(extra, key):
-                        raise ImportError(f"no module named {missing[0]}")
+        if job.options.get("nodes", 1) > 1 and self.executes and not in_allocation:
+            raise UserError("nodes: several need a Slurm allocation. Add --profile profiles/slurm.")
+        for extra, key in job.extras.items():
+            missing = [module for module in EXTRAS[extra] if not importlib.util.find_spec(module)]
+            if missing and not self._conda:
+                with needing_extra(extra, key):
+                    raise ImportError(f"no module named {missing[0]}")
 
     def _job(self, wildcards: Any) -> Job:
         if wildcards.key not in self.plan.graph.jobs:
             sys.exit("snakelm: error: the config, the data or the code changed while the run was under way. Repeat it.")
-        self._asked.add(wildcards.key)
-        return self.plan.graph.jobs[wildcards.key]
+        job = self.plan.graph.jobs[wildcards.key]
+        if self._schedules and job.key in self.plan.pending and job.key not in self._asked:
+            with plain_errors():
+                self._check_means(job)
+        self._asked.add(job.key)
+        return job
 
     # The stages' rules
 

@@ -28,7 +28,7 @@ CASES = {
     },
     "sinkhorn": {"model": {"arch": "moth", "size": "micro"}, "pretrain": {"optimizer": "muon_sinkhorn"}},
     "experts": {
-        "model": {"arch": "chimera", "size": "micro"},
+        "model": {"arch": "chimera", "size": "micro", "layers": 3, "layer_pattern": "GD SK"},
         "pretrain": {"optimizer": "sgd"},
         "sft": {"optimizer": "sgd"},
     },

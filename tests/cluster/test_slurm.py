@@ -76,15 +76,16 @@ def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(t
     if subprocess.run(["unshare", "--mount", "--pid", "--fork", "true"], check=False).returncode:
         pytest.skip("the test's own Slurm needs root, for namespaces of its own")
     changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
-    changes["pretrain"] = {"steps": 1500, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
+    changes["pretrain"] = {"steps": 1000, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
     local, project = (Project.create(tmp_path / name).configure(**changes) for name in ("local", "slurm"))
+    project.build("tokens")  # Each job on Slurm starts Snakemake twice. The chats' stages still go there.
     command = project.command(*PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
     script = f"""
         {shlex.join(command)} & run=$!
         reached() {{ grep -qs "step.: $1," results/.store/pretrain/*/work/metrics.jsonl; }}
         reach() {{ until reached $1; do kill -0 $run || exit 1; sleep 0.05; done; }}
         reach 20; scancel --signal=USR1 $(squeue --noheader --format=%i)
-        reach 700; scancel $(squeue --noheader --format=%i)
+        reach 320; scancel $(squeue --noheader --format=%i)
         wait $run
     """
     project._call([ROOT / "tests" / "cluster" / "slurm.sh", "bash", "-c", script], check=True, timeout=900)
@@ -94,6 +95,6 @@ def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(t
     assert logs.count("the job goes back into the queue") == 1
     resumed = sorted(map(int, re.findall(r"resuming from the checkpoint at step (\d+)", logs)))
     assert f"stopped by SIGUSR1, and saved step {resumed[0]}." in logs
-    assert 20 <= resumed[0] < 600 <= resumed[1] < 1500
+    assert 20 <= resumed[0] < 300 <= resumed[1] < 1000
     assert project.weights("sft") == local.build("sft").weights("sft")
     assert "bits per byte" in (project.results / "report.html").read_text()

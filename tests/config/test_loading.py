@@ -1,5 +1,9 @@
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 import tomllib
 
 import jsonschema
@@ -8,7 +12,6 @@ import yaml
 from packaging.requirements import Requirement
 
 from pipeline.config.loading import read_config
-from pipeline.config.reference import generated_files
 from pipeline.errors import UserError
 from tests.projects import ROOT
 
@@ -42,6 +45,15 @@ def load(tmp_path, text, **overrides):
         (DATA + "device: gpu", "device: unknown device 'gpu'"),
         (DATA + "seed: 1\nseed: 2", r"my.yaml:3: duplicate key 'seed', first given at .*my.yaml:2"),
         (DATA + "model:\n\twidth: 3", "my.yaml:3: not valid YAML"),
+        (DATA + "model: {scale: tiny}", "model.scale: unknown key. Here that is model.size"),
+        (DATA + "pretrain: {max_steps: 5}", "Here that is pretrain.steps"),
+        (DATA + "max_samples: 5", r"Here that is data.text.max_tokens .* or data.text.max_documents"),
+        ("data: {dataset_name: a/b}", "Here that is data.text.hub"),
+        ("data: {text: {hub: a/b, dataset_config: c}}", "Here that is data.text.config"),
+        ("data: {text: {hub: a/b, dataset_split: c}}", "Here that is data.text.split"),
+        (DATA + "pretrain: {save_every: 5}", "Here that is pretrain.checkpoint_every"),
+        (DATA + "pretrain: {mezo_direction: gaussian}", "Here that is pretrain.mezo.direction"),
+        (DATA + "sft: {--decay-frac: 0.25}", "Here that is sft.decay_fraction"),
         ("seed: 1", "data.text: is missing"),
         ("data: {tokens: bins}", "tokenizer: must name the tokenizer"),
         ("data: {text: {path: a, split: test}}", "data.text.0.split: applies only to a source with 'hub'"),
@@ -90,9 +102,12 @@ def test_each_recipe_passes_the_settings_and_the_schema(recipe):
     jsonschema.validate(yaml.safe_load(recipe.read_text()), json.loads((ROOT / "config" / "schema.json").read_text()))
 
 
-def test_the_schema_and_the_key_tables_are_up_to_date():
-    for path, text in generated_files(ROOT / "config").items():
-        assert path.read_text() == text, "run: python -m pipeline.config.reference config"
+def test_the_schema_and_the_key_tables_are_up_to_date(tmp_path):
+    shutil.copy(ROOT / "config" / "README.md", tmp_path)
+    command = [sys.executable, "-m", "pipeline.config.reference", tmp_path]
+    subprocess.run(command, check=True, env=os.environ | {"SNAKELM_DESCRIBE_SETTINGS": "1"})
+    for name in ("README.md", "schema.json"):
+        assert (ROOT / "config" / name).read_text() == (tmp_path / name).read_text(), "run `make generated`"
 
 
 @pytest.mark.parametrize(("name", "extras"), [("snakelm", []), ("extras", ["jax", "eval", "tensorboard"])])

@@ -88,7 +88,28 @@ def test_a_chat_whose_prompt_is_missing_is_counted_and_not_trained(tmp_path):
 
 def test_chats_come_from_a_spreadsheet_and_serve_as_pretraining_text(tmp_path):
     assert chats(save(tmp_path, "a.csv", 'FAQ\nQuestion;Answer\n"Add\n\n1, 2";3\n')) == [PLAIN]
-    assert texts(write_jsonl(tmp_path / "a.jsonl", [PLAIN])) == ["Add\n\n1, 2\n\n3"]
+    assert texts(write_jsonl(tmp_path / "a.jsonl", [PLAIN])) == ["user: Add\n\n1, 2\n\nassistant: 3"]
+
+
+@pytest.mark.parametrize("include", [False, True])
+def test_chats_as_pretraining_text_keep_their_roles_and_the_reasoning_that_is_asked_for(project, include):
+    for name, number in (("train", 1), ("held", 2)):
+        call = {"name": "add", "arguments": "{}"}
+        messages = [
+            {"role": "system", "content": "Be brief"},
+            {"role": "user", "content": f"Add {number}"},
+            {"role": "assistant", "content": "Wait", "reasoning": "I need a tool", "tool_calls": [call]},
+            {"role": "tool", "content": "3"},
+        ]
+        write_jsonl(project.folder / f"{name}.jsonl", [{"messages": messages, "tools": [{"name": "add"}]}])
+    data = {"text": "train.jsonl", "validation": "held.jsonl", "clean": {"decontaminate": False}}
+    project.configure(data=data | {"include_reasoning": include}).build("data")
+    for name, number in (("train", 1), ("val", 2)):
+        assert "".join(pq.read_table(project.results / "data" / f"{name}.parquet")["text"].to_pylist()) == (
+            f'tools: [{{"name": "add"}}]\n\nsystem: Be brief\n\nuser: Add {number}\n\n'
+            + "reasoning: I need a tool\n\n" * include
+            + 'assistant: Wait\n{"name": "add", "arguments": {}}\n\ntool: 3'
+        )
 
 
 @given(st.lists(st.integers(1, 20), max_size=40))
@@ -214,6 +235,33 @@ def test_tokenised_data_is_used_as_it_is(tokenised):
     tensors = load_file(tokenised.results / "chats" / "train.safetensors")
     assert (tensors["inputs"][0, :3].tolist(), tensors["targets"][0, :4].tolist()) == ([5, 6, 1], [-100, 7, 2, -100])
     assert tokenised.json("eval/metrics.json")["pretrain"]["bytes"] == 2000
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [{"train": "a/[x] data.npy", "val": "b/data.npy"}, ["a/[x] data.npy", "b/data.npy"], ["*/*.npy", "b/data.npy"]],
+)
+def test_token_files_may_have_any_names(tokenised, tokens):
+    for name, first in (("a/[x] data.npy", 1), ("b/data.npy", 2)):
+        (tokenised.folder / name).parent.mkdir()
+        np.array([first, 3, 4], dtype="<u2").tofile(tokenised.folder / name)
+    tokenised.configure(data={"tokens": tokens}).build("tokens")
+    published = [np.fromfile(tokenised.results / "tokens" / name, "<u2").tolist() for name in ("train.bin", "val.bin")]
+    assert published == [[1, 3, 4], [2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        ("ready/train.bin", "is one file. Name both"),
+        ({"train": "ready/train.bin"}, "expected a folder, or both files"),
+        (["ready/train.bin", "ready/lost.bin"], "data.tokens.val: ready/lost.bin is not a file"),
+        (["ready/val.bin", "ready/val.bin"], "not a file other than the validation file"),
+    ],
+)
+def test_token_files_that_are_named_wrongly_are_refused(tokenised, tokens, message):
+    with pytest.raises(UserError, match=message):
+        tokenised.configure(data={"tokens": tokens}).plan()
 
 
 def test_ids_beyond_the_vocabulary_are_refused(tokenised):

@@ -1,6 +1,9 @@
 import json
+from functools import partial
+from pathlib import Path
 
 import datasets
+import lm_eval.tasks
 import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -16,6 +19,17 @@ from tests.generation.test_chat import saved
 from tests.models.families import ARCHS
 from tests.models.foreign import foreign_folder
 from tests.projects import stories, write_jsonl
+
+# Importing the harness alone takes seconds.
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def few_tasks(monkeypatch):
+    """The harness takes half a minute to read all its thousands of tasks."""
+    folders = [Path(lm_eval.tasks.__file__).with_name(name) for name in ("blimp", "hellaswag")]
+    manager = partial(lm_eval.tasks.TaskManager, include_defaults=False, include_path=folders)
+    monkeypatch.setattr("pipeline.evaluation.tasks.TaskManager", manager)
 
 
 def requests(*arguments):
@@ -79,7 +93,7 @@ def test_an_answer_outside_the_choices_is_refused():
     assert item_of({"question": "2+2?", "answer": "Add.\n#### 4"})["answer"] == "4"
 
 
-def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monkeypatch):
+def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monkeypatch, few_tasks):
     write_jsonl(finished.folder / "tasks" / "order.jsonl", minimal_pairs())
     choices = [{"query": "{{ 1 / 0 }}", "choices": ["a", "b", "c", "d"], "gold": index % 4} for index in range(8)]
     write_jsonl(finished.folder / "tasks" / "guess.jsonl", choices)
@@ -100,7 +114,7 @@ def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monke
     assert "Fine-tuning at 60%,guess,acc,0.25" in (finished.results / "tables" / "benchmarks.csv").read_text()
 
 
-def test_an_unknown_task_is_named(tmp_path):
+def test_an_unknown_task_is_named(tmp_path, few_tasks):
     with pytest.raises(UserError, match=r"'helaswag' is no file and no task of the harness. Did you mean 'hellaswag'"):
         harness_tasks(["helaswag"], tmp_path)
 

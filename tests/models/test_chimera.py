@@ -297,12 +297,10 @@ def test_presets_scale_the_experts_and_never_overwrite_a_key():
 
 def test_training_defaults_give_way_to_the_user_s_keys():
     usual = config(model={"arch": "chimera"})
-    assert (usual.pretrain.steps, usual.pretrain.rows, usual.pretrain.lr, usual.model.warmup(5000)) == (
-        5000,
-        16,
-        1e-3,
-        200,
-    )
+    assert (usual.pretrain.steps, usual.pretrain.rows, usual.pretrain.lr) == (5000 // 8, 16, 1e-3)
+    assert usual.model.warmup(625, 16) == 200 // 8
+    mezo = config(model={"arch": "chimera"}, pretrain={"optimizer": "mezo"})
+    assert (mezo.pretrain.steps, mezo.pretrain.rows, mezo.model.warmup(5000, 2)) == (5000, 2, 200)
     own = config(model={"arch": "chimera"}, pretrain={"epochs": 1, "optimizer": "mezo", "seq_len": 200})
     assert (own.pretrain.steps, own.pretrain.lr, own.model.titans.local_window_size) == (None, "auto", 48)
 

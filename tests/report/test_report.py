@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import snakelm
 from pipeline.errors import UserError
 from pipeline.report.findings import spikes
 from pipeline.report.scaling import Point, fit
-from pipeline.report.tables import Table
+from pipeline.report.tables import table, write_csv
 from tests.projects import needs_program, questions, write_jsonl
 
 
@@ -46,9 +47,30 @@ def test_a_spike_is_told_from_noise():
 
 
 def test_a_cell_that_a_spreadsheet_would_run_stays_text(tmp_path):
-    Table([{"=a": "=1+1", "b": " @x", "c": -1.5, "d": 'say "hi",\nthen go'}]).write(tmp_path / "table.csv")
+    rows = [{"=a": "=1+1", "b": " @x", "c": -1.5, "d": 'say "hi",\rthen go'}, {"c": 3, "b": "NA", "empty": None}]
+    write_csv(table(rows), tmp_path / "table.csv")
     with (tmp_path / "table.csv").open(newline="") as file:
-        assert list(csv.reader(file)) == [["'=a", "b", "c", "d"], ["'=1+1", "' @x", "-1.5", 'say "hi",\nthen go']]
+        assert list(csv.reader(file)) == [
+            ["'=a", "b", "c", "d"],
+            ["'=1+1", "' @x", "-1.5", 'say "hi",\rthen go'],
+            ["", "NA", "3", ""],
+        ]
+
+
+def test_results_gives_the_scores_of_every_run_as_a_data_frame(project):
+    with pytest.raises(UserError, match=r"has no eval/metrics\.json"):
+        snakelm.results(project.folder)
+    project.configure(experiments={"007": {"sft": {"steps": 2}}}).build()
+    frame = snakelm.results(project.folder).set_index(["run", "model"])
+    assert list(frame.index) == [(run, model) for run in ("base", "007") for model in ("pretrain", "sft")]
+    scores = project.json("experiments/007/eval/metrics.json")["sft"]
+    assert frame.loc[("007", "sft"), "chat_loss"] == scores["chat_loss"]
+    assert frame.loc[("007", "sft"), "generation.unbalanced_share"] == scores["generation"]["unbalanced_share"]
+    assert list(snakelm.results(project.results / "experiments" / "007").run) == ["007", "007"]
+
+    with (project.results / "tables" / "stages.csv").open(newline="") as file:
+        stages = [(row["Stage"], row["Run"], row["Jobs"], row["Steps"]) for row in csv.DictReader(file)]
+    assert {("tokens", "", "2", ""), ("sft", "base", "1", "6"), ("sft", "007", "1", "2")} <= set(stages)
 
 
 def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the_card(finished):

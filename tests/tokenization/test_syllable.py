@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.syllables import agreement
-from pipeline.config.tokenizers import SyllableSettings
+from pipeline.config.syllables import SyllableSettings
 from pipeline.tokenization.base import MARKERS, Corpus, build_tokenizer, load_tokenizer
 from pipeline.tokenization.syllables import syllabify
 

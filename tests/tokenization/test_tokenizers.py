@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from pipeline.config.tokenizers import tokenizer_settings
+from pipeline.config.tokenizers import BpeSettings, tokenizer_settings
 from pipeline.data.documents import Document, write_documents
 from pipeline.data.token_files import TokenStream, write_tokens
 from pipeline.errors import UserError
@@ -49,7 +49,7 @@ def saved(request, tokenizer, tmp_path_factory):
 def test_any_text_survives_and_transformers_gives_the_same_ids(saved, text):
     ours, theirs = saved
     assert ours.decode(ours.encode(text)) == text
-    assert ours.encode(text).tolist() == theirs.encode(text)
+    assert ours.encode(text).tolist() == theirs.encode(text, split_special_tokens=True)
 
 
 def test_a_marker_in_text_stays_text(saved):
@@ -129,3 +129,16 @@ def test_a_named_encoding_keeps_its_pattern_and_its_special_ids(name, tmp_path, 
     assert ours.encode(PROSE).tolist() == reference.encode(PROSE) == theirs.encode(PROSE)
     assert ours.end_of_text == reference.eot_token == theirs.eos_token_id
     assert name != "r50k_base" or ours.encode(PROSE).tolist() == gpt2.encode(PROSE)
+
+
+def test_a_filled_vocabulary_has_its_size_and_gives_the_same_text_ids_in_other_tools(tmp_path):
+    corpus = Corpus(1, lambda _: iter([["a little fox"] * 3]))
+    plain, filled = (build_tokenizer(BpeSettings(vocab_size=2048, fill=fill), corpus) for fill in (False, True))
+    filled.save(tmp_path)
+    text = "a little ÿ300 fox"
+    assert plain.vocab_size < load_tokenizer(tmp_path).vocab_size == 2048
+    assert (
+        plain.encode(text).tolist()
+        == filled.encode(text).tolist()
+        == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import yaml
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from torchtitan.models.qwen3 import qwen3_configs
 from transformers import AutoModelForCausalLM
 
 from pipeline.data.batches import Batch
@@ -174,6 +175,9 @@ def test_the_acceptance_run_passes_and_can_fail(tmp_path):
     project.snakemake("results/pretrain/model")
     records = project.metrics("pretrain")
     assert records[-1]["step"] == 20
+    assert project.json("pretrain/model/config.json")["vocab_size"] == qwen3_configs["debugmodel"]("flex").vocab_size
+    assert project.json("pretrain/manifest.json")["settings"]["pretrain"]["grad_clip"] == 0
+    assert {(record["lr"]) for record in records[1:]} == {0.05}
     assert records[-1]["val_loss"] < records[0]["val_loss"] - 0.5
     with pytest.raises(UserError, match="must_improve: the validation loss did not fall"):
         project.configure(model={"layers": 1}, pretrain={"lr": 100, "steps": 1}).build("pretrain")

@@ -20,6 +20,7 @@ from tests.models.families import ARCHS
 from tests.projects import Project, needs_program
 
 pytestmark = pytest.mark.usefixtures("precision")
+SHORTCUTS = {"count_init": True, "short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True}
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +57,8 @@ def resumable(folder, arch="qwen3", **pretrain):
     """Both stages accumulate and cross an epoch's end, with dropout where the family has it."""
     project = Project.create(folder)
     model = {"arch": arch, "size": "micro"} | ({"dropout": 0.1} if arch in ("qwen3", "llama", "luna") else {})
+    if arch == "chimera":
+        model |= {"layers": 4, "layer_pattern": "GD XM TM SK"}
     shared = {"batch_size": 2, "grad_accum": 2, "checkpoint_every": 3, "log_every": 1, "eval_tokens": 256}
     return project.configure(
         model=model,
@@ -68,7 +71,14 @@ def resumable(folder, arch="qwen3", **pretrain):
     )
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+def families(archs, quick=()):
+    """Emulated bf16 takes minutes for the two largest. The contract tests cover their passes in it."""
+    cases = [(arch, "fp32") for arch in archs] + [(arch, "bf16") for arch in archs if arch in ("qwen3", "moth", "luna")]
+    marked = [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in cases]
+    return pytest.mark.parametrize(("arch", "precision"), marked, indirect=["precision"])
+
+
+@families(ARCHS, quick=[("qwen3", "fp32")])
 def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
     straight, broken = resumable(tmp_path / "a", arch).build("sft"), resumable(tmp_path / "b", arch)
     for result, step, action in (("pretrain", 4, stop), ("pretrain", 10, crash), ("sft", 4, crash)):
@@ -88,12 +98,13 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "precision"),
     [
-        {"count_init": True, "short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True},
-        pytest.param({"compile": True}, marks=pytest.mark.slow),
+        pytest.param(SHORTCUTS, "fp32", id="shortcuts-fp32"),
+        pytest.param(SHORTCUTS, "bf16", id="shortcuts-bf16", marks=pytest.mark.slow),
+        pytest.param({"compile": True}, "bf16", id="compiled-bf16", marks=pytest.mark.slow),
     ],
-    ids=["shortcuts", "compiled"],
+    indirect=["precision"],
 )
 def test_resuming_is_bit_identical_on_the_fast_paths_too(tmp_path, monkeypatch, keys):
     if "compile" in keys:
@@ -154,9 +165,7 @@ def test_a_run_that_never_beats_step_0_is_warned_of(project, caplog):
     [
         ({"pretrain": {"batch_size": 4096}}, "too small for one batch of 4096"),
         ({"pretrain": {"lr": 1e30, "optimizer": "sgd", "grad_clip": 0, "weight_decay": 1}}, "not finite by step"),
-        ({"pretrain": {"warmup": 16, "decay_fraction": 0.25}}, "reach into the decay, which starts at step 15"),
         ({"device": "cuda:99"}, "finds no 'cuda:99'"),
-        ({"model": {"tie_embeddings": True}, "pretrain": {"count_init": True}}, "count_init: needs a new model"),
     ],
 )
 def test_a_run_that_cannot_work_stops_and_leaves_no_model(project, changes, message):
@@ -211,14 +220,13 @@ def test_sft_init_needs_no_text_and_scores_the_starting_model(project):
 
 
 def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(project, monkeypatch, caplog):
-    monkeypatch.setattr(budget, "_seconds_left", lambda _: 1.0)
     config = yaml.safe_load((project.folder / "my.yaml").read_text())
     config |= {"model": {"size": "auto"}, "pretrain": {"minutes": 0.01, "seq_len": 32, "checkpoint_every": 1}}
     (project.folder / "my.yaml").write_text(json.dumps(config))
-    monkeypatch.setattr(run.Loop, "run", lambda _: crash())
-    with pytest.raises(RuntimeError, match="power cut"):
+    with monkeypatch.context() as first_attempt, pytest.raises(RuntimeError, match="power cut"):
+        first_attempt.setattr(budget, "_seconds_left", lambda _: 1.0)
+        first_attempt.setattr(run.Loop, "run", lambda _: crash())
         project.build("pretrain")
-    monkeypatch.undo()
     weights = project.build("pretrain").weights("pretrain", "ckpt_100")
     (advice,) = [message for message in caplog.messages if "To repeat it" in message]
     (project.folder / "my.yaml").write_text(json.dumps(config | yaml.safe_load(advice.partition("\n")[2])))
@@ -226,7 +234,7 @@ def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(proj
     assert project.json("pretrain/manifest.json")["settings"]["pretrain"]["minutes"] is None
 
 
-@pytest.mark.parametrize("arch", ARCHS[1:])
+@families([arch for arch in ARCHS if arch not in ("qwen3", "chimera")])
 def test_each_family_runs_the_whole_workflow_by_a_change_of_config_alone(project, arch):
     project.configure(model={"arch": arch, "size": "micro"}, pretrain={"grad_accum": 1, "optimizer": "muon"})
     scores = project.build().json("eval/metrics.json")

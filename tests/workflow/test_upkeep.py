@@ -9,7 +9,7 @@ from pipeline.data.batches import PackedChats
 from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
 from pipeline.errors import UserError
-from pipeline.evaluation.likelihood import chat_loss, score_texts
+from pipeline.evaluation.likelihood import mean_loss, score_texts
 from pipeline.models.folders import load_model
 from pipeline.store.manifests import FORMAT_VERSION
 from pipeline.store.verifying import verify
@@ -83,7 +83,7 @@ def test_the_stored_result_of_each_format_version_opens_whole(version):
     texts = [document.text for document in read_documents(results / "data" / "val.parquet")]
     assert score_texts(saved, texts)["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=1e-4)
     chats = PackedChats([results / "chats" / "val.safetensors"])
-    assert chat_loss(saved.model, chats) == pytest.approx(expected["chat_loss"], rel=1e-4)
+    assert mean_loss(saved.model, chats) == pytest.approx(expected["chat_loss"], rel=1e-4)
     tokens = TokenStream([results / "tokens" / "val.bin"], saved.tokenizer)
     assert saved.tokenizer.decode(tokens.read(0, len(tokens))) == "".join(f"{text}<|endoftext|>" for text in texts)
     history, state = Checkpoints(results / "checkpoints").latest()

@@ -43,7 +43,9 @@ def _checked_size(text: str) -> int:
 class Ingest:
     """`role` is text, validation, chats, preferences, benchmark or task. Only text is cut into pieces."""
 
-    def __init__(self, source: Source, role: str) -> None:
+    def __init__(self, source: Source, role: str, *, include_reasoning: bool = False) -> None:
+        """`include_reasoning` is for chats that are read as text."""
+        self._include_reasoning = include_reasoning
         self._source, self._role = source, role
         self._records = self._whole = self._documents = self._bytes = self._inline_markers = 0
         self._dropped: Counter[str] = Counter()
@@ -82,7 +84,7 @@ class Ingest:
                 Layout.find(value, origin.shown + record.place, chats=self._role == "chats", chosen=source.text_column)
             )
         if self._role != "chats":
-            return layouts[0].text(value)
+            return layouts[0].text(value, include_reasoning=self._include_reasoning)
         chat = layouts[0].chat(value)
         asked = [message["content"].strip() for message in chat["messages"] if message["role"] == "user"]
         # A chat whose prompts are all blank has lost them on the way.

@@ -1,5 +1,6 @@
 """Finds the columns that hold a file's text or chats. A file's first record decides for all of them."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from pipeline.config.base import suggestion
 from pipeline.data.reading.messages import chat_of, from_json, text_of
 from pipeline.data.reading.records import MalformedError
 from pipeline.errors import UserError
-from pipeline.tokenization.chat import Chat, body
+from pipeline.tokenization.chat import Chat, Marker, body
 
 TEXT_COLUMNS = ("text", "content", "document", "body", "story", "article", "raw_content")
 MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
@@ -44,10 +45,15 @@ def candidates(columns: Iterable[str], *, chats: bool, chosen: str | None) -> li
     return single or [pair for pair in pairs if pair[0] != "input"] or pairs
 
 
-def chat_as_text(chat: Chat) -> str:
-    """For pretraining: the turns as paragraphs, without roles or markers."""
-    turns = ("".join(piece for piece in body(message) if type(piece) is str) for message in chat["messages"])
-    return "\n\n".join(turn for turn in turns if turn.strip())
+def chat_as_text(chat: Chat, *, include_reasoning: bool) -> str:
+    """For pretraining: each turn is a paragraph that opens with its role."""
+    turns = [("tools", json.dumps(chat["tools"], ensure_ascii=False))] if "tools" in chat else []
+    for message in chat["messages"]:
+        if include_reasoning:
+            turns.append(("reasoning", message.get("reasoning", "")))
+        pieces = (piece for piece in body(message) if piece and not isinstance(piece, Marker))
+        turns.append((message["role"], "\n".join(pieces)))
+    return "\n\n".join(f"{role}: {text}" for role, text in turns if text.strip())
 
 
 def all_text(value: Any) -> Iterator[str]:
@@ -128,11 +134,11 @@ class Layout:
         turns += answer if are_messages(answer) else [{"role": "assistant", "content": answer, "reasoning": reasoning}]
         return chat_of(turns, system, tools)
 
-    def text(self, record: Any) -> str:
+    def text(self, record: Any, *, include_reasoning: bool) -> str:
         value = self._fields(record)[self.columns[0]] if self.columns else record
         holds_messages = are_messages(value) or (self.columns and self.columns[0] in MESSAGE_COLUMNS and is_json(value))
         if len(self.columns) == 2 or holds_messages:
-            return chat_as_text(self.chat(record))
+            return chat_as_text(self.chat(record), include_reasoning=include_reasoning)
         if isinstance(value, bytes):
             return value.decode(errors="surrogateescape")
         if value is None or value == []:

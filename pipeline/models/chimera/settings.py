@@ -8,6 +8,7 @@ from pipeline.config.base import BadKeyError, Settings, Unkeyed, merged
 from pipeline.config.model import ModelSettings
 
 MINI_CHUNK = 16
+WARMUP_ROWS = 200 * 2
 PATTERN = "GD XM GD TM GD XM GD SK"
 Span = tuple[NonNegativeInt, NonNegativeInt]
 
@@ -136,8 +137,10 @@ class ChimeraSettings(ModelSettings):
         },
     }
     sections = {
-        "pretrain": {"steps": 5000, "batch_size": 2, "grad_accum": 8, "short_rows": 0}
+        # Upstream takes 5,000 micro-batches of 2 rows: 8 to an update of AdamW, and one to an update of MeZO.
+        "pretrain": {"steps": 625, "batch_size": 2, "grad_accum": 8, "short_rows": 0}
         | {"optimizer": "adamw", "lr": 1e-3, "schedule": "cosine"},
+        "pretrain with mezo": {"steps": 5000, "grad_accum": 1},
         "sft": {"optimizer": "adamw", "schedule": "cosine"},
     }
 
@@ -227,8 +230,12 @@ class ChimeraSettings(ModelSettings):
         first, last = self.looping.loop
         return self.layers + (min(3, self.looping.loop_range[1]) - 1) * (last - first + 1)
 
-    def warmup(self, steps: int) -> int:
-        return min(200, max(1, steps // 10))
+    @property
+    def has_own_head(self) -> bool:
+        return not self.tie_word_embeddings
+
+    def warmup(self, steps: int, rows: int) -> int:
+        return max(1, min(WARMUP_ROWS // rows, steps // 10))
 
     def _layer_parameters(self, index: int, routed: int) -> int:
         """With so many of the routed experts."""

@@ -38,7 +38,6 @@ def stock_config(settings: DenseSettings, vocab_size: int) -> dict[str, Any]:
         "rope_theta": settings.rope_base,
         "tie_word_embeddings": settings.tie_embeddings,
         "attention_bias": False,
-        "dtype": "float32",
     }
 
 
@@ -138,7 +137,9 @@ class Dense(Trunk):
         self._step: Step | None = None
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
-        nn.init.normal_(self.embed_tokens.weight, std=settings.embedding_std if self.lm_head else 0.02)
+        # The blocks start as the identity, so a tied head gives each token itself a logit of width × std.
+        tied_std = min(0.02, 2 / settings.width)
+        nn.init.normal_(self.embed_tokens.weight, std=settings.embedding_std if self.lm_head else tied_std)
         if self.lm_head:
             nn.init.normal_(self.lm_head.weight, std=0.001)
 

@@ -15,6 +15,17 @@ class DenseSettings(ModelSettings):
     backends = ("torch", "mezo", "jax")
     exports = ("gguf",)
     can_shard = stock = True
+    linear_layers = (
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "o_proj",
+        "gate_proj",
+        "up_proj",
+        "down_proj",
+        "embed_tokens",
+        "lm_head",
+    )
     default_shape = {"layers": 4, "width": 256}
     presets = {
         "micro": {"layers": 2, "width": 64},
@@ -80,6 +91,10 @@ class DenseSettings(ModelSettings):
             | {"rope_base": max(300, seq_len)}
             for layers, width in small
         ] + [{"layers": layers, "width": width} for layers, width in large]
+
+    @property
+    def has_own_head(self) -> bool:
+        return not self.tie_embeddings
 
     def _block_matrices(self) -> int:
         attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)

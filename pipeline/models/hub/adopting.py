@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from pipeline.errors import UserError
+from pipeline.machine import is_out_of_memory
 from pipeline.models.folders import SavedModel, Training
 from pipeline.models.hub.network import HubModel, from_pretrained, loading_options, restarting_positions
 from pipeline.models.hub.settings import HubSettings
@@ -61,6 +62,8 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
         stops = inner.generation_config.eos_token_id
         tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
     except Exception as error:  # The libraries raise many types, bare ones too.
+        if is_out_of_memory(error):
+            raise
         reason = str(error).strip().partition("\n")[0][:300]
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own. If you trust that, set trust_remote_code: true (--trust-remote-code)."

@@ -54,8 +54,8 @@ class Adapted(HubModel):
         model.load_state_dict({name.removeprefix(PREFIX): weight for name, weight in weights.items()}, strict=False)
         return model
 
-    def write(self, folder: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        return write_pretrained(self._with(weights).merge_and_unload(), folder)
+    def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
+        return write_pretrained(self._with(weights).merge_and_unload().to(dtype), folder)
 
     def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:
         folder = stage_folder / "adapter"

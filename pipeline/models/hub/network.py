@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import trusts_remote_code
 from pipeline.models.attention import check_length
-from pipeline.models.base import PLAIN, Chooser, ForwardOptions, LanguageModel, Losses, Role
+from pipeline.models.base import PLAIN, Chooser, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.settings import HubSettings
 from pipeline.models.loss import logit_loss
 from pipeline.store.atomic import read_json
@@ -112,8 +112,9 @@ class HubModel(LanguageModel):
             for name, weight in self.named_parameters()
         }
 
-    def write(self, folder: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        return write_pretrained(self.inner, folder, {name.removeprefix(PREFIX): w for name, w in weights.items()})
+    def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
+        state = {name.removeprefix(PREFIX): weight for name, weight in in_dtype(weights, dtype).items()}
+        return write_pretrained(self.inner, folder, state)
 
 
 def load(settings: HubSettings, folder: Path) -> HubModel:

@@ -4,25 +4,23 @@ The input joins a syllable's identity with its sound. The output is the next syl
 syllable, its flags. Those two make the likelihood; the heads of its parts only help training.
 """
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.tokenizers import SyllableSettings
+from pipeline.config.syllables import FEATURES, FLAGS
 from pipeline.models.base import IGNORE, PLAIN, Chooser, ForwardOptions, Losses, Role
 from pipeline.models.dense.network import Trunk, linear
-from pipeline.models.luna.settings import FLAG_CLASSES, SMALL_COLUMNS, LunaSettings
+from pipeline.models.luna.settings import FLAG_CLASSES, LunaSettings
 from pipeline.tokenization import syllable as columns
 from pipeline.tokenization.syllable import SyllableTokenizer
+from pipeline.tokenization.syllable_ids import RowTokenizer
 
 AUXILIARY_WEIGHT = 0.1
 HEADS = (columns.SYLLABLE, columns.ONSET, columns.NUCLEUS, columns.CODA, columns.KIND)
-
-
-def flags_of(rows: Tensor) -> Tensor:
-    return 4 * rows[..., columns.CASE] + 2 * rows[..., columns.SPACE_BEFORE] + rows[..., columns.WORD_END]
 
 
 def possible_flags(tokenizer: SyllableTokenizer) -> Tensor:
@@ -40,21 +38,31 @@ class Luna(Trunk):
     table_V9: Tensor
     possible_V12: Tensor
 
-    def __init__(self, settings: LunaSettings, tokenizer: SyllableTokenizer) -> None:
+    def __init__(self, settings: LunaSettings, tokenizer: RowTokenizer) -> None:
         super().__init__(settings.trunk)
-        self.settings, width = settings, settings.width
-        self.register_buffer("table_V9", torch.from_numpy(tokenizer.table).long(), persistent=False)
-        self.register_buffer("possible_V12", possible_flags(tokenizer), persistent=False)
+        self.settings = settings
+        width = settings.width
+        if isinstance(tokenizer, SyllableTokenizer):  # Only generation needs to know what the ids spell.
+            self.register_buffer("table_V9", torch.from_numpy(tokenizer.table).long(), persistent=False)
+            self.register_buffer("possible_V12", possible_flags(tokenizer), persistent=False)
+        self.sizes = list(tokenizer.sizes.values())
         self.syllable = nn.Embedding(tokenizer.vocab_size, width)
-        self.parts = nn.ModuleList(nn.Embedding(size, width // 4) for size in SyllableSettings.part_sizes)
-        self.features = nn.ModuleList(nn.Embedding(size, width) for size in SMALL_COLUMNS)
-        self.sound, self.gate = linear(3 * width // 4, width), linear(2 * width, width)
+        part_sizes = self.sizes[columns.ONSET : columns.POSITION]
+        self.parts = nn.ModuleList(nn.Embedding(size, width // 4) for size in part_sizes)
+        self.features = nn.ModuleList(nn.Embedding(size, width) for size in self.sizes[columns.POSITION :])
+        self.sound = linear(3 * width // 4, width)
+        self.gate = linear(2 * width, width)
         self.dropout = nn.Dropout(settings.dropout)
-        self.head_sizes = [tokenizer.vocab_size, *SyllableSettings.part_sizes, SMALL_COLUMNS[2]]
+        self.head_sizes = [self.sizes[column] for column in HEADS]
         sizes = [sum(self.head_sizes)] if settings.fuse_output_heads else self.head_sizes
         self.heads = nn.ModuleList(nn.Linear(width, size, bias=False) for size in sizes)
-        self.flags_hidden, self.flags_out = linear(2 * width, width), nn.Linear(width, FLAG_CLASSES, bias=False)
+        self.flags_hidden = linear(2 * width, width)
+        self.flags_out = nn.Linear(width, math.prod(tokenizer.sizes[name] for name in FLAGS), bias=False)
         self._initialise()
+
+    def flags_of(self, rows: Tensor) -> Tensor:
+        case_and_space = rows[..., columns.CASE] * self.sizes[columns.SPACE_BEFORE] + rows[..., columns.SPACE_BEFORE]
+        return case_and_space * self.sizes[columns.WORD_END] + rows[..., columns.WORD_END]
 
     def _initialise(self) -> None:
         settings = self.settings
@@ -94,12 +102,12 @@ class Luna(Trunk):
         def loss(hidden: Tensor, weight: Tensor, targets: Tensor, *, ids: bool = False) -> Losses:
             return options.head_loss(hidden, weight, targets.masked_fill(syllables_BT == IGNORE, IGNORE), ids=ids)
 
-        terms = {
-            columns.FEATURES[column]: loss(hidden_BTD, weight, targets_BT[..., column], ids=column == columns.SYLLABLE)
+        terms: dict[str, Losses] = {
+            FEATURES[column]: loss(hidden_BTD, weight, targets_BT[..., column], ids=column == columns.SYLLABLE)
             for column, weight in zip(HEADS, self._head_weights(), strict=True)
         }
         known = syllables_BT.clamp(min=0).to(hidden_BTD.device, non_blocking=True)
-        terms["flags"] = loss(self._before_flags(hidden_BTD, known), self.flags_out.weight, flags_of(targets_BT))
+        terms["flags"] = loss(self._before_flags(hidden_BTD, known), self.flags_out.weight, self.flags_of(targets_BT))
         helpers = torch.stack([term.total for name, term in terms.items() if name not in ("syllable", "flags")])
         total = terms["syllable"].total + terms["flags"].total + AUXILIARY_WEIGHT * helpers.mean()
         extras = {f"loss_{name}": term.total for name, term in terms.items()}
@@ -128,5 +136,5 @@ class Luna(Trunk):
         return {name: special.get(name.partition(".")[0], role) for name, role in super().roles().items()}
 
 
-def build(settings: LunaSettings, tokenizer: SyllableTokenizer) -> Luna:
+def build(settings: LunaSettings, tokenizer: RowTokenizer) -> Luna:
     return Luna(settings, tokenizer)

@@ -1,17 +1,16 @@
 """Settings of Luna."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from pipeline.config.base import BadKeyError
 from pipeline.config.model import ModelSettings
-from pipeline.config.tokenizers import SyllableSettings
+from pipeline.config.syllables import FLAGS, SMALL_SIZES, SyllableSettings
 from pipeline.models.dense.settings import DenseSettings
 
-FLAG_CLASSES = 12
-# The classes of the columns position, case, kind, space_before and word_end.
-SMALL_COLUMNS = (8, 3, 6, 2, 2)
+FLAG_CLASSES = math.prod(SMALL_SIZES[name] for name in FLAGS)
 
 
 class LunaSettings(ModelSettings):
@@ -72,13 +71,17 @@ class LunaSettings(ModelSettings):
     def embedding_std(self) -> float:
         return self.init_std or super().embedding_std
 
+    @property
+    def has_own_head(self) -> bool:
+        return False
+
     def _own_matrices(self) -> int:
         """The sound path, the gate, the heads besides the syllable's, and the head of the flags."""
         width, parts = self.width, sum(SyllableSettings.part_sizes)
-        return width * (3 * width // 4 + 2 * width + parts + SMALL_COLUMNS[2] + 2 * width + FLAG_CLASSES)
+        return width * (3 * width // 4 + 2 * width + parts + SMALL_SIZES["kind"] + 2 * width + FLAG_CLASSES)
 
     def parameters(self, vocab_size: int) -> int:
-        embeddings = self.width // 4 * sum(SyllableSettings.part_sizes) + self.width * sum(SMALL_COLUMNS)
+        embeddings = self.width // 4 * sum(SyllableSettings.part_sizes) + self.width * sum(SMALL_SIZES.values())
         return self.trunk.parameters(vocab_size) + self._own_matrices() + embeddings
 
     def flops_per_token(self, vocab_size: int, seq_len: int) -> float:

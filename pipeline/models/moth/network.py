@@ -76,7 +76,11 @@ class Moth(LanguageModel):
         if cache:
             ids_BT = ids_BT if cache.recent_BT is None else torch.cat([cache.recent_BT, ids_BT], dim=1)
             cache.recent_BT = ids_BT[:, -reach:]
-        return look_back(ids_BT, documents_BT, reach, self.cid_map.max() + 1)[:, -tokens_BT.shape[1] :]
+        if self.settings.engram_boundaries == "rows":
+            recent_BTK = look_back(ids_BT, None, reach, ids_BT.new_zeros(()))
+        else:
+            recent_BTK = look_back(ids_BT, documents_BT, reach, self.cid_map.max() + 1)
+        return recent_BTK[:, -tokens_BT.shape[1] :]
 
     def hidden(
         self,

@@ -2,14 +2,16 @@
 
 import itertools
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from pipeline.config.base import BadKeyError
 from pipeline.config.model import ModelSettings
 
-_RECIPE = {"optimizer": "muon_sinkhorn", "seq_len": 2048, "batch_size": 8, "grad_accum": 2}
+_PRETRAIN = {"optimizer": "muon_sinkhorn", "lr": 3e-3, "warmup": 200, "decay_fraction": 0.2}
+_SFT = {"optimizer": "muon_sinkhorn", "lr": 3e-4, "warmup": 20, "decay_fraction": 0.25, "epochs": 1}
+_FULL_BATCH = {"seq_len": 2048, "batch_size": 8, "grad_accum": 2}
 
 
 class MothSettings(ModelSettings):
@@ -43,10 +45,11 @@ class MothSettings(ModelSettings):
             "engram_layers": [1],
             "sections": {
                 "tokenizer": {"vocab_size": 32_768},
-                "pretrain": _RECIPE | {"lr": 3e-3, "warmup": 200, "decay_fraction": 0.2},
-                "sft": _RECIPE | {"lr": 3e-4, "warmup": 20, "decay_fraction": 0.25},
+                "pretrain": _PRETRAIN | _FULL_BATCH,
+                "sft": _SFT | _FULL_BATCH,
             },
         },
+        "tiny-agent": default_shape | {"engram_boundaries": "rows", "sections": {"pretrain": _PRETRAIN, "sft": _SFT}},
     }
 
     arch: Literal["moth"] = "moth"
@@ -78,6 +81,8 @@ class MothSettings(ModelSettings):
     """The size of a table's row."""
     engram_rows_per_head: PositiveInt = 262_144
     """Each hash gets a prime number of rows above this."""
+    engram_boundaries: Literal["documents", "rows"] = "documents"
+    """Where an n-gram stops. Upstream's stop only at the start of a row, and so reach across packed chats."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -91,10 +96,14 @@ class MothSettings(ModelSettings):
             raise BadKeyError("engram_layers", f"counts from 0, so each must be below layers ({self.layers})")
         return self
 
+    @classmethod
+    def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
+        return [shape for shape in super().ladder(seq_len) if "engram_boundaries" not in shape]
+
     def unused(self) -> dict[str, str]:
         if self.engram_layers:
             return {}
-        keys = ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows_per_head")
+        keys = ("engram_orders", "engram_heads", "engram_head_dim", "engram_rows_per_head", "engram_boundaries")
         return dict.fromkeys(keys, "without engram_layers")
 
     @property

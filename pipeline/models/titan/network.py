@@ -1,5 +1,6 @@
-"""TorchTitan's own Qwen3 flavours. Only the attention's execution and the vocabulary's size are ours."""
+"""TorchTitan's own Qwen3 flavours. Ours are the attention's execution, the vocabulary, and the head's first size."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from pipeline.tokenization.base import Tokenizer
 with needing_extra("jax", "model.arch: torchtitan"):
     from torchtitan.models.qwen3 import qwen3_configs
 
+DEBUG_WIDTH = 256
 FUSED = "attention.qkv_linear.wqkv"
 STOCK_NAMES = {
     r"^blocks": "model.layers",
@@ -58,6 +60,8 @@ class Titan(LanguageModel):
             layer.attention.rope.max_seq_len = settings.max_seq_len
         theirs = config.build()
         theirs.init_states()
+        with torch.no_grad():  # At TorchTitan's one size for all widths, a wide model starts up to a nat above ln V.
+            theirs.lm_head.weight *= math.sqrt(DEBUG_WIDTH / settings.width)
         for block in theirs.layers.values():
             block.attention.inner_attention = InnerAttention()
             # These hooks would split the fused matrix in each state dict, and a checkpoint needs the weight itself.

@@ -26,6 +26,7 @@ class TitanSettings(ModelSettings):
     module = "pipeline.models.titan.network"
     backends = DenseSettings.backends
     exports = DenseSettings.exports
+    linear_layers = DenseSettings.linear_layers
     can_shard = stock = True
     extra = "jax"
     default_shape = {"flavor": "debugmodel"}
@@ -59,6 +60,10 @@ class TitanSettings(ModelSettings):
     @property
     def embedding_std(self) -> float:
         return 0.02
+
+    @property
+    def has_own_head(self) -> bool:
+        return not self.tie_embeddings
 
     def portable(self) -> DenseSettings:
         return DenseSettings(**self.dump(without={"arch", "size", "flavor"}), rope_base=1_000_000)

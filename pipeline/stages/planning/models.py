@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.foreign import layout_of
 from pipeline.config.jobs import RowLimitSettings
 from pipeline.config.keys import split_values
 from pipeline.config.model import ModelSettings
@@ -11,6 +12,7 @@ from pipeline.config.own_code import SAVED_CODE
 from pipeline.config.setup import Setup
 from pipeline.data.reading.listing import visible_files
 from pipeline.store.jobs import Job, Ref
+from pipeline.store.publishing import Part
 from pipeline.workflow.variant import Variant
 
 START = "start"
@@ -29,6 +31,8 @@ def start_files(variant: Variant) -> dict[str, Path]:
     start = variant.setup.start
     if start is None or start.folder is None:
         return {}
+    if layout := layout_of(start.folder):
+        return layout.inputs(start.folder)
     files = visible_files(start.folder)
     names = (name for name in files if name != "README.md" and ("/" not in name or name.startswith(f"{SAVED_CODE}/")))
     return {name: files[name] for name in names}
@@ -75,6 +79,13 @@ def loading_modules(setup: Setup) -> list[str]:
 def generation_keys(model: ModelSettings) -> dict[str, Any]:
     """They are in no key of training. So a job that generates is given them, and so is a published folder."""
     return {key: value for key, value in split_values(model)[1].items() if key != "size"}
+
+
+def model_parts(variant: Variant, stage: str) -> list[Part]:
+    """A published folder also names its preset, whose recipe a run that starts from it takes."""
+    model = variant.setup.model
+    preset = {"size": model.size} if model.size in model.presets else {}
+    return [Part(job.entry_name, model_keys=generation_keys(model) | preset) for job in variant.jobs(stage)]
 
 
 def tokenizer_job(variant: Variant) -> Job:

@@ -1,5 +1,6 @@
 """Plans the jobs that read sources: `ingest` for local files, `download` for URLs and the Hub."""
 
+import glob
 import math
 import os
 from collections.abc import Iterable
@@ -54,7 +55,7 @@ def shard_name(stem: str, index: int, count: int, suffix: str) -> str:
     return f"{stem}{suffix}" if count == 1 else f"{stem}-{index:05d}{suffix}"
 
 
-def required_files(folder: str, key: str, patterns: Iterable[str]) -> dict[str, Path]:
+def required_files(folder: str | Path, key: str, patterns: Iterable[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for pattern in patterns:
         found = sorted(Path(os.path.expanduser(folder)).glob(pattern))
@@ -62,6 +63,28 @@ def required_files(folder: str, key: str, patterns: Iterable[str]) -> dict[str, 
             raise UserError(f"{key}: {Path(folder) / pattern.replace('*', '')} does not exist")
         files |= {path.name: path for path in found}
     return files
+
+
+def token_files(variant: Variant) -> list[Path]:
+    """Those of `data.tokens`, the validation file last."""
+    tokens = variant.config.data.tokens
+    assert tokens, "the config has either text or token files"
+    if tokens.folder:
+        if tokens.home.is_file():
+            raise UserError(f"data.tokens: {tokens.folder} is one file. Name both, as {{train: a.bin, val: b.bin}}.")
+        stem, val_stem, suffix = variant.setup.tokenizer.token_files
+        return list(required_files(tokens.folder, "data.tokens", (f"{stem}*{suffix}", val_stem + suffix)).values())
+    validation = Path(tokens.val or "").expanduser()
+    if not validation.is_file():
+        raise UserError(f"data.tokens.val: {tokens.val} is not a file")
+    train = []
+    for name in map(os.path.expanduser, tokens.train):
+        found = [Path(path) for path in ([name] if os.path.exists(name) else sorted(glob.glob(name)))]
+        found = [path for path in found if path.is_file() and not path.samefile(validation)]
+        if not found:
+            raise UserError(f"data.tokens.train: {name} is not a file other than the validation file")
+        train += found
+    return [*train, validation]
 
 
 def _text_bytes(path: Path) -> int:
@@ -92,6 +115,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     groups: list[dict[str, Path]] = [{}]
     remote_bytes = 0.0
     origin: dict[str, Any] = {}
+    reasons = variant.config.data.include_reasoning and role in ("text", "validation")
     skipped: dict[str, int] = {}
     if source.url:
         if not (source.format or format_of(source.label)):
@@ -119,7 +143,13 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     jobs = []
     for index, group in enumerate(groups):
         settings = SourceJobSettings(
-            role=role, source=source, alone=len(groups) == 1, label=label, skipped={} if index else skipped, **origin
+            role=role,
+            source=source,
+            alone=len(groups) == 1,
+            include_reasoning=reasons,
+            label=label,
+            skipped={} if index else skipped,
+            **origin,
         )
         jobs.append(variant.add(stage, settings, slot=_slot(f"{stage} {label}", index), files=group))
     sizes = [min(cap, remote_bytes + sum(map(_text_bytes, group.values()))) for group in groups]
@@ -136,7 +166,8 @@ def plan_sources(variant: Variant, sources: tuple[Source, ...], key: str, role: 
             planned.append(_plan_source(variant, source, key, role, label))
         return planned
 
-    return variant.graph.once((sources, key, role, variant.config.data.shard_mb), plan)
+    data = variant.config.data
+    return variant.graph.once((sources, key, role, data.shard_mb, data.include_reasoning), plan)
 
 
 def text_sources(variant: Variant) -> list[PlannedSource]:

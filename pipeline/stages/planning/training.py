@@ -1,6 +1,7 @@
 """What the training stages declare and plan alike."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from pipeline.config.base import merged
@@ -10,14 +11,13 @@ from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
 from pipeline.stages.planning.models import (
     START,
-    generation_keys,
     loading_modules,
     model_folder,
+    model_parts,
     models_before,
     reading,
 )
 from pipeline.store.jobs import Job, Ref
-from pipeline.store.publishing import Part
 from pipeline.training.backends.registry import BACKENDS, LORA_MODULE
 from pipeline.workflow.declarations import Result
 from pipeline.workflow.variant import Variant
@@ -34,9 +34,7 @@ def training_result(stage: str, needs: str) -> Result:
     def lacks(setup: Setup) -> dict[str, str]:
         return {} if getattr(setup.config, stage).lora else {"adapter": f"needs {stage}.lora in the config"}
 
-    def parts(variant: Variant) -> list[Part]:
-        return [Part(job.entry_name, model_keys=generation_keys(variant.setup.model)) for job in variant.jobs(stage)]
-
+    parts = partial(model_parts, stage=stage)
     captions = {"metrics.jsonl": ("Training", "metrics")}
     return Result(stage, files, lacks=lacks, needs=needs, parts=parts, captions=captions, per_experiment=True)
 

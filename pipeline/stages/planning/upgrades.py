@@ -23,13 +23,14 @@ def _first_training(job: Job, values: dict[str, Any]) -> None:
         values["fixed_keys"] = without_unkeyed(model, type(model_settings(model)))
 
 
-def _from_first_version(job: Job, values: dict[str, Any]) -> dict[str, Any]:
+def _from_first_version(job: Job, planned: Job, values: dict[str, Any]) -> dict[str, Any]:
     values = {key: dict(value) if isinstance(value, dict) else value for key, value in values.items()}
     for key in ("run", "extras"):
         values.pop(key, None)
     if job.stage in ("ingest", "download"):
         values["source"] |= {key: job.options[key] for key in ("path", "hub", "streaming")}
         values["hub"] = job.settings.get("hub")
+        values["include_reasoning"] = planned.settings["include_reasoning"]  # It took that key only for chats.
         del values["path"], values["streaming"]
     elif job.stage in ("tokenizer", "fetch_tokenizer"):
         values["path"] = values.pop("name", None)
@@ -42,6 +43,6 @@ def _from_first_version(job: Job, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def stored_values(job: Job) -> dict[str, Any]:
+def stored_values(job: Job, planned: Job) -> dict[str, Any]:
     values = merged(job.settings, job.options)
-    return _from_first_version(job, values) if job.version == FIRST_VERSION else values
+    return _from_first_version(job, planned, values) if job.version == FIRST_VERSION else values

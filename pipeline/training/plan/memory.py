@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import torch
-
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import TrainSettings
 from pipeline.errors import UserError
+from pipeline.machine import is_out_of_memory
 
 KEYED = False
 
@@ -53,10 +52,7 @@ def check_host_memory(stage: str, settings: TrainSettings, model: ModelSettings,
 def advising_on_memory(stage: str, settings: TrainSettings) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if exhausted or any(
-            words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")
-        ):
+    except Exception as error:
+        if is_out_of_memory(error) and not isinstance(error, UserError):
             raise _advice(stage, settings, settings.batch_size) from None
         raise

@@ -1,16 +1,12 @@
 """The schedule of a run: its length, rates, validations and saves, with every `auto` resolved."""
 
-import logging
 import math
 from dataclasses import dataclass
 
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
-from pipeline.errors import UserError
 from pipeline.training.optim.lr_schedule import LrSchedule
-
-log = logging.getLogger(__name__)
 
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
@@ -49,23 +45,14 @@ def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters:
     return min(settings.usual_epochs * len(train), math.ceil(TOKENS_PER_PARAMETER * parameters / train.length))
 
 
-def check_warmup(stage: str, settings: TrainSettings, steps: int) -> None:
-    if settings.warmup == "auto":
-        return
-    if settings.schedule == "wsd" and settings.decay_fraction != "auto":
-        if settings.warmup > (start := math.floor(steps * (1 - settings.decay_fraction))):
-            raise UserError(
-                f"{stage}.warmup: its {settings.warmup} steps reach into the decay, which starts at step {start} of "
-                f"{steps}. Lower it, or {stage}.decay_fraction."
-            )
-    elif settings.warmup >= steps:
-        log.warning(f"Warning: {stage}.warmup covers all {steps} steps, so the rate only rises.")
-
-
 def plan_schedule(
     stage: str, settings: TrainSettings, model: ModelSettings, steps: int, rows: int, lr: float, validation: Rows
 ) -> Schedule:
-    warmup = model.warmup(steps) if settings.warmup == "auto" else min(settings.warmup, steps)
+    if settings.warmup == "auto":
+        warmup = model.warmup(steps, rows)
+    else:
+        longest = settings.longest_warmup(steps)
+        warmup = min(settings.warmup, steps if longest is None else longest)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
     decay = 0.5 if settings.decay_fraction == "auto" else settings.decay_fraction
     snapshots: dict[int, list[str]] = {}

@@ -1,0 +1,41 @@
+"""What the settings of all tokenizers share."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from pipeline.config.base import Settings
+
+
+class TokenizerSettings(Settings):
+    """What planning needs to know about a kind of tokenizer."""
+
+    module: ClassVar[str]
+    """Has `build(settings, corpus)` and `load(folder)`."""
+    learns: ClassVar[bool] = False
+    """Whether it is trained on the text."""
+
+    has_text: ClassVar[bool] = True
+    """Whether it knows what its ids spell."""
+
+    token_files: ClassVar[tuple[str, str, str]] = ("train", "val", ".bin")
+    """The stems of its training and validation token files, and their suffix."""
+    kept_with_tokens: ClassVar[bool] = False
+    """Whether a folder of its token files holds the tokenizer too."""
+    files: ClassVar[tuple[str, ...]] = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+    """What it is saved as."""
+
+    kind: str
+
+    @property
+    def location(self) -> str | None:
+        """The name or local path that it is taken from."""
+        return None
+
+    @property
+    def suits_gguf(self) -> bool:
+        """False where llama.cpp is known to split text differently."""
+        return True
+
+    def stand_in(self, folder: Path) -> "TokenizerSettings | None":
+        """For a kind that is kept with its tokens: what describes a folder of them that came without it."""
+        return None
