@@ -71,6 +71,11 @@ class Chooser(Protocol):
         """`ids` is false for a choice among anything but the tokenizer's ids."""
 
 
+def tied_std(usual: float, width: int) -> float:
+    """Of an embedding that is the head too. A new model gives its input token a logit of up to width × std."""
+    return min(usual, 2 / width)
+
+
 def in_dtype(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
 

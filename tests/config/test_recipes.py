@@ -12,7 +12,7 @@ from pipeline.config.loading import read_config
 from tests.projects import ROOT, Project, questions, stories, write_jsonl
 
 RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
-FULL_SIZE = ("fineweb-103m", "fineweb-103m-8gpu", "luna", "moth")
+FULL_SIZE = ("fineweb-103m", "fineweb-103m-8gpu", "luna", "moth", "torchtitan-jax")
 
 
 def stand_in(folder, source, chats):
@@ -41,7 +41,7 @@ def test_a_recipe_passes_smoke(tmp_path, name):
         if "hub" in source:
             stand_in(tmp_path, source, key == "chats")
     project = Project(tmp_path)
-    if name in FULL_SIZE or "device" in config:  # JAX needs a process of its own.
+    if name in FULL_SIZE:
         project.snakemake("smoke", "--cores", "2", "--config", "smoke=cpu")
     else:
         project.configure(smoke="cpu").build("smoke/report")

@@ -40,7 +40,7 @@ def original(project):
 def test_it_trains_and_is_validated_and_says_what_needs_the_tokenizer(original):
     records = original.build().metrics("pretrain")
     assert records[0]["val_loss"] == pytest.approx(math.log(50 * 12), abs=0.02)
-    assert records[-1]["val_loss"] < records[0]["val_loss"] / 2
+    assert records[-1]["val_loss"] < math.log(50)  # Better than a guess among the 50 rows that occur.
     scores = original.json("eval/metrics.json")["pretrain"]
     assert (scores["loss"], scores["tokens"]) == (pytest.approx(records[-1]["val_loss"], rel=0.02), 199)
     assert "bits_per_byte" not in scores

@@ -1,4 +1,4 @@
-"""A process whose address space is too small for a model gives advice."""
+"""Running out of memory gives advice."""
 
 import resource
 import sys
@@ -9,9 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline import cli
+from pipeline.config.loading import RawConfig
 from pipeline.errors import UserError
 from pipeline.models import folders
 from pipeline.training import checkpoints
+from pipeline.training.plan import memory
 from tests.projects import ROOT
 
 
@@ -39,6 +41,15 @@ def test_training_that_cannot_map_its_best_weights_gives_advice(project, monkeyp
     monkeypatch.setattr(checkpoints, "load_file", map_too_much)
     with pytest.raises(UserError, match="pretrain: out of memory"):
         project.build("pretrain")
+
+
+def test_moth_s_full_batch_is_refused_on_24_gb_and_the_batch_that_was_measured_is_not(monkeypatch):
+    monkeypatch.setattr(memory, "_host_memory", lambda: 24 * 10**9)
+    config = RawConfig({"data": {"text": "a"}, "model": {"arch": "moth", "size": "112m"}}, {}).validate()
+    shape = (config.model, config.model.parameters(32_768), 2048)
+    memory.check_host_memory("pretrain", config.pretrain.model_copy(update={"batch_size": 2}), *shape)
+    with pytest.raises(UserError, match=r"pretrain\.batch_size: 1 and pretrain\.grad_accum: 16"):
+        memory.check_host_memory("pretrain", config.pretrain, *shape)
 
 
 def test_a_model_that_cannot_be_mapped_is_not_called_damaged(monkeypatch, map_too_much):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.models.abilities import Figures
 from pipeline.models.attention import check_length
-from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role
+from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
 from pipeline.models.chimera import valve
 from pipeline.models.chimera.bitlinear import BitLinear, latent, pack, ternarise, unpack
 from pipeline.models.chimera.deltanet import GatedDeltaNet
@@ -64,9 +64,10 @@ class Chimera(LanguageModel):
         self.settings = settings
         self.loops = settings.looping.loop_default
         self._measures_load = False
-        self.embedding = normal(vocab_size, settings.width, std=settings.initializer_range)
         tied = settings.tie_word_embeddings
-        self.head = None if tied else normal(vocab_size, settings.width, std=settings.initializer_range)
+        std = tied_std(settings.initializer_range, settings.width) if tied else settings.initializer_range
+        self.embedding = normal(vocab_size, settings.width, std=std)
+        self.head = None if tied else normal(vocab_size, settings.width, std=std)
         self.blocks = nn.ModuleList(Block(settings, index) for index in range(settings.layers))
         self.experts = nn.ModuleDict({str(index): Experts(settings) for index in settings.moe.layers})
         self.loop, self.norm = Loop(settings), RMSNorm(settings.width, settings.rms_norm_eps)

@@ -156,7 +156,7 @@ class ChimeraSettings(ModelSettings):
     rms_norm_eps: PositiveFloat = 1e-6
     """Of every norm."""
     initializer_range: PositiveFloat = 0.006
-    """The size of new weights."""
+    """The size of new weights. A tied embedding takes at most 2 / `width`."""
     tie_word_embeddings: bool = True
     """Share one matrix between the embedding and the output head."""
     quantize_activations: bool = False

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.models.attention import KeyValueCache, Rotary, attend, needed_mask, pair_order, rotate
-from pipeline.models.base import PLAIN, Chooser, ForwardOptions, LanguageModel, Losses, Role
+from pipeline.models.base import PLAIN, Chooser, ForwardOptions, LanguageModel, Losses, Role, tied_std
 from pipeline.models.dense.settings import DenseSettings
 from pipeline.models.dense.step import Step
 from pipeline.models.norms import EPS, RMSNorm
@@ -137,9 +137,8 @@ class Dense(Trunk):
         self._step: Step | None = None
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
-        # The blocks start as the identity, so a tied head gives each token itself a logit of width × std.
-        tied_std = min(0.02, 2 / settings.width)
-        nn.init.normal_(self.embed_tokens.weight, std=settings.embedding_std if self.lm_head else tied_std)
+        std = settings.embedding_std if self.lm_head else tied_std(0.02, settings.width)
+        nn.init.normal_(self.embed_tokens.weight, std=std)
         if self.lm_head:
             nn.init.normal_(self.lm_head.weight, std=0.001)
 

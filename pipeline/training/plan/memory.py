@@ -12,8 +12,8 @@ from pipeline.machine import is_out_of_memory
 
 KEYED = False
 
-# Float32 values that a block keeps for its backward pass, per token and unit of width, at the least.
-KEPT_PER_WIDTH = 16
+# Float32 values that a block keeps for its backward pass, per token and unit of width, in the leanest family.
+KEPT_PER_WIDTH = 20
 
 
 def _advice(stage: str, settings: TrainSettings, most_rows: int) -> UserError:
