@@ -24,6 +24,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Also slow: the tests that take whole stages, and a shared test's cases for the two largest families."""
+    for item in items:
+        arguments = item.callspec.params.values() if hasattr(item, "callspec") else []
+        is_large = any(isinstance(value, str) and value in ("chimera", "torchtitan") for value in arguments)
+        if is_large or {"finished_once", "precision"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def one_thread():
     import torch
@@ -31,7 +40,7 @@ def one_thread():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.fixture(params=["fp32", "bf16"])
 def precision(request, monkeypatch):
     """What `precision: auto` means in this process, whatever the CPU has. One without bf16 emulates it."""
     monkeypatch.setattr("pipeline.devices.runtime.has_bf16", lambda device: request.param == "bf16")

@@ -32,6 +32,7 @@ def test_a_warmup_that_covers_a_run_without_a_set_decay_is_warned_of(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_warmup_is_shortened_where_the_length_depends_on_the_data(project, caplog):
     project.configure(sft=LATE_WARMUP | {"epochs": 0.2}).build("sft")
     schedule = project.json("sft/manifest.json")["resolved"]["schedule"]

@@ -227,6 +227,7 @@ def tokenised(project):
     return project.configure(data=data, tokenizer={"kind": "bytes"})
 
 
+@pytest.mark.slow
 def test_tokenised_data_is_used_as_it_is(tokenised):
     tokenised.build()
     assert (tokenised.results / "tokens" / "train.bin").read_bytes() == (

@@ -120,6 +120,7 @@ def test_nothing_left_on_one_side_is_an_error(project):
         clean(project, {"all": ["a", "b"]}, ["a", "b"])
 
 
+@pytest.mark.slow
 def test_the_tokens_are_the_same_for_any_sharding(tmp_path):
     outputs = []
     for shard_mb in (256, 0.9):

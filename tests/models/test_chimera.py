@@ -321,6 +321,7 @@ def test_an_impossible_shape_is_refused(keys, message):
         config(model={"arch": "chimera", "size": "micro", **keys})
 
 
+@pytest.mark.slow
 def test_the_workflow_gives_one_chat_per_row_a_packed_model_and_its_tables(project):
     project.configure(model={"arch": "chimera", "size": "micro"}, pretrain={"grad_accum": 1, "steps": 4}).build()
     project.build("export")

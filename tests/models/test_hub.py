@@ -110,6 +110,7 @@ def test_sft_init_needs_no_text_and_saves_what_transformers_loads(project, monke
     assert not any(b"hf_not_to" in path.read_bytes() for path in project.results.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_pretraining_goes_on_from_a_foreign_model(project):
     foreign_folder(project.folder / "base", "gpt2")
     project.configure(data={"chats": None}, model=None, pretrain={"init": "base", "lr": 3e-3}).build()
@@ -121,6 +122,7 @@ def test_pretraining_goes_on_from_a_foreign_model(project):
 
 
 @pytest.mark.parametrize("base", ["start", "pretrain"])
+@pytest.mark.slow
 def test_lora_resumes_exactly_and_its_merged_model_is_the_base_with_the_adapter(tmp_path, monkeypatch, base):
     straight, broken = (resumable(tmp_path / name).configure(sft={"lora": {"rank": 4}, "lr": 0.01}) for name in "ab")
     for project in (straight, broken) if base == "start" else ():

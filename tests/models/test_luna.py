@@ -61,6 +61,7 @@ def test_generated_rows_are_all_possible():
     assert not rows[np.isin(rows[:, 6], (3, 5)), 7].any()
 
 
+@pytest.mark.slow
 def test_its_token_folder_has_the_inherited_format_and_serves_as_data_tokens(project):
     project.configure(model={"arch": "luna", "size": "micro"}, pretrain={"steps": 3}).build("pretrain")
     config, weights = project.json("tokens/config.json"), project.weights("pretrain")

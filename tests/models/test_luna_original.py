@@ -37,6 +37,7 @@ def original(project):
     return project.configure(data=data, model={"arch": "luna", "size": "micro"}, tokenizer=None)
 
 
+@pytest.mark.slow
 def test_it_trains_and_is_validated_and_says_what_needs_the_tokenizer(original):
     records = original.build().metrics("pretrain")
     assert records[0]["val_loss"] == pytest.approx(math.log(50 * 12), abs=0.02)

@@ -44,6 +44,7 @@ def test_every_preset_starts_near_a_uniform_guess(keys):
     assert float(of_ids) == pytest.approx(math.log(tokenizer.vocab_size), abs=0.3)
 
 
+@pytest.mark.slow
 def test_a_saved_folder_brings_the_recipe_of_its_preset(project):
     shape = {"arch": "moth", "size": "112m", "layers": 2, "width": 64, "engram_rows_per_head": 100, "max_seq_len": 512}
     project.configure(model=shape, pretrain={"steps": 2, "grad_accum": 1}).build("pretrain")

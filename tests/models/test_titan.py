@@ -15,6 +15,7 @@ from tests.models.families import tiny, tokens
 
 
 @pytest.mark.parametrize("flavor", FLAVORS)
+@pytest.mark.slow
 def test_each_flavour_has_the_shapes_of_torchtitan_s_own_preset(flavor):
     settings, config = (
         model_settings({"arch": "torchtitan", "flavor": flavor}),

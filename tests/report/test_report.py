@@ -21,6 +21,7 @@ def chinchilla(noise=0.0, sizes=(1e6, 4e6, 2e7, 1e8), budgets=(2e7, 1e8, 5e8, 3e
     ]
 
 
+@pytest.mark.slow
 def test_the_fit_recovers_known_exponents_and_the_best_size():
     exact = fit(chinchilla())
     assert exact.law == pytest.approx((1.69, 406.4, 410.7, 0.34, 0.28), rel=1e-3)
@@ -57,6 +58,7 @@ def test_a_cell_that_a_spreadsheet_would_run_stays_text(tmp_path):
         ]
 
 
+@pytest.mark.slow
 def test_results_gives_the_scores_of_every_run_as_a_data_frame(project):
     with pytest.raises(UserError, match=r"has no eval/metrics\.json"):
         snakelm.results(project.folder)
@@ -92,6 +94,7 @@ def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the
     assert "little" not in shared().replace("differ a little", "")
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_same_numbers(project):
     project.configure(pretrain={"tensorboard": True}).build("pretrain")
     events = EventAccumulator(str(project.results / "tensorboard" / "pretrain")).Reload().Scalars("loss")

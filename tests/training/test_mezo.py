@@ -106,6 +106,7 @@ def test_it_moves_every_weight_of_every_family(arch):
     assert all(moved[name].abs().min() > 0 for name, _ in model.named_parameters())
 
 
+@pytest.mark.slow
 def test_it_fine_tunes_and_resumes_to_the_same_weights(tmp_path, monkeypatch):
     sft = {"optimizer": "mezo", "lr": 1e-4, "steps": 30, "mezo": {"momentum": 0.5}}
     straight, broken = (resumable(tmp_path / name).configure(sft=sft) for name in "ab")

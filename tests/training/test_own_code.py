@@ -63,6 +63,7 @@ def test_a_folder_runs_its_code_only_if_that_is_trusted_or_the_config_names_it(p
     assert proof.exists()
 
 
+@pytest.mark.slow
 def test_an_own_loss_for_dpo_is_given_the_reference(project):
     (project.folder / "mine.py").write_text(
         "def drift(model, inputs):\n    return (inputs.run(model).nll_BT.sum(1) + inputs.reference).square().sum()\n"

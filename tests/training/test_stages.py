@@ -71,14 +71,13 @@ def resumable(folder, arch="qwen3", **pretrain):
     )
 
 
-def families(archs, quick=()):
+def families(archs):
     """Emulated bf16 takes minutes for the two largest. The contract tests cover their passes in it."""
     cases = [(arch, "fp32") for arch in archs] + [(arch, "bf16") for arch in archs if arch in ("qwen3", "moth", "luna")]
-    marked = [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in cases]
-    return pytest.mark.parametrize(("arch", "precision"), marked, indirect=["precision"])
+    return pytest.mark.parametrize(("arch", "precision"), cases, indirect=["precision"])
 
 
-@families(ARCHS, quick=[("qwen3", "fp32")])
+@families(ARCHS)
 def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
     straight, broken = resumable(tmp_path / "a", arch).build("sft"), resumable(tmp_path / "b", arch)
     for result, step, action in (("pretrain", 4, stop), ("pretrain", 10, crash), ("sft", 4, crash)):
@@ -101,8 +100,8 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
     ("keys", "precision"),
     [
         pytest.param(SHORTCUTS, "fp32", id="shortcuts-fp32"),
-        pytest.param(SHORTCUTS, "bf16", id="shortcuts-bf16", marks=pytest.mark.slow),
-        pytest.param({"compile": True}, "bf16", id="compiled-bf16", marks=pytest.mark.slow),
+        pytest.param(SHORTCUTS, "bf16", id="shortcuts-bf16"),
+        pytest.param({"compile": True}, "bf16", id="compiled-bf16"),
     ],
     indirect=["precision"],
 )
