@@ -6,7 +6,9 @@ from pipeline.config.families import FAMILIES
 from tests.regression import curves
 
 
-@pytest.mark.parametrize("case", curves.CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case != "qwen3")) for case in curves.CASES]
+)
 def test_the_losses_are_those_that_were_recorded(tmp_path, case):
     """CPUs round differently, and a ternary weight that rounds the other way moves Chimera's loss further."""
     recorded = json.loads(curves.RECORDED.read_text())[case]
