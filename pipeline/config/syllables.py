@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_v
 
 from pipeline.config.tokenizer_base import TokenizerSettings
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json
 
 Feature = Literal["syllable", "onset", "nucleus", "coda", "position", "case", "kind", "space_before", "word_end"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
@@ -73,13 +73,17 @@ class SyllableSettings(TokenizerSettings):
             if self.columns or self.sizes:
                 raise UserError(f"tokenizer: {folder} has its tokenizer, which fixes columns and sizes. Remove them.")
             return None
-        described = read_note(folder / "config.json")
+        path = folder / "config.json"
+        try:
+            described = dict(read_json(path)) if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path}: is not a JSON object: {error}") from None
         stated = described["vocab_sizes"] if isinstance(described.get("vocab_sizes"), dict) else {}
         sizes: dict[Feature, Any] = {name: stated.get(key) for key, name in VOCABULARIES.items()} | SMALL_SIZES
         sizes |= described.get("feature_sizes", {}) | (self.sizes or {})
         if missing := [key for key, name in VOCABULARIES.items() if sizes[name] is None]:
             raise UserError(
-                f"data.tokens: {folder} has no {self.files[1]}, so it needs a readable config.json whose vocab_sizes "
+                f"data.tokens: {folder} has no {self.files[1]}, so it needs a config.json whose vocab_sizes "
                 f"has {', '.join(missing)}. Or give them as tokenizer.sizes."
             )
         try:
@@ -87,4 +91,4 @@ class SyllableSettings(TokenizerSettings):
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"]))
-            raise UserError(f"{folder / 'config.json'} and tokenizer.sizes: {where} {fault['msg']}") from None
+            raise UserError(f"{path} and tokenizer.sizes: {where} {fault['msg']}") from None

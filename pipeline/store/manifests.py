@@ -28,8 +28,9 @@ def read_versioned(path: Path, section: str | None = None) -> dict[str, Any]:
         record = dict(record.get(section, {})) if section else record
     except OSError as error:
         raise UserError(f"{path}: cannot read it: {error.strerror}") from None
-    except (ValueError, TypeError):
-        raise UserError(f"{path}: is damaged. `snakelm verify --repair` lets the next run rebuild it.") from None
+    except (ValueError, TypeError) as error:
+        remedy = "For a result, `snakelm verify --repair` lets the next run rebuild it."
+        raise UserError(f"{path}: is damaged ({error}). {remedy}") from None
     check_version(record, path)
     return record
 

@@ -75,6 +75,12 @@ def test_the_config_gives_the_sizes_and_every_row_then_has_a_probability(origina
     assert float((-model(torch.zeros_like(targets), None, targets).nll_BT).exp().sum()) == pytest.approx(1, rel=1e-4)
 
 
+def test_a_broken_config_is_named_with_its_line(original):
+    (original.folder / "data" / "config.json").write_text('{"train_tokens": 2000,\n}')
+    with pytest.raises(UserError, match=r"config\.json: is not a JSON object: .* line \d"):
+        original.plan()
+
+
 def test_the_counts_in_its_config_hold(original, caplog):
     save(original, rows(2010))
     assert original.build("tokens").json("tokens/manifest.json")["counts"]["tokens_left_out"] == 10
@@ -91,7 +97,7 @@ def test_the_counts_in_its_config_hold(original, caplog):
         ({"pretrain": {"mask_documents": True}}, "pretrain.mask_documents: needs the tokenizer"),
         ({"tokenizer": {"columns": SHUFFLED[1:]}}, "tokenizer.columns: must name each of these once"),
         ({"tokenizer": {"sizes": {"case": 5000}}}, "20,000 combinations"),
-        ({"data": {"tokens": "corpus"}}, "needs a readable config.json whose vocab_sizes has syllables"),
+        ({"data": {"tokens": "corpus"}}, "needs a config.json whose vocab_sizes has syllables"),
     ],
 )
 def test_what_it_cannot_do_is_refused_before_any_job(original, changes, message):
