@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE
 from pipeline.store.publishing import Publication, published
 from pipeline.workflow.results import Target, targets
-from pipeline.workflow.wiring import Wiring, date_of, older_than, plain_errors, request_file
+from pipeline.workflow.wiring import Wiring, date_of, fail, older_than, plain_errors, request_file
 
 
 class ResultRule:
@@ -52,7 +51,7 @@ class ResultRule:
     def _publication(self) -> Publication:
         self._wiring.await_sources()
         if self.target.name not in self._wiring.plan.publications:
-            sys.exit(f"snakelm: error: {self.target.path('')} {self.target.result.needs}")
+            fail(f"{self.target.path('')} {self.target.result.needs}")
         return self._wiring.plan.publications[self.target.name]
 
     @cached_property
@@ -152,4 +151,4 @@ class PublishRules:
         return "|".join(map(re.escape, self._refusals))
 
     def refuse(self, wildcards: Any) -> list[str]:
-        sys.exit(f"snakelm: error: {wildcards.path} {self._refusals[wildcards.path]}")
+        fail(f"{wildcards.path} {self._refusals[wildcards.path]}")

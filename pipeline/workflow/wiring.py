@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from snakemake.io import ancient
 
@@ -54,15 +54,21 @@ def say(message: str) -> None:
     print(f"snakelm: {message}", file=sys.stderr)
 
 
+def fail(message: str) -> NoReturn:
+    """It prints first: after a checkpoint, Snakemake catches the exit and drops its message."""
+    say(f"error: {message}")
+    sys.exit(1)
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Ends the process with the message of a user's mistake. Snakemake would add a traceback."""
     try:
         yield
     except UserError as error:
-        sys.exit(f"snakelm: error: {error}")
+        fail(str(error))
     except OSError as error:
-        sys.exit(f"snakelm: error: {error}. Mend that, then repeat the command.")
+        fail(f"{error}. Mend that, then repeat the command.")
 
 
 def request_file(content: dict[str, Any]) -> Path:
@@ -192,7 +198,7 @@ class Wiring:
 
     def _job(self, wildcards: Any) -> Job:
         if wildcards.key not in self.plan.graph.jobs:
-            sys.exit("snakelm: error: the config, the data or the code changed while the run was under way. Repeat it.")
+            fail("the config, the data or the code changed while the run was under way. Repeat it.")
         job = self.plan.graph.jobs[wildcards.key]
         if self._schedules and job.key in self.plan.pending and job.key not in self._asked:
             with plain_errors():

@@ -78,10 +78,12 @@ def test_one_call_follows_a_change_through_a_module(tmp_path):
     assert example.run("snakemake --cores 1").trained == set()
 
 
-def test_a_module_repeats_a_job_s_error_and_refuses_a_prefix(tmp_path):
+def test_a_module_names_errors_after_its_checkpoint_and_refuses_a_prefix(tmp_path):
     example = Example("module", tmp_path)
-    (example.folder / "capitals.txt").write_text("")
-    assert "snakelm: error: " in example.run("snakemake --cores 1", check=False).output.partition("Exiting because")[2]
+    edit(example.folder / "config.yaml", "{synthetic: stories, max_documents: 200}", "lost.txt")
+    assert "snakelm: error: data.text: lost.txt does not exist" in example.run("snakemake --cores 1", False).output
+    (example.folder / "lost.txt").write_bytes(b"a\0b\0\0\0c")
+    assert "snakelm: error: lost.txt" in example.run("snakemake --cores 1", check=False).output
     edit(example.folder / "Snakefile", "    config:\n", '    prefix:\n        "lm"\n    config:\n')
     assert "prefix: cannot move results/" in example.run("snakemake -n", check=False).output
 
