@@ -1,6 +1,7 @@
 # snakelm: from text and chats to a small chat model. README.md shows how to run it, and docs/extending.md how to
 # include it in a workflow of your own.
 
+import gc
 import sys
 from pathlib import Path
 
@@ -16,6 +17,9 @@ sys.path.insert(0, str(home if (home / "pipeline").is_dir() else home.parents[1]
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.workflow.publish_rules import PublishRules
 from pipeline.workflow.wiring import Wiring
+
+# The libraries stay until the end. Searching them for garbage takes a fifth of an idle run.
+gc.freeze()
 
 wiring = Wiring(the_pipeline(), workflow, config, checkpoints)
 stored = wiring.stored

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -31,6 +32,10 @@ def pytest_collection_modifyitems(items):
         is_large = any(isinstance(value, str) and value in ("chimera", "torchtitan") for value in arguments)
         if is_large or {"finished_once", "precision"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection searches all the libraries that the tests have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import importlib.metadata
 import logging
 import platform
@@ -262,6 +263,7 @@ def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
         return error
     finally:
         entry.lock.release()
+        gc.freeze()  # Python would spend up to a second on searching the libraries for garbage as it exits.
     return None
 
 
