@@ -11,14 +11,15 @@ from lm_eval.models.huggingface import HFLM
 
 import snakelm
 from pipeline.data.documents import Document
-from pipeline.data.reading.tasks import item_of
+from pipeline.data.shapes.examples import Examples
 from pipeline.evaluation.adapter import Adapter
 from pipeline.evaluation.tasks import file_tasks, run_tasks
 
 
 def documents(path: Path) -> list[Document]:
     return [
-        Document(json.dumps(item_of(json.loads(line))), path.name, 0, True) for line in path.read_bytes().splitlines()
+        Document(json.dumps(*Examples("task", {}).read(json.loads(line))), path.name, 0, True)
+        for line in path.read_bytes().splitlines()
     ]
 
 

@@ -5,20 +5,26 @@ dependencies:
   - conda-forge::python=3.11
   - conda-forge::pip
   - pip:
-      - charset-normalizer==3.5.3
+      - chardet==7.8.0
       - datasets==4.7.0
       - filelock==4.7.0
       - gguf==0.19.0
       - huggingface-hub==1.33.0
+      - ijson==3.6.0
       - jinja2==3.1.6
+      - lxml==6.2.1
+      - mammoth==1.13.1
       - matplotlib==3.11.2
       - numpy==2.4.6
+      - openpyxl==3.1.5
       - pandas==3.1.2
       - peft==0.22.0
       - psutil==7.2.2
       - pyarrow==27.0.0
       - pydantic==2.14.4
+      - pypdfium2==5.16.0
       - pyyaml==6.0.5
+      - regex==2026.12.23
       - rensa==0.5.0
       - requests==2.34.2
       - safetensors==0.8.0

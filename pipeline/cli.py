@@ -96,16 +96,34 @@ def _score(arguments: argparse.Namespace) -> None:
     from pipeline.config.loading import RawConfig
     from pipeline.data.reading.ingest import Ingest
     from pipeline.data.reading.listing import list_files
-    from pipeline.data.reading.origins import open_source
+    from pipeline.data.reading.origins import Reader
 
     values = {"path": arguments.file, "text_column": arguments.text_column, "encoding": arguments.encoding}
     (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm score"}).validate().data.text
     files = {} if source.url else list_files(source, "FILE").files
-    ingest = Ingest(source, "validation")
     with tempfile.TemporaryDirectory() as work:
-        documents = ingest.documents(open_source(source, files, "validation", Path(work), {}))
-        scores = _load(arguments).score((document.text for document in documents), arguments.seq_len)
+        reader = Reader(source, "validation", Path(work))
+        ingest = Ingest(reader)
+        scores = _load(arguments).score((document.text for document in ingest.documents(files)), arguments.seq_len)
+    if reader.remarks.skipped.counts:
+        print(f"snakelm: skipped {reader.remarks.skipped}", file=sys.stderr)
     print(json.dumps(scores | {"dropped": ingest.counts(required=True)["dropped"]}))
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    from pipeline.config.loading import RawConfig, override, read_assignments, read_config
+    from pipeline.config.setup import read_setup
+    from pipeline.data.inspecting import describe, in_config, sample
+
+    setup = read_setup(read_config(arguments.configfile)) if arguments.configfile else None
+    values, role = in_config(arguments.source, setup)
+    values = override(values, read_assignments(arguments.set))
+    (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm inspect"}).validate().data.text
+    reasons = bool(setup and setup.config.data.include_reasoning)
+    role = {"benchmark": "task"}.get(arguments.role, arguments.role) or role
+    found = sample(source, role, max(1, arguments.examples), include_reasoning=reasons)
+    for line in describe(found, source, arguments.examples, setup, include_reasoning=reasons):
+        print(line)
 
 
 def _project(folder: Path) -> Path:
@@ -171,6 +189,12 @@ def _parser() -> argparse.ArgumentParser:
 
     command("init", _init, "Start a project in a folder").add_argument("folder", type=Path)
     command("run", None, "Run the workflow here; takes Snakemake's options")
+    add = command("inspect", _inspect, "Show how a source will be read, and what of it is trained").add_argument
+    add("source", help="a file, folder, glob or URL, or a Hub data set that the config names")
+    add("--as", dest="role", choices=("text", "chats", "preferences", "benchmark"), help="by default by its shape")
+    add("--configfile", nargs="+", type=Path, default=[], help="take its chat template, and its keys for this source")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a source's key, such as columns.prompt=Title")
+    add("--examples", type=_at_least(0, int), default=3, help="how many to show; default %(default)s")
     generate = command("generate", _generate, "Continue a prompt, or answer it")
     chat = command("chat", _chat, "Talk to a model. /reset forgets the conversation, and /exit or Ctrl-D ends it")
     score = command("score", _score, "Print the bits per byte of a file, folder or glob as JSON")

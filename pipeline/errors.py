@@ -18,6 +18,10 @@ class StoppedError(UserError):
         self.signal_name = signal_name
 
 
+class MalformedError(Exception):
+    """One record is bad. `on_error` decides whether the run goes on."""
+
+
 @contextmanager
 def needing_extra(extra: str, what: str) -> Iterator[None]:
     """Around the imports of an optional library."""

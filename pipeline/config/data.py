@@ -17,7 +17,9 @@ from pydantic import (
 
 from pipeline.config.base import BadKeyError, Settings, Unkeyed
 
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
+Format = Literal[
+    "text", "jsonl", "json", "csv", "tsv", "parquet", "xlsx", "code", "pdf", "docx", "epub", "html", "zip", "tar"
+]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -28,6 +30,33 @@ def as_list(value: Any) -> Any:
 
 
 Strings = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+
+
+class ColumnSettings(Settings):
+    """Which of a source's columns hold what. A dot reaches into an object, as in `data.question`."""
+
+    text: Strings = ()
+    """A document. Several columns are its paragraphs."""
+    prompt: Strings = ()
+    """The user's message, or all messages before the answer. Several columns are its paragraphs."""
+    answer: str | None = None
+    """The answer."""
+    system: Strings = ()
+    """The system prompt."""
+    context: Strings = ()
+    """What precedes the prompt, such as a passage."""
+    reasoning: Strings = ()
+    """The reasoning before the answer."""
+    messages: str | None = None
+    """A list of messages."""
+    tools: str | None = None
+    """The tools that the assistant may call."""
+    chosen: str | None = None
+    """The better answer of a preference pair, or the good sentence of a minimal pair."""
+    rejected: str | None = None
+    """The other one."""
+    choices: Strings = ()
+    """A list of choices, or one column for each."""
 
 
 class Source(Settings):
@@ -62,6 +91,8 @@ class Source(Settings):
     """The line that ends a document in plain text. An empty string means a blank line."""
     text_column: str | None = None
     """The column that holds the text or the messages, instead of finding it."""
+    columns: ColumnSettings = ColumnSettings()
+    """Its columns, where they don't have the usual names."""
     on_error: Literal["stop", "skip"] = "stop"
     """Whether a malformed record stops the run, or is counted and skipped."""
 
@@ -99,6 +130,12 @@ class Source(Settings):
                 if getattr(self, origin) is None and getattr(self, key) != Source.model_fields[key].default:
                     raise BadKeyError(key, f"applies only to a source with '{origin}'")
         return self
+
+    @property
+    def mapped(self) -> dict[str, tuple[str, ...]]:
+        """The columns that the user named, by part."""
+        named = {part: tuple(as_list(columns)) for part, columns in self.columns if columns}
+        return {"text": (self.text_column,)} | named if self.text_column else named
 
     @property
     def url(self) -> str | None:

@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from pipeline.config.data import Format
+from pipeline.config.data import Format, Source
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 FORMATS: dict[str, Format] = {
@@ -17,15 +17,44 @@ FORMATS: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".xlsx": "xlsx",
+    ".pdf": "pdf",
+    ".docx": "docx",
+    ".epub": "epub",
+    ".html": "html",
+    ".htm": "html",
+    ".xhtml": "html",
+    ".zip": "zip",
+    ".tar": "tar",
+    ".tgz": "tar",
 }
+CODE = (
+    "asm bash bat c cc cjs clj cmake cpp cs css cu cuh cxx dart el erl ex exs f90 fs go gradle groovy h hh hpp hs java "
+    "jl js jsx kt kts lean lisp lua m mjs ml mm nim php pl pm proto ps1 py pyi pyx r rb rs scala scm scss sh smk sol "
+    "sql svelte swift tex ts tsx v vhd vue zig zsh"
+)
+DOCUMENTS = ("pdf", "docx", "epub", "html")
+"""A converter finds their text."""
+PLAIN = ("text", "code", *DOCUMENTS)
+"""They have no records."""
+ARCHIVES = ("zip", "tar")
+_CODE_SUFFIXES = {f".{suffix}" for suffix in CODE.split()}
 
 
 def format_of(name: str) -> Format | None:
     path = PurePosixPath(name.lower())
-    return FORMATS.get(path.with_suffix("").suffix if path.suffix in COMPRESSIONS else path.suffix)
+    suffix = path.with_suffix("").suffix if path.suffix in COMPRESSIONS else path.suffix
+    return "code" if suffix in _CODE_SUFFIXES else FORMATS.get(suffix)
+
+
+def format_in(source: Source, name: str) -> Format | None:
+    """The source's `format` is that of the files in an archive, where the name tells that it is one."""
+    named = format_of(name)
+    return named if named in ARCHIVES else source.format or named
 
 
 def unsupported(name: str) -> str:
     return (
-        f"{name}: cannot tell the format from its name. Use one of {' '.join(FORMATS)}, or set the source's 'format'."
+        f"{name}: cannot tell the format from its name. Use one of {' '.join(FORMATS)} or that of a programming "
+        "language, or set the source's 'format'."
     )

@@ -20,7 +20,7 @@ class Layout(ABC):
     """How the project that a family comes from stores a model. Planning reads this, so it imports no torch."""
 
     module: str
-    """Has `adopt(name, chats=…)` and `export(source, target)`."""
+    """Has `adopt(name, chats=…)`, `adopt_tokenizer(name)` and `export(source, target)`."""
     files: tuple[str, ...]
     """What `export` writes."""
 

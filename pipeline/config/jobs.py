@@ -20,7 +20,7 @@ class SourceJobSettings(Settings):
     alone: bool
     """One job reads the whole source."""
     include_reasoning: bool = False
-    """Of chats that are read as text."""
+    """Chats as text then have it, and without it other chats name it as unused."""
     url: dict[str, str] | None = None
     """Stands for the URL in the key and the manifest, without its password or query."""
     hub: str | None = None

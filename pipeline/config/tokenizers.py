@@ -45,7 +45,7 @@ class TiktokenSettings(TokenizerSettings):
     name: str = "gpt2"
     """An encoding such as gpt2 or o200k_base, or a local ranks file."""
     pattern: str = "gpt2"
-    """For a ranks file, what splits text into words: gpt2, qwen2 or a regular expression."""
+    """For a ranks file, what splits text into words: gpt2, qwen2, qwen35 or a regular expression."""
 
     @property
     def suits_gguf(self) -> bool:

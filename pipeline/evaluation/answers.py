@@ -1,14 +1,19 @@
 """Exact match and token F1 of greedy answers to held-out chats."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
+
+import regex
 
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import answer
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.chat import Chat, body, is_trained, render_prompt
+
+UNSPACED = "".join(rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"))
+# Unlike that of `re`, this `\w` takes in combining marks.
+WORD = regex.compile(rf"[\w&&[{UNSPACED}]]\p{{M}}*|[\w--[{UNSPACED}]]+", regex.VERSION1)
 
 
 def exact_match(given: str, reference: str) -> bool:
@@ -17,8 +22,8 @@ def exact_match(given: str, reference: str) -> bool:
 
 
 def token_f1(given: str, reference: str) -> float:
-    """Over lower-case words, without punctuation."""
-    ours, theirs = (Counter(re.findall(r"\w+", text.casefold())) for text in (given, reference))
+    """Over lower-case words, without punctuation. In a script without spaces, over characters."""
+    ours, theirs = (Counter(WORD.findall(text.casefold())) for text in (given, reference))
     if not ours or not theirs:
         return float(exact_match(given, reference))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())

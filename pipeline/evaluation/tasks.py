@@ -69,7 +69,7 @@ def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
     }
     if kind == "questions":
         config["generation_kwargs"] = {"until": ["\n"], "max_gen_toks": 64, "do_sample": False}
-        config["process_results"] = lambda item, given: {"exact_match": float(_bare(given[0]) == _bare(item["answer"]))}
+        config["process_results"] = lambda item, given: {"exact_match": float(_is_right(given[0], item))}
     else:
         config["doc_to_choice"] = lambda item: item["choices"]
     if kind == "pairs":  # The harness gives a tie to the first choice, which here is always the right one.
@@ -81,6 +81,11 @@ def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
 
 def _bare(answer: str) -> str:
     return " ".join(answer.casefold().split()).rstrip(".!")
+
+
+def _is_right(given: str, item: dict[str, Any]) -> bool:
+    """An item that format 1 stored has one answer."""
+    return _bare(given) in map(_bare, item.get("answers") or [item["answer"]])
 
 
 def file_tasks(sources: Iterable[Iterable[Document]], taken: Collection[str] = ()) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pipeline.tokenization.ranks import PATTERNS
 # tiktoken's own spelling of GPT-2's pattern, as `RankTokenizer` saves it.
 TIKTOKEN_GPT2 = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++\z|\s+(?!\S)|\s"
 PRE_TOKENIZERS = {
+    (PATTERNS["qwen35"],): "qwen35",
     (PATTERNS["qwen2"],): "qwen2",
     (PATTERNS["qwen2"].replace(r"|\p{N}|", r"|\p{N}{1,3}|"),): "llama-bpe",
     (PATTERNS["gpt2"],): "gpt-2",
@@ -35,7 +36,7 @@ def _pre_tokenizer(description: dict[str, Any]) -> str:
     if not byte_level or tuple(steps) not in PRE_TOKENIZERS:
         raise UserError(
             "export: llama.cpp would split text differently from this tokenizer. A byte-level BPE with the pattern "
-            "of GPT-2, Qwen2, Llama 3 or SmolLM works, and so does the default tokenizer."
+            "of GPT-2, Qwen, Llama 3 or SmolLM works, and so does the default tokenizer."
         )
     return PRE_TOKENIZERS[tuple(steps)]
 

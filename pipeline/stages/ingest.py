@@ -4,36 +4,53 @@ import logging
 import sys
 from typing import Any
 
+from pipeline.config.file_types import ARCHIVES, DOCUMENTS, format_of
 from pipeline.config.jobs import SourceJobSettings
+from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
-from pipeline.store.manifests import describe_dropped
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import CONVERTED, Job
+from pipeline.store.manifests import add_counts, describe_dropped
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.runner import main
 
 log = logging.getLogger("pipeline.stages")
 
 
+def _threads(job: Job) -> int | None:
+    """Only documents are converted side by side."""
+    kinds = {job.settings["source"]["format"], *map(format_of, job.files)}
+    return None if kinds & {*DOCUMENTS, *ARCHIVES} else 1
+
+
 def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
     from pipeline.data.documents import write_documents
     from pipeline.data.reading.ingest import Ingest
-    from pipeline.data.reading.origins import open_source
+    from pipeline.data.reading.origins import Reader
 
     settings = task.settings
-    remote: dict[str, Any] = {}
-    origins = open_source(settings.source, task.files, settings.role, task.work, remote)
-    ingest = Ingest(settings.source, settings.role, include_reasoning=settings.include_reasoning)
-    written, size = write_documents(task.out / "documents.parquet", ingest.documents(origins, alone=settings.alone))
+    threads = min(task.threads, available_cpus())
+    reader = Reader(settings.source, settings.role, task.work, threads, Entry(task.store / CONVERTED).out)
+    ingest = Ingest(reader, include_reasoning=settings.include_reasoning)
+    written, size = write_documents(task.out / "documents.parquet", ingest.documents(task.files, alone=settings.alone))
     counts = ingest.counts(required=settings.alone)
+    conversion = reader.conversion
     log.info(
         f"{settings.label}: read {counts['records']:,} records"
         + (f" as {written:,} documents" if counts["read"] > counts["records"] else "")
         + f" ({size / 1e6:.3g} MB){describe_dropped(counts['dropped'])}"
+        + (f", converted {conversion.converted:,} files" if conversion.converted or conversion.reused else "")
+        + (f" and had the text of {conversion.reused:,} already" if conversion.reused else "")
     )
+    if not settings.source.encoding and (guesses := reader.remarks.guesses()):
+        log.info(f"{settings.label}: guessed the encoding of {guesses}. The source's 'encoding' overrides that.")
+    for warning in reader.remarks.warnings(settings.role):
+        log.warning(f"Warning: {settings.label}: {warning}")
     if settings.role == "validation":
         counts["kept"] = written
     if settings.skipped:
-        counts["skipped_files"] = settings.skipped
-    return {"counts": counts, "remote": remote} if remote else {"counts": counts}
+        counts = add_counts([counts, {"skipped_files": settings.skipped}])
+    return {"counts": counts, "remote": reader.remote} if reader.remote else {"counts": counts}
 
 
 STAGE = Stage(
@@ -41,6 +58,7 @@ STAGE = Stage(
     title="Reading",
     settings=SourceJobSettings,
     run=run,
+    threads=_threads,
     estimate=estimates.streaming,
     intermediate=True,
 )

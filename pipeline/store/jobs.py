@@ -10,6 +10,8 @@ from pipeline.store.hashing import hash_value
 STORE = Path("results/.store")
 SCRATCH = Path(".snakemake/snakelm")
 """What planning writes: caches, and requests for jobs. So a dry run leaves `results/` alone."""
+CONVERTED = "converted"
+"""The entry of the store that belongs to no job. It keeps the texts of PDFs and other documents."""
 KEY_LENGTH = 16
 FIRST_VERSION = "0.1.0"
 

@@ -8,6 +8,7 @@ from filelock import Timeout
 
 from pipeline.store.atomic import files_under, remove
 from pipeline.store.entries import Entry, all_entries
+from pipeline.store.jobs import CONVERTED
 from pipeline.store.publishing import published
 
 
@@ -44,6 +45,8 @@ def find_prunable(store: Path, needed: set[str], spent: set[str]) -> list[Prunab
         elif name not in needed:
             finished = entry.manifest_file.exists()
             chosen.append((entry, "result of other settings" if finished else "unfinished run of other settings", True))
+    if spent and (converted := Entry(store / CONVERTED)).out.exists():
+        chosen.append((converted, "texts of converted documents", True))
     # A file that an entry which stays also links frees nothing.
     leaving = {entry.folder for entry, _, _ in chosen}
     staying = [entry for entry in all_entries(store) if entry.folder not in leaving]

@@ -13,8 +13,11 @@ from pipeline.store.manifests import read_versioned
 from pipeline.tokenization.base import MARKERS, ChatStyle, Ids, Tokenizer
 from pipeline.tokenization.stock import UNESCAPE, save_stock
 
-# Qwen2's pattern gives each digit a token of its own, and llama.cpp knows it.
+# Qwen's patterns give each digit a token of its own, and llama.cpp knows them.
+# Qwen3.5's also keeps combining marks, such as the vowels of Hindi and Thai, in their words.
 PATTERNS = {
+    "qwen35": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|"
+    r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     "qwen2": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",

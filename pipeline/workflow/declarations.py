@@ -112,7 +112,7 @@ class Stage:
     """It runs on the setting `device`."""
     local: bool = False
     """It must run where Snakemake does: compute nodes may have no network."""
-    threads: int | None = 1
+    threads: int | Callable[[Job], int | None] | None = 1
     """None takes all cores."""
     estimate: Callable[[Job, "Variant", bool], Needs] = lambda job, variant, on_gpu: Needs(2000, 10)
     intermediate: bool = False

@@ -247,7 +247,8 @@ class Wiring:
         """Snakemake scales a local job down to --cores. Its own count of them is missing under --dag."""
         job = self._job(wildcards)
         on_slurm = self.plan.config.cluster.cpus_per_process * job.options.get("processes", 1)
-        return self.pipeline.stages[job.stage].threads or (on_slurm if self._on_slurm else ALL_CORES)
+        declared = self.pipeline.stages[job.stage].threads
+        return (declared(job) if callable(declared) else declared) or (on_slurm if self._on_slurm else ALL_CORES)
 
     def priority(self, wildcards: Any) -> int:
         """Bad chats should stop a run before hours of training, not after."""

@@ -7,17 +7,28 @@ from pathlib import Path
 from pipeline.config.data import Source
 from pipeline.data.reading.ingest import Ingest
 from pipeline.data.reading.listing import list_files
-from pipeline.data.reading.origins import open_source
+from pipeline.data.reading.origins import Reader
+from pipeline.data.shapes.examples import Examples
 
 
-def ingest(path=None, role="validation", **settings):
-    """The documents and the counts. The default role keeps documents whole."""
+def read(path=None, role="validation", include_reasoning=False, **settings):
+    """The documents, the counts and the remarks. The default role keeps documents whole."""
     source = Source(path=path and str(path), **settings)
-    files = list_files(source, "data.text").files if source.path and not source.url else {}
-    reader, remote = Ingest(source, role), {}
+    files = list_files(source, "data.text", role).files if source.path and not source.url else {}
     with tempfile.TemporaryDirectory() as work:
-        documents = list(reader.documents(open_source(source, files, role, Path(work), remote)))
-    return documents, reader.counts(required=True) | remote
+        reader = Reader(source, role, Path(work))
+        reading = Ingest(reader, include_reasoning=include_reasoning)
+        return list(reading.documents(files)), reading.counts(required=True) | reader.remote, reader.remarks
+
+
+def ingest(path=None, **settings):
+    return read(path, **settings)[:2]
+
+
+def example(record, role):
+    """The one example of a record."""
+    (found,) = Examples(role, {}).read(record)
+    return found
 
 
 def texts(path=None, **settings):

@@ -178,6 +178,18 @@ def test_a_prompt_is_never_on_both_sides(project):
     assert not {text.split()[0] for text in train} & {text.split()[0] for text in held_out}
 
 
+@pytest.mark.parametrize("kind", ["greeting", "stock task"])
+def test_chats_that_open_alike_are_split_by_what_they_ask(project, kind):
+    def chat(number):
+        if kind == "greeting":
+            return turns("Hello", "Hi", f"q{number}", f"a{number % 3}")
+        return [{"role": "system", "content": f"Note {number}"}, *turns(f"Task {number % 3}", f"a{number % 3}")]
+
+    train, held_out, _ = packed(project, map(chat, range(300)))
+    assert 6 <= len(held_out) <= 27
+    assert len(set(train)) == 3
+
+
 def test_the_length_fits_99_percent_of_the_chats(project):
     *_, counts = packed(project, [turns(f"q{number}", "a") for number in range(300)] + [turns("?" * 500, "a")])
     assert (counts["seq_len"], counts["dropped"]) == (32, {"too long": 1})

@@ -3,7 +3,6 @@ import csv
 import gzip
 import io
 import json
-import logging
 import lzma
 
 import pyarrow as pa
@@ -13,10 +12,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data.reading import json_records
+from pipeline.data.reading import json_records, json_values
 from pipeline.data.reading.plain_text import cut
 from pipeline.errors import UserError
-from tests.data.sources import ingest, save, texts
+from tests.data.sources import ingest, read, save, texts
 
 TEXTS = ['Un café, s\'il vous plaît; "très" chaud.', "Zwei Zeilen:\nGrüße aus Köln", "Plain, and last"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -112,11 +111,35 @@ def test_tab_separated_text_may_start_with_a_quotation_mark(tmp_path):
         ),
     ],
 )
-def test_an_encoding_is_guessed_and_logged_even_after_a_long_ascii_start(tmp_path, caplog, encoding, text):
+def test_an_encoding_is_guessed_and_named_even_after_a_long_ascii_start(tmp_path, encoding, text):
     whole = "plain line\n" * 200_000 + text
-    with caplog.at_level(logging.INFO):
-        assert texts(save(tmp_path, "a.txt", whole.encode(encoding))) == [whole]
-    assert "guessed the encoding" in caplog.text
+    documents, _, remarks = read(save(tmp_path, "a.txt", whole.encode(encoding)))
+    assert [document.text for document in documents] == [whole]
+    assert text.encode(encoding).decode(remarks.guesses().removeprefix("a.txt as ")) == text
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+@pytest.mark.parametrize("bad", [7, 39_000])
+def test_one_bad_byte_in_a_large_utf8_file_costs_one_record_and_names_its_line(tmp_path, name, bad):
+    said = [f"Строка номер {number} из файла" for number in range(2, 40_000)]
+    spelled = {"a.txt": "{}", "a.jsonl": '{{"text": "{}"}}', "a.json": ',"{}"', "a.csv": "{}"}[name]
+    first = {"a.txt": "text", "a.jsonl": '{"text": "text"}', "a.json": '["text"', "a.csv": "text"}[name]
+    lines = [line.encode() for line in [first, *map(spelled.format, said)]]
+    lines[bad - 1] = lines[bad - 1].replace(b" ", b" \xff")
+    path = save(tmp_path, name, b"\n".join(lines).replace(b': \xff"', b': "') + b"]" * (name == "a.json"))
+    with pytest.raises(UserError, match=f"{name}:{bad}: has bytes of another encoding"):
+        texts(path)
+    documents, counts = ingest(path, on_error="skip")
+    kept = "\n".join(document.text for document in documents).removeprefix("text\n").splitlines()
+    assert (kept, counts["dropped"]) == (said[: bad - 2] + said[bad - 1 :], {"malformed": 1})
+
+
+def test_json_has_nan_and_broken_characters_as_json_lines_do(tmp_path):
+    records = ['{"text": "a NaN, Infinity", "x": -Infinity}', '{"text": NaN}', r'{"text": "\ud83d"}', '{"text": "c"}']
+    for name, content in (("a.json", f"[{','.join(records)}]"), ("a.jsonl", "\n".join(records))):
+        documents, counts = ingest(save(tmp_path, name, content), on_error="skip")
+        assert [document.text for document in documents] == ["a NaN, Infinity", "c"]
+        assert (counts["dropped"], counts.get("unused_keys")) == ({"empty": 1, "malformed": 1}, None)
 
 
 def test_a_named_encoding_overrides_the_guess(tmp_path):
@@ -168,7 +191,7 @@ def test_a_malformed_record_names_its_line_or_is_counted(tmp_path, name, content
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "cut off"),
         ("a.txt", " \n\n", "holds no documents"),
         ("a.txt", b"PK\x03\x04 zipped", "ZIP"),
-        ("a.txt", b"caf\xe9 cr\xe8me br\xfbl\xe9e\ncaf\xc3\xa9\n", "a.txt:2: is UTF-8, but other lines are not"),
+        ("a.txt", b"caf\xe9 cr\xe8me br\xfbl\xe9e\ncaf\xc3\xa9\n", "a.txt: is UTF-8 at .*café.*, but not elsewhere"),
         ("a.parquet", "not parquet", "not a readable Parquet file"),
     ],
 )
@@ -224,7 +247,11 @@ def test_pieces_join_to_their_text(text, size):
 
 
 VALUES = st.recursive(
-    st.none() | st.integers() | st.text(),
+    st.none()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text()
+    | st.just("[NaN, \\ud800]"),
     lambda inner: st.lists(inner) | st.fixed_dictionaries({"k": inner}),
     max_leaves=4,
 )
@@ -234,8 +261,8 @@ VALUES = st.recursive(
 def test_streamed_json_equals_the_standard_parser(records, indent, window):
     lines = io.StringIO(json.dumps(records, indent=indent), newline="\n")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "BLOCK", window)
-        assert [record.value for record in json_records.read_json(lines, "a", expect_lines=False)] == records
+        patch.setattr(json_values, "SLICE", window)
+        assert [record.value for record in json_values.read_values(lines, "a", None, None)] == records
 
 
 @given(st.lists(st.text(alphabet='ab,;"\n\t é', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t"))

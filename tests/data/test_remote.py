@@ -32,11 +32,24 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Length", "0")
             self.end_headers()
             return
+        if fault == "change":
+            body = body.replace(b"fox", b"yak")
+            server.etag = '"v2"' if server.etag == '"v1"' else server.etag
         first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-") if server.ranges else ("0", "", "")
         part = body[int(first) : int(last) + 1 if last else None]
-        self.send_response(206 if server.ranges and "Range" in self.headers else 200)
-        for name, value in {"Content-Length": len(part), "ETag": '"v1"', "X-Repo-Commit": COMMIT}.items():
-            self.send_header(name, str(value))
+        part = part[:1000] if fault == "short" else part
+        headers = {
+            "Content-Length": len(part),
+            "Content-Type": server.kind,
+            "ETag": server.etag,
+            "X-Repo-Commit": COMMIT,
+        }
+        if server.ranges and "Range" in self.headers:
+            headers["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(body)}"
+        self.send_response(206 if "Content-Range" in headers else 200)
+        for name, value in headers.items():
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         part = b"" if self.command == "HEAD" else part[: len(part) // 2] if fault == "drop" else part
         try:
@@ -57,10 +70,32 @@ def server(monkeypatch):
     monkeypatch.setattr(urls.time, "sleep", lambda _: None)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.faults, server.requests, server.ranges, server.sent = {"/a.jsonl": JSONL}, [], [], True, 0
+        server.etag, server.kind = '"v1"', "application/octet-stream"
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.mark.parametrize("etag", ['"v1"', 'W/"v1"', None])
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_file_that_changes_between_two_parts_is_refused(server, etag, ranges):
+    server.etag, server.ranges, server.faults = etag, ranges, ["drop", "change"]
+    with pytest.raises(UserError, match="changed on the server"):
+        texts(f"{server.url}/a.jsonl")
+
+
+def test_a_part_that_ends_early_is_followed_by_the_rest(server):
+    server.faults = ["drop", "short", "short"]
+    assert texts(f"{server.url}/a.jsonl") == STORIES
+
+
+def test_a_web_page_is_read_only_where_it_is_meant(server):
+    server.kind = "text/html"
+    server.files["/a.html"] = b"<p>Hello</p>"
+    assert texts(f"{server.url}/a.html") == ["Hello"]
+    with pytest.raises(UserError, match="is a web page"):
+        texts(f"{server.url}/a.jsonl")
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -10,16 +10,16 @@ from lm_eval.models.huggingface import HFLM
 
 import snakelm
 from pipeline.data.documents import Document
-from pipeline.data.reading.records import MalformedError
-from pipeline.data.reading.tasks import item_of
-from pipeline.errors import UserError
+from pipeline.errors import MalformedError, UserError
 from pipeline.evaluation.adapter import Adapter
 from pipeline.evaluation.tasks import file_tasks, harness_tasks, run_tasks
+from tests.data.sources import example
 from tests.generation.test_chat import saved
 from tests.models.families import ARCHS
 from tests.models.foreign import foreign_folder
 from tests.projects import stories, write_jsonl
 
+item_of = partial(example, role="task")
 # Importing the harness alone takes seconds.
 pytestmark = pytest.mark.slow
 

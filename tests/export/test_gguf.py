@@ -17,7 +17,7 @@ from pipeline.generation.text import chat_prompt
 from tests.models.foreign import HEADERS, foreign_folder
 from tests.projects import needs_program, questions
 
-TEXT = "Naïve café, l'été: 12345 + 6.78 = 🙂👩‍🚀 数据\n\n  Mia's   kite\t(RED)"
+TEXT = "Naïve café, l'été: 12345 + 6.78 = 🙂👩‍🚀 数据 हिन्दी में ที่นี่ e\u0301\n\n  Mia's   kite\t(RED)"
 
 
 @contextmanager

@@ -28,10 +28,10 @@ def folder(tmp_path):
 def test_a_folder_is_read_in_sorted_order_and_every_skip_is_counted(folder):
     listing = list_files(Source(path=str(folder), exclude="drafts/*"), "data.text")
     assert list(listing.files) == ["a/y.jsonl.gz", "a/z.MD", "b.txt"]
-    assert listing.skipped == {
+    assert listing.skipped.counts == {
         "hidden": 2,
         "results folder": 1,
-        "unsupported": 1,
+        "unsupported .png": 1,
         "empty": 1,
         "excluded": 1,
         "linked twice": 1,
@@ -39,7 +39,6 @@ def test_a_folder_is_read_in_sorted_order_and_every_skip_is_counted(folder):
 
 
 def test_a_recursive_glob_skips_the_same_files(folder):
-    (folder / "a" / "loop").unlink()
     assert list(list_files(Source(path=f"{folder}/**/*.txt"), "data.text").files) == ["b.txt", "drafts/d.txt"]
 
 
@@ -58,7 +57,7 @@ def test_a_path_that_exists_is_no_glob(tmp_path, name):
         ("gone.txt", "does not exist"),
         ("empty.txt", "is empty"),
         ("pic.png", "'format'"),
-        ("*.png", "skipped: 1 unsupported"),
+        ("*.png", r"skipped: 1 unsupported .png \(pic.png\)"),
     ],
 )
 def test_a_source_without_files_is_an_error(folder, name, message):

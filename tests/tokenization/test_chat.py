@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from pipeline.data.reading.messages import chat_of
 from pipeline.tokenization.base import MARKERS, ChatStyle
 from pipeline.tokenization.chat import render, render_prompt
+from tests.data.sources import example
 
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds <é> & more", "parameters": {}}}]
 RICH = [
@@ -31,6 +31,10 @@ CALLS = (
     '<|tool_call|>{"name": "add", "arguments": {"a":1}}<|/tool_call|>'
     '<|tool_call|>{"name": "add", "arguments": {"b": "é"}}<|/tool_call|>'
 )
+
+
+def chat_of(messages, tools=None):
+    return example({"messages": messages, "tools": tools}, "chats")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +77,7 @@ MESSAGES = st.lists(
 
 @given(MESSAGES)
 def test_any_chat_has_the_same_ids_in_transformers_and_its_text_stays_text(tokenizer, theirs, messages):
-    ours = render_prompt(tokenizer, chat_of(messages)).tolist()
+    ours = render_prompt(tokenizer, {"messages": messages}).tolist()
     assert ours == theirs[False].apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert sum(token in tokenizer.special_ids.values() for token in ours) == 2 * len(messages) + 1
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,14 +10,15 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.data.batches import Batch, PackedChats, PreferencePairs
-from pipeline.data.reading.pairs import pair_of
-from pipeline.data.reading.records import MalformedError
+from pipeline.data.shapes.columns import NoShapeError
 from pipeline.errors import UserError
 from pipeline.training.objectives import preference
+from tests.data.sources import example
 from tests.models.families import backend_for, tiny, tokens
 from tests.projects import pairs, write_jsonl
 from tests.training.test_stages import at_step, crash, resumable
 
+pair_of = partial(example, role="preferences")
 ASK, YES, NO = (
     {"role": role, "content": text} for role, text in (("user", "Hi"), ("assistant", "Yes"), ("assistant", "No"))
 )
@@ -71,7 +73,7 @@ def test_shared_turns_are_context_and_a_broken_pair_is_named():
         ({"prompt": "Hi", "chosen": "Yes"}, "needs 'chosen' and 'rejected'"),
         ({"chosen": "a", "rejected": "b"}, "no prompt"),
     ):
-        with pytest.raises(MalformedError, match=message):
+        with pytest.raises(NoShapeError, match=message):
             pair_of(record)
 
 

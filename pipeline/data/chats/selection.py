@@ -16,7 +16,11 @@ from pipeline.data.cleaning.fingerprints import Fingerprints
 from pipeline.data.cleaning.verdicts import Verdict, judge
 from pipeline.data.documents import read_batches, read_documents
 from pipeline.data.seeding import stream_seed
-from pipeline.tokenization.chat import Chat
+from pipeline.tokenization.chat import Chat, Message
+
+# An opening that more chats have than both of these says nothing of what they ask.
+FEW_CHATS = 5
+STOCK_SHARE = 0.005
 
 
 def _prose(stored: str) -> str:
@@ -25,17 +29,30 @@ def _prose(stored: str) -> str:
     return "\n".join([message["content"] for message in messages if message["role"] != "system"] + calls)
 
 
-def _prompt_hash(chat: Chat, salt: int) -> int:
-    """Of what the user says before the first answer, so that one question is never on both sides."""
-    from_user = itertools.dropwhile(lambda message: message["role"] != "user", chat["messages"])
-    opening = itertools.takewhile(lambda message: message["role"] != "assistant", from_user)
-    words = " ".join(message["content"] for message in opening).casefold().split()
+def _hash(messages: Iterable[Message], chat: Chat, salt: int) -> int:
+    words = " ".join(message["content"] for message in messages).casefold().split()
     return xxhash.xxh3_64_intdigest((" ".join(words) or json.dumps(chat)).encode(), salt)
 
 
+def _prompt_hashes(chat: Chat, salt: int) -> tuple[int, int]:
+    """Of what the user says before the first answer, and of all that the assistant doesn't say."""
+    from_user = itertools.dropwhile(lambda message: message["role"] != "user", chat["messages"])
+    opening = itertools.takewhile(lambda message: message["role"] != "assistant", from_user)
+    whole = (message for message in chat["messages"] if message["role"] != "assistant")
+    return _hash(opening, chat, salt), _hash(whole, chat, salt)
+
+
 def prompt_hashes(chats: Iterable[Chat], seed: int) -> NDArray[np.uint64]:
+    """[chats, 2]"""
     salt = stream_seed(seed, "held-out chats")
-    return np.fromiter((_prompt_hash(chat, salt) for chat in chats), dtype=np.uint64)
+    return np.fromiter((_prompt_hashes(chat, salt) for chat in chats), dtype=(np.uint64, 2))
+
+
+def _questions(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Chats that ask the same must be on one side. The opening tells, unless it is a greeting or a stock task."""
+    openings, wholes = hashes.T
+    _, group, sizes = np.unique(openings, return_inverse=True, return_counts=True)
+    return np.where(sizes[group] > max(FEW_CHATS, STOCK_SHARE * len(hashes)), wholes, openings)
 
 
 def _hold_out(hashes: NDArray[np.uint64], data: ChatSettings) -> NDArray[np.bool_]:
@@ -74,7 +91,7 @@ class Selection:
 
     def leave_out(self, held_out: Iterable[Chat], seed: int) -> None:
         """Another stage holds these out, so this one must not train on their prompts."""
-        shared = np.isin(self.prompt_hashes(Verdict.TRAIN, seed), prompt_hashes(held_out, seed))
+        shared = np.isin(_questions(self.prompt_hashes(Verdict.TRAIN, seed)), prompt_hashes(held_out, seed))
         self.mark(shared, Verdict.PROMPT_HELD_OUT_ELSEWHERE)
 
 
@@ -96,7 +113,7 @@ def select(
     verdicts = judge(prints[: len(sources)], prints[len(sources) :], rules, work, ranked=ranked)
     selection = Selection(sources, named, verdicts)
     if not named and len(hashes := selection.prompt_hashes(Verdict.TRAIN, data.seed)):
-        selection.mark(_hold_out(hashes, data), Verdict.VALIDATION)
+        selection.mark(_hold_out(_questions(hashes), data), Verdict.VALIDATION)
     if rules.decontaminate or benchmarks:
         held_out = [_prose(json.dumps(chat)) for _, chat in selection.chats(Verdict.VALIDATION)]
         contamination = Contamination(held_out, benchmarks, rules)

@@ -1,6 +1,7 @@
 """Chooses the validation documents, and writes the verdicts of all shards."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,10 @@ from pipeline.data.cleaning.verdicts import Verdict, dropped, judge
 from pipeline.data.documents import Document, Shard, read_batches, read_documents, write_documents
 from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MOST_NAMED = 20
 
 
 def hold_out(shards: Sequence[Fingerprints], verdicts: Sequence[NDArray[np.uint8]], data: TextSplitSettings) -> None:
@@ -71,4 +76,7 @@ def split(
                 yield from (document._replace(ends=True) for document in chosen)
 
     count, size = write_documents(out / "val.parquet", validation())
+    if not named and count <= MOST_NAMED:  # Each may be a whole file, which the user would miss in the model.
+        origins = ", ".join(dict.fromkeys(document.origin for document in read_documents(out / "val.parquet")))
+        log.info(f"held out for validation, and so not trained on: {origins}. data.validation names other text.")
     return {"validation_documents": count, "validation_bytes": size}

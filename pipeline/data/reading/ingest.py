@@ -1,21 +1,24 @@
 """Reads one source into documents, and accounts for every record."""
 
-import json
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from pipeline.config.data import Source
+from pipeline.config.base import suggestion
 from pipeline.data.documents import Document
-from pipeline.data.reading.layouts import Layout, all_text, columns_of
-from pipeline.data.reading.origins import Origin
-from pipeline.data.reading.pairs import pair_of
+from pipeline.data.reading.origins import Reader
 from pipeline.data.reading.plain_text import cut
-from pipeline.data.reading.records import MAX_RECORD_CHARS, MalformedError, Record
-from pipeline.data.reading.streams import UNDECODED
-from pipeline.data.reading.tasks import item_of
-from pipeline.errors import UserError
+from pipeline.data.reading.records import MAX_RECORD_CHARS, Origin, Record, SkippedError
+from pipeline.data.reading.streams import undecoded
+from pipeline.data.shapes.chats import DroppedError
+from pipeline.data.shapes.columns import NoShapeError
+from pipeline.data.shapes.examples import Examples, stored
+from pipeline.data.shapes.fields import Fields, as_json, plain_name
+from pipeline.data.shapes.texts import all_text
+from pipeline.errors import MalformedError, UserError
 from pipeline.tokenization.base import END_OF_TEXT
 
 log = logging.getLogger(__name__)
@@ -31,88 +34,119 @@ def _checked_size(text: str) -> int:
     if len(text) > 2 * MAX_RECORD_CHARS:
         raise MalformedError(f"exceeds the limit of {MAX_RECORD_CHARS // 2**20} Mi characters")
     try:
-        return len(text.encode())
+        return len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError as error:
-        near = text[max(0, error.start - 20) : error.start + 20].encode(errors="replace").decode()
-        cause = "bytes of another encoding" if UNDECODED.match(text, error.start) else "half of a surrogate pair"
-        raise MalformedError(
-            f"has {cause} near {near!r}. If the whole file is in another encoding, set 'encoding'"
-        ) from None
+        raise MalformedError(undecoded(text, error.start)) from None
 
 
 class Ingest:
-    """`role` is text, validation, chats, preferences, benchmark or task. Only text is cut into pieces."""
+    """The reader's role is text, validation, chats, preferences, benchmark or task. Only text is cut into pieces."""
 
-    def __init__(self, source: Source, role: str, *, include_reasoning: bool = False) -> None:
-        """`include_reasoning` is for chats that are read as text."""
+    def __init__(self, reader: Reader, *, include_reasoning: bool = False) -> None:
+        self._reader = reader
+        self._source = reader.source
+        self._role = reader.role
+        self._remarks = reader.remarks
         self._include_reasoning = include_reasoning
-        self._source, self._role = source, role
         self._records = self._whole = self._documents = self._bytes = self._inline_markers = 0
         self._dropped: Counter[str] = Counter()
         self._has_category = False
+        self._first_without_shape: UserError | None = None
+        self._columns_unseen = [column for columns in self._source.mapped.values() for column in columns]
 
-    def _text(self, record: Record, origin: Origin, layouts: list[Layout]) -> str | None:
-        """None for a record that the category filter leaves out."""
-        source, value = self._source, record.value
+    def _filter(self, value: Any) -> None:
+        category = Fields(value).peek("category") if isinstance(value, dict) else None
+        self._has_category |= category is not None
+        names = [name.casefold() for name in all_text(str(category) if isinstance(category, int) else category)]
+        if not any(entry.casefold() in name for entry in self._source.category_filter for name in names):
+            raise DroppedError("other category")
+
+    def _note_unused(self, examples: Examples) -> None:
+        remarks = self._remarks
+        for unused in examples.unused():
+            if self._source.category_filter and plain_name(unused.key) == "category":
+                continue
+            remarks.leave(unused.key)
+            if remarks.unused[unused.key] == 1:
+                known = remarks.remedies.get(unused.kind, (-1, ""))
+                remarks.remedies[unused.kind] = max(known, examples.remedy(unused))
+
+    def _texts(self, record: Record, origin: Origin, examples: Examples) -> list[str]:
+        value = record.value
         if isinstance(value, MalformedError):
             raise value
-        if source.category_filter:
-            category = columns_of(value).get("category") if isinstance(value, dict) else None
-            self._has_category |= category is not None
-            names = [name.casefold() for name in all_text(str(category) if isinstance(category, int) else category)]
-            if not any(entry.casefold() in name for entry in source.category_filter for name in names):
-                return None
+        if self._source.category_filter:
+            self._filter(value)
         if origin.plain:
             if self._role in NEED_RECORDS:
                 raise UserError(
-                    f"{origin.shown}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, TSV or "
-                    "Parquet"
+                    f"{origin.shown}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, TSV, XLSX "
+                    "or Parquet"
                 )
-            if "\0" in value:
-                raise MalformedError("has zero bytes, so it is no text")
-            self._inline_markers += value.count(END_OF_TEXT)
-            return str(value)
-        if self._role == "benchmark" and not source.text_column:
-            return json.dumps(list(all_text(value)), ensure_ascii=False)
-        if self._role in ("preferences", "task"):
-            item = pair_of(value) if self._role == "preferences" else item_of(value)
-            return json.dumps(item, ensure_ascii=False) if item else ""
-        if not layouts:
-            if not isinstance(value, dict | str | list):
-                raise MalformedError(f"expected an object, found {json.dumps(value)}")
-            layouts.append(
-                Layout.find(value, origin.shown + record.place, chats=self._role == "chats", chosen=source.text_column)
-            )
-        if self._role != "chats":
-            return layouts[0].text(value, include_reasoning=self._include_reasoning)
-        chat = layouts[0].chat(value)
-        asked = [message["content"].strip() for message in chat["messages"] if message["role"] == "user"]
-        # A chat whose prompts are all blank has lost them on the way.
-        return json.dumps(chat, ensure_ascii=False) if chat["messages"] and (any(asked) or not asked) else ""
+            self._inline_markers += value.count(END_OF_TEXT) if origin.format == "text" else 0
+            return [value]
+        if self._role == "benchmark" and not self._source.mapped:
+            return [as_json(list(all_text(value)))]
+        texts = list(map(stored, examples.read(value)))
+        self._note_unused(examples)
+        if self._columns_unseen:
+            self._columns_unseen = [column for column in self._columns_unseen if not examples.has(column)]
+        return texts or [""]
+
+    def _skip(self, problem: str) -> None:
+        if self._source.on_error == "stop":
+            raise UserError(f"{problem}. Mend it, or set on_error: skip on this source.") from None
+        self._dropped["malformed"] += 1
+        if self._dropped["malformed"] <= SKIPS_SHOWN:
+            log.info("skipped %s", problem)
+
+    def _documents_of(self, origin: Origin, examples: Examples) -> Iterator[Document]:
+        continued = False
+        for record in origin.records:
+            is_fault = isinstance(record.value, MalformedError)
+            self._records += is_fault or not continued
+            continued = continued if is_fault else record.continues
+            try:
+                texts = self._texts(record, origin, examples)
+                sizes = list(map(_checked_size, texts))
+            except MalformedError as error:
+                self._skip(f"{origin.shown}{record.place}: {error}")
+                continue
+            except DroppedError as reason:
+                self._dropped[str(reason)] += 1
+                continue
+            except NoShapeError as error:
+                refusal = UserError(f"{origin.shown}{record.place}: {error}")
+                if origin.format != "json" or error.ambiguous or next(origin.records, None):
+                    raise refusal from None
+                self._records -= 1
+                self._first_without_shape = self._first_without_shape or refusal
+                raise SkippedError("JSON object without known keys") from None
+            for text, size in zip(texts, sizes, strict=True):
+                if not text or text.isspace():
+                    self._dropped["empty"] += 1
+                    continue
+                if origin.format != "code":
+                    self._remarks.look_for_markers(text)
+                yield Document(text, origin.name + record.place, size, not record.continues)
 
     def _read(self, origin: Origin) -> Iterator[Document]:
         """Whole documents, but for long plain text, which comes in parts."""
-        layouts: list[Layout] = []
-        continued, records = False, self._records
-        for record in origin.records:
-            self._records += not continued
-            continued = record.continues
-            try:
-                text = self._text(record, origin, layouts)
-                size = _checked_size(text or "")
-            except MalformedError as error:
-                problem = f"{origin.shown}{record.place}: {error}"
-                if self._source.on_error == "stop":
-                    raise UserError(f"{problem}. Mend it, or set on_error: skip on this source.") from None
-                self._dropped["malformed"] += 1
-                if self._dropped["malformed"] <= SKIPS_SHOWN:
-                    log.info("skipped %s", problem)
-                continue
-            if not text or text.isspace():
-                self._dropped["other category" if text is None else "empty"] += 1
-            else:
-                yield Document(text, origin.name + record.place, size, not record.continues)
-        if self._records == records:  # A file of white space alone.
+        examples = Examples(self._role, self._source.mapped, include_reasoning=self._include_reasoning)
+        before = self._records
+        try:
+            documents = self._documents_of(origin, examples)
+            first = list(itertools.islice(documents, 1))
+            self._remarks.formats[origin.format] += 1
+            self._remarks.shapes.update([examples.layout.shape] if examples.layout else [])
+            self._remarks.note_file(origin.name, origin.format)
+            yield from itertools.chain(first, documents)
+        except SkippedError as reason:
+            if self._records > before:
+                raise UserError(f"{origin.shown}: starts as text, and goes on as a {reason} file") from None
+            self._remarks.skipped.add(str(reason), origin.name)
+            return
+        if self._records == before:  # A file of white space alone.
             self._records += 1
             self._dropped["empty"] += 1
 
@@ -143,9 +177,9 @@ class Ingest:
         if rest:
             yield rest._replace(ends=True)
 
-    def documents(self, origins: Iterable[Origin], *, alone: bool = True) -> Iterator[Document]:
+    def documents(self, files: Mapping[str, Path], *, alone: bool = True) -> Generator[Document]:
         """`alone` says that these are all the files of their source."""
-        read = (document for origin in origins for document in self._read(origin))
+        read = (document for origin in self._reader.origins(files) for document in self._read(origin))
         if self._role != "text":
             yield from self._capped(_joined(read))
             return
@@ -163,12 +197,18 @@ class Ingest:
         """`records` are as in the files. `read` counts each piece of a cut document, and equals kept + dropped."""
         label, dropped = self._source.label, dict(self._dropped)
         if required and not self._documents:
+            if self._first_without_shape:
+                raise self._first_without_shape
             why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+            why = "; ".join(filter(None, (why, str(self._remarks.skipped))))
             if self._source.category_filter and not self._has_category:
                 why = "category_filter is set, and no record has a 'category'"
             raise UserError(
                 f"{self._source.path or label}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})"
             )
+        if required and self._columns_unseen and self._remarks.shapes:
+            column = self._columns_unseen[0]
+            raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._remarks.unused)}".strip())
         if self._inline_markers and self._source.separator == END_OF_TEXT:
             log.warning(
                 "Warning: %s: %s stands %d times inside a line, where it stays text",
@@ -177,7 +217,9 @@ class Ingest:
                 self._inline_markers,
             )
         read = self._documents + sum(dropped.values())
-        return {"records": self._records, "read": read, "bytes_read": self._bytes, "dropped": dropped}
+        counts = {"records": self._records, "read": read, "bytes_read": self._bytes, "dropped": dropped}
+        further = {"unused_keys": self._remarks.unused, "skipped_files": self._remarks.skipped.counts}
+        return counts | {name: dict(found) for name, found in further.items() if found}
 
 
 def _as_pieces(document: Document, size: int) -> list[Document]:

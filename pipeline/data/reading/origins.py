@@ -1,103 +1,145 @@
 """Opens each kind of source as a sequence of files of records."""
 
 import hashlib
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pipeline.config.data import Source
-from pipeline.config.file_types import COMPRESSIONS, format_of
+from pipeline.config.file_types import DOCUMENTS, format_in
 from pipeline.data.reading import hub, synthetic
+from pipeline.data.reading.archives import naming_damage
+from pipeline.data.reading.conversion import Conversion
+from pipeline.data.reading.files import File, with_random_access, without_archives
 from pipeline.data.reading.json_records import read_json
-from pipeline.data.reading.layouts import candidates
 from pipeline.data.reading.plain_text import read_text
-from pipeline.data.reading.records import Record
-from pipeline.data.reading.streams import read_lines, unpacked
+from pipeline.data.reading.records import Origin, Record
+from pipeline.data.reading.remarks import Remarks
+from pipeline.data.reading.sheets import read_workbook
+from pipeline.data.reading.streams import from_chunks, read_lines, unpacked
 from pipeline.data.reading.tables import read_delimited, read_parquet
-from pipeline.data.reading.tasks import QUESTIONS
-from pipeline.errors import UserError
+from pipeline.data.shapes import layouts
+from pipeline.errors import MalformedError, UserError
+
+MAX_DOCUMENT_BYTES = 512 * 2**20
+# Files that wait for each converter, and the bytes of them all.
+FILES_AHEAD = 8
+BYTES_AHEAD = 128 * 2**20
 
 
-@dataclass(frozen=True)
-class Origin:
-    name: str
-    """As stored with each document: no absolute path."""
-    shown: str
-    """As messages name it."""
-    records: Iterator[Record]
-    plain: bool = False
-    """The records are plain text."""
+def _opened(path: Path) -> IO[bytes]:
+    return path.open("rb")
 
 
-def _parse(read: Callable[[int], bytes], name: str, shown: str, source: Source, role: str) -> Iterator[Record]:
-    kind, stream = source.format or format_of(name), unpacked(read, shown)
-    if kind == "parquet":
-        with tempfile.TemporaryFile() as copy:  # Parquet is read from its end.
-            shutil.copyfileobj(stream, copy)
-            yield from read_parquet(copy, shown)
-        return
-    lines = read_lines(stream, shown, source.encoding)
-    if kind == "text":
-        yield from read_text(lines, source.separator)
-    elif kind in ("json", "jsonl"):
-        yield from read_json(lines, shown, expect_lines=kind == "jsonl")
-    else:
+class Reader:
+    def __init__(self, source: Source, role: str, work: Path, threads: int = 1, cache: Path | None = None) -> None:
+        """The texts of converted documents are kept in `cache`."""
+        self.source = source
+        self.role = role
+        self.remarks = Remarks()
+        self.remote: dict[str, Any] = {}
+        """What identifies remote data: its revision or its checksum."""
+        self.conversion = Conversion(threads, cache)
+        self._work = work
+        self._ahead = FILES_AHEAD * threads if threads > 1 else 0
 
-        def is_header(cells: list[str]) -> bool:
-            if role in ("preferences", "task"):
-                return bool({"chosen", "sentence_good", "good", *QUESTIONS} & {cell.strip().lower() for cell in cells})
-            return bool(candidates(cells, chats=role == "chats", chosen=source.text_column))
+    def _is_header(self, cells: list[str]) -> bool:
+        return layouts.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
 
-        yield from read_delimited(lines, shown, tabs=kind == "tsv", is_header=is_header)
+    def _records(self, file: File) -> Iterator[Record]:
+        with naming_damage(file.shown):
+            if file.format == "parquet":
+                with with_random_access(file) as stream:
+                    yield from read_parquet(stream, file.shown)
+                return
+            with file.open() as stream:
+                found = partial(self.remarks.encodings.add, name=file.name)
+                lines = read_lines(unpacked(stream.read, file.shown), file.shown, self.source.encoding, found)
+                yield from self._parse(lines, file)
 
+    def _parse(self, lines: Iterator[str], file: File) -> Iterator[Record]:
+        if file.format in ("text", "code"):
+            return read_text(lines, self.source.separator if file.format == "text" else None)
+        if file.format in ("json", "jsonl"):
+            wraps = partial(layouts.wraps_records, role=self.role, mapped=self.source.mapped)
+            return read_json(lines, file.shown, wraps, self.remarks.leave_outside, expect_lines=file.format == "jsonl")
+        delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
+        return read_delimited(lines, file.shown, delimiters=delimiters, is_header=self._is_header)
 
-def _read_file(path: Path, source: Source, role: str) -> Iterator[Record]:
-    with path.open("rb") as file:
-        if (source.format or format_of(path.name)) == "parquet" and path.suffix.lower() not in COMPRESSIONS:
-            yield from read_parquet(file, str(path))
+    def _converted(self, file: File) -> tuple[Origin, int]:
+        """Its conversion starts now. Also returns the file's size."""
+        with naming_damage(file.shown), file.open() as stream:
+            data = unpacked(stream.read, file.shown).read(MAX_DOCUMENT_BYTES + 1)
+        text: Callable[[], Any] = partial(MalformedError, f"exceeds the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
+        if len(data) <= MAX_DOCUMENT_BYTES:
+            text = self.conversion.start(file.format, data, self.source.encoding, file.shown)
+        records = (Record("", wait()) for wait in [text])
+        return Origin(file.name, file.shown, records, file.format, plain=True), len(data)
+
+    def _origins_of(self, file: File) -> Iterable[Origin]:
+        if file.format == "xlsx":
+            as_text = self.role not in layouts.FINDERS and not self.source.mapped
+            return read_workbook(file, self._is_header, self.remarks.skipped, as_text=as_text)
+        return [Origin(file.name, file.shown, self._records(file), file.format, file.format in ("text", "code"))]
+
+    def _in_order(self, files: Iterable[File]) -> Iterator[Origin]:
+        """While one is read, those after it are converted."""
+        waiting: deque[tuple[Iterable[Origin], int]] = deque()
+        for file in files:
+            if file.format in DOCUMENTS:
+                origin, size = self._converted(file)
+                waiting.append(([origin], size))
+            else:
+                waiting.append((self._origins_of(file), BYTES_AHEAD if file.fleeting else 0))
+            while len(waiting) > self._ahead or sum(size for _, size in waiting) >= BYTES_AHEAD:
+                yield from waiting.popleft()[0]
+        for origins, _ in waiting:
+            yield from origins
+
+    def _download(self) -> IO[bytes]:
+        from pipeline.data.reading.urls import download
+
+        source = self.source
+
+        def chunks() -> Iterator[bytes]:
+            digest = hashlib.sha256()
+            for chunk in download(source.url or "", source.label, is_page=format_in(source, source.label) == "html"):
+                digest.update(chunk)
+                yield chunk
+            self.remote["sha256"] = digest.hexdigest()
+
+        def checked() -> Iterator[bytes]:
+            with tempfile.TemporaryFile(dir=self._work) as copy:  # Nothing is parsed before all has been checked.
+                copy.writelines(chunks())
+                if (found := self.remote["sha256"]) != (source.sha256 or "").lower():
+                    raise UserError(f"{source.label}: has sha256 {found}, but the config gives {source.sha256}")
+                copy.seek(0)
+                yield from iter(partial(copy.read, 2**20), b"")
+
+        return from_chunks(checked() if source.sha256 else chunks())
+
+    def _files(self, paths: Mapping[str, Path]) -> Iterator[File]:
+        source = self.source
+        if source.url:
+            kind = format_in(source, source.label) or ""
+            yield File(source.label.rpartition("/")[2], source.label, kind, self._download, fleeting=True)
+        for name, path in paths.items():
+            yield File(name, str(path), format_in(source, name) or "", partial(_opened, path))
+
+    def origins(self, paths: Mapping[str, Path]) -> Iterator[Origin]:
+        source = self.source
+        if source.synthetic:
+            records = synthetic.generate(source.synthetic, source.max_documents)
+            yield Origin(source.label, source.label, records, "synthetic")
+        elif source.hub:
+            revision = hub.resolve_revision(source, self._work)
+            self.remote |= {"revision": revision} if revision else {}
+            yield Origin(source.split, source.label, hub.read_hub(source, revision, self._work), "hub")
         else:
-            yield from _parse(file.read, path.name, str(path), source, role)
-
-
-def _read_url(source: Source, role: str, work: Path, facts: dict[str, Any]) -> Iterator[Record]:
-    from pipeline.data.reading.urls import download
-
-    digest = hashlib.sha256()
-
-    def chunks() -> Iterator[bytes]:
-        for chunk in download(source.url or "", source.label):
-            digest.update(chunk)
-            yield chunk
-        facts["sha256"] = digest.hexdigest()
-
-    stream = chunks()
-    if not source.sha256:
-        yield from _parse(lambda _: next(stream, b""), source.label, source.label, source, role)
-        return
-    with tempfile.TemporaryFile(dir=work) as copy:  # Nothing is parsed before all of it has been checked.
-        copy.writelines(stream)
-        if facts["sha256"] != source.sha256.lower():
-            raise UserError(f"{source.label}: has sha256 {facts['sha256']}, but the config gives {source.sha256}")
-        copy.seek(0)
-        yield from _parse(copy.read, source.label, source.label, source, role)
-
-
-def open_source(
-    source: Source, files: Mapping[str, Path], role: str, work: Path, facts: dict[str, Any]
-) -> Iterator[Origin]:
-    """`facts` receives what identifies remote data: its revision or its checksum."""
-    if source.synthetic:
-        yield Origin(source.label, source.label, synthetic.generate(source.synthetic, source.max_documents))
-    elif source.hub:
-        revision = hub.resolve_revision(source, work)
-        facts |= {"revision": revision} if revision else {}
-        yield Origin(source.split, source.label, hub.read_hub(source, revision, work))
-    elif source.url:
-        plain = (source.format or format_of(source.label)) == "text"
-        yield Origin(source.label.rpartition("/")[2], source.label, _read_url(source, role, work, facts), plain)
-    else:
-        for name, path in files.items():
-            yield Origin(name, str(path), _read_file(path, source, role), (source.format or format_of(name)) == "text")
+            unpack = partial(without_archives, source=source, role=self.role, skipped=self.remarks.skipped)
+            with closing(self.conversion):
+                yield from self._in_order(file for outer in self._files(paths) for file in unpack(outer))

@@ -4,18 +4,28 @@ import re
 from collections.abc import Iterator
 
 from pipeline.data.reading.records import Record
-from pipeline.data.reading.streams import BLOCK
+from pipeline.data.reading.streams import BLOCK, UNDECODED, undecoded
+from pipeline.errors import MalformedError
 
 _BREAKS = (re.compile(r"\n[ \t]*\n+"), re.compile(r"\n"), re.compile(r"[.!?。]\s"), re.compile(r"\s"))
 
 
-def read_text(lines: Iterator[str], separator: str) -> Iterator[Record]:
-    """Blank lines around a document are no part of it. A long document arrives in several records."""
+def _fault(line: str) -> MalformedError | None:
+    if "\0" in line:
+        return MalformedError("has zero bytes, so it is no text")
+    found = None if line.isascii() else UNDECODED.search(line)
+    return found and MalformedError(undecoded(line, found.start()))
+
+
+def read_text(lines: Iterator[str], separator: str | None) -> Iterator[Record]:
+    """Blank lines around a document are no part of it. A long one arrives in several records, and a bad line alone."""
     held: list[str] = []
-    size, start, separator = 0, 0, separator.strip()
+    size, start, separator = 0, 0, separator and separator.strip()
     for number, line in enumerate(lines, 1):
         stripped = line.strip()
-        if stripped == separator:
+        if fault := _fault(line):
+            yield Record(f":{number}", fault)
+        elif stripped == separator:
             if held:
                 yield Record(f":{start}", "".join(held).rstrip())
             held, size = [], 0

@@ -1,5 +1,6 @@
 """What every reader yields, and the limits that they all keep."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,11 @@ MAX_EXPANSION = 300
 """Of decompressed to compressed size, beyond the first `MAX_RECORD_CHARS` bytes. Text reaches about 5."""
 
 
-class MalformedError(Exception):
-    """One record is bad. `on_error` decides whether the run goes on."""
+class SkippedError(Exception):
+    """A whole file has no text to read. The message is the reason that is counted."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Record:
     place: str
     """What follows the file's name in a message: `:12` for a line, or ` row 12`."""
@@ -21,3 +22,17 @@ class Record:
     """Plain text, a record's columns, or a `MalformedError`."""
     continues: bool = False
     """The next record is more of the same plain text."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One file's records, or one sheet's."""
+
+    name: str
+    """As stored with each document: no absolute path."""
+    shown: str
+    """As messages name it."""
+    records: Iterator[Record]
+    format: str
+    plain: bool = False
+    """The records are plain text."""

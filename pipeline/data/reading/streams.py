@@ -4,8 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import itertools
-import logging
 import lzma
 import re
 import zlib
@@ -14,20 +12,18 @@ from typing import IO, Any
 
 import zstandard
 
-from pipeline.data.reading.records import MAX_EXPANSION, MAX_RECORD_CHARS
+from pipeline.data.reading.records import MAX_EXPANSION, MAX_RECORD_CHARS, SkippedError
 from pipeline.errors import UserError
-
-log = logging.getLogger(__name__)
 
 BLOCK = 2**20
 UNDECODED = re.compile("[\udc80-\udcff]")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+# ASCII reads alike in nearly all encodings. UTF-16 has zero bytes, and ISO 2022 has escapes.
+_TELLING_BYTE = re.compile(rb"[\0\x80-\xff]|\x1b\$")
+# An accented letter or a curly quotation mark, as UTF-8 spells it after a letter.
+_UTF8_IN_A_WORD = re.compile(rb"[a-z](?:\xc3[\xa0-\xbf]|\xe2\x80[\x93-\x9d])")
+# Short Western text is easily taken for these, which hardly any file has.
+UNLIKELY = ["cp437", "cp737", "cp775", "cp857", "cp858", "cp860", "cp861", "cp862", "cp863", "cp864", "cp865", "cp869"]
 
 
 class _Stream(io.RawIOBase):
@@ -72,6 +68,18 @@ _UNPACKERS: dict[bytes, Callable[[Any], Callable[[int], bytes]]] = {
 }
 
 
+def is_packed(file: IO[bytes]) -> bool:
+    """Of a file that can seek."""
+    head = file.read(16)
+    file.seek(0)
+    return any(re.match(magic, head) for magic in _UNPACKERS)
+
+
+def from_chunks(chunks: Iterator[bytes]) -> "io.BufferedReader[Any]":
+    filled = filter(None, chunks)
+    return io.BufferedReader(_Stream(lambda _: next(filled, b"")), 2**16)
+
+
 def unpacked(read: Callable[[int], bytes], name: str) -> "io.BufferedReader[Any]":
     """The first bytes tell the compression, since servers and people unpack files without renaming them."""
     counter = _Stream(read)
@@ -95,81 +103,76 @@ def unpacked(read: Callable[[int], bytes], name: str) -> "io.BufferedReader[Any]
     return io.BufferedReader(result, BLOCK)
 
 
-def _declared_encoding(head: bytes, name: str) -> str | None:
-    """From a BOM, or from the zero bytes that UTF-16 puts beside every ASCII character."""
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return encoding
-    even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > len(head[:4096]) / 20 and min(even, odd) <= max(even, odd) / 10:
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
-        log.info("%s: has no BOM; guessed the encoding %s. The source's 'encoding' overrides that.", name, encoding)
-        return encoding
-    return None
+def _encoding_of(sample: bytes) -> str:
+    """A detector takes UTF-8 with one damaged byte for another encoding, and would so garble the whole file."""
+    valid = sample.decode(errors="ignore")
+    stray_bytes = len(sample) - len(valid.encode())
+    characters = len(valid) - len(valid.encode("ascii", "ignore"))
+    if max(1, stray_bytes) <= characters and b"\0" not in sample:
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True, exclude_encodings=UNLIKELY)["encoding"]
+    if found is None:
+        raise SkippedError("binary")
+    return codecs.lookup(found).name
 
 
-def _guess_legacy(sample: bytes) -> str | None:
-    """Detectors mistake short Western text for Central European, so Windows-1252 wins where it is plausible."""
-    from charset_normalizer import from_bytes
-
-    words = re.findall(rb"[A-Za-z\x80-\xff]+", sample)
-    foreign = sum(len(word) > 2 and min(word) > 127 for word in words) > len(words) / 10
-    # Symbols inside a word are the letters of another code page.
-    odd = re.findall(rb"[a-z][\x8f\x9f\xa3\xa5\xb1\xb3\xb6\xb9\xbc\xbe\xbf][a-z]|[\x81\x8d\x8f\x90\x9d]", sample)
-    if not foreign and len(odd) <= len(words) / 200:
-        return "cp1252"
-    best = from_bytes(sample, cp_exclusion=["utf_8", "utf_16", "utf_16_be", "utf_16_le"]).best()
-    return best.encoding if best else None
-
-
-def _raw(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
-def _settle_encoding(lines: Iterator[str], name: str) -> Iterator[str]:
-    """Lines decoded as UTF-8, until the first one beyond ASCII and those after it show the real encoding."""
-    number = 0
-    for number, line in enumerate(lines):  # noqa: B007
-        if not line.isascii():
-            break
-        yield line
-    else:
-        return
-    ahead, size = [line], len(line)
-    while size < BLOCK and (line := next(lines, "")):
-        ahead.append(line)
-        size += len(line)
-    sample = "".join(line for line in ahead if not line.isascii())[: 2 * BLOCK]
-    invalid = len(UNDECODED.findall(sample))
-    if invalid <= len(sample) - len(sample.encode("ascii", "ignore")) - invalid:
-        yield from itertools.chain(ahead, lines)
-        return
-    encoding = _guess_legacy(_raw(sample))
-    if encoding is None:
-        raise UserError(f"{name}:{number + 1}: is not UTF-8, and no other encoding fits. Set the source's 'encoding'.")
-    log.info("%s: is not UTF-8; guessed the encoding %s. The source's 'encoding' overrides that.", name, encoding)
-    for position, line in enumerate(itertools.chain(ahead, lines), number + 1):
-        if encoding == "cp1252" and not line.isascii() and not UNDECODED.search(line):
-            raise UserError(f"{name}:{position}: is UTF-8, but other lines are not. Save the file in one encoding.")
-        yield line if line.isascii() else _raw(line).decode(encoding, "surrogateescape")
+def _as_utf8(stream: IO[bytes], name: str, encoding: str | None, found: Callable[[str], None]) -> Iterator[bytes]:
+    """The encoding is found at the first byte that tells it, however late that comes."""
+    blocks = iter(lambda: stream.read(BLOCK), b"")
+    block = next(blocks, b"")
+    is_guess = encoding is None
+    while encoding is None:
+        if not block:
+            found("ascii")
+            return
+        is_plain = block.isascii() and b"\0" not in block and b"\x1b" not in block
+        if not is_plain and (telling := _TELLING_BYTE.search(block)):
+            start = max(0, telling.start() - 1024)
+            block += next(blocks, b"")
+            encoding = _encoding_of(block[start : start + BLOCK])
+        else:
+            yield block
+            block = next(blocks, b"")
+    found(encoding)
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    while block and encoding not in ("utf-8", "utf-8-sig"):
+        text = decoder.decode(block)
+        if is_guess and len(text) == len(block) and (word := _UTF8_IN_A_WORD.search(block)):
+            near = block[max(0, word.start() - 20) : word.end()].decode(errors="replace")
+            raise UserError(
+                f"{name}: is UTF-8 at {near!r}, but not elsewhere. Save it in one encoding, or set 'encoding'."
+            )
+        yield text.encode(errors="surrogateescape")
+        block = next(blocks, b"")
+    yield block or decoder.decode(b"", final=True).encode(errors="surrogateescape")
+    yield from blocks
 
 
-def read_lines(stream: "io.BufferedReader[Any]", name: str, encoding: str | None) -> Iterator[str]:
-    """Lines that end in LF, and pieces of those beyond the record limit.
+def read_lines(
+    stream: "io.BufferedReader[Any]", name: str, encoding: str | None, found: Callable[[str], None] = lambda _: None
+) -> Iterator[str]:
+    """Lines that end in LF, and pieces of those beyond the record limit. `found` is told the encoding.
 
     Bytes that don't decode arrive as lone surrogates, which make their record malformed.
     """
     head = stream.peek(4096)
-    if head.startswith((b"PK\x03\x04", b"%PDF-", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{name}: is a ZIP, Office or PDF file, whatever its name says. Export it as text.")
+    if head.startswith((b"PK\x03\x04", b"%PDF-", OLD_OFFICE)):
+        raise UserError(f"{name}: is a ZIP, Office or PDF file, whatever its name says. Give it its own extension.")
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{name}: is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    encoding = encoding or _declared_encoding(head, name)
-    text = io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape", newline=None)
-    lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
+    recoded = from_chunks(_as_utf8(stream, name, encoding, found))
+    text = io.TextIOWrapper(recoded, "utf-8", errors="surrogateescape", newline=None)
     try:
-        # Files that were joined with `cat` have a BOM on later lines too.
-        for line in lines if encoding else _settle_encoding(lines, name):
-            yield line.lstrip("\ufeff")
+        while line := text.readline(MAX_RECORD_CHARS + 1):
+            yield line.lstrip("\ufeff")  # Files that were joined with `cat` have a BOM on later lines too.
     except UnicodeError as error:
-        raise UserError(f"{name}: is not valid {encoding} ({error}). Set the source's 'encoding'.") from None
+        raise UserError(f"{name}: cannot be decoded ({error}). Set the source's 'encoding'.") from None
+
+
+def undecoded(text: str, at: int) -> str:
+    """The problem of a record whose character at this place is a lone surrogate."""
+    near = text[max(0, at - 20) : at + 20].encode(errors="replace").decode()
+    cause = "bytes of another encoding" if UNDECODED.match(text, at) else "half of a surrogate pair"
+    return f"has {cause} near {near!r}. If the whole file is in another encoding, set 'encoding'"

@@ -10,8 +10,8 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.reading.records import MAX_RECORD_CHARS, MalformedError, Record
-from pipeline.errors import UserError
+from pipeline.data.reading.records import MAX_RECORD_CHARS, Record
+from pipeline.errors import MalformedError, UserError
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +61,12 @@ def _quotes_its_cells(lines: list[str], delimiter: str) -> bool:
 
 
 def read_delimited(
-    lines: Iterator[str], name: str, *, tabs: bool, is_header: Callable[[list[str]], bool]
+    lines: Iterator[str], name: str, *, delimiters: str, is_header: Callable[[list[str]], bool]
 ) -> Iterator[Record]:
     head = list(itertools.islice(lines, 1000))
     if not any(line.strip() for line in head):
         return
-    index, delimiter = _find_header(head[:HEADER_WITHIN], "\t,;|" if tabs else ",;\t|", is_header)
+    index, delimiter = _find_header(head[:HEADER_WITHIN], delimiters, is_header)
     if index:
         log.info("%s: the header is on line %d, and what stands above it is no data", name, index + 1)
     header = _cells(head[index], delimiter)
@@ -80,7 +80,7 @@ def read_delimited(
         skipinitialspace=f"{delimiter} " in head[index],
         quoting=csv.QUOTE_MINIMAL if _quotes_its_cells(head[index + 1 :], delimiter) else csv.QUOTE_NONE,
     )
-    needed = max((position + 1 for position, column in enumerate(header) if column), default=0)
+    keys = [column or f"column {number}" for number, column in enumerate(header, 1)]
     while True:
         place = f":{index + rows.line_num + 2}"
         try:
@@ -94,14 +94,14 @@ def read_delimited(
             continue
         if not any(cell.strip() for cell in row) or (len(named) > 1 and [cell.strip() for cell in row] == header):
             continue
-        if len(row) < needed or any(cell.strip() for cell in row[len(header) :]):
+        if any(cell.strip() for cell in row[len(header) :]):
             problem = (
                 f"has {len(row)} cells, but the header has {len(header)}. Put quotes around a cell with "
                 f"'{delimiter}' in it"
             )
             yield Record(place, MalformedError(problem))
         else:
-            yield Record(place, {column: cell for column, cell in zip(header, row, strict=False) if column})
+            yield Record(place, dict(itertools.zip_longest(keys, row[: len(keys)], fillvalue="")))
 
 
 def without_null_fields(value: Any) -> Any:

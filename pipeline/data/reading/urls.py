@@ -1,6 +1,8 @@
 """Reads a URL as a stream that goes on where a broken connection left it."""
 
+import hashlib
 import logging
+import re
 import time
 from collections.abc import Iterator
 
@@ -15,40 +17,86 @@ ATTEMPTS = 5
 CHUNK = 2**16
 
 
-def _chunks(response: requests.Response, skip: int) -> Iterator[bytes]:
-    """For a server that ignores the range, `skip` is what was received before."""
-    while chunk := response.raw.read(CHUNK, decode_content=False):
-        if len(chunk) > skip:
-            yield chunk[skip:]
-        skip = max(0, skip - len(chunk))
+class _EndedEarlyError(Exception):
+    pass
 
 
-def download(url: str, name: str) -> Iterator[bytes]:
+class _Download:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.received = 0
+        self._digest = hashlib.sha256()
+        self._etag: str | None = None
+        self._size: int | None = None
+
+    def headers(self) -> dict[str, str]:
+        """Only a strong ETag vouches for the bytes before a range. Without one, those are fetched and compared."""
+        resumes = self.received and self._etag and not self._etag.startswith("W/")
+        return {"Accept-Encoding": "identity"} | ({"Range": f"bytes={self.received}-"} if resumes else {})
+
+    def _changed(self) -> UserError:
+        return UserError(f"{self._name}: changed on the server during the download. Repeat the command.")
+
+    def _start_of(self, response: requests.Response) -> int:
+        """Where in the file this response begins."""
+        headers = response.headers
+        part = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", ""))
+        if response.status_code == 206:
+            start, size = (int(part[1]), part[2]) if part else (self.received, "")
+        else:
+            start, size = 0, headers.get("Content-Length", "")
+        if not self.received:
+            self._etag = headers.get("ETag")
+            self._size = None
+        if headers.get("ETag") != self._etag or (size.isdigit() and self._size not in (None, int(size))):
+            raise self._changed()
+        self._size = int(size) if size.isdigit() else self._size
+        if start not in (0, self.received):
+            raise UserError(f"{self._name}: the server sent another part than was asked for. Download it yourself.")
+        return start
+
+    def chunks(self, response: requests.Response) -> Iterator[bytes]:
+        """Those that are new."""
+        known = self.received - self._start_of(response)
+        if known:
+            again = hashlib.sha256()
+            while known and (chunk := response.raw.read(min(CHUNK, known), decode_content=False)):
+                again.update(chunk)
+                known -= len(chunk)
+            if known:
+                raise _EndedEarlyError
+            if again.digest() != self._digest.digest():
+                raise self._changed()
+        while chunk := response.raw.read(CHUNK, decode_content=False):
+            self.received += len(chunk)
+            self._digest.update(chunk)
+            yield chunk
+        if self._size is not None and self.received < self._size:
+            raise _EndedEarlyError
+
+
+def download(url: str, name: str, *, is_page: bool = False) -> Iterator[bytes]:
     """`name` stands for the URL in messages, since a URL may hold a secret."""
-    received, failures, version = 0, 0, None
+    progress = _Download(name)
+    failures = 0
     while True:
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={received}-"} if received else {})
         try:
-            with requests.get(url, headers=headers, stream=True, timeout=60) as response:
+            with requests.get(url, headers=progress.headers(), stream=True, timeout=60) as response:
                 status = response.status_code
                 if 400 <= status < 500 and status not in (408, 429):
                     raise UserError(f"{name}: the server answered {status} {response.reason}. Check the URL.")
                 response.raise_for_status()
-                if response.headers.get("Content-Type", "").startswith("text/html"):
+                if response.headers.get("Content-Type", "").startswith("text/html") and not is_page:
                     raise UserError(f"{name}: is a web page, not a data file. Use the address of the raw file.")
-                current = response.headers.get("ETag") or response.headers.get("Last-Modified")
-                if received and current != version:
-                    raise UserError(f"{name}: changed on the server during the download. Repeat the command.")
-                version = current
-                for chunk in _chunks(response, 0 if status == 206 else received):
-                    received += len(chunk)
+                for chunk in progress.chunks(response):
                     failures = 0
                     yield chunk
                 return
-        except (requests.RequestException, HTTPError) as error:
+        except (requests.RequestException, HTTPError, _EndedEarlyError) as error:
             failures += 1
             answered = getattr(error, "response", None)
             problem = f"status {answered.status_code}" if answered is not None else type(error).__name__
+            problem = "it ended early" if isinstance(error, _EndedEarlyError) else problem
             if failures == ATTEMPTS:
                 raise UserError(
                     f"{name}: the download failed {ATTEMPTS} times ({problem}). Repeat the command later."

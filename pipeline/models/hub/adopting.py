@@ -1,5 +1,7 @@
 """Takes in a model of the Hub or a `transformers` folder. What it can do is measured, not looked up by its name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,17 +52,18 @@ def _grow(model: Any, size: int) -> None:
                 weight[old:] = weight[:old].mean(0) + 0.1 * weight[:old].std(0) * torch.randn_like(weight[old:])
 
 
-def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
-    """`name` may end in `@revision`. Also returns the Hub's commit."""
-    location, commit = name, None
+def _pinned(name: str) -> tuple[str, str | None]:
+    """A branch can move, so all files come from the commit that it has now."""
+    if Path(name).is_dir():
+        return name, None
+    location, _, revision = name.partition("@")
+    return location, Path(hf_hub_download(location, "config.json", revision=revision or None)).parent.name
+
+
+@contextmanager
+def _naming_failure(name: str) -> Iterator[None]:
     try:
-        if not Path(name).is_dir():  # A branch can move, so all files come from the commit that it has now.
-            location, _, revision = name.partition("@")
-            commit = Path(hf_hub_download(location, "config.json", revision=revision or None)).parent.name
-        inner = from_pretrained(location, commit).eval()
-        theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
-        stops = inner.generation_config.eos_token_id
-        tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
+        yield
     except Exception as error:  # The libraries raise many types, bare ones too.
         if is_out_of_memory(error):
             raise
@@ -68,6 +71,24 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own. If you trust that, set trust_remote_code: true (--trust-remote-code)."
         raise UserError(f"{name}: cannot load it as a model folder or a Hub model: {reason}") from None
+
+
+def adopt_tokenizer(name: str) -> foreign.ForeignTokenizer:
+    """For chats, without the weights."""
+    with _naming_failure(name):
+        location, commit = _pinned(name)
+        theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
+        return foreign.adopt(theirs, [], chats=True)
+
+
+def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
+    """`name` may end in `@revision`. Also returns the Hub's commit."""
+    with _naming_failure(name):
+        location, commit = _pinned(name)
+        inner = from_pretrained(location, commit).eval()
+        theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
+        stops = inner.generation_config.eos_token_id
+        tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
     _grow(inner, tokenizer.vocab_size)
     config = inner.config.get_text_config()
     settings = HubSettings(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from pipeline.errors import UserError
@@ -46,6 +47,12 @@ def _tokenizer(path: Path, vocab_size: int) -> ForeignTokenizer:
     aliases = {ours: theirs for ours, theirs in ALIASES.items() if theirs in added}
     facts = Facts({"eos_token": end}, separator, [added[end]], True, aliases, vocab_size)
     return ForeignTokenizer(inner, facts, f"{{%- set has_turns = {json.dumps(has_turns)} -%}}\n{TEMPLATE}")
+
+
+def adopt_tokenizer(name: str) -> ForeignTokenizer:
+    files = TinyAgentLayout().inputs(Path(name))
+    with naming_damage(Path(name)), safe_open(files["model.safetensors"], "pt") as saved:
+        return _tokenizer(files[TOKENIZER], saved.get_slice("embed.weight").get_shape()[0])
 
 
 def adopt(name: str, *, chats: bool) -> tuple[SavedModel, None]:

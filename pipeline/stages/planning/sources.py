@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.data import Source
-from pipeline.config.file_types import COMPRESSIONS, format_of, unsupported
+from pipeline.config.file_types import COMPRESSIONS, format_in, unsupported
 from pipeline.config.jobs import Role, SourceJobSettings
 from pipeline.data.reading.listing import list_files, visible_files
 from pipeline.errors import UserError
@@ -115,10 +115,10 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     groups: list[dict[str, Path]] = [{}]
     remote_bytes = 0.0
     origin: dict[str, Any] = {}
-    reasons = variant.config.data.include_reasoning and role in ("text", "validation")
+    reasons = variant.config.data.include_reasoning and role in ("text", "validation", "chats", "preferences")
     skipped: dict[str, int] = {}
     if source.url:
-        if not (source.format or format_of(source.label)):
+        if not format_in(source, source.label):
             raise UserError(f"{key}: {unsupported(source.label)}")
         remote_bytes = cap if cap < math.inf else 0.0
         origin["url"] = {"name": source.label, "id": hash_value(source.url)}
@@ -129,10 +129,10 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
         remote_bytes = cap if cap < math.inf else 4 * shard_bytes
         origin["hub"] = source.hub
     elif source.path:
-        listing = list_files(source, key)
-        skipped = dict(listing.skipped)
+        listing = list_files(source, key, role)
+        skipped = dict(listing.skipped.counts)
         if skipped:
-            notice = f"{key}: {source.path}: reads {len(listing.files)}, skips {listing.describe_skipped()}"
+            notice = f"{key}: {source.path}: reads {len(listing.files)}, skips {listing.skipped}"
             variant.graph.notices.append(notice)
         hashes = variant.graph.hashes
         if source.sha256 and [hashes.hash(path) for path in listing.files.values()] != [source.sha256.lower()]:

@@ -1,0 +1,113 @@
+"""Which column holds which part of an example: the one that `columns:` names, or else one of the usual names."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.config.base import suggestion
+from pipeline.data.shapes.content import joined, read_content, text_of
+from pipeline.data.shapes.fields import Fields, plain_name
+from pipeline.data.shapes.messages import REASONING_KEYS, TOOL_KEYS
+from pipeline.errors import MalformedError
+
+USUAL = {
+    "text": ("text", "content", "document", "body", "story", "article", "raw_content"),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
+    "answer": ("answer", "response", "output", "completion", "answers", "solution", "target"),
+    "system": ("system", "system_prompt", "systeminstruction", "system_instruction"),
+    "context": ("context", "passage", "paragraph"),
+    "reasoning": REASONING_KEYS,
+    "tools": TOOL_KEYS,
+    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected"),
+    "choices": ("choices", "options", "endings"),
+}
+Mapped = Mapping[str, tuple[str, ...]]
+"""By part, its columns."""
+
+
+class NoShapeError(Exception):
+    """A file's first record fits no shape, or several. `on_error` cannot skip that."""
+
+    def __init__(self, problem: str, proposal: Mapping[str, str] | None = None, *, ambiguous: bool = False) -> None:
+        super().__init__(problem)
+        self.proposal = proposal or {}
+        """Columns that would work, by part."""
+        self.ambiguous = ambiguous
+        """Some of its columns are known."""
+
+
+def columns_line(columns: Mapping[str, Any]) -> str:
+    """To paste into a source."""
+
+    def spelled(value: Any) -> str:
+        if not isinstance(value, str):
+            return spelled(value[0]) if len(value) == 1 else f"[{', '.join(map(spelled, value))}]"
+        is_plain = re.fullmatch(r"[A-Za-z_][\w.]*", value) and not re.fullmatch(
+            r"(?i)y|n|yes|no|on|off|true|false|null", value
+        )
+        return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+    return f"columns: {{{', '.join(f'{part}: {spelled(value)}' for part, value in columns.items())}}}"
+
+
+class Row:
+    """A record, by the parts of an example."""
+
+    __slots__ = ("fields", "mapped")
+
+    def __init__(self, fields: Fields, mapped: Mapped) -> None:
+        self.fields = fields
+        self.mapped = mapped
+
+    def is_claimed(self, name: str) -> bool:
+        return any(plain_name(column) == name for columns in self.mapped.values() for column in columns)
+
+    def free(self, names: tuple[str, ...]) -> list[str]:
+        """Those of these columns that the record has, and that stand for no part yet."""
+        return [name for name in names if name in self.fields and not self.is_claimed(name)]
+
+    def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
+        if part in self.mapped:
+            return next(map(plain_name, self.mapped[part]), None)
+        return self.fields.first(self.free(usual or USUAL[part]))
+
+    def take_all(self, part: str, usual: tuple[str, ...] | None = None) -> list[Any]:
+        """A column that the record lacks gives None."""
+        if part not in self.mapped:
+            return [self.fields.take(self.column(part, usual))]
+        return [self.fields.follow(column) for column in self.mapped[part]]
+
+    def take(self, part: str, usual: tuple[str, ...] | None = None) -> Any:
+        return self.take_all(part, usual)[0]
+
+    def require(self, *parts: str) -> None:
+        for columns in map(self.mapped.__getitem__, parts):
+            if not any(map(self.fields.has, columns)):
+                keys = ", ".join(self.fields)
+                raise MalformedError(f"has no '{columns[0]}', unlike the file's first record. Its keys are: {keys}")
+
+    def check_mapped(self, *parts: str) -> None:
+        """Of a file's first record."""
+        for columns in filter(None, map(self.mapped.get, parts)):
+            if not any(map(self.fields.has, columns)):
+                known = [name for names in (*self.mapped.values(), USUAL["prompt"]) for name in names]
+                problem = f"has no column '{columns[0]}'. {suggestion(columns[0], self.fields)}".rstrip(". ")
+                raise NoShapeError(problem, ambiguous=any(map(self.fields.has, known)))
+
+    def text_in(self, value: Any, column: str) -> str:
+        content = read_content(value, self.fields, column, f"'{column}'")
+        if content.calls or content.replies or content.reasoning:
+            return text_of(value, column)
+        return joined(content.texts)
+
+    def text(self, part: str, usual: tuple[str, ...] | None = None) -> str:
+        """Several columns are paragraphs."""
+        column = self.column(part, usual) or part
+        return paragraphs(*(self.text_in(value, column) for value in self.take_all(part, usual)))
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())

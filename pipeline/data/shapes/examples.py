@@ -1,0 +1,99 @@
+"""Turns the records of one file into the examples of a role, and notes the keys that it didn't use."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
+
+from pipeline.data.shapes.columns import Mapped, NoShapeError, Row, columns_line
+from pipeline.data.shapes.fields import Fields, as_json, kind_of, plain_name
+from pipeline.data.shapes.layouts import FINDERS, Layout, find_layout, for_role
+from pipeline.data.shapes.texts import all_text, chat_as_text
+from pipeline.errors import MalformedError
+from pipeline.tokenization.chat import Chat
+
+REMEDIES = {
+    "inner": "A key inside a message or another object is used only if you move its text into the content.",
+    "reasoning": "data.include_reasoning: true trains the reasoning.",
+}
+
+
+class Unused(NamedTuple):
+    key: str
+    """Its dotted path."""
+    value: Any
+    kind: str
+    """`column`, or one of `REMEDIES`."""
+
+
+def _as_record(value: Any, role: str) -> dict[str, Any]:
+    """A record may be the text itself, a list of texts, or the messages."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list) and (role == "chats" or any(isinstance(item, dict) for item in value)):
+        return {"messages": value}
+    if role in FINDERS or not isinstance(value, str | list):
+        raise MalformedError(f"expected an object, found {kind_of(value)}")
+    return {"text": value}
+
+
+class Examples:
+    def __init__(self, role: str, mapped: Mapped, *, include_reasoning: bool = False) -> None:
+        self._role = role
+        self._mapped = for_role(mapped, role)
+        self._include_reasoning = include_reasoning
+        self._row = Row(Fields({}), {})
+        self.layout: Layout | None = None
+
+    def _find(self, record: dict[str, Any]) -> Layout:
+        try:
+            return find_layout(record, self._role, self._mapped)
+        except NoShapeError as error:
+            problem = str(error) if str(error).endswith("?") else f"{error}."
+            message = f"{problem} Its columns are: {', '.join(record) or '(none)'}."
+            if error.proposal:
+                spelled = {plain_name(key): key for key in record}
+                proposal = {part: spelled.get(name, name) for part, name in error.proposal.items()}
+                line = columns_line({**proposal, **self._mapped})
+                message += f" Say which is which in the source, as in:\n  {line}"
+            raise NoShapeError(message, error.proposal, ambiguous=error.ambiguous) from None
+
+    def read(self, value: Any) -> list[Any]:
+        """Texts, chats, pairs or items, by the role. One that is blank is None."""
+        record = _as_record(value, self._role)
+        self.layout = self.layout or self._find(record)
+        self._row = Row(Fields(record), self.layout.columns)
+        return [self._for_role(example) for example in self.layout.adapter(self._row)]
+
+    def _for_role(self, example: Any) -> Any:
+        if not isinstance(example, dict) or "messages" not in example:
+            return example
+        if self._role in FINDERS:
+            return example if example["messages"] else None
+        return chat_as_text(cast(Chat, example), include_reasoning=self._include_reasoning)
+
+    def has(self, column: str) -> bool:
+        """Of the record that was read last."""
+        return self._row.fields.has(column)
+
+    def unused(self) -> Iterator[Unused]:
+        """Of the record that was read last."""
+        for (path, key), value in self._row.fields.unused().items():
+            yield Unused(path + key, value, "inner" if path else "column")
+        if not self._include_reasoning and "text" not in self._row.mapped:
+            yield from (Unused(key, value, "reasoning") for key, value in self._row.fields.reasoning().items())
+
+    def remedy(self, unused: Unused) -> tuple[int, str]:
+        """How much text it has, and the way to use it."""
+        size = sum(map(len, all_text(unused.value)))
+        if unused.kind in REMEDIES:
+            return size, REMEDIES[unused.kind]
+        if "text" in self._row.mapped:
+            more = {"text": (unused.key, *self._row.mapped["text"])}
+        else:
+            own = self._mapped.get("context") or filter(None, [self._row.column("context")])
+            more = {"context": (unused.key, *own)}
+        return size, f"To use a column, give the source {columns_line({**self._mapped, **more})}"
+
+
+def stored(example: Any) -> str:
+    """As a document holds it."""
+    return example if isinstance(example, str) else as_json(example) if example else ""
