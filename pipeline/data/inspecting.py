@@ -178,6 +178,8 @@ def describe(
     yield f"Format:   {_listed(remarks.formats if found.is_whole or len(files) < 2 else formats)}"
     if remarks.encodings.counts:
         yield f"Encoding: {_listed(remarks.encodings.counts)}"
+    elif not remarks.formats.keys().isdisjoint(("text", "code", "json", "jsonl", "csv", "tsv")):
+        yield "Encoding: ascii so far"
     role = "benchmark" if found.role == "task" else found.role
     yield f"Shape:    {_listed(remarks.shapes) or 'plain text'}, as {role}"
     extent = "all" if found.is_whole else "the first"

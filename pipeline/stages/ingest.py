@@ -39,7 +39,7 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
         f"{settings.label}: read {counts['records']:,} records"
         + (f" as {written:,} documents" if counts["read"] > counts["records"] else "")
         + f" ({size / 1e6:.3g} MB){describe_dropped(counts['dropped'])}"
-        + (f", converted {conversion.converted:,} files" if conversion.converted or conversion.reused else "")
+        + (f", converted {conversion.converted:,}" if conversion.converted or conversion.reused else "")
         + (f" and had the text of {conversion.reused:,} already" if conversion.reused else "")
     )
     if not settings.source.encoding and (guesses := reader.remarks.guesses()):

@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 PATTERN = PATTERNS["qwen35"]
 PROBE_BYTES = 2_000_000
 COVERED = 0.99
-# The trainer takes about 75 bytes of memory for each byte of its distinct words.
-MOST_DISTINCT_BYTES = 8_000_000
+# The trainer takes up to 150 bytes of memory for each byte of its distinct words.
+MOST_DISTINCT_BYTES = 5_000_000
 LONG_WORD_BYTES = 16
 
 
@@ -64,7 +64,7 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     sample_bytes = _sample_bytes(probe, settings.sample_mb * 1e6)
     if sample_bytes < min(corpus.size, int(settings.sample_mb * 1e6)):
         log.info(
-            f"the text has few spaces, so it learns from {sample_bytes / 1e6:.0f} MB to stay within 1 GB of memory"
+            f"the text has few spaces, so it learns from {sample_bytes / 1e6:.2g} MB to stay within 1 GB of memory"
         )
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Sequence(

@@ -34,7 +34,7 @@ def test_the_default_vocabulary_covers_the_common_characters_of_real_chinese(rea
     assert sum(one in whole for one in characters) > 0.95 * len(characters)
 
 
-@pytest.mark.parametrize(("gap", "least", "most"), [("", 7e6, 10e6), (" ", 100e6, 100e6)])
+@pytest.mark.parametrize(("gap", "least", "most"), [("", 4e6, 6e6), (" ", 100e6, 100e6)])
 def test_only_text_without_spaces_gets_a_smaller_sample(gap, least, most):
     stream = random.Random(0)
     words = [chr(0x4E00 + number) * 2 for number in range(30)]

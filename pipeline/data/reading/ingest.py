@@ -16,7 +16,7 @@ from pipeline.data.reading.streams import undecoded
 from pipeline.data.shapes.chats import DroppedError
 from pipeline.data.shapes.columns import NoShapeError
 from pipeline.data.shapes.examples import Examples, stored
-from pipeline.data.shapes.fields import Fields, as_json, plain_name
+from pipeline.data.shapes.fields import Fields, as_json, has_content, plain_name
 from pipeline.data.shapes.texts import all_text
 from pipeline.errors import MalformedError, UserError
 from pipeline.tokenization.base import END_OF_TEXT
@@ -88,7 +88,8 @@ class Ingest:
         if self._role == "benchmark" and not self._source.mapped:
             return [as_json(list(all_text(value)))]
         texts = list(map(stored, examples.read(value)))
-        self._note_unused(examples)
+        if not examples.is_all_used():
+            self._note_unused(examples)
         if self._columns_unseen:
             self._columns_unseen = [column for column in self._columns_unseen if not examples.has(column)]
         return texts or [""]
@@ -100,9 +101,33 @@ class Ingest:
         if self._dropped["malformed"] <= SKIPS_SHOWN:
             log.info("skipped %s", problem)
 
+    def _usual_text(self, record: Record, origin: Origin, text_key: str) -> Document | None:
+        """The fast way for nearly all of a large corpus: a sound text, beside keys that were named before."""
+        value = record.value
+        text = value.get(text_key) if isinstance(value, dict) else None
+        if not isinstance(text, str) or not text or text.isspace():
+            return None
+        unused = self._remarks.unused
+        others = [key for key in value if key != text_key and has_content(value[key])]
+        try:
+            size = _checked_size(text)
+        except MalformedError:
+            return None
+        if not all(map(unused.__contains__, others)):
+            return None
+        for key in others:
+            unused[key] += 1
+        self._records += 1
+        self._remarks.look_for_markers(text)
+        return Document(text, origin.name + record.place, size, True)
+
     def _documents_of(self, origin: Origin, examples: Examples) -> Iterator[Document]:
         continued = False
+        text_key = None
         for record in origin.records:
+            if text_key and (document := self._usual_text(record, origin, text_key)):
+                yield document
+                continue
             is_fault = isinstance(record.value, MalformedError)
             self._records += is_fault or not continued
             continued = continued if is_fault else record.continues
@@ -122,6 +147,8 @@ class Ingest:
                 self._records -= 1
                 self._first_without_shape = self._first_without_shape or refusal
                 raise SkippedError("JSON object without known keys") from None
+            if examples.layout and examples.layout.shape == "text" and not self._source.category_filter:
+                text_key = examples.text_key()
             for text, size in zip(texts, sizes, strict=True):
                 if not text or text.isspace():
                     self._dropped["empty"] += 1
@@ -233,6 +260,9 @@ def _as_pieces(document: Document, size: int) -> list[Document]:
 def _joined(parts: Iterable[Document]) -> Iterator[Document]:
     held: list[Document] = []
     for part in parts:
+        if part.ends and not held and part.size <= MAX_RECORD_CHARS:
+            yield part
+            continue
         held.append(part)
         size = sum(one.size for one in held)
         if size > MAX_RECORD_CHARS:

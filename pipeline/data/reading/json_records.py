@@ -36,7 +36,7 @@ def _parse_line(line: str) -> Any:
     if len(line) > MAX_RECORD_CHARS:
         return MalformedError(TOO_LONG)
     try:
-        value = _DECODER.decode(line)
+        value, end = _DECODER.raw_decode(line, 0 if line[0] == "{" else len(line) - len(line.lstrip()))
     except json.JSONDecodeError as error:
         found = line[error.pos : error.pos + 20].partition("\n")[0]
         return MalformedError(f"not valid JSON: {error.msg}, found {repr(found) if found else 'the end of the line'}")
@@ -44,8 +44,10 @@ def _parse_line(line: str) -> Any:
         return MalformedError(TOO_DEEP)
     except (MalformedError, ValueError) as error:  # The second is a number with thousands of digits.
         return MalformedError(str(error))
-    first = line.find("{") + 1
-    is_flat = "[" not in line and line.find("{", first) < 0
+    if line[end:].strip():
+        return MalformedError(f"more follows the JSON value (column {end + 1})")
+    # Searching is many times as fast as counting.
+    is_flat = line.find("[") < 0 and line.rfind("{") <= 0
     may_be_deep = not is_flat and line.count("[") + line.count("{") > MAX_NESTING
     return MalformedError(TOO_DEEP) if may_be_deep and _is_too_deep(value) else value
 

@@ -17,11 +17,13 @@ class DroppedError(Exception):
 
 
 def finished(row: Row, turns: list[Turn]) -> Chat:
-    return chat_of(turns, row.text("system"), read_tools(row.take("tools")))
+    return chat_of(turns, row.text("system"), read_tools(row.take("tools")) if row.column("tools") else [])
 
 
 def _history(row: Row) -> list[Turn]:
-    entries = structure(row.take("history", ("history",)), "'history'") or []
+    if not row.free(("history",)):
+        return []
+    entries = structure(row.fields.take("history"), "'history'") or []
     if isinstance(entries, list) and any(map(is_message, entries)):
         return read_turns(entries, row.fields, "history")
     turns = []
@@ -34,8 +36,7 @@ def _history(row: Row) -> list[Turn]:
 
 def add_context(row: Row, turns: list[Turn]) -> None:
     """To messages, only a context that `columns:` names."""
-    asking = next((turn for turn in turns if turn.role == "user"), None)
-    if asking and "context" in row.mapped:
+    if "context" in row.mapped and (asking := next((turn for turn in turns if turn.role == "user"), None)):
         asking.text = paragraphs(row.text("context"), asking.text)
 
 
@@ -70,7 +71,10 @@ def answer_turns(row: Row, value: Any, column: str) -> list[Turn]:
 
 
 def _reasoning(row: Row) -> str:
-    row.fields.take_reasoning(row.column("reasoning") or "")
+    column = row.column("reasoning")
+    if column is None:
+        return ""
+    row.fields.take_reasoning(column)
     return row.text("reasoning")
 
 
@@ -95,7 +99,7 @@ def from_messages(row: Row) -> Iterator[Chat]:
     _refuse_undesirable(row)
     turns = read_turns(row.take("messages"), row.fields, row.column("messages") or "")
     add_context(row, turns)
-    if turns and row.column("answer") and (turns[-1].role != "assistant" or "answer" in row.mapped):
+    if turns and (turns[-1].role != "assistant" or "answer" in row.mapped) and row.column("answer"):
         turns += [turn for turn in _answer(row) if turn.text or turn.calls]
     yield finished(row, turns)
 

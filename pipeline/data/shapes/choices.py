@@ -13,6 +13,7 @@ from pipeline.errors import MalformedError
 ANSWERS = ("gold", "answerkey", "answer", "label", "target", "answer_idx", "correct_answer", "answers")
 SPREAD = ("{}", "option_{}", "choice_{}", "option {}")
 """The names of a table's columns, one for each choice."""
+_FIRST_OF_A_SPREAD = tuple(pattern.format("a") for pattern in SPREAD)
 
 
 class Choices(NamedTuple):
@@ -44,6 +45,8 @@ class Choices(NamedTuple):
 
 
 def _spread(row: Row) -> list[str]:
+    if not row.free(_FIRST_OF_A_SPREAD):
+        return []
     for pattern in SPREAD:
         names = list(itertools.takewhile(lambda name: row.free((name,)), map(pattern.format, ascii_lowercase)))
         if len(names) > 1:
@@ -70,6 +73,8 @@ def _labelled(given: Any, owner: Fields, column: str) -> tuple[Any, Any]:
 
 def read_choices(row: Row) -> Choices | None:
     """None where this record has none."""
+    if not has_choices(row):
+        return None
     column = row.column("choices")
     cells = row.take_all("choices") if column else [row.fields.take(name) for name in _spread(row)]
     if not has_content(cells):

@@ -56,36 +56,48 @@ def columns_line(columns: Mapping[str, Any]) -> str:
 class Row:
     """A record, by the parts of an example."""
 
-    __slots__ = ("fields", "mapped")
+    __slots__ = ("_free", "fields", "mapped")
 
-    def __init__(self, fields: Fields, mapped: Mapped) -> None:
+    def __init__(self, fields: Fields, mapped: Mapped, free: dict[tuple[str, ...], list[str]] | None = None) -> None:
+        """Records with the same keys can share `free`, which remembers that method's answers."""
         self.fields = fields
         self.mapped = mapped
+        self._free = {} if free is None else free
 
     def is_claimed(self, name: str) -> bool:
         return any(plain_name(column) == name for columns in self.mapped.values() for column in columns)
 
     def free(self, names: tuple[str, ...]) -> list[str]:
         """Those of these columns that the record has, and that stand for no part yet."""
-        return [name for name in names if name in self.fields and not self.is_claimed(name)]
+        found = self._free.get(names)
+        if found is None:
+            found = self._free[names] = [name for name in names if name in self.fields and not self.is_claimed(name)]
+        return found
 
     def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
         if part in self.mapped:
-            return next(map(plain_name, self.mapped[part]), None)
-        return self.fields.first(self.free(usual or USUAL[part]))
+            return plain_name(self.mapped[part][0]) if self.mapped[part] else None
+        names = self._free.get(usual or USUAL[part])
+        if names is None:
+            names = self.free(usual or USUAL[part])
+        return None if not names else names[0] if len(names) == 1 else self.fields.first(names)
 
     def take_all(self, part: str, usual: tuple[str, ...] | None = None) -> list[Any]:
         """A column that the record lacks gives None."""
-        if part not in self.mapped:
-            return [self.fields.take(self.column(part, usual))]
-        return [self.fields.follow(column) for column in self.mapped[part]]
+        if part in self.mapped:
+            return list(map(self.fields.follow, self.mapped[part]))
+        column = self.column(part, usual)
+        return [self.fields.take(column) if column else None]
 
     def take(self, part: str, usual: tuple[str, ...] | None = None) -> Any:
-        return self.take_all(part, usual)[0]
+        if columns := self.mapped.get(part):
+            return self.fields.follow(columns[0])
+        return self.fields.take(self.column(part, usual))
 
     def require(self, *parts: str) -> None:
-        for columns in map(self.mapped.__getitem__, parts):
-            if not any(map(self.fields.has, columns)):
+        for part in parts:
+            columns = self.mapped[part]
+            if not (self.fields.has(columns[0]) or any(map(self.fields.has, columns))):
                 keys = ", ".join(self.fields)
                 raise MalformedError(f"has no '{columns[0]}', unlike the file's first record. Its keys are: {keys}")
 
@@ -98,6 +110,8 @@ class Row:
                 raise NoShapeError(problem, ambiguous=any(map(self.fields.has, known)))
 
     def text_in(self, value: Any, column: str) -> str:
+        if isinstance(value, str):
+            return value
         content = read_content(value, self.fields, column, f"'{column}'")
         if content.calls or content.replies or content.reasoning:
             return text_of(value, column)
@@ -105,9 +119,14 @@ class Row:
 
     def text(self, part: str, usual: tuple[str, ...] | None = None) -> str:
         """Several columns are paragraphs."""
-        column = self.column(part, usual) or part
-        return paragraphs(*(self.text_in(value, column) for value in self.take_all(part, usual)))
+        column = self.column(part, usual)
+        if column is None:
+            return ""
+        values = self.take_all(part, usual)
+        if len(values) == 1 and isinstance(values[0], str):
+            return "" if values[0].isspace() else values[0]
+        return paragraphs(*(self.text_in(value, column) for value in values))
 
 
 def paragraphs(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text.strip())
+    return "\n\n".join(filter(str.strip, texts))

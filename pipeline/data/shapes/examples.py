@@ -26,8 +26,6 @@ class Unused(NamedTuple):
 
 def _as_record(value: Any, role: str) -> dict[str, Any]:
     """A record may be the text itself, a list of texts, or the messages."""
-    if isinstance(value, dict):
-        return value
     if isinstance(value, list) and (role == "chats" or any(isinstance(item, dict) for item in value)):
         return {"messages": value}
     if role in FINDERS or not isinstance(value, str | list):
@@ -41,6 +39,8 @@ class Examples:
         self._mapped = for_role(mapped, role)
         self._include_reasoning = include_reasoning
         self._row = Row(Fields({}), {})
+        self._keys: tuple[str, ...] = ()
+        self._free: dict[tuple[str, ...], list[str]] = {}
         self.layout: Layout | None = None
 
     def _find(self, record: dict[str, Any]) -> Layout:
@@ -58,10 +58,14 @@ class Examples:
 
     def read(self, value: Any) -> list[Any]:
         """Texts, chats, pairs or items, by the role. One that is blank is None."""
-        record = _as_record(value, self._role)
-        self.layout = self.layout or self._find(record)
-        self._row = Row(Fields(record), self.layout.columns)
-        return [self._for_role(example) for example in self.layout.adapter(self._row)]
+        record = value if isinstance(value, dict) else _as_record(value, self._role)
+        layout = self.layout = self.layout or self._find(record)
+        keys = tuple(record)
+        if keys != self._keys:
+            self._keys = keys
+            self._free = {}
+        self._row = Row(Fields(record), layout.columns, self._free)
+        return list(map(self._for_role, layout.adapter(self._row)))
 
     def _for_role(self, example: Any) -> Any:
         if not isinstance(example, dict) or "messages" not in example:
@@ -70,9 +74,19 @@ class Examples:
             return example if example["messages"] else None
         return chat_as_text(cast(Chat, example), include_reasoning=self._include_reasoning)
 
+    def text_key(self) -> str | None:
+        """Where a record's text is just one of its values, the key of that."""
+        columns = self._row.mapped.get("text", ())
+        return next(
+            (key for key in self._keys if len(columns) == 1 and plain_name(key) == plain_name(columns[0])), None
+        )
+
     def has(self, column: str) -> bool:
         """Of the record that was read last."""
         return self._row.fields.has(column)
+
+    def is_all_used(self) -> bool:
+        return self._row.fields.is_all_taken()
 
     def unused(self) -> Iterator[Unused]:
         """Of the record that was read last."""

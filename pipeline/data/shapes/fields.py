@@ -9,6 +9,8 @@ from typing import Any
 
 from pipeline.errors import MalformedError
 
+_CONTAINERS = (dict, list)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str)
 _OPENS_A_VALUE = re.compile(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""")
 
 
@@ -17,10 +19,15 @@ def plain_name(key: str) -> str:
     return key.strip().lower()
 
 
+@lru_cache(maxsize=1024)
+def _by_plain_name(keys: tuple[str, ...]) -> dict[str, str]:
+    return {plain_name(key): key for key in reversed(keys)}
+
+
 def has_content(value: Any) -> bool:
     if isinstance(value, str):
         return bool(value) and not value.isspace()
-    if isinstance(value, dict | list):
+    if isinstance(value, _CONTAINERS):
         return any(map(has_content, value.values() if isinstance(value, dict) else value))
     return value is not None and value == value
 
@@ -31,12 +38,12 @@ def kind_of(value: Any) -> str:
 
 
 def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)
 
 
 def parsed(value: Any) -> Any:
     """A list or an object that a cell spells as JSON, or as Python or NumPy print it. Anything else stays as it is."""
-    if not (isinstance(value, str) and _OPENS_A_VALUE.match(value)):
+    if not isinstance(value, str) or value[:1].isalnum() or not _OPENS_A_VALUE.match(value):
         return value
     try:
         return json.loads(value)
@@ -66,7 +73,7 @@ class Fields:
     def __init__(self, values: Mapping[str, Any], path: str = "", family: "list[Fields] | None" = None) -> None:
         self._values = values
         self._path = path
-        self._keys = {plain_name(key): key for key in reversed(list(values))}
+        self._keys = _by_plain_name(tuple(values))
         self._left = set(values)
         self._reasoning: tuple[str, ...] = ()
         self._family = [] if family is None else family
@@ -117,20 +124,23 @@ class Fields:
         )
         return {path: value for path, value in found if has_content(value)}
 
+    def is_all_taken(self) -> bool:
+        """A quick look, which is false where `unused` or `reasoning` may have something."""
+        return not (self._left or self._family or self._reasoning)
+
     def is_left(self, key: str) -> bool:
         return key in self._left and has_content(self._values[key])
 
     def has(self, column: str) -> bool:
         """With dots, a column that the user named may lie in an inner object."""
-        name = plain_name(column)
-        if name in self._keys:
+        if column in self._keys or (name := plain_name(column)) in self._keys:
             return True
         outer, _, rest = name.partition(".")
         return isinstance(values := parsed(self.peek(outer)), dict) and Fields(values).has(rest)
 
     def follow(self, column: str) -> Any:
         """Takes such a column."""
-        name = plain_name(column)
+        name = column if column in self._keys else plain_name(column)
         if name in self._keys or not self.has(name):
             return self.take(name)
         outer, _, rest = name.partition(".")

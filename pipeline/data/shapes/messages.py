@@ -26,7 +26,7 @@ SWITCHES = {"weight": False, "loss": False, "train": False, "training": False, "
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
-@dataclass
+@dataclass(slots=True)
 class Turn:
     role: str
     text: str = ""
@@ -51,12 +51,16 @@ def is_message(value: Any) -> bool:
 
 def as_messages(value: Any) -> list[Any] | None:
     """Of a cell that may hold text, a message or messages."""
+    if isinstance(value, str) and "{" not in value:
+        return None
     found = parsed(value)
     messages = found if isinstance(found, list) else [found]
     return messages if any(map(is_message, messages)) else None
 
 
 def read_tools(value: Any) -> list[Any]:
+    if value is None:
+        return []
     tools = structure(value, "'tools'") or []
     return [parsed(tool) for tool in tools] if isinstance(tools, list) else [tools]
 
@@ -110,13 +114,29 @@ def _read_message(message: Fields, speaker: str, what: str) -> Iterator[Turn]:
         yield turn
 
 
+def _plain_turn(values: Any) -> Turn | None:
+    """Most messages are a role and a text, and reading them as such is several times as fast."""
+    if not isinstance(values, dict) or len(values) != 2:
+        return None
+    speaker, text = (
+        (values["role"], values.get("content")) if "role" in values else (values.get("from"), values.get("value"))
+    )
+    if isinstance(text, str) and speaker in ("user", "assistant", "system", "human", "gpt"):
+        return Turn(ROLES[str(speaker)], text)
+    return None
+
+
 def read_turns(value: Any, owner: Fields, key: str) -> list[Turn]:
     """`value` was taken from `owner` under `key`."""
-    messages = structure(value, "the list of messages") or []
+    messages = value if isinstance(value, list) else structure(value, "the list of messages") or []
     if not isinstance(messages, list):
         raise MalformedError(f"the messages are {kind_of(messages)}, not a list")
     turns: list[Turn] = []
-    for number, values in enumerate(map(parsed, messages), 1):
+    for number, given in enumerate(messages, 1):
+        if plain := _plain_turn(given):
+            turns.append(plain)
+            continue
+        values = parsed(given)
         what = f"message {number}"
         if not isinstance(values, dict):
             raise MalformedError(f"{what} is {kind_of(values)}, not an object with 'role' and 'content'")
@@ -150,8 +170,16 @@ def _pair_replies(asking: Turn, replies: list[Turn]) -> list[Turn]:
     return replies
 
 
+def _with_paired_replies(turns: list[Turn]) -> list[Turn]:
+    ordered: list[Turn] = []
+    for are_replies, run in itertools.groupby(turns, lambda turn: turn.role == "tool"):
+        own = list(run)
+        ordered += _pair_replies(ordered[-1], own) if are_replies and ordered else own
+    return ordered
+
+
 def _message(turn: Turn) -> Message:
-    message = Message(role=turn.role, content=turn.text)
+    message: Message = {"role": turn.role, "content": turn.text}
     if turn.reasoning:
         message["reasoning"] = turn.reasoning
     if turn.calls:
@@ -164,15 +192,14 @@ def _message(turn: Turn) -> Message:
 
 def chat_of(turns: list[Turn], system: str = "", tools: list[Any] | None = None) -> Chat:
     """Every shape ends here. It has no messages where its prompts are all blank, and so were lost on the way."""
-    offered = [*(tools or []), *(tool for turn in turns for tool in turn.tools if tool not in (tools or []))]
-    ordered: list[Turn] = []
-    for are_replies, run in itertools.groupby(turns, lambda turn: turn.role == "tool"):
-        own = [turn for turn in run if turn.text or not turn.tools]
-        ordered += _pair_replies(ordered[-1], own) if are_replies and ordered else own
-    asked = [turn.text.strip() for turn in ordered if turn.role == "user"]
-    messages = list(map(_message, ordered)) if any(asked) or not asked else []
+    offered = tools or []
+    if [turn for turn in turns if turn.tools or turn.calls]:
+        offered = offered + [tool for turn in turns for tool in turn.tools if tool not in offered]
+        turns = _with_paired_replies([turn for turn in turns if turn.text or not turn.tools])
+    asked = [turn.text for turn in turns if turn.role == "user"]
+    messages = list(map(_message, turns)) if any(map(str.strip, asked)) or not asked else []
     if messages and system:
         own_system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
         both = dict.fromkeys(filter(None, (system, own_system)))
         messages.insert(0, Message(role="system", content="\n\n".join(both)))
-    return Chat(messages=messages, tools=offered) if offered else Chat(messages=messages)
+    return {"messages": messages, "tools": offered} if offered else {"messages": messages}
