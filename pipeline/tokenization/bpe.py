@@ -15,7 +15,6 @@ __all__ = ["build", "load"]
 
 log = logging.getLogger(__name__)
 
-PATTERN = PATTERNS["qwen35"]
 PROBE_BYTES = 2_000_000
 COVERED = 0.99
 # The trainer takes up to 150 bytes of memory for each byte of its distinct words.
@@ -45,9 +44,14 @@ def _common_characters(text: str) -> int:
     return found
 
 
-def _sample_bytes(probe: str, wanted: float) -> int:
+def _pattern_for(probe: str) -> str:
+    """The two split a text without combining marks alike, and more tools know the older one."""
+    return PATTERNS["qwen35" if regex.search(r"\p{M}", probe) else "qwen2"]
+
+
+def _sample_bytes(probe: str, pattern: str, wanted: float) -> int:
     """Fewer of a text without spaces, whose words are whole phrases that never come again."""
-    words = Counter(regex.findall(PATTERN, probe))
+    words = Counter(regex.findall(pattern, probe))
     sizes = (len(word.encode()) for word, count in words.items() if count == 1)
     share = sum(size for size in sizes if size > LONG_WORD_BYTES) / max(1, len(probe.encode()))
     return int(min(wanted, MOST_DISTINCT_BYTES / share) if share else wanted)
@@ -61,7 +65,8 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     size = settings.vocab_size
     if size == "auto":
         size = vocabulary_for(corpus.size, _common_characters(probe))
-    sample_bytes = _sample_bytes(probe, settings.sample_mb * 1e6)
+    pattern = _pattern_for(probe)
+    sample_bytes = _sample_bytes(probe, pattern, settings.sample_mb * 1e6)
     if sample_bytes < min(corpus.size, int(settings.sample_mb * 1e6)):
         log.info(
             f"the text has few spaces, so it learns from {sample_bytes / 1e6:.2g} MB to stay within 1 GB of memory"
@@ -69,7 +74,7 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(PATTERN), "isolated"),
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -86,4 +91,4 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
         ranks |= {b"\xff%d" % rank: rank for rank in spare}  # No UTF-8 holds that byte.
     elif spare:
         log.info("the text has too few distinct words for %s ids", f"{size:,}")
-    return RankTokenizer(settings.kind, ranks, PATTERN)
+    return RankTokenizer(settings.kind, ranks, pattern)

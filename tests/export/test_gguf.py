@@ -15,7 +15,7 @@ from pipeline.errors import UserError
 from pipeline.export.gguf_file import write_gguf
 from pipeline.generation.text import chat_prompt
 from tests.models.foreign import HEADERS, foreign_folder
-from tests.projects import needs_program, questions
+from tests.projects import needs_program, questions, write_jsonl
 
 TEXT = "Naïve café, l'été: 12345 + 6.78 = 🙂👩‍🚀 数据 हिन्दी में ที่นี่ e\u0301\n\n  Mia's   kite\t(RED)"
 
@@ -65,12 +65,17 @@ def check(folder, path, asked):
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "kind"), [("qwen3", "f16"), ("llama", "q8_0")])
 def test_llama_cpp_gives_the_same_ids_and_greedy_answers(project, arch, kind):
+    if arch == "qwen3":  # Combining marks bring another pattern.
+        write_jsonl(project.folder / "corpus" / "c.jsonl", [{"text": f"{n} {'हिन्दी में ที่นี่ ' * 20}"} for n in range(5)])
     model = {"arch": arch, "size": "micro", "kv_heads": 1, "tie_embeddings": arch == "llama"}
     project.configure(model=model, pretrain={"steps": 60}, sft={"steps": 80, "lr": 0.01}, export={"type": kind}).build(
         "export"
     )
     path = project.results / "export" / "model.gguf"
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == {"F32", kind.upper()}
+    assert gguf.GGUFReader(path).get_field("tokenizer.ggml.pre").contents() == (
+        "qwen35" if arch == "qwen3" else "qwen2"
+    )
     check(project.results / "sft" / "model", path, [chat["question"] for chat in questions(3)])
 
 
