@@ -18,7 +18,7 @@ from pipeline.stages.planning.registry import the_pipeline
 from pipeline.workflow.publish_rules import PublishRules
 from pipeline.workflow.wiring import Wiring
 
-# The libraries stay until the end. Searching them for garbage takes a fifth of an idle run.
+# The libraries stay until the end. Searching them for garbage would slow every run.
 gc.freeze()
 
 wiring = Wiring(the_pipeline(), workflow, config, checkpoints)

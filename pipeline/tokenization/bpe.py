@@ -49,7 +49,7 @@ def _pattern_for(probe: str) -> str:
     return PATTERNS["qwen35" if regex.search(r"\p{M}", probe) else "qwen2"]
 
 
-def _sample_bytes(probe: str, pattern: str, wanted: float) -> int:
+def _sample_bytes(probe: str, pattern: str, wanted: int) -> int:
     """Fewer of a text without spaces, whose words are whole phrases that never come again."""
     words = Counter(regex.findall(pattern, probe))
     sizes = (len(word.encode()) for word, count in words.items() if count == 1)
@@ -66,8 +66,9 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     if size == "auto":
         size = vocabulary_for(corpus.size, _common_characters(probe))
     pattern = _pattern_for(probe)
-    sample_bytes = _sample_bytes(probe, pattern, settings.sample_mb * 1e6)
-    if sample_bytes < min(corpus.size, int(settings.sample_mb * 1e6)):
+    wanted = int(settings.sample_mb * 1e6)
+    sample_bytes = _sample_bytes(probe, pattern, wanted) if corpus.size > MOST_DISTINCT_BYTES else wanted
+    if sample_bytes < min(corpus.size, wanted):
         log.info(
             f"the text has few spaces, so it learns from {sample_bytes / 1e6:.2g} MB to stay within 1 GB of memory"
         )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from pipeline.data.reading.records import MAX_EXPANSION, MAX_RECORD_CHARS
+from pipeline.data.reading.records import MAX_EXPANSION, most_unpacked
 from pipeline.data.reading.streams import unpacked
 from pipeline.errors import UserError
 
@@ -35,7 +35,7 @@ class Allowance:
 
     def __init__(self, file: IO[bytes], shown: str) -> None:
         self._shown = shown
-        self._left = MAX_RECORD_CHARS + MAX_EXPANSION * file.seek(0, io.SEEK_END)
+        self._left = most_unpacked(file.seek(0, io.SEEK_END))
         file.seek(0)
 
     def spend(self, size: int) -> None:

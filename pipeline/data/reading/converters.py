@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pipeline.data.reading import markup
-from pipeline.data.reading.records import MAX_EXPANSION, MAX_RECORD_CHARS, SkippedError
+from pipeline.data.reading.records import MAX_EXPANSION, SkippedError, most_unpacked
 from pipeline.data.reading.streams import OLD_OFFICE, read_lines, unpacked
 from pipeline.errors import MalformedError
 
@@ -29,7 +29,7 @@ def opened_zip(file: Any) -> zipfile.ZipFile:
         raise SkippedError(f"{LOCKED}, or in Office's old format")
     size = file.seek(0, io.SEEK_END)
     archive = zipfile.ZipFile(file)
-    if sum(member.file_size for member in archive.infolist()) > MAX_RECORD_CHARS + MAX_EXPANSION * size:
+    if sum(member.file_size for member in archive.infolist()) > most_unpacked(size):
         raise MalformedError(f"unpacks to over {MAX_EXPANSION} times its size")
     return archive
 

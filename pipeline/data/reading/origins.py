@@ -1,6 +1,5 @@
 """Opens each kind of source as a sequence of files of records."""
 
-import hashlib
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -106,11 +105,8 @@ class Reader:
         source = self.source
 
         def chunks() -> Iterator[bytes]:
-            digest = hashlib.sha256()
-            for chunk in download(source.url or "", source.label, is_page=format_in(source, source.label) == "html"):
-                digest.update(chunk)
-                yield chunk
-            self.remote["sha256"] = digest.hexdigest()
+            is_page = format_in(source, source.label) == "html"
+            self.remote["sha256"] = yield from download(source.url or "", source.label, is_page=is_page)
 
         def checked() -> Iterator[bytes]:
             with tempfile.TemporaryFile(dir=self._work) as copy:  # Nothing is parsed before all has been checked.

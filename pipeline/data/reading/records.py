@@ -10,6 +10,11 @@ MAX_EXPANSION = 300
 """Of decompressed to compressed size, beyond the first `MAX_RECORD_CHARS` bytes. Text reaches about 5."""
 
 
+def most_unpacked(size: int) -> int:
+    """The bytes that a compressed file or an archive of this size may give."""
+    return MAX_RECORD_CHARS + MAX_EXPANSION * size
+
+
 class SkippedError(Exception):
     """A whole file has no text to read. The message is the reason that is counted."""
 

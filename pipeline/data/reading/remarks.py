@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.data.shapes.fields import has_content
+
 EXAMPLES = 3
 KEYS_SHOWN = 30
 MAX_KEYS = 1000
@@ -60,7 +62,7 @@ class Remarks:
 
     def leave_outside(self, key: str, value: Any) -> None:
         """A key beside the list of a file's records."""
-        if value not in (None, "", [], {}):
+        if has_content(value):
             self.leave(key)
             self.remedies["outside"] = (
                 0,

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import zstandard
 
-from pipeline.data.reading.records import MAX_EXPANSION, MAX_RECORD_CHARS, SkippedError
+from pipeline.data.reading.records import MAX_EXPANSION, MAX_RECORD_CHARS, SkippedError, most_unpacked
 from pipeline.errors import UserError
 
 BLOCK = 2**20
@@ -90,7 +90,7 @@ def unpacked(read: Callable[[int], bytes], name: str) -> "io.BufferedReader[Any]
     unpack = unpacker(packed)
 
     def guarded(size: int) -> bytes:
-        if result.count > MAX_RECORD_CHARS + MAX_EXPANSION * counter.count:
+        if result.count > most_unpacked(counter.count):
             raise UserError(
                 f"{name}: unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it yourself."
             )

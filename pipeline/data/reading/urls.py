@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import requests
 from urllib3.exceptions import HTTPError
@@ -25,7 +25,7 @@ class _Download:
     def __init__(self, name: str) -> None:
         self._name = name
         self.received = 0
-        self._digest = hashlib.sha256()
+        self.digest = hashlib.sha256()
         self._etag: str | None = None
         self._size: int | None = None
 
@@ -65,18 +65,18 @@ class _Download:
                 known -= len(chunk)
             if known:
                 raise _EndedEarlyError
-            if again.digest() != self._digest.digest():
+            if again.digest() != self.digest.digest():
                 raise self._changed()
         while chunk := response.raw.read(CHUNK, decode_content=False):
             self.received += len(chunk)
-            self._digest.update(chunk)
+            self.digest.update(chunk)
             yield chunk
         if self._size is not None and self.received < self._size:
             raise _EndedEarlyError
 
 
-def download(url: str, name: str, *, is_page: bool = False) -> Iterator[bytes]:
-    """`name` stands for the URL in messages, since a URL may hold a secret."""
+def download(url: str, name: str, *, is_page: bool = False) -> Generator[bytes, None, str]:
+    """`name` stands for the URL in messages, since a URL may hold a secret. Returns the SHA-256."""
     progress = _Download(name)
     failures = 0
     while True:
@@ -91,7 +91,7 @@ def download(url: str, name: str, *, is_page: bool = False) -> Iterator[bytes]:
                 for chunk in progress.chunks(response):
                     failures = 0
                     yield chunk
-                return
+                return progress.digest.hexdigest()
         except (requests.RequestException, HTTPError, _EndedEarlyError) as error:
             failures += 1
             answered = getattr(error, "response", None)
