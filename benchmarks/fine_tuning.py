@@ -41,7 +41,7 @@ def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
     start = with_lora(load_model(folder), folder, LoraSettings(), 0, None) if options.lora else load_model(folder)
     settings = SftSettings(optimizer="adamw", lr=2e-5, batch_size=options.rows)
     spec = TrainingSpec("sft", settings, start.model.settings, start.tokenizer, rows, rows, 0, start, ChatStyle())
-    run = Assembly(spec, choose(spec, runtime), runtime, compiled=False)
+    run = Assembly(spec, choose(spec, runtime), runtime)
     ends = []
     for step in range(options.steps + 1):
         float(run.backend.update(step, run.batches.batch(step), 1.0)["loss"])

@@ -19,11 +19,13 @@ from pipeline.training.plan.spec import TrainingSpec
 def run(options: argparse.Namespace) -> dict[str, float]:
     tokenizer = load_tokenizer(options.results / "tokenizer")
     rows = TokenWindows([TokenStream(sorted(options.results.glob("tokens/train*")), tokenizer)], [1], 256)
-    settings = PretrainSettings(steps=1000, count_init=False, short_rows=0, sampled_softmax=int(options.sampled))
+    shortcuts = {"count_init": False, "short_rows": 0, "sampled_softmax": int(options.sampled)}
+    code = {"kernels": options.kernels, "compile": options.compile, "precision": options.precision}
+    settings = PretrainSettings(steps=1000, batch_size=options.rows, **shortcuts, **code)
     model = model_settings(json.loads(options.model))
     spec = TrainingSpec("pretrain", settings, model, tokenizer, rows, rows, 0, device=options.device)
-    runtime = spec.backend.start(options.device, "auto", available_cpus(), spec.distributed)
-    parts = Assembly(spec, choose(spec, runtime), runtime, compiled=options.compile)
+    runtime = spec.backend.start(options.device, options.precision, available_cpus(), spec.distributed)
+    parts = Assembly(spec, choose(spec, runtime), runtime)
 
     def update(step: int) -> None:
         float(parts.backend.update(step, parts.batches.batch(step), parts.schedule.lr_scale(step))["loss"])
@@ -48,6 +50,9 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--model", default='{"layers": 4, "width": 256}', help="the model's keys, as JSON")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rows", type=int, default=16)
+    for name in ("kernels", "precision"):
+        parser.add_argument(f"--{name}", default="auto")
     for flag in ("compile", "sampled"):
         parser.add_argument(f"--{flag}", action="store_true")
     print(json.dumps(run(parser.parse_args())))

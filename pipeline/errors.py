@@ -22,6 +22,10 @@ class MalformedError(Exception):
     """One record is bad. `on_error` decides whether the run goes on."""
 
 
+class UnavailableError(Exception):
+    """A faster way cannot be taken, and the run goes on without it. The message follows a "because"."""
+
+
 @contextmanager
 def needing_extra(extra: str, what: str) -> Iterator[None]:
     """Around the imports of an optional library."""

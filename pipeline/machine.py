@@ -24,6 +24,11 @@ def available_cpus() -> int:
     return cpus
 
 
+def cache_folder() -> Path:
+    """For what is compiled, and can be made again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "snakelm")
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Each library wraps the system's refusal in a type of its own."""
     words = r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc"

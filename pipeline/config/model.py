@@ -20,6 +20,8 @@ class ModelSettings(Settings):
     can_pack: ClassVar[bool] = True
     """Whether document ids keep the chats in one row apart."""
     backends: ClassVar[tuple[str, ...]] = ("torch", "mezo")
+    native_step: ClassVar[str | None] = None
+    """Its `NativeStep`, as `module:Class`."""
     can_shard: ClassVar[bool] = False
     """Whether FSDP can split it: every process runs each block once, and no gradient is sparse."""
     stock: ClassVar[bool] = False

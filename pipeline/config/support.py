@@ -32,6 +32,16 @@ def _check_sharding(name: str, stage: TrainSettings, model: ModelSettings, world
         raise BadKeyError(f"{name}.lora", "doesn't work with fsdp. Use sharding: ddp.")
 
 
+def _check_native(name: str, stage: TrainSettings, model: ModelSettings, device: str, *, sharded: bool) -> None:
+    obstacle = stage.against_native(model, sharded=sharded)
+    if device not in ("auto", "cpu"):
+        obstacle = f"the native step runs on a CPU, and the device is {device}"
+    elif stage.optimizer == "mezo":
+        obstacle = "the native step has no MeZO"
+    if obstacle:
+        raise BadKeyError(f"{name}.kernels", f"this run needs PyTorch, because {obstacle}. Remove the key.")
+
+
 def check_stage(
     name: str, stage: TrainSettings, model: ModelSettings, device: str, world: int, *, sharded: bool
 ) -> None:
@@ -43,6 +53,8 @@ def check_stage(
             raise BadKeyError(f"{name}.objective", str(error)) from None
     if backend == "jax":
         _check_jax(name, stage, model, world)
+    if stage.kernels == "native":
+        _check_native(name, stage, model, device, sharded=sharded)
     if sharded:
         _check_sharding(name, stage, model, world)
     if world > 1 and (device == "mps" or device[-1].isdigit()):

@@ -17,6 +17,7 @@ from pydantic import (
 
 from pipeline.config.base import Auto, BadKeyError, Execution, Settings, Unkeyed
 from pipeline.config.data import Strings
+from pipeline.config.model import ModelSettings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -124,7 +125,9 @@ class TrainSettings(Settings):
     tokens: PositiveInt | None = None
     """The length in token positions."""
     minutes: PositiveFloat | None = None
-    """The length in time. The machine is measured briefly, and the step count is recorded."""
+    """The length in time, for the whole stage. The run sets its steps by the clock, and prints how to repeat it."""
+    replans: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()
+    """Beside `steps`, as a run of `minutes` prints it: pairs of a step and the length that the run had from then on."""
 
     seq_len: Length | Auto = 256
     """Tokens per row."""
@@ -171,8 +174,10 @@ class TrainSettings(Settings):
 
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it."""
+    kernels: Execution[Literal["auto", "native", "torch"]] = "auto"
+    """The code of a dense model's step on a CPU. `auto` is the native step where it can run and is faster."""
     compile: Execution[bool | Auto] = "auto"
-    """Use `torch.compile`. `auto` does where the run is long enough to repay it."""
+    """Use `torch.compile`. `auto` does where a run in PyTorch is long enough to repay it."""
     grad_checkpoint: Execution[bool] = False
     """Recompute each block in the backward pass, to save memory."""
     log_every: Execution[PositiveInt] = 10
@@ -194,6 +199,14 @@ class TrainSettings(Settings):
         given = [key for key in LENGTH_KEYS if getattr(self, key) is not None]
         if len(given) > 1:
             raise BadKeyError(given[1], f"'{given[0]}' already sets the length; give only one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _replans_lead_to_the_length(self) -> Self:
+        starts = [*(step for step, _ in self.replans), self.steps or 0]
+        in_order = all(step < then <= length for (step, length), then in zip(self.replans, starts[1:], strict=True))
+        if self.replans and not (in_order and starts[0] == 0 and self.replans[-1][1] == self.steps):
+            raise BadKeyError("replans", "needs the pairs and the `steps` that a run printed. Copy both, or remove it.")
         return self
 
     def unused(self) -> dict[str, str]:
@@ -221,6 +234,18 @@ class TrainSettings(Settings):
     @property
     def snapshot_names(self) -> dict[str, float]:
         return {f"ckpt_{round(100 * fraction, 4):g}": fraction for fraction in self.snapshots}
+
+    def against_native(self, model: ModelSettings, *, sharded: bool) -> str | None:
+        """What keeps a run from the native step on any machine."""
+        obstacles = {
+            f"{model.arch} models have no native step": not model.native_step,
+            "the native step has no LoRA": self.lora,
+            "the native step has no loss but cross-entropy": self.objective or self.span > 1,
+            "the native step has no FSDP": sharded,
+            "compile: true asks for it": self.compile is True,
+            "grad_checkpoint: true asks for it": self.grad_checkpoint,
+        }
+        return next((reason for reason, holds in obstacles.items() if holds), None)
 
     def backend(self, device: str) -> str:
         return "jax" if device.startswith("jax:") else "mezo" if self.optimizer == "mezo" else "torch"

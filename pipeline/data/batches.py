@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -199,8 +199,8 @@ class Batches:
     seed: int
     limit: int | None = None
     """The rows of the whole run, where its length is given in epochs. The last batch is then short."""
-    short_steps: int = 0
-    """The first steps have the same tokens, cut into short rows, whose attention is cheap."""
+    is_short: Callable[[int], bool] | None = None
+    """Which steps have the same tokens cut into short rows, whose attention is cheap."""
 
     def batch(self, step: int) -> Batch:
         """The global batch of the update that follows `step` finished ones."""
@@ -211,7 +211,7 @@ class Batches:
                 indices[epochs == epoch], len(self.rows), stream_seed(self.seed, "order", epoch)
             )
         batch = self.rows.fetch(indices.tolist(), epochs.tolist(), self.size)
-        return batch.cut(SHORT_ROW) if step < self.short_steps else batch
+        return batch.cut(SHORT_ROW) if self.is_short and self.is_short(step) else batch
 
     def _position(self, step: int) -> int:
         return min(step * self.size, self.limit or step * self.size)

@@ -42,6 +42,8 @@ class Distributed:
         return held[0]
 
     def any(self, *flags: bool) -> list[bool]:
+        if self.world_size == 1:
+            return list(flags)
         counts = torch.tensor(flags, dtype=torch.int32)
         self.all_reduce([counts])
         return [count > 0 for count in counts.tolist()]

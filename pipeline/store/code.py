@@ -7,6 +7,7 @@ the modules that only it imports.
 import hashlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from pipeline.store.jobs import SCRATCH
 
 ROOT = Path(__file__).resolve().parents[2]
 OUR_PACKAGES = ("pipeline", "snakelm")
+CPP_SUFFIXES = (".h", ".cpp")
 
 
 def _top(module: str) -> str:
@@ -56,6 +58,12 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
+def _other_digest(path: Path, content: bytes) -> str:
+    if path.suffix in CPP_SUFFIXES:  # Without comments and layout.
+        return _digest(b" ".join(re.sub(rb"//.*", b"", content).split()))
+    return _digest(content.replace(b"\r\n", b"\n"))
+
+
 @dataclass(frozen=True)
 class _Module:
     name: str
@@ -68,8 +76,10 @@ class _Module:
         return self.name if self.path.name == "__init__.py" else self.name.rpartition(".")[0]
 
     def files(self) -> Iterator[Path]:
-        """A template counts for the module that names it."""
+        """A template counts for the module that names it, and our C++ for the package that holds it."""
         yield self.path
+        if self.path.name == "__init__.py" and _top(self.name) in OUR_PACKAGES:
+            yield from (path for path in self.path.parent.iterdir() if path.suffix in CPP_SUFFIXES)
         yield from (path for name in self.facts["templates"] if (path := self.path.parent / name).is_file())
 
 
@@ -139,7 +149,7 @@ class CodeIndex:
             for module in self._reached(names, keyed_only=True):
                 for path in module.files():
                     content = self.read.setdefault(path, path.read_bytes())
-                    digest = module.facts["hash"] if path == module.path else _digest(content.replace(b"\r\n", b"\n"))
+                    digest = module.facts["hash"] if path == module.path else _other_digest(path, content)
                     found[path.relative_to(module.root).as_posix()] = digest
             self._hashes[names] = dict(sorted(found.items()))
         return self._hashes[names]

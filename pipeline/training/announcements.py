@@ -3,12 +3,15 @@
 import json
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.families import model_settings
 from pipeline.config.keys import split_values
 from pipeline.devices.runtime import Runtime
+from pipeline.store.atomic import read_note, write_json
 from pipeline.training.checkpoints import History
+from pipeline.training.clock import Clock
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.spec import Choices, TrainingSpec
 from pipeline.training.progress import duration
@@ -20,20 +23,39 @@ log = logging.getLogger(__name__)
 MANY_EPOCHS = 10
 
 
-def announce_choices(spec: TrainingSpec, choices: Choices) -> None:
-    """As lines to paste into a config."""
+def announce_kernels(spec: TrainingSpec, run: Assembly, record: Path) -> None:
+    """`record` tells the next attempt what this one ran."""
+    kernels = run.kernels
+    if kernels.obstacle and spec.settings.kernels == "native":
+        log.warning(f"Warning: despite {spec.stage}.kernels, training runs in PyTorch, because {kernels.obstacle}.")
+    elif kernels.obstacle and spec.settings.compile is not True:
+        log.info(f"training runs in PyTorch, because {kernels.obstacle}")
+    if kernels.compiling_lacks and (spec.settings.compile is True or not kernels.obstacle):
+        log.info("torch.compile lacks %s here, so training runs eagerly", kernels.compiling_lacks)
+    if spec.distributed.is_main:
+        if (before := read_note(record).get("name", kernels.name)) != kernels.name:
+            log.info(f"the last attempt ran {before}, and this one runs {kernels.name}, which rounds differently")
+        write_json(record, {"name": kernels.name})
+
+
+def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> list[str]:
+    """Lines to paste into a config."""
     rows = choices.global_batch // spec.distributed.world_size
     micro = min(rows, spec.settings.batch_size)
-    batch = f"batch_size: {micro}, grad_accum: {rows // micro}" if rows % micro == 0 else f"batch_size: {rows}"
-    lines = [
-        f"for {spec.settings.minutes:g} minutes on this machine it chose the following. To repeat it anywhere, use:"
-    ]
+    pace = run.schedule.pace
+    keys: dict[str, Any] = {"steps": pace.steps, "seq_len": spec.train.length}
+    keys |= {"batch_size": micro, "grad_accum": rows // micro} if rows % micro == 0 else {"batch_size": rows}
+    if run.kernels.backend.compiles and spec.settings.compile == "auto":
+        keys["compile"] = run.kernels.compiled
+    if len(pace.plans) > 1:
+        keys["replans"] = pace.plans
+    sections = {spec.stage: keys}
     if spec.fixed_keys is not None:
-        shape = split_values(model_settings(choices.model))[0]
-        lines.append("  model: {" + ", ".join(f"{key}: {json.dumps(value)}" for key, value in shape.items()) + "}")
-    steps = choices.total_rows // choices.global_batch
-    lines.append(f"  {spec.stage}: {{steps: {steps}, seq_len: {spec.train.length}, {batch}}}")
-    log.info("\n".join(lines))
+        sections = {"model": split_values(model_settings(choices.model))[0], **sections}
+    return [
+        f"  {name}: {{" + ", ".join(f"{key}: {json.dumps(value)}" for key, value in section.items()) + "}"
+        for name, section in sections.items()
+    ]
 
 
 def _flops(spec: TrainingSpec, run: Assembly) -> float:
@@ -41,7 +63,7 @@ def _flops(spec: TrainingSpec, run: Assembly) -> float:
     return per_token * run.batches.tokens(run.schedule.steps) * spec.backend.relative_work
 
 
-def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, *, compiled: bool) -> None:
+def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: Clock | None) -> None:
     """All processes call this together."""
     schedule = run.schedule
     length = spec.train.length
@@ -49,43 +71,49 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, *, compi
     threads = f", {runtime.threads} thread{'s' * (runtime.threads > 1)}" if runtime.on_cpu else ""
     world_size = spec.distributed.world_size
     processes = f", in each of {world_size} processes" if world_size > 1 else ""
-    log.info(f"{sizes} on {runtime.name} in {runtime.precision}{', compiled' * compiled}{threads}{processes}")
+    kernels = f", with {run.kernels.name}" if run.kernels.instructions else ", compiled" * run.kernels.compiled
+    log.info(f"{sizes} on {runtime.name} in {runtime.precision}{kernels}{threads}{processes}")
 
-    minutes = spec.settings.minutes
-    seconds = 60 * minutes if minutes else _flops(spec, run) / runtime.training_rate()
+    if clock and clock.spent_before:
+        log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
+    seconds = clock.left() if clock else _flops(spec, run) / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
     log.info(
-        f"{schedule.steps:,} steps of {run.batches.size * spec.train.span} × {length} tokens: "
+        f"{'about ' if clock else ''}{schedule.steps:,} steps of {run.batches.size * spec.train.span} × {length} tokens: "
         f"{run.batches.tokens(schedule.steps):,} tokens, {epochs:.3g} epochs over the data. "
         f"Expected time: about {duration(max(1, seconds))}"
     )
     capped = f"{schedule.eval_rows * length:,} of {len(spec.validation) * length:,} tokens"
     extent = "the whole set" if schedule.eval_rows == len(spec.validation) else capped
     log.info(f"validating every {schedule.eval_every:,} steps on {extent}")
-    if schedule.lr_scale.warmup >= schedule.steps:
+    if schedule.rates.warmup >= schedule.steps:
         log.warning(f"Warning: {spec.stage}.warmup covers all {schedule.steps} steps, so the rate only rises.")
-    elif spec.settings.warmup not in ("auto", schedule.lr_scale.warmup):
+    elif spec.settings.warmup not in ("auto", schedule.rates.warmup):
         log.warning(
             f"Warning: {spec.stage}.warmup: {spec.settings.warmup} steps would reach into the decay of so short a "
-            f"run, so it takes {schedule.lr_scale.warmup}."
+            f"run, so it takes {schedule.rates.warmup}."
         )
     if epochs > MANY_EPOCHS:
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 
 
-def announce_end(stage: str, history: History) -> None:
+def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: History, clock: Clock | None) -> None:
     step = history.best["step"]
     if step == 0:
         log.warning(
             "Warning: training never beat step 0 in validation loss, so the saved model is the one it started from. "
-            f"Lower {stage}.lr, train for longer, or check the data."
+            f"Lower {spec.stage}.lr, train for longer, or check the data."
         )
     loss = history.best["val_loss"]
-    log.info(f"finished in {duration(history.seconds)}. Best validation loss {loss:.4f}, at step {step:,}")
+    seconds = clock.spent() if clock else history.seconds
+    log.info(f"finished in {duration(seconds)}. Best validation loss {loss:.4f}, at step {step:,}")
+    if clock:
+        chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
+        log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
 
 
 def manifest_fields(
-    spec: TrainingSpec, choices: Choices, run: Assembly, runtime: Runtime, history: History, *, compiled: bool
+    spec: TrainingSpec, choices: Choices, run: Assembly, runtime: Runtime, history: History
 ) -> dict[str, Any]:
     schedule = run.schedule
     return {
@@ -94,7 +122,9 @@ def manifest_fields(
         "threads": runtime.threads,
         "processes": spec.distributed.world_size,
         "sharding": "fsdp" if spec.sharded else "ddp",
-        "compiled": compiled,
+        "compiled": run.kernels.compiled,
+        "kernels": "native" if run.kernels.instructions else spec.settings.backend(spec.device),
+        "instructions": run.kernels.instructions,
         **run.model.parameter_counts(),
         "steps": schedule.steps,
         "tokens": run.batches.tokens(schedule.steps),
@@ -107,8 +137,9 @@ def manifest_fields(
         "resolved": {
             **asdict(choices),
             **asdict(run.shortcuts),
+            "replans": schedule.pace.plans,
             "seq_len": spec.train.length,
-            "schedule": asdict(schedule.lr_scale),
+            "schedule": asdict(schedule.rates),
             "eval_every": schedule.eval_every,
             "eval_tokens": schedule.eval_rows * spec.train.length,
             "optimizer": {role.value: rule.describe() for role, rule in run.rules.items()},

@@ -1,6 +1,6 @@
 """Checkpoints: one safetensors file each, with its checksum in its name, so one rename commits both.
 
-The schedule, the data position and the random state are all functions of the seed and the step.
+The schedule, the data position and the random state are all functions of the seed, the step and the plans.
 """
 
 import json
@@ -35,6 +35,8 @@ class History:
     records: list[dict[str, Any]] = field(default_factory=list)
     best: dict[str, Any] = field(default_factory=dict)
     """The record with the lowest validation loss."""
+    plans: list[tuple[int, int]] = field(default_factory=list)
+    """Those of `Pace`, once a time budget has changed them."""
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import StoppedError, UserError
 from pipeline.store.atomic import remove
 from pipeline.store.jobs import Job
+from pipeline.training.clock import note_start
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.planned_code import planned_code
 from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, record_failure, run_job, task_of
@@ -120,6 +121,7 @@ def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distrib
 
 def main(stage: Stage) -> int:
     """Returns the exit status."""
+    note_start()
     command = CommandLine.parse(stage)
     job, entry = command.read()
     try:

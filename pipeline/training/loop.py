@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from pipeline.devices.distributed import Distributed
 from pipeline.errors import StoppedError, UserError
 from pipeline.training.backends.base import Backend
 from pipeline.training.checkpoints import Checkpoints, History
+from pipeline.training.clock import Clock
 from pipeline.training.plan.schedule import Schedule
 from pipeline.training.progress import NullProgress
 
@@ -46,8 +47,10 @@ class Loop:
     progress: NullProgress
     begin: Callable[[], None]
     """Called once in a run, after the untrained model was validated."""
-    snapshot: Callable[[dict[str, Any]], None]
-    """Saves the present weights, given their record."""
+    snapshot: Callable[[list[str], dict[str, Any]], None]
+    """Saves the present weights in some folders, given their record."""
+    clock: Clock | None = None
+    """Of a time budget."""
 
     def run(self) -> History:
         schedule = self.schedule
@@ -58,12 +61,14 @@ class Loop:
             measured_from = history.step
             while history.step < schedule.steps:
                 started = time.monotonic()
+                self._keep_to_the_clock(history)
                 scale = schedule.lr_scale(history.step)
                 figures = self.backend.update(history.step, self.batches.batch(history.step), scale)
                 step = history.step = history.step + 1
                 self.progress.tick()
 
-                validates = step % schedule.eval_every == 0 or step == schedule.steps or step in schedule.snapshots
+                snapshots = schedule.snapshots_at(step)
+                validates = step % schedule.eval_every == 0 or step == schedule.steps or bool(snapshots)
                 logs = validates or step % schedule.log_every == 0
                 stopping, due = self.distributed.any(
                     bool(stops), schedule.checkpoint_due(step, time.monotonic() - saved)
@@ -78,10 +83,12 @@ class Loop:
                     measured_from = step
                     values |= {"lr": schedule.lr * scale, "tokens_per_second": round(speed, 1)}
                     self._record(history, values, started, validates=validates)
-                if step in schedule.snapshots:
-                    self.snapshot(history.records[-1])
+                if snapshots:
+                    with self._pause("save"):
+                        self.snapshot(snapshots, history.records[-1])
                 if saves:
-                    self.checkpoints.save(history, self.backend.save())
+                    with self._pause("save"):
+                        self.checkpoints.save(history, self.backend.save())
                     saved = time.monotonic()
                 history.seconds += time.monotonic() - started
                 if stopping:
@@ -89,12 +96,31 @@ class Loop:
                     raise StoppedError(cause, step)
         return history
 
+    def _pause(self, kind: str) -> AbstractContextManager[None]:
+        return self.clock.pause(kind) if self.clock else nullcontext()
+
+    def _follow(self, history: History) -> None:
+        pace = self.schedule.pace
+        pace.plans = history.plans or pace.plans
+        self.progress.plan(pace.steps, self.batches.tokens(pace.steps))
+
+    def _keep_to_the_clock(self, history: History) -> None:
+        if not self.clock:
+            return
+        pace = self.schedule.pace
+        step = history.step
+        steps = step + self.clock.steps_that_fit(pace.steps - step, self.schedule.eval_every)
+        if self.distributed.any(self.distributed.is_main and step > 0 and steps != pace.steps)[0]:
+            history.plans = pace.replanned(step, self.distributed.broadcast(steps))
+            self._follow(history)
+
     def _start(self) -> History:
         history, state = self.checkpoints.latest() or (History(), None)
         if state:
             log.info("resuming from the checkpoint at step %d", history.step)
             self.backend.restore(state)
             history.best_weights = self.checkpoints.set_aside(history.best_weights)
+        self._follow(history)
         self.progress.start(history.step, history.records)
         if not state:
             started = time.monotonic()
@@ -115,6 +141,14 @@ class Loop:
             )
         return values
 
+    def _validate(self, history: History, record: dict[str, Any]) -> None:
+        scores = self.backend.evaluate(self.validation())
+        record |= self._finite(history.step, {f"val_{name}": value for name, value in scores.items()})
+        record["val_ppl"] = math.exp(min(record["val_loss"], 700))
+        if record["val_loss"] < history.best.get("val_loss", math.inf):
+            history.best = record
+            history.best_weights = self.checkpoints.set_aside(self.backend.weights())
+
     def _record(self, history: History, values: dict[str, float], started: float, *, validates: bool) -> None:
         step = history.step
         record = {
@@ -124,12 +158,8 @@ class Loop:
             "epoch": round(self.batches.epoch(step), 4),
         }
         if validates:
-            scores = self.backend.evaluate(self.validation())
-            record |= self._finite(step, {f"val_{name}": value for name, value in scores.items()})
-            record["val_ppl"] = math.exp(min(record["val_loss"], 700))
-            if record["val_loss"] < history.best.get("val_loss", math.inf):
-                history.best = record
-                history.best_weights = self.checkpoints.set_aside(self.backend.weights())
+            with self._pause("validation"):
+                self._validate(history, record)
         record["seconds"] = round(history.seconds + time.monotonic() - started, 2)
         history.records.append(record)
         self.progress.add(record)

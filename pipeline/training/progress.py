@@ -37,6 +37,8 @@ def _event_writer(folder: Path) -> Any:
 class NullProgress:
     """For every process but the main one."""
 
+    def plan(self, steps: int, tokens: int) -> None: ...
+
     def start(self, step: int, records: Iterable[dict[str, Any]]) -> None: ...
 
     def tick(self) -> None: ...
@@ -47,15 +49,21 @@ class NullProgress:
 
 
 class Progress(NullProgress):
-    def __init__(self, path: Path, stage: str, steps: int, tokens: int, events: Path | None = None) -> None:
+    def __init__(self, path: Path, stage: str, events: Path | None = None) -> None:
         """`events` is a folder for TensorBoard."""
         self._events: Any = events and _event_writer(events)
         self.path = path
         self._stage = stage
-        self._steps = steps
-        self._tokens = tokens
+        self._steps = 0
+        self._tokens = 0
         self._bar: tqdm[Any] | None = None
         self._last_line = time.monotonic()
+
+    def plan(self, steps: int, tokens: int) -> None:
+        self._steps = steps
+        self._tokens = tokens
+        if self._bar:
+            self._bar.total = steps
 
     def start(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         """The file is written anew from the checkpoint's records, so it has each step once."""

@@ -1,6 +1,6 @@
 """One training stage from start to end: settle its choices, run the loop, and save the models."""
 
-import logging
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,27 +9,26 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batches import validation_batches
-from pipeline.devices.runtime import Runtime, missing_compiler
+from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.models.abilities import Calibrating
 from pipeline.models.folders import Training, save_model
 from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.training import announcements
 from pipeline.training.checkpoints import Checkpoints, History
+from pipeline.training.clock import Clock
 from pipeline.training.loop import Loop
 from pipeline.training.plan.assembly import Assembly
-from pipeline.training.plan.budget import choose, wants_compiling
+from pipeline.training.plan.budget import choose
 from pipeline.training.plan.memory import advising_on_memory, check_host_memory
 from pipeline.training.plan.spec import Choices, TrainingSpec
 from pipeline.training.progress import NullProgress, Progress
-
-log = logging.getLogger(__name__)
 
 CALIBRATION_ROWS = 32
 METRICS = "metrics.jsonl"
 
 
-def _settle(spec: TrainingSpec, threads: int, record: Path) -> tuple[Runtime, Choices]:
+def _settle(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None) -> tuple[Runtime, Choices]:
     recorded = spec.distributed.broadcast(read_note(record))
     precision = recorded.get("precision", spec.settings.precision)
     runtime = spec.backend.start(spec.device, precision, threads, spec.distributed)
@@ -41,21 +40,10 @@ def _settle(spec: TrainingSpec, threads: int, record: Path) -> tuple[Runtime, Ch
     if runtime.on_cpu and not spec.sharded:
         parameters = spec.model.parameters(spec.tokenizer.vocab_size)
         check_host_memory(spec.stage, spec.settings, spec.model, parameters, spec.train.length)
-    choices = Choices(**recorded) if recorded else choose(spec, runtime)
-    if spec.settings.minutes and not recorded:
-        announcements.announce_choices(spec, choices)
+    choices = Choices(**recorded) if recorded else choose(spec, runtime, clock)
     if spec.distributed.is_main:
         write_json(record, asdict(choices))
     return runtime, choices
-
-
-def _compiles(spec: TrainingSpec, choices: Choices, runtime: Runtime) -> bool:
-    if not (wants_compiling(spec, choices) and spec.backend.compiles):
-        return False
-    lacking = missing_compiler(runtime.device)
-    if lacking:
-        log.info("torch.compile lacks %s here, so training runs eagerly", lacking)
-    return not lacking
 
 
 def _save(spec: TrainingSpec, run: Assembly, folder: Path, weights: dict[str, Tensor], record: dict[str, Any]) -> None:
@@ -70,18 +58,16 @@ def _save(spec: TrainingSpec, run: Assembly, folder: Path, weights: dict[str, Te
     save_model(folder, run.model, weights, spec.tokenizer, training, settings, dtype)
 
 
-def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None) -> Loop:
+def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None, clock: Clock | None) -> Loop:
     schedule = run.schedule
 
-    def snapshot(record: dict[str, Any]) -> None:
+    def snapshot(names: list[str], record: dict[str, Any]) -> None:
         weights = run.backend.weights()
         if spec.distributed.is_main:
-            for name in schedule.snapshots[record["step"]]:
+            for name in names:
                 _save(spec, run, work / name, weights, record)
 
-    progress = NullProgress()
-    if spec.distributed.is_main:
-        progress = Progress(work / METRICS, spec.stage, schedule.steps, run.batches.tokens(schedule.steps), events)
+    progress = Progress(work / METRICS, spec.stage, events) if spec.distributed.is_main else NullProgress()
     return Loop(
         schedule=schedule,
         distributed=spec.distributed,
@@ -92,6 +78,7 @@ def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None) ->
         progress=progress,
         begin=run.begin,
         snapshot=snapshot,
+        clock=clock,
     )
 
 
@@ -111,14 +98,17 @@ def _write_results(spec: TrainingSpec, run: Assembly, history: History, out: Pat
 
 def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path | None = None) -> dict[str, Any]:
     """Fills `out`, and returns what the manifest records. `work` holds what a second attempt needs."""
-    with advising_on_memory(spec.stage, spec.settings):
-        runtime, choices = _settle(spec, threads, work / "choices.json")
-        compiled = _compiles(spec, choices, runtime)
-        run = Assembly(spec, choices, runtime, compiled=compiled)
-        announcements.announce_start(spec, run, runtime, compiled=compiled)
-        history = _loop(spec, run, work, events).run()
+    clock = None
+    if spec.settings.minutes:
+        clock = Clock(60 * spec.settings.minutes, work / "clock.json" if spec.distributed.is_main else None)
+    with advising_on_memory(spec.stage, spec.settings), clock or nullcontext():
+        runtime, choices = _settle(spec, threads, work / "choices.json", clock)
+        run = Assembly(spec, choices, runtime)
+        announcements.announce_kernels(spec, run, work / "kernels.json")
+        announcements.announce_start(spec, run, runtime, clock)
+        history = _loop(spec, run, work, events, clock).run()
     if not spec.distributed.is_main:
         return {}
     _write_results(spec, run, history, out, work)
-    announcements.announce_end(spec.stage, history)
-    return announcements.manifest_fields(spec, choices, run, runtime, history, compiled=compiled)
+    announcements.announce_end(spec, choices, run, history, clock)
+    return announcements.manifest_fields(spec, choices, run, runtime, history)

@@ -13,6 +13,7 @@ class DenseSettings(ModelSettings):
 
     module = "pipeline.models.dense.network"
     backends = ("torch", "mezo", "jax")
+    native_step = "pipeline.models.dense.native:DenseStep"
     exports = ("gguf",)
     can_shard = stock = True
     linear_layers = (

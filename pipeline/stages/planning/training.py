@@ -18,7 +18,7 @@ from pipeline.stages.planning.models import (
     reading,
 )
 from pipeline.store.jobs import Job, Ref
-from pipeline.training.backends.registry import BACKENDS, LORA_MODULE
+from pipeline.training.backends.registry import BACKENDS, LORA_MODULE, NATIVE
 from pipeline.workflow.declarations import Result
 from pipeline.workflow.variant import Variant
 
@@ -93,6 +93,10 @@ def add_training(variant: Variant, stage: str, inputs: Mapping[str, Ref], **own:
     else:
         values |= _new_model(variant)
     modules, extras = running_on_backend(variant, settings)
+    model = variant.setup.model
+    # By nothing that a resumed run may change, such as `kernels` and `compile`.
+    if model.native_step and values["backend"] == "torch" and not settings.lora and settings.span == 1:
+        modules += [module_of(NATIVE), module_of(model.native_step)]
     if settings.objective:
         modules.append(module_of(settings.objective))
     if settings.tensorboard:

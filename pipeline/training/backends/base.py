@@ -1,7 +1,7 @@
 """The back-end seam: all that the loop knows of a device and its library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, SupportsFloat
 
 from torch import Tensor
@@ -54,18 +54,17 @@ class Backend(ABC):
         self._compiled = compiled
         self._grad_checkpoint = grad_checkpoint
         self._sharded = sharded
-        self._draw_rates: Tensor | None = None
-        self._sampled_steps = 0
+        self._draw_rates: Callable[[int], Tensor | None] = lambda step: None
         self._prepare()
 
     @abstractmethod
     def _prepare(self) -> None:
         """Puts the model on the device, and builds the optimisers."""
 
-    def sample_softmax(self, draw_rates_V: Tensor, steps: int) -> None:
-        """For the first `steps` updates."""
-        self._draw_rates = draw_rates_V.to(self._runtime.device)
-        self._sampled_steps = steps
+    def sample_softmax(self, draw_rates_V: Tensor, is_sampled: Callable[[int], bool]) -> None:
+        """In the updates for whose step `is_sampled` holds."""
+        rates_V = draw_rates_V.to(self._runtime.device)
+        self._draw_rates = lambda step: rates_V if is_sampled(step) else None
 
     def _start_training(self) -> None:
         if self._objective.has_reference:

@@ -7,4 +7,6 @@ BACKENDS = {
     "mezo": "pipeline.training.backends.mezo:MezoBackend",
     "jax": "pipeline.training.backends.jax_backend:JaxBackend",
 }
+NATIVE = "pipeline.training.backends.native:NativeBackend"
+"""It takes the place of `torch` where it can, and reads and writes the same checkpoints."""
 LORA_MODULE = "pipeline.models.hub.lora"

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipeline.data.batches import Batch
 from pipeline.data.seeding import stream_seed
+from pipeline.machine import cache_folder
 from pipeline.training.backends import parallel
 from pipeline.training.backends.torch_base import TorchBase
 from pipeline.training.objectives import Sums
@@ -20,8 +21,7 @@ from pipeline.training.optim.optimizers import build_optimizers, clip_gradients
 
 def compile_cache() -> Path:
     """PyTorch's own default is a temporary folder, which a restart of the machine empties."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(home / "snakelm" / "compiled")))
+    return Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled")))
 
 
 def recomputed(block: torch.nn.Module, *arguments: Any) -> Any:
@@ -62,7 +62,7 @@ class TorchBackend(TorchBase):
             self._reseed(stream_seed(self._seed, "dropout", step, number))
             options = replace(
                 self._training(step, number),
-                draw_rates_V=self._draw_rates if step < self._sampled_steps else None,
+                draw_rates_V=self._draw_rates(step),
                 recompute=recomputed if self._grad_checkpoint else None,
             )
             is_last = number == micro_batches[-1][0]

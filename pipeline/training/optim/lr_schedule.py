@@ -12,10 +12,10 @@ class LrSchedule:
     decay_fraction: float
     floor: float
 
-    def __call__(self, step: int) -> float:
+    def __call__(self, step: float) -> float:
         """For the update that follows `step` finished ones. Neither the first nor the last has rate 0."""
         if step < self.warmup:
-            return (step + 1) / self.warmup
+            return min(1.0, (step + 1) / self.warmup)
         if self.kind == "cosine":
             height = (1 + math.cos(math.pi * (step - self.warmup) / max(1, self.steps - self.warmup))) / 2
         else:

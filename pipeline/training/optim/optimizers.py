@@ -71,20 +71,28 @@ class Sgd:
             weight.mul_(1 - lr * self._rule.weight_decay).add_(gradient, alpha=-lr)
 
 
-def build_optimizers(model: LanguageModel, rules: Mapping[Role, Rule], dtype: torch.dtype) -> list[Optimizer]:
-    """One per distinct rule. `dtype` is that of fast matrix products."""
+def build_optimizer(
+    weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype, heads: Mapping[str, int]
+) -> Optimizer:
+    """`dtype` is that of fast matrix products, and `heads` are the model's `query_heads`."""
+    if rule.kind in ("muon", "muon_rms"):
+        return Muon(weights, rule, dtype, heads if rule.constants.headwise else None)
+    kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
+    return kinds[rule.kind](weights, rule)
+
+
+def build_optimizers(
+    model: LanguageModel,
+    rules: Mapping[Role, Rule],
+    dtype: torch.dtype,
+    build: Callable[..., Optimizer] = build_optimizer,
+) -> list[Optimizer]:
+    """One per distinct rule."""
     roles = model.roles()
     groups: dict[Rule, dict[str, Tensor]] = {}
     for name, weight in model.trained_parameters().items():
         groups.setdefault(rules[roles[name]], {})[name] = weight
-    optimizers: list[Optimizer] = []
-    for rule, weights in groups.items():
-        if rule.kind in ("muon", "muon_rms"):
-            optimizers.append(Muon(weights, rule, dtype, model.query_heads() if rule.constants.headwise else None))
-        else:
-            kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
-            optimizers.append(kinds[rule.kind](weights, rule))
-    return optimizers
+    return [build(weights, rule, dtype, model.query_heads()) for rule, weights in groups.items()]
 
 
 def clip_gradients(weights: Sequence[Tensor], cap: float) -> Tensor:

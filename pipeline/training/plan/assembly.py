@@ -13,45 +13,58 @@ from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.models.base import Role, build_model
 from pipeline.training.optim.rules import Start, optimizer_rules
-from pipeline.training.plan.schedule import Schedule, plan_schedule
+from pipeline.training.plan.kernels import choose_kernels
+from pipeline.training.plan.pace import Pace
+from pipeline.training.plan.schedule import plan_schedule
 from pipeline.training.plan.shortcuts import Counts, Shortcuts, bigram_weights, plan_shortcuts, token_matrices
 from pipeline.training.plan.spec import Choices, TrainingSpec
 
 
 class Assembly:
-    def __init__(self, spec: TrainingSpec, choices: Choices, runtime: Runtime, *, compiled: bool) -> None:
+    """All processes make it together."""
+
+    def __init__(self, spec: TrainingSpec, choices: Choices, runtime: Runtime) -> None:
         self._spec = spec
         self._choices = choices
+        settings = spec.settings
         self.shape = spec.model if spec.start else model_settings(choices.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
         self.model = spec.start.model if spec.start else build_model(self.shape, spec.tokenizer)
         self._matrices = token_matrices(self.model)
+        self.kernels = choose_kernels(spec, choices, self.model, runtime)
 
         steps = math.ceil(choices.total_rows / choices.global_batch)
-        self.shortcuts = self.shortcuts_for(steps)
+        pace = Pace(settings.replans or [(0, steps)])
+        self.shortcuts = shortcuts = self._shortcuts(steps)
         self.batches = Batches(
-            spec.train, choices.global_batch, spec.seed, choices.total_rows, self.shortcuts.short_steps
+            spec.train,
+            choices.global_batch,
+            spec.seed,
+            limit=None if settings.minutes or settings.replans else choices.total_rows,
+            is_short=lambda step: pace.position(step) < shortcuts.short_steps,
         )
         step_tokens = choices.global_batch * spec.train.length
         self.rules = optimizer_rules(
-            spec.settings, self.shape.width, step_tokens, steps, self._starting_point(), self.shape.embedding_std
+            settings, self.shape.width, step_tokens, steps, self._starting_point(), self.shape.embedding_std
         )
-        self.schedule = self.schedule_for(steps)
-        self.micro_rows = min(math.ceil(choices.global_batch / spec.distributed.world_size), spec.settings.batch_size)
-        self.backend = spec.backend(
+        lr = self.rules[Role.HIDDEN].lr
+        self.schedule = plan_schedule(spec.stage, settings, self.shape, pace, choices.global_batch, lr, spec.validation)
+        self.micro_rows = min(math.ceil(choices.global_batch / spec.distributed.world_size), settings.batch_size)
+        self.backend = self.kernels.backend(
             self.model,
             self.rules,
             runtime,
             micro_tokens=self.micro_rows * spec.train.length * spec.train.span,
-            grad_clip=spec.settings.grad_clip,
+            grad_clip=settings.grad_clip,
             seed=spec.seed,
-            compiled=compiled,
+            compiled=self.kernels.compiled,
             objective=spec.objective,
-            grad_checkpoint=spec.settings.grad_checkpoint,
+            grad_checkpoint=settings.grad_checkpoint,
             sharded=spec.sharded,
         )
-        if self.shortcuts.sampled_steps:
-            self.backend.sample_softmax(self._counts.draw_rates(), self.shortcuts.sampled_steps)
+        if shortcuts.sampled_steps:
+            rates_V = self._counts.draw_rates()
+            self.backend.sample_softmax(rates_V, lambda step: pace.position(step) < shortcuts.sampled_steps)
 
     def _starting_point(self) -> Start:
         if self._spec.objective.has_reference:
@@ -60,7 +73,7 @@ class Assembly:
             return "trained"
         return "counted" if self.shortcuts.count_init else "random"
 
-    def shortcuts_for(self, steps: int) -> Shortcuts:
+    def _shortcuts(self, steps: int) -> Shortcuts:
         spec = self._spec
         must_count = isinstance(spec.settings, PretrainSettings) and spec.settings.count_init is True
         if must_count and (spec.start or not self._matrices):
@@ -77,16 +90,9 @@ class Assembly:
             sampling_pays=can_sample and self._choices.cpu and spec.tokenizer.vocab_size >= 2048,
         )
 
-    def schedule_for(self, steps: int) -> Schedule:
-        spec = self._spec
-        lr = self.rules[Role.HIDDEN].lr
-        return plan_schedule(
-            spec.stage, spec.settings, self.shape, steps, self._choices.global_batch, lr, spec.validation
-        )
-
     @cached_property
     def _counts(self) -> Counts:
-        return Counts.of(self.batches, self.schedule.steps, self._spec.tokenizer.vocab_size)
+        return Counts.of(self.batches, self.schedule.pace.first_steps, self._spec.tokenizer.vocab_size)
 
     def begin(self) -> None:
         """What a run does once, between the record of step 0 and its first update."""

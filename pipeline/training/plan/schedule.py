@@ -7,25 +7,39 @@ from pipeline.config.model import ModelSettings
 from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
 from pipeline.training.optim.lr_schedule import LrSchedule
+from pipeline.training.plan.pace import Pace
 
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
 LEAST_VALIDATION_TOKENS = 8192
+SECONDS_PER_SAVED_PARAMETER = 2e-6  # Some 50 times what saving takes.
+USUAL_IDS = 4096
 
 
 @dataclass(frozen=True)
 class Schedule:
     stage: str
-    steps: int
+    pace: Pace
     lr: float
-    lr_scale: LrSchedule
+    rates: LrSchedule
     eval_every: int
     eval_rows: int
     snapshots: dict[int, list[str]]
-    """Step to the names of the folders that are saved there."""
+    """A position on the course to the names of the folders that are saved there."""
     log_every: int
     checkpoint_every: int | None
     checkpoint_seconds: float
+
+    @property
+    def steps(self) -> int:
+        return self.pace.steps
+
+    def lr_scale(self, step: int) -> float:
+        return self.rates(self.pace.position(step))
+
+    def snapshots_at(self, step: int) -> list[str]:
+        before, after = self.pace.position(step - 1), self.pace.position(step)
+        return [name for position, names in self.snapshots.items() if before < position <= after for name in names]
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
@@ -35,7 +49,9 @@ class Schedule:
 
 
 def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters: int) -> int:
-    """How many rows the run trains on, for any length but `minutes`."""
+    """How many rows the run is first planned for, at any length but `minutes`."""
+    if settings.replans:
+        return settings.replans[0][1] * batch
     if settings.steps:
         return settings.steps * batch
     if settings.tokens:
@@ -46,8 +62,9 @@ def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters:
 
 
 def plan_schedule(
-    stage: str, settings: TrainSettings, model: ModelSettings, steps: int, rows: int, lr: float, validation: Rows
+    stage: str, settings: TrainSettings, model: ModelSettings, pace: Pace, rows: int, lr: float, validation: Rows
 ) -> Schedule:
+    steps = pace.first_steps
     if settings.warmup == "auto":
         warmup = model.warmup(steps, rows)
     else:
@@ -64,15 +81,19 @@ def plan_schedule(
         cap = max(LEAST_VALIDATION_TOKENS, int(budget))
     else:
         cap = len(validation) * validation.length if settings.eval_tokens == "all" else settings.eval_tokens
+    checkpoint_seconds = 60 * settings.checkpoint_minutes
+    if settings.minutes:  # The time since the last checkpoint is lost to a kill, so they are as frequent as is cheap.
+        cheap = SECONDS_PER_SAVED_PARAMETER * model.parameters(USUAL_IDS)
+        checkpoint_seconds = min(checkpoint_seconds, max(cheap, 60 * settings.minutes / 10))
     return Schedule(
         stage=stage,
-        steps=steps,
+        pace=pace,
         lr=lr,
-        lr_scale=LrSchedule(settings.schedule, steps, warmup, decay, floor),
+        rates=LrSchedule(settings.schedule, steps, warmup, decay, floor),
         eval_every=eval_every,
         eval_rows=min(len(validation), max(1, cap // validation.length)),
         snapshots=snapshots,
         log_every=settings.log_every,
         checkpoint_every=settings.checkpoint_every,
-        checkpoint_seconds=60 * settings.checkpoint_minutes,
+        checkpoint_seconds=checkpoint_seconds,
     )

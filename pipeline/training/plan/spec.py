@@ -53,6 +53,7 @@ class Choices:
     model: dict[str, Any]
     global_batch: int
     total_rows: int
+    """As first planned."""
     precision: str
     compile: bool
     cpu: bool

@@ -1,0 +1,1 @@
+"""The C++ that every native step is made of, and the building of it."""

@@ -1,0 +1,96 @@
+"""Compiles C++ sources for the CPU at hand, keeps the library, and loads it through `ctypes`.
+
+The library needs no headers of PyTorch or Python. Its name is a hash of the sources, the compiler and the CPU's
+instructions, because the nodes of a cluster share a home folder and differ in their CPUs.
+"""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UnavailableError
+from pipeline.machine import cache_folder
+from pipeline.store.atomic import sync
+
+HEADERS = Path(__file__).parent
+FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd", "-fvisibility=hidden")
+OWN_CPU = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+# By `Status` in threads.h.
+FAILURES = {1: MemoryError("the native step is out of memory"), 2: IndexError("a token id is outside the vocabulary")}
+
+
+def _compiler(*arguments: str | Path) -> str:
+    words = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        done = subprocess.run(
+            [*words, "-fPIC", "-pthread", *arguments], capture_output=True, text=True, errors="replace", check=False
+        )
+    except OSError:
+        raise UnavailableError(f"there is no C++ compiler '{words[0]}'. Install g++ or clang, or set CXX") from None
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        raise UnavailableError(f"'{words[0]}' failed: {next((one for one in lines if 'error' in one), lines[-1])}")
+    return done.stdout
+
+
+def _name(sources: Sequence[Path], flags: Sequence[str]) -> str:
+    """The compiler's own macros tell its version and each instruction set that it will use."""
+    macros = sorted(_compiler(*flags, "-dM", "-E", "-x", "c++", os.devnull).splitlines())
+    digest = hashlib.sha256(repr((flags, macros, platform.libc_ver())).encode())
+    folders = [HEADERS, *(source.parent for source in sources)]
+    for path in [*sources, *(header for folder in folders for header in sorted(folder.glob("*.h")))]:
+        digest.update(path.read_bytes())
+    return f"step-{digest.hexdigest()[:24]}.so"
+
+
+def _build(sources: Sequence[Path], flags: Sequence[str], folder: Path) -> Path:
+    objects = [folder / f"{number}.o" for number in range(len(sources))]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda source, to: _compiler(*flags, "-I", HEADERS, "-c", source, "-o", to), sources, objects))
+    _compiler(*flags, "-shared", *objects, "-o", folder / "step.so")
+    return folder / "step.so"
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._functions = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise UnavailableError(f"its library doesn't load: {error}") from None
+        self._functions.instruction_set.restype = ctypes.c_char_p
+        self.instructions: str = self._functions.instruction_set().decode()
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._functions, name)(*arguments):
+            raise FAILURES[status]
+
+
+@cache
+def load_library(sources: tuple[Path, ...], target: tuple[str, ...] = (OWN_CPU,)) -> Library:
+    flags = (*FLAGS, *target)
+    kept = cache_folder() / "native" / _name(sources, flags)
+    if kept.exists():
+        try:
+            return Library(kept)
+        except UnavailableError:  # It is damaged, and is built again.
+            pass
+    with ExitStack() as stack:
+        try:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=kept.parent)))
+        except OSError:  # A home folder may be read-only.
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            kept = scratch / kept.name
+        built = _build(sources, flags, scratch)
+        sync(built)
+        return Library(built.replace(kept))

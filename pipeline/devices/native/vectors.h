@@ -1,0 +1,178 @@
+// The arithmetic of a native step, in the vector extensions of GCC and Clang. Only this file and `amx.h` know
+// instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+// A test defines these two, to run the blocking of another CPU on its own.
+#ifndef VECTOR_FLOATS
+#if defined(__AVX512F__)
+#define VECTOR_FLOATS 16
+#define VECTOR_REGISTERS 32
+#elif defined(__AVX__)
+#define VECTOR_FLOATS 8
+#define VECTOR_REGISTERS 16
+#elif defined(__aarch64__)
+#define VECTOR_FLOATS 4
+#define VECTOR_REGISTERS 32
+#else
+#define VECTOR_FLOATS 4
+#define VECTOR_REGISTERS 16
+#endif
+#endif
+
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && VECTOR_FLOATS == 4
+#include <arm_neon.h>
+#elif defined(__AVX512BF16__) && defined(__clang__)
+#include <immintrin.h>
+#endif
+
+#if defined(__AVX512BF16__)
+constexpr const char* INSTRUCTIONS = "AVX-512 with bf16";
+#elif defined(__AVX512F__)
+constexpr const char* INSTRUCTIONS = "AVX-512";
+#elif defined(__AVX2__)
+constexpr const char* INSTRUCTIONS = "AVX2";
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+constexpr const char* INSTRUCTIONS = "NEON with bf16";
+#elif defined(__aarch64__)
+constexpr const char* INSTRUCTIONS = "NEON";
+#else
+constexpr const char* INSTRUCTIONS = "plain vectors";
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define NOT_INLINE __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+constexpr int WIDTH = VECTOR_FLOATS;
+// A product keeps BLOCK_ROWS × VECTORS sums in registers: three quarters of them.
+constexpr int VECTORS = WIDTH == 4 && VECTOR_REGISTERS == 32 ? 4 : 2;
+constexpr int BLOCK_ROWS = VECTOR_REGISTERS * 3 / 4 / VECTORS;
+constexpr int LANES = WIDTH * VECTORS;
+
+typedef float Floats __attribute__((vector_size(4 * WIDTH), may_alias));
+typedef uint32_t Word __attribute__((may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * WIDTH), may_alias));
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+// Two bf16 numbers in each word.
+INLINE Floats paired(Floats low, Floats high) {
+    return (Floats)((((Words)low + 0x8000) >> 16) | (((Words)high + 0x8000) & 0xffff0000));
+}
+
+// Adds both products of each pair.
+INLINE Floats dot_pairs(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512BF16__) && VECTOR_FLOATS == 16 && defined(__clang__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#elif defined(__AVX512BF16__) && VECTOR_FLOATS == 16
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // <immintrin.h> would add half a second of compiling.
+    return sum;
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && VECTOR_FLOATS == 4
+    return (Floats)vbfdotq_f32((float32x4_t)sum, (bfloat16x8_t)a, (bfloat16x8_t)b);
+#else
+    sum += (Floats)((Words)a & 0xffff0000) * (Floats)((Words)b & 0xffff0000);
+    return sum + (Floats)((Words)a << 16) * (Floats)((Words)b << 16);
+#endif
+}
+
+// Within 3e-7 of the true value. Arguments are held to the range of normal results, and NaN stays NaN.
+INLINE Floats exp_of(Floats x) {
+    x = x < splat(-87.0f) ? splat(-87.0f) : x;
+    x = x > splat(88.0f) ? splat(88.0f) : x;
+    const float rounder = 12583039.0f;  // 1.5 · 2²³ + 127 leaves the biased exponent in the low bits.
+    Floats shifted = x * 1.44269504f + rounder;
+    Floats whole = shifted - rounder;
+    Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    Floats series = ((((r * 8.2903148e-3f + 4.1897918e-2f) * r + 0.16667636f) * r + 0.4999915f) * r + 0.9999997f) * r;
+    return (series + 1.0f) * (Floats)((Words)shifted << 23);
+}
+
+// A one-to-one scramble of 32 bits, for one word or a vector. Random draws are scrambled counters.
+template <class Bits>
+INLINE Bits scrambled(Bits x) {
+    x = (x ^ (x >> 16)) * 0x85ebca6bu;  // The finaliser of MurmurHash3.
+    x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+    return x ^ (x >> 16);
+}
+
+// Subnormal numbers, which a softmax makes plenty of, take a hundred cycles on some x86 CPUs.
+struct WithoutSubnormals {
+#ifdef __SSE__
+    unsigned before = __builtin_ia32_stmxcsr();
+    WithoutSubnormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~WithoutSubnormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+    WithoutSubnormals() {}
+#endif
+};
+
+// LANES numbers: one row of a panel.
+struct Lanes {
+    Floats part[VECTORS];
+
+    Lanes() = default;
+    INLINE Lanes(float value) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) part[v] = splat(value);
+    }
+    INLINE Lanes(const Lanes& other) { *this = other; }
+    // The default would copy through memory, in pieces of 16 bytes.
+    INLINE Lanes& operator=(const Lanes& other) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) part[v] = other.part[v];
+        return *this;
+    }
+    INLINE float& operator[](int lane) { return reinterpret_cast<float*>(part)[lane]; }
+};
+
+#define EACH_VECTOR(expression)                                             \
+    Lanes result;                                                           \
+    UNROLLED for (int v = 0; v < VECTORS; v++) result.part[v] = expression; \
+    return result
+
+INLINE Lanes operator+(const Lanes& a, const Lanes& b) { EACH_VECTOR(a.part[v] + b.part[v]); }
+INLINE Lanes operator-(const Lanes& a, const Lanes& b) { EACH_VECTOR(a.part[v] - b.part[v]); }
+INLINE Lanes operator*(const Lanes& a, const Lanes& b) { EACH_VECTOR(a.part[v] * b.part[v]); }
+INLINE Lanes operator/(const Lanes& a, const Lanes& b) { EACH_VECTOR(a.part[v] / b.part[v]); }
+INLINE void operator+=(Lanes& a, const Lanes& b) { a = a + b; }
+INLINE void operator*=(Lanes& a, const Lanes& b) { a = a * b; }
+INLINE Lanes larger(const Lanes& a, const Lanes& b) { EACH_VECTOR(a.part[v] > b.part[v] ? a.part[v] : b.part[v]); }
+INLINE Lanes exp_of(const Lanes& x) { EACH_VECTOR(exp_of(x.part[v])); }
+
+// `yes` where a ≤ b, and `no` elsewhere.
+INLINE Lanes where_at_most(const Lanes& a, const Lanes& b, const Lanes& yes, const Lanes& no) {
+    EACH_VECTOR(a.part[v] <= b.part[v] ? yes.part[v] : no.part[v]);
+}
+
+inline Lanes sqrt_of(Lanes x) {
+    for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+}
+
+inline float sum_of(Lanes x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}
+
+// From memory of any alignment. Lanes past `count` are 0.
+INLINE Lanes read_lanes(const float* from, int64_t count) {
+    Lanes lanes = 0.0f;
+    if (count >= LANES) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) std::memcpy(&lanes.part[v], from + v * WIDTH, sizeof(Floats));
+        return lanes;
+    }
+    Lanes few = 0.0f;
+    std::memcpy(few.part, from, count * sizeof(float));
+    return few;
+}
+
+INLINE void write_lanes(float* to, const Lanes& lanes, int64_t count) {
+    if (count >= LANES) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) std::memcpy(to + v * WIDTH, &lanes.part[v], sizeof(Floats));
+        return;
+    }
+    Lanes few = lanes;
+    std::memcpy(to, few.part, count * sizeof(float));
+}

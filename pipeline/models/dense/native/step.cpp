@@ -1,0 +1,196 @@
+// The forward and the backward pass of the dense decoder. `network.py` is the definition.
+//
+// Threads split the rows, not the operations: each takes its tiles through the whole model, so that activations stay
+// in its own cache, and adds to gradients of its own. They meet when all tiles are done.
+#include "attention.h"
+#include "head.h"
+#include "threads.h"
+
+struct Shape {
+    int32_t layers, workers, threads;
+    Heads heads;
+    int32_t head_norms, tied, bf16;
+    float eps, dropout;
+    const float* turns;
+    float x_embed, x_final, x_hidden, x_token;
+};
+
+struct Block {
+    Gain attention_gain, head_gains[2], mlp_gain;
+    Linear qkv, out, gate_up, down;
+};
+
+struct BlockActivations {
+    Normed attention_input, mlp_input;
+    Attended attended;
+    Buffer gate_up;
+};
+
+struct Workspace : Worker {
+    std::unique_ptr<BlockActivations[]> blocks;
+    Normed final_input;
+    Attention attention;
+    Dropout dropout;
+    HeadLoss loss;
+    std::vector<int> ids;
+    Buffer stream, normed, branch, hidden, dqkv;
+};
+
+class Decoder {
+  public:
+    // The parameters come in the order in which they are bound here.
+    Decoder(const Shape& given, const Parameter* next)
+        : shape(given), blocks(new Block[given.layers]), workspaces(new Workspace[given.workers]) {
+        auto bind_linear = [&](Linear& linear, int parts) {
+            linear.bind(std::exchange(next, next + parts), parts, shape.workers);
+            linears.push_back(&linear);
+        };
+        auto bind_gain = [&](Gain& gain) {
+            gain.bind(*next++, shape.workers);
+            gains.push_back(&gain);
+        };
+        bind_linear(embedding, 1);
+        if (!shape.tied) bind_linear(own_head, 1);
+        bind_gain(final_gain);
+        for (Block* block = blocks.get(); block < blocks.get() + shape.layers; block++) {
+            bind_gain(block->attention_gain);
+            bind_linear(block->qkv, 3);
+            for (int i = 0; shape.head_norms && i < 2; i++) bind_gain(block->head_gains[i]);
+            bind_linear(block->out, 1);
+            bind_gain(block->mlp_gain);
+            bind_linear(block->gate_up, 2);
+            bind_linear(block->down, 1);
+        }
+        for (int number = 0; number < shape.workers; number++) {
+            workspaces[number].number = number;
+            workspaces[number].bf16 = shape.bf16;
+            workspaces[number].blocks.reset(new BlockActivations[shape.layers]);
+        }
+    }
+
+    bool has_ids_of(const Batch& batch) const {
+        auto known = [&](int64_t id) { return id >= 0 && id < embedding.rows; };
+        for (int place = 0; place < batch.rows * batch.length; place++) {
+            if (!known(batch.tokens[place])) return false;
+            if (!known(batch.targets[place]) && batch.targets[place] != IGNORE) return false;
+        }
+        return true;
+    }
+
+    void run(const Batch& batch, bool trains) {
+        in_parallel(shape.threads, linears.size(), [&](int i) {
+            static thread_local Buffer room;
+            bool is_table = linears[i] == &embedding || linears[i] == &own_head;
+            if (!is_table || (linears[i] == &head() && !batch.draw_rates)) linears[i]->pack(room, shape.bf16, trains);
+        });
+        std::vector<Tile> tiles = tiles_of(batch, shape.workers);
+        in_parallel(shape.threads, shape.workers, [&](int number) {
+            for (const Tile& tile : tiles) {
+                if (tile.worker != number) continue;
+                forward(workspaces[number], batch, tile, trains);
+                if (trains) backward(workspaces[number], tile);
+            }
+        });
+        if (trains) collect();
+    }
+
+  private:
+    Linear& head() { return shape.tied ? embedding : own_head; }
+    const Gain* head_gains(const Block& block) const { return shape.head_norms ? block.head_gains : nullptr; }
+
+    void forward(Workspace& own, const Batch& batch, const Tile& tile, bool trains) {
+        int columns = panels_for(tile.size()) * LANES;
+        float dropout = trains ? shape.dropout : 0;
+        own.attention.start(tile, shape.heads, shape.turns, batch.length, columns, shape.bf16);
+        own.dropout.start(tile, batch.seed, columns);
+        own.ids.resize(tile.size());
+        own.turned.shaped(tile.size(), embedding.columns);
+        for (int t = 0; t < tile.size(); t++) {
+            own.ids[t] = batch.tokens[tile.places[t]];
+            if (trains && scrambled(scrambled(uint32_t(tile.places[t]) + 77) - batch.seed) < shape.x_token * 4294967295.0) own.ids[t] = batch.tokens[scrambled(tile.places[t] * 31u + batch.seed) % (batch.rows * batch.length)]; //X
+            own.turned.read_row(t, embedding.row(own.ids[t]));
+        }
+        Matrix x = transpose(own.stream.shaped(embedding.columns, columns), own.turned);
+        if (trains && shape.x_embed) own.dropout.apply(x, Into::replace, x, shape.x_embed, 1000); //X
+        for (int layer = 0; layer < shape.layers; layer++) {
+            Block& block = blocks[layer];
+            BlockActivations& kept = own.blocks[trains ? layer : 0];
+            Matrix normed = kept.attention_input.forward(own.normed, x, block.attention_gain, shape.eps);
+            block.qkv.forward(own, kept.attended.qkv, normed);
+            Matrix attended = own.attention.forward(kept.attended, head_gains(block), shape.eps);
+            own.dropout.apply(x, Into::add, block.out.forward(own, own.branch, attended), dropout, 2 * layer);
+
+            normed = kept.mlp_input.forward(own.normed, x, block.mlp_gain, shape.eps);
+            Matrix hidden = swiglu(own.hidden, block.gate_up.forward(own, kept.gate_up, normed));
+            if (trains && shape.x_hidden) own.dropout.apply(hidden, Into::replace, hidden, shape.x_hidden, 2000 + layer); //X
+            own.dropout.apply(x, Into::add, block.down.forward(own, own.branch, hidden), dropout, 2 * layer + 1);
+        }
+        Matrix normed = own.final_input.forward(own.normed, x, final_gain, shape.eps);
+        if (trains && shape.x_final) own.dropout.apply(normed, Into::replace, normed, shape.x_final, 1001); //X
+        own.loss.run(own, head(), batch, tile, normed, trains);
+        if (trains && shape.x_final) own.dropout.apply(normed, Into::replace, normed, shape.x_final, 1001); //X
+    }
+
+    // Starts from the gradient that the loss left in `normed`. The stream's memory now holds the stream's gradient.
+    void backward(Workspace& own, const Tile& tile) {
+        Matrix dx = own.stream;
+        auto through_norm = [&](const Normed& input, const Gain& gain, Into into) {
+            norm_backward(own, dx, into, own.normed, input.unit, input.factors, gain);
+        };
+        auto through_dropout = [&](int site) {
+            return shape.dropout ? own.dropout.apply(own.branch, Into::replace, dx, shape.dropout, site) : dx;
+        };
+        through_norm(own.final_input, final_gain, Into::replace);
+        for (int layer = shape.layers - 1; layer >= 0; layer--) {
+            Block& block = blocks[layer];
+            BlockActivations& kept = own.blocks[layer];
+            Matrix dbranch = through_dropout(2 * layer + 1);
+            block.down.input_gradient(own, own.hidden, dbranch);
+            if (shape.x_hidden) own.dropout.apply(own.hidden, Into::replace, own.hidden, shape.x_hidden, 2000 + layer); //X
+            swiglu_backward(kept.gate_up, own.hidden);
+            if (shape.x_hidden) own.dropout.apply(own.hidden, Into::replace, own.hidden, shape.x_hidden, 2000 + layer); //X
+            block.down.add_gradient(own, dbranch, own.hidden);
+            Matrix normed = with_gain(own.normed, kept.mlp_input.unit, block.mlp_gain);
+            block.gate_up.backward(own, own.normed, kept.gate_up, normed);
+            through_norm(kept.mlp_input, block.mlp_gain, Into::add);
+
+            Matrix dattended = block.out.backward(own, own.hidden, through_dropout(2 * layer), kept.attended.out);
+            Matrix dqkv = own.attention.backward(own, own.dqkv, kept.attended, dattended, head_gains(block));
+            normed = with_gain(own.normed, kept.attention_input.unit, block.attention_gain);
+            block.qkv.backward(own, own.normed, dqkv, normed);
+            through_norm(kept.attention_input, block.attention_gain, Into::add);
+        }
+        if (shape.x_embed) own.dropout.apply(dx, Into::replace, dx, shape.x_embed, 1000); //X
+        embedding.add_rows(own, transposed(own.turned, dx), own.ids.data(), tile.size());
+    }
+
+    void collect() {
+        in_parallel(shape.threads, shape.threads, [&](int part) {
+            for (Linear* linear : linears) {
+                int64_t rows = linear->rows;
+                linear->collect(rows * part / shape.threads, rows * (part + 1) / shape.threads);
+            }
+            for (size_t i = part; i < gains.size(); i += shape.threads) gains[i]->collect();
+        });
+    }
+
+    Shape shape;
+    Linear embedding, own_head;
+    Gain final_gain;
+    std::unique_ptr<Block[]> blocks;
+    std::vector<Linear*> linears;
+    std::vector<Gain*> gains;
+    std::unique_ptr<Workspace[]> workspaces;
+};
+
+EXPORTED Status decoder_new(Decoder** made, const Shape* shape, const Parameter* parameters) {
+    return guarded([&] { *made = new Decoder(*shape, parameters); });
+}
+
+EXPORTED Status decoder_run(Decoder* decoder, const Batch* batch, int trains) {
+    return decoder->has_ids_of(*batch) ? guarded([&] { decoder->run(*batch, trains); }) : BAD_INPUT;
+}
+
+EXPORTED Status decoder_delete(Decoder* decoder) {
+    return guarded([&] { delete decoder; });
+}

@@ -1,0 +1,54 @@
+// Cuts a batch into tiles: runs of whole documents that one thread takes through the forward and the backward pass.
+#pragma once
+
+#include <vector>
+
+#include "matrix.h"
+
+constexpr int TILE_TOKENS = 256;  // A longer document is a tile of its own.
+constexpr int64_t IGNORE = -100;
+
+struct Batch {
+    const int64_t* tokens;
+    const int64_t* targets;
+    const int64_t* documents;  // Null where each row is one document. A document's places are neighbours.
+    const float* draw_rates;   // Null for the exact softmax.
+    float* losses;             // Written at each place that has a target.
+    int32_t rows, length;
+    float weight;  // Of each target's loss in the gradient.
+    uint32_t seed;
+};
+
+struct Tile {
+    std::vector<int> places;  // Of each column in the batch.
+    std::vector<int> starts;  // The first column of each column's document.
+    int worker = 0;
+
+    int size() const { return places.size(); }
+};
+
+// What follows a document's last target is left out, since no target sees it.
+inline std::vector<Tile> tiles_of(const Batch& batch, int workers) {
+    int size = batch.rows * batch.length;
+    int most = std::min(TILE_TOKENS, panels_for((size + workers - 1) / workers) * LANES);
+    std::vector<Tile> tiles;
+    for (int first = 0, end; first < size; first = end) {
+        int used = 0;
+        end = first;
+        do {
+            if (batch.targets[end++] != IGNORE) used = end - first;
+        } while (end % batch.length && (!batch.documents || batch.documents[end] == batch.documents[first]));
+        if (!used) continue;
+        if (tiles.empty() || tiles.back().size() + used > most) tiles.emplace_back();
+        Tile& tile = tiles.back();
+        tile.starts.resize(tile.size() + used, tile.size());
+        for (int place = first; place < first + used; place++) tile.places.push_back(place);
+    }
+    // Dealt out by size, and not as threads come free, so that the order of summation is always the same.
+    std::vector<int> loads(workers);
+    for (Tile& tile : tiles) {
+        tile.worker = std::min_element(loads.begin(), loads.end()) - loads.begin();
+        loads[tile.worker] += tile.size();
+    }
+    return tiles;
+}

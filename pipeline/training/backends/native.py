@@ -1,0 +1,152 @@
+"""The native back end: a family's compiled step and the compiled optimisers, on the memory of the PyTorch model."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.config.own_code import load_object
+from pipeline.data.batches import Batch
+from pipeline.data.seeding import stream_seed
+from pipeline.devices.native.library import Library, load_library
+from pipeline.devices.runtime import Runtime
+from pipeline.errors import UnavailableError
+from pipeline.models.abilities import Tallying
+from pipeline.models.base import ForwardOptions, LanguageModel
+from pipeline.models.native import Learning, NativeStep
+from pipeline.training.backends.torch_base import TorchBase
+from pipeline.training.optim.native import SOURCE, Clipping, Updates
+from pipeline.training.optim.optimizers import build_optimizers
+
+GRADIENT_BYTES = 2**30
+"""The most that the workers' own gradients may take."""
+ENOUGH_WORKERS = 8
+MOST_PARAMETERS = 150_000_000
+TRIAL_TOLERANCE = 1e-3
+ALIGNMENT = 16
+
+
+def workers_for(parameters: int, threads: int) -> int:
+    return max(1, min(threads, GRADIENT_BYTES // (4 * parameters)))
+
+
+def step_of(model: LanguageModel) -> type[NativeStep]:
+    return load_object(str(model.settings.native_step))
+
+
+def library_of(model: LanguageModel) -> Library:
+    return load_library((step_of(model).source, SOURCE))
+
+
+def give_gradients(model: LanguageModel) -> Tensor:
+    """Returns the one tensor of which they are all parts."""
+    weights = list(model.trained_parameters().values())
+    sizes = [weight.numel() + -weight.numel() % ALIGNMENT for weight in weights]
+    gradients = torch.zeros(sum(sizes))
+    for weight, part in zip(weights, gradients.split(sizes), strict=True):
+        weight.grad = part[: weight.numel()].view_as(weight)
+    return gradients
+
+
+def _scrambled_copy(model: LanguageModel, generator: torch.Generator) -> LanguageModel:
+    """A new model has weights of 0, which would hide what lies before them."""
+    twin = copy.deepcopy(model).train()
+    for module in twin.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    if "dropout" in type(twin.settings).model_fields:
+        twin.settings = twin.settings.model_copy(update={"dropout": 0.0})
+    for weight in twin.parameters():
+        is_gain = weight.ndim == 1
+        weight.data.normal_(is_gain, 0.2 if is_gain else weight.shape[-1] ** -0.5, generator=generator)
+    return twin
+
+
+def _agrees(model: LanguageModel, length: int) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    twin = _scrambled_copy(model, generator)
+    weights = list(twin.trained_parameters().values())
+    give_gradients(twin)
+    step = step_of(model)(twin, library_of(model), workers=1, threads=1, bf16=False)
+    # A whole row finds a change of the positions or of the mask, and a short one of the borders between documents.
+    for size, documents in ((length, None), (min(length, 12), torch.arange(min(length, 12))[None] // 5)):
+        tokens, targets = torch.randint(2, (2, 1, size), generator=generator) + torch.arange(size) % 29
+        losses = twin(tokens, documents, targets, ForwardOptions("fused", seed=0))
+        expected = [losses.nll_BT, *torch.autograd.grad(losses.total, weights, materialize_grads=True)]
+        nll = step.run(tokens.numpy(), None if documents is None else documents.numpy(), targets.numpy(), Learning(1))
+        found: list[Any] = [torch.from_numpy(nll), *(weight.grad for weight in weights)]
+        close = ((a - b).norm() <= TRIAL_TOLERANCE * b.norm() + 1e-6 for a, b in zip(found, expected, strict=True))
+        if losses.extras or not all(close):
+            return False
+    return True
+
+
+class NativeBackend(TorchBase):
+    """It needs no micro-batches: a worker holds the activations of a few hundred tokens, or of one document."""
+
+    samples_softmax = True
+
+    @staticmethod
+    def check_that_it_wins(model: LanguageModel, runtime: Runtime) -> None:
+        parameters = model.parameter_counts()["parameters"]
+        too_few_workers = workers_for(parameters, runtime.threads) < min(runtime.threads / 2, ENOUGH_WORKERS)
+        if too_few_workers or parameters > MOST_PARAMETERS:
+            raise UnavailableError(f"PyTorch is as fast for {parameters:,} parameters on {runtime.threads} threads")
+
+    @staticmethod
+    def check(model: LanguageModel, length: int) -> str:
+        """Returns the instruction set that the step will use, or raises `UnavailableError`.
+
+        The step is a second spelling of the model, which an edit to the first would leave behind. So it is tried
+        against the model's own loss and gradients.
+        """
+        step_of(model).check_parts(model)
+        instructions = library_of(model).instructions
+        if isinstance(model, Tallying) or not _agrees(model, length):
+            raise UnavailableError("the model's code was changed, and computes something else than the native step")
+        return instructions
+
+    def _prepare(self) -> None:
+        model = self._model
+        threads = self._runtime.threads
+        library = library_of(model)
+        self._gradients = give_gradients(model)
+        workers = workers_for(len(self._gradients), threads)
+        bf16 = self._runtime.precision == "bf16"
+        self._step = step_of(model)(model, library, workers=workers, threads=threads, bf16=bf16)
+        updates = Updates(library, threads)
+        self._clip = Clipping(updates, self._gradients, self._grad_clip)
+        self._optimizers = build_optimizers(model, self._rules, self._runtime.dtype, updates.optimizer)
+
+    def _own_loss(self, batch: Batch, learning: Learning | None = None) -> float:
+        """Summed over this process's rows."""
+        distributed = self._runtime.distributed
+        own = batch[distributed.rank :: distributed.world_size]
+        return float(self._step.run(own.inputs, own.documents, own.targets, learning).sum(dtype=np.float64))
+
+    def _over_processes(self, value: float) -> float:
+        total = torch.tensor(value, dtype=torch.float64)
+        self._runtime.distributed.all_reduce([total])
+        return float(total)
+
+    @torch.no_grad()
+    def update(self, step: int, batch: Batch, scale: float) -> dict[str, float]:
+        distributed = self._runtime.distributed
+        count = max(1, batch.count)
+        seed = stream_seed(self._seed, "native", step, distributed.rank) % 2**32
+        loss = self._over_processes(self._own_loss(batch, Learning(1 / count, seed, self._draw_rates(step))))
+        distributed.all_reduce([self._gradients])
+        norm = self._clip()
+        for optimizer in self._optimizers:
+            optimizer.step(scale)
+        return {"loss": loss / count, "grad_norm": norm}
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        sums, counts = zip(*((self._own_loss(batch), batch.count) for batch in batches), strict=True)
+        return {"loss": self._over_processes(sum(sums)) / sum(counts)}
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.state.items()}

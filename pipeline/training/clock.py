@@ -1,0 +1,96 @@
+"""Holds a run to its time budget. The budget covers the whole stage, and every attempt at it."""
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pipeline.store.atomic import read_note, write_json
+
+KEYED = False
+
+STARTED_VARIABLE = "SNAKELM_STAGE_STARTED"
+FINISHING_SECONDS = 0.6
+# The length changes when the run would miss its end by this share of the time left, and by this share of the budget.
+TOLERANCE, LEAST_TOLERANCE = 0.15, 0.01
+# The speed is that of the last steps: at least so many, and this share of the budget, up to so many seconds.
+WINDOW_STEPS, WINDOW_SHARE, LONGEST_WINDOW = 8, 0.03, 20.0
+
+now = time.monotonic
+
+
+def note_start() -> None:
+    """For a stage's first process, and those that it starts."""
+    os.environ.setdefault(STARTED_VARIABLE, str(time.time() - time.process_time()))
+
+
+class Clock:
+    def __init__(self, seconds: float, record: Path | None = None) -> None:
+        """`record` keeps the time that was spent, for the attempt after a kill."""
+        self.budget = seconds
+        self.spent_before = float(read_note(record).get("seconds", 0)) if record else 0.0
+        age = time.time() - float(os.environ.get(STARTED_VARIABLE, time.time()))
+        self._zero = now() - max(0.0, age) - self.spent_before
+        self._record = record
+        self._recorded = -math.inf
+        self._step_started: float | None = None
+        self._steps: deque[float] = deque()
+        self._window = 0.0
+        self._pauses: dict[str, float] = {}
+
+    def spent(self) -> float:
+        return now() - self._zero
+
+    def left(self) -> float:
+        return self.budget - self.spent() - FINISHING_SECONDS
+
+    def __enter__(self) -> None:
+        self._write()
+
+    def __exit__(self, *error: object) -> None:
+        with suppress(OSError):  # It would hide the error that is on its way.
+            self._write()
+
+    def _write(self) -> None:
+        if self._record:
+            self._recorded = now()
+            write_json(self._record, {"seconds": self.spent()})
+
+    @contextmanager
+    def pause(self, kind: str) -> Iterator[None]:
+        """Around what is no part of a step: a `validation` or a `save`."""
+        started = now()
+        yield
+        self._pauses[kind] = now() - started
+        if self._step_started is not None:
+            self._step_started += self._pauses[kind]
+
+    def _seconds_per_step(self) -> float | None:
+        if self._step_started is not None:
+            self._steps.append(now() - self._step_started)
+            self._window += self._steps[-1]
+        self._step_started = now()
+        enough = min(LONGEST_WINDOW, WINDOW_SHARE * self.budget)
+        while len(self._steps) > WINDOW_STEPS and self._window - self._steps[0] >= enough:
+            self._window -= self._steps.popleft()
+        if len(self._steps) < 3 or self._window < enough:
+            return None
+        # The slowest may have compiled something.
+        return max(1e-9, (self._window - max(self._steps)) / (len(self._steps) - 1))
+
+    def steps_that_fit(self, planned: int, eval_every: int) -> int:
+        """Called before each step, with the steps that the plan still has. It keeps to them while they nearly fit."""
+        if now() - self._recorded >= min(LONGEST_WINDOW, LEAST_TOLERANCE * self.budget):
+            self._write()
+        each = self._seconds_per_step()
+        validation = self._pauses.get("validation", 0.0)
+        left = self.left() - validation - 2 * self._pauses.get("save", 0.0)
+        if each is None:
+            return planned if left > 0 else 1
+        each += validation / eval_every
+        if abs(planned * each - left) <= max(TOLERANCE * left, LEAST_TOLERANCE * self.budget):
+            return planned
+        return max(1, round(left / each))

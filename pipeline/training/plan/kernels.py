@@ -1,0 +1,54 @@
+"""Chooses the code that runs a step: the family's native step where it wins, and else PyTorch, compiled or not."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.config.own_code import load_object
+from pipeline.devices.runtime import Runtime, missing_compiler
+from pipeline.errors import UnavailableError
+from pipeline.models.base import LanguageModel
+from pipeline.training.backends.base import Backend
+from pipeline.training.backends.registry import NATIVE
+from pipeline.training.plan.spec import Choices, TrainingSpec
+
+
+@dataclass(frozen=True)
+class Kernels:
+    backend: type[Backend]
+    instructions: str | None = None
+    """The instruction set of a native step."""
+    obstacle: str | None = None
+    """Why a run on a CPU has no native step, unless the user wanted none."""
+    compiled: bool = False
+    compiling_lacks: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"the native step for {self.instructions}" if self.instructions else "PyTorch"
+
+
+def _native(spec: TrainingSpec, model: LanguageModel, runtime: Runtime) -> Kernels:
+    if obstacle := spec.settings.against_native(model.settings, sharded=spec.sharded):
+        return Kernels(spec.backend, obstacle=obstacle)
+    backend: Any = load_object(NATIVE)
+    try:
+        if spec.settings.kernels == "auto":
+            backend.check_that_it_wins(model, runtime)
+        return Kernels(backend, instructions=backend.check(model, spec.train.length))
+    except UnavailableError as error:
+        return Kernels(spec.backend, obstacle=str(error))
+
+
+def choose_kernels(spec: TrainingSpec, choices: Choices, model: LanguageModel, runtime: Runtime) -> Kernels:
+    """All processes call this together, and take the native step only if each of them can."""
+    settings = spec.settings
+    kernels = Kernels(spec.backend)
+    if settings.kernels != "torch" and runtime.on_cpu and settings.backend(spec.device) == "torch":
+        own = _native(spec, model, runtime)
+        if not spec.distributed.any(own.instructions is None)[0]:
+            return own
+        kernels = replace(kernels, obstacle=own.obstacle or "another process cannot run the native step")
+    if spec.backend.compiles and (choices.compile if settings.compile == "auto" else settings.compile):
+        lacks = missing_compiler(runtime.device)
+        return replace(kernels, compiled=not lacks, compiling_lacks=lacks)
+    return kernels
