@@ -41,6 +41,8 @@ class TrainingJobSettings(OnDeviceSettings):
     """Of a new model."""
     fixed_keys: dict[str, Any] | None = None
     """Under `size: auto`, the model keys that the user gave."""
+    free_vocabulary: Unkeyed[bool] = False
+    """Whether `size: auto` chose the size of the vocabulary too."""
     model_changes: dict[str, Any] = {}
     """Of the model that `init` names."""
     base: str | None = None

@@ -22,6 +22,8 @@ class ModelSettings(Settings):
     backends: ClassVar[tuple[str, ...]] = ("torch", "mezo")
     native_step: ClassVar[str | None] = None
     """Its `NativeStep`, as `module:Class`."""
+    takes_dropout: ClassVar[bool] = False
+    """Whether its network has `set_dropout`."""
     can_shard: ClassVar[bool] = False
     """Whether FSDP can split it: every process runs each block once, and no gradient is sparse."""
     stock: ClassVar[bool] = False

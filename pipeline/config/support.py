@@ -75,6 +75,9 @@ def check_stage(
             raise BadKeyError("pretrain.lora", "needs a trained model as pretrain.init")
         if stage.count_init is True and (stage.init or not model.has_own_head):
             raise BadKeyError("pretrain.count_init", "needs a new model with an embedding and a head of its own")
+        if stage.dropout not in ("auto", 0) and (stage.lora or not model.takes_dropout):
+            rival = "LoRA" if stage.lora else f"this {model.arch} model"
+            raise BadKeyError("pretrain.dropout", f"doesn't work with {rival}. Remove the key.")
         if stage.mask_documents and not model.packs:
             raise BadKeyError("pretrain.mask_documents", f"the state of a {model.arch} model runs across a whole row")
         if stage.sampled_softmax not in ("auto", 0) and (stage.objective or backend != "torch"):

@@ -36,6 +36,10 @@ class TokenizerSettings(Settings):
         """False where llama.cpp is known to split text differently."""
         return True
 
+    def most_ids(self, minutes: float) -> int | None:
+        """For a kind that chooses its own size: the largest that suits a pretraining of so many minutes."""
+        return None
+
     def stand_in(self, folder: Path) -> "TokenizerSettings | None":
         """For a kind that is kept with its tokens: what describes a folder of them that came without it."""
         return None

@@ -17,11 +17,17 @@ class BpeSettings(TokenizerSettings):
 
     kind: Literal["bpe"] = "bpe"
     vocab_size: Annotated[int, Field(ge=265)] | Auto = "auto"
-    """The number of ids, with the 256 bytes and 9 markers. `auto` follows the corpus size."""
+    """The number of ids, with the 256 bytes and 9 markers. `auto` follows the corpus, and `model.size: auto`."""
     fill: bool = False
     """Where the text has too few words for `vocab_size`, add ids that no text uses."""
     sample_mb: PositiveFloat = 100.0
     """The cap on the seeded sample of text that it learns from."""
+
+    def most_ids(self, minutes: float) -> int | None:
+        """In few steps, so that most changes of the budget keep the token files."""
+        if self.vocab_size != "auto":
+            return None
+        return 8192 if minutes <= 4 else 16_384 if minutes <= 60 else 32_768
 
 
 class BytesSettings(TokenizerSettings):

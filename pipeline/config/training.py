@@ -151,11 +151,11 @@ class TrainSettings(Settings):
     schedule: Literal["wsd", "cosine"] = "wsd"
     """Warm-up, stable, linear decay; or warm-up and cosine decay."""
     decay_fraction: Share | Auto = "auto"
-    """The share of the run in which `wsd` decays. `auto` is half, or what the warm-up leaves."""
+    """The share of the run in which `wsd` decays. `auto` is half, and 0.8 in pretraining of 10 epochs or more."""
     min_lr_ratio: Share | Auto = "auto"
     """The final rate over the peak rate. `auto` is 0 for `wsd` and 0.1 for `cosine`."""
     weight_decay: NonNegativeFloat | Auto = "auto"
-    """Decoupled weight decay. It never reaches gains."""
+    """Decoupled weight decay. It never reaches gains. In pretraining, `auto` follows the epochs."""
     betas: tuple[Beta, Beta] | Auto = "auto"
     """AdamW's betas."""
     grad_clip: NonNegativeFloat = 1.0
@@ -260,6 +260,8 @@ class PretrainSettings(TrainSettings):
     """Tokens per row."""
     mask_documents: bool = False
     """Keep the documents in one row from seeing each other."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
+    """Of a dense model's embeddings and blocks, in this stage. `auto` grows with the epochs and the model's size."""
     count_init: bool | Auto = "auto"
     """Start the embedding and the head from counts of token pairs. `auto` does in a short run."""
     short_rows: Share | Auto = "auto"

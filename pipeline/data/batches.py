@@ -4,6 +4,7 @@ import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from pipeline.data.token_files import TokenStream
 from pipeline.tokenization.base import Ids, ids_of
 
 IGNORE = -100
+ORDER_BLOCK = 1024
 Array = NDArray[np.int64]
 
 
@@ -112,7 +114,7 @@ class TokenWindows(Rows):
     """Consecutive windows that share one token, so that every token but a source's first is a target once.
 
     A source with weight w fills w times its own number of places in an epoch. Where that is no whole
-    pass, the next epoch takes the windows that this one left out.
+    pass, the next epoch takes the windows that this one left out. Each pass after the first cuts at new places.
     """
 
     def __init__(
@@ -137,15 +139,29 @@ class TokenWindows(Rows):
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
         batch = Batch.blank(rows, self.length, self._streams[0].features, documents=self._separator is not None)
         for row, (index, epoch) in enumerate(zip(indices, epochs, strict=True)):
-            source = bisect.bisect_right(self._starts, index) - 1
-            count, places = self._windows[source], self._places[source]
-            window = (epoch * places + index - self._starts[source]) % count
-            if places % count:
-                window = int(shuffled(np.array([window]), count, stream_seed(self._seed, "mixing", source))[0])
-            batch.put(row, 0, self._streams[source].read(window * self.length, (window + 1) * self.length + 1))
+            end = 0
+            for number, piece in enumerate(self._pieces(index, epoch)):
+                start, end = end, batch.put(row, end, piece)
+                if batch.documents is not None:
+                    batch.documents[row, start:] = number
         if batch.documents is not None:
-            np.cumsum(ids_of(batch.inputs, 2) == self._separator, axis=1, out=batch.documents)
+            batch.documents[:] += np.cumsum(ids_of(batch.inputs, 2) == self._separator, axis=1)
         return batch
+
+    def _pieces(self, index: int, epoch: int) -> list[Ids]:
+        """One, except that the first window of a later pass holds what the moved cuts leave at the two ends."""
+        source = bisect.bisect_right(self._starts, index) - 1
+        stream = self._streams[source]
+        count, places = self._windows[source], self._places[source]
+        passes, window = divmod(epoch * places + index - self._starts[source], count)
+        if places % count:
+            window = int(shuffled(np.array([window]), count, stream_seed(self._seed, "mixing", source))[0])
+        shift = stream_seed(self._seed, "cuts", source, passes) % self.length if passes else 0
+        starts = [window * self.length - shift]
+        if shift and not window:
+            starts.append(count * self.length - shift)
+        pieces = (stream.read(max(0, start), start + self.length + 1) for start in starts)
+        return [piece for piece in pieces if len(piece) > 1]
 
 
 class PackedChats(Rows):
@@ -190,6 +206,14 @@ class PreferencePairs(Rows):
         return Batch(batch.inputs, batch.targets, None, self._reference[both]).padded(2 * rows)
 
 
+@lru_cache(maxsize=4)
+def _order(seed: int, epoch: int, count: int, block: int) -> list[int]:
+    """A part of an epoch's order. Shuffling a block costs hardly more than shuffling one place."""
+    places = np.arange(block * ORDER_BLOCK, min(count, (block + 1) * ORDER_BLOCK))
+    order: list[int] = shuffled(places, count, stream_seed(seed, "order", epoch)).tolist()
+    return order
+
+
 @dataclass(frozen=True)
 class Batches:
     """Each epoch visits every row once, in an order of its own. A batch may span two epochs."""
@@ -204,13 +228,10 @@ class Batches:
 
     def batch(self, step: int) -> Batch:
         """The global batch of the update that follows `step` finished ones."""
-        positions = np.arange(step * self.size, self._position(step + 1))
-        epochs, indices = np.divmod(positions, len(self.rows))
-        for epoch in np.unique(epochs).tolist():
-            indices[epochs == epoch] = shuffled(
-                indices[epochs == epoch], len(self.rows), stream_seed(self.seed, "order", epoch)
-            )
-        batch = self.rows.fetch(indices.tolist(), epochs.tolist(), self.size)
+        count = len(self.rows)
+        places = [divmod(position, count) for position in range(step * self.size, self._position(step + 1))]
+        indices = [_order(self.seed, epoch, count, at // ORDER_BLOCK)[at % ORDER_BLOCK] for epoch, at in places]
+        batch = self.rows.fetch(indices, [epoch for epoch, _ in places], self.size)
         return batch.cut(SHORT_ROW) if self.is_short and self.is_short(step) else batch
 
     def _position(self, step: int) -> int:

@@ -109,6 +109,9 @@ class Runtime:
             torch.backends.cuda.matmul.allow_tf32 = True
         if chosen.type == "cpu":
             keep_freed_memory()
+            # In bf16, oneDNN and its wrapper keep a kernel for each shape, which can triple a run's memory.
+            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(name, "16")
             # Compiled embedding gradients otherwise differ from run to run.
             torch.set_deterministic_debug_mode("error")
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -147,7 +150,7 @@ class Runtime:
 
     def training_rate(self) -> float:
         """FLOP per second of a training step over all processes, roughly. They all call this together."""
-        share = 0.6 if self.on_cpu else 0.25
+        share = 0.7 if self.on_cpu else 0.25
         return self.distributed.broadcast(self.matrix_rate()) * self.distributed.world_size * share
 
     def peak_memory(self) -> int:

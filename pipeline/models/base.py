@@ -130,6 +130,10 @@ class LanguageModel(nn.Module, ABC):
         """The query matrices and their head counts, for an optimiser that treats each head alone."""
         return {}
 
+    def set_dropout(self, rate: float) -> None:
+        """For `pretrain.dropout`, in a family whose settings say `takes_dropout`. It isn't saved with the model."""
+        raise NotImplementedError
+
     def without_dropout(self) -> Self:
         """The mode for training against a reference, which has to compute what the reference did."""
         return self.eval()

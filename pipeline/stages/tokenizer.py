@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +30,8 @@ class TokenizerJobSettings(Settings):
     tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(saved_tokenizer_settings)] | None = None
     """None takes a saved one: that of the input `start`, or that among the user's files."""
     data: DataSeedSettings = DataSeedSettings()
+    most_ids: int | None = None
+    """Under `size: auto`."""
     path: Unkeyed[str | None] = None
     """Where a local tokenizer lies. Its name in the key is `local`."""
 
@@ -54,7 +57,12 @@ def plan(variant: Variant) -> list[Job]:
     if saved := _saved_one(variant):
         return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
     if tokenizer.learns:
-        settings = TokenizerJobSettings(tokenizer=tokenizer, data=config.data.narrowed(DataSeedSettings))
+        minutes = config.pretrain.minutes if variant.setup.model.size == "auto" else None
+        settings = TokenizerJobSettings(
+            tokenizer=tokenizer,
+            data=config.data.narrowed(DataSeedSettings),
+            most_ids=tokenizer.most_ids(minutes) if minutes else None,
+        )
         return [variant.add("tokenizer", settings, inputs=numbered("train", variant.jobs("clean")), modules=modules)]
     if tokenizer.location and (path := Path(os.path.expanduser(tokenizer.location))).exists():
         files = {name: file for name, file in visible_files(path).items() if path.is_file() or "token" in name}
@@ -73,7 +81,7 @@ def run(task: Task[TokenizerJobSettings]) -> dict[str, Any]:
         shards = task.input_files("train", "train.parquet")
         corpus = corpus_of(shards, settings.data.seed, min(task.threads, available_cpus()))
         located = settings.tokenizer.model_copy(update={"name": settings.path} if settings.path else {})
-        tokenizer = build_tokenizer(located, corpus)
+        tokenizer = build_tokenizer(located, replace(corpus, most_ids=settings.most_ids))
     elif "start" in task.job.inputs:
         tokenizer = load_tokenizer(task.model("start"))
     else:

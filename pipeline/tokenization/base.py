@@ -43,6 +43,8 @@ class Corpus:
     sample: Callable[[int], Iterator[list[str]]]
     """Batches of a seeded sample of at most about so many bytes."""
     threads: int = 1
+    most_ids: int | None = None
+    """Under `size: auto`, what the time budget can train."""
 
 
 @dataclass(frozen=True)

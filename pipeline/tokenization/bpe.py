@@ -20,14 +20,18 @@ COVERED = 0.99
 # The trainer takes up to 150 bytes of memory for each byte of its distinct words.
 MOST_DISTINCT_BYTES = 5_000_000
 LONG_WORD_BYTES = 16
+BYTES_PER_ID = 800
 
 
-def vocabulary_for(corpus_bytes: int, characters: int = 0) -> int:
+def vocabulary_for(corpus_bytes: int, characters: int = 0, most_ids: int | None = None) -> int:
     """The power of two nearest to 2·√bytes: 8,192 for 20 MB. Rarer tokens would be seen too seldom to learn.
 
     But it has room for the common characters beyond ASCII, and as much again for their parts and for words.
+    A time budget sets `most_ids`. It goes over little text many times, where fewer ids are harder to memorise.
     """
     for_size = 1 + round(math.log2(max(corpus_bytes, 1)) / 2)
+    if most_ids:
+        for_size = min(for_size, round(math.log2(min(most_ids, max(corpus_bytes, 1) / BYTES_PER_ID))))
     for_characters = math.ceil(math.log2(256 + len(MARKERS) + 2 * characters))
     return int(2 ** min(15, max(for_size, for_characters)))
 
@@ -64,7 +68,7 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     probe = "\n".join(text for batch in corpus.sample(PROBE_BYTES) for text in batch)
     size = settings.vocab_size
     if size == "auto":
-        size = vocabulary_for(corpus.size, _common_characters(probe))
+        size = vocabulary_for(corpus.size, _common_characters(probe), corpus.most_ids)
     pattern = _pattern_for(probe)
     wanted = int(settings.sample_mb * 1e6)
     sample_bytes = _sample_bytes(probe, pattern, wanted) if corpus.size > MOST_DISTINCT_BYTES else wanted

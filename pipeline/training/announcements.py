@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.config.families import model_settings
 from pipeline.config.keys import split_values
 from pipeline.devices.runtime import Runtime
+from pipeline.models.base import Role
 from pipeline.store.atomic import read_note, write_json
 from pipeline.training.checkpoints import History
 from pipeline.training.clock import Clock
@@ -52,6 +53,8 @@ def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> li
     sections = {spec.stage: keys}
     if spec.fixed_keys is not None:
         sections = {"model": split_values(model_settings(choices.model))[0], **sections}
+    if spec.free_vocabulary:
+        sections = {"tokenizer": {"vocab_size": spec.tokenizer.vocab_size}, **sections}
     return [
         f"  {name}: {{" + ", ".join(f"{key}: {json.dumps(value)}" for key, value in section.items()) + "}"
         for name, section in sections.items()
@@ -78,8 +81,9 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
         log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
     seconds = clock.left() if clock else _flops(spec, run) / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
+    steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     log.info(
-        f"{'about ' if clock else ''}{schedule.steps:,} steps of {run.batches.size * spec.train.span} × {length} tokens: "
+        f"{steps} of {run.batches.size * spec.train.span} × {length} tokens: "
         f"{run.batches.tokens(schedule.steps):,} tokens, {epochs:.3g} epochs over the data. "
         f"Expected time: about {duration(max(1, seconds))}"
     )
@@ -93,7 +97,9 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
             f"Warning: {spec.stage}.warmup: {spec.settings.warmup} steps would reach into the decay of so short a "
             f"run, so it takes {schedule.rates.warmup}."
         )
-    if epochs > MANY_EPOCHS:
+    if run.repetition.dropout:
+        log.info(f"dropout of {run.repetition.dropout:g} keeps it from memorising the text")
+    elif epochs > MANY_EPOCHS and not (run.repetition.memory_steps and run.rules[Role.HEAD].weight_decay):
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 
 
@@ -137,6 +143,7 @@ def manifest_fields(
         "resolved": {
             **asdict(choices),
             **asdict(run.shortcuts),
+            "dropout": run.repetition.dropout,
             "replans": schedule.pace.plans,
             "seq_len": spec.train.length,
             "schedule": asdict(schedule.rates),

@@ -70,6 +70,7 @@ def train_task(
         chat=chat,
         fixed_keys=job.fixed_keys,
         free_batch=job.global_batch == "auto",
+        free_vocabulary=job.free_vocabulary,
         objective=objective,
         device=job.device,
         distributed=distributed,

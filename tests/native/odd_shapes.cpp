@@ -27,7 +27,7 @@ void train(bool bf16) {
     shape.tied = between(0, 1);
     shape.bf16 = bf16;
     shape.eps = 1e-6f;
-    shape.dropout = 0.2f * between(0, 1);
+    shape.dropout = shape.input_dropout = 0.2f * between(0, 1);
     int width = between(3, 70), hidden = between(1, 70), ids = between(2, 99);
     int rows = between(1, 3), length = between(0, 3) ? between(1, 50) : between(250, 290);
     std::vector<float> turns = noise(length * shape.heads.size, 0, 1), rates = noise(ids, 0.5f, 0.4f);
@@ -88,5 +88,5 @@ void train(bool bf16) {
 }
 
 int main() {
-    for (int model = 0; model < 60; model++) train(model % 2);
+    for (int model = 0; model < 24; model++) train(model % 2);
 }

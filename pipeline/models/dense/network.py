@@ -136,6 +136,7 @@ class Dense(Trunk):
         self.settings = settings
         self._step: Step | None = None
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
+        self.input_dropout = nn.Dropout(0.0)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
         std = settings.embedding_std if self.lm_head else tied_std(0.02, settings.width)
         nn.init.normal_(self.embed_tokens.weight, std=std)
@@ -149,8 +150,13 @@ class Dense(Trunk):
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        hidden_BTD = self.transform(self.embed_tokens(tokens_BT), documents_BT, None, options)
+        hidden_BTD = self.transform(self.input_dropout(self.embed_tokens(tokens_BT)), documents_BT, None, options)
         return options.head_loss(hidden_BTD, self.head_VD, targets_BT)
+
+    def set_dropout(self, rate: float) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = rate
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()

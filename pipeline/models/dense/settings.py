@@ -15,7 +15,7 @@ class DenseSettings(ModelSettings):
     backends = ("torch", "mezo", "jax")
     native_step = "pipeline.models.dense.native:DenseStep"
     exports = ("gguf",)
-    can_shard = stock = True
+    can_shard = stock = takes_dropout = True
     linear_layers = (
         "q_proj",
         "k_proj",
@@ -58,7 +58,7 @@ class DenseSettings(ModelSettings):
     rope_base: PositiveFloat = 10_000.0
     """The base of the rotary position angles."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """Dropout on each block's two outputs."""
+    """Dropout on each block's two outputs, in every stage."""
 
     @classmethod
     def derive(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pipeline.stages.planning.models import (
     model_parts,
     models_before,
     reading,
+    tokenizer_job,
 )
 from pipeline.store.jobs import Job, Ref
 from pipeline.training.backends.registry import BACKENDS, LORA_MODULE, NATIVE
@@ -68,6 +69,7 @@ def _new_model(variant: Variant) -> dict[str, Any]:
     values = {"model": model, "fixed_keys": without_unkeyed(given, type(model))}
     if not {"batch_size", "grad_accum"} & set(variant.raw.values["pretrain"]):
         values["global_batch"] = "auto"
+    values["free_vocabulary"] = getattr(tokenizer_job(variant).settings, "most_ids", None) is not None
     return values
 
 

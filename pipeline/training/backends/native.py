@@ -57,8 +57,6 @@ def _scrambled_copy(model: LanguageModel, generator: torch.Generator) -> Languag
     for module in twin.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    if "dropout" in type(twin.settings).model_fields:
-        twin.settings = twin.settings.model_copy(update={"dropout": 0.0})
     for weight in twin.parameters():
         is_gain = weight.ndim == 1
         weight.data.normal_(is_gain, 0.2 if is_gain else weight.shape[-1] ** -0.5, generator=generator)

@@ -49,6 +49,15 @@ def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: in
     }
 
 
+def forgetting(rules: dict[Role, Rule], steps: float) -> dict[Role, Rule]:
+    """With the weight decay under which an update fades within about so many steps at the peak rate."""
+    strengths = {Role.HIDDEN: 0.7, Role.EMBEDDING: 1.0, Role.HEAD: 1.0}
+    return rules | {
+        role: replace(rules[role], weight_decay=strength / (rules[role].lr * steps))
+        for role, strength in strengths.items()
+    }
+
+
 def _muon_sinkhorn_rules(settings: TrainSettings, start: Start) -> dict[Role, Rule]:
     """One rate for all, times a multiplier per group. Only Muon's weights decay."""
     lr = {"trained": 3e-4, "tuned": 3e-5}.get(start, 3e-3) if settings.lr == "auto" else settings.lr

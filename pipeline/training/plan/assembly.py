@@ -12,28 +12,44 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.models.base import Role, build_model
-from pipeline.training.optim.rules import Start, optimizer_rules
+from pipeline.training.optim.rules import Start, forgetting, optimizer_rules
 from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.plan.pace import Pace
+from pipeline.training.plan.repetition import plan_repetition
 from pipeline.training.plan.schedule import plan_schedule
-from pipeline.training.plan.shortcuts import Counts, Shortcuts, bigram_weights, plan_shortcuts, token_matrices
+from pipeline.training.plan.shortcuts import (
+    MOST_COUNTED,
+    Counts,
+    Shortcuts,
+    bigram_weights,
+    plan_shortcuts,
+    token_matrices,
+)
 from pipeline.training.plan.spec import Choices, TrainingSpec
 
 
 class Assembly:
     """All processes make it together."""
 
-    def __init__(self, spec: TrainingSpec, choices: Choices, runtime: Runtime) -> None:
+    def __init__(
+        self, spec: TrainingSpec, choices: Choices, runtime: Runtime, counted_tokens: int = MOST_COUNTED
+    ) -> None:
         self._spec = spec
+        self._counted_tokens = counted_tokens
         self._choices = choices
         settings = spec.settings
         self.shape = spec.model if spec.start else model_settings(choices.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
         self.model = spec.start.model if spec.start else build_model(self.shape, spec.tokenizer)
         self._matrices = token_matrices(self.model)
+        steps = math.ceil(choices.total_rows / choices.global_batch)
+        self.repetition = repetition = plan_repetition(
+            settings, self.shape, spec.train, steps, choices.global_batch, new=spec.start is None
+        )
+        if repetition.dropout is not None:
+            self.model.set_dropout(repetition.dropout)
         self.kernels = choose_kernels(spec, choices, self.model, runtime)
 
-        steps = math.ceil(choices.total_rows / choices.global_batch)
         pace = Pace(settings.replans or [(0, steps)])
         self.shortcuts = shortcuts = self._shortcuts(steps)
         self.batches = Batches(
@@ -47,8 +63,10 @@ class Assembly:
         self.rules = optimizer_rules(
             settings, self.shape.width, step_tokens, steps, self._starting_point(), self.shape.embedding_std
         )
+        if repetition.memory_steps and settings.optimizer == "muon" and settings.weight_decay == "auto":
+            self.rules = forgetting(self.rules, repetition.memory_steps)
         lr = self.rules[Role.HIDDEN].lr
-        self.schedule = plan_schedule(spec.stage, settings, self.shape, pace, choices.global_batch, lr, spec.validation)
+        self.schedule = plan_schedule(spec, self.shape, pace, choices.global_batch, lr, repetition.decay_fraction)
         self.micro_rows = min(math.ceil(choices.global_batch / spec.distributed.world_size), settings.batch_size)
         self.backend = self.kernels.backend(
             self.model,
@@ -92,7 +110,8 @@ class Assembly:
 
     @cached_property
     def _counts(self) -> Counts:
-        return Counts.of(self.batches, self.schedule.pace.first_steps, self._spec.tokenizer.vocab_size)
+        steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
+        return Counts.of(self.batches, min(steps, self.schedule.pace.first_steps), self._spec.tokenizer.vocab_size)
 
     def begin(self) -> None:
         """What a run does once, between the record of step 0 and its first update."""

@@ -8,6 +8,7 @@ from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, Tra
 from pipeline.data.batches import Rows
 from pipeline.training.optim.lr_schedule import LrSchedule
 from pipeline.training.plan.pace import Pace
+from pipeline.training.plan.spec import TrainingSpec
 
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
@@ -62,8 +63,10 @@ def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters:
 
 
 def plan_schedule(
-    stage: str, settings: TrainSettings, model: ModelSettings, pace: Pace, rows: int, lr: float, validation: Rows
+    spec: TrainingSpec, model: ModelSettings, pace: Pace, rows: int, lr: float, usual_decay: float
 ) -> Schedule:
+    settings = spec.settings
+    validation = spec.validation
     steps = pace.first_steps
     if settings.warmup == "auto":
         warmup = model.warmup(steps, rows)
@@ -71,7 +74,7 @@ def plan_schedule(
         longest = settings.longest_warmup(steps)
         warmup = min(settings.warmup, steps if longest is None else longest)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
-    decay = 0.5 if settings.decay_fraction == "auto" else settings.decay_fraction
+    decay = usual_decay if settings.decay_fraction == "auto" else settings.decay_fraction
     snapshots: dict[int, list[str]] = {}
     for name, fraction in settings.snapshot_names.items():
         snapshots.setdefault(max(1, round(fraction * steps)), []).append(name)
@@ -86,7 +89,7 @@ def plan_schedule(
         cheap = SECONDS_PER_SAVED_PARAMETER * model.parameters(USUAL_IDS)
         checkpoint_seconds = min(checkpoint_seconds, max(cheap, 60 * settings.minutes / 10))
     return Schedule(
-        stage=stage,
+        stage=spec.stage,
         pace=pace,
         lr=lr,
         rates=LrSchedule(settings.schedule, steps, warmup, decay, floor),

@@ -67,8 +67,7 @@ class Counts:
 
     @classmethod
     def of(cls, batches: Batches, steps: int, vocab_size: int) -> "Counts":
-        counted = min(steps, math.ceil(MOST_COUNTED / (batches.size * batches.rows.length)))
-        seen = [batches.batch(step) for step in range(counted)]
+        seen = [batches.batch(step) for step in range(steps)]
         inputs = np.concatenate([ids_of(batch.inputs, 2).ravel() for batch in seen])
         targets = np.concatenate([ids_of(batch.targets, 2).ravel() for batch in seen])
         inputs_N, targets_N = (torch.from_numpy(ids[targets != IGNORE]) for ids in (inputs, targets))

@@ -31,6 +31,8 @@ class TrainingSpec:
     """Under `size: auto`, the model keys that the user gave. The run chooses the others."""
     free_batch: bool = False
     """The user left the batch to `size: auto`."""
+    free_vocabulary: bool = False
+    """And the size of the vocabulary."""
     objective: Objective = CROSS_ENTROPY
     device: str = "cpu"
     distributed: Distributed = ONE_PROCESS

@@ -17,17 +17,13 @@ from pipeline.models.dense.settings import DenseSettings
 from pipeline.models.native import Ids, Learning, NativeStep
 from pipeline.models.norms import EPS
 
-X = [0.0, 0.0, 0.0, 0.0]  # X
-
 
 class Shape(ctypes.Structure):
     _fields_ = [
         *((name, c_int32) for name in ("layers", "workers", "threads", "queries", "groups", "head_size")),
         *((name, c_int32) for name in ("head_norms", "tied", "bf16")),
-        ("eps", c_float),
-        ("dropout", c_float),
+        *((name, c_float) for name in ("eps", "dropout", "input_dropout")),
         ("turns", c_void_p),
-        ("x", c_float * 4),  # X
     ]
 
 
@@ -79,8 +75,9 @@ class DenseStep(NativeStep):
         turns = dict(model.named_buffers()).get("rotary.turns_TP2", torch.empty(0))
         if turns.shape[1:] != (model.settings.head_dim // 2, 2):
             raise UnavailableError("the model differs from the dense decoder in its rotary positions")
-        rates = [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
-        if rates != [model.settings.dropout] * model.settings.layers:
+        rates = {name: module.p for name, module in model.named_modules() if isinstance(module, torch.nn.Dropout)}
+        sites = [f"blocks.{layer}.dropout" for layer in range(model.settings.layers)]
+        if rates.keys() != {"input_dropout", *sites} or len({rates[site] for site in sites}) > 1:
             raise UnavailableError("the model differs from the dense decoder in its dropout")
 
     def __init__(self, model: Any, library: Library, *, workers: int, threads: int, bf16: bool) -> None:
@@ -104,9 +101,9 @@ class DenseStep(NativeStep):
             tied=settings.tie_embeddings,
             bf16=bf16,
             eps=EPS,
-            dropout=settings.dropout,
+            dropout=model.blocks[0].dropout.p,
+            input_dropout=model.input_dropout.p,
             turns=self._turns.data_ptr(),
-            x=(c_float * 4)(*X),  # X
         )
         self._decoder = c_void_p()
         array = (Parameter * len(parameters))(*parameters)

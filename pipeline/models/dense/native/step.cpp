@@ -10,9 +10,8 @@ struct Shape {
     int32_t layers, workers, threads;
     Heads heads;
     int32_t head_norms, tied, bf16;
-    float eps, dropout;
+    float eps, dropout, input_dropout;
     const float* turns;
-    float x_embed, x_final, x_hidden, x_token;
 };
 
 struct Block {
@@ -98,6 +97,10 @@ class Decoder {
     Linear& head() { return shape.tied ? embedding : own_head; }
     const Gain* head_gains(const Block& block) const { return shape.head_norms ? block.head_gains : nullptr; }
 
+    void drop_inputs(const Workspace& own, const Matrix& x) const {
+        if (shape.input_dropout) own.dropout.apply(x, Into::replace, x, shape.input_dropout, 2 * shape.layers);
+    }
+
     void forward(Workspace& own, const Batch& batch, const Tile& tile, bool trains) {
         int columns = panels_for(tile.size()) * LANES;
         float dropout = trains ? shape.dropout : 0;
@@ -107,11 +110,10 @@ class Decoder {
         own.turned.shaped(tile.size(), embedding.columns);
         for (int t = 0; t < tile.size(); t++) {
             own.ids[t] = batch.tokens[tile.places[t]];
-            if (trains && scrambled(scrambled(uint32_t(tile.places[t]) + 77) - batch.seed) < shape.x_token * 4294967295.0) own.ids[t] = batch.tokens[scrambled(tile.places[t] * 31u + batch.seed) % (batch.rows * batch.length)]; //X
             own.turned.read_row(t, embedding.row(own.ids[t]));
         }
         Matrix x = transpose(own.stream.shaped(embedding.columns, columns), own.turned);
-        if (trains && shape.x_embed) own.dropout.apply(x, Into::replace, x, shape.x_embed, 1000); //X
+        if (trains) drop_inputs(own, x);
         for (int layer = 0; layer < shape.layers; layer++) {
             Block& block = blocks[layer];
             BlockActivations& kept = own.blocks[trains ? layer : 0];
@@ -122,13 +124,10 @@ class Decoder {
 
             normed = kept.mlp_input.forward(own.normed, x, block.mlp_gain, shape.eps);
             Matrix hidden = swiglu(own.hidden, block.gate_up.forward(own, kept.gate_up, normed));
-            if (trains && shape.x_hidden) own.dropout.apply(hidden, Into::replace, hidden, shape.x_hidden, 2000 + layer); //X
             own.dropout.apply(x, Into::add, block.down.forward(own, own.branch, hidden), dropout, 2 * layer + 1);
         }
         Matrix normed = own.final_input.forward(own.normed, x, final_gain, shape.eps);
-        if (trains && shape.x_final) own.dropout.apply(normed, Into::replace, normed, shape.x_final, 1001); //X
         own.loss.run(own, head(), batch, tile, normed, trains);
-        if (trains && shape.x_final) own.dropout.apply(normed, Into::replace, normed, shape.x_final, 1001); //X
     }
 
     // Starts from the gradient that the loss left in `normed`. The stream's memory now holds the stream's gradient.
@@ -146,9 +145,7 @@ class Decoder {
             BlockActivations& kept = own.blocks[layer];
             Matrix dbranch = through_dropout(2 * layer + 1);
             block.down.input_gradient(own, own.hidden, dbranch);
-            if (shape.x_hidden) own.dropout.apply(own.hidden, Into::replace, own.hidden, shape.x_hidden, 2000 + layer); //X
             swiglu_backward(kept.gate_up, own.hidden);
-            if (shape.x_hidden) own.dropout.apply(own.hidden, Into::replace, own.hidden, shape.x_hidden, 2000 + layer); //X
             block.down.add_gradient(own, dbranch, own.hidden);
             Matrix normed = with_gain(own.normed, kept.mlp_input.unit, block.mlp_gain);
             block.gate_up.backward(own, own.normed, kept.gate_up, normed);
@@ -160,7 +157,7 @@ class Decoder {
             block.qkv.backward(own, own.normed, dqkv, normed);
             through_norm(kept.attention_input, block.attention_gain, Into::add);
         }
-        if (shape.x_embed) own.dropout.apply(dx, Into::replace, dx, shape.x_embed, 1000); //X
+        drop_inputs(own, dx);
         embedding.add_rows(own, transposed(own.turned, dx), own.ids.data(), tile.size());
     }
 
