@@ -1,20 +1,20 @@
 """Bits per byte for the time: snakelm with `minutes` and `size: auto`, against the tuned `transformers` baseline.
 
-python -m benchmarks.race CORPUS VALIDATION [--ours 60 120] [--theirs 480] [--repeats 3]
+python -m benchmarks.race CORPUS VALIDATION [--ours 60 120] [--theirs 480] [--repeats 3] [--ids 4096]
 python -m benchmarks.race CORPUS --search [--theirs 480]
 
 The search for the baseline's settings scores on documents that are split off CORPUS, never on VALIDATION.
-snakelm's time is its whole stage, imports and validation included. The baseline's is its steps alone.
+snakelm's time is its whole stage, with imports, a cold compile and validation. The baseline's is its steps alone.
+`--theirs 0` leaves the baseline out, and `--ids auto` then leaves the vocabulary to snakelm.
 """
 
 import argparse
 import json
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.running import command, figures_of, measure, result
+from benchmarks.running import command, figures_of, measure, timed_pretraining
 
 TUNED = {"layers": 2, "width": 96, "rows": 8, "lr": 4e-3}
 # The search tries each change on the best settings so far, and keeps it if it wins.
@@ -26,19 +26,6 @@ def baseline(folder: Path, seconds: float, settings: dict[str, float]) -> dict[s
     return figures_of("baseline", folder / "results", "--seconds", seconds, "--score", "--allocator", *flags)
 
 
-def ours(folder: Path, config: dict[str, object], seconds: float, seed: int) -> dict[str, float]:
-    config = config | {"seed": seed, "model": {"size": "auto"}, "pretrain": {"minutes": seconds / 60}}
-    measure(command(folder, config, "results/pretrain/model"))
-    manifest = result(folder, "pretrain/manifest.json")
-    entry = folder / "results" / ".store" / "pretrain" / manifest["key"]
-    arguments = ["score", folder / "results/pretrain/model", folder / "results/data/val.parquet"]
-    scores = json.loads(measure([sys.executable, "-m", "pipeline.cli", *map(str, arguments)])[2])
-    # Snakemake writes the job file just before it starts the stage, and touches `done` when that has exited.
-    took = (entry / "done").stat().st_mtime - (entry / "job.json").stat().st_mtime
-    shape = {key: manifest["resolved"]["model"][key] for key in ("layers", "width")}
-    return {"bits_per_byte": scores["bits_per_byte"], "seconds": took, "tokens": manifest["tokens"], **shape}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -48,10 +35,11 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--ours", type=int, nargs="+", default=[60, 120])
     parser.add_argument("--baseline", type=json.loads, default=TUNED, help="its settings, as --search prints them")
+    parser.add_argument("--ids", type=lambda word: word if word == "auto" else int(word), default=4096)
     options = parser.parse_args()
     validation = None if options.search or not options.validation else str(options.validation.absolute())
     data = {"text": str(options.corpus.absolute()), "validation": validation}
-    config: dict[str, object] = {"device": "cpu", "data": data, "tokenizer": {"vocab_size": 4096}}
+    config: dict[str, object] = {"device": "cpu", "data": data, "tokenizer": {"vocab_size": options.ids}}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         measure(command(folder, config, "results/tokens/manifest.json"))
@@ -67,11 +55,12 @@ def main() -> None:
         runs: dict[str, list[float]] = {}
         for repeat in range(options.repeats):
             turns = [("snakelm", seconds) for seconds in options.ours]
-            turns.insert(1, ("transformers", options.theirs))
+            if options.theirs:
+                turns.insert(1, ("transformers", options.theirs))
             for turn, (who, seconds) in enumerate(turns):
                 seed = repeat * len(turns) + turn
                 run = (
-                    ours(folder, config, seconds, seed)
+                    timed_pretraining(folder, config, seconds, seed)
                     if who == "snakelm"
                     else baseline(folder, seconds, options.baseline)
                 )

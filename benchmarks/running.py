@@ -43,6 +43,29 @@ def result(folder: Path, name: str) -> Any:
     return json.loads((folder / "results" / name).read_text())
 
 
+def timed_pretraining(folder: Path, config: dict[str, Any], seconds: float, seed: int) -> dict[str, float]:
+    """With `size: auto`, from an empty compile cache. It scores the last weights, which no validation picked."""
+    config = config | {"device": "cpu", "seed": seed, "model": {"size": "auto"}, "pretrain": {"minutes": seconds / 60}}
+    with tempfile.TemporaryDirectory() as cache:
+        measure(["env", f"XDG_CACHE_HOME={cache}", *command(folder, config, "results/pretrain/model")])
+    manifest = result(folder, "pretrain/manifest.json")
+    entry = folder / "results" / ".store" / "pretrain" / manifest["key"]
+    arguments = ["score", folder / "results/pretrain/ckpt_100", folder / "results/data/val.parquet"]
+    scores = json.loads(measure([sys.executable, "-m", "pipeline.cli", *map(str, arguments)])[2])
+    # Snakemake writes the job file just before it starts the stage, and touches `done` when that has exited.
+    took = (entry / "done").stat().st_mtime - (entry / "job.json").stat().st_mtime
+    resolved = manifest["resolved"]
+    return {
+        "bits_per_byte": scores["bits_per_byte"],
+        "bytes": scores["bytes"],
+        "seconds": round(took, 1),
+        "ids": result(folder, "tokenizer/manifest.json")["counts"]["vocab_size"],
+        **{key: resolved["model"][key] for key in ("layers", "width")},
+        **{key: resolved[key] for key in ("global_batch", "dropout")},
+        **{key: manifest[key] for key in ("tokens", "epochs")},
+    }
+
+
 def figures_of(module: str, *arguments: object) -> dict[str, float]:
     """Run a benchmark module in a process of its own, and read the JSON that it prints."""
     text = measure([sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)])[2]

@@ -267,7 +267,7 @@ class PretrainSettings(TrainSettings):
     short_rows: Share | Auto = "auto"
     """The share of the run whose rows are cut to 32 tokens. `auto` is up to 0.6 in a short run."""
     sampled_softmax: Share | Auto = "auto"
-    """The share of the run that scores only a sample of the ids. `auto` is 0.9 in a short run on a CPU."""
+    """The share of the run that scores only a sample of the ids. `auto` is 0.9 in a short or timed CPU run."""
 
     @model_validator(mode="after")
     def _rows_can_be_cut(self) -> Self:

@@ -1,9 +1,11 @@
 """Token files: headerless little-endian ids, each document followed by the end-of-text token."""
 
+import bisect
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -81,17 +83,19 @@ class TokenStream:
         self._dtype = tokenizer.dtype
         self._arranged = tokenizer.arranged
         self.features: tuple[int, ...] = self._dtype.shape
-        self._starts = np.cumsum([0, *(path.stat().st_size // self._dtype.itemsize for path in paths)])
+        self._starts = [0, *accumulate(path.stat().st_size // self._dtype.itemsize for path in paths)]
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     def read(self, start: int, stop: int) -> Ids:
-        parts = [np.empty(0, dtype=self._dtype)]
+        size = self._dtype.itemsize
+        content = bytearray()
         while start < min(stop, len(self)):
-            shard = int(np.searchsorted(self._starts, start, side="right")) - 1
-            count = min(stop, int(self._starts[shard + 1])) - start
-            offset = (start - int(self._starts[shard])) * self._dtype.itemsize
-            parts.append(np.fromfile(self._paths[shard], dtype=self._dtype, count=count, offset=offset))
+            shard = bisect.bisect_right(self._starts, start) - 1
+            count = min(stop, self._starts[shard + 1]) - start
+            with self._paths[shard].open("rb") as file:
+                file.seek((start - self._starts[shard]) * size)
+                content += file.read(count * size)
             start += count
-        return self._arranged(np.concatenate(parts))
+        return self._arranged(np.frombuffer(content, dtype=self._dtype))

@@ -48,8 +48,7 @@ def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> li
     keys |= {"batch_size": micro, "grad_accum": rows // micro} if rows % micro == 0 else {"batch_size": rows}
     if run.kernels.backend.compiles and spec.settings.compile == "auto":
         keys["compile"] = run.kernels.compiled
-    if len(pace.plans) > 1:
-        keys["replans"] = pace.plans
+    keys["replans"] = pace.plans
     sections = {spec.stage: keys}
     if spec.fixed_keys is not None:
         sections = {"model": split_values(model_settings(choices.model))[0], **sections}

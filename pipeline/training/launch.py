@@ -1,5 +1,6 @@
 """Starts the processes of a training job: srun starts one launcher per node, and torchrun that node's workers."""
 
+import gc
 import logging
 import os
 import socket
@@ -12,8 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.devices.native.library import load_ahead
 from pipeline.errors import StoppedError, UserError
 from pipeline.store.atomic import remove
+from pipeline.store.code import ROOT
 from pipeline.store.jobs import Job
 from pipeline.training.clock import note_start
 from pipeline.workflow.declarations import Stage, Task
@@ -119,6 +122,13 @@ def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distrib
     return 0
 
 
+def _build_native_step(job: Job) -> None:
+    """The compiler takes seconds, which pass while PyTorch is imported."""
+    sources = [ROOT / name for name in job.code if name.endswith(".cpp")]
+    if sources and job.options["device"] in ("auto", "cpu") and job.options[job.stage]["kernels"] != "torch":
+        load_ahead(sources)
+
+
 def main(stage: Stage) -> int:
     """Returns the exit status."""
     note_start()
@@ -131,8 +141,12 @@ def main(stage: Stage) -> int:
             status = _launch(job, [f"pipeline.stages.{stage.name}", *command.words], command.threads)
             if status is not None:
                 return status
+        _build_native_step(job)
+        gc.disable()  # Importing PyTorch makes no garbage, and the searches for it take a fifth of the time.
         from pipeline.devices.distributed import Distributed
 
+        gc.freeze()
+        gc.enable()
         distributed = Distributed.join()
         return (_run_main_process if distributed.is_main else _run_other_process)(stage, command, distributed)
     except (Exception, KeyboardInterrupt) as error:

@@ -11,9 +11,10 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp
 OWN_CPU = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
 # By `Status` in threads.h.
 FAILURES = {1: MemoryError("the native step is out of memory"), 2: IndexError("a token id is outside the vocabulary")}
+_LOADING = threading.Lock()
 
 
 def _compiler(*arguments: str | Path) -> str:
@@ -75,8 +77,23 @@ class Library:
             raise FAILURES[status]
 
 
+def load_library(sources: Iterable[Path], target: tuple[str, ...] = (OWN_CPU,)) -> Library:
+    with _LOADING:
+        return _load(tuple(sorted(source.resolve() for source in sources)), target)
+
+
+def load_ahead(sources: Sequence[Path]) -> None:
+    """In the background. Whoever needs the library hears of a failure."""
+
+    def load() -> None:
+        with suppress(UnavailableError, OSError):
+            load_library(sources)
+
+    threading.Thread(target=load).start()
+
+
 @cache
-def load_library(sources: tuple[Path, ...], target: tuple[str, ...] = (OWN_CPU,)) -> Library:
+def _load(sources: tuple[Path, ...], target: tuple[str, ...]) -> Library:
     flags = (*FLAGS, *target)
     kept = cache_folder() / "native" / _name(sources, flags)
     if kept.exists():

@@ -69,7 +69,7 @@ def _new_model(variant: Variant) -> dict[str, Any]:
     values = {"model": model, "fixed_keys": without_unkeyed(given, type(model))}
     if not {"batch_size", "grad_accum"} & set(variant.raw.values["pretrain"]):
         values["global_batch"] = "auto"
-    values["free_vocabulary"] = getattr(tokenizer_job(variant).settings, "most_ids", None) is not None
+    values["free_vocabulary"] = tokenizer_job(variant).settings.get("most_ids") is not None
     return values
 
 

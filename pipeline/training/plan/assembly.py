@@ -66,7 +66,15 @@ class Assembly:
         if repetition.memory_steps and settings.optimizer == "muon" and settings.weight_decay == "auto":
             self.rules = forgetting(self.rules, repetition.memory_steps)
         lr = self.rules[Role.HIDDEN].lr
-        self.schedule = plan_schedule(spec, self.shape, pace, choices.global_batch, lr, repetition.decay_fraction)
+        self.schedule = plan_schedule(
+            spec,
+            self.shape,
+            pace,
+            choices.global_batch,
+            lr,
+            repetition.decay_fraction,
+            sampled=shortcuts.sampled_steps > 0,
+        )
         self.micro_rows = min(math.ceil(choices.global_batch / spec.distributed.world_size), settings.batch_size)
         self.backend = self.kernels.backend(
             self.model,

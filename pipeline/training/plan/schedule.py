@@ -63,7 +63,7 @@ def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters:
 
 
 def plan_schedule(
-    spec: TrainingSpec, model: ModelSettings, pace: Pace, rows: int, lr: float, usual_decay: float
+    spec: TrainingSpec, model: ModelSettings, pace: Pace, rows: int, lr: float, usual_decay: float, *, sampled: bool
 ) -> Schedule:
     settings = spec.settings
     validation = spec.validation
@@ -80,7 +80,8 @@ def plan_schedule(
         snapshots.setdefault(max(1, round(fraction * steps)), []).append(name)
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
-        budget = VALIDATION_SHARE * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
+        share = VALIDATION_SHARE / 3 if sampled else VALIDATION_SHARE  # Its softmax is exact, and dearer.
+        budget = share * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
         cap = max(LEAST_VALIDATION_TOKENS, int(budget))
     else:
         cap = len(validation) * validation.length if settings.eval_tokens == "all" else settings.eval_tokens

@@ -54,7 +54,9 @@ def plan_shortcuts(
         short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and many_shapes and length >= 4 * SHORT_ROW else 0.0
     sampled = settings.sampled_softmax
     if sampled == "auto":
-        sampled = 0.9 if short_run and sampling_pays else 0.0
+        # Under a time budget it always buys more steps than it costs. Else more time could give a worse model.
+        is_timed = new and tokens >= SHORTCUT_TOKENS[0] and bool(settings.minutes or settings.replans)
+        sampled = 0.9 if (short_run or is_timed) and sampling_pays else 0.0
     counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
     return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
 
