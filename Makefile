@@ -25,6 +25,7 @@ quick: lint
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(CXX) -std=c++17 -fsyntax-only -fopenmp-simd -Wall -Wextra -Wshadow -Werror -Ipipeline/devices/native $$(find pipeline -name '*.cpp')
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/snakefmt --check Snakefile rules

@@ -19,7 +19,8 @@ CONTENDERS: dict[str, tuple[object, ...]] = {
     "transformers as shipped": ("baseline", *SHAPE),
     "transformers, compiled, allocator": ("baseline", *SHAPE, "--compile", "--allocator"),
     "snakelm": ("our_step",),
-    "snakelm, compiled": ("our_step", "--compile"),
+    "snakelm in PyTorch": ("our_step", "--kernels", "torch"),
+    "snakelm in PyTorch, compiled": ("our_step", "--kernels", "torch", "--compile"),
     "snakelm, sampled softmax": ("our_step", "--sampled"),
 }
 

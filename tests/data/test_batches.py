@@ -44,8 +44,24 @@ def test_each_epoch_makes_every_token_a_target_once_in_a_new_order(stream):
 
 def test_a_weight_multiplies_the_share_and_a_fraction_takes_turns(stream):
     windows = TokenWindows([stream(0, 40), stream(1000, 1040)], [3, 0.5], 4)
-    starts = Counter(Batches(windows, size=70, seed=0).batch(0).inputs[:, 0].tolist())
-    assert starts == dict.fromkeys(range(0, 40, 4), 6) | dict.fromkeys(range(1000, 1040, 4), 1)
+    targets = Counter(Batches(windows, size=70, seed=0).batch(0).targets.ravel().tolist())
+    assert targets == dict.fromkeys(range(1, 41), 6) | dict.fromkeys(range(1001, 1041), 1)
+
+
+def test_later_epochs_cut_at_new_places_and_keep_every_target_and_document_apart(stream):
+    for seed in range(40):
+        last, length = (int(number) for number in np.random.default_rng(seed).integers((1, 2), (90, 20)))
+        windows = TokenWindows([stream(0, last)], [1], length, seed, separator=999)
+        cuts = set()
+        for epoch in range(12):
+            batch = windows.fetch(range(len(windows)), [epoch] * len(windows), len(windows))
+            real = batch.targets != -100
+            assert sorted(batch.targets[real]) == list(range(1, last + 1))
+            assert (batch.targets == batch.inputs + 1)[real].all()
+            seams = (np.diff(batch.inputs) != 1) & real[:, 1:]
+            assert np.diff(batch.documents)[seams].all() and (batch.documents[:, -1] > 0).sum() <= 1
+            cuts.add(tuple(batch.inputs[:, 0]))
+        assert len(cuts) > 1 or last <= length
 
 
 def test_a_separator_starts_a_new_document(stream):

@@ -13,7 +13,7 @@ from pipeline.models.folders import load_model
 from pipeline.models.hub.adopting import adopt
 from pipeline.tokenization.chat import render, render_prompt
 from tests.models.foreign import HEADERS, REWRITING, SHAPES, foreign_folder
-from tests.training.test_stages import at_step, crash, resumable
+from tests.training.interruptions import at_step, crash, resumable
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 TURNS = [

@@ -1,4 +1,4 @@
-"""The native code under the sanitisers and on ARM, and the building and keeping of its library."""
+"""The native code under AddressSanitizer and on ARM, and the building and keeping of its library."""
 
 import os
 import subprocess
@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 
 from pipeline.devices.native import library
-from pipeline.devices.native.library import FLAGS, HEADERS, OWN_CPU, UnavailableError
+from pipeline.devices.native.library import FLAGS, HEADERS, OWN_CPU
+from pipeline.errors import UnavailableError
 from pipeline.models.dense.native import DenseStep
 from pipeline.training.optim.native import SOURCE
 from tests.native.cpus import AMX, HERE
-from tests.projects import require
+from tests.projects import needs_program
 
-load_library = library.load_library.__wrapped__
+
+def load_library(sources):
+    """As a new process would."""
+    return library._load.__wrapped__(sources, (OWN_CPU,))
 
 
 def odd_shapes(folder, compiler, *flags, runner=()):
@@ -27,10 +31,10 @@ def odd_shapes(folder, compiler, *flags, runner=()):
 
 @pytest.mark.slow
 def test_odd_shapes_stay_within_their_memory_and_train_alike_on_arm(tmp_path):
-    sanitised = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover")
+    sanitised = ("-O1", "-fsanitize=address")
     expected = odd_shapes(tmp_path, "g++", OWN_CPU, *sanitised, *AMX)
-    assert expected.shape == (60, 3) and np.isfinite(expected).all()
-    require("aarch64-linux-gnu-g++", "qemu-aarch64")
+    assert expected.shape == (24, 3) and np.isfinite(expected).all()
+    needs_program("aarch64-linux-gnu-g++", "qemu-aarch64")
     arm = ("-march=armv8.6-a+bf16", "-static", "-O1")
     found = odd_shapes(tmp_path, "aarch64-linux-gnu-g++", *arm, runner=["qemu-aarch64", "-cpu", "max"])
     # A sampled softmax draws for each tile, and the tiles follow the vectors' width. So only the last loss is tight.

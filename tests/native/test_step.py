@@ -28,7 +28,7 @@ def random_model(rng, **keys):
         "width": heads * int(rng.integers(3, 24)),
         "heads": heads,
         "kv_heads": groups,
-        "head_dim": int(rng.choice([2, 6, 16, 32, 34, 64])),
+        "head_dim": int(rng.choice([4, 6, 16, 32, 34, 64])),  # A norm of 2 numbers magnifies any rounding.
         "intermediate_size": int(rng.choice([1, 17, 64, 150, 290])),
         "tie_embeddings": bool(rng.integers(2)),
         "rope_base": float(rng.choice([300, 10_000])),
@@ -92,8 +92,6 @@ def test_losses_and_gradients_are_those_of_autograd_for_any_shape_mask_and_optio
             np.testing.assert_allclose(step.run(*batch), losses, atol=1e-4)
             np.testing.assert_allclose(step.run(*batch, Learning(0.01)), losses, atol=1e-4)
             assert worst_error(gradients(model), expected) < 1e-4, seed
-        if model.settings.head_dim == 2:  # The norm of two numbers magnifies any rounding.
-            continue
         rounded = native(model, cpu, bf16=True, **threads).run(*batch, Learning(0.01))
         assert 0 < np.abs(rounded - losses).max() < 0.3
         assert joint_error(gradients(model), expected) < 0.05, seed
@@ -137,13 +135,15 @@ class CountedDropout(torch.nn.Module):
 
 def test_dropout_drops_its_share_in_training_alone_and_the_gradient_follows_it():
     rng = np.random.default_rng(1)
-    model = random_model(rng, dropout=0.25, layers=2)
+    model = random_model(rng, layers=2)
+    model.set_dropout(0.25)
     batch = (rng.integers(3, size=(5, 90)), None, rng.integers(3, size=(5, 90)))
     step = native(model, workers=2)
     np.testing.assert_allclose(step.run(*batch), autograd(model.eval(), batch, 1)[0], atol=1e-4)
     found = step.run(*batch, Learning(1, seed=77))
     for layer, block in enumerate(model.blocks):
         block.dropout = CountedDropout(0.25, 77, 2 * layer)
+    model.input_dropout = CountedDropout(0.25, 77, 4)
     losses, expected = autograd(model, batch, 1)
     np.testing.assert_allclose(found, losses, atol=1e-4)
     assert worst_error(gradients(model), expected) < 1e-4

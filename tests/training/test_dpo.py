@@ -16,7 +16,7 @@ from pipeline.training.objectives import preference
 from tests.data.sources import example
 from tests.models.families import backend_for, tiny, tokens
 from tests.projects import pairs, write_jsonl
-from tests.training.test_stages import at_step, crash, resumable
+from tests.training.interruptions import at_step, crash, resumable
 
 pair_of = partial(example, role="preferences")
 ASK, YES, NO = (

@@ -23,7 +23,7 @@ from pipeline.training.backends.jax_devices import start_jax
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, uneven_batch
 from tests.projects import ROOT, Project, pairs, write_jsonl
-from tests.training.test_stages import at_step, crash, resumable, untimed
+from tests.training.interruptions import at_step, crash, resumable, untimed
 
 
 def on_jax(model, optimizer="sgd", *, devices=2, precision="fp32", platform="cpu", **options):
@@ -116,7 +116,7 @@ def test_both_stages_resume_exactly_and_keep_a_tied_matrix_tied(tmp_path, monkey
         resumable(tmp_path / name).configure(device="jax:cpu", model={"tie_embeddings": True}) for name in "ab"
     )
     for stage in ("pretrain", "sft"):
-        at_step(monkeypatch, 4, crash, JaxBackend)
+        at_step(monkeypatch, 4, crash, [JaxBackend])
         with pytest.raises(RuntimeError, match="power cut"):
             broken.build(stage)
     for project in (straight, broken):

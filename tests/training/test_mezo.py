@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 from pipeline.models.base import Role
 from pipeline.training.backends.mezo import MezoBackend
 from tests.models.families import ARCHS, backend_for, tiny, tokens, uneven_batch
-from tests.training.test_stages import at_step, crash, resumable
+from tests.training.interruptions import at_step, crash, resumable
 
 
 def mezo(model, *, lr=1e-3, decay=0, micro_tokens=64, **constants):
@@ -110,7 +110,7 @@ def test_it_moves_every_weight_of_every_family(arch):
 def test_it_fine_tunes_and_resumes_to_the_same_weights(tmp_path, monkeypatch):
     sft = {"optimizer": "mezo", "lr": 1e-4, "steps": 30, "mezo": {"momentum": 0.5}}
     straight, broken = (resumable(tmp_path / name).configure(sft=sft) for name in "ab")
-    at_step(monkeypatch, 10, crash, MezoBackend)
+    at_step(monkeypatch, 10, crash, [MezoBackend])
     with pytest.raises(RuntimeError, match="power cut"):
         broken.build("sft")
     assert broken.build("sft").weights("sft", "ckpt_100") == straight.build("sft").weights("sft", "ckpt_100")

@@ -10,7 +10,7 @@ import snakelm
 from pipeline.config import own_code
 from pipeline.errors import UserError
 from tests.projects import ROOT, pairs, write_jsonl
-from tests.training.test_stages import at_step, crash, resumable
+from tests.training.interruptions import at_step, crash, resumable
 
 ARCH = "gated_conv:GatedConvSettings"
 MODULES = ("gated_conv", "gated_conv_network", "losses", "mine")

@@ -1,23 +1,18 @@
 """Training stages, run in this process."""
 
-import json
 import logging
 import math
-import os
 import shutil
-import signal
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 
 from pipeline.errors import UserError
-from pipeline.training import run
-from pipeline.training.backends.torch_backend import TorchBackend
-from pipeline.training.plan import budget, shortcuts
+from pipeline.training.plan import shortcuts
 from tests.models.families import ARCHS
-from tests.projects import Project, needs_program
+from tests.projects import needs_program
+from tests.training.interruptions import at_step, crash, resumable, stop, untimed
 
 pytestmark = pytest.mark.usefixtures("precision")
 SHORTCUTS = {"count_init": True, "short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True}
@@ -26,49 +21,6 @@ SHORTCUTS = {"count_init": True, "short_rows": 0.5, "sampled_softmax": 0.8, "mas
 @pytest.fixture(autouse=True)
 def verbose(caplog):
     caplog.set_level(logging.INFO, "pipeline")
-
-
-def at_step(monkeypatch, wanted, action, kind=TorchBackend):
-    """Calls `action` once, inside the next update that follows `wanted` finished ones."""
-    real, pending = kind.update, [wanted]
-
-    def update(self, step, *rest):
-        if pending and step == pending[0]:
-            pending.clear()
-            action()
-        return real(self, step, *rest)
-
-    monkeypatch.setattr(kind, "update", update)
-
-
-def stop():
-    os.kill(os.getpid(), signal.SIGUSR1)
-
-
-def crash():
-    raise RuntimeError("power cut")
-
-
-def untimed(records):
-    return [{key: value for key, value in r.items() if key not in ("seconds", "tokens_per_second")} for r in records]
-
-
-def resumable(folder, arch="qwen3", **pretrain):
-    """Both stages accumulate and cross an epoch's end, with dropout where the family has it."""
-    project = Project.create(folder)
-    model = {"arch": arch, "size": "micro"} | ({"dropout": 0.1} if arch in ("qwen3", "llama", "luna") else {})
-    if arch == "chimera":
-        model |= {"layers": 4, "layer_pattern": "GD XM TM SK"}
-    shared = {"batch_size": 2, "grad_accum": 2, "checkpoint_every": 3, "log_every": 1, "eval_tokens": 256}
-    return project.configure(
-        model=model,
-        data={
-            "text": {"path": "corpus/b.jsonl", "max_documents": 15},
-            "chats": {"path": "chats.jsonl", "max_documents": 15},
-        },
-        pretrain=shared | {"steps": 14, "seq_len": 64, "snapshots": [0.3, 1]} | pretrain,
-        sft=shared | {"epochs": 2.5},
-    )
 
 
 def families(archs):
@@ -101,6 +53,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch, caplog, arch):
     [
         pytest.param(SHORTCUTS, "fp32", id="shortcuts-fp32"),
         pytest.param(SHORTCUTS, "bf16", id="shortcuts-bf16"),
+        pytest.param(SHORTCUTS | {"kernels": "torch"}, "fp32", id="shortcuts-torch"),
         pytest.param({"compile": True}, "bf16", id="compiled-bf16"),
     ],
     indirect=["precision"],
@@ -146,7 +99,8 @@ def test_with_no_length_a_small_corpus_gets_four_epochs(project, caplog):
 
 def test_the_best_weights_are_kept_and_many_epochs_are_warned_of(project, caplog):
     text = {"path": "corpus", "max_documents": 4}
-    project.configure(data={"text": text}, pretrain={"steps": 60, "eval_every": 3}).build("pretrain")
+    unguarded = {"steps": 60, "eval_every": 3, "dropout": 0, "weight_decay": 0}
+    project.configure(data={"text": text}, pretrain=unguarded).build("pretrain")
     best = min((record for record in project.metrics("pretrain") if "val_loss" in record), key=lambda r: r["val_loss"])
     assert 0 < best["step"] < 60
     assert project.json("pretrain/model/config.json")["snakelm"]["training"]["step"] == best["step"]
@@ -216,21 +170,6 @@ def test_sft_init_needs_no_text_and_scores_the_starting_model(project):
     torch.testing.assert_close(load_file(finished.results / "sft" / "model" / "model.safetensors"), expected)
     assert list(finished.json("eval/metrics.json")) == ["start", "sft"]
     assert not (finished.results / "pretrain" / "model").exists()
-
-
-def test_a_time_budget_is_resolved_once_and_prints_a_config_that_repeats_it(project, monkeypatch, caplog):
-    config = yaml.safe_load((project.folder / "my.yaml").read_text())
-    config |= {"model": {"size": "auto"}, "pretrain": {"minutes": 0.01, "seq_len": 32, "checkpoint_every": 1}}
-    (project.folder / "my.yaml").write_text(json.dumps(config))
-    with monkeypatch.context() as first_attempt, pytest.raises(RuntimeError, match="power cut"):
-        first_attempt.setattr(budget, "_seconds_left", lambda _: 1.0)
-        first_attempt.setattr(run.Loop, "run", lambda _: crash())
-        project.build("pretrain")
-    weights = project.build("pretrain").weights("pretrain", "ckpt_100")
-    (advice,) = [message for message in caplog.messages if "To repeat it" in message]
-    (project.folder / "my.yaml").write_text(json.dumps(config | yaml.safe_load(advice.partition("\n")[2])))
-    assert project.build("pretrain").weights("pretrain", "ckpt_100") == weights
-    assert project.json("pretrain/manifest.json")["settings"]["pretrain"]["minutes"] is None
 
 
 @families([arch for arch in ARCHS if arch not in ("qwen3", "chimera")])

@@ -40,6 +40,7 @@ def test_the_wheel_alone_can_start_and_run_a_project(tmp_path, site):
     output = example.run("snakelm init demo && cd demo && snakelm run smoke --cores 1 -p").output
     assert f"PYTHONPATH={site} exec" in output
     assert (example.folder / "demo" / "results" / "smoke" / "report.html").exists()
+    assert "with the native step" in output
 
 
 def test_one_call_follows_a_change_through_included_rules_of_the_installed_package(tmp_path, site):

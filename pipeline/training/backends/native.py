@@ -23,9 +23,9 @@ from pipeline.training.optim.optimizers import build_optimizers
 
 GRADIENT_BYTES = 2**30
 """The most that the workers' own gradients may take."""
-ENOUGH_WORKERS = 8
-MOST_PARAMETERS = 150_000_000
+ENOUGH_WORKERS = 16
 TRIAL_TOLERANCE = 1e-3
+TRIAL_IDS = 32  # Every tokenizer has that many.
 ALIGNMENT = 16
 
 
@@ -71,7 +71,7 @@ def _agrees(model: LanguageModel, length: int) -> bool:
     step = step_of(model)(twin, library_of(model), workers=1, threads=1, bf16=False)
     # A whole row finds a change of the positions or of the mask, and a short one of the borders between documents.
     for size, documents in ((length, None), (min(length, 12), torch.arange(min(length, 12))[None] // 5)):
-        tokens, targets = torch.randint(2, (2, 1, size), generator=generator) + torch.arange(size) % 29
+        tokens, targets = torch.randint(TRIAL_IDS, (2, 1, size), generator=generator)
         losses = twin(tokens, documents, targets, ForwardOptions("fused", seed=0))
         expected = [losses.nll_BT, *torch.autograd.grad(losses.total, weights, materialize_grads=True)]
         nll = step.run(tokens.numpy(), None if documents is None else documents.numpy(), targets.numpy(), Learning(1))
@@ -89,10 +89,10 @@ class NativeBackend(TorchBase):
 
     @staticmethod
     def check_that_it_wins(model: LanguageModel, runtime: Runtime) -> None:
+        """It does as long as most threads have a worker's memory."""
         parameters = model.parameter_counts()["parameters"]
-        too_few_workers = workers_for(parameters, runtime.threads) < min(runtime.threads / 2, ENOUGH_WORKERS)
-        if too_few_workers or parameters > MOST_PARAMETERS:
-            raise UnavailableError(f"PyTorch is as fast for {parameters:,} parameters on {runtime.threads} threads")
+        if GRADIENT_BYTES // (4 * parameters) < max(2, min(0.75 * runtime.threads, ENOUGH_WORKERS)):
+            raise UnavailableError(f"each thread would need its own gradient of {parameters:,} parameters")
 
     @staticmethod
     def check(model: LanguageModel, length: int) -> str:

@@ -44,7 +44,7 @@ class Assembly:
         self._matrices = token_matrices(self.model)
         steps = math.ceil(choices.total_rows / choices.global_batch)
         self.repetition = repetition = plan_repetition(
-            settings, self.shape, spec.train, steps, choices.global_batch, new=spec.start is None
+            settings, self.shape, spec.train, choices, new=spec.start is None
         )
         if repetition.dropout is not None:
             self.model.set_dropout(repetition.dropout)

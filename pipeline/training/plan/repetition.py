@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
+from pipeline.training.plan.spec import Choices
 
 FORGETS_FROM_EPOCHS = 2
 SHORTEST_MEMORY = 40
@@ -39,14 +40,13 @@ def _dropout(settings: PretrainSettings, model: ModelSettings, epochs: float, to
 
 
 def plan_repetition(
-    settings: TrainSettings, model: ModelSettings, train: Rows, steps: int, rows: int, *, new: bool
+    settings: TrainSettings, model: ModelSettings, train: Rows, choices: Choices, *, new: bool
 ) -> Repetition:
-    """`rows` are those of one step."""
     if not isinstance(settings, PretrainSettings):
         return Repetition()
-    epochs = steps * rows / len(train) if new else 0
+    epochs = choices.total_rows / len(train) if new else 0
     return Repetition(
-        memory_steps=max(SHORTEST_MEMORY, len(train) / rows) if epochs > FORGETS_FROM_EPOCHS else None,
+        memory_steps=max(SHORTEST_MEMORY, len(train) / choices.global_batch) if epochs > FORGETS_FROM_EPOCHS else None,
         dropout=_dropout(settings, model, epochs, len(train) * train.length),
         decay_fraction=0.8 if epochs >= LONG_DECAY_FROM_EPOCHS else 0.5,
     )

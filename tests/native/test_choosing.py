@@ -1,0 +1,107 @@
+"""Which code runs a stage's steps, and what the stage says of it."""
+
+import logging
+import shutil
+
+import pytest
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from pipeline.devices.native import library
+from pipeline.errors import UserError
+from pipeline.models.dense import network
+from pipeline.training.backends import native
+from tests.projects import edit
+from tests.training.interruptions import at_step, crash, resumable
+
+
+@pytest.fixture(autouse=True)
+def verbose(caplog):
+    caplog.set_level(logging.INFO, "pipeline")
+
+
+def kernels(project, stage="pretrain"):
+    return project.json(f"{stage}/manifest.json")["kernels"]
+
+
+def losses(project, stage="pretrain"):
+    return [record[name] for record in project.metrics(stage) for name in ("loss", "val_loss") if name in record]
+
+
+@pytest.mark.parametrize("model", [{"arch": "qwen3"}, {"arch": "llama", "kv_heads": 1, "tie_embeddings": True}])
+def test_both_stages_take_the_native_step_and_train_as_pytorch_does(project, model):
+    exact = {"precision": "fp32", "log_every": 1}
+    project.configure(model=model, pretrain=exact | {"steps": 8, "mask_documents": True}, sft=exact).build("sft")
+    found = {stage: losses(project, stage) for stage in ("pretrain", "sft")}
+    assert (kernels(project), kernels(project, "sft")) == ("native", "native")
+    shutil.rmtree(project.results)
+    project.configure(pretrain={"kernels": "torch"}, sft={"kernels": "torch"}).build("sft")
+    for stage, own in found.items():
+        assert kernels(project, stage) == "torch"
+        assert own == pytest.approx(losses(project, stage), rel=1e-3)
+
+
+@pytest.mark.parametrize(("first", "then"), [("native", "torch"), ("torch", "native")])
+def test_a_checkpoint_moves_between_the_two_kinds_of_step(tmp_path, monkeypatch, caplog, first, then):
+    straight, moved = (resumable(tmp_path / name, kernels=first, precision="fp32", dropout=0) for name in "ab")
+    straight.build("pretrain")
+    at_step(monkeypatch, 7, crash)
+    with pytest.raises(RuntimeError, match="power cut"):
+        moved.build("pretrain")
+    moved.configure(pretrain={"kernels": then}).build("pretrain")
+    assert "resuming from the checkpoint at step 6" in caplog.text
+    assert "which rounds differently" in caplog.text
+    assert kernels(moved) == then
+    found, expected = (load_file(one.results / "pretrain/ckpt_100/model.safetensors") for one in (moved, straight))
+    for name, weight in expected.items():
+        assert (found[name] - weight).norm() < 0.01 * weight.norm(), name
+
+
+def test_without_a_compiler_it_trains_in_pytorch_and_says_so_once(project, monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    project.configure(pretrain={"steps": None, "minutes": 0.02}).build("pretrain")
+    assert kernels(project) == "torch"
+    (notice,) = [message for message in caplog.messages if "compiler" in message]
+    assert "training runs in PyTorch, because there is no C++ compiler 'no-such-compiler'" in notice
+
+
+def test_a_changed_block_trains_in_pytorch(project, monkeypatch, caplog):
+    def forward(self, x, norm):
+        gate, up = norm.project(x, (self.gate_proj, self.up_proj))
+        return self.down_proj(F.gelu(gate) * up)
+
+    monkeypatch.setattr(network.SwiGLU, "forward", forward)
+    assert kernels(project.build("pretrain")) == "torch"
+    assert "the model's code was changed" in caplog.text
+
+
+def test_a_model_too_large_for_a_gradient_per_thread_is_left_to_pytorch_unless_asked_for(project, monkeypatch, caplog):
+    monkeypatch.setattr(native, "GRADIENT_BYTES", 2**19)
+    assert kernels(project.build("pretrain")) == "torch"
+    assert "each thread would need its own gradient" in caplog.text
+    assert kernels(project.configure(seed=5, pretrain={"kernels": "native"}).build("pretrain")) == "native"
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model": {"arch": "moth"}}, "moth models have no native step"),
+        ({"device": "cuda"}, "the device is cuda"),
+        ({"sft": {"lora": True}}, "has no LoRA"),
+        ({"sft": {"compile": True}}, "compile: true"),
+    ],
+)
+def test_asking_for_a_native_step_that_cannot_run_is_refused_before_any_job(project, changes, reason):
+    with pytest.raises(UserError, match=f"sft.kernels.*{reason}"):
+        project.configure(sft={"kernels": "native"}).configure(**changes).plan()
+
+
+@pytest.mark.slow
+def test_its_source_is_in_the_key_of_training_but_not_its_comments(finished):
+    header = finished.copy_code() / "pipeline" / "devices" / "native" / "products.h"
+    edit(header, "// Matrix products", "// Products")
+    assert finished.snakemake("-n").idle
+    edit(header, "HEIGHT = 96", "HEIGHT = 48")
+    stages = finished.snakemake("-n").stages
+    assert "pretrain" in stages and "tokens" not in stages
