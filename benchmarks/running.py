@@ -20,15 +20,15 @@ def command(folder: Path, config: dict[str, Any], target: str, cores: int | str 
     return [sys.executable, "-m", "snakemake", target, *map(str, options)]
 
 
-def measure(arguments: list[str]) -> tuple[float, int, str]:
-    """Seconds, the peak of the summed resident memory of all its processes, and its output."""
+def measure(arguments: list[str], every: float = 0.2) -> tuple[float, int, str]:
+    """Seconds, the peak of the summed resident memory of all its processes (read so often), and its output."""
     with tempfile.TemporaryFile("w+") as output:
         started, peak = time.monotonic(), 0
         process = psutil.Popen(arguments, stdout=output, stderr=subprocess.STDOUT, cwd=ROOT)
         while process.poll() is None:
             try:
                 peak = max(peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)]))
-                process.wait(0.2)
+                process.wait(every)
             except psutil.Error:
                 continue
         seconds = time.monotonic() - started
@@ -47,18 +47,17 @@ def timed_pretraining(folder: Path, config: dict[str, Any], seconds: float, seed
     """With `size: auto`, from an empty compile cache. It scores the last weights, which no validation picked."""
     config = config | {"device": "cpu", "seed": seed, "model": {"size": "auto"}, "pretrain": {"minutes": seconds / 60}}
     with tempfile.TemporaryDirectory() as cache:
-        measure(["env", f"XDG_CACHE_HOME={cache}", *command(folder, config, "results/pretrain/model")])
+        measure(["env", f"XDG_CACHE_HOME={cache}", *command(folder, config, "results/pretrain/model")], every=30)
     manifest = result(folder, "pretrain/manifest.json")
-    entry = folder / "results" / ".store" / "pretrain" / manifest["key"]
     arguments = ["score", folder / "results/pretrain/ckpt_100", folder / "results/data/val.parquet"]
     scores = json.loads(measure([sys.executable, "-m", "pipeline.cli", *map(str, arguments)])[2])
-    # Snakemake writes the job file just before it starts the stage, and touches `done` when that has exited.
-    took = (entry / "done").stat().st_mtime - (entry / "job.json").stat().st_mtime
+    jobs = [json.loads(path.read_text()) for path in (folder / ".snakemake" / "metadata").iterdir() if path.is_file()]
+    ended, started = max((job["endtime"], job["starttime"]) for job in jobs if job["rule"] == "pretrain")
     resolved = manifest["resolved"]
     return {
         "bits_per_byte": scores["bits_per_byte"],
         "bytes": scores["bytes"],
-        "seconds": round(took, 1),
+        "seconds": round(ended - started, 1),
         "ids": result(folder, "tokenizer/manifest.json")["counts"]["vocab_size"],
         **{key: resolved["model"][key] for key in ("layers", "width")},
         **{key: resolved[key] for key in ("global_batch", "dropout")},

@@ -84,13 +84,13 @@ class DenseSettings(ModelSettings):
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
-        # The smallest models learn faster with small heads, a narrow MLP and quick rotations.
-        small = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192)]
+        # The smallest models learn faster with few and small heads, a narrow MLP and quick rotations.
+        small = [(2, 64, 2), (2, 80, 2), (2, 96, 2), (2, 128, 4), (3, 128, 4), (3, 160, 5), (3, 192, 6)]
         large = [(4, 256), (5, 320), (6, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)]
         return [
-            {"layers": layers, "width": width, "head_dim": 32, "heads": width // 32, "intermediate_size": 2 * width}
+            {"layers": layers, "width": width, "head_dim": 32, "heads": heads, "intermediate_size": 2 * width}
             | {"rope_base": max(300, seq_len)}
-            for layers, width in small
+            for layers, width, heads in small
         ] + [{"layers": layers, "width": width} for layers, width in large]
 
     @property

@@ -25,7 +25,7 @@ COMPILE_FROM_MINUTES = 5
 
 # The best run that was found for 7.5e12 FLOPs. Other budgets scale it: the model by their square root
 # (Hoffmann et al., 2022), and the batch by their cube root (DeepSeek LLM, 2024).
-ANCHOR_FLOPS, ANCHOR_PARAMETERS, ANCHOR_STEP_TOKENS = 7.5e12, 200_000, 2048
+ANCHOR_FLOPS, ANCHOR_PARAMETERS, ANCHOR_STEP_TOKENS = 7.5e12, 170_000, 2048
 # Little text limits both.
 MOST_PARAMETERS_PER_TOKEN = 5
 FEWEST_EPOCH_STEPS = 128
