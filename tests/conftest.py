@@ -16,6 +16,9 @@ from tests.projects import ROOT, Project, stories
 # The workers share two cores, and equal thread counts make results comparable bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
+# The tests' models take far longer to compile than to run.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+gc.set_threshold(100_000)
 # Importing TorchAX makes "jax" PyTorch's accelerator, which breaks torch.compile and peft in that process.
 # So this file runs only where it is named, as the Makefile does.
 collect_ignore = ["training/test_jax.py"]

@@ -1,6 +1,5 @@
 """Starts the processes of a training job: srun starts one launcher per node, and torchrun that node's workers."""
 
-import gc
 import logging
 import os
 import socket
@@ -142,11 +141,8 @@ def main(stage: Stage) -> int:
             if status is not None:
                 return status
         _build_native_step(job)
-        gc.disable()  # Importing PyTorch makes no garbage, and the searches for it take a fifth of the time.
         from pipeline.devices.distributed import Distributed
 
-        gc.freeze()
-        gc.enable()
         distributed = Distributed.join()
         return (_run_main_process if distributed.is_main else _run_other_process)(stage, command, distributed)
     except (Exception, KeyboardInterrupt) as error:

@@ -215,6 +215,7 @@ class CommandLine:
 
     @classmethod
     def parse(cls, stage: Stage) -> "CommandLine":
+        gc.set_threshold(100_000)  # At the usual 700, a fifth of the imports' time is searches for garbage.
         parser = argparse.ArgumentParser(description=stage.title)
         parser.add_argument("job_file", type=Path, help="such as the job.json in an entry of the store")
         parser.add_argument("--threads", type=int, default=1)

@@ -26,6 +26,13 @@ from tests.projects import ROOT, Project, pairs, write_jsonl
 from tests.training.interruptions import at_step, crash, resumable, untimed
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compile_cache(tmp_path_factory):
+    """A resumed run compiles the same programs again."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def on_jax(model, optimizer="sgd", *, devices=2, precision="fp32", platform="cpu", **options):
     runtime = start_jax("jax:cpu", precision, 1)
     runtime = dataclasses.replace(runtime, devices=runtime.devices[:devices], platform=platform)
