@@ -97,7 +97,7 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
             f"run, so it takes {schedule.rates.warmup}."
         )
     if run.repetition.dropout:
-        log.info(f"dropout of {run.repetition.dropout:g} keeps it from memorising the text")
+        log.info(f"dropout is {run.repetition.dropout:g}, against memorising the text")
     elif epochs > MANY_EPOCHS and not (run.repetition.memory_steps and run.rules[Role.HEAD].weight_decay):
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 

@@ -63,3 +63,12 @@ def test_keep_knows_every_kind_of_run(release, tmp_path):
     plan = unpacked(release, "variants", tmp_path).configure(keep="sft").plan()
     assert len(plan.runs) > 10
     assert [job.slot for run in plan.runs.values() for job in run.training.values() if not job.kept] == []
+
+
+def test_keep_finds_a_run_whose_size_auto_left_the_vocabulary_alone(release, tmp_path):
+    project = unpacked(release, "variants", tmp_path)
+    for path in project.results.glob(".store/tokenizer/*/job.json"):
+        path.write_text(path.read_text().replace('"vocab_size": 400', '"vocab_size": "auto"'))
+    run = project.configure(keep="sft", tokenizer={"vocab_size": "auto"}).plan().runs["auto"]
+    assert run.jobs("tokenizer")[0].settings["most_ids"]
+    assert all(job.kept for job in run.training.values())

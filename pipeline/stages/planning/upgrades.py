@@ -34,6 +34,7 @@ def _from_first_version(job: Job, planned: Job, values: dict[str, Any]) -> dict[
         del values["path"], values["streaming"]
     elif job.stage in ("tokenizer", "fetch_tokenizer"):
         values["path"] = values.pop("name", None)
+        values["most_ids"] = planned.settings["most_ids"]  # Its `size: auto` left the vocabulary alone.
     elif job.stage in ("chats", "preferences"):
         values["model"] = values["model"] or None
         if job.stage == "preferences":
