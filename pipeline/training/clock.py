@@ -18,6 +18,9 @@ FINISHING_SECONDS = 0.6
 TOLERANCE, LEAST_TOLERANCE = 0.15, 0.01
 # The speed is that of the last steps: at least so many, and this share of the budget, up to so many seconds.
 WINDOW_STEPS, WINDOW_SHARE, LONGEST_WINDOW = 8, 0.03, 20.0
+# While much time is left it looks further back, so that a passing stall changes nothing.
+SHARE_OF_TIME_LEFT = 0.4
+MANY_STEPS = 1000
 
 now = time.monotonic
 
@@ -74,12 +77,14 @@ class Clock:
             self._window += self._steps[-1]
         self._step_started = now()
         enough = min(LONGEST_WINDOW, WINDOW_SHARE * self.budget)
-        while len(self._steps) > WINDOW_STEPS and self._window - self._steps[0] >= enough:
+        wanted = max(enough, SHARE_OF_TIME_LEFT * self.left())
+        while len(self._steps) > WINDOW_STEPS and self._window - self._steps[0] >= wanted:
             self._window -= self._steps.popleft()
         if len(self._steps) < 3 or self._window < enough:
             return None
-        # The slowest may have compiled something.
-        return max(1e-9, (self._window - max(self._steps)) / (len(self._steps) - 1))
+        # The slowest may have compiled something, which counts for little among many.
+        outliers = [max(self._steps)] if len(self._steps) < MANY_STEPS else []
+        return max(1e-9, (self._window - sum(outliers)) / (len(self._steps) - len(outliers)))
 
     def steps_that_fit(self, planned: int, eval_every: int) -> int:
         """Called before each step, with the steps that the plan still has. It keeps to them while they nearly fit."""

@@ -68,6 +68,18 @@ def test_a_run_ends_on_time_with_its_rate_decayed_when_the_speed_changes(project
     assert decay[-1] < 0.1 * decay[0]
 
 
+def test_passing_stalls_seldom_change_the_length(machine):
+    timer = clock.Clock(3600)
+    left, changes = 36_000, 0
+    while left:
+        fitting = timer.steps_that_fit(left, 1000)
+        changes += fitting != left
+        left = fitting - 1
+        machine.seconds += 0.15 if machine.seconds // 30 % 2 else 0.08
+    assert machine.seconds == pytest.approx(3600, rel=0.02)
+    assert changes < 15
+
+
 def test_time_before_a_kill_counts_and_the_printed_settings_repeat_the_run(project, machine, caplog):
     machine.step_seconds = lambda: 0.6 if machine.seconds > 20 else 0.3
     machine.cut_at = 40

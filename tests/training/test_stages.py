@@ -99,10 +99,10 @@ def test_with_no_length_a_small_corpus_gets_four_epochs(project, caplog):
 
 def test_the_best_weights_are_kept_and_many_epochs_are_warned_of(project, caplog):
     text = {"path": "corpus", "max_documents": 4}
-    unguarded = {"steps": 60, "eval_every": 3, "dropout": 0, "weight_decay": 0}
+    unguarded = {"steps": 200, "eval_every": 10, "dropout": 0, "weight_decay": 0}
     project.configure(data={"text": text}, pretrain=unguarded).build("pretrain")
     best = min((record for record in project.metrics("pretrain") if "val_loss" in record), key=lambda r: r["val_loss"])
-    assert 0 < best["step"] < 60
+    assert 0 < best["step"] < 200
     assert project.json("pretrain/model/config.json")["snakelm"]["training"]["step"] == best["step"]
     assert project.weights("pretrain") != project.weights("pretrain", "ckpt_100")
     assert "epochs over the same data will memorise it" in caplog.text

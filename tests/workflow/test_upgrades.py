@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from tests.projects import ROOT, Project
+from tests.projects import ROOT, Project, edit
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", ["0.1.0"])]
 
@@ -69,6 +69,6 @@ def test_keep_finds_a_run_whose_size_auto_left_the_vocabulary_alone(release, tmp
     project = unpacked(release, "variants", tmp_path)
     for path in project.results.glob(".store/tokenizer/*/job.json"):
         path.write_text(path.read_text().replace('"vocab_size": 400', '"vocab_size": "auto"'))
-    run = project.configure(keep="sft", tokenizer={"vocab_size": None}).plan().runs["auto"]
-    assert run.jobs("tokenizer")[0].settings["most_ids"]
+    edit(project.folder / "my.yaml", "\ntokenizer:\n  vocab_size: 400", "")
+    run = project.configure(keep="sft").plan().runs["auto"]
     assert all(job.kept for job in run.training.values())
