@@ -34,8 +34,14 @@ class Plan:
         self._walk(Graph(pipeline, hashes, code, {}), raw, configfiles)
         self.config = self.main.config
         if self.config.keep:
-            kept_keys, notices = self._keep(self.config.keep)
-            self._walk(Graph(pipeline, hashes, code, kept_keys), raw, configfiles)
+            kept_keys: dict[str, str] = {}
+            walked = 0
+            notices = self._keep(self.config.keep, kept_keys)
+            # One stored job can stand in for two planned ones, and what follows them then has another recipe.
+            while len(kept_keys) > walked:
+                walked = len(kept_keys)
+                self._walk(Graph(pipeline, hashes, code, dict(kept_keys)), raw, configfiles)
+                notices = self._keep(self.config.keep, kept_keys)
             self.graph.notices += notices
         hashes.save()
         code.save()
@@ -78,20 +84,20 @@ class Plan:
         wanted = names[: names.index(self.config.keep) + 1] if self.config.keep else []
         return [job for name, job in variant.training.items() if name in wanted]
 
-    def _keep(self, stage: str) -> tuple[dict[str, str], list[str]]:
+    def _keep(self, stage: str, kept_keys: dict[str, str]) -> list[str]:
+        """Adds to `kept_keys`, and returns notices."""
         variants = dict.fromkeys([self.main, *self.runs.values()])
         if not any(stage in variant.training for variant in variants):
             raise UserError(f"keep: this config has no {stage} stage")
-        kept_keys: dict[str, str] = {}
         notices = []
         for variant in variants:
             training = self._kept_training(variant)
             found = keeping.keep(self.graph, training, kept_keys)
-            if training and found is not training[-1] and variant in self.runs.values():
+            if training and found is not training[-1] and not training[-1].kept and variant in self.runs.values():
                 notices.append(
                     f"keep: the store has no {training[-1].slot} model of these settings and data, so it is trained"
                 )
-        return kept_keys, notices
+        return notices
 
     def _find_checkpoints(self) -> None:
         for variant in dict.fromkeys([self.main, *self.runs.values()]):
