@@ -25,9 +25,8 @@ if __name__ == "__main__":
         measure(command(Path(name), config, "results/tokens/manifest.json"))
         for _ in range(options.repeats):
             for device, own in runs.items():
-                own.append(
-                    figures_of("our_step", Path(name, "results"), "--seconds", options.seconds, "--device", device)
-                )
+                arguments = ("--seconds", options.seconds, "--device", device, "--kernels", "torch")
+                own.append(figures_of("our_step", Path(name, "results"), *arguments))
     for device, own in runs.items():
         speed, first, peak = (
             statistics.median(run[key] for run in own) for key in ("tokens_per_second", "first_step", "peak_memory")

@@ -27,7 +27,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def speeds(folder: Path, shared: dict[str, Any]) -> None:
-    """Each in turn, with the exact loss on full rows. Speed doesn't depend on which text it is."""
+    """Each in turn, in PyTorch, with the exact loss on full rows. Speed doesn't depend on which text it is."""
     small = {"data": {"text": {"path": shared["data"]["text"], "max_documents": 1500}}}
     large = VARIANTS["moth"] | {"model": VARIANTS["moth"]["model"] | {"engram_rows_per_head": 262_144}}
     variants, found = VARIANTS | {"moth, 32 times the table": large}, dict[str, list[float]]()
@@ -36,7 +36,8 @@ def speeds(folder: Path, shared: dict[str, Any]) -> None:
             own = folder / variant["model"].get("arch", "qwen3")
             if not own.exists():
                 measure(command(own, small | variant, "results/tokens/manifest.json"))
-            figures = figures_of("our_step", own / "results", "--model", json.dumps(variant["model"]), "--seconds", 6)
+            arguments = ("--model", json.dumps(variant["model"]), "--seconds", 6, "--kernels", "torch")
+            figures = figures_of("our_step", own / "results", *arguments)
             found.setdefault(label, []).append(figures["tokens_per_second"])
     for label, rates in found.items():
         print(f"{label}: {statistics.mean(rates):,.0f} tokens/s")
