@@ -14,7 +14,6 @@ VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
 LEAST_VALIDATION_TOKENS = 8192
 SECONDS_PER_SAVED_PARAMETER = 2e-6  # Some 50 times what saving takes.
-USUAL_IDS = 4096
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def plan_schedule(
         cap = len(validation) * validation.length if settings.eval_tokens == "all" else settings.eval_tokens
     checkpoint_seconds = 60 * settings.checkpoint_minutes
     if settings.minutes:  # The time since the last checkpoint is lost to a kill, so they are as frequent as is cheap.
-        cheap = SECONDS_PER_SAVED_PARAMETER * model.parameters(USUAL_IDS)
+        cheap = SECONDS_PER_SAVED_PARAMETER * model.parameters(spec.tokenizer.vocab_size)
         checkpoint_seconds = min(checkpoint_seconds, max(cheap, 60 * settings.minutes / 10))
     return Schedule(
         stage=spec.stage,
