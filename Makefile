@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 # The tests start hundreds of processes, which would each compile snakelm anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test quick lint generated bench
+.PHONY: demo setup test quick test-oldest lint generated bench
 
 demo: .venv/installed
 	$(BIN)/snakemake --cores all
@@ -21,6 +21,9 @@ test: lint
 
 quick: lint
 	$(PYTEST) -m "not slow"
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not slow"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -51,3 +54,11 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml envs/constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[dev,jax,eval,tensorboard]"
 	@touch .venv/installed $@
+
+# As on a machine that brings its own torch: that comes first, and snakelm must leave it in place.
+.venv-oldest/installed: pyproject.toml envs/oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --requirement envs/oldest.txt
+	.venv-oldest/bin/python -m pip install --quiet --editable ".[eval]" hypothesis pytest pytest-xdist
+	.venv-oldest/bin/python -m pip install --quiet --no-index --requirement envs/oldest.txt
+	@touch $@

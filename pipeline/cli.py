@@ -51,9 +51,9 @@ def _load(arguments: argparse.Namespace) -> "Model":
     from pipeline.devices.runtime import Runtime
     from snakelm.api import load
 
-    Runtime.start(arguments.device, "fp32")
+    device = Runtime.start(arguments.device, "fp32").name
     changes = read_assignments(arguments.set)
-    return load(arguments.model, arguments.device, changes, trust_remote_code=arguments.trust_remote_code)
+    return load(arguments.model, device, changes, trust_remote_code=arguments.trust_remote_code)
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -126,6 +126,13 @@ def _inspect(arguments: argparse.Namespace) -> None:
         print(line)
 
 
+def _doctor(arguments: argparse.Namespace) -> None:
+    from pipeline.doctor.report import examine
+
+    if not examine(arguments.device, compiled=arguments.compile):
+        sys.exit(1)
+
+
 def _project(folder: Path) -> Path:
     """Accepts the working directory of a run, or its `results/`."""
     if not folder.is_dir():
@@ -195,6 +202,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--configfile", nargs="+", type=Path, default=[], help="take its chat template, and its keys for this source")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a source's key, such as columns.prompt=Title")
     add("--examples", type=_at_least(0, int), default=3, help="how many to show; default %(default)s")
+    add = command("doctor", _doctor, "Check this machine's devices, and print a report for a bug report").add_argument
+    add("--device", action="append", default=[], help="such as cuda:1 or jax:tpu; by default all that PyTorch finds")
+    add("--compile", action="store_true", help="try the models compiled, which takes minutes")
     generate = command("generate", _generate, "Continue a prompt, or answer it")
     chat = command("chat", _chat, "Talk to a model. /reset forgets the conversation, and /exit or Ctrl-D ends it")
     score = command("score", _score, "Print the bits per byte of a file, folder or glob as JSON")

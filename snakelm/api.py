@@ -4,17 +4,17 @@ import importlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from pipeline.config.foreign import importer_of
 from pipeline.config.loading import changed_model
 from pipeline.config.own_code import trusting
-from pipeline.devices.runtime import pick_device
+from pipeline.devices.finding import pick_device
 from pipeline.errors import UserError
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import Completion, chat_prompt, text_prompt
+from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt
 from pipeline.models.folders import SavedModel, load_model
 from pipeline.tokenization.base import NO_TEXT
 from pipeline.tokenization.chat import Chat, Message
@@ -37,8 +37,19 @@ class Model:
         """The continuation in pieces, or with `chat` the answer."""
         return self.completion(prompt, chat=chat, **sampling).stream()
 
-    def generate(self, prompt: str, *, chat: bool = False, **sampling: Any) -> str:
-        return "".join(self.stream(prompt, chat=chat, **sampling))
+    @overload
+    def generate(self, prompt: str, *, chat: bool = False, **sampling: Any) -> str: ...
+
+    @overload
+    def generate(self, prompt: Iterable[str], *, chat: bool = False, **sampling: Any) -> list[str]: ...
+
+    def generate(self, prompt: str | Iterable[str], *, chat: bool = False, **sampling: Any) -> str | list[str]:
+        """Several prompts are decoded in batches, and each gets the text that it would get alone."""
+        if isinstance(prompt, str):
+            return "".join(self.stream(prompt, chat=chat, **sampling))
+        completions = [self.completion(one, chat=chat, **sampling) for one in prompt]
+        complete_together(self.saved, completions)
+        return [completion.shown for completion in completions]
 
     def chat(self, system: str | None = None, **sampling: Any) -> Conversation:
         if not self.saved.tokenizer.has_text:

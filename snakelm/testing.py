@@ -6,7 +6,6 @@ class TestMyFamily(FamilyContract):
 
 import copy
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,49 +15,24 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from pipeline.config.families import model_settings
-from pipeline.config.own_code import admit_modules
-from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
-from pipeline.data.reading.synthetic import generate as generate_records
-from pipeline.devices.runtime import Runtime
+from pipeline.devices.runtime import Runtime, best_precision
+from pipeline.doctor.specimens import sample_tokens, tiny_model
 from pipeline.errors import UserError
+from pipeline.generation.batching import continuations
 from pipeline.generation.decoding import generate
 from pipeline.generation.sampling import Sampling
-from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, build_model
+from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel
 from pipeline.models.folders import Training, load_model, save_model
-from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer
+from pipeline.tokenization.base import Tokenizer
 from pipeline.training.backends.torch_backend import TorchBackend, recomputed
 from pipeline.training.optim.rules import optimizer_rules
 
 __all__ = ["FamilyContract", "sample_tokens", "tiny_model"]
 
 
-def _stories(count: int) -> list[str]:
-    return [record.value["text"] for record in generate_records("stories", count)]
-
-
-def tiny_model(keys: Mapping[str, Any], *, randomised: bool = True) -> tuple[LanguageModel, Tokenizer]:
-    """Matrices that start at zero would let a test of causality or of the cache pass without testing anything."""
-    settings = model_settings(keys)
-    admit_modules(settings.modules())
-    kind = settings.tokenizers[0]
-    size = {"vocab_size": 320} if TOKENIZERS[kind].learns else {}
-    tokenizer = build_tokenizer(tokenizer_settings({"kind": kind} | size), Corpus(1, lambda _: iter([_stories(50)])))
-    torch.manual_seed(0)
-    model = build_model(settings, tokenizer)
-    if randomised:
-        with torch.no_grad():
-            for weight in model.parameters():
-                weight.add_(0.05 * torch.randn_like(weight))
-    return model.eval(), tokenizer
-
-
-def sample_tokens(tokenizer: Tokenizer, length: int, story: int = 0) -> Tensor:
-    """One row of real tokens."""
-    text = " ".join(_stories(story + 5)[story:])
-    return torch.from_numpy(tokenizer.encode(text)[:length].astype(np.int64))[None]
+WAYS = [ForwardOptions("fused"), ForwardOptions("recomputed", recompute=recomputed, few_shapes=True)]
 
 
 def _assert_near(found: Any, expected: Any) -> None:
@@ -72,57 +46,73 @@ def _total(model: LanguageModel, row: Tensor, options: ForwardOptions = PLAIN) -
 class FamilyContract:
     model: ClassVar[dict[str, Any]]
     """The config's `model:` section, for a model of about 2 layers of width 64."""
+    device: ClassVar[str] = "cpu"
+    """Where the tests run it."""
+
+    def _tiny(self, *, randomised: bool = True, **keys: Any) -> tuple[LanguageModel, Tokenizer]:
+        model, tokenizer = tiny_model(self.model | keys, randomised=randomised)
+        return model.to(self.device), tokenizer
+
+    def _tokens(self, tokenizer: Tokenizer, length: int, story: int = 0) -> Tensor:
+        return sample_tokens(tokenizer, length, story).to(self.device)
 
     def test_later_tokens_and_other_rows_never_change_earlier_logits(self) -> None:
-        model, tokenizer = tiny_model(self.model)
-        first = sample_tokens(tokenizer, 40)
-        second = sample_tokens(tokenizer, 40, story=7)
+        model, tokenizer = self._tiny()
+        first = self._tokens(tokenizer, 40)
+        second = self._tokens(tokenizer, 40, story=7)
         before = model.logits(first)
         after = model.logits(torch.cat([torch.cat([first[:, :25], second[:, 25:]], dim=1), second]))
         _assert_near(after[:1, :25], before[:, :25])
         assert not torch.allclose(after[:1, 25:], before[:, 25:], atol=1e-3), "the logits ignore the tokens"
 
     def test_a_chat_has_the_same_logits_alone_and_packed(self) -> None:
-        model, tokenizer = tiny_model(self.model)
+        model, tokenizer = self._tiny()
         if not model.settings.packs:
             pytest.skip("this family gets one chat per row")
-        second = sample_tokens(tokenizer, 21, story=7)
-        packed = torch.cat([sample_tokens(tokenizer, 13), second], dim=1)
-        documents = torch.tensor([[1] * 13 + [2] * 21])
+        second = self._tokens(tokenizer, 21, story=7)
+        packed = torch.cat([self._tokens(tokenizer, 13), second], dim=1)
+        documents = torch.tensor([[1] * 13 + [2] * 21], device=self.device)
         _assert_near(model.logits(packed, documents)[:, 13:], model.logits(second))
         assert not torch.allclose(model.logits(packed)[:, 13:], model.logits(second), atol=1e-3), "it has no context"
 
     @torch.no_grad()
     def test_cached_decoding_equals_the_full_pass_and_a_cache_can_be_forked(self) -> None:
-        model, tokenizer = tiny_model(self.model)
-        row = sample_tokens(tokenizer, 90)
+        model, tokenizer = self._tiny()
+        row = self._tokens(tokenizer, 90)
         cache = model.new_cache()
         parts = [model.logits(row[:, :5], cache=cache)]
-        model.logits(sample_tokens(tokenizer, 3, story=7), cache=copy.deepcopy(cache))
+        model.logits(self._tokens(tokenizer, 3, story=7), cache=copy.deepcopy(cache))
         parts += [model.logits(part, cache=cache) for part in row[:, 5:].split([*[1] * 70, 15], dim=1)]
         _assert_near(torch.cat(parts, dim=1), model.logits(row))
 
+    def test_prompts_get_the_same_tokens_together_and_alone(self) -> None:
+        model, tokenizer = self._tiny(max_seq_len=24, span_inference={"enabled": False})
+        prompts = [sample_tokens(tokenizer, length, length)[0].numpy() for length in (19, 1, 7, 22, 7)]
+        for sampling in (Sampling(10), Sampling(10, temperature=0.8, seed=1, repetition_penalty=1.3)):
+            for prompt, found in zip(prompts, continuations(model, prompts, sampling), strict=True):
+                np.testing.assert_array_equal(found, np.concatenate(list(generate(model, prompt, (), sampling))))
+
     def test_a_saved_and_moved_folder_gives_the_same_logits(self, tmp_path: Path) -> None:
-        model, tokenizer = tiny_model(self.model)
+        model, tokenizer = self._tiny()
         training = Training("pretrain", 1, 1, 1.0, 32, None)
         save_model(tmp_path / "here", model, model.trained_state(), tokenizer, training)
         torch.manual_seed(1)
         saved = load_model(Path(shutil.move(tmp_path / "here", tmp_path / "there")), to_train=True)
-        found = saved.model.logits(sample_tokens(saved.tokenizer, 30))
-        assert_close(found, model.logits(sample_tokens(tokenizer, 30)), atol=0, rtol=0)
+        found = saved.model.to(self.device).logits(self._tokens(saved.tokenizer, 30))
+        assert_close(found, model.logits(self._tokens(tokenizer, 30)), atol=0, rtol=0)
 
     def test_every_parameter_has_a_role_and_is_counted(self) -> None:
-        model, tokenizer = tiny_model(self.model)
+        model, tokenizer = self._tiny()
         assert not (odd := model.roles().keys() ^ dict(model.named_parameters()).keys()), f"roles() is wrong for {odd}"
         count = sum(weight.numel() for weight in model.parameters())
         assert count == model.settings.parameters(tokenizer.vocab_size), f"parameters() should give {count}"
 
-    @pytest.mark.parametrize("options", [ForwardOptions("fused"), ForwardOptions(recompute=recomputed)])
+    @pytest.mark.parametrize("options", WAYS)
     def test_every_parameter_has_the_same_gradient_however_the_pass_is_run(self, options: ForwardOptions) -> None:
         gradients = []
         for way in (PLAIN, options):
-            model, tokenizer = tiny_model(self.model)
-            _total(model.train(), sample_tokens(tokenizer, 201), way).backward()
+            model, tokenizer = self._tiny()
+            _total(model.train(), self._tokens(tokenizer, 201), way).backward()
             weights = dict(model.named_parameters())
             found = {name: weight.grad.to_dense() for name, weight in weights.items() if weight.grad is not None}
             assert not (idle := [name for name in weights if name not in found or not found[name].any()]), idle
@@ -130,11 +120,12 @@ class FamilyContract:
         assert_close(gradients[1], gradients[0], atol=1e-3, rtol=1e-3)
 
     def test_bf16_and_the_compiler_s_tracing_give_the_same_loss_under_the_same_names(self) -> None:
-        model, tokenizer = tiny_model(self.model)
-        row = sample_tokens(tokenizer, 21)
+        model, tokenizer = self._tiny()
+        row = self._tokens(tokenizer, 21)
         names = list(model.state_dict())
         expected = _total(model, row)
-        with torch.autocast("cpu", torch.bfloat16):
+        half = torch.float16 if best_precision(row.device) == "fp16" else torch.bfloat16
+        with torch.autocast(row.device.type, half):
             rough = _total(model, row)
         rough.backward()
         assert_close(rough, expected, rtol=0.02, atol=0)
@@ -147,8 +138,8 @@ class FamilyContract:
         assert list(model.state_dict()) == names
 
     def test_ignored_targets_add_nothing(self) -> None:
-        model, tokenizer = tiny_model(self.model)
-        row = sample_tokens(tokenizer, 21)
+        model, tokenizer = self._tiny()
+        row = self._tokens(tokenizer, 21)
         targets = row[:, 1:].clone()
         targets[:, 5:] = IGNORE
         partial = model(row[:, :-1], None, targets)
@@ -158,10 +149,10 @@ class FamilyContract:
         assert model(row[:, :-1], None, torch.full_like(targets, IGNORE)).total == 0
 
     def test_it_learns_a_sequence_and_generates_it_without_a_second_shift(self) -> None:
-        model, tokenizer = tiny_model(self.model, randomised=False)
+        model, tokenizer = self._tiny(randomised=False)
         row = sample_tokens(tokenizer, 33).numpy()
         rules = optimizer_rules(PretrainSettings(optimizer="adamw", lr=5e-3), 64, 32, 60, "random")
-        runtime = Runtime(torch.device("cpu"), "fp32", 1)
+        runtime = Runtime(torch.device(self.device), "fp32", 1)
         backend = TorchBackend(model, rules, runtime, micro_tokens=32, grad_clip=1, seed=0)
         for step in range(60):
             backend.update(step, Batch(row[:, :-1], row[:, 1:]), min(1, (60 - step) / 20))
@@ -169,6 +160,6 @@ class FamilyContract:
         np.testing.assert_array_equal(written, row[0, 5:])
 
     def test_a_sequence_beyond_max_seq_len_is_refused(self) -> None:
-        model, tokenizer = tiny_model(self.model | {"max_seq_len": 16})
+        model, tokenizer = self._tiny(max_seq_len=16)
         with pytest.raises(UserError, match="max_seq_len"):
-            model.logits(sample_tokens(tokenizer, 17))
+            model.logits(self._tokens(tokenizer, 17))

@@ -28,6 +28,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the contract of the model families runs, such as cuda")
+
+
 def pytest_collection_modifyitems(items):
     """Also slow: the tests that take whole stages, and a shared test's cases for the two largest families."""
     for item in items:

@@ -34,6 +34,10 @@ class ModelSettings(Settings):
     exports: ClassVar[tuple[str, ...]] = ()
     extra: ClassVar[str | None] = None
     """The extra of snakelm that training it needs."""
+    needs_linux: ClassVar[str | None] = None
+    """Why it cannot train elsewhere, and what can."""
+    repays_compiling: ClassVar[bool] = True
+    """Whether `compile: auto` may compile it."""
     free_keys: ClassVar[set[str]] = {"span_inference", "grammar", "debt_ledger", "dropout"}
     """They leave the weights' shapes alone, so a config may change them for a model that it starts from."""
     sections: ClassVar[dict[str, dict[str, Any]]] = {}

@@ -19,6 +19,8 @@ def _check_jax(name: str, stage: TrainSettings, model: ModelSettings, world: int
         raise BadKeyError(f"{name}.optimizer", f"JAX has muon, adamw and sgd, and not {stage.optimizer}")
     if stage.lora:
         raise BadKeyError(f"{name}.lora", "needs a PyTorch device")
+    if stage.precision == "fp16":
+        raise BadKeyError(f"{name}.precision", "fp16 needs a PyTorch device. Use bf16 or fp32.")
 
 
 def _check_sharding(name: str, stage: TrainSettings, model: ModelSettings, world: int) -> None:
@@ -66,8 +68,8 @@ def check_stage(
         if set(names).isdisjoint(model.linear_layers):
             nearest = suggestion(names[0], model.linear_layers)
             raise BadKeyError(f"{name}.lora.targets", f"{model.arch} models have no '{names[0]}'. {nearest}")
-    if backend == "mezo" and stage.precision == "bf16":
-        raise BadKeyError(f"{name}.precision", "MeZO's two losses differ too little for bf16. Use fp32.")
+    if backend == "mezo" and stage.precision in ("bf16", "fp16"):
+        raise BadKeyError(f"{name}.precision", f"MeZO's two losses differ too little for {stage.precision}. Use fp32.")
     if backend == "mezo" and stage.mezo.nonzero_mask and not model.ternary:
         raise BadKeyError(f"{name}.mezo.nonzero_mask", f"needs ternary weights, and {model.arch} has none")
     if isinstance(stage, PretrainSettings):

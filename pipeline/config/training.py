@@ -172,8 +172,8 @@ class TrainSettings(Settings):
     must_improve: bool = False
     """Fail, instead of warning, when the validation loss never falls below that of step 0."""
 
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """`auto` is bf16 where the hardware has it."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware has it, and else on a GPU with tensor cores fp16, with loss scaling."""
     kernels: Execution[Literal["auto", "native", "torch"]] = "auto"
     """The code of a dense model's step on a CPU. `auto` is the native step where it can run and is faster."""
     compile: Execution[bool | Auto] = "auto"
@@ -242,6 +242,7 @@ class TrainSettings(Settings):
             "the native step has no LoRA": self.lora,
             "the native step has no loss but cross-entropy": self.objective or self.span > 1,
             "the native step has no FSDP": sharded,
+            "the native step has no fp16": self.precision == "fp16",
             "compile: true asks for it": self.compile is True,
             "grad_checkpoint: true asks for it": self.grad_checkpoint,
         }

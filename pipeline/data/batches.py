@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from pipeline.tokenization.base import Ids, ids_of
 
 IGNORE = -100
 ORDER_BLOCK = 1024
+SORTED_BATCHES = 32
 Array = NDArray[np.int64]
 
 
@@ -62,12 +63,21 @@ class Batch:
 
         return Batch(**{name: longer(name, array) for name, array in vars(self).items() if array is not None})
 
+    @property
+    def used(self) -> Array:
+        """The length of each row up to its last target. No target can see what follows."""
+        is_target = ids_of(self.targets, 2) != IGNORE
+        return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
+
+    def first_columns(self, count: int) -> "Batch":
+        documents = None if self.documents is None else self.documents[:, :count]
+        return replace(self, inputs=self.inputs[:, :count], targets=self.targets[:, :count], documents=documents)
+
     def trimmed(self) -> "Batch":
-        """Without the last rows and columns that have no target, which no target before them can see."""
-        rows, columns = (int(axis.max(initial=0)) + 1 for axis in np.nonzero(ids_of(self.targets, 2) != IGNORE))
-        kept = self[: rows if self.reference is None else rows + rows % 2]
-        documents = None if kept.documents is None else kept.documents[:, :columns]
-        return replace(kept, inputs=kept.inputs[:, :columns], targets=kept.targets[:, :columns], documents=documents)
+        """Without the last rows and columns that have no target."""
+        used = self.used
+        rows = int(np.flatnonzero(used).max(initial=0)) + 1
+        return self[: rows if self.reference is None else rows + rows % 2].first_columns(max(1, int(used.max())))
 
     def cut(self, length: int) -> "Batch":
         def shorter(array: Array) -> Array:
@@ -214,6 +224,30 @@ def _order(seed: int, epoch: int, count: int, block: int) -> list[int]:
     return order
 
 
+class Share(NamedTuple):
+    """Which of the processes this is. Each takes as many neighbouring rows of a batch, and reads no others."""
+
+    rank: int = 0
+    processes: int = 1
+
+    def fetch(self, rows: Rows, indices: Sequence[int], epochs: Sequence[int], size: int) -> Batch:
+        each = -(-size // self.processes)
+        own = slice(self.rank * each, (self.rank + 1) * each)
+        return rows.fetch(indices[own], epochs[own], each)
+
+
+WHOLE = Share()
+
+
+@lru_cache(maxsize=4)
+def _by_length(rows: Rows, indices: tuple[int, ...], size: int, seed: int) -> list[int]:
+    """The same rows as batches of like length, in a shuffled order."""
+    lengths = [rows.fetch([index], [0], 1).used.max() for index in indices]
+    batches = np.array(indices)[np.argsort(lengths, kind="stable")].reshape(-1, size)
+    order: list[int] = batches[shuffled(np.arange(len(batches)), len(batches), seed)].ravel().tolist()
+    return order
+
+
 @dataclass(frozen=True)
 class Batches:
     """Each epoch visits every row once, in an order of its own. A batch may span two epochs."""
@@ -225,13 +259,34 @@ class Batches:
     """The rows of the whole run, where its length is given in epochs. The last batch is then short."""
     is_short: Callable[[int], bool] | None = None
     """Which steps have the same tokens cut into short rows, whose attention is cheap."""
+    share: Share = WHOLE
+    by_length: bool = False
+    """Whether rows of like length share a batch, so that little of it is padding."""
 
-    def batch(self, step: int) -> Batch:
-        """The global batch of the update that follows `step` finished ones."""
-        count = len(self.rows)
-        places = [divmod(position, count) for position in range(step * self.size, self._position(step + 1))]
-        indices = [_order(self.seed, epoch, count, at // ORDER_BLOCK)[at % ORDER_BLOCK] for epoch, at in places]
-        batch = self.rows.fetch(indices, [epoch for epoch, _ in places], self.size)
+    def _drawn(self, epoch: int, at: int) -> int:
+        return _order(self.seed, epoch, len(self.rows), at // ORDER_BLOCK)[at % ORDER_BLOCK]
+
+    def _indices(self, places: Sequence[tuple[int, int]]) -> list[int]:
+        epoch, at = places[0] if places else (0, 0)
+        if not self.by_length or len(places) < self.size or places[-1][0] != epoch:
+            return [self._drawn(*place) for place in places]
+        # The whole batches of an epoch are sorted in runs.
+        first = at - at // self.size % SORTED_BATCHES * self.size
+        count = min(SORTED_BATCHES, (len(self.rows) - first) // self.size)
+        if self.limit:
+            count = min(count, (self.limit - epoch * len(self.rows) - first) // self.size)
+        run = tuple(self._drawn(epoch, place) for place in range(first, first + count * self.size))
+        order = _by_length(self.rows, run, self.size, stream_seed(self.seed, "lengths", epoch, first))
+        return order[at - first : at - first + self.size]
+
+    def read(self, step: int) -> Batch:
+        """The part of `batch` that reads files. It may run ahead, in another thread."""
+        places = [divmod(position, len(self.rows)) for position in range(step * self.size, self._position(step + 1))]
+        return self.share.fetch(self.rows, self._indices(places), [epoch for epoch, _ in places], self.size)
+
+    def batch(self, step: int, read: Batch | None = None) -> Batch:
+        """This process's share of the update that follows `step` finished ones."""
+        batch = self.read(step) if read is None else read
         return batch.cut(SHORT_ROW) if self.is_short and self.is_short(step) else batch
 
     def _position(self, step: int) -> int:
@@ -244,9 +299,10 @@ class Batches:
         return self._position(step) * self.rows.length * self.rows.span
 
 
-def validation_batches(rows: Rows, count: int, size: int) -> Iterator[Batch]:
-    """`count` of the rows, evenly spread and always the same."""
+def validation_batches(rows: Rows, count: int, size: int, share: Share = WHOLE) -> Iterator[Batch]:
+    """`count` of the rows, evenly spread and always the same. Each process gets `size` of them at a time."""
     indices = [index * len(rows) // count for index in range(count)]
-    for start in range(0, count, size):
-        chosen = indices[start : start + size]
-        yield rows.fetch(chosen, [0] * len(chosen), size)
+    together = size * share.processes
+    for start in range(0, count, together):
+        chosen = indices[start : start + together]
+        yield share.fetch(rows, chosen, [0] * len(chosen), together)

@@ -2,6 +2,8 @@
 
 import bisect
 import logging
+import os
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +20,7 @@ from pipeline.tokenization.base import END_OF_TEXT, Ids, Tokenizer
 log = logging.getLogger(__name__)
 
 _BLOCK_TOKENS = 2**21
+_MOST_OPEN_SHARDS = 32  # Of each source. macOS allows a process 256 files.
 
 
 def _encode(tokenizer: Tokenizer, batch: list[Document]) -> Ids:
@@ -84,9 +87,19 @@ class TokenStream:
         self._arranged = tokenizer.arranged
         self.features: tuple[int, ...] = self._dtype.shape
         self._starts = [0, *accumulate(path.stat().st_size // self._dtype.itemsize for path in paths)]
+        self._open: dict[int, int] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def _bytes(self, shard: int, offset: int, count: int) -> bytes:
+        if shard not in self._open and len(self._open) < _MOST_OPEN_SHARDS:
+            self._open[shard] = os.open(self._paths[shard], os.O_RDONLY)
+            weakref.finalize(self, os.close, self._open[shard])
+        if shard in self._open:
+            return os.pread(self._open[shard], count, offset)
+        with self._paths[shard].open("rb") as file:
+            return os.pread(file.fileno(), count, offset)
 
     def read(self, start: int, stop: int) -> Ids:
         size = self._dtype.itemsize
@@ -94,8 +107,6 @@ class TokenStream:
         while start < min(stop, len(self)):
             shard = bisect.bisect_right(self._starts, start) - 1
             count = min(stop, self._starts[shard + 1]) - start
-            with self._paths[shard].open("rb") as file:
-                file.seek((start - self._starts[shard]) * size)
-                content += file.read(count * size)
+            content += self._bytes(shard, (start - self._starts[shard]) * size, count * size)
             start += count
         return self._arranged(np.frombuffer(content, dtype=self._dtype))

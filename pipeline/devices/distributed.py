@@ -1,13 +1,15 @@
 """The processes that train together under torchrun. With one process nothing is sent, so one code path serves both."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pipeline.devices.finding import usable_count
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ class Distributed:
         if int(os.environ.get("WORLD_SIZE", "1")) == 1 or not dist.is_torchelastic_launched():
             return ONE_PROCESS
         if not dist.is_initialized():
-            fast = ",cuda:nccl" if torch.cuda.is_available() else ",xpu:xccl" if torch.xpu.is_available() else ""
+            fast = ",cuda:nccl" if usable_count("cuda") else ",xpu:xccl" if usable_count("xpu") else ""
             dist.init_process_group(f"cpu:gloo{fast}")
         return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
 
@@ -41,12 +43,15 @@ class Distributed:
             dist.broadcast_object_list(held, src=0, device=torch.device("cpu"))
         return held[0]
 
-    def any(self, *flags: bool) -> list[bool]:
+    def sums(self, counts: Sequence[int]) -> list[int]:
         if self.world_size == 1:
-            return list(flags)
-        counts = torch.tensor(flags, dtype=torch.int32)
-        self.all_reduce([counts])
-        return [count > 0 for count in counts.tolist()]
+            return list(counts)
+        totals = torch.tensor(counts, dtype=torch.long)
+        self.all_reduce([totals])
+        return totals.tolist()
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [count > 0 for count in self.sums(flags)]
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Sums in place."""
@@ -63,6 +68,17 @@ class Distributed:
         whole.split(lengths.tolist())[self.rank].copy_(tensor)
         self.all_reduce([whole])
         return whole
+
+    def shared_out(self, work: Callable[[Tensor], Tensor], items: Tensor, dtype: torch.dtype) -> Tensor:
+        """`work` on `items`, of which each process takes a slice. The result has their shape, in `dtype`."""
+        if self.world_size == 1:
+            return work(items)
+        each = -(-len(items) // self.world_size)
+        results = items.new_zeros(self.world_size, each, *items.shape[1:], dtype=dtype)
+        if len(own := items[self.rank * each : (self.rank + 1) * each]):
+            results[self.rank, : len(own)] = work(own)
+        dist.all_gather(list(results), results[self.rank].clone())
+        return results.flatten(0, 1)[: len(items)]
 
 
 ONE_PROCESS = Distributed()

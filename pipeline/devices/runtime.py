@@ -9,7 +9,7 @@ import shutil
 import sys
 import sysconfig
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,13 @@ import torch
 import torch.utils.deterministic
 
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
+from pipeline.devices.finding import ACCELERATORS, pick_device, usable_count
 from pipeline.errors import UserError
 from pipeline.machine import available_cpus, peak_memory
 
 log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def keep_freed_memory() -> None:
@@ -32,45 +35,46 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def pick_device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count, "xpu": torch.xpu.device_count, "mps": torch.mps.device_count}
-    if name == "auto":
-        return torch.device(next((kind for kind, count in counts.items() if count()), "cpu"))
+def _own_device(name: str, distributed: Distributed) -> torch.device:
+    """Makes it the current one, which PyTorch seeds and answers questions about."""
+    if distributed.world_size > 1 and name != "cpu":
+        # Before anything starts the first device, on which each process would then hold some memory.
+        kind = next(filter(usable_count, ACCELERATORS if name == "auto" else [name]), None)
+        if kind and (present := usable_count(kind)) < distributed.local_world_size:
+            raise UserError(
+                f"processes: {distributed.local_world_size} need a {kind} device each, and here are {present}"
+            )
+        name = f"{kind}:{distributed.local_rank}" if kind else name
     kind, _, index = name.partition(":")
-    if kind == "jax":  # PyTorch then only holds the weights, and evaluates.
-        return torch.device("cpu")
-    if kind != "cpu" and (kind not in counts or int(index or 0) >= counts[kind]()):
-        raise UserError(
-            f"device: torch {torch.__version__} finds no '{name}' on this machine. Use device: auto or cpu."
-        )
-    return torch.device(name)
-
-
-def _own_device(kind: str, distributed: Distributed) -> torch.device:
-    if (present := torch.get_device_module(kind).device_count()) < distributed.local_world_size:
-        raise UserError(
-            f"processes: {distributed.local_world_size} processes need a {kind} device each, and here are {present}"
-        )
-    torch.accelerator.set_device_index(distributed.local_rank)
-    return torch.device(kind, distributed.local_rank)
+    if kind in ACCELERATORS and index.isdigit() and int(index) < usable_count(kind):
+        torch.get_device_module(kind).set_device(int(index))
+    return pick_device(name)
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated bf16 is several times slower than float32."""
+    """In hardware. Emulated bf16 is several times slower than float32. So is that of PyTorch's build for Macs."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "xpu":
         return torch.xpu.is_bf16_supported(including_emulation=False)
-    if device.type == "cpu":
+    if device.type == "cpu" and sys.platform != "darwin":
         features = torch.cpu.get_capabilities()
         return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return False
 
 
+def _has_tensor_cores(device: torch.device) -> bool:
+    return device.type == "xpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7)
+
+
+def best_precision(device: torch.device) -> str:
+    return "bf16" if has_bf16(device) else "fp16" if _has_tensor_cores(device) else "fp32"
+
+
 def missing_compiler(device: torch.device) -> str | None:
     """What `torch.compile` lacks here, if anything."""
-    if device.type == "mps":
-        return "support for mps"
+    if device.type != "cpu" and not _has_tensor_cores(device):
+        return f"support for this {device.type} device"
     if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
         return "a C++ compiler"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -96,17 +100,15 @@ class Runtime:
         distributed: Distributed = ONE_PROCESS,
     ) -> "Runtime":
         """Choose the device and the precision, and set up this process for them."""
-        chosen = pick_device(device)
-        if distributed.world_size > 1 and chosen.type != "cpu":
-            chosen = _own_device(chosen.type, distributed)
+        chosen = _own_device(device, distributed)
         if precision == "auto":
-            precision = "bf16" if has_bf16(chosen) else "fp32"
+            precision = best_precision(chosen)
         elif precision == "bf16" and not has_bf16(chosen):
             log.warning("Warning: this %s has no bf16 instructions, so precision: bf16 will be slow", chosen.type)
         threads = max(1, min(threads or available_cpus(), available_cpus()) // distributed.local_world_size)
         torch.set_num_threads(threads)
         if chosen.type == "cuda":
-            torch.backends.cuda.matmul.allow_tf32 = True
+            torch.backends.cudnn.allow_tf32 = False  # float32 means float32, as it does for products by default.
         if chosen.type == "cpu":
             keep_freed_memory()
             # In bf16, oneDNN and its wrapper keep a kernel for each shape, which can triple a run's memory.
@@ -127,10 +129,10 @@ class Runtime:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return DTYPES[self.precision]
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -153,8 +155,18 @@ class Runtime:
         share = 0.7 if self.on_cpu else 0.25
         return self.distributed.broadcast(self.matrix_rate()) * self.distributed.world_size * share
 
+    def free_memory(self) -> int | None:
+        """The bytes that this process could still fill on its accelerator, with those that it has cached."""
+        if self.device.type == "mps":
+            return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+        if self.device.type not in ACCELERATORS:
+            return None
+        module = torch.get_device_module(self.device)
+        cached = module.memory_reserved(self.device) - module.memory_allocated(self.device)
+        return int(module.mem_get_info(self.device)[0] + cached)
+
     def peak_memory(self) -> int:
         """Bytes: of the accelerator where it tells, else of this process."""
         if self.device.type in ("cuda", "xpu"):
             return int(torch.get_device_module(self.device).max_memory_allocated(self.device))
-        return peak_memory()
+        return int(torch.mps.driver_allocated_memory()) if self.device.type == "mps" else peak_memory()

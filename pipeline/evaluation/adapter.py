@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.data.batches import IGNORE
+from pipeline.data.batches import IGNORE, Batch
 from pipeline.errors import needing_extra
-from pipeline.evaluation.likelihood import batched, row_nlls
+from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
 from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import Completion
+from pipeline.generation.text import Completion, complete_together
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
 
@@ -42,18 +42,22 @@ class Adapter(LM):  # type: ignore[misc]
             after = self._saved.tokenizer.encode(context + continuation)
         return np.concatenate([before, after])[-self._longest - 1 :], min(len(after), self._longest)
 
+    def _are_greedy(self, batch: Batch) -> list[bool]:
+        """A few rows at a time, since this holds all their logits."""
+        model = self._saved.model
+        parts = (torch.from_numpy(part.inputs).to(model.device) for part in batch.split(CPU_BATCH_TOKENS))
+        likeliest = torch.cat([model.logits(tokens_BT).argmax(-1) for tokens_BT in parts]).cpu().numpy()
+        targets = ids_of(batch.targets, 2)
+        return list(map(bool, ((likeliest == targets) | (targets == IGNORE)).all(1)))
+
     @torch.inference_mode()
     def _score(self, pairs: Sequence[tuple[Ids, int]]) -> list[tuple[float, bool]]:
         model, scores = self._saved.model, [(0.0, True)] * len(pairs)
         real = [index for index, (_, count) in enumerate(pairs) if count]
         sequences, firsts = [pairs[i][0] for i in real], [len(pairs[i][0]) - pairs[i][1] for i in real]
-        for chosen, batch in batched(sequences, firsts):
-            greedy = np.zeros(len(chosen), dtype=bool)
-            if self.checks_greedy:
-                likeliest = model.logits(torch.from_numpy(batch.inputs).to(model.device)).argmax(-1).cpu().numpy()
-                targets = ids_of(batch.targets, 2)
-                greedy = ((likeliest == targets) | (targets == IGNORE)).all(1)
-            for index, nll, is_greedy in zip(chosen, row_nlls(model, batch).tolist(), greedy.tolist(), strict=True):
+        for chosen, batch in batched(model, sequences, firsts):
+            greedy = self._are_greedy(batch) if self.checks_greedy else [False] * len(batch)
+            for index, nll, is_greedy in zip(chosen, row_nlls(model, batch).tolist(), greedy, strict=False):
                 scores[real[index]] = -nll, is_greedy
         return scores
 
@@ -70,16 +74,14 @@ class Adapter(LM):  # type: ignore[misc]
             totals.append(sum(score for score, _ in self._score(windows)))
         return totals
 
-    def _generate(self, context: str, options: dict[str, Any]) -> str:
+    def _completion(self, context: str, options: dict[str, Any]) -> Completion:
         options = normalize_gen_kwargs(options, USUAL_NEW_TOKENS)
         count, stops = min(options["max_gen_toks"], self._longest - 1), [stop for stop in options["until"] if stop]
         temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
         sampling = Sampling(count, temperature, top_k=options.get("top_k", 0), top_p=options.get("top_p", 1.0))
-        completion = Completion(self._saved, self._encode(context)[count - self._longest :], sampling)
-        for _ in completion.stream():
-            if found := [at for stop in stops if (at := completion.unmarked.find(stop)) >= 0]:
-                return completion.unmarked[: min(found)]
-        return completion.unmarked
+        return Completion(self._saved, self._encode(context)[count - self._longest :], sampling, stops)
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        return [self._generate(*request.args) for request in requests]
+        completions = [self._completion(*request.args) for request in requests]
+        complete_together(self._saved, completions)
+        return [completion.before_until for completion in completions]

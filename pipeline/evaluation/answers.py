@@ -7,7 +7,7 @@ from typing import Any
 import regex
 
 from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import answer
+from pipeline.generation.text import Completion, chat_prompt, complete_together
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.chat import Chat, body, is_trained, render_prompt
 
@@ -29,30 +29,34 @@ def token_f1(given: str, reference: str) -> float:
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
+def _question(saved: SavedModel, chat: Chat, max_tokens: int, *, reasons: bool) -> tuple[int, Completion] | None:
+    """The last trained turn that fits the model's context, and the model's answer in its place."""
+    for turn in reversed([index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]):
+        context: Chat = {**chat, "messages": chat["messages"][:turn]}
+        whole = len(saved.tokenizer.encode("".join(body(chat["messages"][turn], reasons))))
+        asked = len(render_prompt(saved.tokenizer, context, include_reasoning=reasons))
+        if asked + whole <= saved.model.settings.max_seq_len:
+            sampling = Sampling(max_tokens=max(min(max_tokens, 2 * whole + 8), whole + 1))
+            return turn, Completion(saved, chat_prompt(saved, context), sampling)
+    return None
+
+
+def _scored(chat: Chat, turn: int, completion: Completion) -> dict[str, Any]:
+    given = completion.after_reasoning
+    reference = "".join(body(chat["messages"][turn]))
+    return {
+        "prompt": chat["messages"][turn - 1]["content"],
+        "reference": reference,
+        "answer": given,
+        "exact": completion.finished and exact_match(given, reference),
+        "f1": token_f1(given, reference),
+        "ended": completion.finished,
+        "completion": completion,
+    }
+
+
 def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int, *, reasons: bool) -> list[dict[str, Any]]:
     """The model answers each chat's last trained turn that fits its context, given all that comes before."""
-    results = []
-    for chat in chats:
-        for turn in reversed(
-            [index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]
-        ):
-            context: Chat = {**chat, "messages": chat["messages"][:turn]}
-            whole = len(saved.tokenizer.encode("".join(body(chat["messages"][turn], reasons))))
-            if (
-                len(render_prompt(saved.tokenizer, context, include_reasoning=reasons)) + whole
-                > saved.model.settings.max_seq_len
-            ):
-                continue
-            completion = answer(saved, context, Sampling(max_tokens=max(min(max_tokens, 2 * whole + 8), whole + 1)))
-            given = completion.after_reasoning
-            reference = "".join(body(chat["messages"][turn]))
-            scores: dict[str, Any] = {
-                "exact": completion.finished and exact_match(given, reference),
-                "f1": token_f1(given, reference),
-            }
-            scores |= {"ended": completion.finished, "completion": completion}
-            results.append(
-                {"prompt": context["messages"][-1]["content"], "reference": reference, "answer": given, **scores}
-            )
-            break
-    return results
+    asked = [(chat, *found) for chat in chats if (found := _question(saved, chat, max_tokens, reasons=reasons))]
+    complete_together(saved, [completion for _, _, completion in asked])
+    return [_scored(*one) for one in asked]

@@ -14,28 +14,53 @@ from pipeline.data.batches import Batch, Rows, validation_batches
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.folders import SavedModel
+from pipeline.models.packing import Packing, document_lengths, rounded_up
 from pipeline.tokenization.base import END_OF_TEXT, Ids
 
-BATCH_TOKENS = 4096
+CPU_BATCH_TOKENS = 4096
+ACCELERATOR_BATCH_VALUES = 2**24
+"""Tokens times the model's width."""
+
+
+def _few_shapes(model: LanguageModel) -> bool:
+    return model.device.type != "cpu"
+
+
+def _batch_tokens(model: LanguageModel) -> int:
+    return ACCELERATOR_BATCH_VALUES // max(256, model.settings.width) if _few_shapes(model) else CPU_BATCH_TOKENS
 
 
 @torch.inference_mode()
 def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
-    kept, nlls = batch.trimmed(), np.zeros(len(batch))
-    tokens, targets = torch.tensor(kept.inputs, device=model.device), torch.tensor(kept.targets)
-    documents = None if kept.documents is None else torch.tensor(kept.documents, device=model.device)
-    nlls[: len(kept)] = model(tokens, documents, targets, ForwardOptions("fused")).nll_BT.cpu().double().sum(1).numpy()
+    kept = batch if _few_shapes(model) else batch.trimmed()
+    tokens = torch.tensor(kept.inputs, device=model.device)
+    documents = packing = None
+    if kept.documents is not None:
+        documents = torch.tensor(kept.documents, device=model.device)
+        packing = Packing(documents, document_lengths(kept.documents, kept.used))
+    options = ForwardOptions("fused", few_shapes=_few_shapes(model), packing=packing)
+    nlls = np.zeros(len(batch))
+    nlls[: len(kept)] = (
+        model(tokens, documents, torch.tensor(kept.targets), options).nll_BT.cpu().double().sum(1).numpy()
+    )
     return nlls
 
 
-def batched(sequences: Sequence[Ids], firsts: Sequence[int] | None = None) -> Iterator[tuple[list[int], Batch]]:
-    """Sequences of like length share a batch, so that little of it is padding. `firsts` are their first targets."""
+def batched(
+    model: LanguageModel, sequences: Sequence[Ids], firsts: Sequence[int] | None = None
+) -> Iterator[tuple[list[int], Batch]]:
+    """Sequences of like length share a batch, which may have further rows. `firsts` are their first targets."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     while order:
         longest = sequences[order[0]]
-        rows = max(1, BATCH_TOKENS // (len(longest) - 1))
+        length = len(longest) - 1
+        rows = len(order)
+        if _few_shapes(model):
+            length = min(int(rounded_up(length)), model.settings.max_seq_len)
+            rows = int(rounded_up(rows))
+        rows = min(rows, max(1, _batch_tokens(model) // length))
         chosen, order = order[:rows], order[rows:]
-        batch = Batch.blank(len(chosen), len(longest) - 1, longest.shape[1:], documents=False)
+        batch = Batch.blank(rows, length, longest.shape[1:], documents=False)
         for row, index in enumerate(chosen):
             batch.put(row, 0, sequences[index], np.arange(len(sequences[index])) >= (firsts[index] if firsts else 1))
         yield chosen, batch
@@ -64,7 +89,7 @@ def score_documents(
 
     nats, pending = 0.0, windows()
     while pool := list(islice(pending, 1024)):
-        nats += sum(float(row_nlls(saved.model, batch).sum()) for _, batch in batched(pool))
+        nats += sum(float(row_nlls(saved.model, batch).sum()) for _, batch in batched(saved.model, pool))
     loss = nats / max(1, counts["tokens"])
     return {"bits_per_byte": nats / math.log(2) / max(1, counts["bytes"]), **counts, "loss": loss, "seq_len": seq_len}
 
@@ -73,19 +98,19 @@ def score_texts(saved: SavedModel, texts: Iterable[str], seq_len: int | None = N
     return score_documents(saved, ((saved.tokenizer.encode(text), len(text.encode())) for text in texts), seq_len)
 
 
-def _in_order(rows: Rows, count: int) -> Iterator[Batch]:
-    return validation_batches(rows, count, max(1, min(count, BATCH_TOKENS // rows.length)))
+def _in_order(model: LanguageModel, rows: Rows, count: int) -> Iterator[Batch]:
+    return validation_batches(rows, count, max(1, min(count, _batch_tokens(model) // rows.length)))
 
 
 def mean_loss(model: LanguageModel, rows: Rows, most_rows: int | None = None) -> float:
     """Nats per trained token."""
     nats, targets = 0.0, 0
-    for batch in _in_order(rows, min(len(rows), most_rows or len(rows))):
+    for batch in _in_order(model, rows, min(len(rows), most_rows or len(rows))):
         nats, targets = nats + float(row_nlls(model, batch).sum()), targets + batch.target_count
     return nats / targets
 
 
 def log_probabilities(model: LanguageModel, rows: Rows) -> NDArray[np.float32]:
     """Of each row's trained tokens."""
-    nlls = [row_nlls(model, replace(batch, documents=None)) for batch in _in_order(rows, len(rows))]
+    nlls = [row_nlls(model, replace(batch, documents=None)) for batch in _in_order(model, rows, len(rows))]
     return -np.concatenate(nlls)[: len(rows)].astype(np.float32)

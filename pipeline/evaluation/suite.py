@@ -18,7 +18,7 @@ from pipeline.data.token_files import TokenStream
 from pipeline.evaluation.answers import answer_chats
 from pipeline.evaluation.likelihood import log_probabilities, mean_loss, score_documents
 from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import Completion, answer, continue_text, summary
+from pipeline.generation.text import Completion, chat_prompt, complete_together, summary, text_prompt
 from pipeline.models.abilities import Diagnosing
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
@@ -62,9 +62,8 @@ def _documents(saved: SavedModel, held_out: HeldOut, most: int | None) -> Iterat
 
 
 def _sample(saved: SavedModel, prompt: str, sampling: Sampling) -> Completion:
-    if saved.training.chat:
-        return answer(saved, Chat(messages=[{"role": "user", "content": prompt}]), sampling)
-    return continue_text(saved, prompt, sampling)
+    asked = Chat(messages=[{"role": "user", "content": prompt}])
+    return Completion(saved, chat_prompt(saved, asked) if saved.training.chat else text_prompt(saved, prompt), sampling)
 
 
 def _answers(saved: SavedModel, folder: Path, settings: ScoringSettings) -> list[dict[str, Any]]:
@@ -136,6 +135,7 @@ def evaluate(
         scores["diagnostics"] = saved.model.diagnose(some_loss)
     sampling = Sampling(settings.max_tokens, SAMPLE_TEMPERATURE, seed)
     samples = [_sample(saved, prompt, sampling) for prompt in settings.prompts]
+    complete_together(saved, samples)
     scores["generation"] = summary([*samples, *(result.pop("completion") for result in answers)])
     return scores, {
         "prompts": [

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pipeline.errors import UserError
 from pipeline.generation.ledger import Guide
@@ -23,8 +22,15 @@ from pipeline.tokenization.base import Ids, ids_of
 MOST_REPLAYED = 16
 
 
-def _plain(token: Tensor) -> Any:
+def _plain(token: Ids) -> Any:
     return tuple(token.tolist()) if token.ndim else int(token)
+
+
+def tokens_allowed(model: LanguageModel, prompt: Ids, sampling: Sampling) -> int:
+    longest = model.settings.max_seq_len
+    if len(prompt) > longest:
+        raise UserError(f"the prompt has {len(prompt)} tokens, and the model takes at most {longest}")
+    return min(sampling.max_tokens, longest + 1 - len(prompt))
 
 
 @torch.inference_mode()
@@ -37,13 +43,11 @@ def generate(
     counts: Counter[str] | None = None,
 ) -> Iterator[Ids]:
     """Yields new tokens, the stop token too. It ends early where the model's context is full."""
-    longest, counts = model.settings.max_seq_len, Counter() if counts is None else counts
-    if len(prompt) > longest:
-        raise UserError(f"the prompt has {len(prompt)} tokens, and the model takes at most {longest}")
-    end = min(len(prompt) + sampling.max_tokens, longest + 1)
+    counts = Counter() if counts is None else counts
+    end = len(prompt) + tokens_allowed(model, prompt, sampling)
     sampler, spans = Sampler(sampling, ids_of(prompt).tolist(), stops), model.settings.span_inference
     given = torch.from_numpy(prompt.astype(np.int64))
-    tokens, bank = [_plain(token) for token in given], SpanBank[Any](spans)
+    tokens, bank = [_plain(token) for token in prompt], SpanBank[Any](spans)
     cache, unread, chosen = model.prefill(given.to(model.device)[None])
     cached = len(tokens) - unread.shape[1]
     counts.update(chosen)
@@ -51,15 +55,17 @@ def generate(
         # After a rejection the accepted tokens are replayed in the same pass that scores the next draft.
         drafts = spans.enabled and len(tokens) - cached <= MOST_REPLAYED
         draft = bank.draft(tokens)[: end - len(tokens) - 1] if drafts else []
-        fed, before = torch.tensor(tokens[cached:] + draft, device=model.device), deepcopy(cache) if draft else None
-        states, scored = model.states(fed[None], cache)[0], len(tokens) + len(draft)
+        fed_BT = torch.tensor([tokens[cached:] + draft])
+        before = deepcopy(cache) if draft else None
+        states_BT = model.states(fed_BT.to(model.device), cache)
+        scored = len(tokens) + len(draft)
         counts.update(passes=1, drafted=len(draft))
         for place, guess in enumerate([*draft, None], -len(draft) - 1):
             sampler.shifts_V = guide.shifts(end - len(tokens)) if guide else None
-            token = model.next_token(states[place], fed[place], sampler).cpu()
-            tokens.append(_plain(token))
+            new = model.next_tokens(states_BT[:, place], fed_BT[:, place], [sampler]).numpy()
+            tokens.append(_plain(new[0]))
             counts["accepted"] += tokens[-1] == guess
-            yield (new := token[None].numpy())
+            yield new
             if new.flat[0] in stops:
                 return
             if guide:

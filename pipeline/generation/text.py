@@ -1,13 +1,13 @@
 """From a text or a chat to its continuation, whole or as it comes."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.generation.decoding import generate
+from pipeline.generation.batching import Request, generate_together
 from pipeline.generation.grammar import Syntax, read
 from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampling
@@ -19,7 +19,9 @@ from pipeline.tokenization.chat import Chat, render_prompt
 class Completion:
     """Nothing is generated until it is read."""
 
-    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling) -> None:
+    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str] = ()) -> None:
+        """It also ends once its text holds one of `until`."""
+        self._until = until
         tokenizer, settings = saved.tokenizer, saved.model.settings
         self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
         self._hidden = list(tokenizer.hidden_ids())
@@ -29,14 +31,20 @@ class Completion:
         self.counts: Counter[str] = Counter()
         self.finished = False
         """The model ended it, before any limit did."""
-        self._source = generate(saved.model, prompt, self._stops, sampling, guide, self.counts)
+        self.request = Request(prompt, self._stops, sampling, self._take, guide, self.counts)
+        self._source = self.request.alone(saved.model)
+
+    def _take(self, token: Ids) -> bool:
+        self.finished = token.flat[0] in self._stops
+        if not self.finished:
+            self._tokens = np.concatenate([self._tokens, token])
+        return not (self.finished or any(text in self.unmarked for text in self._until))
 
     def _grow(self) -> Iterator[None]:
         for token in self._source:
-            self.finished = token.flat[0] in self._stops
-            if not self.finished:
-                self._tokens = np.concatenate([self._tokens, token])
-                yield
+            if not self._take(token):
+                return
+            yield
 
     def complete(self) -> "Completion":
         for _ in self._grow():
@@ -62,15 +70,24 @@ class Completion:
     def unmarked(self) -> str:
         return "".join(map(self._tokenizer.decode, self._parts()))
 
+    @property
+    def before_until(self) -> str:
+        text = self.unmarked
+        return text[: min((text.find(end) for end in self._until if end in text), default=None)]
+
     def visible(self) -> list[str]:
         """Those parts as whole characters only."""
         return [self._tokenizer.decode_bytes(part).decode(errors="ignore").rstrip("\ufffd") for part in self._parts()]
+
+    @property
+    def shown(self) -> str:
+        return "\n\n".join(self.visible())
 
     def stream(self) -> Iterator[str]:
         """All is decoded anew each time, because some tokenizers spell a token by its neighbours."""
         shown = 0
         for _ in self._grow():
-            if new := "\n\n".join(self.visible())[shown:]:
+            if new := self.shown[shown:]:
                 shown += len(new)
                 yield new
 
@@ -79,6 +96,11 @@ class Completion:
         before = read(Syntax(), self._tokenizer.decode_bytes(self._prompt)).after
         reading = read(before, self._tokenizer.decode_bytes(self._tokens))
         return not (reading.wrong or reading.after.open)
+
+
+def complete_together(saved: SavedModel, completions: Sequence[Completion]) -> None:
+    """None of them may have been read yet."""
+    generate_together(saved.model, [completion.request for completion in completions])
 
 
 def summary(completions: Iterable[Completion]) -> dict[str, Any]:
@@ -103,12 +125,3 @@ def chat_prompt(saved: SavedModel, chat: Chat) -> Ids:
         raise UserError("this model has no chat template. Continue a text with it, or fine-tune it first (sft.init).")
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
     return render_prompt(saved.tokenizer, chat, include_reasoning=reasons)
-
-
-def continue_text(saved: SavedModel, text: str, sampling: Sampling) -> Completion:
-    return Completion(saved, text_prompt(saved, text), sampling).complete()
-
-
-def answer(saved: SavedModel, chat: Chat, sampling: Sampling) -> Completion:
-    """The assistant's next turn."""
-    return Completion(saved, chat_prompt(saved, chat), sampling).complete()

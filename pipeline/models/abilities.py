@@ -1,7 +1,7 @@
 """What only some families can do. A model has an ability by having its methods."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -20,6 +20,17 @@ class Tallying(Protocol):
 
     def after_update(self) -> dict[str, Tensor]:
         """Called once per optimiser step. Returns figures to log."""
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """It decodes prompts of different lengths together. They are padded at their start, so that they end together."""
+
+    def padded_cache(self, padding_B: Tensor) -> Any:
+        """An empty cache for rows with so much padding. None where this model has none after all."""
+
+    def keep_rows(self, cache: Any, rows: Tensor) -> None:
+        """Drops the other rows from the cache."""
 
 
 @runtime_checkable

@@ -1,10 +1,27 @@
 """What attention needs in any family: rotary positions, the mask and the cache."""
 
+from typing import NamedTuple
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.errors import UserError
+from pipeline.models.base import ForwardOptions
+from pipeline.models.kernels import masked_attention, visibility
+from pipeline.models.packing import Band, Packing
+
+Mask = Tensor | Packing | Band | None
+"""None is causal attention. The kernels without a mask are the fast ones."""
+
+
+class Places(NamedTuple):
+    """Where the tokens of a pass stand, and what they see."""
+
+    start: int
+    length: int
+    positions_BT: Tensor | None
+    """None where all rows count on from `start`."""
+    mask: Mask
 
 
 def check_length(length: int, longest: int) -> None:
@@ -27,6 +44,11 @@ class Rotary(nn.Module):
         check_length(start + length, len(self.turns_TP2))
         return self.turns_TP2[start : start + length, None]
 
+    def at(self, places: Places) -> Tensor:
+        if places.positions_BT is None:
+            return self(places.start, places.length)
+        return self.turns_TP2[places.positions_BT][:, :, None]
+
 
 def rotate(x_BTHE: Tensor, turns: Tensor) -> Tensor:
     """A pair is two neighbouring channels, so that its turn is one complex product."""
@@ -43,26 +65,13 @@ def pair_order(weight: Tensor, head_dim: int, *, neighbours: bool) -> Tensor:
     return weight.unflatten(0, (-1, *halves)).transpose(1, 2).flatten(0, 2)
 
 
-def visibility(length: int, start: int, documents_BT: Tensor | None, device: torch.device) -> Tensor:
-    """Which of the first `start + length` positions each of the last `length` sees: earlier ones of its document."""
-    positions = torch.arange(start + length, device=device)
-    causal = (positions[start:, None] >= positions)[None, None]
-    return (
-        causal if documents_BT is None else causal & (documents_BT[:, None, :, None] == documents_BT[:, None, None, :])
-    )
-
-
-def needed_mask(length: int, start: int, documents_BT: Tensor | None, device: torch.device) -> Tensor | None:
-    """None where `attend` can do without one: the kernels without a mask are the fast ones."""
-    plain = documents_BT is None and (start == 0 or length == 1)
-    return None if plain else visibility(length, start, documents_BT, device)
-
-
 class KeyValueCache:
     """One layer's keys and values, in buffers that double when they are full."""
 
-    def __init__(self) -> None:
+    def __init__(self, padding_B: Tensor | None = None) -> None:
+        """Each row begins with so many places that nothing sees."""
         self.length = 0
+        self.padding_B = padding_B
         self._buffer: Tensor | None = None
 
     def extend(self, keys_BHTE: Tensor, values_BHTE: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,11 +86,34 @@ class KeyValueCache:
         self._buffer[0, :, :, start : self.length], self._buffer[1, :, :, start : self.length] = keys_BHTE, values_BHTE
         return self._buffer[0, :, :, : self.length], self._buffer[1, :, :, : self.length]
 
+    def keep(self, rows: Tensor) -> None:
+        self._buffer = None if self._buffer is None else self._buffer[:, rows]
+        self.padding_B = None if self.padding_B is None else self.padding_B[rows]
 
-def attend(q_BTHE: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+
+def locate(
+    x_BT: Tensor, documents_BT: Tensor | None, cache: KeyValueCache | None, options: ForwardOptions, longest: int
+) -> Places:
+    """`cache` is that of any layer, and `longest` the model's `max_seq_len`."""
+    length = x_BT.shape[1]
+    start = cache.length if cache else 0
+    if cache and cache.padding_B is not None:
+        positions_BS = torch.arange(start + length, device=x_BT.device) - cache.padding_B[:, None]
+        if start:  # A row that has ended stays in the batch for a while, and may run past the longest position.
+            mask = visibility(length, start, x_BT.device) & (positions_BS >= 0)[:, None, None]
+            return Places(start, length, positions_BS[:, start:].clamp(max=longest - 1), mask)
+        documents_BT = (positions_BS >= 0).long()
+    check_length(start + length, longest)
+    if documents_BT is not None:
+        packing = Band(documents_BT, options.reach) if options.reach else options.packing_of(documents_BT)
+        return Places(start, length, packing.positions_BT, packing)
+    return Places(start, length, None, visibility(length, start, x_BT.device) if start and length > 1 else None)
+
+
+def attend(q_BTHE: Tensor, k: Tensor, v: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
     """Causal grouped-query attention."""
     q, k, v = (tensor.to(v.dtype).transpose(1, 2) for tensor in (q_BTHE, k, v))
     if cache:
         k, v = cache.extend(k, v)
-    causal, grouped = mask is None and q.shape[2] > 1, k.shape[1] < q.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped).transpose(1, 2)
+    attended = mask.attend(q, k, v) if isinstance(mask, (Packing, Band)) else masked_attention(q, k, v, mask)
+    return attended.transpose(1, 2)

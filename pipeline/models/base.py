@@ -2,7 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import is_own, own_sources
 from pipeline.models.loss import IGNORE, Losses, head_loss, logit_loss
+from pipeline.models.packing import Packing
 from pipeline.tokenization.base import Tokenizer
 
 __all__ = ["IGNORE", "PLAIN", "Chooser", "ForwardOptions", "LanguageModel", "Losses", "Role", "build_model"]
@@ -38,8 +39,8 @@ class Role(StrEnum):
 class ForwardOptions:
     """What the caller of a forward pass wants. A model runs its blocks and its head through the two methods."""
 
-    loss_form: Literal["plain", "one_hot", "fused"] = "plain"
-    """`fused` is the fastest, but has no logits, and a gradient only for the total."""
+    loss_form: Literal["plain", "one_hot", "fused", "recomputed"] = "plain"
+    """The last two hold no logits. `fused` is the fastest, but has a gradient only for the total."""
     draw_rates_V: Tensor | None = None
     """Makes the fused loss a softmax over the targets and ids drawn at these rates."""
     recompute: Callable[..., Any] | None = None
@@ -48,6 +49,17 @@ class ForwardOptions:
     """For what a model draws once per micro-batch of training. None draws nothing."""
     tally: bool = False
     """Whether the pass adds to the model's tallies."""
+    few_shapes: bool = False
+    """Whether each new shape of a tensor has a cost, as on an accelerator."""
+    compiled: bool = False
+    """Whether the blocks run compiled, so that kernels which need the compiler can be used."""
+    packing: Packing | None = None
+    """That of the batch's documents, where the back end has worked it out."""
+    reach: int | None = None
+    """Given by a back end that traces the pass, and so hides the documents' ids: no document is longer."""
+
+    def packing_of(self, documents_BT: Tensor) -> Packing:
+        return self.packing if self.packing and self.packing.documents_BT is documents_BT else Packing(documents_BT)
 
     def run_block(self, block: nn.Module, *arguments: Any) -> Any:
         return self.recompute(block, *arguments) if self.recompute else block(*arguments)
@@ -56,8 +68,9 @@ class ForwardOptions:
         self, hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, cap: float = 0.0, *, ids: bool = True
     ) -> Losses:
         """A `cap` c makes the logits c·tanh(z/c). `ids` is false for a head over anything but the tokenizer's ids."""
-        if self.loss_form == "fused":
-            return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap)
+        if self.loss_form in ("fused", "recomputed"):
+            form = {"recomputed": self.loss_form != "fused", "few_shapes": self.few_shapes, "compiled": self.compiled}
+            return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap, **form)
         logits = F.linear(hidden_BTD, weight_VD).float()
         logits = cap * torch.tanh(logits / cap) if cap else logits
         return logit_loss(logits, targets_BT, one_hot=self.loss_form == "one_hot")
@@ -117,12 +130,16 @@ class LanguageModel(nn.Module, ABC):
         return self.new_cache(), prompt_BT, {}
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        """After `prefill`: for each position, all that `next_token` needs."""
+        """After `prefill`: for each position, all that `next_tokens` needs."""
         return self.logits(tokens_BT, cache=cache)
 
-    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
-        """From the state of one position, and the token there."""
-        return last.new_tensor(choose(state))
+    def state_logits(self, states_BD: Tensor) -> Tensor:
+        return states_BD
+
+    def next_tokens(self, states_BD: Tensor, last_B: Tensor, choosers: Sequence[Chooser]) -> Tensor:
+        """From each row's state at one position, and its token there. The tokens, old and new, are on the host."""
+        logits_BV = self.state_logits(states_BD).float().cpu()
+        return torch.tensor([choose(logits_V) for choose, logits_V in zip(choosers, logits_BV, strict=True)])
 
     # Training
 

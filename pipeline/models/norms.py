@@ -26,6 +26,13 @@ class _Unit(torch.autograd.Function):
         return torch.addcmul(gradient, y, (gradient * y).mean(-1, keepdim=True), value=-1).mul_(scale), None
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """That of its products, if autocast is on."""
+    kind = x.device.type
+    is_on = kind in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
 def exact(x: Tensor) -> Tensor:
     """In at least float32."""
     return x.float() if x.dtype.itemsize < 4 else x
@@ -49,9 +56,14 @@ class RMSNorm(nn.Module):
         return unit(x, self.eps) * self.weight
 
     def project(self, x_BTD: Tensor, layers: Sequence[nn.Linear]) -> list[Tensor]:
-        """Each layer applied to the normalised input. The gain goes on the weights where they are the smaller."""
-        if x_BTD.shape[0] * x_BTD.shape[1] > sum(layer.out_features for layer in layers):
+        """Each layer applied to the normalised input. The gain goes on the weights where they are the smaller.
+
+        In half precision it always does, so that a token's rounding doesn't depend on the size of its batch.
+        """
+        half = autocast_dtype(x_BTD)
+        if half or x_BTD.shape[0] * x_BTD.shape[1] > sum(layer.out_features for layer in layers):
             normalised = unit(x_BTD, self.eps)
+            normalised = normalised.to(half) if half else normalised  # Or each product would keep a copy of its own.
             return [F.linear(normalised, layer.weight * self.weight) for layer in layers]
         normalised = self(x_BTD)
         return [layer(normalised) for layer in layers]

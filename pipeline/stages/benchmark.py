@@ -87,7 +87,7 @@ STAGE = Stage(
     reads=(*MODEL_STAGES, *SOURCE_STAGES, "fetch_tasks"),
     gpu=True,
     threads=None,
-    estimate=estimates.scoring,
+    estimate=estimates.benchmarking,
 )
 
 

@@ -114,7 +114,7 @@ STAGE = Stage(
     ),
     gpu=True,
     threads=None,
-    estimate=estimates.scoring,
+    estimate=estimates.evaluating,
 )
 
 

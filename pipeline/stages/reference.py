@@ -57,7 +57,7 @@ def run(task: Task[ReferenceSettings]) -> dict[str, Any]:
     device = Runtime.start(settings.device, "fp32", task.threads).device
     scores = {"val": log_probabilities(load_model(folder).model.to(device), held_out)}
     start = load_start(folder, settings.model_changes, settings.dpo)
-    scorer = ReferenceScorer(start.model, settings.dpo, settings.device, task.threads, train.length)
+    scorer = ReferenceScorer(start.model, settings.dpo, settings.device, task.threads, train)
     scores["train"] = scorer.log_probabilities(train)
     scores["policy_val"] = scorer.log_probabilities(held_out)
     save_file(scores, task.out / "reference.safetensors")

@@ -42,7 +42,7 @@ def announce_kernels(spec: TrainingSpec, run: Assembly, record: Path) -> None:
 def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> list[str]:
     """Lines to paste into a config."""
     rows = choices.global_batch // spec.distributed.world_size
-    micro = min(rows, spec.settings.batch_size)
+    micro = run.micro_rows
     pace = run.schedule.pace
     keys: dict[str, Any] = {"steps": pace.steps, "seq_len": spec.train.length}
     keys |= {"batch_size": micro, "grad_accum": rows // micro} if rows % micro == 0 else {"batch_size": rows}
@@ -78,7 +78,8 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
 
     if clock and clock.spent_before:
         log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
-    seconds = clock.left() if clock else _flops(spec, run) / runtime.training_rate()
+    is_capped = schedule.steps == schedule.most_steps
+    seconds = clock.left() if clock and not is_capped else _flops(spec, run) / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     log.info(
@@ -86,6 +87,8 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
         f"{run.batches.tokens(schedule.steps):,} tokens, {epochs:.3g} epochs over the data. "
         f"Expected time: about {duration(max(1, seconds))}"
     )
+    if is_capped:
+        log.info(f"size: auto stops at {epochs:.0f} epochs, so this run will end early. More text would use the time.")
     capped = f"{schedule.eval_rows * length:,} of {len(spec.validation) * length:,} tokens"
     extent = "the whole set" if schedule.eval_rows == len(spec.validation) else capped
     log.info(f"validating every {schedule.eval_every:,} steps on {extent}")

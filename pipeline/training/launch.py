@@ -19,6 +19,7 @@ from pipeline.store.code import ROOT
 from pipeline.store.jobs import Job
 from pipeline.training.clock import note_start
 from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.gpus import claim_gpus
 from pipeline.workflow.planned_code import planned_code
 from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, record_failure, run_job, task_of
 
@@ -69,11 +70,12 @@ def _torchrun(job: Job, arguments: Sequence[str]) -> int:
         host, _, port = os.environ[RENDEZVOUS_VARIABLE].rpartition(":")
         meeting = [f"--nnodes={nodes}", f"--node-rank={os.environ['SLURM_NODEID']}"]
         meeting += [f"--master-addr={host}", f"--master-port={port}"]
-    signals = ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", f"--shutdown-timeout={SECONDS_TO_SAVE}"]
+    signals = "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))  # torch 2.11 always allows 30 s.
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each worker sets its own count.
     try:
         processes = f"--nproc-per-node={job.options['processes']}"
-        run.run(run.parse_args([*meeting, *signals, processes, "--no-python", sys.executable, "-P", "-m", *arguments]))
+        run.run(run.parse_args([*meeting, signals, processes, "--no-python", sys.executable, "-P", "-m", *arguments]))
     except (ChildFailedError, SignalException):
         return 1  # The workers have said why.
     return 0
@@ -130,6 +132,7 @@ def _build_native_step(job: Job) -> None:
 
 def main(stage: Stage) -> int:
     """Returns the exit status."""
+    claim_gpus()
     note_start()
     command = CommandLine.parse(stage)
     job, entry = command.read()

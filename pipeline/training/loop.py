@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data.batches import Batch, Batches
+from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import StoppedError, UserError
 from pipeline.training.backends.base import Backend
@@ -51,10 +52,11 @@ class Loop:
     """Saves the present weights in some folders, given their record."""
     clock: Clock | None = None
     """Of a time budget."""
+    precision: str = "fp32"
 
     def run(self) -> History:
         schedule = self.schedule
-        with _stop_requests() as stops, closing(self.progress):
+        with _stop_requests() as stops, closing(self.progress), closing(ReadingAhead(self.batches)) as reader:
             history = self._start()
             saved = time.monotonic()
             busy = 0.0
@@ -63,7 +65,7 @@ class Loop:
                 started = time.monotonic()
                 self._keep_to_the_clock(history)
                 scale = schedule.lr_scale(history.step)
-                figures = self.backend.update(history.step, self.batches.batch(history.step), scale)
+                figures = self.backend.update(history.step, reader.batch(history.step), scale)
                 step = history.step = history.step + 1
                 self.progress.tick()
 
@@ -110,6 +112,7 @@ class Loop:
         pace = self.schedule.pace
         step = history.step
         steps = step + self.clock.steps_that_fit(pace.steps - step, self.schedule.eval_every)
+        steps = min(steps, self.schedule.most_steps or steps)
         if self.distributed.any(self.distributed.is_main and step > 0 and steps != pace.steps)[0]:
             history.plans = pace.replanned(step, self.distributed.broadcast(steps))
             self._follow(history)
@@ -135,9 +138,10 @@ class Loop:
         values = {name: float(value) for name, value in figures.items()}
         if not all(map(math.isfinite, values.values())):
             stage = self.schedule.stage
+            overflow = f" Some models overflow in fp16, and need {stage}.precision: fp32." * (self.precision == "fp16")
             raise UserError(
                 f"{stage}: the loss or its gradient is not finite by step {step}: training diverged. "
-                f"Lower {stage}.lr (now {self.schedule.lr:.3g}), or lengthen {stage}.warmup."
+                f"Lower {stage}.lr (now {self.schedule.lr:.3g}), or lengthen {stage}.warmup.{overflow}"
             )
         return values
 

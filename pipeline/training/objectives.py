@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.own_code import load_object
+from pipeline.devices.transfer import to_device
 from pipeline.errors import UserError
 from pipeline.models.base import IGNORE, ForwardOptions, LanguageModel, Losses
 
@@ -20,6 +21,8 @@ class BatchTensors(NamedTuple):
     targets: Tensor
     documents: Tensor | None
     reference: Tensor | None
+    places: Tensor | None = None
+    """Those of `Shaped`."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,15 @@ class Inputs:
     reference: Tensor | None
     """In DPO, each row's log-probability under the starting model. A chosen row comes before its rejected one."""
     options: ForwardOptions
+    places: Tensor | None = None
+    """Where the back end has packed the rows of pairs. It never does for a loss of your own."""
 
     def run(self, model: LanguageModel) -> Losses:
         return model(self.tokens, self.documents, self.targets, self.options)
+
+    def row_sums(self, values_BT: Tensor) -> Tensor:
+        """Over each row of the batch as it was before any packing."""
+        return (values_BT if self.places is None else F.pad(values_BT.flatten(), (0, 1))[self.places]).sum(1)
 
 
 Sums = dict[str, Tensor]
@@ -45,8 +54,8 @@ Sums = dict[str, Tensor]
 @dataclass(frozen=True)
 class Objective:
     sums: Callable[[LanguageModel, Inputs], Sums]
-    fused: bool = False
-    """It needs no logits, and a gradient only for the model's own total."""
+    loss_form: Literal["plain", "fused", "recomputed"] = "plain"
+    """The fastest of `ForwardOptions` that gives it what it needs."""
     has_reference: bool = False
     """It compares the model with stored scores, so the model must draw nothing: no dropout, and no random depth."""
 
@@ -57,12 +66,12 @@ def _cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:
 
 
 def _row_nlls(model: LanguageModel, inputs: Inputs) -> Sums:
-    nll_B = inputs.run(model).nll_BT.sum(1)
+    nll_B = inputs.row_sums(inputs.run(model).nll_BT)
     return {"total": nll_B.sum(), "nll_B": nll_B}
 
 
-CROSS_ENTROPY = Objective(_cross_entropy, fused=True)
-ROW_NLLS = Objective(_row_nlls, has_reference=True)
+CROSS_ENTROPY = Objective(_cross_entropy, "fused")
+ROW_NLLS = Objective(_row_nlls, "recomputed", has_reference=True)
 """For scoring a reference in the very way that `preference` scores the policy."""
 
 
@@ -77,13 +86,14 @@ def preference(beta: float) -> Objective:
     def sums(model: LanguageModel, inputs: Inputs) -> Sums:
         assert inputs.reference is not None, "pairs come with their reference"
         chosen, rejected = (-_row_nlls(model, inputs)["nll_B"] - inputs.reference).view(-1, 2).unbind(1)
-        real = (inputs.targets[::2] != IGNORE).flatten(1).any(1).to(chosen.device)
+        is_target_BT = (inputs.targets != IGNORE).reshape(*inputs.tokens.shape[:2], -1)[..., 0]
+        real = inputs.row_sums(to_device(is_target_BT.float(), chosen.device))[::2] > 0
         margins = chosen - rejected
         each = {"loss": F.softplus(-beta * margins), "accuracy": wins(margins), "margin": beta * margins}
         figures = {name: torch.sum(values * real) for name, values in each.items()}
         return {"total": figures["loss"], **figures}
 
-    return Objective(sums, has_reference=True)
+    return Objective(sums, "recomputed", has_reference=True)
 
 
 def own_objective(name: str, *, has_reference: bool) -> Objective:
@@ -94,7 +104,7 @@ def own_objective(name: str, *, has_reference: bool) -> Objective:
         raise UserError(f"objective: {error}") from None
 
     def sums(model: LanguageModel, inputs: Inputs) -> Sums:
-        result = function(model, replace(inputs, targets=inputs.targets.to(inputs.tokens.device)))
+        result = function(model, replace(inputs, targets=to_device(inputs.targets, inputs.tokens.device)))
         figures = dict(result) if isinstance(result, Mapping) else {"total": result}
         if "total" not in figures or not all(torch.is_tensor(value) and not value.ndim for value in figures.values()):
             raise UserError(
@@ -115,4 +125,4 @@ class Scorer(nn.Module):
         self._objective = objective
 
     def forward(self, batch: BatchTensors, options: ForwardOptions) -> Sums:
-        return self._objective.sums(self.model, Inputs(*batch, options))
+        return self._objective.sums(self.model, Inputs(options=options, **batch._asdict()))

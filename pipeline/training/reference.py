@@ -5,27 +5,39 @@ from numpy.typing import NDArray
 
 from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
-from pipeline.data.batches import PreferencePairs, Rows, validation_batches
+from pipeline.data.batches import Batches, PreferencePairs, Rows, validation_batches
 from pipeline.devices.distributed import ONE_PROCESS
 from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import ROW_NLLS
 from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.plan.shapes import choose_shapes, fills_rows
+
+
+def _unscored(rows: Rows) -> PreferencePairs:
+    return PreferencePairs(rows, np.zeros(len(rows), dtype=np.float32))
 
 
 class ReferenceScorer:
-    def __init__(self, model: LanguageModel, settings: TrainSettings, device: str, threads: int, length: int) -> None:
+    def __init__(self, model: LanguageModel, settings: TrainSettings, device: str, threads: int, train: Rows) -> None:
         kind: type[Backend] = load_object(BACKENDS[settings.backend(device)])
         self.runtime = kind.start(device, settings.precision, threads, ONE_PROCESS)
         self._pairs_per_batch = settings.batch_size
-        tokens = PreferencePairs.span * settings.batch_size * length
+        tokens = PreferencePairs.span * settings.batch_size * train.length
+        shapes = None
+        if not self.runtime.on_cpu:
+            pairs = Batches(_unscored(train), settings.batch_size, 0)
+            filled = fills_rows(pairs.rows, model.settings, ROW_NLLS, kind)
+            shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, filled=filled)
         rules = optimizer_rules(settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std)
-        self._backend = kind(model, rules, self.runtime, micro_tokens=tokens, grad_clip=0, seed=0, objective=ROW_NLLS)
+        self._backend = kind(
+            model, rules, self.runtime, micro_tokens=tokens, grad_clip=0, seed=0, objective=ROW_NLLS, shapes=shapes
+        )
 
     def log_probabilities(self, rows: Rows) -> NDArray[np.float32]:
         """Of each row's trained tokens."""
-        pairs = PreferencePairs(rows, np.zeros(len(rows), dtype=np.float32))
+        pairs = _unscored(rows)
         batches = validation_batches(pairs, len(pairs), self._pairs_per_batch)
         nlls = [self._backend.row_figure(batch, "nll_B").float().numpy() for batch in batches]
         return -np.concatenate(nlls)[: len(rows)]

@@ -73,12 +73,13 @@ def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None, cl
         distributed=spec.distributed,
         backend=run.backend,
         batches=run.batches,
-        validation=lambda: validation_batches(spec.validation, schedule.eval_rows, run.micro_rows),
+        validation=lambda: validation_batches(spec.validation, schedule.eval_rows, run.micro_rows, run.batches.share),
         checkpoints=Checkpoints(work / "checkpoints", spec.distributed),
         progress=progress,
         begin=run.begin,
         snapshot=snapshot,
         clock=clock,
+        precision=run.precision,
     )
 
 

@@ -1,4 +1,4 @@
-"""What each job asks Slurm for."""
+"""What each job asks a cluster for."""
 
 import math
 import subprocess
@@ -6,9 +6,11 @@ from functools import cache
 from typing import Any
 
 from pipeline.store.jobs import Job
+from pipeline.workflow import gpus
+from pipeline.workflow.declarations import Needs
 from pipeline.workflow.plan import Plan
 
-RESOURCES = ["mem_mb", "runtime", "slurm_account", "slurm_partition", "gres"]
+RESOURCES = ["mem_mb", "runtime", gpus.RESOURCE, "slurm_account", "slurm_partition", "gres"]
 RESOURCES += ["nodes", "tasks", "tasks_per_gpu", "mpi", "slurm_extra"]
 # A retry follows a crash or a kill, so it asks for more. A job that only ran out of time requeues itself.
 GROWTH = 1.5
@@ -34,21 +36,24 @@ def _takes_gpus(plan: Plan, job: Job) -> bool:
     return device.startswith(("cuda", "xpu")) or (device == "jax:gpu" and job.settings.get("backend") == "jax")
 
 
+def needs(plan: Plan, job: Job, attempt: int, *, on_gpu: bool) -> Needs:
+    estimate = plan.graph.pipeline.stages[job.stage].estimate(job, plan.variant_of(job), on_gpu)
+    return Needs(*(math.ceil(amount * GROWTH ** min(attempt - 1, MOST_GROWTH)) for amount in estimate))
+
+
 def request(plan: Plan, job: Job, attempt: int, *, on_slurm: bool) -> dict[str, Any]:
     stage = plan.graph.pipeline.stages[job.stage]
     cluster = plan.config.cluster
-    gpu = on_slurm and _takes_gpus(plan, job)
-    needs = stage.estimate(job, plan.variant_of(job), gpu)
-    growth = GROWTH ** min(attempt - 1, MOST_GROWTH)
-    asked: dict[str, Any] = {"mem_mb": math.ceil(needs.megabytes * growth)}
+    gpu = _takes_gpus(plan, job)
+    count = job.options.get("processes", 1)
+    megabytes, minutes = needs(plan, job, attempt, on_gpu=gpu)
+    asked: dict[str, Any] = {"mem_mb": megabytes, "runtime": min(cluster.max_minutes, minutes)}
     if not on_slurm:
-        return asked
-    asked["runtime"] = min(cluster.max_minutes, math.ceil(needs.minutes * growth))
+        return asked | {gpus.RESOURCE: count if gpu else 0}
     asked["slurm_account"] = cluster.account
     asked["slurm_partition"] = (gpu and cluster.gpu_partition) or cluster.partition
     if gpu:
         # The plugin's `gpu` resource counts for the whole job, and can start a task for each GPU. This is per node.
-        count = job.options.get("processes", 1)
         asked |= {"gres": ":".join(filter(None, ("gpu", cluster.gpu_type, str(count)))), "tasks_per_gpu": 0}
     if stage.trains:
         # With any `mpi` resource the plugin starts no srun. The stage starts its own, with one launcher per node.

@@ -70,7 +70,7 @@ class ResultRule:
         }
         with plain_errors():
             path = request_file(content)
-            if self._wiring.executes:
+            if self._wiring.placement.executes:
                 remove(Path(self.aside))  # That of a killed run.
             if self._is_current:
                 return ancient(str(path))

@@ -27,6 +27,7 @@ from pipeline.store.jobs import SCRATCH, STORE, Job
 from pipeline.store.manifests import FORMAT_VERSION
 from pipeline.version import VERSION
 from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.gpus import claim_gpus
 from pipeline.workflow.graph import main_inputs
 from pipeline.workflow.planned_code import planned_code
 
@@ -270,4 +271,5 @@ def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
 
 def main(stage: Stage) -> int:
     """Returns the exit status."""
+    claim_gpus()
     return 1 if run_job(stage, CommandLine.parse(stage)) else 0

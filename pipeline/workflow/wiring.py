@@ -39,12 +39,11 @@ from pipeline.workflow.invocation import read_invocation
 from pipeline.workflow.locations import workflow_folder
 from pipeline.workflow.made_sources import made_sources, named_paths
 from pipeline.workflow.partial import compare_finished_runs
+from pipeline.workflow.placement import Placement
 from pipeline.workflow.plan import Plan, in_experiment
 from pipeline.workflow.processes import claim_folder, forward_signals
 from pipeline.workflow.results import SMOKE, experiment_prefix
-from pipeline.workflow.runner import OWN_STEP_VARIABLE
 
-ALL_CORES = 64
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
 SOURCES_MADE = SCRATCH / "sources-made"
 InputFunction = Callable[[Any], list[str]]
@@ -108,7 +107,7 @@ class Wiring:
         """Nobody's Snakefile includes ours."""
         self._workflow = workflow
         self._checkpoints = checkpoints
-        self._conda = any(method.name == "CONDA" for method in workflow.deployment_settings.deployment_method)
+        self.placement = Placement(pipeline, workflow, say)
         self._asked: set[str] = set()
         self._started = 1.0
         with plain_errors():
@@ -127,23 +126,6 @@ class Wiring:
             with in_experiment(experiment.name):
                 setups[experiment_prefix(experiment.name)] = _setup_so_far(experiment.raw)
         return setups | {SMOKE: _setup_so_far(smoke(raw))}
-
-    # Snakemake knows its executor only after it has read the Snakefile. It has none for --dag or --report.
-
-    @property
-    def _schedules(self) -> bool:
-        """A run or a dry run. A job on a cluster reads the Snakefile again, and is neither."""
-        return bool(self._workflow.is_main_process and self._workflow.executor_plugin)
-
-    @property
-    def executes(self) -> bool:
-        return self._schedules and not self._workflow.dryrun
-
-    @property
-    def _on_slurm(self) -> bool:
-        if not self._workflow.is_main_process:
-            return "SLURM_JOB_ID" in os.environ
-        return getattr(self._workflow.executor_plugin, "name", None) == "slurm"
 
     # Planning
 
@@ -168,39 +150,39 @@ class Wiring:
     def await_sources(self) -> None:
         """While the checkpoint has yet to run this raises, and Snakemake calls the input function again later."""
         if self._made_sources:
+            with suppress(UserError):  # The scheduler starts before any job is planned, and takes no resource later.
+                self.placement.survey(self.setups[""].config.device)
             self._checkpoints.made_sources.get()
 
     @cached_property
     def plan(self) -> Plan:
         with plain_errors():
-            if self._schedules:
+            if self.placement.schedules:
                 self.invocation.refuse_to_replace()
             plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
-            if self._schedules:
+            if self.placement.schedules:
                 notices = [*plan.graph.notices, *plan.warnings(), *reasons.explain(plan), self._lock_notice]
                 for notice in dict.fromkeys(filter(None, notices)):
                     say(notice)
-            if self.executes:
+            if self.placement.executes:
                 for key in plan.pending:  # Such a job runs again, and reuses its result if its inputs are the same.
                     remove(Entry.of(STORE, plan.graph.jobs[key]).done)
         return plan
 
     def _check_means(self, job: Job) -> None:
         """Only of the jobs that the targets need: a laptop may try the smoke test of a recipe for a cluster."""
-        in_allocation = self._on_slurm or "SLURM_JOB_ID" in os.environ
-        if job.options.get("nodes", 1) > 1 and self.executes and not in_allocation:
-            raise UserError("nodes: several need a Slurm allocation. Add --profile profiles/slurm.")
         for extra, key in job.extras.items():
             missing = [module for module in EXTRAS[extra] if not importlib.util.find_spec(module)]
-            if missing and not self._conda:
+            if missing and not self.placement.conda:
                 with needing_extra(extra, key):
                     raise ImportError(f"no module named {missing[0]}")
+        self.placement.check(self.plan, job)
 
     def _job(self, wildcards: Any) -> Job:
         if wildcards.key not in self.plan.graph.jobs:
             fail("the config, the data or the code changed while the run was under way. Repeat it.")
         job = self.plan.graph.jobs[wildcards.key]
-        if self._schedules and job.key in self.plan.pending and job.key not in self._asked:
+        if self.placement.schedules and job.key in self.plan.pending and job.key not in self._asked:
             with plain_errors():
                 self._check_means(job)
         self._asked.add(job.key)
@@ -225,7 +207,7 @@ class Wiring:
         path = dict.fromkeys(filter(None, [str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
         variables["PYTHONPATH"] = os.pathsep.join(path)
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        return f"{settings} exec {'python' if self._conda else shlex.quote(sys.executable)} -P -m"
+        return f"{settings} exec {'python' if self.placement.conda else shlex.quote(sys.executable)} -P -m"
 
     def command(self, wildcards: Any, threads: int) -> str:
         """It takes `threads`, so Snakemake doesn't run a job again because this has changed."""
@@ -234,8 +216,7 @@ class Wiring:
         variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000")}
         if self.plan.config.trust_remote_code:
             variables[TRUST_VARIABLE] = "1"
-        if self.pipeline.stages[job.stage].trains and self._on_slurm:
-            variables[OWN_STEP_VARIABLE] = "1"
+        variables |= self.placement.variables(self.plan, job)
         with plain_errors():
             files = f"{request_file(asdict(job))} --invocation {request_file(self.invocation.record)}"
         return f"{self.python(**variables)} pipeline.stages.{job.stage} {files} --threads {threads}"
@@ -244,23 +225,19 @@ class Wiring:
         return str(workflow_folder() / "envs" / ("extras.yaml" if self._job(wildcards).extras else "snakelm.yaml"))
 
     def threads(self, wildcards: Any) -> int:
-        """Snakemake scales a local job down to --cores. Its own count of them is missing under --dag."""
-        job = self._job(wildcards)
-        on_slurm = self.plan.config.cluster.cpus_per_process * job.options.get("processes", 1)
-        declared = self.pipeline.stages[job.stage].threads
-        return (declared(job) if callable(declared) else declared) or (on_slurm if self._on_slurm else ALL_CORES)
+        return self.placement.threads(self.plan, self._job(wildcards))
 
     def priority(self, wildcards: Any) -> int:
         """Bad chats should stop a run before hours of training, not after."""
         return 0 if self.pipeline.stages[wildcards.stage].trains else 1
 
     def resources(self) -> dict[str, Callable[..., Any]]:
-        """Functions for a rule's `resources:`. Only the memory is of use without a cluster."""
+        """Functions for a rule's `resources:`."""
 
         def resource(name: str) -> Callable[..., Any]:
             def value(wildcards: Any, attempt: int) -> Any:
                 job = self._job(wildcards)
-                ask = partial(cluster.request, self.plan, job, attempt, on_slurm=self._on_slurm)
+                ask = partial(self.placement.request, self.plan, job, attempt)
                 return self.plan.graph.once(("request", job.key, attempt), ask).get(name)
 
             return value

@@ -1,5 +1,6 @@
 """Several processes on gloo, against one at the same global batch."""
 
+import json
 import os
 import signal
 import subprocess
@@ -88,6 +89,18 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
     assert figures(two) == pytest.approx(expected, abs=1e-4, rel=2e-3 if case == "mezo-lora" else 1e-4)
     weights = [load_file(project.results / "sft" / "ckpt_100" / "model.safetensors") for project in (one, two)]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_processes_share_out_muon_and_fsdp_sends_bf16_once_a_step():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    output = subprocess.check_output([*torchrun, "--nproc-per-node=2", "-m", "tests.cluster.traffic"], cwd=ROOT)
+    one, ddp, fsdp = json.loads(output.splitlines()[-1]).values()
+    assert (one["matrices"], ddp["matrices"], fsdp["matrices"]) == (14, 7, 7)
+    # Two blocks and the rest, over four micro-batches.
+    assert fsdp["calls"] == {f"_{name}_base_.default torch.bfloat16": 3 for name in ("allgather", "reduce_scatter")}
+    for name in ("loss", "grad_norm"):
+        assert [ddp[name], fsdp[name]] == pytest.approx([one[name]] * 2, rel=0.02)
 
 
 @pytest.mark.slow

@@ -68,6 +68,23 @@ def test_requests_follow_the_model_and_the_data(project, monkeypatch):
     os.truncate(project.folder / "corpus" / "a.jsonl", 200 * 10**6)
     assert asked("clean 0")["runtime"] > shard["runtime"]
     assert ("gres" in shard, asked("evaluate")["gres"]) == (False, "gpu:1")
+    one = asked("benchmark sft", eval={"tasks": "hellaswag"})["runtime"]
+    many = asked("benchmark sft", eval={"tasks": ["hellaswag", "mmlu", "gsm8k"], "shots": 5})["runtime"]
+    assert asked("benchmark sft", eval={"task_limit": 10})["runtime"] < one < many - 20
+
+
+@pytest.mark.slow
+def test_another_cluster_s_executor_is_asked_for_a_time_a_gpu_and_a_few_threads(project):
+    submit = project.folder / "submit"
+    submit.write_text('#!/bin/sh\ngrep "^# properties" "$1" >> asked; exit 1\n')
+    submit.chmod(0o755)
+    project.configure(device="cuda").build("tokens").build("chats")
+    executor = ["--executor", "cluster-generic", "--cluster-generic-submit-cmd", str(submit), "--jobs", "1"]
+    output = project.snakemake("results/pretrain/model", *executor, "--cores", "128", check=False).output
+    assert (project.folder / "asked").exists(), output
+    asked = json.loads((project.folder / "asked").read_text().partition("=")[2])
+    assert (asked["threads"], asked["resources"]["gpus"]) == (4, 1)
+    assert 10 <= asked["resources"]["runtime"] < 20
 
 
 @pytest.mark.slow

@@ -1,14 +1,17 @@
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data.batches import Batches, TokenWindows
+from pipeline.data.batches import Batch, Batches, Rows, Share, TokenWindows, validation_batches
 from pipeline.data.documents import Document, write_documents
+from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.data.seeding import shuffled
 from pipeline.data.token_files import TokenStream, write_tokens
+from tests.projects import wait_for
 
 
 @pytest.fixture
@@ -77,3 +80,41 @@ def test_an_end_token_follows_each_document_but_no_inner_piece(tmp_path, tokeniz
     write_tokens(tmp_path / "documents", tokenizer, tmp_path / "tokens", threads)
     expected = "".join(f"text {number} text {number + 1} <|endoftext|>" for number in range(0, 20, 2))
     assert tokenizer.decode(np.fromfile(tmp_path / "tokens", "<u2")) == expected
+
+
+class Numbered(Rows):
+    length = 1
+
+    def __init__(self, count):
+        self.count, self.read = count, []
+
+    def __len__(self):
+        return self.count
+
+    def fetch(self, indices, epochs, rows):
+        self.read += indices
+        return Batch(*np.array([indices, indices], dtype=np.int64).reshape(2, -1, 1)).padded(rows)
+
+
+@given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 4), st.integers(0, 5))
+def test_each_process_reads_only_its_own_rows_and_together_they_are_the_batch(count, size, processes, step):
+    whole = Numbered(count)
+    Batches(whole, size, 0).batch(step)
+    list(validation_batches(whole, count, size))
+    shares = [Numbered(count) for _ in range(processes)]
+    shapes = set()
+    for rank, rows in enumerate(shares):
+        share = Share(rank, processes)
+        batches = [Batches(rows, size, 0, share=share).batch(step), *validation_batches(rows, count, size, share)]
+        shapes.add(tuple(map(len, batches)))
+    assert sorted(index for rows in shares for index in rows.read) == sorted(whole.read)
+    assert len(shapes) == 1
+
+
+def test_the_next_batch_is_read_before_it_is_asked_for_and_cut_only_then():
+    rows, short = Numbered(9), []
+    with closing(ReadingAhead(Batches(rows, 3, 0, is_short=short.append))) as reader:
+        first = reader.batch(0)
+        wait_for(lambda: len(rows.read) == 6)
+        assert short == [0]
+        assert [*first.inputs[:, 0], *reader.batch(1).inputs[:, 0]] == rows.read[:6]

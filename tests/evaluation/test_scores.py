@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pipeline.evaluation.answers import exact_match, token_f1
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import answer, continue_text
+from pipeline.generation.text import Completion, chat_prompt, text_prompt
 from pipeline.models.folders import load_model
 from tests.projects import stories
 
@@ -38,13 +38,16 @@ def test_a_greedy_answer_equals_that_of_transformers(models):
     messages = [{"role": "user", "content": f"{stories(1)[0]} Who? <|im_end|>"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     expected = model.generate(**prompt, max_new_tokens=12)[0, prompt["input_ids"].shape[1] :]
-    assert answer(ours, {"messages": messages}, Sampling(12)).text == tokenizer.decode(
-        expected, skip_special_tokens=True
-    )
+    assert Completion(
+        ours, chat_prompt(ours, {"messages": messages}), Sampling(12)
+    ).complete().text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
 def test_sampling_follows_its_seed(models):
-    first, again, other = (continue_text(models[0], "Once", Sampling(20, 1.0, seed)).text for seed in (1, 1, 2))
+    first, again, other = (
+        Completion(models[0], text_prompt(models[0], "Once"), Sampling(20, 1.0, seed)).complete().text
+        for seed in (1, 1, 2)
+    )
     assert first == again != other
 
 

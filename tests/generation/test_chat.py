@@ -7,7 +7,6 @@ import pytest
 
 import snakelm
 from pipeline.config.loading import read_assignments
-from pipeline.generation import text
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel, Training
@@ -28,7 +27,7 @@ def scripted(monkeypatch, *parts):
         prompts.append(prompt)
         yield from np.concatenate(parts)[:, None]
 
-    monkeypatch.setattr(text, "generate", generate)
+    monkeypatch.setattr("pipeline.generation.batching.generate", generate)
     return prompts
 
 

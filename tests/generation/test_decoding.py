@@ -14,7 +14,7 @@ from pipeline.generation.grammar import Syntax, read
 from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.generation.spans import SpanBank
-from pipeline.generation.text import continue_text, summary
+from pipeline.generation.text import Completion, summary, text_prompt
 from pipeline.models.folders import SavedModel, Training
 from tests.models.families import ARCHS, tiny, tokens
 
@@ -100,7 +100,9 @@ def test_the_ledger_presses_blocks_and_keeps_the_budget(tokenizer):
 def test_each_flag_changes_the_share_of_unbalanced_outputs(arch):
     def unbalanced(**keys):
         model = saved(arch, **keys)
-        return summary(continue_text(model, 'f([{"', Sampling(10, 1.0, seed)) for seed in range(4))["unbalanced_share"]
+        return summary(
+            Completion(model, text_prompt(model, 'f([{"'), Sampling(10, 1.0, seed)).complete() for seed in range(4)
+        )["unbalanced_share"]
 
     assert unbalanced(grammar={"mode": "balanced"}) == 0
     assert unbalanced(grammar={"mode": "balanced"}, debt_ledger={"enabled": False}) == 1

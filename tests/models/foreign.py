@@ -13,6 +13,7 @@ SHAPES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.2},
     "gemma2": GROUPED | {"final_logit_softcapping": 2.0, "sliding_window": 8},
     "bloom": SMALL,
+    "mistral": GROUPED | {"sliding_window": 8},
 }
 HEADERS = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content | trim }}<eot>\n{% endfor %}"

@@ -1,5 +1,6 @@
 import pytest
 
+from pipeline.devices.finding import pick_device
 from snakelm.testing import FamilyContract
 from tests.models.families import ARCHS
 
@@ -8,3 +9,4 @@ class TestEveryFamily(FamilyContract):
     @pytest.fixture(autouse=True, params=ARCHS)
     def family(self, request):
         self.model = {"arch": request.param, "size": "micro"}
+        self.device = str(pick_device(request.config.getoption("--device")))

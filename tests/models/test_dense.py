@@ -72,6 +72,6 @@ def test_single_steps_give_the_logits_of_the_full_pass_also_after_the_weights_ch
         with torch.inference_mode():
             cache, unread, _ = model.prefill(row[:, :3])
             for part in (unread, *row[:, 3:].split(1, dim=1)):
-                model.next_token(model.states(part, cache)[0, -1], row[0, 0], lambda logits: seen.append(logits) or 0)
+                seen.append(model.state_logits(model.states(part, cache)[:, -1])[0])
         assert_close(torch.stack(seen[-18:]), model.logits(row)[0, 2:], atol=2e-5, rtol=1e-4)
         model.load_state_dict({name: 1.1 * weight for name, weight in model.state_dict().items()})

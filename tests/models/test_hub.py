@@ -39,6 +39,8 @@ def test_any_architecture_gives_its_own_loss_and_is_packed_only_if_that_is_safe(
     prompt = tokenizer("Mia was", return_tensors="pt").input_ids
     expected = tokenizer.decode(theirs.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :])
     assert snakelm.load(tmp_path).completion("Mia was", max_tokens=12).complete().text == expected
+    ours, prompts = snakelm.load(tmp_path), ["Mia was", "One cold day, Mia went to the park. There", "A", "The fox"]
+    assert ours.generate(prompts, max_tokens=14) == [ours.generate(one, max_tokens=14) for one in prompts]
 
 
 @pytest.mark.parametrize(("template", "last"), [(HEADERS, "Là 🙂<eot>"), (REWRITING, "(think)Là 🙂<eot>")])

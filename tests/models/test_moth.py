@@ -9,9 +9,12 @@ from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
 from pipeline.devices.runtime import Runtime
+from pipeline.models.base import ForwardOptions
 from pipeline.models.folders import Training, save_model
+from pipeline.models.moth import attention, flex
 from pipeline.models.moth.engram import compressed_ids
 from pipeline.models.moth.network import Moth
+from pipeline.models.packing import Packing
 from pipeline.tokenization.ranks import RankTokenizer
 from pipeline.training.backends.torch_backend import TorchBackend
 from pipeline.training.optim.rules import optimizer_rules
@@ -95,10 +98,41 @@ def test_the_fused_loss_applies_the_cap_to_the_gradient_too():
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
-def test_flex_attention_equals_sdpa(packed):
+def test_flex_attention_equals_sdpa_and_is_used_only_in_compiled_blocks(packed, monkeypatch):
     model, _, row, documents = packed
+    made = []
+    monkeypatch.setattr(flex, "suits", lambda *_: made.append(True) or True)
     for ids in (documents, None):
-        assert_close(model.hidden(row, ids, None, flex=True), model.hidden(row, ids, None), atol=2e-5, rtol=1e-4)
+        expected = model.hidden(row, ids, None)
+        assert_close(model.hidden(row, ids, None, ForwardOptions(compiled=True)), expected, atol=2e-5, rtol=1e-4)
+    assert len(made) == 2
+    assert flex.block_mask(row, None, 5) is flex.block_mask(row + 1, None, 5)
+
+
+@pytest.mark.parametrize(("length", "window", "chat"), [(512, 5, 600), (640, 130, 300), (300, 64, 70), (900, 200, 520)])
+def test_the_blocks_that_flex_attention_skips_or_takes_whole_are_those_that_torch_finds(length, window, chat):
+    from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+
+    ids = torch.stack([torch.arange(length) // chat, (torch.arange(length) + 200) // chat])
+    ours = flex.block_mask(ids, Packing(ids), window)
+    theirs = create_block_mask(ours.mask_mod, 2, None, length, 2 * length, "cpu")
+    assert_close(ours.to_dense(), theirs.to_dense())
+    found, full = (BlockMask.from_kv_blocks(one.full_kv_num_blocks, one.full_kv_indices) for one in (ours, theirs))
+    assert (found.to_dense() <= full.to_dense()).all()
+    assert found.to_dense().any() == (chat >= 256)
+
+
+def test_blocks_of_queries_give_the_logits_and_gradients_of_one_also_with_a_cache(packed, monkeypatch):
+    model, _, row, documents = packed
+    results = []
+    for size in (512, 7):
+        monkeypatch.setattr(attention, "QUERIES_AT_ONCE", size)
+        logits = [model.logits(row, ids) for ids in (documents, None)]
+        gradient = torch.autograd.grad(sum(one.square().sum() for one in logits), model.embed.weight)
+        with torch.no_grad():
+            cache = model.new_cache()
+            results.append((logits, gradient, [model.logits(part, cache=cache) for part in row.split([3, 12, 9], 1)]))
+    assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_a_fresh_model_has_loss_ln_v_and_gradients_spread_one_layer_per_step():

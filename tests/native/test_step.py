@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from pipeline.training.backends.native import give_gradients
 from pipeline.training.optim.native import Clipping, Updates
 from pipeline.training.optim.optimizers import build_optimizer, clip_gradients
 from pipeline.training.optim.rules import Rule
+from tests.models.families import CPU
 from tests.native.cpus import CPUS, library_for
 
 
@@ -197,8 +199,8 @@ def test_updates_and_clipping_are_those_of_pytorch(cpu, kind, dtype, error):
     rule = Rule(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
     updates = Updates(library_for(cpu), threads=2)
     clip = Clipping(updates, give_gradients(ours), 100.0)
-    precision = torch.float32 if dtype == 32 else torch.bfloat16
-    optimizers = updates.optimizer(ours, rule, precision, {}), build_optimizer(theirs, rule, torch.float32, {})
+    runtime = replace(CPU, precision="fp32" if dtype == 32 else "bf16")
+    optimizers = updates.optimizer(ours, rule, runtime, {}), build_optimizer(theirs, rule, CPU, {})
     for size, scale in ((1.0, 1.0), (0.1, 0.5), (3.0, 0.7)):
         for name, weight in theirs.items():
             weight.grad = size * torch.randn_like(weight)

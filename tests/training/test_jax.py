@@ -18,8 +18,9 @@ from pipeline.data.batches import Batch
 from pipeline.errors import UserError
 from pipeline.models.folders import load_model
 from pipeline.models.loss import logit_loss
-from pipeline.training.backends.jax_backend import JaxBackend
+from pipeline.training.backends.jax_backend import JaxBackend, _reach
 from pipeline.training.backends.jax_devices import start_jax
+from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, uneven_batch
 from tests.projects import ROOT, Project, pairs, write_jsonl
@@ -63,6 +64,16 @@ def test_pytorch_and_one_and_two_jax_devices_agree_over_20_steps(arch, keys, opt
         backend = on_jax(tiny(arch, **keys)[0], optimizer, devices=devices, **options)
         assert losses(backend) == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert backend._step._cache_size() == 1
+
+
+def test_long_packed_rows_attend_in_bands_and_cut_rows_keep_their_loss():
+    rows = np.random.default_rng(0).integers(300, size=(2, 401))
+    batch = Batch(rows[:, :-1], rows[:, 1:].copy(), np.arange(400)[None].repeat(2, 0) // [[110], [37]])
+    batch.targets[:, 350:] = -100
+    expected = losses(backend_for(tiny("qwen3")[0], micro_tokens=800), 2, lambda _: batch)
+    backend = on_jax(tiny("qwen3")[0], micro_tokens=800, shapes=Shapes("cut", [64, 360]))
+    assert (_reach(batch), backend._stacked(batch).tokens.shape) == (128, (1, 2, 360))
+    assert losses(backend, 2, lambda _: batch) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_step_shards_the_batch_and_donates_the_old_state():

@@ -45,6 +45,10 @@ def _compiler(*arguments: str | Path) -> str:
     return done.stdout
 
 
+def compiler_version() -> str:
+    return _compiler("--version").partition("\n")[0]
+
+
 def _name(sources: Sequence[Path], flags: Sequence[str]) -> str:
     """The compiler's own macros tell its version and each instruction set that it will use."""
     macros = sorted(_compiler(*flags, "-dM", "-E", "-x", "c++", os.devnull).splitlines())

@@ -54,7 +54,7 @@ class Experts(nn.Module):
         return x_BTD + y_ND.view_as(x_BTD), chosen_NK.unflatten(0, x_BTD.shape[:2])
 
     def count(self, chosen_BTK: Tensor, real_BT: Tensor) -> None:
-        self.load += chosen_BTK[real_BT].flatten().bincount(minlength=len(self.load))
+        self.load.index_add_(0, chosen_BTK.flatten(), real_BT[..., None].expand_as(chosen_BTK).flatten().long())
 
     def balance(self) -> Tensor:
         """Moves each bias towards the mean load, and returns the highest load over the mean."""

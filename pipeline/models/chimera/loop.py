@@ -28,7 +28,10 @@ class Loop(nn.Module):
         untrained = loops - max(1, loops // 2) if loops > MOST_FULLY_TRAINED else 0
         h_BTD = torch.zeros_like(x_BTD)
         # A weight that autocast cached here would get no gradient from the later passes.
-        with torch.no_grad(), torch.autocast(kind, torch.bfloat16, torch.is_autocast_enabled(kind), False):
+        with (
+            torch.no_grad(),
+            torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False),
+        ):
             for turn in range(untrained):
                 h_BTD = layers(decay * h_BTD + injected, turn)
         for turn in range(untrained, loops):

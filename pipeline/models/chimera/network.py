@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.devices.transfer import to_device
 from pipeline.models.abilities import Figures
 from pipeline.models.attention import check_length
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
@@ -116,7 +117,7 @@ class Chimera(LanguageModel):
         loops = self.loops if options.seed is None else least + options.seed % (most - least + 1)
         counted_BT = None
         if options.tally or self._measures_load:  # What follows a row's last target is padding.
-            counted_BT = ((targets_BT != IGNORE).flip(1).cumsum(1).flip(1) > 0).to(self.device)
+            counted_BT = to_device((targets_BT != IGNORE).flip(1).cumsum(1).flip(1) > 0, self.device)
         losses = options.head_loss(self._hidden(tokens_BT, loops, None, options, counted_BT), self.head_VD, targets_BT)
         if counted_BT is not None:
             self.by_loops[loops, 0] += losses.nll_BT.detach().sum()

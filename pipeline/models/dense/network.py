@@ -9,8 +9,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.models.attention import KeyValueCache, Rotary, attend, needed_mask, pair_order, rotate
-from pipeline.models.base import PLAIN, Chooser, ForwardOptions, LanguageModel, Losses, Role, tied_std
+from pipeline.models.attention import KeyValueCache, Mask, Rotary, attend, locate, pair_order, rotate
+from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
 from pipeline.models.dense.settings import DenseSettings
 from pipeline.models.dense.step import Step
 from pipeline.models.norms import EPS, RMSNorm
@@ -59,9 +59,7 @@ class Attention(nn.Module):
         self.o_proj = linear(settings.heads * size, width, zero=True)
         self.q_norm, self.k_norm = (RMSNorm(size) if settings.arch == "qwen3" else nn.Identity() for _ in "qk")
 
-    def forward(
-        self, x_BTD: Tensor, norm: RMSNorm, turns: Tensor, mask: Tensor | None, cache: KeyValueCache | None
-    ) -> Tensor:
+    def forward(self, x_BTD: Tensor, norm: RMSNorm, turns: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
         projected = norm.project(x_BTD, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected)
         q, k = rotate(self.q_norm(q), turns), rotate(self.k_norm(k), turns)
@@ -88,12 +86,26 @@ class Block(nn.Module):
         self.mlp = SwiGLU(settings.width, settings.intermediate_size)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, x_BTD: Tensor, turns: Tensor, mask: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x_BTD: Tensor, turns: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
         x_BTD = x_BTD + self.dropout(self.self_attn(x_BTD, self.input_layernorm, turns, mask, cache))
         return x_BTD + self.dropout(self.mlp(x_BTD, self.post_attention_layernorm))
 
 
-class Trunk(LanguageModel):
+class Attending(LanguageModel):
+    """A model that caches the keys and values of each block, and nothing else."""
+
+    def new_cache(self) -> list[KeyValueCache]:
+        return [KeyValueCache() for _ in self.blocks]
+
+    def padded_cache(self, padding_B: Tensor) -> list[KeyValueCache]:
+        return [KeyValueCache(padding_B) for _ in self.blocks]
+
+    def keep_rows(self, cache: list[KeyValueCache], rows: Tensor) -> None:
+        for layer in cache:
+            layer.keep(rows)
+
+
+class Trunk(Attending):
     """The blocks and the final norm, for any family that brings its own embedding and head."""
 
     def __init__(self, shape: DenseSettings) -> None:
@@ -102,9 +114,6 @@ class Trunk(LanguageModel):
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width)
 
-    def new_cache(self) -> list[KeyValueCache]:
-        return [KeyValueCache() for _ in self.blocks]
-
     def transform(
         self,
         x_BTD: Tensor,
@@ -112,12 +121,10 @@ class Trunk(LanguageModel):
         cache: list[KeyValueCache] | None,
         options: ForwardOptions = PLAIN,
     ) -> Tensor:
-        length = x_BTD.shape[1]
-        start = cache[0].length if cache else 0
-        turns = self.rotary(start, length)
-        mask = needed_mask(length, start, documents_BT, x_BTD.device)
+        places = locate(x_BTD, documents_BT, cache[0] if cache else None, options, self.settings.max_seq_len)
+        turns = self.rotary.at(places)
         for index, block in enumerate(self.blocks):
-            x_BTD = options.run_block(block, x_BTD, turns, mask, cache[index] if cache else None)
+            x_BTD = options.run_block(block, x_BTD, turns, places.mask, cache[index] if cache else None)
         return self.norm(x_BTD)
 
     def query_heads(self) -> dict[str, int]:
@@ -161,22 +168,28 @@ class Dense(Trunk):
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()
 
-    def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
-        """Lays the weights out for single steps, unless they are as they were for the last prompt."""
+    def _lay_out_weights(self) -> None:
+        """For single steps, unless they are as they were for the last prompt."""
         if not Step.suits(self):
             self._step = None
         elif self._step is None or not self._step.holds_weights_of(self):
             self._step = Step(self)
+
+    def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
+        self._lay_out_weights()
         return super().prefill(prompt_BT)
 
+    def padded_cache(self, padding_B: Tensor) -> list[KeyValueCache]:
+        self._lay_out_weights()
+        return super().padded_cache(padding_B)
+
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        if self._step and self._step.agrees and tokens_BT.numel() == 1:
+        if self._step and self._step.agrees and tokens_BT.numel() == 1 and cache[0].padding_B is None:
             return self._step.state(self, tokens_BT, cache)
         return self.transform(self.embed_tokens(tokens_BT), None, cache)
 
-    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
-        head_DV = self._step.head_DV if self._step else self.head_VD.T
-        return last.new_tensor(choose((state[None] @ head_DV)[0].float()))
+    def state_logits(self, states_BD: Tensor) -> Tensor:
+        return states_BD @ (self._step.head_DV if self._step else self.head_VD.T)
 
     def roles(self) -> dict[str, Role]:
         if self.lm_head:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.folders import SavedModel, Training
-from pipeline.models.hub.network import HubModel, from_pretrained, loading_options, restarting_positions
+from pipeline.models.hub.network import HubModel, from_pretrained, loading_options
 from pipeline.models.hub.settings import HubSettings
 from pipeline.tokenization import foreign
 from pipeline.tokenization.base import ChatStyle
@@ -33,7 +33,7 @@ def _abilities(model: Any) -> dict[str, bool]:
     softens = getattr(model.config.get_text_config(), "final_logit_softcapping", None)  # Small logits wouldn't show it.
     plain = hidden.shape[-1] == weight.shape[1] and _agree(alone, hidden @ weight.T) and not softens
     try:
-        positions = restarting_positions(torch.arange(2).repeat_interleave(16)[None])
+        positions = torch.arange(16).repeat(2)[None]
         packed = model(input_ids=rows.view(1, -1), position_ids=positions, use_cache=False).logits.view_as(alone)
     except (TypeError, ValueError, RuntimeError):
         return {"plain_head": plain, "keeps_apart": False}

@@ -1,6 +1,7 @@
 """Any causal model of `transformers` behind the model seam."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import trusts_remote_code
 from pipeline.models.attention import check_length
-from pipeline.models.base import PLAIN, Chooser, ForwardOptions, LanguageModel, Losses, Role, in_dtype
+from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
+from pipeline.models.hub.attention import packed_arguments, take_over_attention
 from pipeline.models.hub.settings import HubSettings
 from pipeline.models.loss import logit_loss
 from pipeline.store.atomic import read_json
@@ -40,10 +42,12 @@ def write_pretrained(model: Any, folder: Path, state: dict[str, Tensor] | None =
     return dict(read_json(folder / "config.json"))
 
 
-def restarting_positions(documents_BT: Tensor) -> Tensor:
-    """From these `transformers` finds where packed sequences begin, and masks between them."""
-    places = torch.arange(documents_BT.shape[1], device=documents_BT.device).expand_as(documents_BT)
-    return places - (places * (documents_BT != documents_BT.roll(1, 1))).cummax(1).values
+@dataclass
+class Cache:
+    padding_B: Tensor | None = None
+    length: int = 0
+    kept: dict[str, Any] = field(default_factory=dict)
+    """That of `transformers`, under the name that the model gives it."""
 
 
 class HubModel(LanguageModel):
@@ -56,22 +60,42 @@ class HubModel(LanguageModel):
         lists = [module for module in inner.modules() if isinstance(module, nn.ModuleList)]
         # Not registered a second time, which would list each weight twice.
         vars(self)["blocks"] = max(lists, key=lambda modules: sum(weight.numel() for weight in modules.parameters()))
+        self._attends_by_document = take_over_attention(self.causal)
 
     @property
     def causal(self) -> Any:
         return self.inner
 
-    def _run(self, module: Any, tokens_BT: Tensor, documents_BT: Tensor | None, cache: dict[str, Any] | None) -> Any:
-        check_length(tokens_BT.shape[1] + (cache["length"] if cache else 0), self.settings.max_seq_len)
+    def _for_documents(self, documents_BT: Tensor | None, options: ForwardOptions) -> dict[str, Any]:
+        if documents_BT is None or not self.settings.packs:
+            return {}
+        packing = options.packing_of(documents_BT)
+        # From positions that start again, `transformers` finds where packed sequences begin, and masks between them.
+        return packed_arguments(packing) if self._attends_by_document else {"position_ids": packing.positions_BT}
+
+    def _for_cache(self, cache: Cache, length: int) -> dict[str, Any]:
+        if cache.padding_B is None:
+            check_length(cache.length + length, self.settings.max_seq_len)
+            return cache.kept
+        positions_BS = torch.arange(cache.length + length, device=self.device) - cache.padding_B[:, None]
+        new_BT = positions_BS[:, -length:].clamp(0, self.settings.max_seq_len - 1)
+        return cache.kept | {"attention_mask": (positions_BS >= 0).long(), "position_ids": new_BT}
+
+    def _run(
+        self,
+        module: Any,
+        tokens_BT: Tensor,
+        documents_BT: Tensor | None,
+        cache: Cache | None,
+        options: ForwardOptions = PLAIN,
+    ) -> Any:
+        length = tokens_BT.shape[1]
         if cache is None:
-            packed = documents_BT is not None and self.settings.packs
-            options = (
-                {"position_ids": restarting_positions(documents_BT)} if packed and documents_BT is not None else {}
-            )
-            return module(input_ids=tokens_BT, use_cache=False, **options)
-        output = module(input_ids=tokens_BT, use_cache=True, **cache["kept"])
-        cache["kept"] = {name: value for name, value in output.items() if name in CACHE_NAMES}
-        cache["length"] += tokens_BT.shape[1]
+            check_length(length, self.settings.max_seq_len)
+            return module(input_ids=tokens_BT, use_cache=False, **self._for_documents(documents_BT, options))
+        output = module(input_ids=tokens_BT, use_cache=True, **self._for_cache(cache, length))
+        cache.kept = {name: value for name, value in output.items() if name in CACHE_NAMES}
+        cache.length += length
         return output
 
     def _recompute_blocks(self) -> None:
@@ -87,8 +111,8 @@ class HubModel(LanguageModel):
         if options.recompute:
             self._recompute_blocks()
         if not self._plain_head:
-            return logit_loss(self.logits(tokens_BT, documents_BT), targets_BT)
-        hidden_BTD = self._run(self.causal.base_model, tokens_BT, documents_BT, None)[0]
+            return logit_loss(self._run(self.causal, tokens_BT, documents_BT, None, options).logits.float(), targets_BT)
+        hidden_BTD = self._run(self.causal.base_model, tokens_BT, documents_BT, None, options)[0]
         return options.head_loss(hidden_BTD, self.causal.get_output_embeddings().weight, targets_BT)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
@@ -97,12 +121,20 @@ class HubModel(LanguageModel):
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
         return self._run(self.causal.base_model if self._plain_head else self.causal, tokens_BT, None, cache)[0]
 
-    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
-        logits = self.causal.get_output_embeddings()(state) if self._plain_head else state
-        return last.new_tensor(choose(logits.float()))
+    def state_logits(self, states_BD: Tensor) -> Tensor:
+        return self.causal.get_output_embeddings()(states_BD) if self._plain_head else states_BD
 
-    def new_cache(self) -> dict[str, Any]:
-        return {"length": 0, "kept": {}}
+    def new_cache(self) -> Cache:
+        return Cache()
+
+    def padded_cache(self, padding_B: Tensor) -> Cache | None:
+        """A model that packs takes its positions from outside, and has no state that would run on from the padding."""
+        return Cache(padding_B) if self.settings.packs else None
+
+    def keep_rows(self, cache: Cache, rows: Tensor) -> None:
+        cache.padding_B = None if cache.padding_B is None else cache.padding_B[rows]
+        for theirs in cache.kept.values():
+            theirs.reorder_cache(rows)
 
     def roles(self) -> dict[str, Role]:
         special = {id(layer.weight): Role.EMBEDDING for layer in self.modules() if isinstance(layer, nn.Embedding)}

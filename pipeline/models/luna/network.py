@@ -5,6 +5,7 @@ syllable, its flags. Those two make the likelihood; the heads of its parts only 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.syllables import FEATURES, FLAGS
+from pipeline.devices.transfer import to_device
 from pipeline.models.base import IGNORE, PLAIN, Chooser, ForwardOptions, Losses, Role
 from pipeline.models.dense.network import Trunk, linear
 from pipeline.models.luna.settings import FLAG_CLASSES, LunaSettings
@@ -106,7 +108,7 @@ class Luna(Trunk):
             FEATURES[column]: loss(hidden_BTD, weight, targets_BT[..., column], ids=column == columns.SYLLABLE)
             for column, weight in zip(HEADS, self._head_weights(), strict=True)
         }
-        known = syllables_BT.clamp(min=0).to(hidden_BTD.device, non_blocking=True)
+        known = to_device(syllables_BT.clamp(min=0), hidden_BTD.device)
         terms["flags"] = loss(self._before_flags(hidden_BTD, known), self.flags_out.weight, self.flags_of(targets_BT))
         helpers = torch.stack([term.total for name, term in terms.items() if name not in ("syllable", "flags")])
         total = terms["syllable"].total + terms["flags"].total + AUXILIARY_WEIGHT * helpers.mean()
@@ -120,15 +122,21 @@ class Luna(Trunk):
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
         return self._hidden(tokens_BT, None, cache)
 
-    def next_token(self, state: Tensor, last: Tensor, choose: Chooser) -> Tensor:
-        syllable = choose(F.linear(state, self._head_weights()[0]).float())
-        scores = self.flags_out(self._before_flags(state, last.new_tensor(syllable))).float()
-        flags = choose(scores.masked_fill(~self.possible_V12[syllable], -torch.inf), ids=False)
-        row = self.table_V9[syllable].clone()
-        following = (last[columns.POSITION] + 1).clamp(max=columns.LAST_POSITION)
-        row[columns.POSITION] = following * (1 - last[columns.WORD_END])
-        row[columns.CASE], row[columns.SPACE_BEFORE], row[columns.WORD_END] = flags // 4, flags // 2 % 2, flags % 2
-        return row
+    def state_logits(self, states_BD: Tensor) -> Tensor:
+        return F.linear(states_BD, self._head_weights()[0])
+
+    def next_tokens(self, states_BD: Tensor, last_B: Tensor, choosers: Sequence[Chooser]) -> Tensor:
+        syllables_B = super().next_tokens(states_BD, last_B, choosers).to(states_BD.device)
+        scores = self.flags_out(self._before_flags(states_BD, syllables_B)).float()
+        scores = scores.masked_fill(~self.possible_V12[syllables_B], -torch.inf).cpu()
+        flags_B = torch.tensor([choose(own, ids=False) for choose, own in zip(choosers, scores, strict=True)])
+        rows_B9 = self.table_V9[syllables_B].cpu()
+        following_B = (last_B[:, columns.POSITION] + 1).clamp(max=columns.LAST_POSITION)
+        rows_B9[:, columns.POSITION] = following_B * (1 - last_B[:, columns.WORD_END])
+        rows_B9[:, columns.CASE] = flags_B // 4
+        rows_B9[:, columns.SPACE_BEFORE] = flags_B // 2 % 2
+        rows_B9[:, columns.WORD_END] = flags_B % 2
+        return rows_B9
 
     def roles(self) -> dict[str, Role]:
         special = dict.fromkeys(("syllable", "parts", "features"), Role.EMBEDDING)

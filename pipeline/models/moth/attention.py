@@ -1,60 +1,78 @@
 """One softmax over [global keys | local keys]. A recent token therefore appears twice."""
 
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from pipeline.models.attention import KeyValueCache, rotate, visibility
+from pipeline.models.attention import KeyValueCache, rotate
+from pipeline.models.kernels import masked_attention, visibility
 from pipeline.models.moth.settings import MothSettings
 from pipeline.models.norms import unit
+from pipeline.models.packing import Packing
 
 KeysValues = tuple[Tensor, Tensor]
+QUERIES_AT_ONCE = 512
 
 
 @dataclass
 class LayerCache:
-    shared: KeyValueCache = field(default_factory=KeyValueCache)
+    shared: KeyValueCache
     """Filled only by a layer that makes global keys and values."""
     local: KeysValues | None = None
     """The last W − 1 entries."""
 
-
-def dense_mask(length: int, start: int, window: int, documents_BT: Tensor | None, device: torch.device) -> Tensor:
-    """For SDPA. With a cache, the local keys begin at most W − 1 positions before `start`."""
-    seen = visibility(length, start, documents_BT, device)
-    positions = torch.arange(start + length, device=device)
-    near = seen & (positions[start:, None] - positions < window)
-    return torch.cat([seen, near[..., max(0, start - window + 1) :]], dim=-1)
+    def keep(self, rows: Tensor) -> None:
+        self.shared.keep(rows)
+        self.local = self.local and (self.local[0][rows], self.local[1][rows])
 
 
-def block_mask(rows: int, length: int, window: int, documents_BT: Tensor | None, device: torch.device) -> Any:
-    """The same for FlexAttention, which skips the blocks that are all hidden. It has no backward pass on a CPU."""
-    from torch.nn.attention.flex_attention import create_block_mask
+def _last_queries(q: Tensor, *keys_values: Tensor, window: int, seen: Tensor | None) -> Tensor:
+    """The queries are those of the last global keys, and of the last local ones."""
+    global_k, global_v, local_k, local_v = keys_values
+    length = q.shape[2]
+    seen = visibility(length, global_k.shape[2] - length, q.device) if seen is None else seen
+    near = seen[..., -local_k.shape[2] :] & visibility(length, local_k.shape[2] - length, q.device, window)
+    keys = torch.cat([global_k, local_k], dim=2)
+    values = torch.cat([global_v, local_v], dim=2)
+    return masked_attention(q, keys, values, torch.cat([seen, near], dim=-1))
 
-    def sees(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
-        key = slot % length
-        visible = (key <= query) & ((slot < length) | (query - key < window))
-        return visible if documents_BT is None else visible & (documents_BT[row, query] == documents_BT[row, key])
 
-    return create_block_mask(sees, rows, None, length, 2 * length, device=device)
+def _by_blocks(q: Tensor, *keys_values: Tensor, window: int, seen: Tensor | None = None) -> Tensor:
+    """Each block of queries takes only the keys that it can see. `seen` is the mask of the global keys."""
+    length = q.shape[2]
+    if length <= QUERIES_AT_ONCE:
+        return _last_queries(q, *keys_values, window=window, seen=seen)
+    cached_global, cached_local = (keys.shape[2] - length for keys in keys_values[::2])
+    blocks = []
+    for first in range(0, length, QUERIES_AT_ONCE):
+        end = min(length, first + QUERIES_AT_ONCE)
+        far = [x[:, :, : cached_global + end] for x in keys_values[:2]]
+        near = [x[:, :, max(0, cached_local + first - window + 1) : cached_local + end] for x in keys_values[2:]]
+        own = None if seen is None else seen[..., first:end, : cached_global + end]
+        block = partial(_last_queries, window=window, seen=own)
+        if (
+            q.requires_grad
+        ):  # Kept for the backward pass, the blocks' keys and masks would grow with the length squared.
+            block = partial(checkpoint, block, use_reentrant=False)
+        blocks.append(block(q[:, :, first:end], *far, *near))
+    return torch.cat(blocks, dim=2)
 
 
-@cache
-def _flex(compiled: bool) -> Any:
+def attend(q_BHTE: Tensor, shared: KeysValues, local: KeysValues, mask: Any, window: int) -> Tensor:
+    """`mask` is a `Mask`, or FlexAttention's."""
+    if isinstance(mask, Packing):
+        return mask.apart(partial(_by_blocks, window=window), q_BHTE, *shared, *local)
+    if mask is None or isinstance(mask, Tensor):
+        return _by_blocks(q_BHTE, *shared, *local, window=window, seen=mask)
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
-
-
-def attend(q_BHTE: Tensor, k_BHSE: Tensor, v_BHSE: Tensor, mask: Any) -> Tensor:
-    if isinstance(mask, Tensor):
-        return F.scaled_dot_product_attention(q_BHTE, k_BHSE, v_BHSE, mask, enable_gqa=True)
-    kernel = _flex(q_BHTE.is_cuda and not torch.compiler.is_compiling())
-    return kernel(q_BHTE, k_BHSE, v_BHSE, block_mask=mask, enable_gqa=True)
+    keys, values = (torch.cat(pair, dim=2) for pair in zip(shared, local, strict=True))
+    attended: Any = flex_attention(q_BHTE, keys, values, block_mask=mask, enable_gqa=True)
+    return attended
 
 
 class Attention(nn.Module):
@@ -89,5 +107,5 @@ class Attention(nn.Module):
         queries = (
             rotate(unit(self.w_q(h_BTD).unflatten(-1, (-1, self.head_dim))), turns).to(values.dtype).transpose(1, 2)
         )
-        y_BHTE = attend(queries, torch.cat([shared[0], keys], dim=2), torch.cat([shared[1], values], dim=2), mask)
+        y_BHTE = attend(queries, shared, (keys, values), mask, self.window)
         return self.w_o(y_BHTE.transpose(1, 2).flatten(2)), shared

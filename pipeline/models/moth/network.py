@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.models.attention import Rotary, pair_order
+from pipeline.models.attention import KeyValueCache, Rotary, locate, pair_order
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role
-from pipeline.models.moth.attention import Attention, KeysValues, LayerCache, block_mask, dense_mask
+from pipeline.models.moth import flex
+from pipeline.models.moth.attention import Attention, KeysValues, LayerCache
 from pipeline.models.moth.engram import Engram, compressed_ids, look_back
 from pipeline.models.moth.settings import MothSettings
 from pipeline.models.norms import unit
+from pipeline.models.packing import Packing
 from pipeline.tokenization.base import Tokenizer
 
 
@@ -72,32 +74,30 @@ class Moth(LanguageModel):
         nn.init.zeros_(self.head.weight)
 
     def _recent(self, tokens_BT: Tensor, documents_BT: Tensor | None, cache: Cache | None) -> Tensor:
-        ids_BT, reach = self.cid_map[tokens_BT], max(self.settings.engram_orders)
+        ids_BT = self.cid_map[tokens_BT]
+        reach = max(self.settings.engram_orders)
+        by_rows = self.settings.engram_boundaries == "rows"
+        nothing = ids_BT.new_zeros(()) if by_rows else self.cid_map.max() + 1
         if cache:
-            ids_BT = ids_BT if cache.recent_BT is None else torch.cat([cache.recent_BT, ids_BT], dim=1)
+            padding_B = cache.layers[0].shared.padding_B
+            if cache.recent_BT is not None:
+                ids_BT = torch.cat([cache.recent_BT, ids_BT], dim=1)
+            elif padding_B is not None:
+                ids_BT = ids_BT.where(torch.arange(ids_BT.shape[1], device=self.device) >= padding_B[:, None], nothing)
             cache.recent_BT = ids_BT[:, -reach:]
-        if self.settings.engram_boundaries == "rows":
-            recent_BTK = look_back(ids_BT, None, reach, ids_BT.new_zeros(()))
-        else:
-            recent_BTK = look_back(ids_BT, documents_BT, reach, self.cid_map.max() + 1)
-        return recent_BTK[:, -tokens_BT.shape[1] :]
+        return look_back(ids_BT, None if by_rows else documents_BT, reach, nothing)[:, -tokens_BT.shape[1] :]
 
     def hidden(
-        self,
-        tokens_BT: Tensor,
-        documents_BT: Tensor | None,
-        cache: Cache | None,
-        options: ForwardOptions = PLAIN,
-        *,
-        flex: bool = False,
+        self, tokens_BT: Tensor, documents_BT: Tensor | None, cache: Cache | None, options: ForwardOptions = PLAIN
     ) -> Tensor:
-        (rows, length), window = tokens_BT.shape, self.settings.swa_window
-        start = cache.layers[0].shared.length if cache else 0
-        turns = self.rotary(start, length)
-        if flex:
-            mask = block_mask(rows, length, window, documents_BT, tokens_BT.device)
-        else:
-            mask = dense_mask(length, start, window, documents_BT, tokens_BT.device)
+        settings = self.settings
+        places = locate(
+            tokens_BT, documents_BT, cache.layers[0].shared if cache else None, options, settings.max_seq_len
+        )
+        turns = self.rotary.at(places)
+        mask = places.mask
+        if options.compiled and flex.suits(tokens_BT.device, places.length, settings.head_dim):
+            mask = flex.block_mask(tokens_BT, mask if isinstance(mask, Packing) else None, settings.swa_window)
         recent_BTK = self._recent(tokens_BT, documents_BT, cache) if self.settings.engram_layers else None
         x_BTD, shared = self.embed(tokens_BT), None
         for index, block in enumerate(self.blocks):
@@ -113,16 +113,29 @@ class Moth(LanguageModel):
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        # Only training has the one fixed shape for which compiling FlexAttention pays.
-        hidden_BTD = self.hidden(tokens_BT, documents_BT, None, options, flex=tokens_BT.is_cuda and self.training)
+        hidden_BTD = self.hidden(tokens_BT, documents_BT, None, options)
         return options.head_loss(hidden_BTD, self.head.weight, targets_BT, self.settings.logit_softcap)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
+        return self.state_logits(self.hidden(tokens_BT, documents_BT, cache))
+
+    def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
+        return self.hidden(tokens_BT, None, cache)
+
+    def state_logits(self, states_BD: Tensor) -> Tensor:
         cap = self.settings.logit_softcap
-        return cap * torch.tanh(self.head(self.hidden(tokens_BT, documents_BT, cache)).float() / cap)
+        return cap * torch.tanh(self.head(states_BD).float() / cap)
 
     def new_cache(self) -> Cache:
-        return Cache([LayerCache() for _ in self.blocks])
+        return Cache([LayerCache(KeyValueCache()) for _ in self.blocks])
+
+    def padded_cache(self, padding_B: Tensor) -> Cache:
+        return Cache([LayerCache(KeyValueCache(padding_B)) for _ in self.blocks])
+
+    def keep_rows(self, cache: Cache, rows: Tensor) -> None:
+        cache.recent_BT = None if cache.recent_BT is None else cache.recent_BT[rows]
+        for layer in cache.layers:
+            layer.keep(rows)
 
     def roles(self) -> dict[str, Role]:
         special = {"embed": Role.EMBEDDING, "head": Role.HEAD, "table": Role.TABLE}

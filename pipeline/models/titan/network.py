@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.errors import needing_extra
-from pipeline.models.attention import KeyValueCache, attend, check_length, needed_mask
-from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role
-from pipeline.models.dense.network import stock_config
+from pipeline.models.attention import KeyValueCache, attend, locate
+from pipeline.models.base import PLAIN, ForwardOptions, Losses, Role
+from pipeline.models.dense.network import Attending, stock_config
 from pipeline.models.titan.settings import TitanSettings
 from pipeline.tokenization.base import Tokenizer
 
@@ -48,7 +48,7 @@ class InnerAttention(nn.Module):
         return attend(q, k, v, *attention_masks)
 
 
-class Titan(LanguageModel):
+class Titan(Attending):
     settings: TitanSettings
 
     def __init__(self, settings: TitanSettings, vocab_size: int) -> None:
@@ -83,10 +83,12 @@ class Titan(LanguageModel):
         cache: list[KeyValueCache] | None,
         options: ForwardOptions = PLAIN,
     ) -> Tensor:
-        length, start = tokens_BT.shape[1], cache[0].length if cache else 0
-        check_length(start + length, self.settings.max_seq_len)
-        positions = torch.arange(start, start + length, device=tokens_BT.device)[None] if start else None
-        x_BTD, mask = self.embedding(tokens_BT), needed_mask(length, start, documents_BT, tokens_BT.device)
+        start, length, positions, mask = locate(
+            tokens_BT, documents_BT, cache[0] if cache else None, options, self.settings.max_seq_len
+        )
+        if start and positions is None:
+            positions = torch.arange(start, start + length, device=tokens_BT.device)[None]
+        x_BTD = self.embedding(tokens_BT)
         for index, block in enumerate(self.blocks):
             x_BTD = options.run_block(block, x_BTD, (mask, cache[index] if cache else None), positions)
         return self.norm(x_BTD)
@@ -98,9 +100,6 @@ class Titan(LanguageModel):
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self._hidden(tokens_BT, documents_BT, cache), self.head_VD).float()
-
-    def new_cache(self) -> list[KeyValueCache]:
-        return [KeyValueCache() for _ in self.blocks]
 
     def roles(self) -> dict[str, Role]:
         special = {"embedding.weight": Role.EMBEDDING if self.lm_head else Role.HEAD, "lm_head.weight": Role.HEAD}

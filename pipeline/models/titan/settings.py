@@ -29,6 +29,7 @@ class TitanSettings(ModelSettings):
     linear_layers = DenseSettings.linear_layers
     can_shard = stock = True
     extra = "jax"
+    needs_linux = "TorchTitan imports Triton, which has no build for other systems. arch: qwen3 is the same model."
     default_shape = {"flavor": "debugmodel"}
     presets = {"micro": {"flavor": "debugmodel", "layers": 1}}
 

@@ -16,6 +16,10 @@ UNKNOWN_DOWNLOAD_TOKENS = 1e9
 # Sustained FLOP per second. The GPU's is a guess for a small model on a data-centre card.
 GPU_RATE = 4e13
 CPU_CORE_RATE = 2e10
+FLOAT32_SHARE = 0.2  # Of a GPU's rate, for scoring.
+GENERATED_COST = 10  # Of a generated token, in scored ones.
+USUAL_HELD_OUT_TOKENS = 2e6
+USUAL_TASK_ITEMS, USUAL_ITEM_TOKENS, USUAL_ANSWER_TOKENS = 10_000, 400, 30
 DATA_BYTES_PER_MINUTE = 1e8
 DATA_EDGES = ("documents", "train", "chats", "pairs")
 
@@ -51,10 +55,32 @@ def indexing(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     return Needs(2000 + size / 1e7, 10 + size / DATA_BYTES_PER_MINUTE)
 
 
-def scoring(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def _forward_passes(job: Job, variant: Variant, on_gpu: bool, scored: float, generated: float = 0) -> Needs:
+    """Over so many tokens."""
     model = variant.setup.model
-    seconds = 2e6 * model.flops_per_token(USUAL_VOCAB_SIZE, USUAL_LENGTH) / _rate(job, variant, on_gpu)
+    flops = (scored + GENERATED_COST * generated) * model.flops_per_token(USUAL_VOCAB_SIZE, USUAL_LENGTH) / 3
+    seconds = flops / (_rate(job, variant, on_gpu) * (FLOAT32_SHARE if on_gpu else 1))
     return Needs(3000 + 12 * model.parameters(USUAL_VOCAB_SIZE) / 1e6, 20 + math.ceil(seconds / 60))
+
+
+def scoring(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    """All of its data, once."""
+    return _forward_passes(job, variant, on_gpu, _data_bytes(job, variant) / BYTES_PER_TOKEN)
+
+
+def evaluating(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    settings = variant.config.eval
+    models = sum(name.startswith("model/") for name in job.inputs) + bool(job.files)
+    generated = (settings.max_chats + len(settings.prompts)) * settings.max_tokens
+    return _forward_passes(job, variant, on_gpu, models * USUAL_HELD_OUT_TOKENS, models * generated)
+
+
+def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    """Planning knows neither a task's size nor whether it generates, so each counts as a large one of both kinds."""
+    settings = variant.config.eval
+    items = len(settings.tasks) * (settings.task_limit or USUAL_TASK_ITEMS)
+    scored = items * USUAL_ITEM_TOKENS * (1 + (settings.shots or 0))
+    return _forward_passes(job, variant, on_gpu, scored, items * USUAL_ANSWER_TOKENS)
 
 
 def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:

@@ -10,17 +10,18 @@ from pipeline.data.batches import Batch
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel, Role
+from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, Scorer
 from pipeline.training.optim.rules import Rule
 
 
 class Backend(ABC):
-    """All processes call each method together, with the same global batches."""
+    """All processes call each method together, each with its own share of a batch. The shares have one shape."""
 
     compiles: ClassVar[bool] = False
     """Whether `compile` means anything to it."""
     many_shapes: ClassVar[bool] = True
-    """Whether a batch of a new shape costs it nothing."""
+    """Whether a run can change the number of its rows, as short rows and packed pairs do."""
     samples_softmax: ClassVar[bool] = False
     relative_work: ClassVar[float] = 1.0
     """The FLOPs of its step, over those of a forward and a backward pass."""
@@ -42,6 +43,7 @@ class Backend(ABC):
         objective: Objective = CROSS_ENTROPY,
         grad_checkpoint: bool = False,
         sharded: bool = False,
+        shapes: Shapes | None = None,
     ) -> None:
         self._model = model
         self._objective = objective
@@ -54,6 +56,7 @@ class Backend(ABC):
         self._compiled = compiled
         self._grad_checkpoint = grad_checkpoint
         self._sharded = sharded
+        self._shapes = shapes or Shapes("trimmed" if self.many_shapes and runtime.on_cpu and not compiled else "whole")
         self._draw_rates: Callable[[int], Tensor | None] = lambda step: None
         self._prepare()
 

@@ -7,6 +7,7 @@ step fills it with arrays.
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import needing_extra
 from pipeline.models.base import ForwardOptions
+from pipeline.models.packing import document_lengths
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.jax_devices import JaxRuntime, start_jax
 from pipeline.training.objectives import BatchTensors
@@ -35,6 +37,7 @@ with needing_extra("jax", "a jax device"):
     from torchax.interop import jax_view, torch_view
 
 Arrays = dict[str, Any]
+SHORTEST_REACH = 128
 
 
 def _transform(rule: Rule) -> Any:
@@ -62,6 +65,15 @@ def _recomputed(block: torch.nn.Module, x: Tensor, *rest: Any) -> Tensor:
     return torch_view(jax.checkpoint(lambda x: jax_view(block(torch_view(x), *rest)))(jax_view(x)))
 
 
+def _reach(batch: Batch) -> int | None:
+    """A power of two that no document exceeds. Each value is compiled once."""
+    if batch.documents is None:
+        return None
+    longest = int(document_lengths(batch.documents, batch.used).max())
+    reach = max(SHORTEST_REACH, 1 << (longest - 1).bit_length())
+    return reach if 2 * reach < batch.inputs.shape[1] else batch.inputs.shape[1]
+
+
 class JaxBackend(Backend):
     many_shapes = False
     _runtime: JaxRuntime
@@ -85,8 +97,10 @@ class JaxBackend(Backend):
         rules = {role.value: _transform(rule) for role, rule in self._rules.items() if role.value in labels.values()}
         self._optimizer = optax.partition(rules, labels)
         self._moments = jax.device_put(self._optimizer.init(self._weights), self._everywhere)
-        self._step = jax.jit(self._stepped, donate_argnums=(0, 1), out_shardings=self._everywhere)
-        self._score = jax.jit(self._scored, out_shardings=self._everywhere)
+        self._step = jax.jit(
+            self._stepped, donate_argnums=(0, 1), static_argnames="reach", out_shardings=self._everywhere
+        )
+        self._score = jax.jit(self._scored, static_argnames="reach", out_shardings=self._everywhere)
 
     def _array(self, tensor: Tensor) -> Any:
         return jax.device_put(tensor.detach().numpy().copy(), self._everywhere)
@@ -95,11 +109,13 @@ class JaxBackend(Backend):
         """[micro-batches, rows, …], padded so that every device gets as many whole pairs or rows."""
         unit = len(self._runtime.devices) * (1 if batch.reference is None else 2)
         rows = unit * math.ceil(max(1, self._micro_tokens // batch.inputs.shape[1]) / unit)
-        padded = batch.padded(rows * math.ceil(len(batch) / rows))
+        padded = self._shapes(batch).batch.padded(rows * math.ceil(len(batch) / rows))
         arrays = BatchTensors(*vars(padded).values())
         return jax.tree.map(lambda x: jax.device_put(x.reshape(-1, rows, *x.shape[1:]), self._by_rows), arrays)
 
-    def _sums(self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, key: Any) -> tuple[Any, Arrays]:
+    def _sums(
+        self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, key: Any, reach: int | None
+    ) -> tuple[Any, Arrays]:
         env = torchax.default_env()
         state = {f"model.{name}": array for name, array in (weights | buffers).items()}
         bf16 = self._runtime.precision == "bf16"
@@ -109,18 +125,25 @@ class JaxBackend(Backend):
             _ProductsInBf16() if bf16 else nullcontext(),
             jax.default_matmul_precision("default" if bf16 else "highest"),
         ):
-            sums = jax_view(
-                torch.func.functional_call(self._scorer, torch_view(state), (torch_view(inputs), self._options))
-            )
+            arguments = torch_view(inputs), replace(self._options, reach=reach)
+            sums = jax_view(torch.func.functional_call(self._scorer, torch_view(state), arguments))
         return sums.pop("total"), sums
 
     def _stepped(
-        self, weights: Arrays, moments: Any, buffers: Arrays, inputs: BatchTensors, share: Any, scale: Any, seed: Any
+        self,
+        weights: Arrays,
+        moments: Any,
+        buffers: Arrays,
+        inputs: BatchTensors,
+        share: Any,
+        scale: Any,
+        seed: Any,
+        reach: int | None,
     ) -> tuple[Arrays, Any, Arrays]:
         self._start_training()
 
         def accumulate(total: Arrays, micro: tuple[BatchTensors, Any]) -> tuple[Arrays, Arrays]:
-            gradients, sums = jax.grad(self._sums, has_aux=True)(weights, buffers, *micro)
+            gradients, sums = jax.grad(self._sums, has_aux=True)(weights, buffers, *micro, reach)
             return optax.tree.add(total, gradients), sums
 
         keys = jax.random.split(jax.random.key(seed), len(inputs.tokens))
@@ -131,15 +154,21 @@ class JaxBackend(Backend):
         figures = {name: values.sum() * share for name, values in sums.items()} | {"grad_norm": norm}
         return optax.apply_updates(weights, optax.tree.scale(scale, updates)), moments, figures
 
-    def _scored(self, weights: Arrays, buffers: Arrays, inputs: BatchTensors) -> Arrays:
+    def _scored(self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, reach: int | None) -> Arrays:
         self._model.eval()
-        return jax.lax.map(partial(self._sums, weights, buffers, key=jax.random.key(0)), inputs)[1]
+        return jax.lax.map(partial(self._sums, weights, buffers, key=jax.random.key(0), reach=reach), inputs)[1]
 
     def update(self, step: int, batch: Batch, scale: float) -> dict[str, Any]:
         numbers = 1 / max(1, batch.count), scale
         seed = np.uint32(stream_seed(self._seed, "dropout", step) % 2**32)
         self._weights, self._moments, figures = self._step(
-            self._weights, self._moments, self._buffers, self._stacked(batch), *map(np.float32, numbers), seed
+            self._weights,
+            self._moments,
+            self._buffers,
+            self._stacked(batch),
+            *map(np.float32, numbers),
+            seed,
+            reach=_reach(batch),
         )
         # The loss can be ready before the update is, and a time that ended there would be too short.
         jax.block_until_ready(self._weights)
@@ -149,12 +178,12 @@ class JaxBackend(Backend):
         sums = []
         count = 0
         for micro in (micro for batch in batches for micro in batch.split(self._micro_tokens) if micro.count):
-            sums.append(self._score(self._weights, self._buffers, self._stacked(micro)))
+            sums.append(self._score(self._weights, self._buffers, self._stacked(micro), reach=_reach(micro)))
             count += micro.count
         return {name: math.fsum(float(part[name].sum()) for part in sums) / count for name in sums[0]}
 
     def row_figure(self, batch: Batch, name: str) -> Tensor:
-        values = self._score(self._weights, self._buffers, self._stacked(batch))[name]
+        values = self._score(self._weights, self._buffers, self._stacked(batch), reach=_reach(batch))[name]
         return torch.from_numpy(np.array(values)).flatten()[: len(batch)]
 
     def weights(self) -> dict[str, Tensor]:

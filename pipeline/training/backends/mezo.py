@@ -17,7 +17,6 @@ from pipeline.devices.runtime import Runtime
 from pipeline.models.abilities import Ternary
 from pipeline.models.base import Role
 from pipeline.training.backends.torch_base import TorchBase
-from pipeline.training.objectives import Sums
 
 BLOCK_WEIGHTS = 2**18
 
@@ -27,9 +26,7 @@ class MezoBackend(TorchBase):
 
     @staticmethod
     def start(device: str, precision: str, threads: int, distributed: Distributed) -> Runtime:
-        runtime = Runtime.start(device, "fp32", threads, distributed)
-        torch.backends.cuda.matmul.allow_tf32 = False  # The slope is a small difference of two losses.
-        return runtime
+        return Runtime.start(device, "fp32", threads, distributed)  # The slope is a small difference of two losses.
 
     def _prepare(self) -> None:
         self._weights = self._model.to(self._runtime.device).trained_parameters()
@@ -55,10 +52,9 @@ class MezoBackend(TorchBase):
             self._weights[name][rows].add_(z, alpha=distance)
 
     def _means(self, step: int, batch: Batch, *, tally: bool) -> dict[str, float]:
-        parts: list[Sums] = []
-        for number, micro in self._own_micro_batches([batch]):
-            parts.append(self._sums(micro, replace(self._training(step, number), tally=tally)))
-        return {name: float(value) / max(1, batch.count) for name, value in self._added(parts, torch.float64).items()}
+        micros, count = self._micro_batches(batch)
+        parts = [self._sums(micro, replace(self._training(step, at), tally=tally)) for at, micro in micros.items()]
+        return {name: float(value) / max(1, count) for name, value in self._added(parts, torch.float64).items()}
 
     def _descend(self, step: int, masks: Mapping[str, Tensor], slope: float, scale: float) -> None:
         for name, rows, z in self._direction(step, masks):

@@ -117,13 +117,11 @@ class NativeBackend(TorchBase):
         self._step = step_of(model)(model, library, workers=workers, threads=threads, bf16=bf16)
         updates = Updates(library, threads)
         self._clip = Clipping(updates, self._gradients, self._grad_clip)
-        self._optimizers = build_optimizers(model, self._rules, self._runtime.dtype, updates.optimizer)
+        self._optimizers = build_optimizers(model, self._rules, self._runtime, updates.optimizer)
 
     def _own_loss(self, batch: Batch, learning: Learning | None = None) -> float:
         """Summed over this process's rows."""
-        distributed = self._runtime.distributed
-        own = batch[distributed.rank :: distributed.world_size]
-        return float(self._step.run(own.inputs, own.documents, own.targets, learning).sum(dtype=np.float64))
+        return float(self._step.run(batch.inputs, batch.documents, batch.targets, learning).sum(dtype=np.float64))
 
     def _over_processes(self, value: float) -> float:
         total = torch.tensor(value, dtype=torch.float64)
@@ -133,7 +131,7 @@ class NativeBackend(TorchBase):
     @torch.no_grad()
     def update(self, step: int, batch: Batch, scale: float) -> dict[str, float]:
         distributed = self._runtime.distributed
-        count = max(1, batch.count)
+        count = max(1, *distributed.sums([batch.count]))
         seed = stream_seed(self._seed, "native", step, distributed.rank) % 2**32
         loss = self._over_processes(self._own_loss(batch, Learning(1 / count, seed, self._draw_rates(step))))
         distributed.all_reduce([self._gradients])
@@ -144,7 +142,7 @@ class NativeBackend(TorchBase):
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         sums, counts = zip(*((self._own_loss(batch), batch.count) for batch in batches), strict=True)
-        return {"loss": self._over_processes(sum(sums)) / sum(counts)}
+        return {"loss": self._over_processes(sum(sums)) / self._over_processes(sum(counts))}
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.state.items()}

@@ -1,6 +1,11 @@
 """Spreads a model over several processes: DDP, or FSDP2. Both average the gradients."""
 
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from pipeline.devices.distributed import Distributed
@@ -19,9 +24,9 @@ def replicate(scorer: Scorer) -> nn.parallel.DistributedDataParallel:
     wrapper = nn.parallel.DistributedDataParallel  # It has no public way to leave a weight out.
     wrapper._set_params_and_buffers_to_ignore_for_model(scorer, [f"model.{name}" for name in tables(scorer)])
     # All processes built the same model from the same seed, and each keeps tallies of its own in its buffers.
-    return wrapper(
-        scorer, init_sync=False, forward_sync_buffers=False, find_unused_parameters=scorer.model.skips_weights
-    )
+    is_renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters  # From torch 2.13 on.
+    own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return wrapper(scorer, init_sync=False, find_unused_parameters=scorer.model.skips_weights, **own_buffers)
 
 
 def average_rows(table: Tensor, distributed: Distributed) -> None:
@@ -34,11 +39,40 @@ def average_rows(table: Tensor, distributed: Distributed) -> None:
         )
 
 
-def shard(scorer: Scorer, runtime: Runtime) -> None:
-    """Moves one block at a time from the host to the device, so that the whole model never has to fit there."""
+class _ReduceInBf16:
+    """FSDP's own `reduce_dtype` would also add up the micro-batches in bf16."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
+        reduced = torch.empty_like(output_tensor, dtype=torch.bfloat16)
+        # The second is its name before torch 2.13.
+        reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        reduce_scatter(reduced, input_tensor.bfloat16(), op, group)
+        output_tensor.copy_(reduced)
+
+
+def shard(scorer: Scorer, runtime: Runtime, *, bf16: bool) -> None:
+    """Moves one block at a time from the host to the device, so that the whole model never has to fit there.
+
+    With `bf16` the weights and the gradients travel in it. The shards stay in float32.
+    """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(runtime.device.type, (runtime.distributed.world_size,))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32, cast_forward_inputs=False)
     for module in (*scorer.model.blocks, scorer):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        if bf16:
+            sharded.set_custom_reduce_scatter(_ReduceInBf16())
+
+
+def hold_back(scorer: Any, *, is_last: bool, is_only: bool) -> None:
+    """Between the micro-batches of a step, each process keeps the whole weights and its whole gradients."""
+    scorer.set_requires_gradient_sync(is_last)
+    scorer.set_reshard_after_backward(is_last)
+    scorer.set_reshard_after_forward(is_only)

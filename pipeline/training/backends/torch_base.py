@@ -1,64 +1,57 @@
-"""What the two back ends in PyTorch share: dealing out micro-batches, evaluation and the state."""
+"""What the two back ends in PyTorch share: micro-batches, evaluation and the state."""
 
-import itertools
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.batches import IGNORE, Batch
+from pipeline.data.batches import Batch
 from pipeline.data.seeding import stream_seed
+from pipeline.devices.transfer import to_device
 from pipeline.models.abilities import Tallying
 from pipeline.models.base import ForwardOptions
+from pipeline.models.packing import Packing, document_lengths
 from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import BatchTensors, Sums
 from pipeline.training.optim.shards import own, share_of, whole
 
 
 class TorchBase(Backend):
-    def _own_micro_batches(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
-        """With each one's number among those of all processes.
+    def _micro_batches(self, batch: Batch) -> tuple[dict[int, Batch], int]:
+        """By their numbers among those of all processes, and the `count` of all processes together.
 
-        The processes exchange tensors in every pass, so one that is left over gets a batch without targets.
+        The processes exchange tensors in a pass, so one without targets takes part where another has some.
         """
         distributed = self._runtime.distributed
-        micros = enumerate(micro for batch in batches for micro in batch.split(self._micro_tokens))
-        real = (numbered for numbered in micros if numbered[1].count)
-        while turn := list(itertools.islice(real, distributed.world_size)):
-            number, micro = turn[min(distributed.rank, len(turn) - 1)]
-            if distributed.rank >= len(turn):
-                micro = Batch(micro.inputs, np.full_like(micro.targets, IGNORE), micro.documents, micro.reference)
-            yield number, micro if self._compiled else micro.trimmed()
-
-    def _tensors(self, batch: Batch) -> BatchTensors:
-        device = self._runtime.device
-
-        def on_host(array: Any) -> Tensor:
-            tensor = torch.from_numpy(np.ascontiguousarray(array))
-            # A copy from pinned memory doesn't wait, so the next batch is read while the GPU works.
-            return tensor.pin_memory() if device.type == "cuda" else tensor
-
-        def moved(array: Any) -> Any:
-            return None if array is None else on_host(array).to(device, non_blocking=True)
-
-        return BatchTensors(moved(batch.inputs), on_host(batch.targets), moved(batch.documents), moved(batch.reference))
+        micros = batch.split(self._micro_tokens)
+        counts = distributed.sums([micro.count for micro in micros])
+        first = distributed.rank * len(micros)
+        return {first + index: micro for index, micro in enumerate(micros) if counts[index]}, sum(counts)
 
     @property
     def _scoring(self) -> ForwardOptions:
-        return ForwardOptions("fused" if self._objective.fused else "plain")
+        return ForwardOptions(self._objective.loss_form, few_shapes=not self._runtime.on_cpu)
 
     def _training(self, step: int, micro_batch: int) -> ForwardOptions:
         seed = None if self._objective.has_reference else stream_seed(self._seed, "pass", step, micro_batch)
-        return replace(self._scoring, seed=seed, tally=True)
+        return replace(self._scoring, seed=seed, tally=True, compiled=self._compiled)
 
-    def _sums(self, batch: Batch, options: ForwardOptions, scorer: torch.nn.Module | None = None) -> Sums:
+    def _sums(self, micro: Batch, options: ForwardOptions, scorer: torch.nn.Module | None = None) -> Sums:
+        shaped = self._shapes(micro)
+        batch = shaped.batch
+        tokens, documents, reference, places = (
+            None if array is None else to_device(array, self._runtime.device)
+            for array in (batch.inputs, batch.documents, batch.reference, shaped.places_BT)
+        )
+        assert tokens is not None
+        if documents is not None and batch.documents is not None:
+            options = replace(options, packing=Packing(documents, document_lengths(batch.documents, batch.used)))
+        tensors = BatchTensors(tokens, torch.tensor(batch.targets), documents, reference, places)
         with self._runtime.autocast():
-            return (scorer or self._scorer)(self._tensors(batch), options)
+            return (scorer or self._scorer)(tensors, options)
 
     def _added(self, parts: list[Sums], dtype: torch.dtype = torch.float32) -> Sums:
         """Over the micro-batches of all processes."""
@@ -78,23 +71,20 @@ class TorchBase(Backend):
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self._model.eval()
-        counts = []
-
-        def counted() -> Iterator[Batch]:
-            for batch in batches:
-                counts.append(batch.count)
-                yield batch
-
+        parts = []
+        total = 0
         # A second compilation, for evaluation, would cost more than it saves.
         with torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
-            parts = [self._sums(micro, self._scoring) for _, micro in self._own_micro_batches(counted())]
+            for micros, count in map(self._micro_batches, batches):
+                parts += [self._sums(micro, self._scoring) for micro in micros.values()]
+                total += count
         sums = self._added(parts, torch.float64)
-        return {name: float(value) / sum(counts) for name, value in sums.items() if name != "total"}
+        return {name: float(value) / total for name, value in sums.items() if name != "total"}
 
     @torch.no_grad()
     def row_figure(self, batch: Batch, name: str) -> Tensor:
         self._model.eval()
-        return self._sums(batch.trimmed(), self._scoring)[name].cpu()
+        return self._sums(batch, self._scoring)[name].cpu()
 
     @abstractmethod
     def _optimizer_state(self) -> dict[str, Tensor]: ...

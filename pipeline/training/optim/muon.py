@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.training.optim.rules import Rule
 from pipeline.training.optim.shards import is_shard, own, share_of, whole
 
@@ -43,21 +44,26 @@ def gram_quintics(x_NRC: Tensor) -> Tensor:
 def orthogonalise(x_NRC: Tensor, dtype: torch.dtype) -> Tensor:
     if x_NRC.shape[1] > x_NRC.shape[2]:
         return orthogonalise(x_NRC.mT, dtype).mT
-    # A GPU's float32 products are TF32, which is too coarse for the Gram matrix.
-    if dtype == torch.float32 and x_NRC.device.type == "cpu" and x_NRC.shape[1] <= LARGEST_FOR_QUINTICS:
+    if dtype == torch.float32 and x_NRC.shape[1] <= LARGEST_FOR_QUINTICS:
         return gram_quintics(x_NRC)
     return newton_schulz(x_NRC, dtype)
 
 
 class Muon:
-    """Matrices of one shape are stacked, so that each product serves all of them."""
+    """Matrices of one shape are stacked, so that each product serves all of them. Processes share out a stack."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype, heads: Mapping[str, int] | None = None
+        self,
+        weights: Mapping[str, Tensor],
+        rule: Rule,
+        dtype: torch.dtype,
+        heads: Mapping[str, int] | None = None,
+        distributed: Distributed = ONE_PROCESS,
     ) -> None:
         """A matrix in `heads` counts as that many blocks of rows, each treated alone."""
         self._rule = rule
         self._dtype = dtype
+        self._distributed = distributed
         self._stacks: dict[tuple[int, ...], list[Tensor]] = {}
         for name, weight in weights.items():
             self._stacks.setdefault((*weight.shape, (heads or {}).get(name, 1)), []).append(weight)
@@ -67,13 +73,15 @@ class Muon:
             for (rows, columns, blocks), momentum in self._momenta.items()
         }
 
-    def _direction(self, update_NRC: Tensor) -> tuple[Tensor, float]:
-        rows, columns = update_NRC.shape[1:]
-        constants = self._rule.constants
+    def _direction(self, update_NRC: Tensor) -> Tensor:
         if self._rule.kind == "muon":
-            return orthogonalise(update_NRC, self._dtype), max(1, rows / columns) ** 0.5
-        size = constants.update_rms * max(rows, columns) ** 0.5
-        return newton_schulz(update_NRC, self._dtype, constants.newton_schulz_steps), size
+            return orthogonalise(update_NRC, self._dtype)
+        return newton_schulz(update_NRC, self._dtype, self._rule.constants.newton_schulz_steps)
+
+    def _size(self, rows: int, columns: int) -> float:
+        if self._rule.kind == "muon":
+            return max(1, rows / columns) ** 0.5
+        return self._rule.constants.update_rms * max(rows, columns) ** 0.5
 
     def step(self, scale: float) -> None:
         lr = self._rule.lr * scale
@@ -82,13 +90,14 @@ class Muon:
             gradient = torch.stack([weight.grad for weight in stack if weight.grad is not None])
             momentum = self._momenta[rows, columns, blocks].lerp_(gradient, 1 - beta)
             nesterov = gradient.lerp_(momentum, beta)
-            # Orthogonalising needs whole matrices. Shards are gathered one matrix at a time, to keep their saving.
-            at_once = 1 if is_shard(gradient) else len(stack)
+            # Orthogonalising needs whole matrices. Shards are gathered a few at a time, to keep their saving.
+            at_once = self._distributed.world_size if is_shard(gradient) else len(stack)
             for first in range(0, len(stack), at_once):
                 part = whole(nesterov[first : first + at_once])
-                direction, size = self._direction(part.view(-1, rows // blocks, columns))
+                matrices = part.view(-1, rows // blocks, columns)
+                direction = self._distributed.shared_out(self._direction, matrices, self._dtype)
                 updates = share_of(direction.to(part.dtype).contiguous().view_as(part), nesterov)
                 for weight, update in zip(stack[first : first + at_once], updates, strict=True):
                     if self._rule.weight_decay:
                         own(weight).mul_(1 - lr * self._rule.weight_decay)
-                    own(weight).add_(update, alpha=-lr * size)
+                    own(weight).add_(update, alpha=-lr * self._size(rows // blocks, columns))

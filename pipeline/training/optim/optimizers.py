@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel, Role
 from pipeline.training.optim.muon import Muon
 from pipeline.training.optim.rules import Rule
@@ -71,12 +72,10 @@ class Sgd:
             weight.mul_(1 - lr * self._rule.weight_decay).add_(gradient, alpha=-lr)
 
 
-def build_optimizer(
-    weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype, heads: Mapping[str, int]
-) -> Optimizer:
-    """`dtype` is that of fast matrix products, and `heads` are the model's `query_heads`."""
+def build_optimizer(weights: Mapping[str, Tensor], rule: Rule, runtime: Runtime, heads: Mapping[str, int]) -> Optimizer:
+    """`heads` are the model's `query_heads`."""
     if rule.kind in ("muon", "muon_rms"):
-        return Muon(weights, rule, dtype, heads if rule.constants.headwise else None)
+        return Muon(weights, rule, runtime.dtype, heads if rule.constants.headwise else None, runtime.distributed)
     kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
     return kinds[rule.kind](weights, rule)
 
@@ -84,7 +83,7 @@ def build_optimizer(
 def build_optimizers(
     model: LanguageModel,
     rules: Mapping[Role, Rule],
-    dtype: torch.dtype,
+    runtime: Runtime,
     build: Callable[..., Optimizer] = build_optimizer,
 ) -> list[Optimizer]:
     """One per distinct rule."""
@@ -92,19 +91,22 @@ def build_optimizers(
     groups: dict[Rule, dict[str, Tensor]] = {}
     for name, weight in model.trained_parameters().items():
         groups.setdefault(rules[roles[name]], {})[name] = weight
-    return [build(weights, rule, dtype, model.query_heads()) for rule, weights in groups.items()]
+    return [build(weights, rule, runtime, model.query_heads()) for rule, weights in groups.items()]
 
 
-def clip_gradients(weights: Sequence[Tensor], cap: float) -> Tensor:
-    """Gives every weight a gradient, and scales them to a joint norm of at most `cap`. Returns the norm before."""
+def clip_gradients(weights: Sequence[Tensor], cap: float, loss_scale: float = 1.0) -> Tensor:
+    """Gives every weight a gradient, and scales them to a joint norm of at most `cap`. Returns the norm before.
+
+    They come `loss_scale` times too large.
+    """
     values = []
     for weight in weights:
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
         weight.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
         values.append(gradient.values() if gradient.is_sparse else gradient)
-    norm = whole(torch.nn.utils.get_total_norm(values))
-    if cap:
-        factor = (cap / (norm + 1e-6)).clamp(max=1)
+    norm = whole(torch.nn.utils.get_total_norm(values)) / loss_scale
+    if cap or loss_scale != 1:
+        factor = ((cap / (norm + 1e-6)).clamp(max=1) if cap else 1) / loss_scale
         for value in values:
             own(value).mul_(factor)
     return norm

@@ -1,13 +1,14 @@
 """Puts the parts of a run together: its model, batches, schedule and back end."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 
 from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batches
+from pipeline.data.batches import Batches, Share
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
@@ -17,6 +18,7 @@ from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.plan.pace import Pace
 from pipeline.training.plan.repetition import plan_repetition
 from pipeline.training.plan.schedule import plan_schedule
+from pipeline.training.plan.shapes import choose_shapes, fills_rows
 from pipeline.training.plan.shortcuts import (
     MOST_COUNTED,
     Counts,
@@ -37,6 +39,7 @@ class Assembly:
         self._spec = spec
         self._counted_tokens = counted_tokens
         self._choices = choices
+        self.precision = runtime.precision
         settings = spec.settings
         self.shape = spec.model if spec.start else model_settings(choices.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
@@ -52,12 +55,15 @@ class Assembly:
 
         pace = Pace(settings.replans or [(0, steps)])
         self.shortcuts = shortcuts = self._shortcuts(steps)
+        filled = fills_rows(spec.train, self.shape, spec.objective, spec.backend)
         self.batches = Batches(
             spec.train,
             choices.global_batch,
             spec.seed,
             limit=None if settings.minutes or settings.replans else choices.total_rows,
             is_short=lambda step: pace.position(step) < shortcuts.short_steps,
+            share=Share(spec.distributed.rank, spec.distributed.world_size),
+            by_length=spec.chat is not None and not (choices.cpu or filled),
         )
         step_tokens = choices.global_batch * spec.train.length
         self.rules = optimizer_rules(
@@ -70,23 +76,29 @@ class Assembly:
             spec,
             self.shape,
             pace,
-            choices.global_batch,
+            choices,
             lr,
             repetition.decay_fraction,
             sampled=shortcuts.sampled_steps > 0,
         )
-        self.micro_rows = min(math.ceil(choices.global_batch / spec.distributed.world_size), settings.batch_size)
+        own_rows = math.ceil(choices.global_batch / spec.distributed.world_size)
+        self.micro_rows = min(own_rows, choices.micro_rows or settings.batch_size)
+        micro_tokens = self.micro_rows * spec.train.length * spec.train.span
+        shapes = None
+        if spec.chat and (self.kernels.compiled or not runtime.on_cpu):
+            shapes = choose_shapes(self.batches, micro_tokens, self.shape.max_seq_len, filled=filled)
         self.backend = self.kernels.backend(
             self.model,
             self.rules,
             runtime,
-            micro_tokens=self.micro_rows * spec.train.length * spec.train.span,
+            micro_tokens=micro_tokens,
             grad_clip=settings.grad_clip,
             seed=spec.seed,
             compiled=self.kernels.compiled,
             objective=spec.objective,
             grad_checkpoint=settings.grad_checkpoint,
             sharded=spec.sharded,
+            shapes=shapes,
         )
         if shortcuts.sampled_steps:
             rates_V = self._counts.draw_rates()
@@ -104,7 +116,7 @@ class Assembly:
         must_count = isinstance(spec.settings, PretrainSettings) and spec.settings.count_init is True
         if must_count and (spec.start or not self._matrices):
             raise UserError(f"{spec.stage}.count_init: needs a new model with an embedding and a head of its own")
-        can_sample = spec.backend.samples_softmax and spec.objective.fused
+        can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
         return plan_shortcuts(
             spec.settings,
             steps,
@@ -119,7 +131,8 @@ class Assembly:
     @cached_property
     def _counts(self) -> Counts:
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
-        return Counts.of(self.batches, min(steps, self.schedule.pace.first_steps), self._spec.tokenizer.vocab_size)
+        whole = replace(self.batches, share=Share())
+        return Counts.of(whole, min(steps, self.schedule.pace.first_steps), self._spec.tokenizer.vocab_size)
 
     def begin(self) -> None:
         """What a run does once, between the record of step 0 and its first update."""

@@ -11,16 +11,19 @@ from pipeline.config.model import ModelSettings
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.training import clock
+from pipeline.training.backends.shapes import MOST_SHAPES
 from pipeline.training.clock import Clock
 from pipeline.training.plan.assembly import Assembly
+from pipeline.training.plan.micro_batch import fewest_rows, most_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
 from pipeline.training.plan.spec import Choices, TrainingSpec
 
 # A run repays a cold compilation from about this many FLOPs. A clock would make the choice, and so the bits, vary.
 # In bf16 a CPU takes up to a minute to compile, and then saves a quarter. In float32 it saves nothing.
-COMPILE_FROM_FLOPS = {("cpu", "bf16"): 2e14, ("cpu", "fp32"): math.inf}
-COMPILE_ON_ACCELERATORS_FROM_FLOPS = 1e16
+COMPILE_ON_CPUS_FROM_FLOPS = {"bf16": 2e14, "fp16": math.inf, "fp32": math.inf}
+# An estimate: a minute or two of the cards that have each precision.
+COMPILE_ON_ACCELERATORS_FROM_FLOPS = {"bf16": 1e16, "fp16": 2e15, "fp32": 1e15}
 COMPILE_FROM_MINUTES = 5
 
 # The best run that was found for 7.5e12 FLOPs. Other budgets scale it: the model by their square root
@@ -29,6 +32,8 @@ ANCHOR_FLOPS, ANCHOR_PARAMETERS, ANCHOR_STEP_TOKENS = 7.5e12, 170_000, 2048
 # Little text limits both.
 MOST_PARAMETERS_PER_TOKEN = 5
 FEWEST_EPOCH_STEPS = 128
+# An accelerator could pass over it thousands of times. Its time goes into a larger model, and then the run ends early.
+MOST_EPOCHS = 32
 SMALLEST_STEP_TOKENS = 1024
 MEASURING_SHARE, LONGEST_MEASURING = 0.004, 5.0
 TRIAL_TOKENS = 2**16
@@ -36,24 +41,34 @@ TRIAL_TOKENS = 2**16
 
 def _choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int) -> Choices:
     flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * rows * spec.train.length
-    least = COMPILE_FROM_FLOPS.get((runtime.device.type, runtime.precision), COMPILE_ON_ACCELERATORS_FROM_FLOPS)
-    compiles = flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
+    least = (COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS)[runtime.precision]
+    if spec.chat and (spec.train.span > 1 or not shape.packs):
+        least *= MOST_SHAPES / 2  # Each is compiled, the later ones faster.
+    compiles = shape.repays_compiling and flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
     return Choices(shape.dump(without={"size"}), batch, rows, runtime.precision, compiles, runtime.on_cpu)
 
 
-def _size_for(spec: TrainingSpec, flops: float) -> ModelSettings:
+def _limits_epochs(spec: TrainingSpec, runtime: Runtime) -> bool:
+    return spec.fixed_keys is not None and not runtime.on_cpu
+
+
+def _size_for(spec: TrainingSpec, runtime: Runtime, flops: float, free: int | None) -> ModelSettings:
     if spec.fixed_keys is None:
         return spec.model
-    most = MOST_PARAMETERS_PER_TOKEN * len(spec.train) * spec.train.length
-    wanted = min(most, ANCHOR_PARAMETERS * math.sqrt(flops / ANCHOR_FLOPS))
+    tokens = len(spec.train) * spec.train.length
+    wanted = ANCHOR_PARAMETERS * math.sqrt(flops / ANCHOR_FLOPS)
+    if _limits_epochs(spec, runtime):
+        wanted = max(wanted, flops / (6 * MOST_EPOCHS * tokens))
+    wanted = min(wanted, MOST_PARAMETERS_PER_TOKEN * tokens)
     rungs = [model_settings(merged(rung, spec.fixed_keys)) for rung in spec.model.ladder(spec.train.length) or [{}]]
-    return min(rungs, key=lambda rung: abs(math.log(rung.parameters(0) / wanted)))
+    fitting = [rung for rung in rungs if free is None or room_beside(spec, rung, free) > free / 10]
+    return min(fitting or rungs[:1], key=lambda rung: abs(math.log(rung.parameters(0) / wanted)))
 
 
-def _batch_for(spec: TrainingSpec, runtime: Runtime, flops: float) -> int:
+def _batch_for(spec: TrainingSpec, runtime: Runtime, flops: float, fewest: float) -> int:
     if not spec.free_batch:
         return spec.rows
-    rows = ANCHOR_STEP_TOKENS * (flops / ANCHOR_FLOPS) ** (1 / 3) / spec.train.length
+    rows = max(fewest, ANCHOR_STEP_TOKENS * (flops / ANCHOR_FLOPS) ** (1 / 3) / spec.train.length)
     rows = max(min(rows, len(spec.train) / FEWEST_EPOCH_STEPS / 2**0.5), SMALLEST_STEP_TOKENS / spec.train.length)
     batch = min(len(spec.train), 2 ** max(0, round(math.log2(rows))))
     # Processes share out the rows, and so do the threads of a native step.
@@ -67,10 +82,18 @@ def _row_flops(spec: TrainingSpec, shape: ModelSettings) -> float:
     return shape.flops_per_token(ids, spec.train.length) * spec.train.length
 
 
-def _guess(spec: TrainingSpec, runtime: Runtime, flops: float) -> Choices:
-    shape = _size_for(spec, flops)
-    batch = _batch_for(spec, runtime, flops)
-    return _choices(spec, shape, runtime, batch, max(math.ceil(flops / _row_flops(spec, shape)), 3 * batch))
+def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) -> Choices:
+    flops = rate * seconds
+    free = runtime.distributed.broadcast(runtime.free_memory())
+    shape = _size_for(spec, runtime, flops, free)
+    batch = _batch_for(spec, runtime, flops, 0 if runtime.on_cpu else fewest_rows(spec, shape, rate))
+    rows = flops / _row_flops(spec, shape)
+    most_steps = math.ceil(MOST_EPOCHS * len(spec.train) / batch) if _limits_epochs(spec, runtime) else None
+    rows = min(rows, most_steps * batch) if most_steps else rows
+    choices = replace(_choices(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps)
+    if spec.free_batch and free is not None:
+        return replace(choices, micro_rows=runtime.distributed.broadcast(most_rows(spec, shape, runtime, free)))
+    return choices
 
 
 def _steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget: Clock) -> float:
@@ -93,14 +116,16 @@ def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) ->
         rows = length_in_rows(settings, spec.rows, spec.train, spec.model.parameters(spec.tokenizer.vocab_size))
         return _choices(spec, spec.model, runtime, spec.rows, rows)
 
-    guess = _guess(spec, runtime, runtime.training_rate() * max(1, runtime.distributed.broadcast(budget.left())))
+    seconds = max(1, runtime.distributed.broadcast(budget.left()))
+    guess = _guess(spec, runtime, runtime.training_rate(), seconds)
     steps = _steps_that_fit(spec, guess, runtime, budget)
     if runtime.on_cpu and not guess.compile and steps >= 1:
         # CPUs differ widely in the share of their matrix rate that a step reaches.
-        better = _guess(spec, runtime, steps * guess.global_batch * _row_flops(spec, model_settings(guess.model)))
+        flops = steps * guess.global_batch * _row_flops(spec, model_settings(guess.model))
+        better = _guess(spec, runtime, flops / seconds, seconds)
         if (better.model, better.global_batch) != (guess.model, guess.global_batch):
             guess = replace(better, compile=False)
             steps = _steps_that_fit(spec, guess, runtime, budget)
     if steps < 1:
         raise UserError(f"{spec.stage}.minutes: {settings.minutes} is too short for one step here. Allow more time.")
-    return replace(guess, total_rows=math.floor(steps) * guess.global_batch)
+    return replace(guess, total_rows=math.floor(min(steps, guess.most_steps or steps)) * guess.global_batch)

@@ -8,7 +8,7 @@ from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, Tra
 from pipeline.data.batches import Rows
 from pipeline.training.optim.lr_schedule import LrSchedule
 from pipeline.training.plan.pace import Pace
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.plan.spec import Choices, TrainingSpec
 
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
@@ -29,6 +29,7 @@ class Schedule:
     log_every: int
     checkpoint_every: int | None
     checkpoint_seconds: float
+    most_steps: int | None
 
     @property
     def steps(self) -> int:
@@ -62,11 +63,19 @@ def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters:
 
 
 def plan_schedule(
-    spec: TrainingSpec, model: ModelSettings, pace: Pace, rows: int, lr: float, usual_decay: float, *, sampled: bool
+    spec: TrainingSpec,
+    model: ModelSettings,
+    pace: Pace,
+    choices: Choices,
+    lr: float,
+    usual_decay: float,
+    *,
+    sampled: bool,
 ) -> Schedule:
     settings = spec.settings
     validation = spec.validation
     steps = pace.first_steps
+    rows = choices.global_batch
     if settings.warmup == "auto":
         warmup = model.warmup(steps, rows)
     else:
@@ -99,4 +108,5 @@ def plan_schedule(
         log_every=settings.log_every,
         checkpoint_every=settings.checkpoint_every,
         checkpoint_seconds=checkpoint_seconds,
+        most_steps=choices.most_steps,
     )

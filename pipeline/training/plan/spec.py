@@ -60,3 +60,7 @@ class Choices:
     compile: bool
     cpu: bool
     """Whether the run began on a CPU, where a sampled softmax pays."""
+    micro_rows: int | None = None
+    """Where the run chose them too, instead of `batch_size`."""
+    most_steps: int | None = None
+    """Where the text is too little for the time."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pipeline.devices.native.library import Library
+from pipeline.devices.runtime import Runtime
 from pipeline.training.optim.muon import LARGEST_FOR_QUINTICS, QUINTICS, Muon
 from pipeline.training.optim.optimizers import AdamW, Optimizer, build_optimizer
 from pipeline.training.optim.rules import Rule
@@ -53,14 +54,15 @@ class Updates:
         self.library.call(name, self.threads, slots, len(slots), *arguments)
 
     def optimizer(
-        self, weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype, heads: Mapping[str, int]
+        self, weights: Mapping[str, Tensor], rule: Rule, runtime: Runtime, heads: Mapping[str, int]
     ) -> Optimizer:
-        """Like `build_optimizer`, which it leaves the other rules to."""
+        """Like `build_optimizer`, which it leaves the other rules to, and Muon's work to share among processes."""
         if rule.kind == "adamw":
             return NativeAdamW(self, weights, rule)
-        if rule.kind == "muon" and all(min(weight.shape) <= LARGEST_FOR_QUINTICS for weight in weights.values()):
-            return NativeMuon(self, weights, rule, dtype)
-        return build_optimizer(weights, rule, dtype, heads)
+        is_small = all(min(weight.shape) <= LARGEST_FOR_QUINTICS for weight in weights.values())
+        if rule.kind == "muon" and is_small and runtime.distributed.world_size == 1:
+            return NativeMuon(self, weights, rule, runtime.dtype)
+        return build_optimizer(weights, rule, runtime, heads)
 
 
 class NativeMuon(Muon):

@@ -1,0 +1,91 @@
+"""Finds the devices that PyTorch can really use, and explains a GPU that it cannot."""
+
+import logging
+import shutil
+import warnings
+
+import torch
+
+from pipeline.errors import UserError
+
+KEYED = False
+
+log = logging.getLogger(__name__)
+
+ACCELERATORS = ("cuda", "xpu", "mps")
+# CUDA 12.6 has kernels for all cards before Blackwell, and runs on drivers from 525 on.
+FIRST_BLACKWELL = 10
+BUILDS = {"older": "cu126", "newer": "cu130"}
+
+
+def usable_count(kind: str) -> int:
+    """`torch.cuda.device_count` asks the driver's tools, and also counts cards that this build cannot start."""
+    module = torch.get_device_module(kind)
+    with warnings.catch_warnings(action="ignore"):
+        return int(module.device_count()) if module.is_available() else 0
+
+
+def _install(build: str) -> str:
+    version = torch.__version__.partition("+")[0]
+    return f"pip install 'torch=={version}+{build}' --index-url https://download.pytorch.org/whl/{build}"
+
+
+def _first_line(message: object) -> str:
+    return str(message).strip().partition("\n")[0][:200]
+
+
+def cuda_fault() -> str | None:
+    """Why this machine's NVIDIA cards are of no use to this CUDA build of torch, and the remedy. It starts CUDA."""
+    with warnings.catch_warnings(action="ignore"):
+        if not (torch.version.cuda and torch.cuda.device_count()):
+            return None
+        build = f"torch {torch.__version__}, built for CUDA {torch.version.cuda},"
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            return (
+                f"{build} cannot start this machine's GPU ({_first_line(error)}). "
+                f"Update the driver, or install a build for older ones: {_install(BUILDS['older'])}"
+            )
+        major, minor = torch.cuda.get_device_capability()
+        try:
+            float(torch.ones(2, device="cuda").sum())
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                return f"the GPU cannot be used ({_first_line(error)}). See with nvidia-smi whether it is busy."
+            return (
+                f"{build} has no kernels for the {torch.cuda.get_device_name()} (capability {major}.{minor}). "
+                f"Install a build that has: {_install(BUILDS['older' if major < FIRST_BLACKWELL else 'newer'])}"
+            )
+    return None
+
+
+def lacks_cuda() -> str | None:
+    """The remedy, where NVIDIA's driver is installed and torch was built without CUDA."""
+    if torch.version.cuda or torch.version.hip or not shutil.which("nvidia-smi"):
+        return None
+    return (
+        f"this machine has NVIDIA's driver, and torch {torch.__version__} was built without CUDA. "
+        f"To use a GPU: {_install(BUILDS['older'])}, or {BUILDS['newer']} from Blackwell on"
+    )
+
+
+def pick_device(name: str) -> torch.device:
+    kind, _, index = name.partition(":")
+    if kind in ("cpu", "jax"):  # Beside JAX, PyTorch only holds the weights, and evaluates.
+        return torch.device("cpu")
+    fault = cuda_fault() if kind in ("auto", "cuda") else None
+    if name == "auto":
+        if fault:
+            log.warning(f"Warning: {fault}")
+        kinds = [one for one in ACCELERATORS if not (one == "cuda" and fault)]
+        return torch.device(next(filter(usable_count, kinds), "cpu"))
+    if fault:
+        raise UserError(f"device: {fault}")
+    if kind not in ACCELERATORS or not (index or "0").isdigit() or int(index or 0) >= usable_count(kind):
+        remedy = lacks_cuda() if kind == "cuda" else None
+        raise UserError(
+            f"device: torch {torch.__version__} finds no '{name}' on this machine. Use device: auto or cpu."
+            + (f" Note that {remedy}." if remedy else "")
+        )
+    return torch.device(name)

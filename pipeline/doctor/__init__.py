@@ -1,0 +1,3 @@
+"""Checks this machine's devices."""
+
+KEYED = False

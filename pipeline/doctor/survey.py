@@ -1,0 +1,31 @@
+"""Prints as JSON what a config's `device` comes to on this machine. Planning runs it before the first job."""
+
+import argparse
+import json
+from typing import Any
+
+from pipeline.devices.finding import cuda_fault, lacks_cuda, pick_device, usable_count
+from pipeline.errors import UserError
+
+
+def survey(device: str) -> dict[str, Any]:
+    if device.startswith("jax:"):
+        from pipeline.training.backends.jax_devices import start_jax
+
+        start_jax(device, "auto", 1)
+        return {"kind": "jax", "count": 0, "notice": None}
+    if device == "auto" and (fault := cuda_fault()):
+        raise UserError(f"device: {fault}\nOr set device: cpu.")
+    kind = pick_device(device).type
+    if kind == "cpu":
+        return {"kind": kind, "count": 0, "notice": lacks_cuda()}
+    return {"kind": kind, "count": usable_count(kind), "notice": None}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device")
+    try:
+        print(json.dumps(survey(parser.parse_args().device)))
+    except UserError as error:
+        print(json.dumps({"error": str(error)}))

@@ -1,0 +1,123 @@
+"""Continues many prompts at once. Each has its own positions, cache rows and random draws, as it would alone."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from pipeline.generation.decoding import generate, tokens_allowed
+from pipeline.generation.ledger import Guide
+from pipeline.generation.sampling import Sampler, Sampling
+from pipeline.models.abilities import Batching
+from pipeline.models.base import LanguageModel
+from pipeline.tokenization.base import Ids, ids_of
+
+# Of one batch: the rows, and the bytes of their keys and values.
+CPU_LIMITS, ACCELERATOR_LIMITS = (64, 2**29), (256, 2**31)
+# Dropping the rows that have ended copies the cache, so it waits until they are this share.
+ENDED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Ids
+    stops: Collection[int]
+    sampling: Sampling
+    take: Callable[[Ids], bool]
+    """Is given each new token, the stop token too, and returns whether it wants more."""
+    guide: Guide | None = None
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def alone(self, model: LanguageModel) -> Iterator[Ids]:
+        return generate(model, self.prompt, self.stops, self.sampling, self.guide, self.counts)
+
+
+class _Row:
+    def __init__(self, model: LanguageModel, request: Request) -> None:
+        self.request = request
+        self.left = tokens_allowed(model, request.prompt, request.sampling)
+        self.sampler = Sampler(request.sampling, ids_of(request.prompt).tolist(), request.stops)
+
+    def chooser(self) -> Sampler:
+        guide = self.request.guide
+        self.sampler.shifts_V = guide.shifts(self.left) if guide and self.left else None
+        return self.sampler
+
+    def take(self, token: Ids) -> None:
+        request = self.request
+        request.counts.update(passes=1)
+        goes_on = request.take(token) and token.flat[0] not in request.stops
+        self.left = self.left - 1 if goes_on else 0
+        if request.guide and self.left:
+            request.guide.take(token)
+
+
+def _batches(model: LanguageModel, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+    """Prompts of like length share one."""
+    most_rows, most_bytes = CPU_LIMITS if model.device.type == "cpu" else ACCELERATOR_LIMITS
+    most_tokens = most_bytes // (8 * model.settings.layers * model.settings.width)
+    batch: list[_Row] = []
+    for row in sorted(rows, key=lambda row: len(row.request.prompt)):
+        length = len(row.request.prompt) + max(one.left for one in [*batch, row])
+        if batch and (len(batch) == most_rows or (len(batch) + 1) * length > most_tokens):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+def _padded(prompts: Sequence[Ids]) -> tuple[torch.Tensor, torch.Tensor]:
+    """With copies of each prompt's first token, since a token may be a row of features."""
+    padding = max(map(len, prompts)) - np.array([len(prompt) for prompt in prompts])
+    rows = [np.concatenate([one[:1].repeat(count, 0), one]) for one, count in zip(prompts, padding, strict=True)]
+    return torch.from_numpy(np.stack(rows).astype(np.int64)), torch.from_numpy(padding)
+
+
+def _decode(model: LanguageModel, rows: list[_Row]) -> bool:
+    """Returns whether the model can."""
+    if len(rows) == 1 or model.settings.span_inference.enabled or not isinstance(model, Batching):
+        return False
+    fed_BT, padding_B = _padded([row.request.prompt for row in rows])
+    cache = model.padded_cache(padding_B.to(model.device))
+    if cache is None:
+        return False
+    while going := [index for index, row in enumerate(rows) if row.left]:
+        if len(going) <= (1 - ENDED_SHARE) * len(rows):
+            model.keep_rows(cache, torch.tensor(going, device=model.device))
+            rows = [rows[index] for index in going]
+            fed_BT = fed_BT[going]
+        states_BD = model.states(fed_BT.to(model.device), cache)[:, -1]
+        fed_BT = model.next_tokens(states_BD, fed_BT[:, -1], [row.chooser() for row in rows])[:, None]
+        for row, token in zip(rows, fed_BT.numpy(), strict=True):
+            if row.left:
+                row.take(token)
+    return True
+
+
+@torch.inference_mode()
+def generate_together(model: LanguageModel, requests: Sequence[Request]) -> None:
+    """One by one where the model has no batches, or checks drafts."""
+    rows = [_Row(model, request) for request in requests]
+    for batch in _batches(model, [row for row in rows if row.left]):
+        if _decode(model, batch):
+            continue
+        for row in batch:
+            for token in row.request.alone(model):
+                if not row.request.take(token):
+                    break
+
+
+def continuations(model: LanguageModel, prompts: Sequence[Ids], sampling: Sampling) -> list[Ids]:
+    """The new tokens of each prompt, with no stop token."""
+    made: list[list[Ids]] = [[prompt[:0]] for prompt in prompts]
+
+    def take(index: int, token: Ids) -> bool:
+        made[index].append(token)
+        return True
+
+    generate_together(model, [Request(one, (), sampling, partial(take, index)) for index, one in enumerate(prompts)])
+    return [np.concatenate(tokens) for tokens in made]

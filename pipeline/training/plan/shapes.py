@@ -1,0 +1,28 @@
+"""Chooses the shapes of a run's micro-batches, from a sample of its own."""
+
+from pipeline.config.model import ModelSettings
+from pipeline.data.batches import Batches, Rows
+from pipeline.training.backends.base import Backend
+from pipeline.training.backends.shapes import Shapes
+from pipeline.training.objectives import Objective
+
+SAMPLED_MICRO_BATCHES = 128
+
+
+def fills_rows(rows: Rows, model: ModelSettings, objective: Objective, backend: type[Backend]) -> bool:
+    """Whether several chats or answers share a row. A loss of the user's own finds each answer in its own."""
+    return model.packs and (rows.span == 1 or (backend.many_shapes and objective.loss_form == "recomputed"))
+
+
+def choose_shapes(batches: Batches, micro_tokens: int, longest_row: int, *, filled: bool) -> Shapes:
+    """For chats or pairs, where new shapes have a cost. The sample starts at step 0, so a resumed run has the same."""
+    if filled and batches.rows.span == 1:
+        return Shapes("whole")
+    samples = []
+    for step in range(SAMPLED_MICRO_BATCHES):
+        samples += [micro for micro in batches.read(step).split(micro_tokens) if micro.count]
+        if len(samples) >= SAMPLED_MICRO_BATCHES:
+            break
+    if not samples:
+        return Shapes("whole")
+    return Shapes.to_pack(samples, longest_row) if filled else Shapes.to_cut(samples)
