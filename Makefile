@@ -23,7 +23,7 @@ quick: lint
 	$(PYTEST) -m "not slow"
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not slow"
+	.venv-oldest/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not slow" --ignore tests/models/test_titan.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -59,6 +59,6 @@ $(BIN)/python:
 .venv-oldest/installed: pyproject.toml envs/oldest.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --requirement envs/oldest.txt
-	.venv-oldest/bin/python -m pip install --quiet --editable ".[eval]" hypothesis pytest pytest-xdist
+	.venv-oldest/bin/python -m pip install --quiet --editable ".[eval,tensorboard]" hypothesis pytest pytest-xdist
 	.venv-oldest/bin/python -m pip install --quiet --no-index --requirement envs/oldest.txt
 	@touch $@

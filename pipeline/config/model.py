@@ -36,6 +36,8 @@ class ModelSettings(Settings):
     """The extra of snakelm that training it needs."""
     needs_linux: ClassVar[str | None] = None
     """Why it cannot train elsewhere, and what can."""
+    operations_per_block: ClassVar[int] = 200
+    """The kernels that a block's two passes start, roughly, whatever their batch."""
     repays_compiling: ClassVar[bool] = True
     """Whether `compile: auto` may compile it."""
     free_keys: ClassVar[set[str]] = {"span_inference", "grammar", "debt_ledger", "dropout"}

@@ -33,7 +33,7 @@ from pipeline.training.objectives import CROSS_ENTROPY
 from pipeline.training.optim.rules import optimizer_rules
 
 # The most that the loss and the gradient may be off, as shares of their size.
-TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (2e-2, 0.25), "fp16": (2e-2, 0.25)}
+TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (5e-3, 0.1), "fp16": (2e-3, 0.05)}
 ROW = 128
 CHAT_LENGTHS = (70, 18, 31)
 PROMPT_LENGTHS = (3, 9, 14)
@@ -144,6 +144,7 @@ class Trials:
         model, tokenizer = tiny_model(shape, randomised=False)
         tokens = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(rows, length + 1))
         backend = self._backend(model, self.runtime.precision, rows * length)
+        rate = self.runtime.matrix_rate(0.5)
         times = []
         for step in range(5):
             started = time.perf_counter()
@@ -151,7 +152,7 @@ class Trials:
             self.runtime.synchronize()
             times.append(time.perf_counter() - started)
         speed = rows * length / min(times)
-        rate = self.runtime.matrix_rate(0.3)
+        rate = max(rate, self.runtime.matrix_rate(0.5))
         share = speed * model.settings.flops_per_token(tokenizer.vocab_size, length) / rate
         code = (
             "the native step" if isinstance(backend, NativeBackend) else "compiled" if self.compiled else "uncompiled"

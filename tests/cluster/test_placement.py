@@ -49,7 +49,6 @@ def step(model, row, optimizer, objective=CROSS_ENTROPY, reference=None):
 def no_autocast_on_meta(monkeypatch):
     real = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda kind, *rest, **keys: real("cpu", *rest, **keys))
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
 
 
 @pytest.mark.parametrize("arch", ["qwen3", "luna", "torchtitan"])

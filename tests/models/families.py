@@ -1,5 +1,8 @@
 """A tiny model of every registered family."""
 
+import importlib.util
+import os
+
 import numpy as np
 import torch
 
@@ -11,7 +14,9 @@ from pipeline.training.backends.torch_backend import TorchBackend
 from pipeline.training.optim.rules import optimizer_rules
 from snakelm.testing import sample_tokens, tiny_model
 
-ARCHS = list(FAMILIES)
+# `make test-oldest` has no TorchTitan, which needs a newer torch. In CI its absence fails the tests instead.
+HAS_TITAN = bool(importlib.util.find_spec("torchtitan") or os.environ.get("SNAKELM_TEST_REQUIRE_PROGRAMS"))
+ARCHS = [arch for arch in FAMILIES if arch != "torchtitan" or HAS_TITAN]
 CPU = Runtime(torch.device("cpu"), "fp32", 1)
 
 

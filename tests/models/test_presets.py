@@ -33,7 +33,7 @@ def case(keys):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("keys", [case(keys) for keys in PRESETS])
+@pytest.mark.parametrize("keys", [case(keys) for keys in PRESETS if keys["arch"] in ARCHS])
 def test_every_preset_starts_near_a_uniform_guess(keys):
     tokenizer = tokenizer_for(keys["arch"])
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ from pipeline.training.optim.muon import Muon, newton_schulz
 from pipeline.training.optim.optimizers import build_optimizers
 from pipeline.training.optim.rules import Rule, optimizer_rules
 from pipeline.training.optim.sinkhorn import Sinkhorn
-from tests.models.families import ARCHS, tiny
+from tests.models.families import ARCHS, CPU, tiny
 
 RULE = Rule("sinkhorn", 0.5, betas=(0.95, 0.0))
 
@@ -79,7 +79,7 @@ def test_every_family_takes_it_and_headwise_changes_only_the_queries(arch):
             weight.grad = torch.randn_like(weight)
         settings = PretrainSettings(optimizer="muon_sinkhorn", muon_sinkhorn={"headwise": headwise})
         with torch.no_grad():
-            for optimizer in build_optimizers(model, optimizer_rules(settings, 64, 1, 1, "random"), torch.float32):
+            for optimizer in build_optimizers(model, optimizer_rules(settings, 64, 1, 1, "random"), CPU):
                 optimizer.step(1.0)
         assert not any(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
         results.append(dict(model.named_parameters()))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.models.chimera.settings import ChimeraSettings
+from pipeline.models.norms import autocast_dtype
 
 MOST_FULLY_TRAINED = 3
 
@@ -23,14 +24,15 @@ class Loop(nn.Module):
 
     def forward(self, x_BTD: Tensor, loops: int, layers: Callable[[Tensor, int], Tensor]) -> Tensor:
         """`layers` takes the state and the number of the pass."""
-        delta, kind = F.softplus(self.dt_bias), x_BTD.device.type
+        delta = F.softplus(self.dt_bias)
+        half = autocast_dtype(x_BTD)
         decay, injected = torch.exp(-delta * self.A_log.exp()), delta * F.linear(self.norm(x_BTD), self.B)
         untrained = loops - max(1, loops // 2) if loops > MOST_FULLY_TRAINED else 0
         h_BTD = torch.zeros_like(x_BTD)
         # A weight that autocast cached here would get no gradient from the later passes.
         with (
             torch.no_grad(),
-            torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), False),
+            torch.autocast(x_BTD.device.type, half, half is not None, False),
         ):
             for turn in range(untrained):
                 h_BTD = layers(decay * h_BTD + injected, turn)

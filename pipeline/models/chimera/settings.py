@@ -119,6 +119,7 @@ class ChimeraSettings(ModelSettings):
 
     module = "pipeline.models.chimera.network"
     can_pack = False
+    operations_per_block = 650
     repays_compiling = False  # Its loops over chunks unroll into graphs that take many minutes.
     ternary = True
     exports = ("packed",)

@@ -15,8 +15,7 @@ from pipeline.training.plan.spec import TrainingSpec
 BYTES_PER_PARAMETER = 22
 LOSS_BYTES = 12 * ACCELERATOR_CHUNK
 USED_SHARE = 0.7  # The rest is for the backward pass's own tensors, and for fragmentation.
-LAUNCH_SECONDS_PER_BLOCK = 2e-3
-"""About what Python takes to start the kernels of a block's two passes."""
+LAUNCH_SECONDS = 1e-5  # About what Python takes to start a kernel.
 
 
 def room_beside(spec: TrainingSpec, shape: ModelSettings, free: int) -> float:
@@ -28,7 +27,7 @@ def room_beside(spec: TrainingSpec, shape: ModelSettings, free: int) -> float:
 def fewest_rows(spec: TrainingSpec, shape: ModelSettings, rate: float) -> float:
     """With fewer, a device of this many FLOP per second would wait for Python."""
     row_flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * spec.train.length
-    return rate * LAUNCH_SECONDS_PER_BLOCK * shape.depth / row_flops
+    return rate * LAUNCH_SECONDS * shape.operations_per_block * shape.depth / row_flops
 
 
 def _kept_bytes(spec: TrainingSpec, model: LanguageModel, runtime: Runtime, rows: int) -> int:

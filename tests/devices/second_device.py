@@ -1,0 +1,70 @@
+"""A device beside the CPU that really computes, and refuses what a GPU would: operands that were left on the host.
+
+Its tensors say that they are on `meta`, and keep their values in a tensor of the CPU.
+"""
+
+from contextlib import contextmanager
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE = torch.device("meta")
+aten = torch.ops.aten
+TAKE_HOST_INDICES = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+
+
+class Held(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, values):
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = cls._make_wrapper_subclass(cls, values.shape, device=DEVICE, **layout)
+        tensor.values_on_host = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, arguments=(), options=None):
+        return _run(operation, arguments, options or {})
+
+
+def _run(operation, arguments, options):
+    tensors = [leaf for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf)]
+    held = any(isinstance(tensor, Held) for tensor in tensors)
+    target = options.get("device")
+    if not held and target != DEVICE:
+        return operation(*arguments, **options)
+    if held and operation is not aten.copy_.default:
+        checked = [arguments[0], *arguments[2:3]] if operation in TAKE_HOST_INDICES else tensors
+        assert all(isinstance(one, Held) or not one.ndim for one in checked), f"{operation} has an operand on the host"
+    wrappers = {id(tensor.values_on_host): tensor for tensor in tensors if isinstance(tensor, Held)}
+    plain, named = tree_map_only(Held, lambda tensor: tensor.values_on_host, (arguments, options))
+    result = operation(*plain, **named | ({"device": torch.device("cpu")} if target else {}))
+    if (target and target != DEVICE) or (operation is aten.copy_.default and not isinstance(arguments[0], Held)):
+        return result
+    result = tree_map_only(torch.Tensor, lambda one: wrappers[id(one)] if id(one) in wrappers else Held(one), result)
+    return return_and_correct_aliasing(operation, arguments, options, result) if held and result is not None else result
+
+
+class _Operations(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        return _run(operation, arguments, options or {})
+
+
+class _Constructors(TorchFunctionMode):
+    """These two would drop their data on the way to `meta`."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        options = options or {}
+        if function is torch.tensor and options.get("device") == DEVICE:
+            return function(*arguments, **options | {"device": None}).to(DEVICE)
+        if function is torch.Tensor.new_tensor and arguments[0].is_meta:
+            return torch.tensor(arguments[1], dtype=arguments[0].dtype).to(DEVICE)
+        return function(*arguments, **options)
+
+
+@contextmanager
+def second_device():
+    with _Constructors(), _Operations():
+        yield DEVICE

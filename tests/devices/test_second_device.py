@@ -1,0 +1,58 @@
+"""Nothing is left on the host: training, scoring and decoding on a simulated device give the CPU's results."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from pipeline.devices.runtime import Runtime
+from pipeline.doctor.specimens import tiny_foreign_model
+from pipeline.doctor.trials import Trials
+from pipeline.evaluation.likelihood import score_texts
+from pipeline.generation.batching import continuations
+from pipeline.generation.sampling import Sampling
+from pipeline.models.folders import SavedModel, Training
+from pipeline.training.backends.torch_backend import TorchBackend
+from tests.devices.second_device import DEVICE, second_device
+from tests.models.families import ARCHS, tiny, tokens
+from tests.projects import stories
+
+
+@pytest.fixture(autouse=True)
+def device(monkeypatch):
+    real = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda kind, *rest, **keys: real("cpu", *rest, **keys))
+    # A tensor subclass in Python cannot be sparse, or make views in inference mode.
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda self, ids: torch.nn.functional.embedding(ids, self.weight)
+    )
+    for name in ("__enter__", "__exit__"):
+        monkeypatch.setattr(torch.inference_mode, name, getattr(torch.no_grad, name))
+    with second_device():
+        yield
+
+
+def test_the_device_refuses_an_operand_on_the_host():
+    assert float(torch.ones(3).to(DEVICE).sum()) == 3
+    with pytest.raises(AssertionError, match="on the host"):
+        torch.ones(3, device=DEVICE) + torch.ones(3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [*ARCHS, "hub"])
+def test_the_doctor_s_trial_passes(arch):
+    assert Trials(TorchBackend, Runtime(DEVICE, "fp32", 1), compiled=False).of_family(arch).startswith("ok")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [*ARCHS, "hub"])
+def test_scores_and_samples_are_those_of_the_cpu(arch):
+    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=40)
+    prompts = [tokens(tokenizer, length)[0].numpy() for length in (38, 2, 9)]
+    results = []
+    for one in (model, copy.deepcopy(model).to(DEVICE)):
+        saved = SavedModel(one, tokenizer, Training("pretrain", 1, 1, 1.0, 20, None))
+        made = [*continuations(one, prompts, Sampling(5, 1.0)), *continuations(one, prompts[1:2], Sampling(3))]
+        results.append((score_texts(saved, stories(2))["loss"], np.concatenate(made).tolist()))
+    assert results[1] == (pytest.approx(results[0][0]), results[0][1])
