@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 from benchmarks import gpu_tasks
 from benchmarks.gpu_tasks import Size
+from pipeline.errors import UserError
 
 SECONDS = 450
 LONGEST_TURN = 130
@@ -33,17 +34,19 @@ def _turn(pipe: Connection, task: str, *arguments: object) -> None:
         pipe.send(f"failed: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
 
 
-def _measured(seconds: float, *arguments: object) -> dict[str, float] | str:
-    context = multiprocessing.get_context("forkserver")
+def _measured(seconds: float, task: str, size: Size, *arguments: object) -> dict[str, float] | str:
+    # Forking saves the imports, and is unsafe once one of them has touched a GPU.
+    context = multiprocessing.get_context("forkserver" if size.device == "cpu" else "spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_turn, args=(theirs, *arguments))
+    process = context.Process(target=_turn, args=(theirs, task, size, *arguments))
     process.start()
     theirs.close()
     try:
-        return ours.recv() if ours.poll(max(0, seconds)) else "out of time"
+        return ours.recv() if ours.poll(seconds) else "out of time"
     except EOFError:
         return "failed: its process died"
     finally:
+        process.join(1)
         process.kill()
         process.join()
 
@@ -67,7 +70,7 @@ def main() -> None:
     multiprocessing.set_forkserver_preload(["benchmarks.gpu_tasks"])
     try:
         size = Size.for_device(options.device, small=options.small)
-    except gpu_tasks.UserError as error:
+    except UserError as error:
         parser.exit(1, f"{error}\n")
     print(size.describe(), flush=True)
     results: dict[str, dict[str, dict[str, float] | str]] = {task: {} for task in TASKS}
@@ -75,7 +78,8 @@ def main() -> None:
         for task, own in results.items():
             if not (who == "snakelm" and compiled and TASKS[task] is gpu_tasks.decoding):  # It never compiles that.
                 seconds = min(LONGEST_TURN, end - time.monotonic())
-                own[who + ", compiled" * compiled] = _measured(seconds, task, size, who == "snakelm", compiled)
+                found = _measured(seconds, task, size, who == "snakelm", compiled) if seconds > 0 else "out of time"
+                own[who + ", compiled" * compiled] = found
     for task, own in results.items():
         print(f"\n{task:24}  tokens/s  ratio  of rate  peak MB  1st, s  TFLOP/s")
         for name, found in own.items():

@@ -2,7 +2,7 @@
 
 python -m benchmarks.packing CHATS [--repeats 3]
 
-A step is two passes and the optimiser, at 4 layers of width 256. Each length runs in a process of its own.
+A step is two passes and the optimiser. The dense models have 4 layers of width 256. Each length runs in a process of its own.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = dict.fromkeys(("text", "chats"), str(options.chats.absolute()))
         config = {"data": data, "tokenizer": {"vocab_size": 2048}, "sft": {"seq_len": SHORT}}
-        measure([*command(Path(folder), config, "results/chats/manifest.json")])
+        measure(command(Path(folder), config, "results/chats/manifest.json"))
         for name in MODELS:
             turns = [
                 [figures_of("packing", Path(folder, "results"), "--step", name, length) for length in (SHORT, LONG)]

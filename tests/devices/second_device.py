@@ -24,6 +24,9 @@ class Held(torch.Tensor):
         tensor.values_on_host = values
         return tensor
 
+    def tolist(self):
+        return self.values_on_host.tolist()
+
     @classmethod
     def __torch_dispatch__(cls, operation, types, arguments=(), options=None):
         return _run(operation, arguments, options or {})

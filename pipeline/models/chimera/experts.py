@@ -54,7 +54,8 @@ class Experts(nn.Module):
         return x_BTD + y_ND.view_as(x_BTD), chosen_NK.unflatten(0, x_BTD.shape[:2])
 
     def count(self, chosen_BTK: Tensor, real_BT: Tensor) -> None:
-        self.load.index_add_(0, chosen_BTK.flatten(), real_BT[..., None].expand_as(chosen_BTK).flatten().long())
+        is_chosen_BTKN = chosen_BTK[..., None] == torch.arange(len(self.load), device=self.load.device)
+        self.load += (is_chosen_BTKN & real_BT[..., None, None]).sum((0, 1, 2))
 
     def balance(self) -> Tensor:
         """Moves each bias towards the mean load, and returns the highest load over the mean."""

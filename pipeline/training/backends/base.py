@@ -22,6 +22,8 @@ class Backend(ABC):
     """Whether `compile` means anything to it."""
     many_shapes: ClassVar[bool] = True
     """Whether a run can change the number of its rows, as short rows and packed pairs do."""
+    fuses: ClassVar[bool] = True
+    """Whether its attention and its loss do without holding all their scores."""
     samples_softmax: ClassVar[bool] = False
     relative_work: ClassVar[float] = 1.0
     """The FLOPs of its step, over those of a forward and a backward pass."""

@@ -75,7 +75,7 @@ def _reach(batch: Batch) -> int | None:
 
 
 class JaxBackend(Backend):
-    many_shapes = False
+    many_shapes = fuses = False
     _runtime: JaxRuntime
 
     @staticmethod

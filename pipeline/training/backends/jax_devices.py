@@ -43,6 +43,11 @@ class JaxRuntime(Runtime):
         (matrix @ matrix).block_until_ready()
         return len(self.devices) * 2 * 4096**3 / (time.perf_counter() - started)
 
+    def free_memory(self) -> int | None:
+        """Of one device. Each holds the whole model."""
+        stats = {} if self.on_cpu else self.devices[0].memory_stats() or {}
+        return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
     def peak_memory(self) -> int:
         return (self.devices[0].memory_stats() or {}).get("peak_bytes_in_use") or super().peak_memory()
 

@@ -28,7 +28,8 @@ class Kernels:
 
 
 def _native(spec: TrainingSpec, model: LanguageModel, runtime: Runtime) -> Kernels:
-    if obstacle := spec.settings.against_native(model.settings, sharded=spec.sharded):
+    settings = spec.settings.model_copy(update={"precision": runtime.precision})  # A resumed run keeps its first one.
+    if obstacle := settings.against_native(model.settings, sharded=spec.sharded):
         return Kernels(spec.backend, obstacle=obstacle)
     backend: Any = load_object(NATIVE)
     try:

@@ -14,6 +14,7 @@ from pipeline.training.plan.spec import TrainingSpec
 # The weights, their gradients, two moments, the half-precision copies and the optimiser's work.
 BYTES_PER_PARAMETER = 22
 LOSS_BYTES = 12 * ACCELERATOR_CHUNK
+PLAIN_BYTES, USUAL_HEAD = 10, 64  # Kept for each logit and score of attention, where nothing is fused.
 USED_SHARE = 0.7  # The rest is for the backward pass's own tensors, and for fragmentation.
 LAUNCH_SECONDS = 1e-5  # About what Python takes to start a kernel.
 
@@ -50,4 +51,7 @@ def most_rows(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, free: 
     one, two = (_kept_bytes(spec, model, runtime, rows) for rows in (1, 2))
     # A family that draws its depth was measured at its usual one.
     per_row = (two - one) * (1.5 if shape.depth > shape.layers else 1)
+    if not spec.backend.fuses:
+        length = spec.train.length
+        per_row += PLAIN_BYTES * length * (spec.tokenizer.vocab_size + length * shape.depth * shape.width / USUAL_HEAD)
     return 2 ** math.floor(math.log2(max(1, room_beside(spec, shape, free) / per_row)))
