@@ -2,7 +2,8 @@
 
 python -m benchmarks.packing CHATS [--repeats 3]
 
-A step is two passes and the optimiser. The dense models have 4 layers of width 256. Each length runs in a process of its own.
+A step is two passes and the optimiser. The dense models have 4 layers of width 256.
+Each length runs in a process of its own.
 """
 
 import argparse

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -239,6 +240,21 @@ def test_size_auto_fills_an_h100_and_follows_the_corpus():
     web = planned(1e10, 10)[0]
     assert web.total_rows < web.most_steps * web.global_batch
     assert min(web.micro_rows, web.global_batch) * 256 >= 2**16
+
+
+@pytest.mark.slow
+def test_a_timed_run_on_little_text_ends_early_says_so_and_prints_what_repeats_it(project, monkeypatch, caplog):
+    on_an_accelerator(monkeypatch)
+    caplog.set_level("INFO", "pipeline")
+    text = {"path": "corpus/b.jsonl", "max_documents": 20}
+    project.configure(data={"text": text, "chats": None}, model={"size": "auto"}, pretrain=None)
+    project.configure(pretrain={"minutes": 4, "seq_len": 32}).build("pretrain")
+    assert project.json("pretrain/manifest.json")["epochs"] == pytest.approx(32, abs=1)
+    assert "this run will end early" in caplog.text
+    weights = project.weights("pretrain")
+    printed = yaml.safe_load(caplog.text.partition("anywhere, use:\n")[2])
+    project.configure(model=None, pretrain={"minutes": None}).configure(**printed)
+    assert project.build("pretrain").weights("pretrain") == weights
 
 
 def test_the_micro_batch_follows_the_memory_and_the_batch_the_speed():

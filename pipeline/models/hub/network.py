@@ -129,7 +129,7 @@ class HubModel(LanguageModel):
 
     def padded_cache(self, padding_B: Tensor) -> Cache | None:
         """A model that packs takes its positions from outside, and has no state that would run on from the padding."""
-        return Cache(padding_B) if self.settings.packs else None
+        return Cache(padding_B) if self.settings.packs and self.causal.is_backend_compatible() else None
 
     def keep_rows(self, cache: Cache, rows: Tensor) -> None:
         cache.padding_B = None if cache.padding_B is None else cache.padding_B[rows]
