@@ -12,6 +12,7 @@ from pipeline.config.training import PretrainSettings
 from pipeline.data.batches import Batch
 from pipeline.data.chats.packing import best_fit
 from pipeline.devices.runtime import Runtime
+from pipeline.devices.transfer import to_device
 from pipeline.errors import UserError
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
@@ -102,7 +103,7 @@ def _their_updates(size: Size, runtime: Runtime, compiled: bool) -> Callable[[in
             given = {"input_ids": part.inputs, "labels": part.inputs, "shift_labels": part.targets}
             if part.documents is not None:
                 given["position_ids"] = Packing(torch.from_numpy(part.documents)).host_positions_BT
-            tensors = {name: torch.from_numpy(ids).to(runtime.device, non_blocking=True) for name, ids in given.items()}
+            tensors = {name: to_device(ids, runtime.device) for name, ids in given.items()}
             with runtime.autocast():
                 loss = forward(**tensors, use_cache=False).loss
             scaler.scale(loss / len(parts)).backward()

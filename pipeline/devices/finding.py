@@ -34,8 +34,8 @@ def _first_line(message: object) -> str:
     return str(message).strip().partition("\n")[0][:200]
 
 
-def cuda_fault() -> str | None:
-    """Why this machine's NVIDIA cards are of no use to this CUDA build of torch, and the remedy. It starts CUDA."""
+def cuda_fault(card: str = "cuda") -> str | None:
+    """Why this machine's NVIDIA card is of no use to this CUDA build of torch, and the remedy. It starts CUDA."""
     with warnings.catch_warnings(action="ignore"):
         if not (torch.version.cuda and torch.cuda.device_count()):
             return None
@@ -47,14 +47,14 @@ def cuda_fault() -> str | None:
                 f"{build} cannot start this machine's GPU ({_first_line(error)}). "
                 f"Update the driver, or install a build for older ones: {_install(BUILDS['older'])}"
             )
-        major, minor = torch.cuda.get_device_capability()
+        major, minor = torch.cuda.get_device_capability(torch.device(card))
         try:
-            float(torch.ones(2, device="cuda").sum())
+            float(torch.ones(2, device=card).sum())
         except RuntimeError as error:
             if "no kernel image" not in str(error):
                 return f"the GPU cannot be used ({_first_line(error)}). See with nvidia-smi whether it is busy."
             return (
-                f"{build} has no kernels for the {torch.cuda.get_device_name()} (capability {major}.{minor}). "
+                f"{build} has no kernels for the {torch.cuda.get_device_name(card)} (capability {major}.{minor}). "
                 f"Install a build that has: {_install(BUILDS['older' if major < FIRST_BLACKWELL else 'newer'])}"
             )
     return None
@@ -74,15 +74,15 @@ def pick_device(name: str) -> torch.device:
     kind, _, index = name.partition(":")
     if kind in ("cpu", "jax"):  # Beside JAX, PyTorch only holds the weights, and evaluates.
         return torch.device("cpu")
-    fault = cuda_fault() if kind in ("auto", "cuda") else None
     if name == "auto":
-        if fault:
+        if fault := cuda_fault():
             log.warning(f"Warning: {fault}")
         kinds = [one for one in ACCELERATORS if not (one == "cuda" and fault)]
         return torch.device(next(filter(usable_count, kinds), "cpu"))
-    if fault:
+    is_present = kind in ACCELERATORS and (index or "0").isdigit() and int(index or 0) < usable_count(kind)
+    if kind == "cuda" and (fault := cuda_fault(name if is_present else kind)):
         raise UserError(f"device: {fault}")
-    if kind not in ACCELERATORS or not (index or "0").isdigit() or int(index or 0) >= usable_count(kind):
+    if not is_present:
         remedy = lacks_cuda() if kind == "cuda" else None
         raise UserError(
             f"device: torch {torch.__version__} finds no '{name}' on this machine. Use device: auto or cpu."

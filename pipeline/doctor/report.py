@@ -92,7 +92,7 @@ def _try(device: str, *, compiled: bool) -> bool:
 
 def examine(wanted: Sequence[str], *, compiled: bool = False) -> bool:
     """Prints the report, and returns whether all is well. By default it tries one device of each make."""
-    fault = cuda_fault()
+    fault = None if wanted else cuda_fault()  # A device that was asked for reports its own.
     devices = _devices([kind for kind in ACCELERATORS if not (kind == "cuda" and fault)])
     notes = [f"FAILED  {fault}"] if fault else [f"Note: {remedy}."] if (remedy := lacks_cuda()) else []
     for line in [*_machine(), *(f"{name}: {words}" for name, words in devices.items()), *notes]:

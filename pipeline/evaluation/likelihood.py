@@ -27,7 +27,9 @@ def _few_shapes(model: LanguageModel) -> bool:
 
 
 def _batch_tokens(model: LanguageModel) -> int:
-    return ACCELERATOR_BATCH_VALUES // max(256, model.settings.width) if _few_shapes(model) else CPU_BATCH_TOKENS
+    if model.holds_logits or not _few_shapes(model):
+        return CPU_BATCH_TOKENS
+    return ACCELERATOR_BATCH_VALUES // max(256, model.settings.width)
 
 
 @torch.inference_mode()

@@ -73,7 +73,11 @@ class ForwardOptions:
             return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap, **form)
         logits = F.linear(hidden_BTD, weight_VD).float()
         logits = cap * torch.tanh(logits / cap) if cap else logits
-        return logit_loss(logits, targets_BT, one_hot=self.loss_form == "one_hot")
+        return self.logit_loss(logits, targets_BT)
+
+    def logit_loss(self, logits_BTV: Tensor, targets_BT: Tensor) -> Losses:
+        compiled = self.compiled and self.few_shapes
+        return logit_loss(logits_BTV, targets_BT, one_hot=self.loss_form == "one_hot", compiled=compiled)
 
 
 PLAIN = ForwardOptions()
@@ -104,6 +108,10 @@ class LanguageModel(nn.Module, ABC):
     """The repeated parts. They are what is compiled, once for all of them."""
     skips_weights = False
     """Whether a pass may leave a weight out of its graph."""
+    runs_documents_apart = False
+    """Whether a document costs and computes in a packed row exactly what it does alone."""
+    holds_logits = False
+    """Whether even its fused loss holds all logits."""
 
     @abstractmethod
     def forward(

@@ -89,8 +89,8 @@ def _softmax_to_compile(
 
 
 @cache
-def _compiled_softmax() -> Callable[..., tuple[Tensor, Tensor | None]]:
-    return torch.compile(_softmax_to_compile)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Head:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The losses, and those that are `wanted` of the gradients of their scaled sum."""
         exact = torch.promote_types(self.dtype, torch.float32)
-        softmax = _compiled_softmax() if self.compiled else _softmax
+        softmax = _compiled(_softmax_to_compile) if self.compiled else _softmax
         whole, shifts = self._operand(weight_VD)
         nll_N = hidden_ND.new_zeros(len(hidden_ND), dtype=exact)
         hidden_gradient = torch.zeros_like(hidden_ND) if wanted[0] else None
@@ -174,18 +174,20 @@ class _RecomputedLoss(torch.autograd.Function):
         return *ctx.head.run(*ctx.saved_tensors, scales_N.contiguous(), ctx.needs_input_grad[:2])[1:], None, None
 
 
-def logit_loss(logits_BTV: Tensor, targets_BT: Tensor, *, one_hot: bool = False) -> Losses:
+def _nlls(logits_BTV: Tensor, targets_BT: Tensor, one_hot: bool) -> Tensor:
+    logs = F.log_softmax(logits_BTV.float(), dim=-1)
+    if one_hot:
+        return -((targets_BT[..., None] == torch.arange(logs.shape[-1], device=logs.device)) * logs).sum(-1)
+    return -logs.gather(-1, targets_BT.clamp(min=0)[..., None])[..., 0] * (targets_BT != IGNORE)
+
+
+def logit_loss(logits_BTV: Tensor, targets_BT: Tensor, *, one_hot: bool = False, compiled: bool = False) -> Losses:
     """In plain operations of fixed shapes, which JAX can trace, and with a gradient for each position.
 
     `one_hot` avoids the gather inside cross-entropy, which has given wrong values on Tenstorrent cards.
     """
-    logs = F.log_softmax(logits_BTV.float(), dim=-1)
-    targets_BT = to_device(targets_BT, logits_BTV.device)
-    if one_hot:
-        nll_BT = -((targets_BT[..., None] == torch.arange(logs.shape[-1], device=logs.device)) * logs).sum(-1)
-    else:
-        nll_BT = -logs.gather(-1, targets_BT.clamp(min=0)[..., None])[..., 0] * (targets_BT != IGNORE)
-    return Losses(nll_BT.sum(), nll_BT, logits_BTV=logits_BTV)
+    nll_BT = (_compiled(_nlls) if compiled else _nlls)(logits_BTV, to_device(targets_BT, logits_BTV.device), one_hot)
+    return Losses(nll_BT.sum(), nll_BT, logits_BTV=logits_BTV.float())
 
 
 def _chunk_rows(positions: int, ids: int, *, on_cpu: bool, fewest_chunks: int) -> int:

@@ -28,7 +28,7 @@ class ReferenceScorer:
         shapes = None
         if not self.runtime.on_cpu:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
-            filled = fills_rows(pairs.rows, model.settings, ROW_NLLS, kind)
+            filled = fills_rows(pairs.rows, model, ROW_NLLS, kind)
             shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, filled=filled)
         rules = optimizer_rules(settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std)
         self._backend = kind(

@@ -39,7 +39,7 @@ def on_an_accelerator(monkeypatch, **properties):
     monkeypatch.setattr("pipeline.training.backends.base.Backend.start", staticmethod(start))
 
 
-def cuda_cards(patch, count=1, capability=(9, 0), *, driver=True, kernels=True):
+def cuda_cards(patch, count=1, capability=(9, 0), *, driver=True, kernels=True, busy=()):
     """Makes torch answer as a CUDA 13 build does beside such cards. `patch` sets an attribute."""
     state = SimpleNamespace(current=0)
     real_ones = torch.ones
@@ -49,9 +49,13 @@ def cuda_cards(patch, count=1, capability=(9, 0), *, driver=True, kernels=True):
             raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).\nPlease update.")
 
     def ones(*shape, device=None, **options):
-        if device == "cuda" and not kernels:
+        if not str(device).startswith("cuda"):
+            return real_ones(*shape, device=device, **options)
+        if int(device.partition(":")[2] or state.current) in busy:
+            raise RuntimeError("CUDA error: out of memory")
+        if not kernels:
             raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
-        return real_ones(*shape, device=None if device == "cuda" else device, **options)
+        return real_ones(*shape, **options)
 
     def capability_of(device=None):
         index = state.current if device is None or device.index is None else device.index

@@ -52,6 +52,13 @@ def test_an_unusable_cuda_build_stops_a_run_with_its_remedy_and_lets_a_chat_go_o
     assert re.search(message, caplog.text)
 
 
+def test_a_full_first_card_is_no_reason_to_refuse_the_second(monkeypatch):
+    cuda_cards(monkeypatch.setattr, 2, busy=[0])
+    assert survey("cuda:1")["kind"] == "cuda"
+    with pytest.raises(UserError, match="whether it is busy"):
+        survey("cuda:0")
+
+
 def test_a_build_without_cuda_beside_nvidia_s_driver_trains_on_the_cpu_and_says_so(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: name)
     monkeypatch.setattr(torch.version, "cuda", None)

@@ -13,6 +13,9 @@ SHAPES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 512, "initializer_range": 0.2},
     "gemma2": GROUPED | {"final_logit_softcapping": 2.0, "sliding_window": 8},
     "bloom": SMALL,
+    # The layers of the first drop unknown arguments, and the second has its window only in the mask.
+    "nemotron": GROUPED,
+    "phimoe": GROUPED | {"sliding_window": 8, "num_local_experts": 2},
     "mistral": GROUPED | {"sliding_window": 8},
 }
 HEADERS = (

@@ -32,6 +32,7 @@ def test_any_architecture_gives_its_own_loss_and_is_packed_only_if_that_is_safe(
     theirs, row = AutoModelForCausalLM.from_pretrained(tmp_path), torch.randint(380, (1, 31))
     assert (model.settings.packs, model.settings.plain_head) == (kind != "bloom", kind != "gemma2")
     assert_close(model(row[:, :-1], None, row[:, 1:]).total / 30, theirs(row, labels=row).loss, **CLOSE)
+    assert model.runs_documents_apart or kind not in ("llama", "gpt2", "mistral")
     if model.settings.packs:
         documents = torch.tensor([[1] * 12 + [2] * 15 + [0] * 4])
         assert_close(model.logits(row, documents)[:, 12:27], theirs(row[:, 12:27]).logits, **CLOSE)

@@ -94,6 +94,12 @@ def test_packed_pairs_give_the_update_of_one_answer_to_a_row(longest):
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+def test_pairs_are_not_packed_for_a_model_whose_n_grams_would_reach_the_neighbour():
+    pairs = PreferencePairs(Chats(12, 64), np.zeros(12, dtype=np.float32))
+    for boundaries, kind in (("documents", "packed"), ("rows", "cut")):
+        assert assembled(*tiny("moth", engram_boundaries=boundaries), pairs, accelerator()).backend._shapes.kind == kind
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["qwen3", "moth"])
 @pytest.mark.parametrize("on_cpu", [True, False])
@@ -146,7 +152,7 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize("cap", [0.0, 2.0])
 @pytest.mark.parametrize("form", ["fused", "recomputed", "compiled"])
 def test_the_loss_has_one_shape_for_any_targets_and_an_aligned_vocabulary(monkeypatch, form, cap):
-    monkeypatch.setattr(loss, "_compiled_softmax", lambda: loss._softmax_to_compile)
+    monkeypatch.setattr(loss, "_compiled", lambda function: function)
     torch.manual_seed(0)
     hidden, weight = torch.randn(2, 128, 8, requires_grad=True), torch.randn(101, 8, requires_grad=True)
     scales = 1 if form == "fused" else torch.rand(2, 128)

@@ -94,6 +94,8 @@ class Block(nn.Module):
 class Attending(LanguageModel):
     """A model that caches the keys and values of each block, and nothing else."""
 
+    runs_documents_apart = True
+
     def new_cache(self) -> list[KeyValueCache]:
         return [KeyValueCache() for _ in self.blocks]
 

@@ -15,7 +15,6 @@ from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
 from pipeline.models.hub.settings import HubSettings
-from pipeline.models.loss import logit_loss
 from pipeline.store.atomic import read_json
 
 PREFIX = "inner."
@@ -60,7 +59,8 @@ class HubModel(LanguageModel):
         lists = [module for module in inner.modules() if isinstance(module, nn.ModuleList)]
         # Not registered a second time, which would list each weight twice.
         vars(self)["blocks"] = max(lists, key=lambda modules: sum(weight.numel() for weight in modules.parameters()))
-        self._attends_by_document = take_over_attention(self.causal)
+        self.runs_documents_apart = settings.packs and take_over_attention(self.causal)
+        self.holds_logits = not plain_head
 
     @property
     def causal(self) -> Any:
@@ -71,7 +71,7 @@ class HubModel(LanguageModel):
             return {}
         packing = options.packing_of(documents_BT)
         # From positions that start again, `transformers` finds where packed sequences begin, and masks between them.
-        return packed_arguments(packing) if self._attends_by_document else {"position_ids": packing.positions_BT}
+        return packed_arguments(packing) if self.runs_documents_apart else {"position_ids": packing.positions_BT}
 
     def _for_cache(self, cache: Cache, length: int) -> dict[str, Any]:
         if cache.padding_B is None:
@@ -111,7 +111,8 @@ class HubModel(LanguageModel):
         if options.recompute:
             self._recompute_blocks()
         if not self._plain_head:
-            return logit_loss(self._run(self.causal, tokens_BT, documents_BT, None, options).logits.float(), targets_BT)
+            logits_BTV = self._run(self.causal, tokens_BT, documents_BT, None, options).logits
+            return options.logit_loss(logits_BTV, targets_BT)
         hidden_BTD = self._run(self.causal.base_model, tokens_BT, documents_BT, None, options)[0]
         return options.head_loss(hidden_BTD, self.causal.get_output_embeddings().weight, targets_BT)
 

@@ -66,6 +66,7 @@ class Moth(LanguageModel):
     def __init__(self, settings: MothSettings, cid_map: Tensor) -> None:
         super().__init__()
         self.settings = settings
+        self.runs_documents_apart = settings.engram_boundaries != "rows"
         self.register_buffer("cid_map", cid_map)
         self.rotary = Rotary(settings.head_dim, settings.rope_base, settings.max_seq_len)
         self.embed = nn.Embedding(len(cid_map), settings.width)

@@ -55,7 +55,7 @@ class Assembly:
 
         pace = Pace(settings.replans or [(0, steps)])
         self.shortcuts = shortcuts = self._shortcuts(steps)
-        filled = fills_rows(spec.train, self.shape, spec.objective, spec.backend)
+        filled = fills_rows(spec.train, self.model, spec.objective, spec.backend)
         self.batches = Batches(
             spec.train,
             choices.global_batch,

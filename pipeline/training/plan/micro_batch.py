@@ -13,6 +13,7 @@ from pipeline.training.plan.spec import TrainingSpec
 
 # The weights, their gradients, two moments, the half-precision copies and the optimiser's work.
 BYTES_PER_PARAMETER = 22
+HELD_WHOLE = 8  # By FSDP between micro-batches: the weights and their gradients.
 LOSS_BYTES = 12 * ACCELERATOR_CHUNK
 PLAIN_BYTES, USUAL_HEAD = 10, 64  # Kept for each logit and score of attention, where nothing is fused.
 USED_SHARE = 0.7  # The rest is for the backward pass's own tensors, and for fragmentation.
@@ -21,8 +22,8 @@ LAUNCH_SECONDS = 1e-5  # About what Python takes to start a kernel.
 
 def room_beside(spec: TrainingSpec, shape: ModelSettings, free: int) -> float:
     """The bytes that are left for activations."""
-    sharers = spec.distributed.world_size if spec.sharded else 1
-    return USED_SHARE * free - LOSS_BYTES - BYTES_PER_PARAMETER * shape.parameters(spec.tokenizer.vocab_size) / sharers
+    each = BYTES_PER_PARAMETER / spec.distributed.world_size + HELD_WHOLE if spec.sharded else BYTES_PER_PARAMETER
+    return USED_SHARE * free - LOSS_BYTES - each * shape.parameters(spec.tokenizer.vocab_size)
 
 
 def fewest_rows(spec: TrainingSpec, shape: ModelSettings, rate: float) -> float:

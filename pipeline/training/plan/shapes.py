@@ -1,7 +1,7 @@
 """Chooses the shapes of a run's micro-batches, from a sample of its own."""
 
-from pipeline.config.model import ModelSettings
 from pipeline.data.batches import Batches, Rows
+from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import Objective
@@ -9,9 +9,10 @@ from pipeline.training.objectives import Objective
 SAMPLED_MICRO_BATCHES = 128
 
 
-def fills_rows(rows: Rows, model: ModelSettings, objective: Objective, backend: type[Backend]) -> bool:
+def fills_rows(rows: Rows, model: LanguageModel, objective: Objective, backend: type[Backend]) -> bool:
     """Whether several chats or answers share a row. A loss of the user's own finds each answer in its own."""
-    return model.packs and (rows.span == 1 or (backend.many_shapes and objective.loss_form == "recomputed"))
+    packs_pairs = model.runs_documents_apart and backend.many_shapes and objective.loss_form == "recomputed"
+    return model.settings.packs and (rows.span == 1 or packs_pairs)
 
 
 def choose_shapes(batches: Batches, micro_tokens: int, longest_row: int, *, filled: bool) -> Shapes:
