@@ -102,7 +102,7 @@ def test_bf16_recomputation_and_the_form_for_tenstorrent_follow_the_plain_step()
     assert losses(backend, 2) == pytest.approx(expected, rel=1e-5)
     assert backend._options.loss_form == "one_hot"
     rough = on_jax(tiny("qwen3")[0], precision="bf16")
-    text = rough._score.lower(rough._weights, rough._buffers, rough._stacked(packed(0))).as_text()
+    text = rough._score.lower(rough._weights, rough._buffers, rough._stacked(packed(0)), reach=16).as_text()
     assert all("xf32>" not in line for line in text.splitlines() if "dot_general" in line and "batching" not in line)
     assert 0 < np.abs(np.divide(losses(rough, 2), expected) - 1).max() < 0.03
 

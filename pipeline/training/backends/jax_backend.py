@@ -154,7 +154,7 @@ class JaxBackend(Backend):
         figures = {name: values.sum() * share for name, values in sums.items()} | {"grad_norm": norm}
         return optax.apply_updates(weights, optax.tree.scale(scale, updates)), moments, figures
 
-    def _scored(self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, reach: int | None = None) -> Arrays:
+    def _scored(self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, reach: int | None) -> Arrays:
         self._model.eval()
         return jax.lax.map(partial(self._sums, weights, buffers, key=jax.random.key(0), reach=reach), inputs)[1]
 
