@@ -18,7 +18,7 @@ from pipeline.devices.finding import ACCELERATORS, cuda_fault, lacks_cuda, usabl
 from pipeline.devices.native.library import compiler_version
 from pipeline.errors import UnavailableError
 from pipeline.machine import available_cpus
-from pipeline.store.code import ROOT
+from pipeline.store.code import python_path
 from pipeline.version import VERSION
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "numpy", "snakemake", "triton", "jax", "torchtitan")
@@ -72,9 +72,8 @@ def _devices(kinds: Sequence[str]) -> dict[str, str]:
 
 
 def _try(device: str, *, compiled: bool) -> bool:
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-P", "-m", "pipeline.doctor.trials", device, *["--compile"] * compiled]
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
+    environment = os.environ | {"PYTHONPATH": python_path(), "PYTHONIOENCODING": "utf-8"}
     has_explained = False
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         with subprocess.Popen(

@@ -26,6 +26,13 @@ OUR_PACKAGES = ("pipeline", "snakelm")
 CPP_SUFFIXES = (".h", ".cpp")
 
 
+def python_path() -> str:
+    """The `PYTHONPATH` under which another process finds this very code."""
+    return os.pathsep.join(
+        dict.fromkeys(filter(None, [str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
+    )
+
+
 def _top(module: str) -> str:
     return module.partition(".")[0]
 

@@ -58,7 +58,9 @@ def _save(spec: TrainingSpec, run: Assembly, folder: Path, weights: dict[str, Te
     save_model(folder, run.model, weights, spec.tokenizer, training, settings, dtype)
 
 
-def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None, clock: Clock | None) -> Loop:
+def _loop(
+    spec: TrainingSpec, run: Assembly, runtime: Runtime, work: Path, events: Path | None, clock: Clock | None
+) -> Loop:
     schedule = run.schedule
 
     def snapshot(names: list[str], record: dict[str, Any]) -> None:
@@ -79,7 +81,7 @@ def _loop(spec: TrainingSpec, run: Assembly, work: Path, events: Path | None, cl
         begin=run.begin,
         snapshot=snapshot,
         clock=clock,
-        precision=run.precision,
+        precision=runtime.precision,
     )
 
 
@@ -107,7 +109,7 @@ def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path 
         run = Assembly(spec, choices, runtime)
         announcements.announce_kernels(spec, run, work / "kernels.json")
         announcements.announce_start(spec, run, runtime, clock)
-        history = _loop(spec, run, work, events, clock).run()
+        history = _loop(spec, run, runtime, work, events, clock).run()
     if not spec.distributed.is_main:
         return {}
     _write_results(spec, run, history, out, work)

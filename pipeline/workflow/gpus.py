@@ -14,7 +14,7 @@ from functools import cache
 from filelock import FileLock, Timeout
 
 from pipeline.errors import UserError
-from pipeline.store.code import ROOT
+from pipeline.store.code import python_path
 from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import SCRATCH
 
@@ -44,9 +44,10 @@ class Survey:
 @cache
 def survey(device: str) -> Survey:
     """Raises `UserError` for a device that is absent or unusable. torch is imported in a process of its own."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-P", "-m", "pipeline.doctor.survey", device]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": python_path()}, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         reason = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
         raise UserError(f"device: looking for '{device}' failed ({reason}). `snakelm doctor` says more.")

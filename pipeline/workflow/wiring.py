@@ -29,7 +29,7 @@ from pipeline.config.own_code import TRUST_VARIABLE
 from pipeline.config.setup import Setup, read_setup
 from pipeline.errors import UserError, needing_extra
 from pipeline.store.atomic import remove, write_json
-from pipeline.store.code import ROOT
+from pipeline.store.code import python_path
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
@@ -204,8 +204,7 @@ class Wiring:
 
     def python(self, **variables: str) -> str:
         """Without -P, a `pipeline.py` in the user's folder would run instead of the package."""
-        path = dict.fromkeys(filter(None, [str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]))
-        variables["PYTHONPATH"] = os.pathsep.join(path)
+        variables["PYTHONPATH"] = python_path()
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         return f"{settings} exec {'python' if self.placement.conda else shlex.quote(sys.executable)} -P -m"
 

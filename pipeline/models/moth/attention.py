@@ -54,9 +54,8 @@ def _by_blocks(q: Tensor, *keys_values: Tensor, window: int, seen: Tensor | None
         near = [x[:, :, max(0, cached_local + first - window + 1) : cached_local + end] for x in keys_values[2:]]
         own = None if seen is None else seen[..., first:end, : cached_global + end]
         block = partial(_last_queries, window=window, seen=own)
-        if (
-            q.requires_grad
-        ):  # Kept for the backward pass, the blocks' keys and masks would grow with the length squared.
+        # Kept for the backward pass, the blocks' keys and masks would grow with the length squared.
+        if q.requires_grad:
             block = partial(checkpoint, block, use_reentrant=False)
         blocks.append(block(q[:, :, first:end], *far, *near))
     return torch.cat(blocks, dim=2)

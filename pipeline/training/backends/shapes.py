@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -71,7 +71,10 @@ def _packed(batch: Batch, rows: int, length: int) -> Shaped | None:
         return flat.reshape(rows, length, *values.shape[1:])
 
     documents = moved(1 + np.nonzero(real_BT)[0], 0)
-    return Shaped(Batch(moved(batch.inputs[real_BT], 0), moved(batch.targets[real_BT], IGNORE), documents), places_BT)
+    return Shaped(
+        Batch(moved(batch.inputs[real_BT], 0), moved(batch.targets[real_BT], IGNORE), documents, batch.reference),
+        places_BT,
+    )
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Shapes:
         if self.kind == "packed":
             for size in self.sizes[bisect.bisect_left(self.sizes, batch.used.sum()) :]:
                 if found := _packed(batch, *_rows_for(size, self.longest_row)):
-                    return replace(found, batch=replace(found.batch, reference=batch.reference))
+                    return found
         return Shaped(batch)
 
 

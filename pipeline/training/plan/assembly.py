@@ -8,7 +8,7 @@ import torch
 
 from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batches, Share
+from pipeline.data.batches import WHOLE, Batches, Share
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
@@ -39,7 +39,6 @@ class Assembly:
         self._spec = spec
         self._counted_tokens = counted_tokens
         self._choices = choices
-        self.precision = runtime.precision
         settings = spec.settings
         self.shape = spec.model if spec.start else model_settings(choices.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
@@ -131,7 +130,7 @@ class Assembly:
     @cached_property
     def _counts(self) -> Counts:
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
-        whole = replace(self.batches, share=Share())
+        whole = replace(self.batches, share=WHOLE)
         return Counts.of(whole, min(steps, self.schedule.pace.first_steps), self._spec.tokenizer.vocab_size)
 
     def begin(self) -> None:
