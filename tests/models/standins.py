@@ -1,0 +1,225 @@
+"""Tiny random models of the popular families, each with its kind of tokenizer and the template that TRL ships."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import AddedToken, decoders, pre_tokenizers
+
+from pipeline.tokenization.ranks import PATTERNS
+from tests.models.foreign import GROUPED
+from tests.projects import stories
+
+TRL = find_spec("trl")
+TEMPLATES = Path(TRL.origin).with_name("chat_templates") if TRL else None
+CORPUS = (
+    *stories(50),
+    *["system\nuser\nassistant\n\nmodel", 'He said:\n\n  {"name": "tool", "in": 1999}. Né où? Là!'] * 9,
+)
+LLAMA3 = PATTERNS["qwen2"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_ENDING}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_ENDING}|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# TRL doesn't ship SmolLM3's. This has its traits: a date, thinking that the system prompt turns off, and no tool calls.
+SMOLLM3 = """
+{%- set system = messages[0].content if messages[0].role == "system" else "" -%}
+{%- set thinks = "/no_think" not in system -%}
+{{- "<|im_start|>system\\nToday Date: " ~ strftime_now("%d %B %Y") ~ "\\n\\n" ~ system -}}
+{%- for tool in tools or [] -%}{{- "\\n" ~ tool | string -}}{%- endfor -%}
+{{- "<|im_end|>\\n" -}}
+{%- for message in messages if message.role != "system" -%}
+    {%- if message.role == "assistant" -%}
+        {% generation %}
+        {{- "<|im_start|>assistant\\n" ~ ("" if thinks else "<think>\\n\\n</think>\\n") -}}
+        {{- message.content.lstrip("\\n") ~ "<|im_end|>\\n" -}}
+        {% endgeneration %}
+    {%- else -%}
+        {{- "<|im_start|>user\\n" ~ message.content ~ "<|im_end|>\\n" -}}
+    {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- "<|im_start|>assistant\\n" ~ ("" if thinks else "<think>\\n\\n</think>\\n") -}}
+{%- endif -%}
+"""
+
+
+def _byte_splitter(pattern):
+    split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def _learnt(splitter, size, alphabet=()):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = splitter
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, initial_alphabet=list(alphabet), show_progress=False)
+    inner.train_from_iterator(CORPUS, trainer)
+    model = json.loads(inner.to_str())["model"]
+    return model["vocab"], [tuple(merge) for merge in model["merges"]]
+
+
+@cache
+def _byte_pairs(pattern):
+    return _learnt(_byte_splitter(pattern), 480, pre_tokenizers.ByteLevel.alphabet())
+
+
+@cache
+def _pieces(*specials):
+    """As SentencePiece lays them out: the special tokens, the bytes, the merged pieces, and the characters."""
+    splitter = pre_tokenizers.Sequence([pre_tokenizers.Split("\n", "isolated"), pre_tokenizers.Metaspace()])
+    vocab, merges = _learnt(splitter, 230)
+    characters = [piece for piece in vocab if len(piece) == 1 and piece != "\n"]
+    pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *map("".join, merges), *characters]
+    ids = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    # transformers' converter lists every way to join two pieces into a third.
+    cuts = [(piece[:cut], piece[cut:]) for piece in ids for cut in range(1, len(piece))]
+    return ids, [(left, right) for left, right in cuts if left in ids and right in ids]
+
+
+def _adding(tokenizer, special="", plain="", **flags):
+    tokenizer.add_tokens([AddedToken(name, special=True, normalized=False, **flags) for name in special.split()], True)
+    tokenizer.add_tokens([AddedToken(name, special=False, normalized=False) for name in plain.split()])
+    return tokenizer
+
+
+def _ranked(pattern, special, plain="", *, adds_bos=False, **names):
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(*_byte_pairs(pattern), ignore_merges=True))
+    inner.pre_tokenizer = _byte_splitter(pattern)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(special.split())
+    if adds_bos:
+        bos = names["bos_token"]
+        inner.post_processor = tokenizers.processors.TemplateProcessing(
+            f"{bos} $A", special_tokens=[(bos, inner.token_to_id(bos))]
+        )
+    return _adding(transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **names), plain=plain)
+
+
+def _llama():
+    special = "<|begin_of_text|> <|end_of_text|> <|start_header_id|> <|end_header_id|> <|eom_id|> <|eot_id|>"
+    return _ranked(LLAMA3, special, adds_bos=True, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>")
+
+
+def _qwen(plain):
+    vocab, merges = _byte_pairs(PATTERNS["qwen2"])
+    tokenizer = transformers.Qwen2Tokenizer(dict(vocab), merges, unk_token=None)
+    _adding(tokenizer, "<|im_start|> <|im_end|>", f"<tool_call> </tool_call> {plain}").eos_token = "<|im_end|>"
+    return tokenizer
+
+
+def _gemma():
+    vocab, merges = _pieces("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<start_of_turn>", "<end_of_turn>")
+    return _adding(
+        transformers.GemmaTokenizer(dict(vocab), merges, add_bos_token=True), "<start_of_turn> <end_of_turn>"
+    )
+
+
+def _mistral():
+    vocab, merges = _pieces("<unk>", "<s>", "</s>")
+    return transformers.LlamaTokenizer(dict(vocab), merges, add_bos_token=True)
+
+
+def _phi():
+    vocab, merges = _pieces("<unk>", "<s>", "</s>")
+    tokenizer = _adding(transformers.LlamaTokenizer(dict(vocab), merges, add_bos_token=False), "<|endoftext|>")
+    _adding(tokenizer, "<|assistant|> <|system|> <|end|> <|user|>", rstrip=True).eos_token = "<|endoftext|>"
+    return tokenizer
+
+
+def _smollm():
+    special = "<|begin_of_text|> <|end_of_text|> <|im_start|> <|im_end|>"
+    return _ranked(LLAMA3, special, "<think> </think> <tool_call> </tool_call>", eos_token="<|im_end|>")
+
+
+def _harmony():
+    special = (
+        "<|startoftext|> <|endoftext|> <|return|> <|constrain|> <|channel|> <|start|> <|end|> <|message|> <|call|>"
+    )
+    return _ranked(O200K, special, bos_token="<|startoftext|>", eos_token="<|return|>", pad_token="<|endoftext|>")
+
+
+@dataclass(frozen=True)
+class StandIn:
+    model_type: str
+    tokenizer: Callable
+    template: str | None
+    """Its name in TRL."""
+    stops: str
+    """Of its `generation_config.json`. The first ends a document, and is all that its base model has."""
+    shape: dict = field(default_factory=dict)
+    spare_ids: int = 0
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+TIED = {"tie_word_embeddings": True}
+STAND_INS = {
+    "llama3.2": StandIn(
+        "llama", _llama, "llama3_2", "<|end_of_text|> <|eom_id|> <|eot_id|>", TIED | {"rope_parameters": LLAMA3_ROPE}
+    ),
+    "qwen2.5": StandIn("qwen2", lambda: _qwen(""), "qwen2_5", "<|endoftext|> <|im_end|>", TIED, 27),
+    "qwen3": StandIn(
+        "qwen3",
+        lambda: _qwen("<tool_response> </tool_response> <think> </think>"),
+        "qwen3",
+        "<|endoftext|> <|im_end|>",
+        spare_ids=23,
+    ),
+    "gemma3": StandIn(
+        "gemma3_text",
+        _gemma,
+        "gemma3",
+        "<eos> <end_of_turn>",
+        {"sliding_window": 8, "query_pre_attn_scalar": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "mistral": StandIn("mistral", _mistral, "mistral", "</s>", {"sliding_window": None}),
+    "phi3": StandIn("phi3", _phi, "phi3_5", "<|endoftext|> <|end|>", {"original_max_position_embeddings": 2048}, 9),
+    "smollm3": StandIn("smollm3", _smollm, None, "<|end_of_text|> <|im_end|>", {"no_rope_layer_interval": 2}),
+    "gpt-oss": StandIn(
+        "gpt_oss",
+        _harmony,
+        "gptoss",
+        "<|endoftext|> <|return|> <|call|>",
+        {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 8, "max_position_embeddings": 131072},
+    ),
+}
+
+
+def trl_template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def stand_in(folder, name, *, base=False, dtype=torch.float32, **shape):
+    """A `base` model has no template."""
+    family = STAND_INS[name]
+    tokenizer = family.tokenizer()
+    stops = tokenizer.convert_tokens_to_ids(family.stops.split())
+    if base:
+        stops = stops[:1]
+        tokenizer.eos_token = family.stops.split()[0]
+    else:
+        tokenizer.chat_template = trl_template(family.template) if family.template else SMOLLM3
+    tokenizer.save_pretrained(folder)
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": None}
+    shape = GROUPED | {"max_position_embeddings": 2048} | family.shape | shape
+    config = transformers.AutoConfig.for_model(
+        family.model_type, vocab_size=len(tokenizer) + family.spare_ids, **ids, **shape
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    return folder
