@@ -7,6 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
+from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 
 import snakelm
@@ -29,13 +30,10 @@ if __name__ == "__main__":
     parser.add_argument("files", type=Path, nargs="+", help="JSONL")
     parser.add_argument("--limit", type=int)
     options = parser.parse_args()
-    routes = (
-        Adapter(snakelm.load(options.model, "cpu").saved),
-        HFLM(options.model, device="cpu", dtype="float32", batch_size=32),
-    )
-    ours, theirs = (
-        run_tasks(route, {"tasks": file_tasks(map(documents, options.files)), "groups": {}}, options.limit)
-        for route in routes
-    )
-    for name in ours:
-        print(f"{name}: {ours[name]['score']:.4f} through the adapter, {theirs[name]['score']:.4f} through hf")
+    adapter = Adapter(snakelm.load(options.model, "cpu").saved)
+    ours = run_tasks(adapter, {"tasks": file_tasks(map(documents, options.files)), "groups": {}}, options.limit)
+    stock = HFLM(options.model, device="cpu", dtype="float32", batch_size=32)
+    tasks = list(file_tasks(map(documents, options.files)).values())
+    theirs = simple_evaluate(stock, tasks=tasks, limit=options.limit)["results"]
+    for name, own in ours.items():
+        print(f"{name}: {own['score']:.4f} through the adapter, {theirs[name][own['metric'] + ',none']:.4f} through hf")

@@ -12,7 +12,7 @@ use rule stage as benchmark with:
 use rule stage as evaluate with:
     input:
         models=stored("adopt", "pretrain", "sft", "dpo"),
-        text=stored("split", "tokens"),
+        text=stored("split", "tokens", "ingest", "download"),
         chats=stored("chats"),
         pairs=stored("preferences", "reference"),
         tasks=stored("benchmark"),

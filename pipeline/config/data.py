@@ -278,7 +278,7 @@ class SourceLists(Settings):
     text: Sources = ()
     """Pretraining text: one source or a list."""
     validation: Sources = ()
-    """Validation text. Without it, documents are split off `text`."""
+    """Validation text. Without it, documents are split off `text`. Beside `sft.init` it measures forgetting."""
     chats: Sources = ()
     """Chats for fine-tuning: one source or a list."""
     chat_validation: Sources = ()
@@ -306,9 +306,11 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
                 raise BadKeyError(key, f"replaces data.{rival}; give only one of them")
         if any(source.weight != 1 for source in self.preferences):
             raise BadKeyError("preferences", "takes no weight: each pair counts once")
-        for key, needed in (("validation", "text"), ("chat_validation", "chats")):
-            if getattr(self, key) and not getattr(self, needed):
-                raise BadKeyError(key, f"needs data.{needed}")
+        if self.validation and self.tokens:
+            raise BadKeyError("validation", "needs data.text: data.tokens has a validation file of its own")
+        if self.chat_validation and not self.chats:
+            raise BadKeyError("chat_validation", "needs data.chats")
+        for key in ("validation", "chat_validation"):
             if any(source.weight != 1 for source in getattr(self, key)):
                 raise BadKeyError(key, "takes no weight: each validation record counts once")
         return self

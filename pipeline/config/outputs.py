@@ -31,6 +31,8 @@ class TaskSettings(Settings):
     """A cap on the items of each task."""
     shots: NonNegativeInt | None = None
     """Solved examples before each question. By default the task's own number, which is 0 for a file."""
+    task_seq_len: Length | None = None
+    """A cap on the tokens that the model reads of an item at once. By default its `max_seq_len`."""
 
 
 class EvalSettings(TaskSettings, ScoringSettings):

@@ -1,46 +1,154 @@
-"""Any model of ours as a model of lm-evaluation-harness. It tokenises and cuts as the harness's `hf` model does."""
+"""Any model of ours as a model of lm-evaluation-harness. It tokenises, cuts and stops as the `hf` model does."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
 
+from pipeline.config.families import FOREIGN_FAMILY
 from pipeline.data.batches import IGNORE, Batch
-from pipeline.errors import needing_extra
+from pipeline.data.seeding import stream_seed
+from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
+from pipeline.generation.batching import Request, generate_together
+from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import Completion, complete_together
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
+from pipeline.store.atomic import read_json
+from pipeline.tokenization.base import END_OF_TEXT, Ids, Tokenizer, ids_of
 
 with needing_extra("eval", "eval.tasks"):
     from lm_eval.api.model import LM
-    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-USUAL_NEW_TOKENS = 256
+USUAL_TOP_K = 50
+"""What `transformers` draws from unless it is told otherwise."""
+FOLLOWED_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
+IDLE_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "length_penalty": 1, "use_cache": True}
+
+Window = tuple[Ids, int]
+"""Tokens, and how many of the last are scored."""
+
+
+def generation_options(task: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's `generation_kwargs`. One that we can't follow is refused, since the score would not be the task's."""
+    options = dict(normalize_gen_kwargs(dict(given), DEFAULT_MAX_GEN_TOKS))
+    for key, value in options.items():
+        if key not in FOLLOWED_OPTIONS and value not in (None, IDLE_OPTIONS.get(key)):
+            raise UserError(
+                f"eval.tasks: {task} generates with {key}: {value}, which snakelm cannot do. "
+                "Remove the task, and run the harness itself on the model's folder."
+            )
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _markers(tokenizer: Tokenizer) -> dict[str, Ids]:
+    """By their spelling."""
+    tokens = [tokenizer.marker(name) for name in tokenizer.special_ids]
+    tokens += [np.array([index]) for index in tokenizer.hidden_ids() - set(tokenizer.special_ids.values())]
+    return {tokenizer.decode(token): token for token in tokens}
+
+
+def _prefix(saved: SavedModel) -> str:
+    """What the harness puts in place of an empty context. It goes by the names in the tokenizer's files."""
+    with TemporaryDirectory() as folder:
+        saved.tokenizer.save(Path(folder), saved.training.chat)
+        names = read_json(Path(folder) / "tokenizer_config.json")
+    return str(names.get("bos_token") or names.get("eos_token") or "")
+
+
+class _Answer:
+    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str]) -> None:
+        tokenizer, settings = saved.tokenizer, saved.model.settings
+        self._tokenizer = tokenizer
+        self._until = [stop for stop in until if stop]
+        self.tokens = prompt[:0]
+        self.ended = False
+        stops = set(tokenizer.stop_ids(chat=saved.training.chat is not None))
+        steers = settings.grammar.enabled and settings.grammar.mode == "balanced"
+        guide = Guide(tokenizer, settings.debt_ledger, stops, prompt) if steers else None
+        self.request = Request(prompt, stops, sampling, self._take, guide)
+
+    def _take(self, token: Ids) -> bool:
+        """A task may stop at a marker's spelling too."""
+        self.tokens = np.concatenate([self.tokens, token])
+        spelled = self._tokenizer.decode(self.tokens)
+        self.ended = token.flat[0] in self.request.stops or any(stop in spelled for stop in self._until)
+        return not self.ended
+
+    def text(self, hidden: Sequence[int]) -> str:
+        shown = self._tokenizer.decode(self.tokens[~np.isin(ids_of(self.tokens), hidden)])
+        return str(postprocess_generated_text(shown, self._until, None))
 
 
 class Adapter(LM):  # type: ignore[misc]
     checks_greedy = True
     """Whether to find out if each continuation is the greedy one, which takes a second pass."""
 
-    def __init__(self, saved: SavedModel) -> None:
+    def __init__(self, saved: SavedModel, seq_len: int | None = None) -> None:
+        """`seq_len` is the harness's `max_length`."""
         super().__init__()
-        self._saved, self._longest = saved, saved.model.settings.max_seq_len
-        self._before_documents = saved.tokenizer.marker(END_OF_TEXT)
+        settings = saved.model.settings
+        self._saved = saved
+        self.seq_len = min(seq_len or settings.max_seq_len, settings.max_seq_len)
+        self.trained_len = settings.max_seq_len if settings.arch == FOREIGN_FAMILY else saved.training.seq_len
+        self.cut: set[tuple[str, int]] = set()
+        """The items, by task and number, that lost the start of a prompt or the end of an answer to `seq_len`."""
+        self.past_trained: set[tuple[str, int]] = set()
+        """Those of which the model read more than `trained_len` tokens at once."""
+        self._markers = _markers(saved.tokenizer)
+        self._spellings = re.compile(f"({'|'.join(map(re.escape, sorted(self._markers, key=len, reverse=True)))})")
+        self._prefix = self._markers.get(_prefix(saved), saved.tokenizer.marker(END_OF_TEXT))
+
+    def _record(self, request: Any, read: int, *, cut: bool) -> None:
+        item = (request.task_name, request.doc_id)
+        if cut:
+            self.cut.add(item)
+        if read > self.trained_len:
+            self.past_trained.add(item)
+
+    def _bare(self, text: str) -> Ids:
+        """Unlike in training text, a marker's spelling is that marker."""
+        parts = self._spellings.split(text)
+        encode = self._saved.tokenizer.encode
+        return np.concatenate([self._markers[part] if part in self._markers else encode(part) for part in parts])
+
+    def _starts_with_prefix(self, tokens: Ids) -> bool:
+        return np.array_equal(tokens[:1], self._prefix)
 
     def _encode(self, text: str) -> Ids:
-        tokenizer = self._saved.tokenizer
-        return np.concatenate([tokenizer.lead(), tokenizer.encode(text)]) if text else self._before_documents
+        tokens = self._bare(text)
+        return tokens if self._starts_with_prefix(tokens) else np.concatenate([self._saved.tokenizer.lead(), tokens])
 
-    def _pair(self, context: str, continuation: str) -> tuple[Ids, int]:
-        """The tokens, and how many of the last are scored. A space at the context's end goes with the continuation."""
-        before = self._encode(context.rstrip())
-        after = self._encode(context + continuation)[len(before) :]
-        if not context.strip():
-            after = self._saved.tokenizer.encode(context + continuation)
-        return np.concatenate([before, after])[-self._longest - 1 :], min(len(after), self._longest)
+    def _prompt(self, text: str) -> Ids:
+        tokens = self._encode(text)
+        return tokens if len(tokens) else self._prefix
+
+    def _pair(self, context: str, continuation: str) -> tuple[Ids, Ids]:
+        """A space at the context's end goes with the continuation."""
+        if not context:
+            after = self._bare(continuation)
+            return self._prefix, after[1:] if self._starts_with_prefix(after) else after
+        stem = context.rstrip()
+        after = self._encode(context + continuation)[len(self._encode(stem)) :]
+        if not len(after):  # It merged into the context's last token. Scored as nothing, it would beat every choice.
+            after = self._bare(context[len(stem) :] + continuation)
+        return self._prompt(stem), after
+
+    def _windows(self, before: Ids, after: Ids) -> list[Window]:
+        """Each token of `after` is scored once. The last window reaches back as far as it can."""
+        tokens = np.concatenate([before, after])
+        windows = []
+        for start in range(len(before), len(tokens), self.seq_len):
+            end = min(start + self.seq_len, len(tokens))
+            windows.append((tokens[max(0, end - self.seq_len - 1) : end], end - start))
+        return windows
 
     def _are_greedy(self, batch: Batch) -> list[bool]:
         """A few rows at a time, since this holds all their logits."""
@@ -51,37 +159,60 @@ class Adapter(LM):  # type: ignore[misc]
         return list(map(bool, ((likeliest == targets) | (targets == IGNORE)).all(1)))
 
     @torch.inference_mode()
-    def _score(self, pairs: Sequence[tuple[Ids, int]]) -> list[tuple[float, bool]]:
-        model, scores = self._saved.model, [(0.0, True)] * len(pairs)
-        real = [index for index, (_, count) in enumerate(pairs) if count]
-        sequences, firsts = [pairs[i][0] for i in real], [len(pairs[i][0]) - pairs[i][1] for i in real]
+    def _score(self, pairs: Sequence[tuple[Ids, Ids]], *, checks_greedy: bool) -> list[tuple[float, bool]]:
+        model = self._saved.model
+        windows = [(owner, *window) for owner, pair in enumerate(pairs) for window in self._windows(*pair)]
+        sequences = [tokens for _, tokens, _ in windows]
+        firsts = [len(tokens) - count for _, tokens, count in windows]
+        scores = [(0.0, checks_greedy)] * len(pairs)
         for chosen, batch in batched(model, sequences, firsts):
-            greedy = self._are_greedy(batch) if self.checks_greedy else [False] * len(batch)
+            greedy = self._are_greedy(batch) if checks_greedy else [False] * len(batch)
             for index, nll, is_greedy in zip(chosen, row_nlls(model, batch).tolist(), greedy, strict=False):
-                scores[real[index]] = -nll, is_greedy
+                owner = windows[index][0]
+                scores[owner] = (scores[owner][0] - nll, scores[owner][1] and is_greedy)
         return scores
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        return self._score([self._pair(*request.args) for request in requests])
+        pairs = [self._pair(*request.args) for request in requests]
+        for request, (before, after) in zip(requests, pairs, strict=True):
+            read = len(before) + len(after) - 1
+            self._record(request, min(read, self.seq_len), cut=read > self.seq_len)
+        return self._score(pairs, checks_greedy=self.checks_greedy)
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        """Each token is scored once. The last window reaches back as far as it can."""
-        totals = []
-        for request in requests:
-            tokens = np.concatenate([self._before_documents, self._encode(request.args[0])])
-            ends = [(min(start + self._longest, len(tokens)), start) for start in range(1, len(tokens), self._longest)]
-            windows = [(tokens[max(0, end - self._longest - 1) : end], end - start) for end, start in ends]
-            totals.append(sum(score for score, _ in self._score(windows)))
-        return totals
+        pairs = [(self._prefix, self._encode(request.args[0])) for request in requests]
+        for request, (_, tokens) in zip(requests, pairs, strict=True):
+            self._record(request, min(len(tokens), self.seq_len), cut=False)
+        return [score for score, _ in self._score(pairs, checks_greedy=False)]
 
-    def _completion(self, context: str, options: dict[str, Any]) -> Completion:
-        options = normalize_gen_kwargs(options, USUAL_NEW_TOKENS)
-        count, stops = min(options["max_gen_toks"], self._longest - 1), [stop for stop in options["until"] if stop]
-        temperature = options.get("temperature", 1.0) if options["do_sample"] else 0.0
-        sampling = Sampling(count, temperature, top_k=options.get("top_k", 0), top_p=options.get("top_p", 1.0))
-        return Completion(self._saved, self._encode(context)[count - self._longest :], sampling, stops)
+    def _answer(self, request: Any, prompt: Ids, options: Mapping[str, Any], draw: int) -> _Answer:
+        """The harness leaves a prompt only what the longest answer doesn't need. Here it keeps half the window."""
+        wanted = options["max_gen_toks"]
+        kept = prompt[min(wanted, self.seq_len // 2) - self.seq_len :]
+        sampling = Sampling(
+            max_tokens=min(wanted, self.seq_len - len(kept)),
+            temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
+            seed=stream_seed(request.task_name, request.doc_id, draw),
+            top_k=options.get("top_k", USUAL_TOP_K),
+            top_p=options.get("top_p", 1.0),
+            repetition_penalty=options.get("repetition_penalty", 1.0),
+        )
+        return _Answer(self._saved, kept, sampling, options["until"])
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        completions = [self._completion(*request.args) for request in requests]
-        complete_together(self._saved, completions)
-        return [completion.before_until for completion in completions]
+        """Each sample has a seed of its own, which doesn't depend on the other tasks and items."""
+        draws: Counter[tuple[str, int]] = Counter()
+        asked = []
+        for request in requests:
+            draws[request.task_name, request.doc_id] += 1
+            prompt = self._prompt(request.args[0])
+            options = generation_options(request.task_name, request.args[1])
+            answer = self._answer(request, prompt, options, draws[request.task_name, request.doc_id])
+            asked.append((request, len(prompt), options["max_gen_toks"], answer))
+        generate_together(self._saved.model, [answer.request for *_, answer in asked])
+        for request, whole, wanted, answer in asked:
+            kept = len(answer.request.prompt)
+            ran_out = not answer.ended and len(answer.tokens) < wanted
+            self._record(request, kept + len(answer.tokens) - 1, cut=kept < whole or ran_out)
+        hidden = list(self._saved.tokenizer.hidden_ids())
+        return [answer.text(hidden) for *_, answer in asked]

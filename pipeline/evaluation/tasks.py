@@ -3,7 +3,9 @@
 import json
 import logging
 import math
+import numbers
 import os
+import random
 import re
 import statistics
 from collections.abc import Collection, Iterable, Sequence
@@ -12,20 +14,34 @@ from typing import Any
 from unittest.mock import patch
 
 import datasets
+import numpy as np
 
 from pipeline.config.base import suggestion
 from pipeline.data.documents import Document
 from pipeline.errors import UserError, needing_extra
+from pipeline.evaluation.adapter import Adapter, generation_options
 from pipeline.store.hashing import hash_value
 
 with needing_extra("eval", "eval.tasks"):
     from lm_eval.api.task import ConfigurableTask
+    from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
     from lm_eval.evaluator import evaluate
     from lm_eval.tasks import TaskManager
+
+log = logging.getLogger(__name__)
 
 Tasks = dict[str, dict[str, Any]]
 """`tasks` and `groups`, as the harness loads them."""
 PLACE = re.compile(r"(:| row | item )\d+$")
+
+
+def _check_can_run(name: str, task: Any) -> None:
+    if getattr(task, "UNSAFE_CODE", False):
+        raise UserError(f"eval.tasks: {name} runs the code that the model writes, which snakelm doesn't. Remove it.")
+    if getattr(task, "MULTIMODAL", False):
+        raise UserError(f"eval.tasks: {name} has images or sound, and the model reads only text. Remove it.")
+    if task.config.output_type == "generate_until":
+        generation_options(name, task.config.generation_kwargs or {})
 
 
 def harness_tasks(names: Sequence[str], folder: Path, *, download: bool = False) -> Tasks:
@@ -45,11 +61,23 @@ def harness_tasks(names: Sequence[str], folder: Path, *, download: bool = False)
         raise UserError(
             f"eval.tasks: '{name}' is no file and no task of the harness. {near if len(near) < 200 else ''}"
         )
+    # As the harness does. Some tasks shuffle their choices with these generators.
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
     try:
         with patch.object(datasets, "load_dataset", stored):
-            return dict(manager.load(list(names)))
+            tasks = dict(manager.load(list(names)))
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"eval.tasks: cannot get the data of {', '.join(names)}: {str(error)[:300]}") from None
+    for name, task in tasks["tasks"].items():
+        _check_can_run(name, task)
+    return tasks
+
+
+def _good_is_likelier(_: dict[str, Any], both: Sequence[tuple[float, bool]]) -> dict[str, float]:
+    """The harness gives a tie to the first choice, which in a pair is always the right one."""
+    good, bad = (score for score, _ in both)
+    return {"acc": ((good > bad) + (good >= bad)) / 2}
 
 
 def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
@@ -62,6 +90,7 @@ def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
         "task": name,
         "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(items)},
         "test_split": "test",
+        "fewshot_split": "test",  # Only if it is named does the harness keep an item out of its own shots.
         "output_type": "generate_until" if kind == "questions" else "multiple_choice",
         "doc_to_text": lambda item: item["question"] and f"Question: {item['question']}\nAnswer:",
         "doc_to_target": lambda item: item["answer"],
@@ -72,10 +101,8 @@ def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
         config["process_results"] = lambda item, given: {"exact_match": float(_is_right(given[0], item))}
     else:
         config["doc_to_choice"] = lambda item: item["choices"]
-    if kind == "pairs":  # The harness gives a tie to the first choice, which here is always the right one.
-        config["process_results"] = lambda _, both: {
-            "acc": ((both[0][0] > both[1][0]) + (both[0][0] >= both[1][0])) / 2
-        }
+    if kind == "pairs":
+        config |= {"process_results": _good_is_likelier, "num_fewshot": 0}
     return ConfigurableTask(config=config)
 
 
@@ -104,31 +131,72 @@ def file_tasks(sources: Iterable[Iterable[Document]], taken: Collection[str] = (
     return tasks
 
 
-def _chance(task: Any, limit: int | None) -> float | None:
-    """Of a guess among the choices."""
-    if task is None or task.config.output_type != "multiple_choice":
+def _has_own_scoring(task: Any) -> bool:
+    return type(task) is not ConfigurableTask or task.config.process_results not in (None, _good_is_likelier)
+
+
+def _asks_if_greedy(task: Any) -> bool:
+    if task.config.output_type == "multiple_choice":
+        return _has_own_scoring(task) or "exact_match" in str(task.config.metric_list)
+    return task.config.output_type == "loglikelihood" or type(task) is not ConfigurableTask
+
+
+def _chance(task: Any, metric: str, limit: int | None) -> float | None:
+    """Of a guess. It is known only where one choice is right."""
+    if metric == "exact_match":
+        return 0.0
+    if task is None or task.config.output_type != "multiple_choice" or not metric.startswith("acc"):
+        return None
+    if _has_own_scoring(task) or task.multiple_target:
         return None
     return statistics.fmean(1 / len(task.doc_to_choice(doc)) for _, doc in task.doc_iterator(limit=limit))
 
 
 def _number(value: Any) -> float | None:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+
+
+def _set_shots(name: str, task: Any, shots: int | None) -> None:
+    """As in the harness, a task that says 0 keeps that."""
+    own = task.config.num_fewshot
+    if own == 0 and shots:
+        log.info(f"{name} is fixed at 0 shots, so eval.shots leaves it alone")
+    count = (own or 0) if shots is None or own == 0 else shots
+    among_its_items = task.config.fewshot_split == task.config.test_split
+    if count and among_its_items and task.config.test_split and count >= (items := len(task.fewshot_docs())):
+        raise UserError(f"eval.shots: {name} has {items} items, too few for {count} solved ones before each")
+    task.set_config("num_fewshot", count)
+    task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+
+
+def _conditions(name: str, model: Adapter, tasks: Tasks, found: dict[str, Any]) -> dict[str, Any]:
+    """What to state beside a score. A group's counts are the sums of its tasks'."""
+    group = tasks["groups"].get(name)
+    members = [task.task_name for task in group.get_all_tasks()] if group else [name]
+    return {
+        "items": sum(found["n-samples"][member]["effective"] for member in members),
+        "all_items": sum(found["n-samples"][member]["original"] for member in members),
+        "cut": sum(task in members for task, _ in model.cut),
+        "past_trained": sum(task in members for task, _ in model.past_trained),
+        "seq_len": model.seq_len,
+        "trained_len": model.trained_len,
+        "shots": found["n-shot"].get(name),
+        "version": found["versions"].get(name),
+    } | ({"members": members} if group else {})
 
 
 def run_tasks(
-    model: Any, tasks: Tasks, limit: int | None = None, shots: int | None = None
+    model: Adapter, tasks: Tasks, limit: int | None = None, shots: int | None = None
 ) -> dict[str, dict[str, Any]]:
-    """For each task and group: its first metric as `score`, with `stderr`, `chance` and `items`, and all `metrics`."""
+    """For each task and group: its first metric as `score`, with `stderr` and `chance`, and all `metrics`."""
     os.environ.setdefault("TQDM_DISABLE", "1")
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Else each bootstrap forks once per core of the machine.
     own = tasks["tasks"]
-    for task in own.values():
-        task.set_config("num_fewshot", (task.config.num_fewshot or 0) if shots is None else shots)
-        task.set_fewshot_seed(1234)
-    model.checks_greedy = any(
-        task.config.output_type == "loglikelihood" or "exact_match" in str(task.config.metric_list)
-        for task in own.values()
-    )
-    found, scores = evaluate(model, tasks, limit=limit, bootstrap_iters=1000, log_samples=False), {}
+    for name, task in own.items():
+        _set_shots(name, task, shots)
+    model.checks_greedy = any(map(_asks_if_greedy, own.values()))
+    found = evaluate(model, tasks, limit=limit, bootstrap_iters=1000, log_samples=False)
+    scores = {}
     for name, results in found["results"].items():
         values = {key.removesuffix(",none"): _number(value) for key, value in results.items() if "," in key}
         if metric := next((key for key, value in values.items() if "_stderr" not in key and value is not None), None):
@@ -137,12 +205,10 @@ def run_tasks(
                 "metric": metric,
                 "score": values[metric],
                 "stderr": values.get(f"{first}_stderr{comma}{rest}"),
-                "chance": _chance(own.get(name), limit)
-                if first.startswith("acc")
-                else 0.0
-                if first == "exact_match"
-                else None,
-                "items": found["n-samples"].get(name, {}).get("effective"),
+                "chance": _chance(own.get(name), first, limit),
+                **_conditions(name, model, tasks, found),
                 "metrics": values,
             }
+        elif name in own:
+            log.warning(f"Warning: {name} is left out, since none of its metrics is a finite number")
     return scores

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pipeline.report import caveats
 from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Point
@@ -53,6 +54,11 @@ def describe(run: Run) -> str:
         share = final["preference_accuracy"]
         sentences.append(
             f"DPO took the held-out preference accuracy from 50% to {share:.0%}, on {final['pairs']} pairs."
+        )
+    if forgetting := final.get("forgetting"):
+        sentences.append(
+            f"Over all fine-tuning, its loss on general text went from {forgetting['loss_before']:.3f} "
+            f"to {forgetting['loss_after']:.3f} ({forgetting['rise']:+.1%})."
         )
     return " ".join(sentences)
 
@@ -104,6 +110,9 @@ def _run_warnings(run: Run) -> Iterator[str]:
         if (lost := sum(counts["dropped"].values())) > MANY_DROPPED * counts["read"]:
             reason = max(counts["dropped"], key=counts["dropped"].get)
             yield f"{lost:,} of {counts['read']:,} records were dropped from {source}, mostly as: {reason}."
+    for stage in run.tuned:
+        yield from (f"{run.title(stage)}: {caveat}" for caveat in caveats.of_tuning(stage, run.scores[stage]))
+    yield from caveats.of_benchmarks(run.final)
     tasks = run.final.get("tasks", {})
     guessed = [
         name

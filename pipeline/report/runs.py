@@ -36,6 +36,11 @@ class Run:
         return [name for name in self.scores if "/" not in name]
 
     @property
+    def tuned(self) -> list[str]:
+        """Those of them that were trained on chats."""
+        return [name for name in self.stages if name in self.manifests and name != "pretrain"]
+
+    @property
     def first(self) -> dict[str, Any]:
         """The manifest of the first training stage."""
         return next(iter(self.manifests.values()))
@@ -77,7 +82,7 @@ def read_run(
             run.manifests[result] = manifest
             lines = (task.input(name) / "metrics.jsonl").read_bytes().splitlines()
             run.records[result] = [json.loads(line) for line in lines]
-        elif result == "eval":
+        elif manifest["stage"] == "evaluate":
             run.scores, run.samples = (read_json(task.input(name) / file) for file in ("metrics.json", "samples.json"))
     sources = counts_by_source((outline.sources.get(name), manifest) for name, manifest in manifests.items())
     run.sources = {source: own for source, own in sources.items() if "read" in own}

@@ -90,8 +90,18 @@ def _scores(runs: Sequence[Run]) -> pd.DataFrame:
     return scores.reindex(columns=list(labels)).rename(columns=labels)
 
 
+def _forgetting(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
+    for run in runs:
+        for model, scores in run.scores.items():
+            if own := scores.get("forgetting"):
+                row = {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)}
+                row |= {"Compared with": run.title(own["since"]), "Loss before": own["loss_before"]}
+                yield row | {"Loss after": own["loss_after"], "Rise in %": 100 * own["rise"]}
+
+
 def _benchmarks(runs: Sequence[Run]) -> pd.DataFrame:
     labels = {"metric": "Metric", "score": "Score", "stderr": "Standard error", "chance": "Chance", "items": "Items"}
+    labels |= {"shots": "Shots", "cut": "Cut", "past_trained": "Past trained length"}
     rows = [
         {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model), "Task": task, **own}
         for run in runs
@@ -205,6 +215,7 @@ def all_tables(
     return {
         "runs": table(_ranked(runs, ranking)),
         "scores": table(_scores(done)),
+        "forgetting": table(_forgetting(done)),
         "benchmarks": table(_benchmarks(done)),
         "scaling": table(_scaling(fitted, budgets) if fitted else []),
         "sources": table(_sources(done)),

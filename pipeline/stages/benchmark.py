@@ -66,12 +66,13 @@ def run(task: Task[BenchmarkSettings]) -> dict[str, Any]:
 
     settings = task.settings.eval
     runtime = Runtime.start(task.settings.device, "fp32", task.threads)
-    tasks = harness_tasks(settings.tasks, task.input("data")) if settings.tasks else {"tasks": {}, "groups": {}}
-    items = map(read_documents, task.input_files("items", "documents.parquet"))
-    tasks["tasks"] |= file_tasks(items, taken=tasks["tasks"])
     saved = load_model(task.model("model"), task.settings.model)
     saved.model.to(runtime.device)
-    scores = run_tasks(Adapter(saved), tasks, settings.task_limit, settings.shots)
+    adapter = Adapter(saved, settings.task_seq_len)
+    tasks = harness_tasks(settings.tasks, task.input("data")) if settings.tasks else {"tasks": {}, "groups": {}}
+    items = map(read_documents, task.input_files("items", "documents.parquet"))
+    tasks["tasks"] |= file_tasks(items, taken={*tasks["tasks"], *tasks["groups"]})
+    scores = run_tasks(adapter, tasks, settings.task_limit, settings.shots)
     for name, own in scores.items():
         log.info(f"{saved.training.stage}: {name} {own['metric']} {own['score']:.3f}")
     write_json(task.out / "scores.json", scores)

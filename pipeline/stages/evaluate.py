@@ -1,17 +1,34 @@
 """Scores and samples each model, in float32 on every device."""
 
+import itertools
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.jobs import OnDeviceSettings
 from pipeline.config.outputs import ScoringSettings
 from pipeline.errors import UserError
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.models import MODEL_STAGES, generation_keys, loading_modules, scored_models, start_files
-from pipeline.stages.planning.sources import ranked_on
+from pipeline.stages.planning.models import (
+    MODEL_STAGES,
+    START,
+    generation_keys,
+    loading_modules,
+    scored_models,
+    start_files,
+)
+from pipeline.stages.planning.sources import (
+    SOURCE_STAGES,
+    PlannedSource,
+    ranked_on,
+    source_inputs,
+    source_parts,
+    validation_sources,
+)
 from pipeline.store.atomic import read_json, write_json
 from pipeline.store.jobs import Job, Ref
+from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
@@ -20,6 +37,7 @@ log = logging.getLogger("pipeline.stages")
 
 
 _HEADLINES = ("bits_per_byte", "chat_loss", "exact_match", "token_f1", "preference_accuracy")
+_UNTUNED = (START, "pretrain")
 
 
 class EvaluateSettings(OnDeviceSettings):
@@ -41,11 +59,20 @@ def _window(variant: Variant) -> int | str:
     return base.pretrain.seq_len
 
 
+def _general_text(variant: Variant) -> list[PlannedSource]:
+    """`data.validation` where there is no text to split. That of an experiment is its base's."""
+    if ranked_on(variant):
+        return []
+    return validation_sources(variant.base or variant) or validation_sources(variant)
+
+
 def _held_out(variant: Variant) -> dict[str, Ref]:
     edges = {"chats": "chats", "pairs": "preferences", "reference": "reference"}
     inputs = {edge: job.ref() for edge, stage in edges.items() if (job := variant.job(stage))}
     if documents := ranked_on(variant):
         inputs["documents"] = documents
+    elif general := _general_text(variant):
+        inputs |= source_inputs("validation", general)
     elif tokens := variant.jobs("tokens"):
         inputs["tokens"] = tokens[-1].ref()
     return inputs
@@ -66,16 +93,42 @@ def plan(variant: Variant) -> list[Job]:
     return [variant.add("evaluate", settings, inputs=inputs, files=files, modules=loading_modules(variant.setup))]
 
 
+def _parts(variant: Variant) -> list[Part]:
+    return [*source_parts(_general_text(variant)), *(Part(job.entry_name) for job in variant.jobs("evaluate"))]
+
+
+def _joined(files: list[Path], target: Path) -> Path:
+    from pipeline.data.documents import read_documents, write_documents
+
+    write_documents(target, itertools.chain.from_iterable(map(read_documents, files)))
+    return target
+
+
+def _forgetting(name: str, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Against the last model before fine-tuning, on the same tokens."""
+    if name.partition("/")[0] in _UNTUNED or "bits_per_byte" not in scores[name]:
+        return {}
+    since = next(model for model in reversed(scores) if model in _UNTUNED)
+    before, after = scores[since]["loss"], scores[name]["loss"]
+    if not before:
+        return {}
+    return {"forgetting": {"since": since, "loss_before": before, "loss_after": after, "rise": after / before - 1}}
+
+
 def _headlines(scores: dict[str, Any]) -> str:
     if "note" in scores:
         return f"loss {scores['loss']:.3f}; {scores['note']}"
-    return ", ".join(f"{key} {scores[key]:.3f}" for key in _HEADLINES if key in scores)
+    headlines = [f"{key} {scores[key]:.3f}" for key in _HEADLINES if key in scores]
+    if "forgetting" in scores:
+        headlines.append(f"loss on general text {scores['forgetting']['rise']:+.1%}")
+    return ", ".join(headlines)
 
 
 def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     from pipeline.devices.runtime import Runtime
     from pipeline.evaluation.suite import HeldOut, evaluate
     from pipeline.models.folders import load_model
+    from pipeline.report import caveats
 
     settings = task.settings
     inputs = task.job.inputs
@@ -83,16 +136,24 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     folders = {"start": task.model("start")} if task.files else {}
     folders |= {name.removeprefix("model/"): task.model(name) for name in inputs if name.startswith("model/")}
     files = {"documents": "val.parquet", "tokens": "tokens.bin", "chats": "", "pairs": "", "reference": ""}
-    held_out = HeldOut(**{name: task.input(name) / file if name in inputs else None for name, file in files.items()})
-    scores = {}
+    paths = {name: task.input(name) / file if name in inputs else None for name, file in files.items()}
+    if general := task.input_files("validation", "documents.parquet"):
+        paths["documents"] = _joined(general, task.work / "val.parquet")
+    held_out = HeldOut(**paths)
+    scores: dict[str, dict[str, Any]] = {}
     samples = {}
     for name, folder in folders.items():
         saved = load_model(folder, settings.model)
         saved.model.to(runtime.device)
         scores[name], samples[name] = evaluate(saved, held_out, settings.eval, settings.seed)
+        scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
             scores[name]["tasks"] = read_json(task.input(f"tasks/{name}") / "scores.json")
         log.info(f"{name}: {_headlines(scores[name])}")
+        if "/" not in name:
+            tuning = () if name in _UNTUNED else caveats.of_tuning(name, scores[name])
+            for caveat in (*tuning, *caveats.of_benchmarks(scores[name])):
+                log.warning(f"Warning: {name}: {caveat}")
     write_json(task.out / "metrics.json", scores)
     write_json(task.out / "samples.json", samples)
     return {"device": runtime.name}
@@ -104,11 +165,12 @@ STAGE = Stage(
     settings=EvaluateSettings,
     plan=plan,
     run=run,
-    reads=(*MODEL_STAGES, "split", "tokens", "chats", "preferences", "reference", "benchmark"),
+    reads=(*MODEL_STAGES, *SOURCE_STAGES, "split", "tokens", "chats", "preferences", "reference", "benchmark"),
     publishes=Result(
         "eval",
         ("metrics.json", "samples.json"),
         captions={"metrics.json": ("Scores", "scores")},
+        parts=_parts,
         per_experiment=True,
         concludes=True,
     ),

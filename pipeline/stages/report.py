@@ -67,10 +67,11 @@ def _inputs(variant: Variant, prefix: str) -> tuple[dict[str, Ref], dict[str, st
     for stage, parts in variant.results.items():
         result = variant.graph.pipeline.stages[stage].publishes
         if result and all(part.key in jobs for part in parts):
-            read = "" if result.concludes else "metrics.jsonl"
-            refs = numbered(f"{prefix}/{result.name}", (jobs[part.key] for part in parts), read)
-            inputs |= refs
-            sources |= {name: part.source for name, part in zip(refs, parts, strict=True) if part.source}
+            for number, part in enumerate(parts):
+                name = f"{prefix}/{result.name}/{number}"
+                inputs[name] = jobs[part.key].ref("" if result.concludes and not part.source else "metrics.jsonl")
+                if part.source:
+                    sources[name] = part.source
     listed = {ref.key for ref in inputs.values()}
     others = (job for key, job in jobs.items() if key not in listed)
     return inputs | numbered(f"{prefix}/other", others, "metrics.jsonl"), sources

@@ -1,0 +1,66 @@
+import csv
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pipeline.errors import UserError
+from pipeline.report.caveats import of_tuning
+from tests.models.foreign import foreign_folder
+from tests.projects import pairs, stories, write_jsonl
+
+
+def stock_loss(folder, texts):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    rows = [torch.tensor([tokenizer(text)["input_ids"]]) for text in texts]
+    nats = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    return nats / sum(row.numel() - 1 for row in rows)
+
+
+@pytest.mark.slow
+def test_general_text_beside_a_hub_model_measures_forgetting_and_retrains_nothing(project, caplog):
+    foreign_folder(project.folder / "base")
+    project.configure(data={"text": None}, model=None, tokenizer=None, sft={"init": "base", "lr": 1e-3}).build()
+    report, trained = project.results / "report.html", project.entry("sft").out
+    assert "data: {validation: general.txt}" in report.read_text()
+    assert "Warning: sft: 3 of 3 answers to held-out chats did not end" in caplog.text
+
+    texts = stories(5)
+    write_jsonl(project.folder / "one.jsonl", [{"text": text} for text in [*texts[:3], ""]])
+    write_jsonl(project.folder / "two.jsonl", [{"text": text} for text in texts[3:]])
+    project.configure(data={"validation": ["one.jsonl", "two.jsonl"]}).build()
+    before, after = (stock_loss(project.results / stage / "model", texts) for stage in ("start", "sft"))
+    expected = {"since": "start", "loss_before": before, "loss_after": after, "rise": after / before - 1}
+    assert project.json("eval/metrics.json")["sft"]["forgetting"] == pytest.approx(expected, abs=1e-4)
+    assert f"its loss on general text went from {before:.3f} to {after:.3f}" in report.read_text()
+    assert "validation: one.jsonl,4,4,3,1 empty" in (project.results / "tables" / "sources.csv").read_text()
+    assert project.entry("sft").out == trained
+
+    project.configure(data={"text": "corpus", "validation": None}).build()
+    scores = project.json("eval/metrics.json")
+    assert scores["sft"]["forgetting"]["loss_before"] == scores["start"]["loss"] != pytest.approx(before)
+    assert project.entry("sft").out == trained
+
+
+def test_each_tuned_model_is_compared_with_the_pretrained_one(finished, caplog):
+    write_jsonl(finished.folder / "pairs.jsonl", pairs())
+    finished.configure(data={"preferences": "pairs.jsonl"}, dpo={"steps": 4, "batch_size": 2, "lr": 0.05}).build()
+    scores = finished.json("eval/metrics.json")
+    rises = [scores[stage]["bits_per_byte"] / scores["pretrain"]["bits_per_byte"] - 1 for stage in ("sft", "dpo")]
+    with (finished.results / "tables" / "forgetting.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [float(row["Rise in %"]) / 100 for row in rows] == pytest.approx(rises)
+    assert {row["Compared with"] for row in rows} == {"Pretraining"}
+    finding = rf"forgotten much: its loss on general text is {rises[1]:.0%} higher .* A lower dpo\.lr"
+    assert re.search(finding, (finished.results / "report.html").read_text())
+    assert re.search(finding, caplog.text)
+
+
+def test_a_little_forgetting_and_a_few_unended_answers_are_no_findings():
+    assert list(of_tuning("sft", {"forgetting": {"rise": 0.05}, "answers_ended": 0.8, "chats_answered": 20})) == []
+
+
+def test_validation_text_beside_token_files_is_refused(project):
+    with pytest.raises(UserError, match=r"data\.validation: needs data\.text"):
+        project.configure(data={"text": None, "tokens": "tokens", "validation": "corpus"}).plan()
