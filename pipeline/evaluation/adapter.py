@@ -1,13 +1,13 @@
 """Any model of ours as a model of lm-evaluation-harness. It tokenises, cuts and stops as the `hf` model does."""
 
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 
 from pipeline.config.families import FOREIGN_FAMILY
@@ -20,7 +20,7 @@ from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
-from pipeline.tokenization.base import END_OF_TEXT, Ids, Tokenizer, ids_of
+from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
 
 with needing_extra("eval", "eval.tasks"):
     from lm_eval.api.model import LM
@@ -48,19 +48,22 @@ def generation_options(task: str | None, given: Mapping[str, Any]) -> dict[str, 
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _markers(tokenizer: Tokenizer) -> dict[str, Ids]:
-    """By their spelling."""
-    tokens = [tokenizer.marker(name) for name in tokenizer.special_ids]
-    tokens += [np.array([index]) for index in tokenizer.hidden_ids() - set(tokenizer.special_ids.values())]
-    return {tokenizer.decode(token): token for token in tokens}
+def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], Ids], Ids]:
+    """The tokenizer's `encode`, and what stands in place of an empty context.
 
-
-def _prefix(saved: SavedModel) -> str:
-    """What the harness puts in place of an empty context. It goes by the names in the tokenizer's files."""
+    Unlike ours, the tokenizer that is read from the saved files takes a marker's spelling for that marker.
+    """
     with TemporaryDirectory() as folder:
         saved.tokenizer.save(Path(folder), saved.training.chat)
-        names = read_json(Path(folder) / "tokenizer_config.json")
-    return str(names.get("bos_token") or names.get("eos_token") or "")
+        config = read_json(Path(folder) / "tokenizer_config.json")
+        if "tokenizer_class" not in config:
+            return saved.tokenizer.encode, saved.tokenizer.marker(END_OF_TEXT)
+        stock = tokenizers.Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
+
+    def encode(text: str) -> Ids:
+        return np.array(stock.encode(text, add_special_tokens=False).ids, dtype=np.int64)
+
+    return encode, np.array([stock.token_to_id(config.get("bos_token") or config["eos_token"])], dtype=np.int64)
 
 
 class _Answer:
@@ -102,9 +105,7 @@ class Adapter(LM):  # type: ignore[misc]
         """The items, by task and number, that lost the start of a prompt or the end of an answer to `seq_len`."""
         self.past_trained: set[tuple[str, int]] = set()
         """Those of which the model read more than `trained_len` tokens at once."""
-        self._markers = _markers(saved.tokenizer)
-        self._spellings = re.compile(f"({'|'.join(map(re.escape, sorted(self._markers, key=len, reverse=True)))})")
-        self._prefix = self._markers.get(_prefix(saved), saved.tokenizer.marker(END_OF_TEXT))
+        self._bare, self._prefix = _as_the_harness_loads_it(saved)
 
     def _record(self, request: Any, read: int, *, cut: bool) -> None:
         item = (request.task_name, request.doc_id)
@@ -112,12 +113,6 @@ class Adapter(LM):  # type: ignore[misc]
             self.cut.add(item)
         if read > self.trained_len:
             self.past_trained.add(item)
-
-    def _bare(self, text: str) -> Ids:
-        """Unlike in training text, a marker's spelling is that marker."""
-        parts = self._spellings.split(text)
-        encode = self._saved.tokenizer.encode
-        return np.concatenate([self._markers[part] if part in self._markers else encode(part) for part in parts])
 
     def _starts_with_prefix(self, tokens: Ids) -> bool:
         return np.array_equal(tokens[:1], self._prefix)

@@ -46,6 +46,6 @@ def of_tuning(stage: str, scores: Mapping[str, Any]) -> Iterator[str]:
     answered = scores.get("chats_answered", 0)
     if (unended := round((1 - scores.get("answers_ended", 1)) * answered)) > MANY_UNENDED * answered:
         yield (
-            f"{unended:,} of {answered:,} answers to held-out chats did not end within their limit. Read them in "
-            "eval/samples.json. If they ramble, train longer. If they are only long, raise eval.max_tokens."
+            f"{unended:,} of {answered:,} answers to held-out chats did not end within their limit. Some are in "
+            "eval/samples.json. If they ramble, train for more steps or on more chats."
         )

@@ -12,6 +12,7 @@ from pipeline.models.folders import save_model
 from tests.generation.test_chat import saved
 from tests.models.families import ARCHS
 from tests.models.foreign import foreign_folder
+from tests.models.standins import stand_in
 from tests.projects import stories
 
 # Importing the harness alone takes seconds.
@@ -43,10 +44,12 @@ def with_unadded_bos(folder):
     return folder / "adopted"
 
 
-@pytest.mark.parametrize("kind", ["ours", "added BOS", "unadded BOS"])
+@pytest.mark.parametrize("kind", ["ours", "added BOS", "unadded BOS", "SentencePiece"])
 def test_a_stock_model_scores_the_same_through_the_harness_s_own_class(finished_once, tmp_path, kind):
     if kind == "ours":
         folder = finished_once.results / "sft" / "model"
+    elif kind == "SentencePiece":
+        folder = stand_in(tmp_path, "phi3")
     else:
         folder = foreign_folder(tmp_path) if kind == "added BOS" else with_unadded_bos(foreign_folder(tmp_path))
     adapter, theirs = both(folder, 100)
