@@ -27,7 +27,7 @@ def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
     from pipeline.data.batches import PackedChats
     from pipeline.devices.runtime import Runtime
     from pipeline.models.folders import load_model
-    from pipeline.models.hub.lora import with_lora
+    from pipeline.models.hub.lora import load_with_lora
     from pipeline.tokenization.base import ChatStyle
     from pipeline.training.plan.assembly import Assembly
     from pipeline.training.plan.budget import choose
@@ -38,7 +38,7 @@ def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
         PackedChats.of(results / "chats", "train"),
         results / "start" / "model",
     )
-    start = with_lora(load_model(folder), folder, LoraSettings(), 0, None) if options.lora else load_model(folder)
+    start = load_with_lora(folder, {}, LoraSettings(), 0, None) if options.lora else load_model(folder)
     settings = SftSettings(optimizer="adamw", lr=2e-5, batch_size=options.rows)
     spec = TrainingSpec("sft", settings, start.model.settings, start.tokenizer, rows, rows, 0, start, ChatStyle())
     run = Assembly(spec, choose(spec, runtime), runtime)

@@ -73,6 +73,7 @@ def load(
     with trusting(trust_remote_code):
         if importer := importer_of(str(name)):
             saved = importlib.import_module(importer).adopt(str(folder), chats=False)[0]
+            saved.model.float()
             saved.model.settings = changed_model(saved.model.settings, changes or {})
         else:
             saved = load_model(folder, changes)

@@ -47,6 +47,8 @@ class TrainingJobSettings(OnDeviceSettings):
     """Of the model that `init` names."""
     base: str | None = None
     """What a LoRA adapter names as its base."""
+    datasets: Unkeyed[tuple[str, ...]] = ()
+    """The Hub's data sets that it trains on, for the model card. The keys of its inputs have their names."""
     processes: Execution[int] = 1
     nodes: Execution[int] = 1
     sharding: Execution[Literal["ddp", "fsdp"]] = "ddp"

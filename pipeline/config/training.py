@@ -34,7 +34,7 @@ LORA_RATES = {"pretrain": 2e-4, "sft": 2e-4, "dpo": 2e-5}
 def with_defaults(stage: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A family's defaults under the user's keys. Its rate goes only with its own optimiser."""
     if given.get("lora") not in (None, False):
-        defaults = {**defaults, "optimizer": "adamw", "lr": LORA_RATES[stage]}
+        defaults = {**defaults, "optimizer": "adamw", "lr": LORA_RATES[stage], "save_precision": "start"}
     left_out = set(LENGTH_KEYS) if any(key in given for key in LENGTH_KEYS) else set()
     if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
         left_out.add("lr")
@@ -167,8 +167,8 @@ class TrainSettings(Settings):
     """The cap on the tokens of one validation. `auto` keeps validation near 3% of the run."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (1.0,)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
-    save_precision: Literal["fp32", "bf16"] = "fp32"
-    """Of the weights in its model folders. `bf16` halves their size, and later stages read them so."""
+    save_precision: Literal["fp32", "bf16", "start"] = "fp32"
+    """Of the weights in its model folders. `bf16` halves their size. `start`, LoRA's default, is the start model's."""
     must_improve: bool = False
     """Fail, instead of warning, when the validation loss never falls below that of step 0."""
 

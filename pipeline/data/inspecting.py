@@ -27,7 +27,8 @@ from pipeline.data.shapes.fields import plain_name
 from pipeline.errors import UserError
 from pipeline.store.manifests import describe_dropped
 from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer, load_tokenizer
-from pipeline.tokenization.chat import render
+from pipeline.tokenization.chat import Rendered, render_parts
+from pipeline.tokenization.jinja import RefusedChatError
 
 MOST_DOCUMENTS = 500
 SECONDS = 0.5
@@ -124,13 +125,22 @@ def _shortened(text: str) -> str:
     )
 
 
-def _marked(tokenizer: Tokenizer, chat: Any, *, include_reasoning: bool) -> str:
-    rendered = render(tokenizer, chat, include_reasoning=include_reasoning)
+def _sequence(tokenizer: Tokenizer, rendered: Rendered) -> str:
     pieces = []
     for is_trained, run in itertools.groupby(range(len(rendered.tokens)), rendered.trained.__getitem__):
         text = _shortened(tokenizer.decode(rendered.tokens[list(run)]))
         pieces.append(TRAINED.format(text) if is_trained else text)
     return "".join(pieces).rstrip()
+
+
+def _marked(tokenizer: Tokenizer, chat: Any, *, include_reasoning: bool) -> str:
+    try:
+        parts = render_parts(tokenizer, chat, include_reasoning=include_reasoning)
+    except RefusedChatError as error:
+        return f"Warning:  it is dropped: {_shortened(str(error))}"
+    lost = tokenizer.template.left_out(chat, include_reasoning=include_reasoning) if tokenizer.template else set()
+    warnings = "".join(f"Warning:  the model's chat template leaves out {name}\n" for name in sorted(lost))
+    return warnings + "\n--- and, in a sequence of its own:\n".join(_sequence(tokenizer, part) for part in parts)
 
 
 def _item(item: dict[str, Any]) -> str:

@@ -1,7 +1,10 @@
 """From a text or a chat to its continuation, whole or as it comes."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,8 +15,21 @@ from pipeline.generation.grammar import Syntax, read
 from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import END_OF_TEXT, THINKING_END, TURN_START, Ids, ids_of
+from pipeline.tokenization.base import END_OF_TEXT, THINKING_END, TURN_START, Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import Chat, render_prompt
+from pipeline.tokenization.stock import any_of
+
+
+def content_of(tokenizer: Tokenizer, answer: Ids) -> str:
+    """An answer without its reasoning."""
+    if tokenizer.template:
+        return tokenizer.template.parts(tokenizer.decode(answer))[-1]
+    ends = np.flatnonzero(ids_of(answer) == tokenizer.special_ids.get(THINKING_END, -1))
+    return tokenizer.decode(answer[ends.max(initial=-1) + 1 :])
+
+
+def _whole_characters(tokenizer: Tokenizer, tokens: Ids) -> str:
+    return tokenizer.decode_bytes(tokens).decode(errors="ignore").rstrip("\ufffd")
 
 
 class Completion:
@@ -58,8 +74,7 @@ class Completion:
 
     @property
     def after_reasoning(self) -> str:
-        ends = np.flatnonzero(ids_of(self._tokens) == self._tokenizer.special_ids.get(THINKING_END, -1))
-        return self._tokenizer.decode(self._tokens[ends.max(initial=-1) + 1 :])
+        return content_of(self._tokenizer, self._tokens)
 
     def _parts(self) -> list[Ids]:
         """Without markers: the reasoning, if there is any, and the answer."""
@@ -75,9 +90,17 @@ class Completion:
         text = self.unmarked
         return text[: min((text.find(end) for end in self._until if end in text), default=None)]
 
-    def visible(self) -> list[str]:
+    def visible(self, *, growing: bool = False) -> list[str]:
         """Those parts as whole characters only."""
-        return [self._tokenizer.decode_bytes(part).decode(errors="ignore").rstrip("\ufffd") for part in self._parts()]
+        tokenizer = self._tokenizer
+        if tokenizer.template:
+            parts = tokenizer.template.parts(_whole_characters(tokenizer, self._tokens), growing=growing)
+            return [self._hidden_text.sub("", part) for part in parts]
+        return [_whole_characters(tokenizer, part) for part in self._parts()]
+
+    @cached_property
+    def _hidden_text(self) -> re.Pattern[str]:
+        return any_of(filter(None, (self._tokenizer.decode([index]) for index in self._hidden)))
 
     @property
     def shown(self) -> str:
@@ -86,8 +109,8 @@ class Completion:
     def stream(self) -> Iterator[str]:
         """All is decoded anew each time, because some tokenizers spell a token by its neighbours."""
         shown = 0
-        for _ in self._grow():
-            if new := self.shown[shown:]:
+        for growing in chain((True for _ in self._grow()), [False]):
+            if new := "\n\n".join(self.visible(growing=growing))[shown:]:
                 shown += len(new)
                 yield new
 

@@ -181,6 +181,10 @@ class LanguageModel(nn.Module, ABC):
         write_tensors(folder, self.export_weights(weights), dtype)
         return self.saved_config()
 
+    def write_trained(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
+        """As `write`, but it may leave frozen weights out. What it returns under `snakelm` joins our own section."""
+        return self.write(folder, weights, dtype)
+
     def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:
         """What a stage leaves beside its `model` folder."""
 

@@ -1,5 +1,7 @@
 """The model card of a saved folder."""
 
+import yaml
+
 from pipeline.config.own_code import is_own
 from pipeline.models.base import LanguageModel
 from pipeline.models.provenance import Training
@@ -8,11 +10,25 @@ from pipeline.tokenization.base import NO_TEXT
 KEYED = False
 
 
+def _metadata(training: Training, *, stock: bool) -> str:
+    lineage = training.lineage
+    fields = {
+        "library_name": "transformers" if stock else None,
+        "pipeline_tag": "text-generation",
+        "tags": ["snakelm"],
+        "base_model": lineage.base_model,
+        **lineage.licence,
+        "datasets": lineage.datasets,
+    }
+    return yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)
+
+
 def model_card(model: LanguageModel, training: Training, *, stock: bool, has_text: bool) -> str:
     settings = model.settings
     flags = ("--chat " if training.chat else "") + ("--trust-remote-code " if is_own(settings.arch) else "")
     kind = "chat model" if training.chat else "base model"
-    library = "library_name: transformers\n" if stock else ""
+    base = training.lineage.base_model
+    title = f"A {kind} from {base}" if base else f"A small {settings.arch} {kind}"
     origin = "These are the weights that training starts from.\n\n"
     if training.val_loss is not None:
         origin = (
@@ -21,8 +37,8 @@ def model_card(model: LanguageModel, training: Training, *, stock: bool, has_tex
         )
     use = f'    snakelm generate THIS_FOLDER {flags}--prompt "Hello"' if has_text else NO_TEXT[0].upper() + NO_TEXT[1:]
     return (
-        f"---\n{library}pipeline_tag: text-generation\ntags: [snakelm]\n---\n\n"
-        f"# A small {settings.arch} {kind}\n\n"
+        f"---\n{_metadata(training, stock=stock)}---\n\n"
+        f"# {title}\n\n"
         f"Saved by snakelm: {model.parameter_counts()['parameters']:,} parameters in "
         f"{settings.layers} layers of width {settings.width}.\n\n{origin}"
         f"{use}\n\n"

@@ -1,7 +1,7 @@
 """Model folders: `config.json`, `model.safetensors`, the tokenizer and a model card. They are self-contained."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,13 +19,21 @@ from pipeline.config.own_code import is_own, save_own_code
 from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
+from pipeline.models.bases import LORA_MODULE, is_adapter
 from pipeline.models.card import model_card
 from pipeline.models.provenance import Training
 from pipeline.store.atomic import replacing, write_json
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
-from pipeline.tokenization.base import ChatStyle, Tokenizer, load_tokenizer
+from pipeline.tokenization.base import Tokenizer, load_tokenizer
 
 __all__ = ["SavedModel", "Training", "load_model", "naming_damage", "save_model"]
+
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next((name for name, known in DTYPES.items() if known == dtype), "fp32")
 
 
 @dataclass(frozen=True)
@@ -42,9 +50,11 @@ def save_model(
     tokenizer: Tokenizer,
     training: Training,
     settings: ModelSettings | None = None,
-    dtype: torch.dtype = torch.float32,
+    *,
+    whole: bool = True,
 ) -> None:
-    """Save `weights`, which are a `trained_state` of `model` from any step."""
+    """Save `weights`, which are a `trained_state` of `model` from any step. Only a `whole` folder has frozen ones."""
+    dtype = DTYPES[training.precision]
     generation: dict[str, Any] = {}
     if tokenizer.has_text:
         stops = tokenizer.stop_ids(chat=training.chat is not None)
@@ -56,7 +66,8 @@ def save_model(
     }
     with replacing(folder) as scratch:
         tokenizer.save(scratch, training.chat)
-        stock = model.write(scratch, weights, dtype)
+        stock = (model.write if whole else model.write_trained)(scratch, weights, dtype)
+        ours |= stock.pop("snakelm", {})
         if stock:
             stock["dtype"] = str(dtype).removeprefix("torch.")
         ids = {"bos_token_id": None, "pad_token_id": None, **stock}
@@ -70,11 +81,19 @@ def save_model(
 
 
 def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer) -> LanguageModel:
-    if load := getattr(importlib.import_module(settings.network_module()), "load", None):
+    load = getattr(importlib.import_module(settings.network_module()), "load", None)
+    if is_adapter(folder):
+        merged = importlib.import_module(LORA_MODULE).load_snapshot(folder, settings)
+        if load:
+            return merged
+        weights = dict(merged.inner.named_parameters())
+    elif load:
         return load(settings, folder)
+    else:
+        weights = load_file(folder / "model.safetensors")
     with torch.random.fork_rng(devices=[]):
         model = build_model(settings, tokenizer)
-    model.load_state_dict(model.import_weights(load_file(folder / "model.safetensors")))
+    model.load_state_dict(model.import_weights(weights))
     return model
 
 
@@ -88,15 +107,24 @@ def naming_damage(folder: Path, fault: str = "is incomplete or damaged") -> Iter
         raise UserError(f"{folder}: {fault}: {' '.join(str(error).split())[:300]}") from None
 
 
-def load_model(folder: Path, changes: Mapping[str, Any] | None = None, *, to_train: bool = False) -> SavedModel:
-    """On the CPU, in evaluation mode. `changes` are model keys that leave the shape alone."""
+def load_model(
+    folder: Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    to_train: bool = False,
+    build: Callable[[ModelSettings], LanguageModel] | None = None,
+) -> SavedModel:
+    """On the CPU, in evaluation mode. `changes` are model keys that leave the shape alone.
+
+    `build` loads the network in its family's place.
+    """
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder}: is not a model folder: it has no config.json. Try results/sft/model.")
     ours = read_versioned(folder / "config.json", "snakelm")
     with naming_damage(folder, "doesn't fit the changed settings" if changes else "is incomplete or damaged"):
         tokenizer = load_tokenizer(folder)
         settings = changed_model(saved_settings(ours["model"], folder), changes or {})
-        model = _built(folder, settings if to_train else settings.portable(), tokenizer)
-        chat = ours["training"]["chat"]
-        training = Training(**ours["training"] | {"chat": ChatStyle(**chat) if chat else None})
+        settings = settings if to_train else settings.portable()
+        model = build(settings) if build else _built(folder, settings, tokenizer)
+        training = Training.read(ours["training"])
     return SavedModel(model.eval(), tokenizer, training)

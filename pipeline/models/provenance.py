@@ -1,8 +1,23 @@
 """The `training` section of a model folder's config."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pipeline.tokenization.base import ChatStyle
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a model was made from, as the Hub names it."""
+
+    base_model: str | None = None
+    licence: dict[str, Any] = field(default_factory=dict)
+    """The base model's, under the keys of a model card."""
+    datasets: list[str] = field(default_factory=list)
+
+    def trained_on(self, datasets: Iterable[str]) -> "Lineage":
+        return replace(self, datasets=list(dict.fromkeys([*self.datasets, *datasets])))
 
 
 @dataclass(frozen=True)
@@ -17,3 +32,11 @@ class Training:
     seq_len: int
     """The pretraining length: the default window for scoring."""
     chat: ChatStyle | None
+    precision: str = "fp32"
+    """Of the weights that it came with, or was saved in."""
+    lineage: Lineage = field(default_factory=Lineage)
+
+    @classmethod
+    def read(cls, saved: Mapping[str, Any]) -> "Training":
+        chat = ChatStyle(**saved["chat"]) if saved["chat"] else None
+        return cls(**{**saved, "chat": chat, "lineage": Lineage(**saved.get("lineage", {}))})

@@ -47,6 +47,7 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     from pipeline.data.chats.jobs import read_selection, row_limits
     from pipeline.data.chats.pairs import spool_pairs, write_pairs
     from pipeline.data.chats.preparing import choose_length
+    from pipeline.data.chats.rendering import Renderer
     from pipeline.data.cleaning.verdicts import Verdict, dropped
     from pipeline.tokenization.base import load_tokenizer
 
@@ -54,10 +55,12 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     tokenizer = load_tokenizer(task.input("tokenizer"))
     selection = read_selection(task, task.settings.data)
     by_source = [{"dropped": dropped(own)} for own in selection.verdicts]
+    renderer = Renderer(tokenizer, by_source, reasons=reasons)
     train, held_out = (
-        spool_pairs(task.work / verdict.name, selection.chats(verdict), tokenizer, by_source, reasons=reasons)
+        spool_pairs(task.work / verdict.name, selection.documents(verdict), renderer, by_source)
         for verdict in (Verdict.TRAIN, Verdict.VALIDATION)
     )
+    renderer.report()
     seq_len = choose_length(train, task.settings.dpo.seq_len, row_limits(task).max_seq_len, "dpo")
     sizes = {
         "train_pairs": write_pairs(train, seq_len, task.out / "train", by_source),

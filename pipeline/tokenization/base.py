@@ -60,10 +60,16 @@ class Fault(NamedTuple):
 
 
 class ChatTemplate(Protocol):
-    def render(self, chat: Any, *, include_reasoning: bool) -> Any:
-        """As `chat.render`."""
+    def render(self, chat: Any, *, include_reasoning: bool) -> list[Any]:
+        """As `chat.render_parts`."""
 
-    def render_prompt(self, chat: Any) -> Ids: ...
+    def render_prompt(self, chat: Any, *, include_reasoning: bool) -> Ids: ...
+
+    def left_out(self, chat: Any, *, include_reasoning: bool) -> set[str]:
+        """What of a chat that it can render is lost, such as "the tools"."""
+
+    def parts(self, text: str, *, growing: bool = False) -> list[str]:
+        """Of an answer as the model writes it: the reasoning, if there is any, and the content."""
 
 
 class Tokenizer(ABC):
@@ -97,6 +103,14 @@ class Tokenizer(ABC):
     def lead(self) -> Ids:
         """What `transformers` puts before a text with this tokenizer."""
         return self.marker(END_OF_TEXT)[:0]
+
+    def chat_lead(self) -> Ids:
+        """What stands before a chat in our layout."""
+        return self.marker(END_OF_TEXT)[:0]
+
+    def encode_in_chat(self, text: str) -> Ids:
+        """Text between two markers. Some tokenizers spell the start of a whole text differently."""
+        return self.encode(text)
 
     def hidden_ids(self) -> set[int]:
         """The tokens that are no text."""

@@ -66,30 +66,36 @@ def body(message: Message, include_reasoning: bool = False) -> Iterator[str]:
 
 def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[Ids, int]:
     """A turn up to its end token, and the length of its header."""
-    header = tokenizer.encode(f"{role}\n")
+    header = tokenizer.encode_in_chat(f"{role}\n")
     # Other tools encode all text between two markers as one string, so the header joins the text after it.
     # Where a token spans both, it counts as the assistant's.
-    first = header if not pieces or isinstance(pieces[0], Marker) else tokenizer.encode(f"{role}\n{pieces.pop(0)}")
+    first = (
+        header if not pieces or isinstance(pieces[0], Marker) else tokenizer.encode_in_chat(f"{role}\n{pieces.pop(0)}")
+    )
     shared = 0
     while shared < min(len(header), len(first)) and np.array_equal(header[shared], first[shared]):
         shared += 1
-    rest = [tokenizer.marker(piece) if isinstance(piece, Marker) else tokenizer.encode(piece) for piece in pieces]
+    rest = [
+        tokenizer.marker(piece) if isinstance(piece, Marker) else tokenizer.encode_in_chat(piece) for piece in pieces
+    ]
     return np.concatenate(
         [tokenizer.marker(base.TURN_START), first, *rest, tokenizer.marker(base.TURN_END)]
     ), 1 + shared
 
 
 def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Rendered:
-    if tokenizer.template:
-        return tokenizer.template.render(chat, include_reasoning=include_reasoning)
+    """In our own layout."""
     turns = [
         (message["role"], list(body(message, include_reasoning)), is_trained(message)) for message in chat["messages"]
     ]
     if chat.get("tools"):
         tools = json.dumps(chat["tools"], ensure_ascii=False)
         turns.insert(0, ("system", [Marker(base.TOOLS), tools, Marker(base.TOOLS_END)], False))
-    newline = tokenizer.encode("\n")
-    tokens, trained, ends, length = [], [], [], 0
+    newline = tokenizer.encode_in_chat("\n")
+    tokens = [tokenizer.chat_lead()]
+    length = len(tokens[0])
+    trained = [np.zeros(length, dtype=bool)]
+    ends = []
     for role, pieces, is_target in turns:
         turn, header = _turn(tokenizer, role, pieces)
         mask = np.zeros(len(turn) + len(newline), dtype=bool)
@@ -102,9 +108,16 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
     return Rendered(np.concatenate(tokens), np.concatenate(trained), ends)
 
 
+def render_parts(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> list[Rendered]:
+    """In the tokenizer's layout. One that rewrites earlier turns needs several sequences for a chat."""
+    if tokenizer.template:
+        return tokenizer.template.render(chat, include_reasoning=include_reasoning)
+    return [render(tokenizer, chat, include_reasoning=include_reasoning)]
+
+
 def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Ids:
     """The chat, and the header of the assistant's next turn."""
     if tokenizer.template:
-        return tokenizer.template.render_prompt(chat)
+        return tokenizer.template.render_prompt(chat, include_reasoning=include_reasoning)
     context = render(tokenizer, chat, include_reasoning=include_reasoning).tokens
-    return np.concatenate([context, tokenizer.marker(base.TURN_START), tokenizer.encode("assistant\n")])
+    return np.concatenate([context, tokenizer.marker(base.TURN_START), tokenizer.encode_in_chat("assistant\n")])

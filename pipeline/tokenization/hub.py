@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,9 @@ import tokenizers
 
 from pipeline.config.tokenizers import HubTokenizerSettings
 from pipeline.errors import UserError
-from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, Ids, Tokenizer
+from pipeline.tokenization.base import MARKERS, TURN_END, ChatStyle, Corpus, Ids, Tokenizer
 from pipeline.tokenization.ranks import unspell
-from pipeline.tokenization.stock import save_stock, with_unescaping
+from pipeline.tokenization.stock import Escaper, save_stock, with_unescaping
 
 
 class HubTokenizer(Tokenizer):
@@ -25,6 +26,16 @@ class HubTokenizer(Tokenizer):
     def encode(self, text: str) -> Ids:
         # Only the batch call lets other threads run.
         return np.array(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, dtype=np.int64)
+
+    @cached_property
+    def _finding_markers(self) -> tuple[tokenizers.Tokenizer, Escaper]:
+        description = self._inner.to_str()
+        return tokenizers.Tokenizer.from_str(description), Escaper(json.loads(description))
+
+    def encode_in_chat(self, text: str) -> Ids:
+        inner, escape = self._finding_markers
+        ids = inner.encode(TURN_END + escape(text) + TURN_END, add_special_tokens=False).ids
+        return np.array(ids[1:-1], dtype=np.int64)
 
     def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
         ids = np.asarray(tokens).tolist()

@@ -1,6 +1,8 @@
 """Saves a tokenizer as the files that `transformers` loads, with the chat template."""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,20 @@ def escapable(description: dict[str, Any]) -> list[str]:
     return [token["content"] for token in added if token["special"] and token["content"][0] in "<["]
 
 
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or r"(?!)")
+
+
+class Escaper:
+    """Does to a user's text what our template does."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        self._markers = any_of(escapable(description))
+
+    def __call__(self, text: str) -> str:
+        return self._markers.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+
+
 def save_stock(
     folder: Path,
     description: dict[str, Any],
@@ -40,10 +56,11 @@ def save_stock(
     chat: ChatStyle | None,
     names: dict[str, str] | None = None,
     template: str | None = None,
+    lead: str = "",
 ) -> None:
     """`description` is the content of `tokenizer.json`, and `ours` what our own loader needs besides.
 
-    `names`, such as `eos_token`, and the `template` replace our own.
+    `names`, such as `eos_token`, and the `template` replace our own. A `lead` stands before ours.
     """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
@@ -53,6 +70,8 @@ def save_stock(
         f'{{%- set noncharacter = "{ESCAPE}" -%}}\n'  # llama.cpp's Jinja knows no escape for it.
         f"{{%- set include_reasoning = include_reasoning | default({reasons}) -%}}\n"
     )
+    if lead:
+        header += f"{{{{- {json.dumps(lead, ensure_ascii=False)} -}}}}\n"
     template = template or header + CHATML
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     config = {

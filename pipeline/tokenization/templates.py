@@ -1,110 +1,183 @@
-"""Renders chats with another model's Jinja template, and finds the assistant's tokens in the result.
+"""Turns chats into tokens with another model's template.
 
-A template doesn't say what is trained. So a turn is what it adds to the prompt before it. Some templates rewrite
-earlier turns, and there a turn is found by marking its content.
+A chat is one sequence where each prompt goes on from the answer before it. Where the template rewrites an earlier
+turn, the chat is split, so that every answer still follows its own prompt.
 """
 
 import json
-import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import date
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import tokenizers
-from jinja2 import TemplateError
 
-from pipeline.errors import UserError
+from pipeline.tokenization import probing
 from pipeline.tokenization.base import Ids
-from pipeline.tokenization.chat import Chat, Message, Rendered, is_trained
-from pipeline.tokenization.stock import ESCAPE, escapable, with_unescaping
+from pipeline.tokenization.chat import Chat, Rendered, is_trained
+from pipeline.tokenization.exchanges import Exchange, exchange
+from pipeline.tokenization.jinja import THINK_END, Jinja, RefusedChatError, with_fixed_date
+from pipeline.tokenization.probing import Frame, Turn
+from pipeline.tokenization.stock import ESCAPE, Escaper, any_of, with_unescaping
 
-OPEN, CLOSE = "\ufdd1", "\ufdd2"
-# Some templates print today's date, which would change the tokens from day to day.
-FIXED_DATE = date(2025, 1, 1)
+Span = tuple[int, int]
+"""The characters of an answer."""
 
 
 class ForeignTemplate:
-    def __init__(self, template: str, tokenizer_json: str, names: dict[str, str]) -> None:
-        description = with_unescaping(json.loads(tokenizer_json))
-        self._template, self._names = template, names
-        self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-        spellings = sorted(escapable(description), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, spellings)) or r"(?!)")
+    def __init__(self, template: str, tokenizer_json: str, names: Mapping[str, str], *, trains_spacing: bool) -> None:
+        self._trains_spacing = trains_spacing
+        # A post-processor may trim the offsets, and the template has put in what it would add.
+        self._description = json.loads(tokenizer_json) | {"post_processor": None}
+        added = self._description["added_tokens"]
+        self._added = {token["content"]: token["id"] for token in added if token["content"].strip()}
+        self._marker = any_of(self._added)
+        self._special = any_of(token["content"] for token in added if token["special"])
+        self._escape = Escaper(self._description)
+        self._names = names
+        self._left_out = lru_cache(4096)(partial(probing.left_out, self._exchange))
+        self.text = with_fixed_date(template)
 
-    def _plain(self, value: Any) -> Any:
-        """A special token's spelling in a user's text stays text."""
-        if isinstance(value, dict):
-            return {key: self._plain(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._plain(item) for item in value]
-        if isinstance(value, str):
-            return self._special.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
-        return value
+    @cached_property
+    def _jinja(self) -> Jinja:
+        knows_think = THINK_END in self.text or THINK_END in self._added
+        return probing.fitted(Jinja(self.text, self._names), knows_think=knows_think)
 
-    def _message(self, message: Message, *, include_reasoning: bool) -> dict[str, Any]:
-        theirs: dict[str, Any] = {"role": message["role"], "content": message["content"]}
-        if include_reasoning and message.get("reasoning"):
-            theirs["reasoning_content"] = message["reasoning"]
-        for call in message.get("tool_calls", []):
-            function: dict[str, Any] = dict(call)
-            with suppress(ValueError):
-                function["arguments"] = json.loads(call["arguments"])
-            theirs.setdefault("tool_calls", []).append({"type": "function", "function": function})
-        return dict(self._plain(theirs))
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(json.dumps(self._description))
 
-    def _text(self, messages: list[dict[str, Any]], chat: Chat, *, prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        variables = self._names | {"strftime_now": FIXED_DATE.strftime}
-        options = {"tools": self._plain(chat.get("tools")), "add_generation_prompt": prompt, **variables}
-        try:
-            return str(render_jinja_template([messages], chat_template=self._template, **options)[0][0])
-        except (TemplateError, TypeError, ValueError) as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise UserError(f"the model's chat template refuses a chat with the roles {roles}: {error}") from None
-
-    def _span(self, messages: list[dict[str, Any]], turn: int, chat: Chat, whole: str) -> tuple[int, int]:
-        """The characters of an assistant's turn, up to and with its end token."""
-        before = self._text(messages[:turn], chat, prompt=True) if turn else None
-        through = self._text(messages[: turn + 1], chat)
-        if before and through.startswith(before) and whole.startswith(through):
-            return len(before), len(through.rstrip())
-        content = messages[turn]["content"]
-        inside = content.replace(content.strip(), OPEN + content.strip() + CLOSE, 1)
-        marked = self._text([*messages[:turn], messages[turn] | {"content": inside}, *messages[turn + 1 :]], chat)
-        end = self._special.search(whole, max(0, marked.find(CLOSE) - 1))
-        if marked.replace(OPEN, "").replace(CLOSE, "") != whole or OPEN not in marked or not end:
-            raise UserError(f"cannot tell where message {turn + 1} of a chat lies in the model's chat template")
-        return marked.index(OPEN), end.end()
+    @cached_property
+    def _unescaping(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(json.dumps(with_unescaping(self._description)))
 
     def _encode(self, text: str) -> tokenizers.Encoding:
-        return self._tokenizer.encode(text, add_special_tokens=False)  # The template has put them in.
+        return (self._unescaping if ESCAPE in text else self._tokenizer).encode(text, add_special_tokens=False)
 
-    def render(self, chat: Chat, *, include_reasoning: bool) -> Rendered:
-        messages = [self._message(message, include_reasoning=include_reasoning) for message in chat["messages"]]
-        whole = self._text(messages, chat)
-        encoding = self._encode(whole)
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._escape(key): self._plain(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._plain(item) for item in value]
+        return self._escape(value) if isinstance(value, str) else value
+
+    def _prepared(self, chat: Chat, *, include_reasoning: bool) -> Chat:
+        """A special token's spelling in a user's text stays text."""
+        plain: Chat = self._plain(chat)
+        for message in plain["messages"]:
+            if not (include_reasoning and message.get("reasoning")):
+                message.pop("reasoning", None)
+        return plain
+
+    @cached_property
+    def _closing(self) -> str:
+        """What follows an answer's content."""
+        return exchange(self._jinja, probing.PLAIN, 1).answer.rpartition(probing.CONTENT)[2]
+
+    @cached_property
+    def _turn_end(self) -> str | None:
+        found = self._special.search(self._closing) or self._marker.search(self._closing)
+        return found[0] if found else None
+
+    @cached_property
+    def _surplus(self) -> str:
+        """Some templates open the next answer even where nobody asked them to."""
+        rest = self._closing.partition(self._turn_end)[2] if self._turn_end else ""
+        return rest.lstrip() if self._special.sub("", rest).strip() else ""
+
+    @cached_property
+    def _next_turn(self) -> dict[bool, str]:
+        """Without a token that ends a turn, a model ends it by opening the next. By whether a tool's turn follows."""
+        ends = dict.fromkeys((False, True), self._names.get("eos_token", ""))
+        asking = probing.specimen(probing.USER, probing.ANSWER, probing.USER)
+        for calls, chat in ((False, asking), (True, probing.CALLING)):
+            with suppress(RefusedChatError):
+                last = exchange(self._jinja, chat, 1).answer.strip()[-16:]
+                if found := self._special.match(self._jinja.text(chat, 3).rpartition(last)[2].lstrip()):
+                    ends[calls] = found[0]
+        return ends
+
+    def _exchange(self, chat: Chat, turn: int) -> Exchange:
+        prompt, answer = exchange(self._jinja, chat, turn)
+        if self._turn_end is None:
+            answer += self._next_turn["tool_calls" in chat["messages"][turn]]
+        answer = answer.removesuffix(self._surplus)
+        return Exchange(prompt, answer if self._trains_spacing else answer.rstrip())
+
+    def _kept_in(self, later: str, text: str, start: int) -> int | None:
+        """Where the answer from `start` ends in a later text. What closes the whole chat needn't be there."""
+        if later.startswith(text):
+            return len(text)
+        if self._turn_end is None or self._turn_end not in text[start:]:
+            return None
+        end = text.rindex(self._turn_end) + len(self._turn_end)
+        if self._special.sub("", text[end:]).strip():
+            return None
+        spaced = len(text) - len(text[end:].lstrip())
+        return next((cut for cut in (spaced, end) if later.startswith(text[:cut])), None)
+
+    def _sequences(self, chat: Chat) -> Iterator[tuple[str, list[Span]]]:
+        text = ""
+        spans: list[Span] = []
+        # An answer that opens a chat has no prompt at all.
+        for turn in (turn for turn, message in enumerate(chat["messages"]) if turn and is_trained(message)):
+            prompt, answer = self._exchange(chat, turn)
+            if spans and (end := self._kept_in(prompt, text, spans[-1][0])):
+                spans[-1] = spans[-1][0], end
+            elif spans:
+                yield text, spans
+                spans = []
+            text = prompt + answer
+            spans.append((len(prompt), len(text)))
+        yield text, spans
+
+    def _rendered(self, text: str, spans: list[Span]) -> Rendered:
+        """A token that spans a prompt's end counts as the answer's."""
+        encoding = self._encode(text)
         starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
-        trained, ends = np.zeros(len(starts), dtype=bool), []
-        for turn in (turn for turn, message in enumerate(chat["messages"]) if is_trained(message)):
-            first, last = self._span(messages, turn, chat, whole)
-            for call in chat["messages"][turn].get("tool_calls", []):
-                if call["name"] not in whole[first:last]:
-                    raise UserError("a chat has tool calls, which the model's chat template leaves out")
+        trained = np.zeros(len(starts), dtype=bool)
+        ends = []
+        for first, last in spans:
             own = np.flatnonzero((stops > first) & (starts < last))
             if len(own):
                 trained[own[0] : own[-1] + 1] = True
                 ends.append(int(own[-1]) + 1)
         return Rendered(np.array(encoding.ids, dtype=np.int64), trained, ends)
 
-    def render_prompt(self, chat: Chat) -> Ids:
-        messages = [self._message(message, include_reasoning=False) for message in chat["messages"]]
-        return np.array(self._encode(self._text(messages, chat, prompt=True)).ids, dtype=np.int64)
+    def render(self, chat: Chat, *, include_reasoning: bool) -> list[Rendered]:
+        chat = self._prepared(chat, include_reasoning=include_reasoning)
+        parts = [self._rendered(text, spans) for text, spans in self._sequences(chat)]
+        if lost := self.left_out(chat, include_reasoning=include_reasoning) & {probing.CALLS, probing.ANSWERS}:
+            raise RefusedChatError(f"a chat has {min(lost)}, which the model's chat template leaves out")
+        return parts
+
+    def render_prompt(self, chat: Chat, *, include_reasoning: bool) -> Ids:
+        chat = self._prepared(chat, include_reasoning=include_reasoning)
+        return np.array(self._encode(self._jinja.text(chat, len(chat["messages"]), prompt=True)).ids, dtype=np.int64)
+
+    def left_out(self, chat: Chat, *, include_reasoning: bool) -> set[str]:
+        turns = (Turn.of(message) for message in chat["messages"])
+        shape = tuple(turn._replace(reasons=turn.reasons and include_reasoning) for turn in turns)
+        return self._left_out(shape, bool(chat.get("tools")))
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return Frame.of(self._exchange)
+
+    def parts(self, text: str, *, growing: bool = False) -> list[str]:
+        return self._frame.parts(text, growing=growing)
 
     def turn_ends(self) -> list[int]:
         """The special token that ends an assistant's turn, if one does."""
-        chat = Chat(messages=[Message(role="user", content="Hello"), Message(role="assistant", content="Hello")])
-        rendered = self.render(chat, include_reasoning=False)
-        last = int(rendered.tokens[rendered.ends[-1] - 1])
-        return [last] if self._special.fullmatch(self._tokenizer.id_to_token(last) or "") else []
+        end = self._turn_end or self._next_turn[False]
+        return [self._added[end]] if end in self._added else []
+
+    def markers(self) -> set[int]:
+        """The added tokens that it writes."""
+        found: set[int] = set()
+        for chat in (probing.specimen(Turn("system"), probing.USER, probing.ANSWER), probing.REASONED, probing.CALLING):
+            with suppress(RefusedChatError):
+                for text, _ in self._sequences(chat):
+                    found.update(self._encode(text).ids)
+        return found & set(self._added.values())

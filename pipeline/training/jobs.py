@@ -11,9 +11,9 @@ from pipeline.data.batches import Rows
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import UserError
+from pipeline.models.bases import LORA_MODULE
 from pipeline.models.folders import SavedModel, load_model
 from pipeline.tokenization.base import ChatStyle, Tokenizer
-from pipeline.training.backends.registry import LORA_MODULE
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
 from pipeline.training.plan.spec import TrainingSpec
 from pipeline.training.run import train
@@ -24,11 +24,10 @@ def load_start(
     folder: Path, changes: Mapping[str, Any], settings: TrainSettings, seed: int = 0, base: str | None = None
 ) -> SavedModel:
     """With new adapters under LoRA, which name `base` as their base."""
-    start = load_model(folder, changes, to_train=True)
     if isinstance(settings.lora, LoraSettings):
         lora = importlib.import_module(LORA_MODULE)
-        return lora.with_lora(start, folder, settings.lora, stream_seed(seed, "adapters"), base)
-    return start
+        return lora.load_with_lora(folder, changes, settings.lora, stream_seed(seed, "adapters"), base)
+    return load_model(folder, changes, to_train=True)
 
 
 def train_task(
@@ -68,6 +67,7 @@ def train_task(
         seed=job.seed,
         start=start,
         chat=chat,
+        datasets=job.datasets,
         fixed_keys=job.fixed_keys,
         free_batch=job.global_batch == "auto",
         free_vocabulary=job.free_vocabulary,

@@ -13,10 +13,12 @@ from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.models.abilities import Calibrating
 from pipeline.models.folders import Training, save_model
+from pipeline.models.provenance import Lineage
 from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.training import announcements
 from pipeline.training.checkpoints import Checkpoints, History
 from pipeline.training.clock import Clock
+from pipeline.training.endings import chance_to_end, warn_of_endless_answers
 from pipeline.training.loop import Loop
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.budget import choose
@@ -46,16 +48,23 @@ def _settle(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None)
     return runtime, choices
 
 
-def _save(spec: TrainingSpec, run: Assembly, folder: Path, weights: dict[str, Tensor], record: dict[str, Any]) -> None:
+def _save(
+    spec: TrainingSpec, run: Assembly, folder: Path, weights: dict[str, Tensor], record: dict[str, Any], *, whole: bool
+) -> None:
     window = spec.start.training.seq_len if spec.start and spec.chat else spec.train.length
-    training = Training(spec.stage, record["step"], record["tokens"], record["val_loss"], window, spec.chat)
+    precision: str = spec.settings.save_precision
+    if precision == "start":
+        precision = spec.start.training.precision if spec.start else "fp32"
+    lineage = (spec.start.training.lineage if spec.start else Lineage()).trained_on(spec.datasets)
+    training = Training(
+        spec.stage, record["step"], record["tokens"], record["val_loss"], window, spec.chat, precision, lineage
+    )
     settings = run.model.settings
     if isinstance(run.model, Calibrating):
         batches = validation_batches(spec.validation, min(len(spec.validation), CALIBRATION_ROWS), 1)
         rows = ((torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)) for batch in batches)
         settings = run.model.calibrated(weights, rows)
-    dtype = torch.bfloat16 if spec.settings.save_precision == "bf16" else torch.float32
-    save_model(folder, run.model, weights, spec.tokenizer, training, settings, dtype)
+    save_model(folder, run.model, weights, spec.tokenizer, training, settings, whole=whole)
 
 
 def _loop(
@@ -67,7 +76,7 @@ def _loop(
         weights = run.backend.weights()
         if spec.distributed.is_main:
             for name in names:
-                _save(spec, run, work / name, weights, record)
+                _save(spec, run, work / name, weights, record, whole=False)
 
     progress = Progress(work / METRICS, spec.stage, events) if spec.distributed.is_main else NullProgress()
     return Loop(
@@ -91,7 +100,7 @@ def _write_results(spec: TrainingSpec, run: Assembly, history: History, out: Pat
             f"{spec.stage}.must_improve: the validation loss did not fall: "
             f"from {history.best['val_loss']:.4f} to {history.records[-1]['val_loss']:.4f}"
         )
-    _save(spec, run, out / "model", history.best_weights, history.best)
+    _save(spec, run, out / "model", history.best_weights, history.best, whole=True)
     run.model.write_extras(out, history.best_weights)
     link(work / METRICS, out / METRICS)
     for name in spec.settings.snapshot_names:
@@ -109,9 +118,15 @@ def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path 
         run = Assembly(spec, choices, runtime)
         announcements.announce_kernels(spec, run, work / "kernels.json")
         announcements.announce_start(spec, run, runtime, clock)
-        history = _loop(spec, run, runtime, work, events, clock).run()
+        loop = _loop(spec, run, runtime, work, events, clock)
+        history = loop.run()
+        ending = chance_to_end(spec, loop)
     if not spec.distributed.is_main:
         return {}
     _write_results(spec, run, history, out, work)
     announcements.announce_end(spec, choices, run, history, clock)
-    return announcements.manifest_fields(spec, choices, run, runtime, history)
+    fields = announcements.manifest_fields(spec, choices, run, runtime, history)
+    if ending is None:
+        return fields
+    warn_of_endless_answers(spec.stage, ending)
+    return fields | {"chance_to_end": ending}

@@ -237,7 +237,9 @@ class Wiring:
             def value(wildcards: Any, attempt: int) -> Any:
                 job = self._job(wildcards)
                 ask = partial(self.placement.request, self.plan, job, attempt)
-                return self.plan.graph.once(("request", job.key, attempt), ask).get(name)
+                # Snakemake asks again just before the job starts, when its inputs tell more of its size.
+                ready = all(Entry.of(STORE, ref).done.exists() for ref in job.inputs.values())
+                return self.plan.graph.once(("request", job.key, attempt, ready), ask).get(name)
 
             return value
 

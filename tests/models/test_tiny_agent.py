@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import snakelm
 from pipeline.errors import UserError
-from pipeline.tokenization.chat import render, render_prompt
+from pipeline.tokenization.chat import render_parts, render_prompt
 
 UPSTREAM = Path(__file__).with_name("tiny-agent")
 CALL = {"name": "add", "arguments": '{"a": 1}'}
@@ -73,7 +73,7 @@ def test_it_scores_and_chats_with_the_ids_of_its_own_tokenizer():
 def test_chats_are_trained_without_a_new_id(copied, renamed, end):
     rename_tokens(copied.folder / "theirs", *renamed)
     tokenizer = snakelm.load(copied.folder / "theirs" / "base").saved.tokenizer
-    rendered = render(tokenizer, CHAT, include_reasoning=True)
+    [rendered] = render_parts(tokenizer, CHAT, include_reasoning=True)
     call = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
     assert tokenizer.decode(rendered.tokens[rendered.trained]) == f"<think>Hm</think>{call}{end}Two{end}"
     assert (rendered.tokens == tokenizer.stop_ids(chat=True)[0]).sum() == (2 if renamed else 4)

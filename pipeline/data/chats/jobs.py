@@ -45,4 +45,4 @@ def read_selection(task: Task[Any], data: ChatSettings, *, ranked: bool = False)
 
 def write_held_out(selection: Selection, folder: Path) -> None:
     with (folder / HELD_OUT).open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(chat) + "\n" for _, chat in selection.chats(Verdict.VALIDATION))
+        file.writelines(json.dumps(chat) + "\n" for chat in selection.chats(Verdict.VALIDATION))

@@ -28,25 +28,34 @@ class Fit:
 
 
 class Spool:
-    """Rendered chats in a file, with only their sizes in memory."""
+    """Rendered sequences in a file, with only their sizes in memory. Most chats are one sequence."""
 
-    def __init__(self, path: Path, chats: Iterable[tuple[int, Rendered]]) -> None:
+    def __init__(self, path: Path, chats: Iterable[tuple[int, Sequence[Rendered]]]) -> None:
         self._path = path
         self.features: tuple[int, ...] = ()
-        sources, lengths, turn_chats, turn_ends, turn_targets = (array("q") for _ in range(5))
+        owners, sources, lengths, turn_chats, turn_ends, turn_targets = (array("q") for _ in range(6))
+        sequences = ((owner, source, part) for owner, (source, parts) in enumerate(chats) for part in parts)
         with path.open("wb") as file:
-            for number, (source, chat) in enumerate(chats):
+            for number, (owner, source, chat) in enumerate(sequences):
                 length = chat.ends[-1] if chat.ends else 0  # What follows the last trained turn teaches nothing.
                 file.write(np.column_stack([chat.trained[:length], chat.tokens[:length]]).astype("<i4").tobytes())
                 self.features = chat.tokens.shape[1:]
+                owners.append(owner)
                 sources.append(source)
                 lengths.append(length)
                 turn_chats.extend([number] * len(chat.ends))
                 turn_ends.extend(chat.ends)
                 turn_targets.extend(int(chat.trained[:end].sum()) for end in chat.ends)
         self.sources, self.lengths = np.array(sources), np.array(lengths)
+        self._owners = np.array(owners)
         self._turns = np.array(turn_chats), np.array(turn_ends), np.array(turn_targets)
         self._starts = np.cumsum([0, *lengths])
+
+    def per_chat(self, lengths: Array, source: int | None = None) -> Array:
+        """Added up over the sequences of each chat."""
+        own = slice(None) if source is None else self.sources == source
+        chats = np.unique(self._owners[own], return_inverse=True)[1]
+        return np.bincount(chats, lengths[own]).astype(np.int64)
 
     def fit(self, seq_len: int | None) -> Fit:
         """A row of `seq_len` positions holds one token more, since the last token is only a target."""

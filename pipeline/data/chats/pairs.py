@@ -1,35 +1,30 @@
 """From preference pairs to rows: each chosen answer with its prompt, and in the next row the rejected one."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pipeline.data.chats.packing import Spool, write_rows
+from pipeline.data.chats.rendering import Renderer, count_one
+from pipeline.data.documents import Document
 from pipeline.errors import UserError
-from pipeline.tokenization.base import Tokenizer
-from pipeline.tokenization.chat import Rendered, render
+from pipeline.tokenization.chat import Rendered
 
 Counts = Sequence[dict[str, dict[str, int]]]
 """Of each source. What is left out is added under `dropped`."""
 
 
-def _drop(counts: Counts, source: int, reason: str) -> None:
-    counts[source]["dropped"][reason] = counts[source]["dropped"].get(reason, 0) + 1
-
-
-def spool_pairs(
-    path: Path, pairs: Iterable[tuple[int, Any]], tokenizer: Tokenizer, counts: Counts, *, reasons: bool
-) -> Spool:
-    def rendered() -> Iterator[tuple[int, Rendered]]:
-        for source, pair in pairs:
-            chats = pair, pair | {"messages": pair["rejected"]}
-            sides = [render(tokenizer, chat, include_reasoning=reasons) for chat in chats]
-            if np.array_equal(sides[0].tokens, sides[1].tokens):
-                _drop(counts, source, "equal answers")
+def spool_pairs(path: Path, pairs: Iterable[tuple[int, Document]], renderer: Renderer, counts: Counts) -> Spool:
+    def rendered() -> Iterator[tuple[int, list[Rendered]]]:
+        for source, document in pairs:
+            pair = json.loads(document.text)
+            sides = renderer.render_pair(source, document.origin, pair, pair | {"messages": pair["rejected"]})
+            if sides and np.array_equal(sides[0].tokens, sides[1].tokens):
+                count_one(counts[source], "dropped", "equal answers")
             else:
-                yield from ((source, side) for side in sides)
+                yield from ((source, [side]) for side in sides)
 
     return Spool(path, rendered())
 
@@ -45,6 +40,6 @@ def write_pairs(spool: Spool, seq_len: int, stem: Path, counts: Counts) -> int:
             "data.chat_validation_fraction."
         )
     for source in spool.sources[::2][~whole].tolist():
-        _drop(counts, source, "too long")
+        count_one(counts[source], "dropped", "too long")
     write_rows(spool, fit, np.flatnonzero(whole.repeat(2))[:, None].tolist(), seq_len, stem)
     return int(whole.sum())

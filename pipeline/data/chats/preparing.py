@@ -51,7 +51,7 @@ def _weighted(spool: Spool, fit: Fit, weights: Sequence[float], seed: int) -> Ar
 
 def account(spool: Spool, seq_len: int, source: int) -> dict[str, Any]:
     """What fitting to the row length did to one source's chats."""
-    whole, fitted = (lengths[spool.sources == source] for lengths in (spool.lengths, spool.fit(seq_len).lengths))
+    whole, fitted = (spool.per_chat(lengths, source) for lengths in (spool.lengths, spool.fit(seq_len).lengths))
     dropped = {"no trainable token": int((whole == 0).sum()), "too long": int(((whole > 0) & (fitted == 0)).sum())}
     return {
         "kept": int((fitted > 0).sum()),
@@ -76,8 +76,8 @@ def prepare(
     write_rows(held_out, held_fit, held_rows, seq_len, out / "val")
 
     return {
-        "train_chats": int((train_fit.lengths > 0).sum()),
-        "validation_chats": int((held_fit.lengths > 0).sum()),
+        "train_chats": int((train.per_chat(train_fit.lengths) > 0).sum()),
+        "validation_chats": int((held_out.per_chat(held_fit.lengths) > 0).sum()),
         "seq_len": seq_len,
         "rows": len(rows),
         "tokens": int((train_fit.lengths[chats] - 1).sum()),

@@ -14,7 +14,7 @@ from pipeline.config.data import ChatSettings
 from pipeline.data.cleaning.contamination import Contamination
 from pipeline.data.cleaning.fingerprints import Fingerprints
 from pipeline.data.cleaning.verdicts import Verdict, judge
-from pipeline.data.documents import read_batches, read_documents
+from pipeline.data.documents import Document, read_batches, read_documents
 from pipeline.data.seeding import stream_seed
 from pipeline.tokenization.chat import Chat, Message
 
@@ -70,17 +70,20 @@ class Selection:
     verdicts: list[NDArray[np.uint8]]
     """Of each source's chats."""
 
-    def chats(self, verdict: Verdict) -> Iterator[tuple[int, Chat]]:
+    def documents(self, verdict: Verdict) -> Iterator[tuple[int, Document]]:
         """With the index of the source. The user's own held-out chats follow the sources."""
         for index, (path, own) in enumerate(zip(self.sources, self.verdicts, strict=True)):
             for document in itertools.compress(read_documents(path), own == verdict):
-                yield index, json.loads(document.text)
+                yield index, document
         for index, path in enumerate(self.named if verdict == Verdict.VALIDATION else (), len(self.sources)):
             for document in read_documents(path):
-                yield index, json.loads(document.text)
+                yield index, document
+
+    def chats(self, verdict: Verdict) -> Iterator[Chat]:
+        return (json.loads(document.text) for _, document in self.documents(verdict))
 
     def prompt_hashes(self, verdict: Verdict, seed: int) -> NDArray[np.uint64]:
-        return prompt_hashes((chat for _, chat in self.chats(verdict)), seed)
+        return prompt_hashes(self.chats(verdict), seed)
 
     def mark(self, chosen: NDArray[np.bool_], verdict: Verdict) -> None:
         """`chosen` has a flag for each chat that is still meant for training."""
@@ -115,7 +118,7 @@ def select(
     if not named and len(hashes := selection.prompt_hashes(Verdict.TRAIN, data.seed)):
         selection.mark(_hold_out(_questions(hashes), data), Verdict.VALIDATION)
     if rules.decontaminate or benchmarks:
-        held_out = [_prose(json.dumps(chat)) for _, chat in selection.chats(Verdict.VALIDATION)]
+        held_out = [_prose(json.dumps(chat)) for chat in selection.chats(Verdict.VALIDATION)]
         contamination = Contamination(held_out, benchmarks, rules)
         for path, own in zip(sources, selection.verdicts, strict=True):
             found = [

@@ -1,15 +1,17 @@
 """Renders the training and the held-out chats to disk, from text or from the user's own tokens."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.data.chats.packing import Spool
 from pipeline.data.chats.pretokenised import read_chat_tokens
+from pipeline.data.chats.rendering import Renderer
 from pipeline.data.chats.selection import Selection
 from pipeline.data.cleaning.verdicts import Verdict, dropped
 from pipeline.tokenization.base import Tokenizer
-from pipeline.tokenization.chat import Rendered, render
+from pipeline.tokenization.chat import Rendered
 
 
 class Spooled(NamedTuple):
@@ -21,17 +23,22 @@ class Spooled(NamedTuple):
 
 def spool_tokens(train_file: Path, held_out_file: Path, tokenizer: Tokenizer, work: Path) -> Spooled:
     train, held_out = (
-        Spool(work / path.name, ((0, chat) for chat in read_chat_tokens(path, tokenizer.vocab_size)))
+        Spool(work / path.name, ((0, [chat]) for chat in read_chat_tokens(path, tokenizer.vocab_size)))
         for path in (train_file, held_out_file)
     )
     return Spooled(train, held_out, [{"read": len(train.lengths) + len(held_out.lengths)}])
 
 
 def spool_chats(selection: Selection, tokenizer: Tokenizer, work: Path, *, reasons: bool) -> Spooled:
-    def rendered(verdict: Verdict) -> Iterator[tuple[int, Rendered]]:
-        for source, chat in selection.chats(verdict):
-            yield source, render(tokenizer, chat, include_reasoning=reasons)
-
     counts = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in selection.named]
+    renderer = Renderer(tokenizer, counts, reasons=reasons)
+
+    def rendered(verdict: Verdict) -> Iterator[tuple[int, list[Rendered]]]:
+        for source, document in selection.documents(verdict):
+            for parts in renderer.render(source, document.origin, json.loads(document.text)):
+                yield source, parts
+
     train = Spool(work / "train", rendered(Verdict.TRAIN))
-    return Spooled(train, Spool(work / "val", rendered(Verdict.VALIDATION)), counts)
+    held_out = Spool(work / "val", rendered(Verdict.VALIDATION))
+    renderer.report()
+    return Spooled(train, held_out, counts)

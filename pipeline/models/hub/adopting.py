@@ -6,18 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, metadata_load
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import AutoTokenizer
+from yaml import YAMLError
 
 from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
-from pipeline.models.folders import SavedModel, Training
+from pipeline.models.folders import SavedModel, Training, precision_name
+from pipeline.models.hub.markers import prepare_markers
 from pipeline.models.hub.network import HubModel, from_pretrained, loading_options
 from pipeline.models.hub.settings import HubSettings
+from pipeline.models.provenance import Lineage
 from pipeline.tokenization import foreign
 from pipeline.tokenization.base import ChatStyle
 
 USUAL_CONTEXT, LONGEST_WINDOW = 2048, 1024
+LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -38,18 +43,6 @@ def _abilities(model: Any) -> dict[str, bool]:
     except (TypeError, ValueError, RuntimeError):
         return {"plain_head": plain, "keeps_apart": False}
     return {"plain_head": plain, "keeps_apart": _agree(alone, packed)}
-
-
-@torch.no_grad()
-def _grow(model: Any, size: int) -> None:
-    """New rows start near the mean of the old ones, so that they take almost no probability from them."""
-    old = model.get_input_embeddings().num_embeddings
-    if size > old:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            model.resize_token_embeddings(size, mean_resizing=False)
-            for weight in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
-                weight[old:] = weight[:old].mean(0) + 0.1 * weight[:old].std(0) * torch.randn_like(weight[old:])
 
 
 def _pinned(name: str) -> tuple[str, str | None]:
@@ -81,23 +74,38 @@ def adopt_tokenizer(name: str) -> foreign.ForeignTokenizer:
         return foreign.adopt(theirs, [], chats=True)
 
 
+def _lineage(location: str, commit: str | None) -> Lineage:
+    """From the metadata of its card, where it has one."""
+    try:
+        card = (
+            Path(location, "README.md") if commit is None else hf_hub_download(location, "README.md", revision=commit)
+        )
+        facts = metadata_load(card) or {}
+    except (OSError, ValueError, EntryNotFoundError, YAMLError):
+        facts = {}
+    return Lineage(location if commit else None, {key: facts[key] for key in LICENCE_KEYS if facts.get(key)})
+
+
 def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
-    """`name` may end in `@revision`. Also returns the Hub's commit."""
+    """`name` may end in `@revision`. Also returns the Hub's commit. The matrices are as narrow as they came."""
     with _naming_failure(name):
         location, commit = _pinned(name)
-        inner = from_pretrained(location, commit).eval()
+        inner = from_pretrained(location, commit, narrow=True).eval()
         theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
         stops = inner.generation_config.eos_token_id
         tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
-    _grow(inner, tokenizer.vocab_size)
+    precision = precision_name(inner.config.dtype)
+    new_markers = prepare_markers(inner, tokenizer, chats=chats)
     config = inner.config.get_text_config()
     settings = HubSettings(
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         max_seq_len=getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT,
         weights=inner.num_parameters(),
+        new_markers=new_markers,
         **_abilities(inner),
     )
     chat = ChatStyle() if tokenizer.template else None
-    training = Training("start", 0, 0, None, min(LONGEST_WINDOW, settings.max_seq_len), chat)
+    window = min(LONGEST_WINDOW, settings.max_seq_len)
+    training = Training("start", 0, 0, None, window, chat, precision, _lineage(location, commit))
     return SavedModel(HubModel(settings, inner, plain_head=settings.plain_head).eval(), tokenizer, training), commit

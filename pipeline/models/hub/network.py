@@ -14,6 +14,7 @@ from pipeline.config.own_code import trusts_remote_code
 from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
+from pipeline.models.hub.precision import widen_all_but_matrices
 from pipeline.models.hub.settings import HubSettings
 from pipeline.store.atomic import read_json
 
@@ -28,17 +29,21 @@ def loading_options() -> dict[str, Any]:
     return {"trust_remote_code": trusts_remote_code()}
 
 
-def from_pretrained(name: str | Path, revision: str | None = None) -> Any:
-    options = loading_options() | {"revision": revision, "dtype": torch.float32, "output_loading_info": True}
+def from_pretrained(name: str | Path, revision: str | None = None, *, narrow: bool = False) -> Any:
+    """In float32. A `narrow` model keeps its matrices frozen and as they are stored, and its config says how."""
+    dtype = "auto" if narrow else torch.float32
+    options = loading_options() | {"revision": revision, "dtype": dtype, "output_loading_info": True}
     model, found = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
     if found["missing_keys"]:
         raise ValueError(f"its weights lack {', '.join(sorted(found['missing_keys'])[:3])}")
+    if narrow:
+        widen_all_but_matrices(model)
     return model
 
 
 def write_pretrained(model: Any, folder: Path, state: dict[str, Tensor] | None = None) -> dict[str, Any]:
     model.save_pretrained(folder, state_dict=state, max_shard_size="1000GB")
-    return dict(read_json(folder / "config.json"))
+    return {key: value for key, value in read_json(folder / "config.json").items() if key != "snakelm"}
 
 
 @dataclass

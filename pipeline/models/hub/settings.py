@@ -13,7 +13,7 @@ class HubSettings(ModelSettings):
     exports = ("gguf",)
     can_shard = stock = True
     presets = {}
-    # Planning comes before the download, so it takes these for the model's size.
+    # Planning comes before the download, so a dry run takes these for the model's size.
     default_shape = {"layers": 28, "width": 1024, "max_seq_len": 2**20}
     sections = {
         "pretrain": {"optimizer": "adamw", "lr": 2e-5},
@@ -27,6 +27,8 @@ class HubSettings(ModelSettings):
     """Its logits are the last hidden states times one matrix."""
     keeps_apart: bool = True
     """It gave the same logits for two sequences alone and packed."""
+    new_markers: tuple[int, ...] = ()
+    """The ids of the chat's markers that it came without having learnt. LoRA trains their rows."""
 
     @property
     def packs(self) -> bool:

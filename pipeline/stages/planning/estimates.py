@@ -3,7 +3,10 @@
 import math
 from pathlib import Path
 
+from pipeline.config.families import saved_settings
+from pipeline.config.model import ModelSettings
 from pipeline.config.training import TOKENS_PER_PARAMETER
+from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job
 from pipeline.workflow.declarations import Needs
@@ -40,6 +43,16 @@ def _data_bytes(job: Job, variant: Variant) -> float:
     return float(size / job.settings.get("shard", (0, 1))[1])
 
 
+def _model(variant: Variant) -> ModelSettings:
+    """A Hub model's size is known once it is downloaded, which is before any job that loads it asks for its share."""
+    adopted = variant.job("adopt")
+    if adopted is None:
+        return variant.setup.model
+    folder = Entry.of(STORE, adopted).out / "model"
+    saved = read_note(folder / "config.json").get("snakelm")
+    return saved_settings(saved["model"], folder) if saved else variant.setup.model
+
+
 def _rate(job: Job, variant: Variant, on_gpu: bool) -> float:
     per_process = GPU_RATE if on_gpu else CPU_CORE_RATE * variant.config.cluster.cpus_per_process
     return float(job.options.get("processes", 1) * per_process)
@@ -57,7 +70,7 @@ def indexing(job: Job, variant: Variant, on_gpu: bool) -> Needs:
 
 def _forward_passes(job: Job, variant: Variant, on_gpu: bool, scored: float, generated: float = 0) -> Needs:
     """Over so many tokens."""
-    model = variant.setup.model
+    model = _model(variant)
     flops = (scored + GENERATED_COST * generated) * model.flops_per_token(USUAL_VOCAB_SIZE, USUAL_LENGTH) / 3
     seconds = flops / (_rate(job, variant, on_gpu) * (FLOAT32_SHARE if on_gpu else 1))
     return Needs(3000 + 12 * model.parameters(USUAL_VOCAB_SIZE) / 1e6, 20 + math.ceil(seconds / 60))
@@ -85,7 +98,7 @@ def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Needs:
 
 def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     config = variant.config
-    model = variant.setup.model
+    model = _model(variant)
     stage = config.stages[job.stage]
     parameters = model.parameters(USUAL_VOCAB_SIZE)
     length = stage.seq_len if isinstance(stage.seq_len, int) else USUAL_LENGTH
@@ -96,4 +109,5 @@ def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     minutes = stage.minutes or flops / (60 * _rate(job, variant, on_gpu) * config.nodes)
     # On a GPU the host still holds the weights and a checkpoint on its way to the disk.
     activations = 0 if on_gpu else 140 * stage.batch_size * length * model.width * model.depth
-    return Needs(config.processes * (2500 + (24 * parameters + activations) / 1e6), 10 + 1.5 * minutes)
+    per_parameter = 10 if stage.lora else 24  # LoRA peaks when it merges, with a float32 copy.
+    return Needs(config.processes * (2500 + (per_parameter * parameters + activations) / 1e6), 10 + 1.5 * minutes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import merged
@@ -9,8 +10,10 @@ from pipeline.config.keys import without_unkeyed
 from pipeline.config.own_code import module_of
 from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
+from pipeline.models.bases import LORA_MODULE
 from pipeline.stages.planning.models import (
     START,
+    WEIGHT_FILES,
     loading_modules,
     model_folder,
     model_parts,
@@ -19,17 +22,22 @@ from pipeline.stages.planning.models import (
     tokenizer_job,
 )
 from pipeline.store.jobs import Job, Ref
-from pipeline.training.backends.registry import BACKENDS, LORA_MODULE, NATIVE
+from pipeline.training.backends.registry import BACKENDS, NATIVE
 from pipeline.workflow.declarations import Result
 from pipeline.workflow.variant import Variant
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+SOURCES = {"pretrain": "text", "sft": "chats", "dpo": "preferences"}
 
 
 def training_result(stage: str, needs: str) -> Result:
     def files(setup: Setup) -> list[str]:
         settings = getattr(setup.config, stage)
-        names = [name for folder in ("model", *settings.snapshot_names) for name in model_folder(setup, folder)]
+        names = model_folder(setup, "model")
+        for snapshot in settings.snapshot_names:
+            names += model_folder(setup, snapshot, ADAPTER_FILES if settings.lora else WEIGHT_FILES)
         if settings.lora:
-            names += ["adapter/", "adapter/adapter_config.json", "adapter/adapter_model.safetensors"]
+            names += ["adapter/", *(f"adapter/{file}" for file in ADAPTER_FILES)]
         return [*names, "metrics.jsonl"]
 
     def lacks(setup: Setup) -> dict[str, str]:
@@ -73,6 +81,11 @@ def _new_model(variant: Variant) -> dict[str, Any]:
     return values
 
 
+def _hub_datasets(variant: Variant, stage: str) -> tuple[str, ...]:
+    names = (source.hub for source in getattr(variant.config.data, SOURCES[stage]))
+    return tuple(name for name in names if name and not Path(name).expanduser().is_dir())
+
+
 def add_training(variant: Variant, stage: str, inputs: Mapping[str, Ref], **own: Any) -> Job:
     """`own` are the settings that only this stage has."""
     config = variant.config
@@ -82,6 +95,7 @@ def add_training(variant: Variant, stage: str, inputs: Mapping[str, Ref], **own:
         "backend": settings.backend(config.device),
         "global_batch": settings.rows * config.world,
         **config.dump(only={"device", "processes", "nodes", "sharding"}),
+        "datasets": _hub_datasets(variant, stage),
         stage: settings,
         **own,
     }

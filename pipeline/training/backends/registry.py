@@ -1,4 +1,4 @@
-"""Back ends and LoRA are imported by name, so that an edit to one changes no key of a run without it."""
+"""Back ends are imported by name, so that an edit to one changes no key of a run without it."""
 
 KEYED = False
 
@@ -9,4 +9,3 @@ BACKENDS = {
 }
 NATIVE = "pipeline.training.backends.native:NativeBackend"
 """It takes the place of `torch` where it can, and reads and writes the same checkpoints."""
-LORA_MODULE = "pipeline.models.hub.lora"

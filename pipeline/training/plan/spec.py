@@ -27,6 +27,8 @@ class TrainingSpec:
     start: SavedModel | None = None
     """The model to go on from. Without one, the weights are new."""
     chat: ChatStyle | None = None
+    datasets: tuple[str, ...] = ()
+    """Those of the Hub that the rows come from."""
     fixed_keys: dict[str, Any] | None = None
     """Under `size: auto`, the model keys that the user gave. The run chooses the others."""
     free_batch: bool = False

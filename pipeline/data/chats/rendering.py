@@ -1,0 +1,69 @@
+"""Renders the chats of a stage, and keeps count of what a model's own template refuses or leaves out."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.tokenization.base import Tokenizer
+from pipeline.tokenization.chat import Chat, Rendered, render_parts
+from pipeline.tokenization.jinja import RefusedChatError
+
+log = logging.getLogger(__name__)
+
+MOST_REFUSED = 0.2
+REFUSED = "refused by the template"
+
+
+def count_one(counts: dict[str, Any], group: str, name: str) -> None:
+    own = counts.setdefault(group, {})
+    own[name] = own.get(name, 0) + 1
+
+
+class Renderer:
+    def __init__(self, tokenizer: Tokenizer, counts: Sequence[dict[str, Any]], *, reasons: bool) -> None:
+        """It adds to the `counts` of each source."""
+        self._tokenizer = tokenizer
+        self._counts = counts
+        self._reasons = reasons
+        self._seen = 0
+        self._faults: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def _note(self, source: int, group: str, fault: str, where: str) -> None:
+        count_one(self._counts[source], group, fault)
+        self._faults[fault] += 1
+        self._first.setdefault(fault, where)
+
+    def render(self, source: int, origin: str, *sides: Chat) -> list[list[Rendered]]:
+        """The parts of each side of one record, or nothing if it is refused."""
+        self._seen += 1
+        try:
+            rendered = [render_parts(self._tokenizer, chat, include_reasoning=self._reasons) for chat in sides]
+        except RefusedChatError as error:
+            self._note(source, "dropped", REFUSED, f"{origin}: {error}")
+            return []
+        if template := self._tokenizer.template:
+            lost = {name for chat in sides for name in template.left_out(chat, include_reasoning=self._reasons)}
+            for name in sorted(lost):
+                self._note(source, "left_out", name, origin)
+        return rendered
+
+    def render_pair(self, source: int, origin: str, chosen: Chat, rejected: Chat) -> list[Rendered]:
+        """A side is one sequence. Where the template splits it, that is the one with its first answer."""
+        sides = self.render(source, origin, chosen, rejected)
+        if any(len(parts) > 1 for parts in sides):
+            self._note(source, "left_out", "the later answers of a pair", origin)
+        return [parts[0] for parts in sides]
+
+    def report(self) -> None:
+        for fault, count in self._faults.items():
+            share = f"{count:,} of {self._seen:,} chats"
+            first = self._first[fault]
+            if fault != REFUSED:
+                log.warning(f"Warning: the model's chat template leaves out {fault} in {share}, first at {first}")
+            elif count > MOST_REFUSED * self._seen:
+                raise UserError(f"{first}. It refuses {share}. Change those, or start from another model.")
+            else:
+                log.warning(f"Warning: {share} are dropped. The first is {first}")

@@ -1,0 +1,44 @@
+"""A folder that holds only an adapter finds its base again, and never takes another model for it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.store.atomic import read_note
+from pipeline.store.hashing import hash_file, hash_value
+
+LORA_MODULE = "pipeline.models.hub.lora"
+"""Imported by name, so that an edit to it changes no key of a run without LoRA."""
+
+
+def _weights_hash(folder: Path) -> str:
+    return hash_value([hash_file(path) for path in sorted(folder.glob("*.safetensors"))])
+
+
+def note_base(base: Path, name: str | None) -> dict[str, Any]:
+    """`name` is where the base is published."""
+    return {"places": [*filter(None, [name]), os.path.relpath(base)], "hash": _weights_hash(base)}
+
+
+def _note(folder: Path) -> dict[str, Any] | None:
+    return read_note(folder / "config.json").get("snakelm", {}).get("base")
+
+
+def is_adapter(folder: Path) -> bool:
+    return _note(folder) is not None
+
+
+def base_of(folder: Path) -> Path | None:
+    """None for a folder with all its weights. A place counts from any folder above it, and from the working one."""
+    note = _note(folder)
+    if note is None:
+        return None
+    for root in (*folder.resolve().parents, Path()):
+        for base in (root / place for place in note["places"]):
+            if base.is_dir() and _weights_hash(base) == note["hash"]:
+                return base
+    raise UserError(
+        f"{folder}: holds only a LoRA adapter, and the model that it was trained on is no longer in "
+        f"{note['places'][0]}. Put that model back, or use the stage's `model` folder, which is whole."
+    )

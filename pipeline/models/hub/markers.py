@@ -1,0 +1,90 @@
+"""Finds the markers of a chat that a model has never learnt, and gives them a start that a short run can finish.
+
+A base model's vocabulary often has them already. But no text ever showed them, so their rows are all nearly the same,
+and no small update can make one of them likelier than the others.
+"""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.tokenization.chat import Chat, Message, render_parts
+from pipeline.tokenization.foreign import ForeignTokenizer
+
+log = logging.getLogger(__name__)
+
+SAME_COSINE = 0.99
+FEWEST_TWINS = 2
+EMPTY_NORM = 1e-3
+"""Of the median row's."""
+LEAST_CHANCE_TO_END = 0.1
+QUESTION = Message(role="user", content="What is the capital of Italy?")
+ANSWER = Message(role="assistant", content="The capital of Italy is Rome.")
+
+
+def _matrices(model: Any) -> list[Tensor]:
+    return list(dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]))
+
+
+def _untrained_rows(matrix_VD: Tensor, ids: list[int]) -> set[int]:
+    norms_V = matrix_VD.norm(dim=1)
+    cosines_MV = F.normalize(matrix_VD[ids], dim=1) @ matrix_VD.T / norms_V.clamp(min=1e-12)
+    twins_M = (cosines_MV > SAME_COSINE).sum(1) - 1
+    untrained_M = (twins_M >= FEWEST_TWINS) | (norms_V[ids] < EMPTY_NORM * norms_V.median())
+    return {index for index, untrained in zip(ids, untrained_M.tolist(), strict=True) if untrained}
+
+
+def _grow(model: Any, size: int) -> None:
+    with torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def _ends_answers(model: Any, tokenizer: ForeignTokenizer) -> bool:
+    [rendered] = render_parts(tokenizer, Chat(messages=[QUESTION, ANSWER]))
+    end = tokenizer.stop_ids(chat=True)[0]
+    places = ((rendered.tokens == end) & rendered.trained).nonzero()[0]
+    if not len(places):
+        return False
+    logits_V = model(input_ids=torch.from_numpy(rendered.tokens[None, : places[0]]), use_cache=False).logits[0, -1]
+    return bool(logits_V.softmax(0)[end] >= LEAST_CHANCE_TO_END)
+
+
+def _restart(model: Any, tokenizer: ForeignTokenizer, ids: Collection[int], known: int) -> None:
+    """The end of a turn starts halfway between the end of a text and a line break, which both follow a whole answer.
+
+    With the end of a text alone, the model would take the question for another document's. The other markers start
+    near the mean of the `known` rows, where they take almost no probability.
+    """
+    generator = torch.Generator().manual_seed(0)
+    stops = tokenizer.stop_ids(chat=True)
+    text_end = next((index for index in stops if index not in ids), tokenizer.end_of_text)
+    line_break = int(tokenizer.encode("\n")[-1])
+    for matrix_VD in _matrices(model):
+        mean_D = matrix_VD[:known].mean(0)
+        spread_D = matrix_VD[:known].std(0)
+        for index in ids:
+            start_D = matrix_VD[[text_end, line_break]].mean(0) if index == stops[0] else mean_D
+            matrix_VD[index] = start_D + 0.1 * spread_D * torch.randn(len(mean_D), generator=generator)
+
+
+@torch.no_grad()
+def prepare_markers(model: Any, tokenizer: ForeignTokenizer, *, chats: bool) -> tuple[int, ...]:
+    """Gives the model a row for every id. Returns the markers that fine-tuning on `chats` has yet to teach."""
+    known = model.get_input_embeddings().num_embeddings
+    markers = tokenizer.chat_markers() if chats else set()
+    old = sorted(index for index in markers if index < known)
+    untrained = {index for matrix in _matrices(model) for index in _untrained_rows(matrix, old)}
+    if names := tokenizer.decode(sorted(untrained)):
+        log.info(f"it has never learnt the markers {names}, so they get a new start")
+    if tokenizer.vocab_size > known:
+        _grow(model, tokenizer.vocab_size)
+        untrained |= set(range(known, tokenizer.vocab_size))
+    knows_its_end = bool(markers and tokenizer.template) and tokenizer.stop_ids(chat=True)[0] not in untrained
+    is_chat_model = knows_its_end and _ends_answers(model, tokenizer)
+    if untrained:
+        _restart(model, tokenizer, sorted(untrained), known)
+    return tuple(sorted(untrained & markers if is_chat_model else markers))

@@ -1,0 +1,57 @@
+"""Keeps a model's matrices in the 16 bits that they came in, while it computes in any precision."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class _Product(torch.autograd.Function):
+    """Autograd would keep the widened matrix for the backward pass, which is as large as a float32 model."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(weight)
+        return F.linear(x, weight.to(x.dtype))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (weight,) = context.saved_tensors
+        return gradient @ weight.to(gradient.dtype), None
+
+
+class NarrowLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight.dtype == torch.float32:
+            return super().forward(input)
+        device = input.device.type
+        x = input.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else input
+        product = _Product.apply(x, self.weight.detach())
+        return product if self.bias is None else product + self.bias.to(product.dtype)
+
+
+def widen_all_but_matrices(model: Any) -> None:
+    """The linear layers inside the model stay as they are, and can no longer be trained."""
+    head = model.get_output_embeddings()
+    narrow = [layer for layer in model.modules() if type(layer) is nn.Linear and layer is not head]
+    for layer in narrow:
+        layer.__class__ = NarrowLinear
+    kept = {id(layer.weight) for layer in narrow}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and id(tensor) not in kept:
+            tensor.data = tensor.data.float()
+
+
+def rounded(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """To one of its two neighbours, at random and right on average.
+
+    An adapter changes most weights by less than half a step of bfloat16, which the nearest value would undo.
+    """
+    if dtype == weight.dtype:
+        return weight
+    near = weight.to(dtype)
+    error = weight - near.float()
+    far = torch.nextafter(near, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+    chance = error / (far.float() - near.float())
+    return torch.where(torch.rand(weight.shape, generator=generator) < chance, far, near)

@@ -1,0 +1,131 @@
+"""Learns what a chat template does, by giving it chats whose every text is a word of its own."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pipeline.tokenization.chat import Chat, Message, is_trained
+from pipeline.tokenization.exchanges import UNIT, Exchange
+from pipeline.tokenization.jinja import Jinja, RefusedChatError
+
+Exchanging = Callable[[Chat, int], Exchange]
+CALLS = "tool calls"
+ANSWERS = "answers"
+CONTENTS = {"system": "the system prompt", "user": "a user's message", "tool": "the replies of tools"}
+
+
+class Turn(NamedTuple):
+    """A message without its words."""
+
+    role: str
+    has_content: bool = True
+    reasons: bool = False
+    calls: int = 0
+    trained: bool = False
+
+    @classmethod
+    def of(cls, message: Message) -> "Turn":
+        calls = len(message.get("tool_calls", []))
+        return cls(
+            message["role"], bool(message["content"]), bool(message.get("reasoning")), calls, is_trained(message)
+        )
+
+
+def word(kind: str, turn: int = 0, call: int = 0) -> str:
+    return f"Zq{kind}{turn}x{call}z"
+
+
+def specimen(*turns: Turn, tools: bool = False) -> Chat:
+    chat = Chat(messages=[])
+    for index, turn in enumerate(turns):
+        message = Message(role=turn.role, content=word("content", index) if turn.has_content else "")
+        if turn.reasons:
+            message["reasoning"] = word("reasoning", index)
+        if turn.calls:
+            message["tool_calls"] = [{"name": word("call", index, n), "arguments": "{}"} for n in range(turn.calls)]
+        chat["messages"].append(message)
+    if tools:
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": []}
+        function = {"name": word("tool"), "description": "A", "parameters": parameters}
+        chat["tools"] = [{"type": "function", "function": function}]
+    return chat
+
+
+USER = Turn("user")
+ANSWER = Turn("assistant", trained=True)
+PLAIN = specimen(USER, ANSWER)
+REASONED = specimen(USER, ANSWER._replace(reasons=True))
+CALLING = specimen(USER, Turn("assistant", False, calls=1, trained=True), Turn("tool"), ANSWER, tools=True)
+CONTENT, REASONING = word("content", 1), word("reasoning", 1)
+
+
+def _writes(jinja: Jinja, chat: Chat, text: str) -> bool:
+    try:
+        return text in jinja.text(chat, len(chat["messages"]))
+    except RefusedChatError:
+        return False
+
+
+def fitted(jinja: Jinja, *, knows_think: bool) -> Jinja:
+    """Gives the template its reasoning and its tool calls in the form that it takes."""
+    return replace(
+        jinja,
+        reasons_inline=knows_think and not _writes(jinja, REASONED, REASONING),
+        parses_arguments=_writes(jinja, CALLING, word("call", 1)),
+    )
+
+
+def left_out(exchanging: Exchanging, turns: tuple[Turn, ...], tools: bool) -> set[str]:
+    """What of such a chat is in no trained answer and in no prompt of one."""
+    chat = specimen(*turns, tools=tools)
+    exchanges = {index: exchanging(chat, index) for index, turn in enumerate(turns) if index and turn.trained}
+    prompts = "".join(prompt for prompt, _ in exchanges.values())
+    wanted = [(word("tool"), prompts, "the tools")] if tools and exchanges else []
+    for index, turn in enumerate(turns[: max(exchanges, default=-1) + 1]):
+        content = word("content", index) if turn.has_content else ""
+        if index in exchanges:
+            answer = exchanges[index].answer
+            wanted.append((content, answer, "the text beside tool calls" if turn.calls else ANSWERS))
+            wanted.append((word("reasoning", index) if turn.reasons else "", answer, "the reasoning"))
+            wanted += [(word("call", index, call), answer, CALLS) for call in range(turn.calls)]
+        elif turn.role in CONTENTS:
+            wanted.append((content, prompts, CONTENTS[turn.role]))
+    return {name for text, within, name in wanted if text not in within}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a template writes around an answer's content, such as an empty block for reasoning."""
+
+    openings: tuple[str, ...]
+    divider: re.Pattern[str] | None
+    """Between the reasoning and the content."""
+    pending: tuple[str, ...]
+    """What may yet grow into the divider."""
+
+    @classmethod
+    def of(cls, exchanging: Exchanging) -> "Frame":
+        plain = exchanging(PLAIN, 1).answer.partition(CONTENT)[0]
+        opening, reasons, rest = exchanging(REASONED, 1).answer.partition(REASONING)
+        divider = rest.partition(CONTENT)[0].strip() if reasons else ""
+        openings = {text.strip() for text in (plain, opening if reasons else "")} - {""}
+        units = UNIT.findall(divider)
+        pending = tuple(divider[:end] for end in range(len(divider) - 1, 0, -1))
+        pattern = re.compile(r"\s*".join(re.escape(unit) for unit in units if unit.strip())) if divider else None
+        return cls(tuple(sorted(openings, key=len, reverse=True)), pattern, pending)
+
+    def parts(self, text: str, *, growing: bool = False) -> list[str]:
+        """The reasoning, if there is any, and the content. While `growing`, what may belong to the frame waits."""
+        if not (self.openings or self.divider):
+            return [text]
+        start = text.lstrip()
+        if growing and any(opening.startswith(start) for opening in self.openings):
+            return [""]
+        opening = next((opening for opening in self.openings if start.startswith(opening)), None)
+        text = start.removeprefix(opening).lstrip() if opening else text
+        if self.divider and (found := self.divider.search(text)):
+            return [*filter(None, [text[: found.start()].rstrip()]), text[found.end() :].lstrip()]
+        if growing:
+            return [text.removesuffix(next(filter(text.endswith, self.pending), "")).rstrip()]
+        return [text]

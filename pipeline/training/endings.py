@@ -1,0 +1,44 @@
+"""Warns when fine-tuning has not taught a model to end its answers, which a falling loss doesn't show."""
+
+import logging
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from pipeline.data.batches import IGNORE, Batch
+from pipeline.tokenization.base import ids_of
+from pipeline.training.loop import Loop
+from pipeline.training.objectives import CROSS_ENTROPY
+from pipeline.training.plan.spec import TrainingSpec
+
+KEYED = False
+
+log = logging.getLogger(__name__)
+
+LEAST_CHANCE = 0.1
+
+
+def _only(batch: Batch, ids: list[int]) -> Batch:
+    targets = batch.targets.copy()
+    targets[~np.isin(ids_of(targets, 2), ids)] = IGNORE
+    return replace(batch, targets=targets)
+
+
+def chance_to_end(spec: TrainingSpec, loop: Loop) -> float | None:
+    """The geometric mean of the end token's probability, where a held-out answer ends. All processes take part."""
+    if spec.chat is None or spec.objective is not CROSS_ENTROPY or not spec.tokenizer.has_text:
+        return None
+    stops = spec.tokenizer.stop_ids(chat=True)
+    batches = [_only(batch, stops) for batch in loop.validation()]
+    if not spec.distributed.any(any(batch.count for batch in batches))[0]:
+        return None
+    return math.exp(-loop.backend.evaluate(batches)["loss"])
+
+
+def warn_of_endless_answers(stage: str, chance: float) -> None:
+    if chance < LEAST_CHANCE:
+        log.warning(
+            f"Warning: the model's answers will often not end: where a held-out answer does, it gives the end token "
+            f"a chance of only {chance:.1%}. Train for longer, or raise {stage}.lr."
+        )

@@ -1,0 +1,166 @@
+"""What fine-tuning needs of a Hub model: markers that can be learnt, and a base that costs little."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from pipeline.config.training import LoraSettings
+from pipeline.errors import UserError
+from pipeline.models.base import ForwardOptions
+from pipeline.models.folders import load_model, save_model
+from pipeline.models.hub.adopting import adopt
+from pipeline.models.hub.lora import load_with_lora
+from pipeline.models.hub.precision import rounded
+from pipeline.workflow import cluster
+from tests.models.standins import STAND_INS, TEMPLATES, stand_in
+from tests.projects import write_jsonl
+
+pytestmark = pytest.mark.skipif(TEMPLATES is None, reason="TRL is not installed")
+
+CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+ROW = torch.arange(300, 331)[None]
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def adopted(folder, name, **options):
+    saved, _ = adopt(str(stand_in(folder / "theirs", name, **options)), chats=True)
+    save_model(folder / "start", saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
+    return folder / "start"
+
+
+def after_a_step(start, lora):
+    saved = load_with_lora(start, {}, lora, 0, None)
+    model = saved.model
+    targets = ROW[:, 1:].clone()
+    targets[0, -1] = saved.tokenizer.stop_ids(chat=True)[0]
+    model(ROW[:, :-1], None, targets, ForwardOptions("fused")).total.backward()
+    with torch.no_grad():
+        for weight in model.trained_parameters().values():
+            weight.sub_(0.02 * weight.grad.sign())
+    return saved
+
+
+def fine_tuning(project, name, sft, **options):
+    stand_in(project.folder / "base", name, **options)
+    return project.configure(
+        data={"text": None}, model=None, tokenizer=None, sft={"init": "base", "seq_len": "auto"} | sft
+    )
+
+
+@pytest.mark.parametrize("name", STAND_INS)
+def test_a_bf16_model_stays_bf16_under_lora_and_computes_as_in_float32(tmp_path, name):
+    start = adopted(tmp_path, name, dtype=torch.bfloat16)
+    original = load_file(tmp_path / "theirs" / "model.safetensors")
+    assert_close(load_file(start / "model.safetensors"), original, atol=0, rtol=0)
+    model = load_with_lora(start, {}, LoraSettings(), 0, None).model
+    frozen = [weight for key, weight in model.named_parameters() if key.endswith("o_proj.base_layer.weight")]
+    assert {weight.dtype for weight in frozen} == {torch.bfloat16}
+    wide = AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)
+    # Gemma rounds the scale of its embedding to the precision that it is loaded in.
+    assert_close(model.logits(ROW), wide(ROW).logits, atol=2e-3 if name == "gemma3" else 2e-4, rtol=0)
+
+
+def test_the_gradients_through_a_bf16_base_are_those_through_its_float32_copy(tmp_path):
+    start = adopted(tmp_path, "qwen2.5", dtype=torch.bfloat16)
+    narrow, wide = (load_with_lora(start, {}, LoraSettings(), 0, None).model for _ in range(2))
+    for model in (narrow, wide.float()):
+        model(ROW[:, :-1], None, ROW[:, 1:]).total.backward()
+    assert_close(*([weight.grad for weight in model.trained_parameters().values()] for model in (narrow, wide)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_keeps_a_change_far_below_one_step_and_moves_no_unchanged_weight(dtype):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(200_000, generator=generator).to(dtype)
+    change = torch.finfo(dtype).eps / 20
+    assert torch.equal(rounded(weight.float(), dtype, generator), weight)
+    moved = rounded(weight.float() + change, dtype, generator).float() - weight.float()
+    assert float(moved.mean()) == pytest.approx(change, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3"], ids=["tied", "untied"])
+@pytest.mark.parametrize("targets", [(), ("lm_head",), ("embed_tokens", "q_proj")])
+def test_lora_moves_the_end_of_a_turn_and_any_target_and_merges_to_the_same_logits(tmp_path, name, targets):
+    start = adopted(tmp_path, name)
+    saved = after_a_step(start, LoraSettings(rank=2, targets=targets))
+    model, weights = saved.model, saved.model.trained_state()
+    save_model(tmp_path / "model", model, weights, saved.tokenizer, saved.training)
+    model.write_extras(tmp_path, weights)
+    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (start, tmp_path / "model"))
+    end = saved.tokenizer.stop_ids(chat=True)[0]
+    if name == "qwen3" or "embed_tokens" not in targets:
+        assert not torch.equal(after.lm_head.weight[end], before.lm_head.weight[end])
+    assert torch.equal(after.lm_head.weight[:300], before.lm_head.weight[:300]) == ("lm_head" not in targets)
+    assert_close(after(ROW).logits, model.logits(ROW), **CLOSE)
+    assert_close(peft.PeftModel.from_pretrained(before, tmp_path / "adapter")(ROW).logits, model.logits(ROW), **CLOSE)
+
+
+@pytest.mark.parametrize("base", [True, False], ids=["our layout", "its own template"])
+@pytest.mark.parametrize("fault", ["alike", "empty"])
+def test_markers_that_were_never_trained_get_rows_of_their_own_and_no_other_row_moves(tmp_path, base, fault):
+    folder = stand_in(tmp_path, "qwen2.5", base=base)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    text_end, start, end = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    weights = load_file(folder / "model.safetensors")
+    before = weights[EMBEDDING]
+    unused = [start, end, *range(500, 510)]
+    before[unused] = 0.0 if fault == "empty" else before[end] + 0.001 * before[unused]
+    save_file(weights, folder / "model.safetensors")
+    after = adopt(str(folder), chats=True)[0].model.inner.get_input_embeddings().weight.detach()
+    assert (after != before).any(1).nonzero().flatten().tolist() == [start, end]
+    cosines = F.cosine_similarity(after, after[end][None])
+    assert set(cosines.topk(3).indices.tolist()) == {end, text_end, tokenizer.encode("\n")[0]}
+    assert (cosines > 0.99).sum() == 1
+    assert torch.equal(adopt(str(folder), chats=False)[0].model.inner.get_input_embeddings().weight, before)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
+@pytest.mark.slow
+def test_an_answer_in_a_frame_is_compared_without_it(project, name, caplog):
+    chats = [{"prompt": f"Who is number {n}?", "completion": "A fox."} for n in range(40)]
+    write_jsonl(project.folder / "chats.jsonl", chats)
+    fine_tuning(project, name, {"steps": 40, "lr": 0.02, "batch_size": 2}).build("eval")
+    assert project.json("eval/metrics.json")["sft"]["exact_match"] == 1
+    assert "will often not end" not in caplog.text
+
+
+def test_lora_stores_its_base_once_and_a_snapshot_finds_it_again(project, caplog):
+    sft = {"lora": {"rank": 2}, "steps": 3, "lr": 0.003, "snapshots": [1.0]}
+    fine_tuning(project, "llama3.2", sft, base=True, dtype=torch.bfloat16)
+    (project.folder / "base" / "README.md").write_text("---\nlicense: other\nlicense_name: 'a: b'\n---\n")
+    results = project.build("sft").results
+    assert "the model's answers will often not end" in caplog.text
+    assert {one.dtype for one in load_file(results / "sft/model/model.safetensors").values()} == {torch.bfloat16}
+    card = ModelCard.load(results / "sft/model/README.md").data
+    assert (card.license, card.license_name, card.base_model) == ("other", "a: b", None)
+    snapshot = results / "sft" / "ckpt_100"
+    assert [path.name for path in snapshot.glob("*.safetensors")] == ["adapter_model.safetensors"]
+    base = AutoModelForCausalLM.from_pretrained(results / "start/model", dtype=torch.float32)
+    untrained = base(ROW).logits
+    expected = peft.PeftModel.from_pretrained(base, snapshot)(ROW).logits
+    assert not torch.allclose(untrained, expected, atol=0.01)
+    assert_close(load_model(snapshot).model.logits(ROW), expected, **CLOSE)
+    assert_close(load_with_lora(snapshot, {}, LoraSettings(), 0, None).model.logits(ROW), expected, **CLOSE)
+
+    shutil.rmtree(results / "start")
+    shutil.copytree(results / "sft/model", results / "start/model")
+    assert_close(load_model(snapshot).model.logits(ROW), expected, **CLOSE)
+    shutil.rmtree(project.entry("adopt").out)
+    with pytest.raises(UserError, match=r"ckpt_100: holds only a LoRA adapter, .* no longer in results/start/model"):
+        load_model(snapshot)
+
+
+def test_a_cluster_is_asked_for_what_the_model_really_needs(project, monkeypatch):
+    fine_tuning(project, "qwen3", {}, hidden_size=256, num_hidden_layers=8, intermediate_size=1024)
+    small = project.build("start").plan()
+    monkeypatch.chdir(project.folder)
+    weights = AutoModelForCausalLM.from_pretrained("base").num_parameters()
+    asked = cluster.needs(small, small.slots["sft"], 1, on_gpu=True).megabytes
+    assert asked == pytest.approx(2500 + 24 * weights / 1e6, abs=1)
