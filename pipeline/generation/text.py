@@ -35,9 +35,7 @@ def _whole_characters(tokenizer: Tokenizer, tokens: Ids) -> str:
 class Completion:
     """Nothing is generated until it is read."""
 
-    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str] = ()) -> None:
-        """It also ends once its text holds one of `until`."""
-        self._until = until
+    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling) -> None:
         tokenizer, settings = saved.tokenizer, saved.model.settings
         self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
         self._hidden = list(tokenizer.hidden_ids())
@@ -54,7 +52,7 @@ class Completion:
         self.finished = token.flat[0] in self._stops
         if not self.finished:
             self._tokens = np.concatenate([self._tokens, token])
-        return not (self.finished or any(text in self.unmarked for text in self._until))
+        return not self.finished
 
     def _grow(self) -> Iterator[None]:
         for token in self._source:
@@ -80,15 +78,6 @@ class Completion:
         """Without markers: the reasoning, if there is any, and the answer."""
         cuts = np.flatnonzero(ids_of(self._tokens) == self._tokenizer.special_ids.get(THINKING_END, -1))[:1]
         return [part[~np.isin(ids_of(part), self._hidden)] for part in np.split(self._tokens, cuts)]
-
-    @property
-    def unmarked(self) -> str:
-        return "".join(map(self._tokenizer.decode, self._parts()))
-
-    @property
-    def before_until(self) -> str:
-        text = self.unmarked
-        return text[: min((text.find(end) for end in self._until if end in text), default=None)]
 
     def visible(self, *, growing: bool = False) -> list[str]:
         """Those parts as whole characters only."""

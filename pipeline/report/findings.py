@@ -110,6 +110,8 @@ def _run_warnings(run: Run) -> Iterator[str]:
         if (lost := sum(counts["dropped"].values())) > MANY_DROPPED * counts["read"]:
             reason = max(counts["dropped"], key=counts["dropped"].get)
             yield f"{lost:,} of {counts['read']:,} records were dropped from {source}, mostly as: {reason}."
+        for part, count in counts.get("left_out", {}).items():
+            yield f"The model's chat template leaves out {part} in {count:,} records of {source}."
     for stage in run.tuned:
         yield from (f"{run.title(stage)}: {caveat}" for caveat in caveats.of_tuning(stage, run.scores[stage]))
     yield from caveats.of_benchmarks(run.final)

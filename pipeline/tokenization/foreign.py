@@ -68,7 +68,9 @@ class ForeignTokenizer(HubTokenizer):
         return {index for marker, index in self.special_ids.items() if marker != END_OF_TEXT}
 
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
-        names = dict.fromkeys(("bos_token", "eos_token", "pad_token"), self._facts.separator) | self._facts.names
+        names: dict[str, str | None] = dict.fromkeys(("eos_token", "pad_token"), self._facts.separator)
+        # Its own template might write a start token that it never had.
+        names |= {"bos_token": None if self.template else self._facts.separator, **self._facts.names}
         names |= {"eos_token": TURN_END} if chat and not self.template else {}
         ours = {"kind": KIND, "facts": asdict(self._facts)}
         template = self.template.text if self.template else None

@@ -54,7 +54,7 @@ def save_stock(
     description: dict[str, Any],
     ours: dict[str, Any],
     chat: ChatStyle | None,
-    names: dict[str, str] | None = None,
+    names: dict[str, str | None] | None = None,
     template: str | None = None,
     lead: str = "",
 ) -> None:

@@ -1,6 +1,7 @@
 """What fine-tuning needs of a Hub model: markers that can be learnt, and a base that costs little."""
 
 import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -14,10 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pipeline.config.training import LoraSettings
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
+from pipeline.models.card import model_card
 from pipeline.models.folders import load_model, save_model
 from pipeline.models.hub.adopting import adopt
 from pipeline.models.hub.lora import load_with_lora
+from pipeline.models.hub.markers import ANSWER, QUESTION
 from pipeline.models.hub.precision import rounded
+from pipeline.tokenization.chat import render_parts
 from pipeline.workflow import cluster
 from tests.models.standins import STAND_INS, TEMPLATES, stand_in
 from tests.projects import write_jsonl
@@ -155,6 +159,21 @@ def test_lora_stores_its_base_once_and_a_snapshot_finds_it_again(project, caplog
     shutil.rmtree(project.entry("adopt").out)
     with pytest.raises(UserError, match=r"ckpt_100: holds only a LoRA adapter, .* no longer in results/start/model"):
         load_model(snapshot)
+
+
+@pytest.mark.slow
+def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made_from(project):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    saved, _ = adopt(name, chats=True)
+    [rendered] = render_parts(saved.tokenizer, {"messages": [QUESTION, ANSWER]})
+    logits_V = saved.model.logits(torch.tensor(rendered.tokens[None, : rendered.ends[0] - 1]))[0, -1]
+    assert saved.tokenizer.stop_ids(chat=True)[0] in logits_V.topk(3).indices
+
+    chats = [{"hub": "owner/chats"}, "chats.jsonl"]
+    plan = project.configure(data={"chats": chats}).plan()
+    lineage = saved.training.lineage.trained_on(plan.slots["sft"].options["datasets"])
+    card = ModelCard(model_card(saved.model, replace(saved.training, lineage=lineage), stock=True, has_text=True)).data
+    assert (card.base_model, card.license, card.datasets) == (name, "apache-2.0", ["owner/chats"])
 
 
 def test_a_cluster_is_asked_for_what_the_model_really_needs(project, monkeypatch):

@@ -16,13 +16,13 @@ from pipeline.store.publishing import Part
 from pipeline.workflow.variant import Variant
 
 START = "start"
-WEIGHT_FILES = ("model.safetensors",)
 TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")
 MODEL_STAGES = ("adopt", "pretrain", "sft", "dpo")
 
 
-def model_folder(setup: Setup, name: str, weights: tuple[str, ...] = WEIGHT_FILES) -> list[str]:
-    """The folder and its files, for a `Result`."""
+def model_folder(setup: Setup, name: str, *, whole: bool = True) -> list[str]:
+    """The folder and its files, for a `Result`. Only a `whole` one is sure to have `model.safetensors`."""
+    weights = ["model.safetensors"] * whole
     files = ("config.json", "generation_config.json", *weights, "README.md", *setup.tokenizer.files)
     return [f"{name}/", *(f"{name}/{file}" for file in files)]
 
@@ -35,9 +35,8 @@ def start_files(variant: Variant) -> dict[str, Path]:
     if layout := layout_of(start.folder):
         return layout.inputs(start.folder)
     files = visible_files(start.folder)
-    names = (name for name in files if "/" not in name or name.startswith(f"{SAVED_CODE}/"))
-    # Another tool's card has the licence.
-    return {name: files[name] for name in names if name != "README.md" or start.importer}
+    names = (name for name in files if name != "README.md" and ("/" not in name or name.startswith(f"{SAVED_CODE}/")))
+    return {name: files[name] for name in names}
 
 
 def models_before(variant: Variant, stage: str | None = None) -> dict[str, Ref | None]:

@@ -13,7 +13,6 @@ from pipeline.config.training import TrainSettings
 from pipeline.models.bases import LORA_MODULE
 from pipeline.stages.planning.models import (
     START,
-    WEIGHT_FILES,
     loading_modules,
     model_folder,
     model_parts,
@@ -26,7 +25,6 @@ from pipeline.training.backends.registry import BACKENDS, NATIVE
 from pipeline.workflow.declarations import Result
 from pipeline.workflow.variant import Variant
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 SOURCES = {"pretrain": "text", "sft": "chats", "dpo": "preferences"}
 
 
@@ -35,9 +33,9 @@ def training_result(stage: str, needs: str) -> Result:
         settings = getattr(setup.config, stage)
         names = model_folder(setup, "model")
         for snapshot in settings.snapshot_names:
-            names += model_folder(setup, snapshot, ADAPTER_FILES if settings.lora else WEIGHT_FILES)
+            names += model_folder(setup, snapshot, whole=not settings.lora)
         if settings.lora:
-            names += ["adapter/", *(f"adapter/{file}" for file in ADAPTER_FILES)]
+            names += ["adapter/", "adapter/adapter_config.json", "adapter/adapter_model.safetensors"]
         return [*names, "metrics.jsonl"]
 
     def lacks(setup: Setup) -> dict[str, str]:

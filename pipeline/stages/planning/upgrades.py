@@ -12,6 +12,8 @@ from pipeline.store.jobs import FIRST_VERSION, Job
 
 def _first_training(job: Job, values: dict[str, Any]) -> None:
     values["global_batch"] = values[job.stage].pop("global_batch")
+    if values[job.stage].get("lora"):
+        values[job.stage].setdefault("save_precision", "start")  # Its start model was in float32 too.
     model = values.pop("model", None)
     if model is None:
         return
