@@ -1,9 +1,26 @@
 # Compute nodes may have no network, so these rules run where Snakemake does.
 
 
-# Stream a URL or a Hub data set into documents.
+# Pin a Hub data set to a commit, and list its files.
+use rule stage as list_hub with:
+    wildcard_constraints:
+        stage="list_hub",
+    localrule: True
+
+
+# Fetch one share of those files.
+use rule stage as fetch_hub with:
+    input:
+        listing=stored("list_hub"),
+    wildcard_constraints:
+        stage="fetch_hub",
+    localrule: True
+
+
+# Read a URL or a Hub data set into documents.
 use rule stage as download with:
     input:
+        fetched=stored("list_hub", "fetch_hub"),
         files=wiring.after_made_sources,
     wildcard_constraints:
         stage="download",

@@ -77,7 +77,7 @@ class Source(Settings):
     revision: str | None = None
     """The Hub branch, tag or commit. It is resolved to a commit once, and recorded."""
     streaming: Unkeyed[bool] = True
-    """Stream the Hub data set instead of downloading all of it first."""
+    """Stream the Hub data set's files. `false` downloads each into the Hub's cache, where it serves offline too."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
     """The checksum that a URL or a single file must have."""
     exclude: Unkeyed[Strings] = ()

@@ -29,6 +29,17 @@ class SourceJobSettings(Settings):
     """The files that the listing left out, by reason."""
 
 
+class HubJobSettings(Settings):
+    hub: str
+    source: Source
+    """Only its keys that choose the rows and say how to fetch them."""
+
+
+class HubShareSettings(HubJobSettings):
+    share: tuple[int, int]
+    """An index, and the number of jobs. They take the files in turn."""
+
+
 class OnDeviceSettings(Settings):
     device: Execution[str]
 

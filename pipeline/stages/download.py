@@ -1,4 +1,7 @@
-"""Reads a URL or a Hub data set. It is a stage of its own so that a cluster can run it where there is a network."""
+"""Reads a URL or a Hub data set. It is a stage of its own so that a cluster can run it where there is a network.
+
+It fetches the files of a Hub data set that `fetch_hub` has not, as it comes to them.
+"""
 
 import os
 
@@ -13,6 +16,8 @@ STAGE = Stage(
     title="Downloading",
     settings=SourceJobSettings,
     run=run,
+    reads=("list_hub", "fetch_hub"),
+    side_edges=("fetched",),
     local=True,
     estimate=estimates.streaming,
     intermediate=True,

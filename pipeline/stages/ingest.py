@@ -30,7 +30,8 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
 
     settings = task.settings
     threads = min(task.threads, available_cpus())
-    reader = Reader(settings.source, settings.role, task.work, threads, Entry(task.store / CONVERTED).out)
+    converted = Entry(task.store / CONVERTED).out
+    reader = Reader(settings.source, settings.role, task.work, threads, converted, task.inputs("fetched"))
     ingest = Ingest(reader, include_reasoning=settings.include_reasoning)
     written, size = write_documents(task.out / "documents.parquet", ingest.documents(task.files, alone=settings.alone))
     counts = ingest.counts(required=settings.alone)

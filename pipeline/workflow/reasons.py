@@ -74,11 +74,13 @@ def explain(plan: Plan) -> list[str]:
     last = last_keys(STORE)
     stages: dict[str, dict[str, None]] = {}
     warnings = []
+    read = {ref.key for job in plan.slots.values() for ref in job.inputs.values()}
     for slot, job in plan.slots.items():
         key = job.key
         stage = plan.graph.pipeline.stages[job.stage]
         if slot not in last:
-            if last and not stage.reads and key in plan.pending:
+            is_source = (stage.local or not stage.reads) and not job.inputs and key in read
+            if last and is_source and key in plan.pending:
                 stages.setdefault(f"{slot.removeprefix(stage.name + ' ')} is new", {})[stage.name] = None
             continue
         earlier = Entry(STORE / stage.name / last[slot])

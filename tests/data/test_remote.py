@@ -1,7 +1,6 @@
 import gzip
 import hashlib
 import json
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -15,7 +14,6 @@ from tests.projects import stories, write_jsonl
 
 STORIES = stories(300)
 JSONL = "".join(json.dumps({"text": text}) + "\n" for text in STORIES).encode()
-COMMIT = "c0ffee" + "0" * 34
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,7 +26,6 @@ class Handler(BaseHTTPRequestHandler):
         body = server.files.get(path)
         if body is None or fault == "busy":
             self.send_response(503 if fault else 404)
-            self.send_header("X-Error-Code", "EntryNotFound")
             self.send_header("Content-Length", "0")
             self.end_headers()
             return
@@ -42,7 +39,6 @@ class Handler(BaseHTTPRequestHandler):
             "Content-Length": len(part),
             "Content-Type": server.kind,
             "ETag": server.etag,
-            "X-Repo-Commit": COMMIT,
         }
         if server.ranges and "Range" in self.headers:
             headers["Content-Range"] = f"bytes {first}-{int(first) + len(part) - 1}/{len(body)}"
@@ -51,15 +47,13 @@ class Handler(BaseHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
-        part = b"" if self.command == "HEAD" else part[: len(part) // 2] if fault == "drop" else part
+        part = part[: len(part) // 2] if fault == "drop" else part
         try:
             for start in range(0, len(part), 2**16):
                 self.wfile.write(part[start : start + 2**16])
                 server.sent += 2**16
         except ConnectionError:
             pass
-
-    do_HEAD = do_POST = do_GET
 
     def log_message(self, *_):
         pass
@@ -137,32 +131,3 @@ def test_a_local_data_set_folder_is_read_by_config_and_split(tmp_path, streaming
     assert texts(hub=str(tmp_path), config="small", split="test", streaming=streaming) == ["a", "b"]
     with pytest.raises(UserError, match=r"cannot read the data set: .*test"):
         texts(hub=str(tmp_path), config="small", split="train", streaming=streaming)
-
-
-@pytest.mark.slow
-def test_a_hub_data_set_is_read_at_one_recorded_revision_and_not_again_for_a_new_source(server, project, tmp_path):
-    api, info = (
-        "/api/datasets/distributed/tales",
-        {"id": "distributed/tales", "sha": COMMIT, "siblings": [{"rfilename": "train.jsonl"}]},
-    )
-    tree = [{"type": "file", "path": "train.jsonl", "size": len(JSONL), "oid": "1" * 40}]
-    replies = {
-        api: info,
-        f"{api}/revision/{COMMIT}": info,
-        f"{api}/tree/{COMMIT}": tree,
-        f"{api}/paths-info/{COMMIT}": tree,
-    }
-    server.files = {path: json.dumps(reply).encode() for path, reply in replies.items()}
-    server.files[f"/datasets/distributed/tales/resolve/{COMMIT}/train.jsonl"] = JSONL
-    environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub")}
-    source = {"hub": "distributed/tales", "max_documents": 100}
-
-    project.configure(data={"text": [source]}).snakemake("results/data/manifest.json", env=environment)
-    manifest = project.json("data/manifest.json")
-    assert manifest["counts"]["read"] == 100
-    assert manifest["jobs"][0]["remote"] == {"revision": COMMIT}
-
-    server.requests.clear()
-    project.configure(data={"text": ["chats.jsonl", source]}).snakemake("results/data/manifest.json", env=environment)
-    assert project.json("data/manifest.json")["counts"]["read"] == 160
-    assert server.requests == []

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import IO, Any
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import DOCUMENTS, format_in
-from pipeline.data.reading import hub, synthetic
+from pipeline.data.reading import synthetic
 from pipeline.data.reading.archives import naming_damage
 from pipeline.data.reading.conversion import Conversion
 from pipeline.data.reading.files import File, with_random_access, without_archives
+from pipeline.data.reading.hub_listing import HubListing
 from pipeline.data.reading.json_records import read_json
 from pipeline.data.reading.plain_text import read_text
 from pipeline.data.reading.records import Origin, Record
@@ -35,8 +36,19 @@ def _opened(path: Path) -> IO[bytes]:
 
 
 class Reader:
-    def __init__(self, source: Source, role: str, work: Path, threads: int = 1, cache: Path | None = None) -> None:
-        """The texts of converted documents are kept in `cache`."""
+    def __init__(
+        self,
+        source: Source,
+        role: str,
+        work: Path,
+        threads: int = 1,
+        cache: Path | None = None,
+        fetched: Sequence[Path] = (),
+    ) -> None:
+        """The texts of converted documents are kept in `cache`.
+
+        For a Hub data set, `fetched` has the folder of its listing, and then those with shards.
+        """
         self.source = source
         self.role = role
         self.remarks = Remarks()
@@ -44,6 +56,7 @@ class Reader:
         """What identifies remote data: its revision or its checksum."""
         self.conversion = Conversion(threads, cache)
         self._work = work
+        self._fetched = fetched
         self._ahead = FILES_AHEAD * threads if threads > 1 else 0
 
     def _is_header(self, cells: list[str]) -> bool:
@@ -118,6 +131,16 @@ class Reader:
 
         return from_chunks(checked() if source.sha256 else chunks())
 
+    def _hub_records(self) -> Iterator[Record]:
+        from pipeline.data.reading.hub import read_folder, read_hub
+        from pipeline.data.reading.hub_lookup import list_hub
+
+        if (folder := Path(self.source.hub or "").expanduser()).is_dir():
+            return read_folder(self.source, folder, self._work)
+        listing = HubListing.read(self._fetched[0]) if self._fetched else list_hub(self.source)
+        self.remote["revision"] = listing.commit
+        return read_hub(self.source, listing, self._fetched[1:], self._work / listing.commit)
+
     def _files(self, paths: Mapping[str, Path]) -> Iterator[File]:
         source = self.source
         if source.url:
@@ -132,9 +155,7 @@ class Reader:
             records = synthetic.generate(source.synthetic, source.max_documents)
             yield Origin(source.label, source.label, records, "synthetic")
         elif source.hub:
-            revision = hub.resolve_revision(source, self._work)
-            self.remote |= {"revision": revision} if revision else {}
-            yield Origin(source.split, source.label, hub.read_hub(source, revision, self._work), "hub")
+            yield Origin(source.split, source.label, self._hub_records(), "hub")
         else:
             unpack = partial(without_archives, source=source, role=self.role, skipped=self.remarks.skipped)
             with closing(self.conversion):

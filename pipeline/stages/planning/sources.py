@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import COMPRESSIONS, format_in, unsupported
-from pipeline.config.jobs import Role, SourceJobSettings
+from pipeline.config.jobs import HubJobSettings, HubShareSettings, Role, SourceJobSettings
 from pipeline.data.reading.listing import list_files, visible_files
 from pipeline.errors import UserError
 from pipeline.store.hashing import hash_value
@@ -19,6 +19,8 @@ from pipeline.store.publishing import Part
 from pipeline.workflow.variant import Variant
 
 SOURCE_STAGES = ("ingest", "download")
+HUB_JOBS = 4
+"""Planning has no network, and so doesn't know the number of files. A job may find that it has none."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,24 @@ def _slot(name: str, index: int) -> str:
     return f"{name} ({index + 1})" if index else name
 
 
+def _fetching(variant: Variant, source: Source, label: str, *, capped: bool) -> list[Job]:
+    """The listing, and the jobs that fetch ahead. Under a cap there are none: only reading tells how much is needed."""
+    rows = Source(**source.dump(only={"hub", "config", "split", "revision", "streaming"}))
+    listing = variant.add("list_hub", HubJobSettings(hub=rows.hub, source=rows), slot=f"list_hub {label}")
+    if capped:
+        return [listing]
+    shares = [
+        variant.add(
+            "fetch_hub",
+            HubShareSettings(hub=rows.hub, source=rows, share=(index, HUB_JOBS)),
+            slot=_slot(f"fetch_hub {label}", index),
+            inputs={"listing": listing.ref()},
+        )
+        for index in range(HUB_JOBS)
+    ]
+    return [listing, *shares]
+
+
 def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: str) -> PlannedSource:
     shard_bytes = variant.config.data.shard_mb * 1e6
     cap = min(4.0 * (source.max_tokens or math.inf), 2000.0 * (source.max_documents or math.inf))
@@ -115,6 +135,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     groups: list[dict[str, Path]] = [{}]
     remote_bytes = 0.0
     origin: dict[str, Any] = {}
+    inputs: dict[str, Ref] = {}
     reasons = variant.config.data.include_reasoning and role in ("text", "validation", "chats", "preferences")
     skipped: dict[str, int] = {}
     if source.url:
@@ -128,6 +149,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     elif source.hub:
         remote_bytes = cap if cap < math.inf else 4 * shard_bytes
         origin["hub"] = source.hub
+        inputs = numbered("fetched", _fetching(variant, source, label, capped=cap < math.inf))
     elif source.path:
         listing = list_files(source, key, role)
         skipped = dict(listing.skipped.counts)
@@ -151,7 +173,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
             skipped={} if index else skipped,
             **origin,
         )
-        jobs.append(variant.add(stage, settings, slot=_slot(f"{stage} {label}", index), files=group))
+        jobs.append(variant.add(stage, settings, slot=_slot(f"{stage} {label}", index), inputs=inputs, files=group))
     sizes = [min(cap, remote_bytes + sum(map(_text_bytes, group.values()))) for group in groups]
     return PlannedSource(label, source.weight, jobs, [max(1, math.ceil(size / shard_bytes)) for size in sizes])
 

@@ -1,0 +1,94 @@
+"""Sends every request to the Hub through `huggingface_hub`'s own backoff, which obeys `Retry-After`.
+
+The library does that for only some requests. It gives up at once on a call of the API, on a file's `HEAD` that gets no
+answer, and on a download that is answered 503.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import datasets
+import httpx
+import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import disable_progress_bars, http_backoff, http_stream_backoff  # type: ignore[attr-defined]
+
+from pipeline.errors import UserError
+
+KEYED = False
+
+TIMEOUT = httpx.Timeout(60, connect=10)
+"""For the requests that would wait for ever."""
+
+# The backoff sends each attempt through the same client.
+_in_backoff = ContextVar("in_backoff", default=False)
+
+
+@contextmanager
+def _backing_off() -> Iterator[None]:
+    token = _in_backoff.set(True)
+    try:
+        yield
+    except httpx.TransportError as error:
+        # As the base class, so that a backoff further out doesn't multiply the attempts.
+        raise httpx.TransportError(f"the Hub cannot be reached ({error!r})") from None
+    finally:
+        _in_backoff.reset(token)
+
+
+def _with_timeout(options: dict[str, Any]) -> dict[str, Any]:
+    return options if isinstance(options.get("timeout"), int | float) else options | {"timeout": TIMEOUT}
+
+
+class _Body(httpx.SyncByteStream):
+    """The library resumes a download whose connection was closed. This makes one that was reset look the same."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._stream
+        except httpx.ReadError as error:
+            raise httpx.RemoteProtocolError(str(error)) from None
+
+    def close(self) -> None:
+        self._stream.close()
+
+
+class _Client(httpx.Client):
+    def request(self, method: Any, url: Any, **options: Any) -> httpx.Response:
+        if _in_backoff.get():
+            return super().request(method, url, **options)
+        with _backing_off():
+            return http_backoff(method, url, **_with_timeout(options))
+
+    @contextmanager
+    def stream(self, method: Any, url: Any, **options: Any) -> Iterator[httpx.Response]:
+        with closing(ExitStack()) as stack:  # The backoff must not see a failure of the body, which it cannot repeat.
+            if _in_backoff.get():
+                response = stack.enter_context(super().stream(method, url, **options))
+                response.stream = _Body(response.stream)
+            else:
+                with _backing_off():
+                    response = stack.enter_context(http_stream_backoff(method, url, **_with_timeout(options)))
+            yield response
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Sets the libraries up, and names the data set in their failures."""
+    datasets.disable_progress_bars()
+    disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would be a request to another host for each file.
+    session = huggingface_hub.get_session()
+    if not isinstance(session, _Client):
+        huggingface_hub.set_client_factory(lambda: _Client(event_hooks=session.event_hooks, follow_redirects=True))
+    try:
+        yield
+    except Exception as error:  # They raise the errors of several other libraries.
+        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+        reason = " ".join(str(cause).split())[:400]
+        raise UserError(f"hub: {name}: cannot read the data set: {reason}") from None

@@ -1,0 +1,35 @@
+"""What the jobs that read one Hub data set agree on: its commit, its shards, and the names of their files."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from pipeline.store.atomic import read_json, write_json
+
+
+@dataclasses.dataclass(frozen=True)
+class HubListing:
+    commit: str
+    files: list[str] = dataclasses.field(default_factory=list)
+    """In the order of their rows. None are listed where the split can only be read as a whole."""
+    builder: str = ""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What the data set's card sets for the builder, such as a delimiter."""
+    features: dict[str, Any] | None = None
+    """The types of the columns, which all files share."""
+
+    @property
+    def shards(self) -> range:
+        """A shard is a file, or else the whole split."""
+        return range(max(1, len(self.files)))
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "listing.json", dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "HubListing":
+        return cls(**read_json(folder / "listing.json"))
+
+
+def shard_file(folder: Path, shard: int) -> Path:
+    return folder / f"rows-{shard:05d}.arrows"
