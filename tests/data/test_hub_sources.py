@@ -17,7 +17,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
 
 from pipeline.data.documents import read_documents
 from pipeline.errors import UserError
@@ -85,8 +84,6 @@ def hub(server, monkeypatch, tmp_path):
         (datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache" / "datasets"),
         (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
         (datasets.config, "USE_PARQUET_EXPORT", False),
-        (_http, "_GLOBAL_CLIENT_FACTORY", _http.default_client_factory),
-        (_http, "_GLOBAL_CLIENT", None),
     ]:
         monkeypatch.setattr(module, name, value)
     yield server

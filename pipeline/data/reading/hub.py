@@ -15,7 +15,7 @@ import huggingface_hub
 import pyarrow as pa
 
 from pipeline.config.data import Source
-from pipeline.data.reading.hub_client import reading
+from pipeline.data.reading.hub_client import reading, retrying
 from pipeline.data.reading.hub_listing import HubListing, shard_file
 from pipeline.data.reading.hub_lookup import load_builder, url_of
 from pipeline.data.reading.records import Record
@@ -63,7 +63,7 @@ def fetch_shard(source: Source, listing: HubListing, shard: int, path: Path) -> 
 
 
 def _tables(source: Source, listing: HubListing, shard: int, name: str) -> Iterator[pa.Table]:
-    with reading(name):
+    with reading(name), retrying():
         yield from _open_shard(source, listing, shard).with_format("arrow").iter(BATCH_ROWS)
 
 

@@ -13,7 +13,7 @@ import datasets
 import httpx
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import disable_progress_bars, http_backoff, http_stream_backoff  # type: ignore[attr-defined]
+from huggingface_hub.utils import http_backoff, http_stream_backoff  # type: ignore[attr-defined]
 
 from pipeline.errors import UserError
 
@@ -78,14 +78,21 @@ class _Client(httpx.Client):
 
 
 @contextmanager
+def retrying() -> Iterator[None]:
+    """Only for this block: where a model is loaded, the library expects to learn at once that there is no network."""
+    options: dict[str, Any] = {"event_hooks": huggingface_hub.get_session().event_hooks, "follow_redirects": True}
+    huggingface_hub.set_client_factory(lambda: _Client(**options))
+    try:
+        yield
+    finally:
+        huggingface_hub.set_client_factory(lambda: httpx.Client(timeout=None, **options))
+
+
+@contextmanager
 def reading(name: str) -> Iterator[None]:
     """Sets the libraries up, and names the data set in their failures."""
     datasets.disable_progress_bars()
-    disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would be a request to another host for each file.
-    session = huggingface_hub.get_session()
-    if not isinstance(session, _Client):
-        huggingface_hub.set_client_factory(lambda: _Client(event_hooks=session.event_hooks, follow_redirects=True))
     try:
         yield
     except Exception as error:  # They raise the errors of several other libraries.

@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RevisionResolutionError
 
 from pipeline.config.data import Source
-from pipeline.data.reading.hub_client import reading
+from pipeline.data.reading.hub_client import reading, retrying
 from pipeline.data.reading.hub_listing import HubListing
 from pipeline.store.atomic import read_note
 from pipeline.store.hashing import hash_value
@@ -79,7 +79,7 @@ def _list(source: Source, commit: str) -> HubListing:
 def list_hub(source: Source) -> HubListing:
     """Without a network, the commit and the listing are those in the Hub's cache."""
     name = source.hub or ""
-    with reading(name):
+    with reading(name), retrying():
         commit = _commit(name, source.revision)
         fields = [field.name for field in dataclasses.fields(HubListing)]
         key = hash_value([name, commit, source.config, source.split, fields])
