@@ -30,6 +30,7 @@ O200K = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_ENDING}|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_ENDING}|"
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TEKKEN = O200K.replace(_ENDING, "").replace(r"\p{N}{1,3}", r"\p{N}")
 # TRL doesn't ship SmolLM3's. This has its traits: a date, thinking that the system prompt turns off, and no tool calls.
 SMOLLM3 = """
 {%- set system = messages[0].content if messages[0].role == "system" else "" -%}
@@ -77,6 +78,7 @@ def _pieces(*specials):
     """As SentencePiece lays them out: the special tokens, the bytes, the merged pieces, and the characters."""
     splitter = pre_tokenizers.Sequence([pre_tokenizers.Split("\n", "isolated"), pre_tokenizers.Metaspace()])
     vocab, merges = _learnt(splitter, 230)
+    merges = [merge for merge in merges if "\n" not in "".join(merge)]
     characters = [piece for piece in vocab if len(piece) == 1 and piece != "\n"]
     pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *map("".join, merges), *characters]
     ids = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
@@ -114,6 +116,15 @@ def _qwen(plain):
     tokenizer = transformers.Qwen2Tokenizer(dict(vocab), merges, unk_token=None)
     _adding(tokenizer, "<|im_start|> <|im_end|>", f"<tool_call> </tool_call> {plain}").eos_token = "<|im_end|>"
     return tokenizer
+
+
+def _tekken():
+    return _ranked(TEKKEN, "<unk> <s> </s> [INST] [/INST]", adds_bos=True, bos_token="<s>", eos_token="</s>")
+
+
+def _phi4():
+    tokenizer = _ranked(O200K, "<|endoftext|>", bos_token="<|endoftext|>", eos_token="<|endoftext|>")
+    return _adding(tokenizer, "<|assistant|> <|end|> <|user|> <|system|>", rstrip=True)
 
 
 def _gemma():
@@ -185,17 +196,49 @@ STAND_INS = {
         _gemma,
         "gemma3",
         "<eos> <end_of_turn>",
-        {"sliding_window": 8, "query_pre_attn_scalar": 16, "layer_types": ["sliding_attention", "full_attention"]},
+        {"sliding_window": 8, "query_pre_attn_scalar": 16, "num_hidden_layers": 6},
     ),
     "mistral": StandIn("mistral", _mistral, "mistral", "</s>", {"sliding_window": None}),
     "phi3": StandIn("phi3", _phi, "phi3_5", "<|endoftext|> <|end|>", {"original_max_position_embeddings": 2048}, 9),
-    "smollm3": StandIn("smollm3", _smollm, None, "<|end_of_text|> <|im_end|>", {"no_rope_layer_interval": 2}),
+    "smollm3": StandIn("smollm3", _smollm, None, "<|end_of_text|> <|im_end|>", {"num_hidden_layers": 4}),
     "gpt-oss": StandIn(
         "gpt_oss",
         _harmony,
         "gptoss",
         "<|endoftext|> <|return|> <|call|>",
         {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 8, "max_position_embeddings": 131072},
+    ),
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.2, 1.5, 2.0, 2.5, 3.0],
+    "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+}
+GEMMA_STOPS = "<eos> <end_of_turn>"
+# Other members of those families, whose networks or tokenizers differ.
+RELATIVES = {
+    "gemma": StandIn("gemma", _gemma, "gemma", GEMMA_STOPS),
+    "gemma2": StandIn(
+        "gemma2",
+        _gemma,
+        "gemma",
+        GEMMA_STOPS,
+        {
+            "sliding_window": 8,
+            "attn_logit_softcapping": 1.0,
+            "final_logit_softcapping": 4.0,
+            "query_pre_attn_scalar": 4,
+        },
+    ),
+    "mistral-nemo": StandIn("mistral", _tekken, "mistral_v2", "</s>", {"sliding_window": None, "head_dim": 24}),
+    "phi4-mini": StandIn(
+        "phi3",
+        _phi4,
+        "phi4_mini",
+        "<|endoftext|> <|end|>",
+        TIED | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 512},
     ),
 }
 
@@ -206,7 +249,7 @@ def trl_template(name):
 
 def stand_in(folder, name, *, base=False, dtype=torch.float32, **shape):
     """A `base` model has no template."""
-    family = STAND_INS[name]
+    family = (STAND_INS | RELATIVES)[name]
     tokenizer = family.tokenizer()
     stops = tokenizer.convert_tokens_to_ids(family.stops.split())
     if base:
