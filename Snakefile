@@ -23,6 +23,7 @@ gc.freeze()
 
 wiring = Wiring(the_pipeline(), workflow, config, checkpoints)
 stored = wiring.stored
+cleared_by = wiring.cleared_by
 publishing = PublishRules(wiring)
 
 if wiring.is_whole_workflow:

@@ -30,7 +30,16 @@ use rule stage as report with:
     localrule: True
 
 
-# Write the last model as GGUF, or with packed weights.
+# Refuse a model that llama.cpp cannot run. Training waits for this where the export is asked for.
+use rule stage as exportable with:
+    input:
+        model=stored("adopt"),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
+    wildcard_constraints:
+        stage="exportable",
+
+
+# Write the last model as GGUF with a Modelfile, or with packed weights.
 use rule stage as export with:
     input:
         model=stored("pretrain", "sft", "dpo"),

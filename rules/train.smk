@@ -4,6 +4,7 @@ use rule stage as pretrain with:
         tokens=stored("tokens"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         parent=stored("adopt"),
+        check=cleared_by("exportable"),
     wildcard_constraints:
         stage="pretrain",
 
@@ -13,6 +14,7 @@ use rule stage as sft with:
     input:
         parent=stored("pretrain", "adopt"),
         chats=stored("chats"),
+        check=cleared_by("exportable"),
     wildcard_constraints:
         stage="sft",
 
@@ -32,5 +34,6 @@ use rule stage as dpo with:
         parent=stored("sft", "adopt"),
         pairs=stored("preferences"),
         reference=stored("reference"),
+        check=cleared_by("exportable"),
     wildcard_constraints:
         stage="dpo",

@@ -8,6 +8,8 @@ from pipeline.config.base import Auto, Settings
 from pipeline.config.data import Sources, Strings, as_list
 from pipeline.config.training import Length
 
+QUANTIZER = "llama-quantize"
+
 
 class ScoringSettings(Settings):
     """How a model is scored and sampled on the held-out data."""
@@ -57,7 +59,12 @@ class ReportSettings(Settings):
 
 
 class ExportSettings(Settings):
-    """The file for llama.cpp."""
+    """The file for llama.cpp and Ollama."""
 
-    type: Literal["f16", "q8_0"] = "f16"
-    """How its matrices are stored."""
+    type: Literal["f16", "q8_0", "q4_k_m"] = "f16"
+    """How its matrices are stored. `q4_k_m` needs llama.cpp's `llama-quantize` on the PATH."""
+
+    @property
+    def programs(self) -> dict[str, str]:
+        """Those that it needs, and what asks for each."""
+        return {QUANTIZER: f"export.type: {self.type}"} if self.type == "q4_k_m" else {}

@@ -77,7 +77,7 @@ class Config(Settings):
     report: ReportSettings = ReportSettings()
     """The report."""
     export: ExportSettings = ExportSettings()
-    """`results/export/model.gguf`."""
+    """`results/export/model.gguf` and its `Modelfile`. With this section, what cannot be exported isn't trained."""
     smoke: Annotated[SmokeSettings, BeforeValidator(as_section, json_schema_input_type=SmokeSettings | str)] = (
         SmokeSettings()
     )

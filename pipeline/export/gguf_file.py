@@ -1,5 +1,7 @@
-"""Writes a stock Qwen3 or Llama folder as GGUF. llama.cpp's own converter rejects tokenizers that it doesn't know."""
+"""Writes a stock folder as GGUF. No package has llama.cpp's own converter, which also rejects unknown tokenizers."""
 
+import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -7,66 +9,73 @@ import gguf
 import numpy as np
 from safetensors import safe_open
 
+from pipeline.config.outputs import QUANTIZER
 from pipeline.errors import UserError
-from pipeline.export.gguf_vocabulary import add_vocabulary
-from pipeline.models.attention import pair_order
-from pipeline.store.atomic import read_json
+from pipeline.export.gguf_network import Network
+from pipeline.export.gguf_tokenizer import ServedTokenizer
+from pipeline.export.gguf_vocabulary import SWALLOWING_NAME
 
-ARCHITECTURES = {"qwen3": gguf.MODEL_ARCH.QWEN3, "llama": gguf.MODEL_ARCH.LLAMA}
-FILE_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
+Type = gguf.GGMLQuantizationType
+OWN_TYPES = {"f16": gguf.LlamaFileType.MOSTLY_F16, "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0}
 Q8_BLOCK = 32
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any], head_dim: int) -> None:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if (
-        rope.get("rope_type", "default") != "default"
-        or config.get("use_sliding_window")
-        or config["hidden_act"] != "silu"
-    ):
-        raise UserError("export: this model has scaled RoPE, a sliding window or no SiLU. Use llama.cpp's converter.")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(head_dim)
-    writer.add_value_length(head_dim)
-    writer.add_rope_dimension_count(head_dim)
-    writer.add_rope_freq_base(rope.get("rope_theta") or config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
+def _add_fields(writer: gguf.GGUFWriter, fields: dict[str, Any]) -> None:
+    for key, value in fields.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key.format(arch=writer.arch), value, kind)
 
 
-def write_gguf(folder: Path, path: Path, kind: str) -> None:
-    config = read_json(folder / "config.json")
-    if (name := config.get("model_type")) not in ARCHITECTURES:
-        raise UserError(f"export: GGUF is written for qwen3 and llama models, and this is a {name} model")
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    writer, names = (
-        gguf.GGUFWriter(path, name),
-        gguf.get_tensor_name_map(ARCHITECTURES[name], config["num_hidden_layers"]),
-    )
-    writer.add_name(f"snakelm {name}")
-    writer.add_file_type(FILE_TYPES[kind])
+def _tensor_type(shape: list[int], kind: str) -> Any:
+    if len(shape) == 1:
+        return Type.F32
+    return Type.Q8_0 if kind == "q8_0" and shape[1] % Q8_BLOCK == 0 else Type.F16
+
+
+def _write(folder: Path, network: Network, tokenizer: ServedTokenizer, path: Path, kind: str) -> None:
+    """One tensor at a time, so that the model need not fit in memory."""
+    writer = gguf.GGUFWriter(path, network.name)
+    writer.add_name(f"snakelm {SWALLOWING_NAME}" if tokenizer.vocabulary.swallows_space else "snakelm")
+    writer.add_file_type(OWN_TYPES[kind])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_shape(writer, config, head_dim)
-    add_vocabulary(writer, folder, config["vocab_size"])
+    _add_fields(writer, network.fields | tokenizer.fields())
+    for name, table in network.tables.items():
+        writer.add_tensor_info(name, table.shape, np.dtype(np.float32), table.nbytes)
     with safe_open(folder / "model.safetensors", "pt") as file:
+        types = {}
         for stock in sorted(file.keys()):
-            tensor, theirs = file.get_tensor(stock).float(), names.get_name(stock, (".weight", ".bias"))
-            if theirs is None:
-                raise UserError(f"export: llama.cpp has no place for the tensor {stock}")
-            if name == "llama" and stock.split(".")[-2] in ("q_proj", "k_proj"):  # Its Llama rotates neighbours.
-                tensor = pair_order(tensor, head_dim, neighbours=True)
-            array = tensor.contiguous().numpy()
-            if array.ndim == 2 and kind == "q8_0" and array.shape[1] % Q8_BLOCK == 0:
-                quantised = gguf.GGMLQuantizationType.Q8_0
-                writer.add_tensor(theirs, gguf.quantize(array, quantised), raw_dtype=quantised)
-            else:
-                writer.add_tensor(theirs, array.astype(np.float16) if array.ndim == 2 else array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+            if theirs := network.tensor_name(stock):
+                shape = file.get_slice(stock).get_shape()
+                types[stock] = _tensor_type(shape, kind)
+                in_bytes = gguf.quant_shape_to_byte_shape(shape, types[stock])
+                writer.add_tensor_info(theirs, in_bytes, np.dtype(np.uint8), int(np.prod(in_bytes)), types[stock])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for table in network.tables.values():
+            writer.write_tensor_data(table.numpy())
+        for stock, stored in types.items():
+            array = network.converted(stock, file.get_tensor(stock)).contiguous().numpy()
+            if stored == Type.F16 and np.abs(array).max() > np.finfo(np.float16).max:
+                raise UserError(f"export.type: {stock} has weights that are too large for f16. Take q8_0.")
+            writer.write_tensor_data(gguf.quantize(array, stored))
     writer.close()
+
+
+def write_gguf(
+    folder: Path, network: Network, tokenizer: ServedTokenizer, path: Path, kind: str, threads: int = 1
+) -> None:
+    if kind in OWN_TYPES:
+        _write(folder, network, tokenizer, path, kind)
+        return
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        whole = Path(scratch) / path.name
+        _write(folder, network, tokenizer, whole, "f16")
+        command = [QUANTIZER, str(whole), str(path), kind, str(threads)]
+        try:
+            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+        except OSError as error:
+            raise UserError(f"export.type: {kind} needs llama.cpp's {QUANTIZER} on the PATH: {error}") from None
+    if done.returncode:
+        last_lines = " ".join(done.stdout.decode(errors="replace").splitlines()[-3:])
+        raise UserError(f"export.type: {QUANTIZER} failed with status {done.returncode}: {last_lines}")

@@ -20,6 +20,7 @@ from pipeline.workflow.variant import Variant
 log = logging.getLogger("pipeline.stages")
 
 GGUF = "model.gguf"
+MODELFILE = "Modelfile"
 
 
 class ExportJobSettings(Settings):
@@ -31,9 +32,11 @@ def _lacks(setup: Setup) -> dict[str, str]:
     arch = setup.model.arch
     lacks = {name: obstacle for name, layout in layouts().items() if (obstacle := layout.obstacle(setup.model))}
     if "gguf" not in setup.model.exports:
-        lacks[GGUF] = f"needs a qwen3 or llama model: llama.cpp cannot run {arch} models"
+        lacks[GGUF] = f"needs a qwen3, llama or Hub model: llama.cpp cannot run {arch} models"
     elif not setup.start and not setup.config.tokenizer.suits_gguf:
         lacks[GGUF] = "needs another tokenizer, such as the default: llama.cpp would split text differently"
+    if GGUF in lacks:
+        lacks[MODELFILE] = lacks[GGUF]
     if "packed" not in setup.model.exports:
         lacks["packed"] = f"needs ternary weights, and {arch} models have none"
     return lacks
@@ -41,7 +44,7 @@ def _lacks(setup: Setup) -> dict[str, str]:
 
 def _formats(setup: Setup) -> dict[str, list[str]]:
     """Those that this model can have, with their files."""
-    formats = {"gguf": [GGUF], "packed": model_folder(setup, "packed")}
+    formats = {"gguf": [GGUF, MODELFILE], "packed": model_folder(setup, "packed")}
     for name, layout in layouts().items():
         formats[name] = [f"{name}/", *(f"{name}/{file}" for file in layout.files)]
     lacks = _lacks(setup)
@@ -59,12 +62,14 @@ def plan(variant: Variant) -> list[Job]:
 
 
 def run(task: Task[ExportJobSettings]) -> dict[str, Any]:
-    from pipeline.export.gguf_file import write_gguf
     from pipeline.export.packed import write_packed
+    from pipeline.export.serving import write_served
 
     kind = task.settings.format
     if kind == "gguf":
-        write_gguf(task.model("model"), task.out / GGUF, task.settings.export.type)
+        write_served(
+            task.model("model"), task.out / GGUF, task.out / MODELFILE, task.settings.export.type, task.threads
+        )
     elif kind == "packed":
         write_packed(task.model("model"), task.out / kind)
     else:
@@ -88,6 +93,7 @@ STAGE = Stage(
         parts=lambda variant: model_parts(variant, "export"),
         on_request=True,
     ),
+    programs=lambda job: ExportJobSettings.model_validate(job.settings).export.programs,
     estimate=estimates.scoring,
 )
 

@@ -13,6 +13,7 @@ Whether a job has to run follows from its key, and Snakemake has to be told in i
 import importlib.util
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from snakemake.io import ancient
+from snakemake.io import IOFile, ancient
 
 from pipeline.config.experiments import expand, smoke
 from pipeline.config.loading import RawConfig
@@ -42,7 +43,8 @@ from pipeline.workflow.partial import compare_finished_runs
 from pipeline.workflow.placement import Placement
 from pipeline.workflow.plan import Plan, in_experiment
 from pipeline.workflow.processes import claim_folder, forward_signals
-from pipeline.workflow.results import SMOKE, experiment_prefix
+from pipeline.workflow.results import SMOKE, experiment_prefix, targets
+from pipeline.workflow.wanted import is_wanted
 
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
 SOURCES_MADE = SCRATCH / "sources-made"
@@ -129,13 +131,16 @@ class Wiring:
 
     # Planning
 
+    @property
+    def _own_rules(self) -> list[Any]:
+        """Those of the user's."""
+        ours = workflow_folder() / "rules"
+        return [rule for rule in self._workflow.rules if not str(rule.snakefile).startswith(str(ours))]
+
     @cached_property
     def _made_sources(self) -> list[str]:
         paths = {path for setup in self.setups.values() for path in named_paths(setup.config)}
-        ours = workflow_folder() / "rules"
-        made = made_sources(
-            paths, [rule for rule in self._workflow.rules if not str(rule.snakefile).startswith(str(ours))]
-        )
+        made = made_sources(paths, self._own_rules)
         if self._workflow.is_main_process and not all(map(os.path.exists, made)):
             remove(SOURCES_MADE)  # Or Snakemake would see no need for them.
         return made
@@ -176,6 +181,9 @@ class Wiring:
             if missing and not self.placement.conda:
                 with needing_extra(extra, key):
                     raise ImportError(f"no module named {missing[0]}")
+        for program, key in self.pipeline.stages[job.stage].programs(job).items():
+            if not shutil.which(program):
+                raise UserError(f"{key} needs the program {program}, which is not on the PATH")
         self.placement.check(self.plan, job)
 
     def _job(self, wildcards: Any) -> Job:
@@ -199,6 +207,36 @@ class Wiring:
             refs = [ref for ref in job.inputs.values() if ref.stage in stages and ref.key not in skipped]
             date = float("inf") if job.key in self.plan.pending else date_of(Entry.of(STORE, job).done)
             return older_than(date, (Entry.of(STORE, ref).done for ref in refs))
+
+        return edge
+
+    def _is_asked_for(self, stage: str, training: Job) -> bool:
+        """The targets need its result, or the config has a section of its name and this is no smoke test."""
+        plan = self.plan
+        if stage in plan.main.raw.given_keys and plan.variant_of(training) is not plan.variants[SMOKE]:
+            return True
+        files = next(one for one in targets(self.pipeline, "") if one.stage.name == stage).files(self.setups[""])
+        return plan.graph.once(("wanted", stage), lambda: is_wanted(files, self._workflow.dag, self._own_rules))
+
+    def cleared_by(self, stage: str) -> InputFunction:
+        """An edge that only makes training wait for a check. It is in no key, so the check retrains nothing."""
+        later = self.pipeline.stages[stage].clears
+        assert later
+
+        def edge(wildcards: Any) -> list[str]:
+            job = self._job(wildcards)
+            checks = [str(Entry.of(STORE, check).done) for check in self.plan.main.jobs(stage)]
+            if job.key not in self.plan.pending:
+                # Snakemake would run a finished job again if it had other inputs than at that time.
+                before = self._workflow.persistence.input(IOFile(str(Entry.of(STORE, job).done))) or []
+                return [ancient(check) for check in checks if check in before]
+            if not checks or not self._is_asked_for(later, job):
+                return []
+            if self.placement.schedules:
+                with plain_errors():
+                    for cleared in self.plan.main.jobs(later):
+                        self._check_means(cleared)
+            return checks
 
         return edge
 

@@ -1,51 +1,17 @@
 """The exported file, in real llama.cpp."""
 
-import json
-import socket
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-
 import gguf
 import pytest
-import requests
 
 import snakelm
-from pipeline.errors import UserError
-from pipeline.export.gguf_file import write_gguf
 from pipeline.generation.text import chat_prompt
+from tests.export.exported import QUESTION, Exported, check_greedy_tokens
+from tests.export.servers import llama_server
 from tests.models.foreign import HEADERS, foreign_folder
+from tests.models.standins import stand_in
 from tests.projects import needs_program, questions, write_jsonl
 
 TEXT = "Naïve café, l'été: 12345 + 6.78 = 🙂👩‍🚀 数据 हिन्दी में ที่นี่ e\u0301\n\n  Mia's   kite\t(RED)"
-
-
-@contextmanager
-def llama_server(path):
-    needs_program("llama-server")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = ["llama-server", "--model", path, "--host", "127.0.0.1", "--port", str(port), "--threads", "1", "--jinja"]
-    session, log = requests.Session(), path.with_suffix(".log")
-    session.trust_env = False
-
-    def ask(route, **body):
-        answer = session.post(f"http://127.0.0.1:{port}/{route}", json=body, timeout=60)
-        answer.raise_for_status()
-        return answer.json()
-
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
-        try:
-            for _ in range(600):
-                assert server.poll() is None, log.read_text()[-2000:]
-                with suppress(requests.RequestException):
-                    ask("tokenize", content="")
-                    break
-                time.sleep(0.1)
-            yield ask
-        finally:
-            server.kill()
 
 
 def check(folder, path, asked):
@@ -91,17 +57,24 @@ def test_an_export_never_outlives_its_model(finished):
     assert not (finished.configure(sft={"steps": 3}).build("sft").results / "export").exists()
 
 
-def test_a_pattern_that_llama_cpp_lacks_is_refused(finished):
-    path = finished.results / "sft" / "model" / "tokenizer.json"
-    description = json.loads(path.read_text())
-    description["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = r"\S+|\s+"
-    path.write_text(json.dumps(description))
-    with pytest.raises(UserError, match="would split text differently"):
-        write_gguf(path.parent, finished.folder / "model.gguf", "f16")
+@pytest.mark.slow
+def test_a_base_model_with_sentence_pieces_gets_our_layout_and_one_start_token(project):
+    stand_in(project.folder / "base", "mistral", base=True)
+    project.configure(model=None, sft={"init": "base", "steps": 2}).build("export")
+    saved = snakelm.load(project.results / "sft" / "model").saved
+    messages = [{"role": "user", "content": "Who is Mia?"}]
+    with llama_server(project.results / "export" / "model.gguf") as ask:
+        ids = ask("tokenize", content=ask("apply-template", messages=messages)["prompt"], add_special=True)["tokens"]
+    assert ids == chat_prompt(saved, {"messages": messages}).tolist()
+    assert ids.count(saved.tokenizer.lead()[0]) == 1
 
 
 @pytest.mark.slow
-def test_another_family_is_refused_before_any_job(project):
-    result = project.configure(model={"arch": "moth"}).snakemake("results/export/model.gguf", check=False)
-    assert "llama.cpp cannot run moth models" in result.output
-    assert not result.stages
+def test_llama_quantize_makes_q4_k_m(tmp_path):
+    needs_program("llama-quantize")
+    shape = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.02}
+    exported = Exported(stand_in(tmp_path / "original", "qwen3", **shape), "q4_k_m")
+    assert "Q4_K" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(exported.gguf).tensors}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "model", "model.gguf", "original"]
+    with llama_server(exported.gguf) as ask:
+        check_greedy_tokens(exported, ask, exported.prompt(QUESTION), steps=1, tolerance=0.3)

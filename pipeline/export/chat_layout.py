@@ -1,0 +1,199 @@
+"""Finds out what a chat template writes between a chat's texts, so that a server without Jinja can write the same.
+
+Chats of placeholders are rendered, and cut at them. The gaps are then tried on other chats.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple
+
+from pipeline.errors import UserError
+from pipeline.export.gguf_tokenizer import ServedTokenizer
+from pipeline.tokenization.chat import Chat, Message
+
+SYSTEM, TOOLS, TEXT = "QzxSystemQzx", "QzxToolsQzx", "QzxTextQzx"
+START, END = "start", "end"
+ROLES = {"u": "user", "a": "assistant", "t": "tool"}
+# A letter is a message of that role. `c` is an answer that only calls a tool, and `d` one with text and two calls.
+PLAIN_CHATS = ("u", "uau", "uauau")
+TOOL_CHATS = ("uct", "udtt", "uctct", "uctau", "uauct")
+RARE_CHATS = ("au", "auau")
+RARE_TOOL_CHATS = ("uctu", "uctuau", "uctdtt")
+
+
+class Case(NamedTuple):
+    """What a gap may depend on."""
+
+    system: bool
+    tools: bool
+    last: bool
+    """The user's last message follows it."""
+
+
+class Piece(NamedTuple):
+    kind: str
+    """A role, or a call's `name` or `arguments`."""
+    text: str
+    last: bool = False
+
+
+@dataclass
+class ChatLayout:
+    gaps: dict[tuple[str, str], dict[Case, str]] = field(default_factory=dict)
+    """By the kinds of the pieces before and after. `SYSTEM` and `TOOLS` in them stand for those."""
+    trimmed: set[str] = field(default_factory=set)
+    """The roles whose texts lose the white space at their ends."""
+    tool_separator: str | None = None
+    """Between two tools in JSON. None where tools are not carried."""
+    default_system: str | None = None
+    thinking: tuple[str, str] | None = None
+    """The markers around an answer's reasoning."""
+    exact: bool = True
+
+    @property
+    def takes_system(self) -> bool:
+        return any(SYSTEM in gap for cases in self.gaps.values() for gap in cases.values())
+
+    def _text(self, role: str, text: str) -> str:
+        return text.strip() if role in self.trimmed else text
+
+    def fill(self, chat: Chat) -> str:
+        first = chat["messages"][0]
+        system = first["content"] if first["role"] == "system" else self.default_system
+        tools = (self.tool_separator or "").join(map(_json, chat.get("tools", [])))
+        text, before = "", START
+        for piece in _pieces(chat):
+            gap = self.gaps[before, piece.kind][Case(system is not None, bool(tools), piece.last)]
+            text += gap.replace(SYSTEM, self._text("system", system or "")).replace(TOOLS, tools)
+            text += self._text(piece.kind, piece.text)
+            before = piece.kind
+        return text
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _tools(*names: str) -> list[Any]:
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    functions = [{"name": name, "description": "Looks it up.", "parameters": parameters} for name in names]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _chat(letters: str, text: str, system: str | None, tools: list[Any]) -> Chat:
+    messages = [] if system is None else [Message(role="system", content=system)]
+    for letter in letters:
+        message = Message(role=ROLES.get(letter, "assistant"), content="" if letter == "c" else text)
+        if letter in "cd":
+            call = {"name": text.split()[0], "arguments": _json({"city": text})}
+            message["tool_calls"] = [call] if letter == "c" else [call, call]
+        messages.append(message)
+    return Chat(messages=messages, tools=tools) if tools else Chat(messages=messages)
+
+
+def _pieces(chat: Chat) -> Iterator[Piece]:
+    messages = chat["messages"]
+    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    for index, message in enumerate(messages):
+        if message["role"] != "system" and message["content"]:
+            yield Piece(message["role"], message["content"], index == last)
+        for call in message.get("tool_calls", []):
+            yield from (Piece("name", call["name"]), Piece("arguments", call["arguments"]))
+    yield Piece(END, "")
+
+
+def _cut(layout: ChatLayout, tokenizer: ServedTokenizer, chat: Chat, *, system: bool) -> None:
+    """Adds the gaps of a chat, unless the template refuses it or changes its texts."""
+    try:
+        text = tokenizer.prompt_text(chat)
+    except UserError:
+        return
+    if tools := chat.get("tools"):
+        listed = re.search("(.*?)".join(re.escape(_json(tool)) for tool in tools), text, re.DOTALL)
+        if not listed:
+            return
+        layout.tool_separator = listed[1]
+        text = text.replace(listed[0], TOOLS)
+    pieces = list(_pieces(chat))
+    gap = f"((?:(?!{TEXT}).)*?)"
+    found = re.fullmatch("".join(gap + re.escape(piece.text) for piece in pieces), text, re.DOTALL)
+    if found:
+        befores = [START, *(piece.kind for piece in pieces)]
+        for before, piece, written in zip(befores, pieces, found.groups(), strict=False):
+            cases = layout.gaps.setdefault((before, piece.kind), {})
+            cases.setdefault(Case(system, bool(tools), piece.last), written)
+
+
+def _question(tokenizer: ServedTokenizer, system: str | None) -> str | None:
+    with suppress(UserError):
+        return tokenizer.prompt_text(_chat("u", TEXT, system, []))
+    return None
+
+
+def _default_system(tokenizer: ServedTokenizer) -> str | None:
+    """What the template writes in the place of a missing system prompt."""
+    before, placeholder, after = (_question(tokenizer, SYSTEM) or "").partition(SYSTEM)
+    found = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", _question(tokenizer, None) or "", re.DOTALL)
+    # A Modelfile has no escapes for these.
+    if placeholder and found and '"""' not in f'"{found[1]}"' and found[1].replace("\n", "").isprintable():
+        return None if any(map(tokenizer.vocabulary.is_special, tokenizer.vocabulary.encode(found[1]))) else found[1]
+    return None
+
+
+def _trimmed(tokenizer: ServedTokenizer) -> Iterator[str]:
+    for role, letters in (("system", "u"), ("user", "u"), ("assistant", "uau"), ("tool", "uct")):
+        chat = _chat(letters, TEXT, SYSTEM if role == "system" else None, [])
+        with suppress(UserError):
+            plain = tokenizer.prompt_ids(chat)
+            for message in chat["messages"]:
+                if message["role"] == role:
+                    message["content"] = f" \n{message['content']} \n"
+            if tokenizer.prompt_ids(chat) == plain:
+                yield role
+
+
+def _thinking(tokenizer: ServedTokenizer) -> tuple[str, str] | None:
+    messages = [Message(role="user", content="Hello"), Message(role="assistant", content="Hello", reasoning=TEXT)]
+    with suppress(UserError):
+        before, found, after = tokenizer.rendered(messages, prompt=False).partition(TEXT)
+        vocabulary = tokenizer.vocabulary
+        around = vocabulary.encode(before.rstrip())[-1:] + vocabulary.encode(after.lstrip())[:1]
+        if found and len(around) == 2 and all(map(vocabulary.is_marker, around)):
+            return vocabulary.tokens[around[0]], vocabulary.tokens[around[1]]
+    return None
+
+
+def _holds(layout: ChatLayout, tokenizer: ServedTokenizer, *, tools: bool) -> bool:
+    """On other texts and longer chats than those that it was cut from."""
+    shapes = [*PLAIN_CHATS, "uauauauau", *([*TOOL_CHATS, "uauctauaudtt"] if tools else [])]
+    systems = [None, "Be brief,\nplease."] if layout.takes_system else [None]
+    offers = [[], _tools("first", "second", "third")] if tools else [[]]
+    try:
+        for letters, system, offered in product(shapes, systems, offers):
+            chat = _chat(letters, "Where is it? In Oslo, I think.", system, offered)
+            if tokenizer.served_ids(layout.fill(chat)) != tokenizer.prompt_ids(chat):
+                return False
+    except (KeyError, UserError):
+        return False
+    return True
+
+
+def find_layout(tokenizer: ServedTokenizer) -> ChatLayout:
+    """The one that carries most. It has no gaps if the template changes the texts themselves."""
+    trimmed = set(_trimmed(tokenizer))
+    thinking = _thinking(tokenizer)
+    for tools, default in product((True, False), dict.fromkeys((_default_system(tokenizer), None))):
+        layout = ChatLayout(trimmed=trimmed, default_system=default, thinking=thinking)
+        shapes = PLAIN_CHATS + RARE_CHATS + (TOOL_CHATS + RARE_TOOL_CHATS if tools else ())
+        systems = [SYSTEM] if default else [SYSTEM, None]
+        offers = [[], _tools("one", "two")] if tools else [[]]
+        for letters, system, offered in product(shapes, systems, offers):
+            _cut(layout, tokenizer, _chat(letters, TEXT, system, offered), system=system is not None)
+        if _holds(layout, tokenizer, tools=tools):
+            return layout
+    layout.exact = False
+    return layout

@@ -1,0 +1,60 @@
+"""Checks before any training that llama.cpp can run the model and its tokenizer. Only an export asks for it."""
+
+import sys
+from typing import Any
+
+from pipeline.config.base import Settings
+from pipeline.errors import UserError
+from pipeline.stages.planning.models import START, loading_modules, models_before, reading, tokenizer_job
+from pipeline.store.jobs import Job
+from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.runner import main
+from pipeline.workflow.variant import Variant
+
+
+class ExportableSettings(Settings):
+    arch: str | None
+    """Of a new model. One that training starts from has a config to read."""
+    chat: bool
+    suits: bool
+    """False where the config alone rules out its tokenizer."""
+
+
+def plan(variant: Variant) -> list[Job]:
+    setup = variant.setup
+    if "gguf" not in setup.model.exports:
+        return []
+    inputs = {"tokenizer": tokenizer_job(variant).ref()}
+    edges = reading(variant, "model", models_before(variant)[START], inputs) if setup.start else {"inputs": inputs}
+    chat = variant.config.data.has_chats or bool(variant.config.data.preferences)
+    suits = bool(setup.start) or variant.config.tokenizer.suits_gguf
+    settings = ExportableSettings(arch=None if setup.start else setup.model.arch, chat=chat, suits=suits)
+    return [variant.add("exportable", settings, modules=loading_modules(setup), **edges)]
+
+
+def run(task: Task[ExportableSettings]) -> dict[str, Any]:
+    from pipeline.export.serving import check
+    from pipeline.tokenization.base import ChatStyle, load_tokenizer
+
+    if not task.settings.suits:
+        raise UserError("export: llama.cpp would split text differently. Take another tokenizer, such as the default.")
+    tokenizer = load_tokenizer(task.input("tokenizer"))
+    chat = ChatStyle() if task.settings.chat or tokenizer.template else None
+    tokenizer.save(task.work / "tokenizer", chat)
+    check(task.settings.arch or task.model("model"), task.work / "tokenizer", chat)
+    return {}
+
+
+STAGE = Stage(
+    name="exportable",
+    title="Check of the export",
+    settings=ExportableSettings,
+    plan=plan,
+    run=run,
+    reads=("adopt", "tokenizer", "fetch_tokenizer"),
+    clears="export",
+)
+
+
+if __name__ == "__main__":
+    sys.exit(main(STAGE))

@@ -1,0 +1,62 @@
+"""Stand-ins that were taken in and exported, beside what `transformers` makes of the originals."""
+
+import pytest
+import torch
+import transformers
+
+from pipeline.export.serving import write_served
+from pipeline.models.folders import save_model
+from pipeline.models.hub.adopting import adopt
+
+QUESTION = [{"role": "user", "content": "Where did Mia go?"}]
+TURNS = [
+    *QUESTION,
+    {"role": "assistant", "content": "To the park. \n"},
+    {"role": "user", "content": 'And "{{ .Tom }}", in 1999?\n'},
+]
+PADDED = [{"role": "user", "content": " \n Where?\t\n"}]
+SYSTEM = [{"role": "system", "content": "Be brief.\nBe kind."}]
+
+
+class Exported:
+    def __init__(self, original, kind="f16"):
+        self.original = original
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(original)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+        saved, _ = adopt(str(original), chats=False)
+        self.folder = original.with_name("model")
+        save_model(self.folder, saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
+        self.gguf = original.with_name("model.gguf")
+        self.modelfile = original.with_name("Modelfile")
+        write_served(self.folder, self.gguf, self.modelfile, kind)
+
+    def prompt(self, messages, tools=None):
+        """At the date of training."""
+        template = self.tokenizer.chat_template.replace('strftime_now("%d %b %Y")', '"01 Jan 2025"')
+        template = template.replace('strftime_now("%d %B %Y")', '"01 January 2025"')
+        options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
+        return self.tokenizer.apply_chat_template(messages, tools=tools, **options)
+
+    @property
+    def chats(self):
+        if "System role not supported" in self.tokenizer.chat_template:
+            return [QUESTION, TURNS]
+        return [QUESTION, TURNS, SYSTEM + QUESTION, SYSTEM + TURNS]
+
+    @torch.no_grad()
+    def log_probabilities(self, ids):
+        """Of the next token."""
+        return self._model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+
+
+def check_greedy_tokens(exported, ask, prompt, steps=10, tolerance=0.03):
+    """llama-server fails on the broken characters that a random model writes. So it only says what it would take."""
+    letter = exported.tokenizer.convert_tokens_to_ids("a")
+    ids = list(prompt)
+    for _ in range(steps):
+        reply = ask("completion", prompt=ids, n_predict=1, n_probs=1, logit_bias=[[letter, 100]])
+        (best,) = reply["completion_probabilities"][0]["top_logprobs"]
+        expected = exported.log_probabilities(ids)
+        assert best["logprob"] == pytest.approx(expected.max().item(), abs=tolerance)
+        assert expected[best["id"]] > expected.max() - tolerance / 3  # The same token, but for a near tie.
+        ids.append(best["id"])

@@ -1,0 +1,106 @@
+"""What llama.cpp would compute or split otherwise is refused, and before any training."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import transformers
+
+from pipeline.errors import UserError
+from pipeline.export.gguf_network import Network
+from pipeline.export.gguf_vocabulary import Vocabulary
+from tests.models.foreign import foreign_folder
+from tests.models.standins import STAND_INS
+from tests.projects import ROOT
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8192}
+LLAMA3 = STAND_INS["llama3.2"].shape["rope_parameters"]
+UPLOADING = f"""
+rule both:
+    input: "results/report.html", "uploaded/model.gguf"
+
+include: "{ROOT / "Snakefile"}"
+
+rule upload:
+    input: lambda wildcards: f"results/export/{{wildcards.name}}"
+    output: "uploaded/{{name}}"
+    shell: "cp {{input}} {{output}}"
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("gpt_oss", {}, "this is a gpt_oss model"),
+        ("llama", {"hidden_act": "relu"}, "the activation relu"),
+        ("qwen2", {"rope_parameters": LLAMA3}, "the rope_type llama3"),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 16.0}}, "beta_fast: 16"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("gemma2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
+        ("gemma2", {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("gemma3_text", {"num_hidden_layers": 2}, "layer_types"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
+    ],
+)
+def test_a_network_that_llama_cpp_lacks_is_refused(tmp_path, kind, changes, message):
+    transformers.AutoConfig.for_model(kind, **changes).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=message):
+        Network(tmp_path)
+
+
+def test_a_window_that_llama_cpp_lacks_ends_the_context(tmp_path):
+    transformers.MistralConfig(sliding_window=4096, max_position_embeddings=32768).save_pretrained(tmp_path)
+    assert Network(tmp_path).context == 4096
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "changes"),
+    [
+        ("qwen3", "pre_tokenizer", {"type": "ByteLevel", "add_prefix_space": True}),
+        ("qwen3", "normalizer", {"type": "Lowercase"}),
+        ("gemma3", "normalizer", {"type": "NFKC"}),
+        ("gemma3", "pre_tokenizer", {"pattern": {"Regex": r"\d"}}),
+        ("mistral", "model", {"byte_fallback": False}),
+        ("mistral", "model", {"type": "Unigram"}),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(name, part, changes):
+    description = json.loads(STAND_INS[name].tokenizer().backend_tokenizer.to_str())
+    Vocabulary(description, 1000)
+    with pytest.raises(UserError, match="would split text differently"):
+        Vocabulary(description | {part: description[part] | changes}, 1000)
+
+
+@pytest.mark.slow
+def test_another_family_is_refused_before_any_job(project):
+    result = project.configure(model={"arch": "moth"}).snakemake("results/export/Modelfile", check=False)
+    assert "llama.cpp cannot run moth models" in result.output
+    assert not result.stages
+
+
+@pytest.mark.slow
+def test_a_starting_model_is_refused_before_training_and_only_where_the_export_is_asked_for(project):
+    foreign_folder(project.folder / "base", "gpt2")
+    project.configure(model=None, data={"text": None}, sft={"init": "base"}).build("chats")
+    (project.folder / "Snakefile").write_text(UPLOADING)
+    project.code = project.folder
+    result = project.snakemake("both", "--cores", "8", "--keep-going", check=False)
+    assert "snakelm: error: export: GGUF is written for llama" in result.output
+    assert not (project.results / ".store" / "sft").exists()
+
+    unasked = project.snakemake("results/report.html", "--dry-run").stages
+    assert "sft" in unasked and "exportable" not in unasked
+    key = project.plan().slots["sft"].key
+    project.configure(export={"type": "q8_0"})
+    assert project.snakemake("results/report.html", "--dry-run").stages == unasked | {"exportable"}
+    assert project.plan().slots["sft"].key == key
+
+
+@pytest.mark.slow
+def test_a_missing_quantizer_is_named_before_any_job(project):
+    folders = [folder for folder in os.get_exec_path() if not (Path(folder) / "llama-quantize").exists()]
+    environment = os.environ | {"PATH": os.pathsep.join(folders)}
+    result = project.configure(export={"type": "q4_k_m"}).snakemake(check=False, env=environment)
+    assert "export.type: q4_k_m needs the program llama-quantize" in result.output
+    assert not project.results.exists()
