@@ -167,7 +167,7 @@ def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made
     saved, _ = adopt(name, chats=True)
     [rendered] = render_parts(saved.tokenizer, {"messages": [QUESTION, ANSWER]})
     logits_V = saved.model.logits(torch.tensor(rendered.tokens[None, : rendered.ends[0] - 1]))[0, -1]
-    assert saved.tokenizer.stop_ids(chat=True)[0] in logits_V.topk(3).indices
+    assert logits_V.softmax(0)[saved.tokenizer.stop_ids(chat=True)[0]] > 0.05
 
     chats = [{"hub": "owner/chats"}, "chats.jsonl"]
     plan = project.configure(data={"chats": chats}).plan()

@@ -22,6 +22,8 @@ FEWEST_TWINS = 2
 EMPTY_NORM = 1e-3
 """Of the median row's."""
 LEAST_CHANCE_TO_END = 0.1
+# Their shares in a new end of a turn. With more of the line break, answers stop after the colon before a list.
+TEXT_END, LINE_BREAK = 0.45, 0.6
 QUESTION = Message(role="user", content="What is the capital of Italy?")
 ANSWER = Message(role="assistant", content="The capital of Italy is Rome.")
 
@@ -54,7 +56,7 @@ def _ends_answers(model: Any, tokenizer: ForeignTokenizer) -> bool:
 
 
 def _restart(model: Any, tokenizer: ForeignTokenizer, ids: Collection[int], known: int) -> None:
-    """The end of a turn starts halfway between the end of a text and a line break, which both follow a whole answer.
+    """The end of a turn starts between the end of a text and a line break, which both follow a whole answer.
 
     With the end of a text alone, the model would take the question for another document's. The other markers start
     near the mean of the `known` rows, where they take almost no probability.
@@ -66,8 +68,9 @@ def _restart(model: Any, tokenizer: ForeignTokenizer, ids: Collection[int], know
     for matrix_VD in _matrices(model):
         mean_D = matrix_VD[:known].mean(0)
         spread_D = matrix_VD[:known].std(0)
+        end_D = mean_D + TEXT_END * (matrix_VD[text_end] - mean_D) + LINE_BREAK * (matrix_VD[line_break] - mean_D)
         for index in ids:
-            start_D = matrix_VD[[text_end, line_break]].mean(0) if index == stops[0] else mean_D
+            start_D = end_D if index == stops[0] else mean_D
             matrix_VD[index] = start_D + 0.1 * spread_D * torch.randn(len(mean_D), generator=generator)
 
 
