@@ -15,6 +15,7 @@ from tests.projects import ROOT, Project, stories
 
 # The workers share two cores, and equal thread counts make results comparable bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # Or `datasets` reports each load to a host outside.
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
 # The tests' models take far longer to compile than to run.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

@@ -1,5 +1,6 @@
 """What fine-tuning needs of a Hub model: markers that can be learnt, and a base that costs little."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -22,7 +23,6 @@ from pipeline.models.hub.lora import load_with_lora
 from pipeline.models.hub.markers import ANSWER, QUESTION
 from pipeline.models.hub.precision import rounded
 from pipeline.tokenization.chat import render_parts
-from pipeline.workflow import cluster
 from tests.models.standins import STAND_INS, TEMPLATES, stand_in
 from tests.projects import write_jsonl
 
@@ -176,10 +176,18 @@ def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made
     assert (card.base_model, card.license, card.datasets) == (name, "apache-2.0", ["owner/chats"])
 
 
-def test_a_cluster_is_asked_for_what_the_model_really_needs(project, monkeypatch):
+@pytest.mark.slow
+def test_a_cluster_is_asked_for_the_size_that_the_model_turns_out_to_have(project):
     fine_tuning(project, "qwen3", {}, hidden_size=256, num_hidden_layers=8, intermediate_size=1024)
-    small = project.build("start").plan()
-    monkeypatch.chdir(project.folder)
-    weights = AutoModelForCausalLM.from_pretrained("base").num_parameters()
-    asked = cluster.needs(small, small.slots["sft"], 1, on_gpu=True).megabytes
-    assert asked == pytest.approx(2500 + 24 * weights / 1e6, abs=1)
+    submit = project.folder / "submit"
+    submit.write_text(
+        '#!/bin/sh\ngrep "^# properties.*\\"rule\\": \\"sft" "$1" > asked && exit 1\nsh "$1" >&2; echo 1\n'
+    )
+    submit.chmod(0o755)
+    executor = ["--executor", "cluster-generic", "--cluster-generic-submit-cmd", str(submit), "--jobs", "1"]
+    project.configure(device="cuda").snakemake(
+        "results/sft/model", *executor, "--seconds-between-status-checks", "1", check=False
+    )
+    asked = json.loads((project.folder / "asked").read_text().partition("=")[2])["resources"]
+    weights = AutoModelForCausalLM.from_pretrained(project.folder / "base").num_parameters()
+    assert asked["mem_mb"] == pytest.approx(2500 + 24 * weights / 1e6, abs=1)
