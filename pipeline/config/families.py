@@ -20,6 +20,8 @@ FAMILIES = {
     "torchtitan": "pipeline.models.titan.settings:TitanSettings",
 }
 # `init` can bring a model of another tool, and `arch` cannot name one.
+LORA_MODULE = "pipeline.models.hub.lora"
+"""Imported by name, so that an edit to it changes no key of a run without LoRA."""
 FOREIGN_FAMILY = "hub"
 SAVED_FAMILIES = FAMILIES | {FOREIGN_FAMILY: "pipeline.models.hub.settings:HubSettings"}
 # By their folders in `results/export/`.

@@ -1,6 +1,7 @@
 """A stock folder's network as GGUF fields and tensors. What llama.cpp would compute otherwise is refused."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -49,6 +50,12 @@ class Network:
         self._add_windows()
         self._add_rope()
         self._add_shape()
+
+    def check_lora(self, targets: Iterable[str]) -> None:
+        """An adapter on the embedding or the head parts the two."""
+        ends = [target for target in targets if target.rpartition(".")[2] in ("lm_head", "embed_tokens")]
+        if ends and not self._arch.own_head:
+            raise UserError(f"export: llama.cpp cannot run a {self._kind} model with {ends[0]} in lora.targets")
 
     def _refuse(self, trait: str) -> NoReturn:
         raise UserError(f"export: llama.cpp cannot run a {self._kind} model with {trait} (see its config.json)")

@@ -1,6 +1,7 @@
 """The files for llama.cpp and Ollama, and the check that a model can have them."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.export.gguf_file import write_gguf
@@ -20,9 +21,11 @@ def _warn(network: Network | None, tokenizer: ServedTokenizer, modelfile: Modelf
     return caveats
 
 
-def check(model: Path | str, tokenizer_folder: Path, chat: ChatStyle | None) -> None:
+def check(model: Path | str, tokenizer_folder: Path, chat: ChatStyle | None, lora_targets: Iterable[str] = ()) -> None:
     """`model` is the folder that training starts from, or the architecture of a new model."""
     network = Network(model) if isinstance(model, Path) else None
+    if network:
+        network.check_lora(lora_targets)
     tokenizer = ServedTokenizer(tokenizer_folder, chat)
     _warn(network, tokenizer, Modelfile(tokenizer, network.name if network else str(model)))
 

@@ -151,6 +151,9 @@ class LanguageModel(nn.Module, ABC):
 
     # Training
 
+    def prepare_for_chats(self, tokenizer: Tokenizer) -> None:
+        """Called on the model that fine-tuning starts from."""
+
     def query_heads(self) -> dict[str, int]:
         """The query matrices and their head counts, for an optimiser that treats each head alone."""
         return {}

@@ -12,17 +12,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pipeline.config.families import saved_settings
+from pipeline.config.families import LORA_MODULE, saved_settings
 from pipeline.config.loading import changed_model
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import is_own, save_own_code
 from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
-from pipeline.models.bases import LORA_MODULE, is_adapter
 from pipeline.models.card import model_card
 from pipeline.models.provenance import Training
 from pipeline.store.atomic import replacing, write_json
+from pipeline.store.bases import base_places
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
 from pipeline.tokenization.base import Tokenizer, load_tokenizer
 
@@ -82,7 +82,7 @@ def save_model(
 
 def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer) -> LanguageModel:
     load = getattr(importlib.import_module(settings.network_module()), "load", None)
-    if is_adapter(folder):
+    if base_places(folder):
         merged = importlib.import_module(LORA_MODULE).load_snapshot(folder, settings)
         if load:
             return merged

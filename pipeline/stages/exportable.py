@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from pipeline.config.base import Settings
+from pipeline.config.training import LoraSettings
 from pipeline.errors import UserError
 from pipeline.stages.planning.models import START, loading_modules, models_before, reading, tokenizer_job
 from pipeline.store.jobs import Job
@@ -18,6 +19,7 @@ class ExportableSettings(Settings):
     chat: bool
     suits: bool
     """False where the config alone rules out its tokenizer."""
+    lora_targets: tuple[str, ...] = ()
 
 
 def plan(variant: Variant) -> list[Job]:
@@ -28,7 +30,11 @@ def plan(variant: Variant) -> list[Job]:
     edges = reading(variant, "model", models_before(variant)[START], inputs) if setup.start else {"inputs": inputs}
     chat = variant.config.data.has_chats or bool(variant.config.data.preferences)
     suits = bool(setup.start) or variant.config.tokenizer.suits_gguf
-    settings = ExportableSettings(arch=None if setup.start else setup.model.arch, chat=chat, suits=suits)
+    loras = (stage.lora for stage in variant.config.stages.values() if isinstance(stage.lora, LoraSettings))
+    targets = tuple(target for lora in loras for target in lora.targets)
+    settings = ExportableSettings(
+        arch=None if setup.start else setup.model.arch, chat=chat, suits=suits, lora_targets=targets
+    )
     return [variant.add("exportable", settings, modules=loading_modules(setup), **edges)]
 
 
@@ -41,7 +47,7 @@ def run(task: Task[ExportableSettings]) -> dict[str, Any]:
     tokenizer = load_tokenizer(task.input("tokenizer"))
     chat = ChatStyle() if task.settings.chat or tokenizer.template else None
     tokenizer.save(task.work / "tokenizer", chat)
-    check(task.settings.arch or task.model("model"), task.work / "tokenizer", chat)
+    check(task.settings.arch or task.model("model"), task.work / "tokenizer", chat, task.settings.lora_targets)
     return {}
 
 

@@ -27,6 +27,14 @@ class HubTokenizer(Tokenizer):
         # Only the batch call lets other threads run.
         return np.array(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, dtype=np.int64)
 
+    def marker(self, name: str) -> Ids:
+        if name not in self.special_ids:
+            raise UserError(
+                f"the model has no id for {name}, since it was taken in by a run without chats. "
+                "Put data.chats into the config that has its pretrain.init."
+            )
+        return super().marker(name)
+
     @cached_property
     def _finding_markers(self) -> tuple[tokenizers.Tokenizer, Escaper]:
         description = self._inner.to_str()

@@ -45,6 +45,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, distributed: Distributed = ONE_PROCESS) -> None:
         self._folder = folder
+        self._aside = folder.parent / "best.safetensors"
         self._distributed = distributed
 
     def set_aside(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -52,10 +53,12 @@ class Checkpoints:
         if not self._distributed.is_main:
             return {}
         self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder.parent / "best.safetensors"
-        remove(path)  # The copy before keeps its own bytes.
-        save_file(dict(weights), path)
-        return load_file(path)
+        remove(self._aside)  # The copy before keeps its own bytes.
+        save_file(dict(weights), self._aside)
+        return self.last_set_aside()
+
+    def last_set_aside(self) -> dict[str, Tensor]:
+        return load_file(self._aside)
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)

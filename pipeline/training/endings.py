@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.data.batches import IGNORE, Batch
 from pipeline.tokenization.base import ids_of
+from pipeline.training.checkpoints import History
 from pipeline.training.loop import Loop
 from pipeline.training.objectives import CROSS_ENTROPY
 from pipeline.training.plan.spec import TrainingSpec
@@ -25,14 +26,20 @@ def _only(batch: Batch, ids: list[int]) -> Batch:
     return replace(batch, targets=targets)
 
 
-def chance_to_end(spec: TrainingSpec, loop: Loop) -> float | None:
-    """The geometric mean of the end token's probability, where a held-out answer ends. All processes take part."""
+def chance_to_end(spec: TrainingSpec, loop: Loop, history: History) -> float | None:
+    """The geometric mean of the end token's probability, where a held-out answer ends.
+
+    All processes take part. It leaves the best weights in the back end.
+    """
     if spec.chat is None or spec.objective is not CROSS_ENTROPY or not spec.tokenizer.has_text:
         return None
     stops = spec.tokenizer.stop_ids(chat=True)
     batches = [_only(batch, stops) for batch in loop.validation()]
     if not spec.distributed.any(any(batch.count for batch in batches))[0]:
         return None
+    if history.best["step"] != history.step:
+        best = {f"model/{name}": weight for name, weight in loop.checkpoints.last_set_aside().items()}
+        loop.backend.restore(loop.backend.save() | best)
     return math.exp(-loop.backend.evaluate(batches)["loss"])
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.families import LORA_MODULE
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import LoraSettings, TrainSettings
 from pipeline.data.batches import Rows
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import UserError
-from pipeline.models.bases import LORA_MODULE
 from pipeline.models.folders import SavedModel, load_model
 from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
@@ -21,13 +21,22 @@ from pipeline.workflow.declarations import Task
 
 
 def load_start(
-    folder: Path, changes: Mapping[str, Any], settings: TrainSettings, seed: int = 0, base: str | None = None
+    folder: Path,
+    changes: Mapping[str, Any],
+    settings: TrainSettings,
+    seed: int = 0,
+    base: str | None = None,
+    *,
+    chats: bool = False,
 ) -> SavedModel:
     """With new adapters under LoRA, which name `base` as their base."""
     if isinstance(settings.lora, LoraSettings):
         lora = importlib.import_module(LORA_MODULE)
-        return lora.load_with_lora(folder, changes, settings.lora, stream_seed(seed, "adapters"), base)
-    return load_model(folder, changes, to_train=True)
+        return lora.load_with_lora(folder, changes, settings.lora, stream_seed(seed, "adapters"), base, chats=chats)
+    start = load_model(folder, changes, to_train=True)
+    if chats:
+        start.model.prepare_for_chats(start.tokenizer)
+    return start
 
 
 def train_task(
@@ -53,7 +62,8 @@ def train_task(
     start = None
     model = job.model
     if model is None:
-        start = load_start(task.model("parent"), job.model_changes, settings, job.seed, job.base)
+        teaches_chats = chat is not None and not objective.has_reference
+        start = load_start(task.model("parent"), job.model_changes, settings, job.seed, job.base, chats=teaches_chats)
         model = start.model.settings
         tokenizer = start.tokenizer
     assert tokenizer, "a new model needs a tokenizer"

@@ -120,7 +120,7 @@ def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path 
         announcements.announce_start(spec, run, runtime, clock)
         loop = _loop(spec, run, runtime, work, events, clock)
         history = loop.run()
-        ending = chance_to_end(spec, loop)
+        ending = chance_to_end(spec, loop, history)
     if not spec.distributed.is_main:
         return {}
     _write_results(spec, run, history, out, work)

@@ -1,10 +1,11 @@
 """Decides what `snakelm prune` may free, by planning the current config."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pipeline.config.loading import read_config
 from pipeline.errors import UserError
+from pipeline.store.bases import base_places
 from pipeline.store.history import last_invocation
 from pipeline.store.jobs import STORE
 from pipeline.store.pruning import Prunable, find_prunable, prune
@@ -22,9 +23,20 @@ def last_plan(pipeline: Pipeline, configfiles: Sequence[Path]) -> Plan:
     return Plan(pipeline, read_config(list(map(Path, files)), {} if configfiles else last["overrides"]), files)
 
 
+def _bases(plan: Plan) -> Iterator[str]:
+    """The entries without which a LoRA snapshot that `init` names would not load."""
+    for variant in plan.variants.values():
+        folder = variant.setup.start and variant.setup.start.folder
+        while folder and (places := base_places(folder)):
+            folder = Path(places[-1])
+            if folder.is_relative_to(STORE):
+                yield Path(*folder.relative_to(STORE).parts[:2]).as_posix()
+
+
 def prunable(plan: Plan, *, documents: bool) -> list[Prunable]:
     jobs = plan.graph.jobs.values()
     needed = {job.entry_name for job in jobs} | {f"{job.stage}/{job.resumes}" for job in jobs if job.resumes}
+    needed |= set(_bases(plan))
     # Documents may go only once every job that reads them has finished.
     readers = [job for job in jobs if job.key in plan.pending and not job.reads_manifests]
     awaited = plan.pending | {ref.key for job in readers for ref in job.inputs.values()}

@@ -49,6 +49,14 @@ def test_a_network_that_llama_cpp_lacks_is_refused(tmp_path, kind, changes, mess
         Network(tmp_path)
 
 
+def test_lora_on_a_head_that_llama_cpp_ties_is_refused_by_the_check(project):
+    foreign_folder(project.folder / "base", "gemma2")
+    sft = {"init": "base", "lora": {"targets": ["lm_head"]}}
+    plan = project.configure(data={"text": None}, model=None, tokenizer=None, sft=sft).plan()
+    with pytest.raises(UserError, match=r"a gemma2 model with lm_head in lora.targets"):
+        Network(project.folder / "base").check_lora(plan.slots["exportable"].settings["lora_targets"])
+
+
 def test_a_window_that_llama_cpp_lacks_ends_the_context(tmp_path):
     transformers.MistralConfig(sliding_window=4096, max_position_embeddings=32768).save_pretrained(tmp_path)
     assert Network(tmp_path).context == 4096

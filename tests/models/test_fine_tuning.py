@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import chdir
 from dataclasses import replace
 
 import peft
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.config.training import LoraSettings
 from pipeline.errors import UserError
@@ -23,6 +24,7 @@ from pipeline.models.hub.lora import load_with_lora
 from pipeline.models.hub.markers import ANSWER, QUESTION
 from pipeline.models.hub.precision import rounded
 from pipeline.tokenization.chat import render_parts
+from pipeline.workflow.cleanup import prunable
 from tests.models.standins import STAND_INS, TEMPLATES, stand_in
 from tests.projects import write_jsonl
 
@@ -125,6 +127,54 @@ def test_markers_that_were_never_trained_get_rows_of_their_own_and_no_other_row_
     assert torch.equal(adopt(str(folder), chats=False)[0].model.inner.get_input_embeddings().weight, before)
 
 
+def alike(folder, matrix, marker):
+    """Makes the marker's row of the matrix like three others, and returns its id and all weights."""
+    index = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(marker)
+    weights = load_file(folder / "model.safetensors")
+    weights[matrix][[100, 101, 102]] = weights[matrix][index].clone()
+    save_file(weights, folder / "model.safetensors")
+    return index, weights
+
+
+def test_a_marker_that_is_only_ever_read_keeps_its_embedding(tmp_path):
+    _, before = alike(stand_in(tmp_path, "qwen3"), "lm_head.weight", "<|im_start|>")
+    assert torch.equal(adopt(str(tmp_path), chats=True)[0].model.inner.get_input_embeddings().weight, before[EMBEDDING])
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_markers_of_a_model_that_was_taken_in_without_chats_get_their_start_later(project, lora):
+    folder = stand_in(project.folder / "theirs", "qwen2.5", base=True)
+    end, _ = alike(folder, EMBEDDING, "<|im_end|>")
+    saved, _ = adopt(str(folder), chats=False)
+    save_model(project.folder / "ours", saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
+    sft = {"init": "ours", "seq_len": "auto", "steps": 1, "lr": 1e-5, "lora": lora, "snapshots": [1.0]}
+    project.configure(data={"text": None}, model=None, tokenizer=None, sft=sft).build("sft")
+    rows = load_model(project.results / "sft/ckpt_100").model.inner.get_input_embeddings().weight
+    assert F.cosine_similarity(rows[end], rows[100], 0) < 0.9
+
+
+def test_a_bf16_model_that_reads_a_matrix_without_its_layer_runs_too(tmp_path):
+    stand_in(tmp_path, "mistral", base=True)
+    config = AutoConfig.for_model("mamba", vocab_size=500, hidden_size=16, num_hidden_layers=1)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    saved, _ = adopt(str(tmp_path), chats=False)
+    assert saved.training.precision == "bf16"
+    assert_close(saved.model.logits(ROW), AutoModelForCausalLM.from_pretrained(tmp_path).float()(ROW).logits, **CLOSE)
+
+
+def test_the_chance_to_end_is_that_of_the_saved_weights(project):
+    fine_tuning(project, "qwen2.5", {"steps": 4, "lr": 30.0, "snapshots": []}).build("sft")
+    manifest = project.json("sft/manifest.json")
+    rows = load_file(project.results / "chats/val.safetensors")
+    saved = load_model(project.results / "sft/model")
+    ends = rows["targets"] == saved.tokenizer.stop_ids(chat=True)[0]
+    logits = saved.model.logits(rows["inputs"].long(), rows["documents"].long())[ends].detach()
+    assert manifest["best_step"] < 4
+    assert manifest["chance_to_end"] == pytest.approx(
+        float((-F.cross_entropy(logits, rows["targets"][ends].long())).exp()), rel=1e-3
+    )
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
 @pytest.mark.slow
 def test_an_answer_in_a_frame_is_compared_without_it(project, name, caplog):
@@ -153,10 +203,20 @@ def test_lora_stores_its_base_once_and_a_snapshot_finds_it_again(project, caplog
     assert_close(load_model(snapshot).model.logits(ROW), expected, **CLOSE)
     assert_close(load_with_lora(snapshot, {}, LoraSettings(), 0, None).model.logits(ROW), expected, **CLOSE)
 
+    shutil.copytree(snapshot, project.folder / "copy")
+    base_entry = project.entry("adopt").folder.name
+    later = project.configure(sft={"init": "copy"}).plan()
+    for record in (results / ".store").glob("published/*"):
+        record.unlink()
+    with chdir(project.folder):
+        freed = {item.entry.folder.parent.name for item in prunable(later, documents=False)}
+    assert "sft" in freed
+    assert "adopt" not in freed
+
     shutil.rmtree(results / "start")
     shutil.copytree(results / "sft/model", results / "start/model")
     assert_close(load_model(snapshot).model.logits(ROW), expected, **CLOSE)
-    shutil.rmtree(project.entry("adopt").out)
+    shutil.rmtree(results / ".store" / "adopt" / base_entry)
     with pytest.raises(UserError, match=r"ckpt_100: holds only a LoRA adapter, .* no longer in results/start/model"):
         load_model(snapshot)
 
@@ -168,6 +228,11 @@ def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made
     [rendered] = render_parts(saved.tokenizer, {"messages": [QUESTION, ANSWER]})
     logits_V = saved.model.logits(torch.tensor(rendered.tokens[None, : rendered.ends[0] - 1]))[0, -1]
     assert logits_V.softmax(0)[saved.tokenizer.stop_ids(chat=True)[0]] > 0.05
+
+    instruct, _ = adopt(f"{name}-Instruct", chats=True)
+    original = AutoModelForCausalLM.from_pretrained(f"{name}-Instruct").get_input_embeddings().weight
+    assert torch.equal(instruct.model.inner.get_input_embeddings().weight, original.float())
+    assert instruct.model.settings.new_markers == ()
 
     chats = [{"hub": "owner/chats"}, "chats.jsonl"]
     plan = project.configure(data={"chats": chats}).plan()

@@ -14,7 +14,7 @@ from yaml import YAMLError
 from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.folders import SavedModel, Training, precision_name
-from pipeline.models.hub.markers import prepare_markers
+from pipeline.models.hub.markers import add_rows, prepare_markers
 from pipeline.models.hub.network import HubModel, from_pretrained, loading_options
 from pipeline.models.hub.settings import HubSettings
 from pipeline.models.provenance import Lineage
@@ -95,7 +95,8 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
         stops = inner.generation_config.eos_token_id
         tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
     precision = precision_name(inner.config.dtype)
-    new_markers = prepare_markers(inner, tokenizer, chats=chats)
+    new_markers = prepare_markers(inner, tokenizer) if chats else ()
+    add_rows(inner, tokenizer)
     config = inner.config.get_text_config()
     settings = HubSettings(
         layers=config.num_hidden_layers,
@@ -103,6 +104,7 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
         max_seq_len=getattr(config, "max_position_embeddings", None) or USUAL_CONTEXT,
         weights=inner.num_parameters(),
         new_markers=new_markers,
+        awaits_chats=not chats,
         **_abilities(inner),
     )
     chat = ChatStyle() if tokenizer.template else None

@@ -16,12 +16,12 @@ from pipeline.config.model import ModelSettings
 from pipeline.config.training import LoraSettings
 from pipeline.errors import UserError
 from pipeline.models.base import Role
-from pipeline.models.bases import base_of, note_base
 from pipeline.models.folders import SavedModel, load_model
 from pipeline.models.hub.network import PREFIX, HubModel, from_pretrained, write_pretrained
 from pipeline.models.hub.precision import rounded
 from pipeline.models.hub.settings import HubSettings
 from pipeline.store.atomic import read_json, remove, write_json
+from pipeline.store.bases import base_of, note_base
 
 
 def _adapted_ends(model: Any) -> list[bool]:
@@ -40,7 +40,7 @@ def _merged(adapted: Any) -> Any:
         head = model.get_output_embeddings()
         head = head.get_base_layer() if isinstance(head, LoraLayer) else head
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return adapted.merge_and_unload()
 
 
@@ -134,13 +134,21 @@ def _marker_rows(start: SavedModel, base: Any, lora: LoraSettings) -> dict[str, 
 
 
 def load_with_lora(
-    folder: Path, changes: Mapping[str, Any], lora: LoraSettings, seed: int, base_name: str | None
+    folder: Path,
+    changes: Mapping[str, Any],
+    lora: LoraSettings,
+    seed: int,
+    base_name: str | None,
+    *,
+    chats: bool = False,
 ) -> SavedModel:
     def frozen(settings: ModelSettings) -> HubModel:
         return HubModel(settings, stock_model(folder, narrow=True), plain_head=True)
 
     start = load_model(folder, changes, to_train=True, build=frozen)
     assert isinstance(start.model, HubModel)
+    if chats:
+        start.model.prepare_for_chats(start.tokenizer)
     base = start.model.inner
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",

@@ -21,7 +21,8 @@ SAME_COSINE = 0.99
 FEWEST_TWINS = 2
 EMPTY_NORM = 1e-3
 """Of the median row's."""
-LEAST_CHANCE_TO_END = 0.1
+WORST_RANK = 10
+"""Of the end token after a whole answer, in a chat model."""
 # Their shares in a new end of a turn. With more of the line break, answers stop after the colon before a list.
 TEXT_END, LINE_BREAK = 0.45, 0.6
 QUESTION = Message(role="user", content="What is the capital of Italy?")
@@ -40,54 +41,60 @@ def _untrained_rows(matrix_VD: Tensor, ids: list[int]) -> set[int]:
     return {index for index, untrained in zip(ids, untrained_M.tolist(), strict=True) if untrained}
 
 
-def _grow(model: Any, size: int) -> None:
-    with torch.random.fork_rng(devices=[]):
-        model.resize_token_embeddings(size, mean_resizing=False)
-
-
 def _ends_answers(model: Any, tokenizer: ForeignTokenizer) -> bool:
+    """The rows alone don't tell: after long training, a chat model's may still be much like the unused ones."""
     [rendered] = render_parts(tokenizer, Chat(messages=[QUESTION, ANSWER]))
     end = tokenizer.stop_ids(chat=True)[0]
     places = ((rendered.tokens == end) & rendered.trained).nonzero()[0]
     if not len(places):
         return False
     logits_V = model(input_ids=torch.from_numpy(rendered.tokens[None, : places[0]]), use_cache=False).logits[0, -1]
-    return bool(logits_V.softmax(0)[end] >= LEAST_CHANCE_TO_END)
+    return int((logits_V >= logits_V[end]).sum()) <= WORST_RANK
 
 
-def _restart(model: Any, tokenizer: ForeignTokenizer, ids: Collection[int], known: int) -> None:
+def _restart(matrix_VD: Tensor, tokenizer: ForeignTokenizer, ids: Collection[int], known: int) -> None:
     """The end of a turn starts between the end of a text and a line break, which both follow a whole answer.
 
     With the end of a text alone, the model would take the question for another document's. The other markers start
     near the mean of the `known` rows, where they take almost no probability.
     """
-    generator = torch.Generator().manual_seed(0)
     stops = tokenizer.stop_ids(chat=True)
-    text_end = next((index for index in stops if index not in ids), tokenizer.end_of_text)
+    text_end = next((index for index in stops if index < known and index not in ids), tokenizer.end_of_text)
     line_break = int(tokenizer.encode("\n")[-1])
-    for matrix_VD in _matrices(model):
-        mean_D = matrix_VD[:known].mean(0)
-        spread_D = matrix_VD[:known].std(0)
-        end_D = mean_D + TEXT_END * (matrix_VD[text_end] - mean_D) + LINE_BREAK * (matrix_VD[line_break] - mean_D)
-        for index in ids:
-            start_D = end_D if index == stops[0] else mean_D
-            matrix_VD[index] = start_D + 0.1 * spread_D * torch.randn(len(mean_D), generator=generator)
+    mean_D = matrix_VD[:known].mean(0)
+    spread_D = matrix_VD[:known].std(0)
+    end_D = mean_D + TEXT_END * (matrix_VD[text_end] - mean_D) + LINE_BREAK * (matrix_VD[line_break] - mean_D)
+    for index in ids:
+        generator = torch.Generator().manual_seed(index)
+        start_D = end_D if index == stops[0] else mean_D
+        matrix_VD[index] = start_D + 0.1 * spread_D * torch.randn(len(mean_D), generator=generator)
 
 
 @torch.no_grad()
-def prepare_markers(model: Any, tokenizer: ForeignTokenizer, *, chats: bool) -> tuple[int, ...]:
-    """Gives the model a row for every id. Returns the markers that fine-tuning on `chats` has yet to teach."""
+def add_rows(model: Any, tokenizer: ForeignTokenizer) -> None:
+    """For the ids that the model has none for."""
     known = model.get_input_embeddings().num_embeddings
-    markers = tokenizer.chat_markers() if chats else set()
-    old = sorted(index for index in markers if index < known)
-    untrained = {index for matrix in _matrices(model) for index in _untrained_rows(matrix, old)}
-    if names := tokenizer.decode(sorted(untrained)):
-        log.info(f"it has never learnt the markers {names}, so they get a new start")
     if tokenizer.vocab_size > known:
-        _grow(model, tokenizer.vocab_size)
-        untrained |= set(range(known, tokenizer.vocab_size))
-    knows_its_end = bool(markers and tokenizer.template) and tokenizer.stop_ids(chat=True)[0] not in untrained
-    is_chat_model = knows_its_end and _ends_answers(model, tokenizer)
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(tokenizer.vocab_size, mean_resizing=False)
+        for matrix_VD in _matrices(model):
+            _restart(matrix_VD, tokenizer, range(known, tokenizer.vocab_size), known)
+
+
+@torch.no_grad()
+def prepare_markers(model: Any, tokenizer: ForeignTokenizer) -> tuple[int, ...]:
+    """Returns those that fine-tuning has yet to teach. A model that ends its answers has none, and stays as it is."""
+    known = model.get_input_embeddings().num_embeddings
+    markers = sorted(tokenizer.chat_markers())
+    old = [index for index in markers if index < known]
+    if tokenizer.template and old == markers and _ends_answers(model, tokenizer):
+        return ()
+    untrained: set[int] = set()
+    # A marker that is only ever read has a trained row in the embedding, and none in the head.
+    for matrix_VD in _matrices(model):
+        own = _untrained_rows(matrix_VD, old)
+        _restart(matrix_VD, tokenizer, own, known)
+        untrained |= own
     if untrained:
-        _restart(model, tokenizer, sorted(untrained), known)
-    return tuple(sorted(untrained & markers if is_chat_model else markers))
+        log.info(f"it has never learnt the markers {tokenizer.decode(sorted(untrained))}, so they get a new start")
+    return tuple(markers)

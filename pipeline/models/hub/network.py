@@ -14,9 +14,12 @@ from pipeline.config.own_code import trusts_remote_code
 from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
+from pipeline.models.hub.markers import prepare_markers
 from pipeline.models.hub.precision import widen_all_but_matrices
 from pipeline.models.hub.settings import HubSettings
 from pipeline.store.atomic import read_json
+from pipeline.tokenization.base import Tokenizer
+from pipeline.tokenization.foreign import ForeignTokenizer
 
 PREFIX = "inner."
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -141,6 +144,13 @@ class HubModel(LanguageModel):
         cache.padding_B = None if cache.padding_B is None else cache.padding_B[rows]
         for theirs in cache.kept.values():
             theirs.reorder_cache(rows)
+
+    def prepare_for_chats(self, tokenizer: Tokenizer) -> None:
+        settings = self.settings
+        if isinstance(settings, HubSettings) and settings.awaits_chats:
+            assert isinstance(tokenizer, ForeignTokenizer)
+            markers = prepare_markers(self.inner, tokenizer)
+            self.settings = settings.model_copy(update={"new_markers": markers, "awaits_chats": False})
 
     def roles(self) -> dict[str, Role]:
         special = {id(layer.weight): Role.EMBEDDING for layer in self.modules() if isinstance(layer, nn.Embedding)}

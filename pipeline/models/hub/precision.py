@@ -41,6 +41,11 @@ def widen_all_but_matrices(model: Any) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and id(tensor) not in kept:
             tensor.data = tensor.data.float()
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    except RuntimeError:  # It reads a matrix without calling its layer.
+        model.float()
 
 
 def rounded(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

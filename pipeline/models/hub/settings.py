@@ -29,6 +29,8 @@ class HubSettings(ModelSettings):
     """It gave the same logits for two sequences alone and packed."""
     new_markers: tuple[int, ...] = ()
     """The ids of the chat's markers that it came without having learnt. LoRA trains their rows."""
+    awaits_chats: bool = False
+    """The run that took it in had none, so its markers are still as they came."""
 
     @property
     def packs(self) -> bool:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import merged
+from pipeline.config.families import LORA_MODULE
 from pipeline.config.keys import without_unkeyed
 from pipeline.config.own_code import module_of
 from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
-from pipeline.models.bases import LORA_MODULE
 from pipeline.stages.planning.models import (
     START,
     loading_modules,

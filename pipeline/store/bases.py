@@ -8,9 +8,6 @@ from pipeline.errors import UserError
 from pipeline.store.atomic import read_note
 from pipeline.store.hashing import hash_file, hash_value
 
-LORA_MODULE = "pipeline.models.hub.lora"
-"""Imported by name, so that an edit to it changes no key of a run without LoRA."""
-
 
 def _weights_hash(folder: Path) -> str:
     return hash_value([hash_file(path) for path in sorted(folder.glob("*.safetensors"))])
@@ -25,8 +22,9 @@ def _note(folder: Path) -> dict[str, Any] | None:
     return read_note(folder / "config.json").get("snakelm", {}).get("base")
 
 
-def is_adapter(folder: Path) -> bool:
-    return _note(folder) is not None
+def base_places(folder: Path) -> list[str]:
+    """Empty for a folder with all its weights. The last is where training read the base."""
+    return list((_note(folder) or {}).get("places", []))
 
 
 def base_of(folder: Path) -> Path | None:
