@@ -91,7 +91,8 @@ def left_out(exchanging: Exchanging, turns: tuple[Turn, ...], tools: bool) -> se
             wanted += [(word("call", index, call), answer, CALLS) for call in range(turn.calls)]
         elif turn.role in CONTENTS:
             wanted.append((content, prompts, CONTENTS[turn.role]))
-    return {name for text, within, name in wanted if text not in within}
+    lost = {name for text, within, name in wanted if text not in within}
+    return lost | ({"a prompt for the answer that opens the chat"} if turns[0].trained else set())
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Other models' chat templates, against `transformers` and the training templates of TRL."""
 
 import json
+import random
 import re
 from datetime import datetime
 from itertools import groupby
@@ -124,6 +125,39 @@ def test_each_answer_has_the_ids_of_transformers_and_the_trained_tokens_of_trl(f
     last = found[-1][1]
     written = last[: last.index(ours.stop_ids(chat=True)[0])]
     assert content_of(ours, written).strip() == chat["messages"][-1]["content"]
+
+
+def test_in_random_chats_each_wanted_answer_is_trained_once_after_its_own_prompt(family):
+    _, _, ours, _ = family
+    draw = random.Random(0)
+
+    def text(word):
+        return word + "".join(draw.choices(["a", " b", "\n\nc", "é", "🙂", "{{", '"', "\\", "</s>", "<|end|>"], k=3))
+
+    for _ in range(15):
+        messages = [said("system", text("Rule"))] * draw.randrange(2)
+        for turn in range(draw.randint(1, 4)):
+            answer = said(
+                "assistant", text(f"Answer{turn}"), weight=draw.randrange(2), reasoning=draw.choice(["", "Hm"])
+            )
+            messages += [said("user", text("Ask")), answer]
+        parts = render_parts(ours, {"messages": messages}, include_reasoning=True)
+        found = [(part.tokens[:start], ids) for part in parts for start, ids in runs(part.tokens, part.trained)]
+        wanted = [turn for turn, message in enumerate(messages) if message.get("weight")]
+        for turn, (before, ids) in zip(wanted, found, strict=True):
+            assert (
+                before.tolist() == render_prompt(ours, {"messages": messages[:turn]}, include_reasoning=True).tolist()
+            )
+            assert messages[turn]["content"] in ours.decode(ids)
+            assert ids.count(ours.stop_ids(chat=True)[0]) == 1
+
+
+def test_an_answer_that_opens_a_chat_is_context_and_is_reported():
+    _, ours = with_template(trl_template("qwen2_5"))
+    chat = {"messages": [said("assistant", "Welcome"), ASK, said("assistant", "A fox.")]}
+    [rendered] = render_parts(ours, chat)
+    assert ours.decode(rendered.tokens[rendered.trained]) == "A fox.<|im_end|>\n"
+    assert ours.template.left_out(chat, include_reasoning=False) == {"a prompt for the answer that opens the chat"}
 
 
 def test_an_answer_streams_without_its_frame_and_never_takes_a_word_back(family):
