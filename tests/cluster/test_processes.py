@@ -87,7 +87,8 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
                 publish(plan.publications[stage], STORE)
     assert two.json("sft/manifest.json")["processes"] == 2
     assert figures(two) == pytest.approx(expected, abs=1e-4, rel=2e-3 if case == "mezo-lora" else 1e-4)
-    weights = [load_file(project.results / "sft" / "ckpt_100" / "model.safetensors") for project in (one, two)]
+    file = "adapter_model.safetensors" if case == "mezo-lora" else "model.safetensors"
+    weights = [load_file(project.results / "sft" / "ckpt_100" / file) for project in (one, two)]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
 
 

@@ -81,6 +81,16 @@ def test_the_gradients_through_a_bf16_base_are_those_through_its_float32_copy(tm
     assert_close(*([weight.grad for weight in model.trained_parameters().values()] for model in (narrow, wide)))
 
 
+@pytest.mark.parametrize("way", [{"precision": "bf16"}, {"grad_checkpoint": True}])
+def test_lora_on_a_bf16_base_trains_alike_under_autocast_and_recomputation(project, way):
+    sft = {"lora": True, "steps": 4, "lr": 0.003, "precision": "fp32", "snapshots": []}
+    plain = fine_tuning(project, "qwen3", sft, dtype=torch.bfloat16).build("sft").metrics("sft")
+    shutil.rmtree(project.results)
+    other = project.configure(sft=way).build("sft").metrics("sft")
+    assert plain[-1]["val_loss"] < plain[0]["val_loss"] - 0.3
+    assert other[-1]["val_loss"] == pytest.approx(plain[-1]["val_loss"], abs=0.05)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_rounding_keeps_a_change_far_below_one_step_and_moves_no_unchanged_weight(dtype):
     generator = torch.Generator().manual_seed(0)
