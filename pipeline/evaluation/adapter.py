@@ -16,7 +16,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
 from pipeline.generation.batching import Request, generate_together
-from pipeline.generation.ledger import Guide
+from pipeline.generation.ledger import guide_for
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
@@ -68,14 +68,13 @@ def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], Ids], I
 
 class _Answer:
     def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str]) -> None:
-        tokenizer, settings = saved.tokenizer, saved.model.settings
+        tokenizer = saved.tokenizer
         self._tokenizer = tokenizer
         self._until = [stop for stop in until if stop]
         self.tokens = prompt[:0]
         self.ended = False
         stops = set(tokenizer.stop_ids(chat=saved.training.chat is not None))
-        steers = settings.grammar.enabled and settings.grammar.mode == "balanced"
-        guide = Guide(tokenizer, settings.debt_ledger, stops, prompt) if steers else None
+        guide = guide_for(saved, stops, prompt)
         self.request = Request(prompt, stops, sampling, self._take, guide)
 
     def _take(self, token: Ids) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pipeline.config.generation import DebtLedgerSettings
 from pipeline.generation.grammar import SYNTAX, Syntax, read
+from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import Ids, Tokenizer
 
 _ORDINARY = re.compile(b"[^" + re.escape(SYNTAX) + b"]+")
@@ -51,3 +52,10 @@ class Guide:
         if self._ledger.enabled and self.syntax.open:
             shifts_V[self._stops] = -torch.inf
         return shifts_V
+
+
+def guide_for(saved: SavedModel, stops: Collection[int], prompt: Ids) -> Guide | None:
+    """None unless the model's settings ask for steering."""
+    settings = saved.model.settings
+    steers = settings.grammar.enabled and settings.grammar.mode == "balanced"
+    return Guide(saved.tokenizer, settings.debt_ledger, stops, prompt) if steers else None

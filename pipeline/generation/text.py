@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.errors import UserError
 from pipeline.generation.batching import Request, generate_together
 from pipeline.generation.grammar import Syntax, read
-from pipeline.generation.ledger import Guide
+from pipeline.generation.ledger import guide_for
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import END_OF_TEXT, THINKING_END, TURN_START, Ids, Tokenizer, ids_of
@@ -36,12 +36,11 @@ class Completion:
     """Nothing is generated until it is read."""
 
     def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling) -> None:
-        tokenizer, settings = saved.tokenizer, saved.model.settings
+        tokenizer = saved.tokenizer
         self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
         self._hidden = list(tokenizer.hidden_ids())
         self._stops = {*tokenizer.stop_ids(chat=True), tokenizer.special_ids.get(TURN_START, tokenizer.end_of_text)}
-        steers = settings.grammar.enabled and settings.grammar.mode == "balanced"
-        guide = Guide(tokenizer, settings.debt_ledger, self._stops, prompt) if steers else None
+        guide = guide_for(saved, self._stops, prompt)
         self.counts: Counter[str] = Counter()
         self.finished = False
         """The model ended it, before any limit did."""

@@ -16,6 +16,7 @@ from pipeline.config.families import LORA_MODULE, saved_settings
 from pipeline.config.loading import changed_model
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import is_own, save_own_code
+from pipeline.devices.runtime import DTYPES
 from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
@@ -27,9 +28,6 @@ from pipeline.store.manifests import FORMAT_VERSION, read_versioned
 from pipeline.tokenization.base import Tokenizer, load_tokenizer
 
 __all__ = ["SavedModel", "Training", "load_model", "naming_damage", "save_model"]
-
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def precision_name(dtype: torch.dtype) -> str:
