@@ -61,8 +61,9 @@ class Entry:
         remove(self.out)
 
     @property
-    def has_checkpoints(self) -> bool:
-        return any(self.work.glob("checkpoints/step-*"))
+    def checkpoints(self) -> list[Path]:
+        """Those of an unfinished run, the oldest first."""
+        return sorted(self.work.glob("checkpoints/step-*"))
 
     def job(self) -> Job | None:
         """None where the entry was pruned, is damaged, or comes from a newer snakelm."""

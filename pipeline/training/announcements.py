@@ -1,8 +1,7 @@
-"""What a run says of itself, in the terminal and in its manifest. None of it can change the model."""
+"""What a run says of itself. None of it can change the model."""
 
 import json
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from pipeline.models.base import Role
 from pipeline.store.atomic import read_note, write_json
 from pipeline.training.checkpoints import History
 from pipeline.training.clock import Clock
+from pipeline.training.manifest import run_flops
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.spec import Choices, TrainingSpec
 from pipeline.training.progress import duration
@@ -60,11 +60,6 @@ def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> li
     ]
 
 
-def _flops(spec: TrainingSpec, run: Assembly) -> float:
-    per_token = run.shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length)
-    return per_token * run.batches.tokens(run.schedule.steps) * spec.backend.relative_work
-
-
 def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: Clock | None) -> None:
     """All processes call this together."""
     schedule = run.schedule
@@ -79,7 +74,7 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
     if clock and clock.spent_before:
         log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
     is_capped = schedule.steps == schedule.most_steps
-    seconds = clock.left() if clock and not is_capped else _flops(spec, run) / runtime.training_rate()
+    seconds = clock.left() if clock and not is_capped else run_flops(spec, run) / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     log.info(
@@ -118,39 +113,3 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
     if clock:
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
-
-
-def manifest_fields(
-    spec: TrainingSpec, choices: Choices, run: Assembly, runtime: Runtime, history: History
-) -> dict[str, Any]:
-    schedule = run.schedule
-    return {
-        "device": runtime.name,
-        "precision": runtime.precision,
-        "threads": runtime.threads,
-        "processes": spec.distributed.world_size,
-        "sharding": "fsdp" if spec.sharded else "ddp",
-        "compiled": run.kernels.compiled,
-        "kernels": "native" if run.kernels.instructions else spec.settings.backend(spec.device),
-        "instructions": run.kernels.instructions,
-        **run.model.parameter_counts(),
-        "steps": schedule.steps,
-        "tokens": run.batches.tokens(schedule.steps),
-        "epochs": round(run.batches.epoch(schedule.steps), 4),
-        "flops": _flops(spec, run),
-        "seconds": round(history.seconds, 2),
-        "best_step": history.best["step"],
-        "best_val_loss": history.best["val_loss"],
-        "peak_memory_bytes": runtime.peak_memory(),
-        "resolved": {
-            **asdict(choices),
-            **asdict(run.shortcuts),
-            "dropout": run.repetition.dropout,
-            "replans": schedule.pace.plans,
-            "seq_len": spec.train.length,
-            "schedule": asdict(schedule.rates),
-            "eval_every": schedule.eval_every,
-            "eval_tokens": schedule.eval_rows * spec.train.length,
-            "optimizer": {role.value: rule.describe() for role, rule in run.rules.items()},
-        },
-    }

@@ -20,8 +20,9 @@ from pipeline.store.jobs import Job
 from pipeline.training.clock import note_start
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.gpus import claim_gpus
+from pipeline.workflow.job_output import record_failure
 from pipeline.workflow.planned_code import planned_code
-from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, record_failure, run_job, task_of
+from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, run_job, task_of
 
 if TYPE_CHECKING:
     from pipeline.devices.distributed import Distributed

@@ -20,6 +20,7 @@ from pipeline.training.checkpoints import Checkpoints, History
 from pipeline.training.clock import Clock
 from pipeline.training.endings import chance_to_end, warn_of_endless_answers
 from pipeline.training.loop import Loop
+from pipeline.training.manifest import manifest_fields
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.budget import choose
 from pipeline.training.plan.memory import advising_on_memory, check_host_memory
@@ -125,7 +126,7 @@ def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path 
         return {}
     _write_results(spec, run, history, out, work)
     announcements.announce_end(spec, choices, run, history, clock)
-    fields = announcements.manifest_fields(spec, choices, run, runtime, history)
+    fields = manifest_fields(spec, choices, run, runtime, history)
     if ending is None:
         return fields
     warn_of_endless_answers(spec.stage, ending)

@@ -69,7 +69,7 @@ def _best_match(graph: Graph, job: Job) -> Entry | None:
             entry.job_file.stat().st_mtime,
         )
 
-    usable = (entry for entry in _entries(graph, job.stage) if entry.manifest_file.exists() or entry.has_checkpoints)
+    usable = (entry for entry in _entries(graph, job.stage) if entry.manifest_file.exists() or entry.checkpoints)
     return max((entry for entry in usable if is_same_work(graph, job, entry)), key=rank, default=None)
 
 
@@ -94,10 +94,10 @@ def keep(graph: Graph, training: list[Job], kept_keys: dict[str, str]) -> Job | 
 
 def unfinished_match(graph: Graph, job: Job, *, any_code: bool) -> str | None:
     """The key of a job to resume. That of another version is resumed, and one of edited code only if `any_code`."""
-    if Entry.of(STORE, job).has_checkpoints:
+    if Entry.of(STORE, job).checkpoints:
         return None
     for entry in _entries(graph, job.stage):
-        stored = entry.job() if entry.has_checkpoints else None
+        stored = entry.job() if entry.checkpoints else None
         if stored and (any_code or stored.version != VERSION) and is_same_work(graph, job, entry):
             return stored.key
     return None

@@ -95,6 +95,6 @@ def explain(plan: Plan) -> list[str]:
         if causes:
             more = f" and {len(causes) - SHOWN} more" if len(causes) > SHOWN else ""
             stages.setdefault("; ".join(causes[:SHOWN]) + more, {})[stage.name] = None
-        if stage.trains and (earlier.manifest_file.exists() or earlier.has_checkpoints):
+        if stage.trains and (earlier.manifest_file.exists() or earlier.checkpoints):
             warnings.append(_restart_warning(plan, job, earlier, certain=bool(causes)))
     return [f"{', '.join(names)}: out of date because {cause}" for cause, names in stages.items()] + warnings

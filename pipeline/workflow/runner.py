@@ -1,14 +1,12 @@
 """Runs one job: check its code and its inputs, reuse stored work if there is any, else call the stage."""
 
 import argparse
-import errno
 import gc
 import importlib.metadata
 import logging
 import platform
 import sys
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +16,7 @@ from filelock import Timeout
 
 from pipeline.config.base import merged
 from pipeline.errors import UserError
-from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory, peak_memory
+from pipeline.machine import peak_memory
 from pipeline.store.atomic import files_under, link, read_json, read_note, remove, sync, write_json, write_text
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import HashCache, hash_file, hash_value
@@ -29,6 +27,7 @@ from pipeline.version import VERSION
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.gpus import claim_gpus
 from pipeline.workflow.graph import main_inputs
+from pipeline.workflow.job_output import record_failure, start_logging
 from pipeline.workflow.planned_code import planned_code
 
 log = logging.getLogger(__name__)
@@ -182,30 +181,6 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
     _mark_done(entry)
 
 
-def _start_logging(name: str, path: Path) -> None:
-    logging.raiseExceptions = False  # A full disk must not bury the message in logging's own tracebacks.
-    root = logging.getLogger("pipeline")
-    root.setLevel(logging.INFO)
-    for handler in (logging.StreamHandler(), logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")):
-        handler.setFormatter(logging.Formatter(f"[{name}] %(message)s"))
-        root.addHandler(handler)
-
-
-def _explain(error: BaseException) -> str | None:
-    """The message for a failure that is not a fault of snakelm."""
-    if isinstance(error, UserError):
-        return str(error)
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted. Repeat the command to go on."
-    if is_out_of_memory(error):
-        return OUT_OF_MEMORY
-    # Libraries written in Rust and C++ wrap the system's error in their own types.
-    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if getattr(error, "errno", None) in codes or any(f"os error {code})" in str(error) for code in codes):
-        return f"the disk is full ({error}). Free some space (see `snakelm prune`), then repeat the command to go on."
-    return None
-
-
 @dataclass(frozen=True)
 class CommandLine:
     """That of every stage."""
@@ -237,20 +212,12 @@ class CommandLine:
         return job, Entry(self.job_file.absolute().parent) if in_entry else Entry.of(STORE.absolute(), job)
 
 
-def record_failure(entry: Entry, error: BaseException) -> None:
-    """The first failure is the cause: when one process of a job dies, the others fail after it."""
-    message = _explain(error)
-    log.error("Error: %s", message or traceback.format_exc())
-    with suppress(OSError), entry.error_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(message or repr(error))
-
-
 def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
     """Returns what made it fail, which it has reported."""
     job, entry = command.read()
     try:
         entry.folder.mkdir(parents=True, exist_ok=True)
-        _start_logging(" ".join(filter(None, (job.run, job.stage))), entry.log)
+        start_logging(job, entry)
         try:
             entry.lock.acquire(blocking=False)
         except Timeout:

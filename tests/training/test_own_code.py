@@ -43,7 +43,7 @@ def test_a_run_with_both_resumes_exactly(tmp_path, monkeypatch, precision):
     at_step(monkeypatch, 4, crash)
     with pytest.raises(RuntimeError, match="power cut"):
         broken.build("pretrain")
-    assert broken.entry("pretrain").has_checkpoints
+    assert broken.entry("pretrain").checkpoints
     assert broken.build("sft").weights("sft", "ckpt_100") == straight.build("sft").weights("sft", "ckpt_100")
 
 

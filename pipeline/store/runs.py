@@ -1,0 +1,89 @@
+"""The training runs that the store holds, finished or not."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UserError
+from pipeline.store.atomic import read_note
+from pipeline.store.entries import Entry, all_entries
+from pipeline.store.jobs import Job, Ref
+
+ID_DIGITS = 8
+# The stage's name keeps YAML from reading the digits as a number.
+RUN_ID = re.compile(rf"([a-z_]+)-([0-9a-f]{{{ID_DIGITS}}})")
+METRICS = "metrics.jsonl"
+
+
+def run_id(job: Job | Ref) -> str:
+    return f"{job.stage}-{job.key[:ID_DIGITS]}"
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    job: Job
+    entry: Entry
+    finished: bool
+    date: datetime
+    """When it finished, or last saved."""
+    steps: int
+    """Those that it finished, or saved."""
+    planned_steps: int | None
+    parameters: int | None
+    records: list[dict[str, Any]]
+    """Those of `metrics.jsonl`, up to `steps`."""
+
+    @property
+    def id(self) -> str:
+        return run_id(self.job)
+
+    @property
+    def loss(self) -> float | None:
+        """The lowest validation loss."""
+        return min((record["val_loss"] for record in self.records if "val_loss" in record), default=None)
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    records: list[dict[str, Any]] = []
+    with suppress(OSError, ValueError), path.open(encoding="utf-8") as file:  # A kill can cut the last line.
+        records += map(json.loads, file)
+    return records
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
+def read_run(entry: Entry) -> StoredRun | None:
+    """None where the entry has neither a model nor a checkpoint."""
+    job = entry.job()
+    manifest = read_note(entry.manifest_file)
+    finished = "steps" in manifest and entry.out.exists()
+    if job is None or not (finished or entry.checkpoints):
+        return None
+    facts = manifest if finished else read_note(entry.work / "run.json")
+    last_written = entry.out / METRICS if finished else entry.checkpoints[-1]
+    steps = manifest["steps"] if finished else checkpoint_step(last_written)
+    records = _records((entry.out if finished else entry.work) / METRICS)
+    date = datetime.fromtimestamp(last_written.stat().st_mtime).astimezone()
+    records = [record for record in records if record["step"] <= steps]
+    return StoredRun(job, entry, finished, date, steps, facts.get("steps"), facts.get("parameters"), records)
+
+
+def stored_runs(store: Path, stages: Iterable[str]) -> list[StoredRun]:
+    """The oldest first."""
+    runs = (read_run(entry) for stage in stages for entry in all_entries(store, stage))
+    return sorted(filter(None, runs), key=lambda run: run.date)
+
+
+def find_run(store: Path, name: str) -> StoredRun:
+    match = RUN_ID.fullmatch(name)
+    folders = sorted(store.glob(f"{match[1]}/{match[2]}*")) if match else []
+    for run in filter(None, map(read_run, map(Entry, folders))):
+        return run
+    raise UserError(f"{store.parent} holds no run named {name!r}. `snakelm runs` lists them.")
