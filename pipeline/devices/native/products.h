@@ -1,6 +1,7 @@
 // Matrix products, blocked for the registers and the caches (Goto and van de Geijn, 2008).
 //
 // A stretch of one panel of B stays in the first-level cache, while a block of A's rows streams from the second.
+// The inner loop is bound by its multiplications: unrolling it, other block sizes and prefetching are within the noise.
 #pragma once
 
 #include "amx.h"

@@ -1,6 +1,7 @@
 """The dense decoder: pre-norm blocks of grouped-query attention with RoPE, and SwiGLU.
 
-Its modules carry the names of stock Qwen3 and Llama, and it is saved as one of them.
+Its modules carry the names of stock Qwen3 and Llama, and it is saved as one of them. On a CPU, fused projections,
+explicit attention and oneDNN's products are no faster than the separate projections, SDPA and MKL used here.
 """
 
 from collections.abc import Mapping

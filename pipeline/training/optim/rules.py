@@ -32,7 +32,11 @@ class Rule:
 
 
 def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start) -> dict[Role, Rule]:
-    """Tuned at width 128 and 2,048 tokens a step. docs/performance.md has the measurements."""
+    """Tuned at 2 layers of width 128, on 400,000 tokens of children's books in steps of 2,048, with one seed.
+
+    There, half of these rates cost 0.02 bits per byte. Weight decay, other momenta, NorMuon and input whitening
+    gained nothing. docs/performance.md checks the rates on a larger model.
+    """
     usual = 0.02 * min(1.0, 256 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
     lr = usual * START_SCALES.get(start, 1) if settings.lr == "auto" else settings.lr
     long_decay = min(0.1, 2 / (lr * steps)) if steps >= DECAY_FROM_STEPS and start not in START_SCALES else 0.0
@@ -50,7 +54,11 @@ def _muon_rules(settings: TrainSettings, width: int, step_tokens: int, steps: in
 
 
 def forgetting(rules: dict[Role, Rule], steps: float) -> dict[Role, Rule]:
-    """With the weight decay under which an update fades within about so many steps at the peak rate."""
+    """With the weight decay under which an update fades within about so many steps at the peak rate.
+
+    In the trials of plan/repetition.py, decay of the embedding and the head saved 0.053 nats per character at 16
+    epochs, and three times as much of it gave 0.015 back. Averaging the weights added nothing to it.
+    """
     strengths = {Role.HIDDEN: 0.7, Role.EMBEDDING: 1.0, Role.HEAD: 1.0}
     return rules | {
         role: replace(rules[role], weight_decay=strength / (rules[role].lr * steps))

@@ -28,6 +28,8 @@ COMPILE_FROM_MINUTES = 5
 
 # The best run that was found for 7.5e12 FLOPs. Other budgets scale it: the model by their square root
 # (Hoffmann et al., 2022), and the batch by their cube root (DeepSeek LLM, 2024).
+# At that budget, 2 layers of width 96 beat 2 × 128 and 3 × 96 by 0.015 bits per byte. Twice the batch gained nothing,
+# and doubling it after 60% of a run cost 0.01, so there is no batch ramp.
 ANCHOR_FLOPS, ANCHOR_PARAMETERS, ANCHOR_STEP_TOKENS = 7.5e12, 170_000, 2048
 # Little text limits both.
 MOST_PARAMETERS_PER_TOKEN = 5

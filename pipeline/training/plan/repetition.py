@@ -1,6 +1,7 @@
 """The defaults of a new model that sees its text several times, and would otherwise learn it by heart.
 
-docs/performance.md has the measurements.
+They were tuned on 250 kB of tiny Shakespeare's training part, with 512 ids, 2 layers and one seed. The figures
+below are nats per character. At width 96 and 20 epochs, cutting each epoch's rows at new places saved 0.012.
 """
 
 import math
@@ -11,10 +12,11 @@ from pipeline.config.training import PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
 from pipeline.training.plan.spec import Choices
 
-FORGETS_FROM_EPOCHS = 2
+FORGETS_FROM_EPOCHS = 2  # Weight decay saved 0.001 at 2 epochs, and 0.021 at 4.
 SHORTEST_MEMORY = 40
 LONG_DECAY_FROM_EPOCHS = 10
-# Dropout grows with the logarithm of epochs × √(parameters / tokens), from this value on.
+# Dropout grows with the logarithm of epochs × √(parameters / tokens), from this value on. At width 64 any did harm.
+# At width 96 and 20 epochs, 0.1 saved 0.014 on the blocks and 0.025 on the embeddings. 70 kB for 40 epochs took 0.2.
 DROPOUT_FROM = 12
 MOST_DROPOUT = 0.4
 
