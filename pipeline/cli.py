@@ -125,6 +125,19 @@ def _project(folder: Path) -> Path:
     return folder.resolve().parent if (folder / ".store").is_dir() else folder
 
 
+def _runs(arguments: argparse.Namespace) -> None:
+    from pipeline.config.training import STAGES
+    from pipeline.store.jobs import STORE
+    from pipeline.store.runs import stored_runs
+    from pipeline.workflow.run_table import as_lines, as_records
+
+    runs = stored_runs(_project(arguments.folder) / STORE, STAGES)
+    if arguments.json:
+        print(json.dumps(as_records(runs), indent=1))
+    else:
+        print("\n".join(as_lines(runs)) if runs else f"{arguments.folder.resolve()} holds no training runs yet.")
+
+
 def _verify(arguments: argparse.Namespace) -> None:
     from pipeline.store.verifying import verify
 
@@ -150,7 +163,7 @@ def _prune(arguments: argparse.Namespace) -> None:
     with chdir(_project(arguments.folder)):
         items = prunable(last_plan(the_pipeline(), configfiles), documents=arguments.documents)
         for item in items:
-            print(f"{item.size / 1e6:10,.1f} MB  {item.entry.folder}  ({item.reason})")
+            print(f"{item.size / 1e6:10,.1f} MB  {item.folder}  ({item.reason})")
         if not items:
             print("Nothing to free.")
         elif arguments.yes:
@@ -194,7 +207,7 @@ def _parser() -> argparse.ArgumentParser:
     chat = command("chat", _chat, "Talk to a model. /reset forgets the conversation, and /exit or Ctrl-D ends it")
     score = command("score", _score, "Print the bits per byte of a file, folder or glob as JSON")
     for added in (generate, chat, score):
-        added.add_argument("model", help="a model folder, such as results/sft/model, or a Hub name")
+        added.add_argument("model", help="a model folder, such as results/sft/model, a run's id or a Hub name")
         added.add_argument("--device", default="auto")
         added.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="a model key, such as grammar.mode=balanced"
@@ -217,6 +230,8 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--seq-len", type=_at_least(1, int), help="the window; by default the pretraining length")
     score.add_argument("--text-column")
     score.add_argument("--encoding")
+    runs = command("runs", _runs, "List the stored training runs, finished or not")
+    runs.add_argument("--json", action="store_true", help="as a list of objects, with all differing settings")
     verify = command("verify", _verify, "Check every result against its manifest")
     verify.add_argument(
         "--repair", action="store_true", help="forget damaged results, so that the next run rebuilds them"
@@ -225,7 +240,7 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--yes", action="store_true", help="free it, instead of only listing it")
     prune.add_argument("--documents", action="store_true", help="also the intermediate documents of the current config")
     prune.add_argument("--configfile", nargs="+", type=Path, default=[], help="by default that of the last run")
-    for added in (verify, prune, report):
+    for added in (runs, verify, prune, report):
         added.add_argument("folder", type=Path, nargs="?", default=Path())
     return parser
 

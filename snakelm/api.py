@@ -16,6 +16,8 @@ from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt
 from pipeline.models.folders import SavedModel, load_model
+from pipeline.store.jobs import STORE
+from pipeline.store.runs import RUN_ID, find_run
 from pipeline.tokenization.base import NO_TEXT
 from pipeline.tokenization.chat import Chat, Message
 
@@ -61,6 +63,17 @@ class Model:
         return score_texts(self.saved, [texts] if isinstance(texts, str) else texts, seq_len)
 
 
+def _load_run(name: str, changes: Mapping[str, Any] | None) -> SavedModel:
+    from pipeline.stages.planning.registry import the_pipeline
+    from pipeline.training.unfinished import checkpoint_folder
+
+    run = find_run(STORE, name)
+    if run.finished:
+        return load_model(run.entry.out / "model", changes)
+    with checkpoint_folder(run, the_pipeline()) as folder:
+        return load_model(folder, changes)
+
+
 def load(
     name: str | os.PathLike[str],
     device: str = "auto",
@@ -68,10 +81,15 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> Model:
-    """A model folder of snakelm, `transformers` or tiny-agent, or a Hub name. `changes` are keys of `model:`."""
+    """A model folder of snakelm, `transformers` or tiny-agent, a stored run's id, or a Hub name.
+
+    `changes` are keys of `model:`.
+    """
     folder = Path(name).expanduser()
     with trusting(trust_remote_code):
-        if importer := importer_of(str(name)):
+        if RUN_ID.fullmatch(str(name)) and not folder.exists():
+            saved = _load_run(str(name), changes)
+        elif importer := importer_of(str(name)):
             saved = importlib.import_module(importer).adopt(str(folder), chats=False)[0]
             saved.model.float()
             saved.model.settings = changed_model(saved.model.settings, changes or {})

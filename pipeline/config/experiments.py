@@ -82,7 +82,7 @@ def smoke(raw: RawConfig) -> RawConfig:
     """The same config with two steps per stage, and few scores."""
     config = raw.validate()
     stage = {"steps": 2, "grad_accum": 1, "warmup": 0, "eval_tokens": 1024, "snapshots": [], "compile": False}
-    stage |= {"must_improve": False, "replans": []}
+    stage |= {"must_improve": False, "replans": [], "continue_from": None, "keep_state": False}
     if config.smoke.rows:
         stage["batch_size"] = config.smoke.rows
     changes: dict[str, Any] = dict.fromkeys(STAGES, stage)

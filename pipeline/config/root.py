@@ -141,7 +141,7 @@ class Config(Settings):
             raise BadKeyError(
                 "tokenizer", "must name the tokenizer that made the token files, such as {kind: tiktoken, name: gpt2}"
             )
-        if model.size == "auto" and not self.pretrain.minutes and not self.init:
+        if model.size == "auto" and not (self.pretrain.minutes or self.pretrain.continue_from or self.init):
             raise BadKeyError("model.size", "'auto' fits the model to a time, so it needs pretrain.minutes")
         if context.context or not self.init:
             self._check_support(context.context or model)
@@ -183,7 +183,7 @@ class Config(Settings):
 
     def warnings(self) -> Iterator[str]:
         for name, stage in self.stages.items():
-            steps = self.known_steps(name)
+            steps = None if stage.continue_from else self.known_steps(name)
             if steps and stage.warmup != "auto" and stage.warmup >= steps and stage.longest_warmup(steps) is None:
                 yield f"{name}.warmup covers all {steps} steps, so the rate only rises"
 

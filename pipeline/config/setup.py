@@ -99,7 +99,7 @@ def _check_warmups(raw: RawConfig, config: Config) -> None:
     """Of those that the user gave. A recipe's is shortened to fit, as is any in a run of unknown length."""
     for name, stage in config.stages.items():
         key = f"{name}.warmup"
-        steps = config.known_steps(name)
+        steps = None if stage.continue_from else config.known_steps(name)
         longest = steps and stage.longest_warmup(steps)
         if key in raw.given_keys and longest is not None and stage.warmup != "auto" and stage.warmup > longest:
             raise UserError(

@@ -113,6 +113,8 @@ class TrainSettings(Settings):
 
     init: Unkeyed[str | None] = None
     """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
+    continue_from: str | None = None
+    """The id of a stored run to train on from, or to finish early. `steps`, `epochs` or `tokens` is then the total."""
     lora: Annotated[LoraSettings | bool | None, BeforeValidator(_as_section)] = None
     """`true`, or the keys below: train adapters instead of all weights."""
     objective: str | None = None
@@ -186,6 +188,8 @@ class TrainSettings(Settings):
     """Steps between checkpoints."""
     checkpoint_minutes: Execution[PositiveFloat] = 5.0
     """The longest time between checkpoints."""
+    keep_state: Execution[bool] = True
+    """Keep the state from before the decay, for `continue_from`. It takes 2 to 3 times the trained weights' size."""
     tensorboard: Execution[bool] = False
     """Also write the metrics to `results/tensorboard/`. It needs the extra `tensorboard`."""
 

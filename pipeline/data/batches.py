@@ -248,6 +248,17 @@ def _by_length(rows: Rows, indices: tuple[int, ...], size: int, seed: int) -> li
     return order
 
 
+class Origin(NamedTuple):
+    """The steps, the rows of this data and the tokens that earlier runs took."""
+
+    step: int = 0
+    position: int = 0
+    tokens: int = 0
+
+
+START = Origin()
+
+
 @dataclass(frozen=True)
 class Batches:
     """Each epoch visits every row once, in an order of its own. A batch may span two epochs."""
@@ -262,6 +273,7 @@ class Batches:
     share: Share = WHOLE
     by_length: bool = False
     """Whether rows of like length share a batch, so that little of it is padding."""
+    origin: Origin = START
 
     def _drawn(self, epoch: int, at: int) -> int:
         return _order(self.seed, epoch, len(self.rows), at // ORDER_BLOCK)[at % ORDER_BLOCK]
@@ -281,7 +293,8 @@ class Batches:
 
     def read(self, step: int) -> Batch:
         """The part of `batch` that reads files. It may run ahead, in another thread."""
-        places = [divmod(position, len(self.rows)) for position in range(step * self.size, self._position(step + 1))]
+        positions = range(self._position(step), self._position(step + 1))
+        places = [divmod(position, len(self.rows)) for position in positions]
         return self.share.fetch(self.rows, self._indices(places), [epoch for epoch, _ in places], self.size)
 
     def batch(self, step: int, read: Batch | None = None) -> Batch:
@@ -290,13 +303,14 @@ class Batches:
         return batch.cut(SHORT_ROW) if self.is_short and self.is_short(step) else batch
 
     def _position(self, step: int) -> int:
-        return min(step * self.size, self.limit or step * self.size)
+        position = self.origin.position + (step - self.origin.step) * self.size
+        return min(position, self.limit or position)
 
     def epoch(self, step: int) -> float:
         return self._position(step) / len(self.rows)
 
     def tokens(self, step: int) -> int:
-        return self._position(step) * self.rows.length * self.rows.span
+        return self.origin.tokens + (self._position(step) - self.origin.position) * self.rows.length * self.rows.span
 
 
 def validation_batches(rows: Rows, count: int, size: int, share: Share = WHOLE) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from typing import Any
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import DpoSettings
 from pipeline.stages.planning import estimates
+from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.training import add_training, training_result
 from pipeline.store.atomic import read_json
 from pipeline.store.jobs import Job
@@ -59,6 +60,7 @@ STAGE = Stage(
     reads=("sft", "adopt", "preferences", "reference"),
     side_edges=("reference",),
     publishes=training_result("dpo", "needs data.preferences in the config"),
+    check=check_continuation,
     trains=True,
     gpu=True,
     threads=None,

@@ -8,6 +8,7 @@ from pipeline.config.data import DataSeedSettings
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import PretrainSettings
 from pipeline.stages.planning import estimates
+from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
 from pipeline.stages.planning.sources import numbered, text_sources
 from pipeline.stages.planning.training import add_training, training_result
@@ -74,6 +75,7 @@ STAGE = Stage(
     run=run,
     reads=("tokens", *TOKENIZER_STAGES, "adopt"),
     publishes=training_result("pretrain", "needs data.text, and no later init, in the config"),
+    check=check_continuation,
     trains=True,
     gpu=True,
     threads=None,

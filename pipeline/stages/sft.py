@@ -6,6 +6,7 @@ from typing import Any
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import SftSettings
 from pipeline.stages.planning import estimates
+from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.training import add_training, training_result
 from pipeline.store.atomic import read_json
 from pipeline.store.jobs import Job
@@ -46,6 +47,7 @@ STAGE = Stage(
     run=run,
     reads=("pretrain", "adopt", "chats"),
     publishes=training_result("sft", "needs data.chats, and no dpo.init, in the config"),
+    check=check_continuation,
     trains=True,
     gpu=True,
     threads=None,

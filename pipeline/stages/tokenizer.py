@@ -11,11 +11,13 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from pipeline.config.base import Settings, Unkeyed
 from pipeline.config.data import DataSeedSettings
+from pipeline.config.keys import split_values
 from pipeline.config.tokenizer_base import TokenizerSettings
 from pipeline.config.tokenizers import saved_tokenizer_settings
 from pipeline.data.reading.listing import visible_files
 from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
+from pipeline.stages.planning.continuing import continued_run, learned_tokenizer
 from pipeline.stages.planning.models import start_files
 from pipeline.stages.planning.sources import numbered, required_files
 from pipeline.store.jobs import Job
@@ -30,6 +32,8 @@ class TokenizerJobSettings(Settings):
     tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(saved_tokenizer_settings)] | None = None
     """None takes a saved one: that of the input `start`, or that among the user's files."""
     data: DataSeedSettings = DataSeedSettings()
+    learned_with: dict[str, Any] | None = None
+    """The keys of the saved one, where it is that of a run that is continued."""
     most_ids: int | None = None
     """Under `size: auto`."""
     path: Unkeyed[str | None] = None
@@ -56,6 +60,10 @@ def plan(variant: Variant) -> list[Job]:
         return [variant.add("tokenizer", TokenizerJobSettings(tokenizer=stand_in), modules=modules)]
     if saved := _saved_one(variant):
         return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
+    if tokenizer.learns and (earlier := continued_run(variant, "pretrain")):
+        keys = split_values(tokenizer)[0]
+        files = learned_tokenizer(variant, earlier, keys)
+        return [variant.add("tokenizer", TokenizerJobSettings(learned_with=keys), files=files, modules=modules)]
     if tokenizer.learns:
         minutes = config.pretrain.minutes if variant.setup.model.size == "auto" else None
         settings = TokenizerJobSettings(

@@ -7,9 +7,17 @@ from typing import Any
 from filelock import FileLock
 
 from pipeline.store.atomic import remove
-from pipeline.store.hashing import hash_value
+from pipeline.store.hashing import hash_file, hash_value
 from pipeline.store.jobs import Job, Ref
 from pipeline.store.manifests import read_versioned
+
+STATE = "state"
+RUN_NOTE = "run.json"
+
+
+def is_sound(checkpoint: Path) -> bool:
+    """Its name ends in the start of its checksum."""
+    return hash_file(checkpoint).startswith(checkpoint.stem.rpartition("-")[2])
 
 
 class Entry:
@@ -19,6 +27,8 @@ class Entry:
         self.folder = folder
         self.out = folder / "out"
         self.work = folder / "work"
+        self.state = folder / STATE
+        """What a job left in `work/state` for later runs. It is no output, so freeing it changes no result."""
         self.done = folder / "done"
         self.job_file = folder / "job.json"
         self.manifest_file = folder / "manifest.json"
@@ -58,12 +68,18 @@ class Entry:
         """Forget the result, so that the next run computes it again."""
         remove(self.done)
         remove(self.manifest_file)
+        remove(self.state)
         remove(self.out)
 
     @property
     def checkpoints(self) -> list[Path]:
         """Those of an unfinished run, the oldest first."""
         return sorted(self.work.glob("checkpoints/step-*"))
+
+    @property
+    def kept_state(self) -> Path | None:
+        """The checkpoint from before the decay of the learning rate."""
+        return max([*self.state.glob("step-*"), *(self.work / STATE).glob("step-*")], default=None)
 
     def job(self) -> Job | None:
         """None where the entry was pruned, is damaged, or comes from a newer snakelm."""

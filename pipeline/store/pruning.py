@@ -16,9 +16,13 @@ from pipeline.store.publishing import published
 class Prunable:
     entry: Entry
     reason: str
-    whole: bool
-    """Remove the entry, instead of freeing its files and keeping its manifest."""
+    folder: Path
+    """The entry's own, or a part of it. The manifest then stays."""
     size: int
+
+    @property
+    def frees_result(self) -> bool:
+        return self.folder != self.entry.state
 
 
 def _with_lineage(store: Path, names: set[str]) -> set[str]:
@@ -33,28 +37,34 @@ def _with_lineage(store: Path, names: set[str]) -> set[str]:
     return found
 
 
-def find_prunable(store: Path, needed: set[str], spent: set[str]) -> list[Prunable]:
-    """`needed` are the current config's entries, and `spent` those of them whose documents may go."""
+def find_prunable(store: Path, needed: set[str], spent: set[str], continued: set[str]) -> list[Prunable]:
+    """`needed` are the current config's entries, and `spent` those of them whose documents may go.
+
+    `continued` are those whose state a job has yet to go on from.
+    """
     shown = {entry for record in published(store).values() for entry in record["entries"]}
     needed = _with_lineage(store, needed | shown)
     chosen = []
     for entry in all_entries(store):
         name = entry.folder.relative_to(store).as_posix()
         if name in spent and entry.out.exists():
-            chosen.append((entry, "intermediate documents", False))
+            chosen.append((entry, "intermediate documents", entry.out))
         elif name not in needed:
             finished = entry.manifest_file.exists()
-            chosen.append((entry, "result of other settings" if finished else "unfinished run of other settings", True))
+            chosen.append((entry, f"{'result' if finished else 'unfinished run'} of other settings", entry.folder))
+        elif name not in continued and entry.state.exists():
+            chosen.append((entry, "state for continue_from", entry.state))
     if spent and (converted := Entry(store / CONVERTED)).out.exists():
-        chosen.append((converted, "texts of converted documents", True))
+        chosen.append((converted, "texts of converted documents", converted.folder))
     # A file that an entry which stays also links frees nothing.
-    leaving = {entry.folder for entry, _, _ in chosen}
+    leaving = {folder for _, _, folder in chosen}
     staying = [entry for entry in all_entries(store) if entry.folder not in leaving]
-    seen = Counter(path.stat().st_ino for entry in staying for path in files_under(entry.out).values())
+    parts = [part for entry in staying for part in (entry.out, entry.state, entry.work) if part not in leaving]
+    seen = Counter(path.stat().st_ino for part in parts for path in files_under(part).values())
     prunable = []
-    for entry, reason, whole in chosen:
-        statuses = [path.stat() for path in files_under(entry.folder if whole else entry.out).values()]
-        prunable.append(Prunable(entry, reason, whole, sum(s.st_size for s in statuses if not seen[s.st_ino])))
+    for entry, reason, folder in chosen:
+        statuses = [path.stat() for path in files_under(folder).values()]
+        prunable.append(Prunable(entry, reason, folder, sum(s.st_size for s in statuses if not seen[s.st_ino])))
         seen.update(status.st_ino for status in statuses)
     return prunable
 
@@ -63,9 +73,9 @@ def prune(item: Prunable) -> bool:
     """False if a running job owns the entry."""
     try:
         with item.entry.lock.acquire(blocking=False):
-            item.entry.free()
-            if item.whole:
-                remove(item.entry.folder)
+            if item.frees_result:
+                item.entry.free()
+            remove(item.folder)
     except Timeout:
         return False
     return True

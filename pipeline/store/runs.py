@@ -11,17 +11,24 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.store.atomic import read_note
-from pipeline.store.entries import Entry, all_entries
+from pipeline.store.entries import RUN_NOTE, Entry, all_entries
 from pipeline.store.jobs import Job, Ref
 
 ID_DIGITS = 8
 # The stage's name keeps YAML from reading the digits as a number.
 RUN_ID = re.compile(rf"([a-z_]+)-([0-9a-f]{{{ID_DIGITS}}})")
+DECAY_SHARE, FEWEST_DECAY_STEPS = 0.2, 10
 METRICS = "metrics.jsonl"
 
 
 def run_id(job: Job | Ref) -> str:
     return f"{job.stage}-{job.key[:ID_DIGITS]}"
+
+
+def continued_id(job: Job) -> str | None:
+    """Of the run that this job goes on from. A job that trains has its keys under its stage's name."""
+    section = job.settings.get(job.stage)
+    return section.get("continue_from") if isinstance(section, dict) else None
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class StoredRun:
     """Those that it finished, or saved."""
     planned_steps: int | None
     parameters: int | None
+    loss: float | None
+    """The lowest validation loss."""
     records: list[dict[str, Any]]
     """Those of `metrics.jsonl`, up to `steps`."""
 
@@ -43,9 +52,34 @@ class StoredRun:
         return run_id(self.job)
 
     @property
-    def loss(self) -> float | None:
-        """The lowest validation loss."""
-        return min((record["val_loss"] for record in self.records if "val_loss" in record), default=None)
+    def steps_to_finish(self) -> int:
+        """A total that gives a stopped run a short decay."""
+        steps = self.steps + max(FEWEST_DECAY_STEPS, round(DECAY_SHARE * self.steps))
+        return max(self.steps + 1, min(steps, self.planned_steps or steps))
+
+    def _states(self) -> list[Path]:
+        paths = filter(None, [self.entry.kept_state, *self.entry.checkpoints])
+        return sorted((path for path in paths if path.with_name(RUN_NOTE).exists()), key=checkpoint_step)
+
+    @property
+    def can_continue(self) -> bool:
+        return bool(self._states())
+
+    def states(self) -> list[Path]:
+        """The checkpoints that another run can go on from, the earliest first."""
+        if states := self._states():
+            return states
+        raise UserError(
+            f"the store has no state of {self.id} to go on from. It was pruned, `keep_state` was off, or an earlier "
+            f"release trained it. {self.job.stage}.init starts from a copy of its model, with a new optimiser."
+        )
+
+    def too_short(self) -> UserError:
+        enough = 2 * self.steps if self.finished else self.steps_to_finish
+        return UserError(
+            f"the length is the total, and {self.id} is stored only from step {checkpoint_step(self.states()[0]):,} "
+            f"on. Give more, such as {self.job.stage}.steps: {enough}."
+        )
 
 
 def _records(path: Path) -> list[dict[str, Any]]:
@@ -63,16 +97,18 @@ def read_run(entry: Entry) -> StoredRun | None:
     """None where the entry has neither a model nor a checkpoint."""
     job = entry.job()
     manifest = read_note(entry.manifest_file)
-    finished = "steps" in manifest and entry.out.exists()
+    finished = "steps" in manifest and (entry.out / METRICS).exists()
     if job is None or not (finished or entry.checkpoints):
         return None
-    facts = manifest if finished else read_note(entry.work / "run.json")
+    facts = manifest if finished else read_note(entry.checkpoints[-1].with_name(RUN_NOTE))
     last_written = entry.out / METRICS if finished else entry.checkpoints[-1]
     steps = manifest["steps"] if finished else checkpoint_step(last_written)
     records = _records((entry.out if finished else entry.work) / METRICS)
     date = datetime.fromtimestamp(last_written.stat().st_mtime).astimezone()
     records = [record for record in records if record["step"] <= steps]
-    return StoredRun(job, entry, finished, date, steps, facts.get("steps"), facts.get("parameters"), records)
+    lowest = min((record["val_loss"] for record in records if "val_loss" in record), default=None)
+    loss = facts.get("best_val_loss", lowest)
+    return StoredRun(job, entry, finished, date, steps, facts.get("steps"), facts.get("parameters"), loss, records)
 
 
 def stored_runs(store: Path, stages: Iterable[str]) -> list[StoredRun]:

@@ -48,7 +48,7 @@ def verify(results: Path, *, repair: bool = False) -> Verification:
         finished = entry.manifest_file.exists() and not entry.freed
         if finished and not found.folder(entry.manifest_file, entry.out) and repair:
             entry.discard()
-        for checkpoint in entry.work.glob("checkpoints/step-*.safetensors"):
+        for checkpoint in filter(None, [*entry.checkpoints, entry.kept_state]):
             if not found.file(checkpoint, checkpoint.stem.rpartition("-")[2]) and repair:
                 remove(checkpoint)
 

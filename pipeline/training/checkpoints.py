@@ -5,17 +5,19 @@ The schedule, the data position and the random state are all functions of the se
 
 import json
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
-from pipeline.store.atomic import remove, sync
+from pipeline.store.atomic import remove, replacing, sync, write_json
+from pipeline.store.entries import RUN_NOTE, STATE, is_sound
 from pipeline.store.hashing import hash_file
 from pipeline.store.manifests import FORMAT_VERSION, check_version
 
@@ -24,6 +26,7 @@ KEYED = False
 log = logging.getLogger(__name__)
 
 KEPT = 2
+ORIGIN = "origin.safetensors"
 
 
 @dataclass
@@ -43,7 +46,11 @@ class History:
 class Checkpoints:
     """Only the main process writes, and all read."""
 
-    def __init__(self, folder: Path, distributed: Distributed = ONE_PROCESS) -> None:
+    def __init__(
+        self, folder: Path, distributed: Distributed = ONE_PROCESS, note: Callable[[], dict[str, Any]] = dict
+    ) -> None:
+        """`note` gives what another run must know, to go on from one of them."""
+        self._note = note
         self._folder = folder
         self._aside = folder.parent / "best.safetensors"
         self._distributed = distributed
@@ -64,22 +71,23 @@ class Checkpoints:
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
 
     def save(self, history: History, state: Mapping[str, Tensor]) -> None:
-        if not self._distributed.is_main:
-            return
-        facts = {"format_version": FORMAT_VERSION} | {k: v for k, v in vars(history).items() if k != "best_weights"}
-        tensors = {f"state/{name}": tensor for name, tensor in state.items()}
-        tensors |= {f"best/{name}": tensor for name, tensor in history.best_weights.items()}
-        tensors["history"] = torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        scratch = self._folder / "saving.tmp"
-        try:
-            save_file(tensors, scratch)
-            sync(scratch)
-            scratch.replace(self._folder / f"step-{history.step:09d}-{hash_file(scratch)[:32]}.safetensors")
-        finally:
-            remove(scratch)
-        for old in self._newest_first()[KEPT:]:
-            remove(old)
+        if self._distributed.is_main:
+            write_json(self._folder / RUN_NOTE, self._note())
+            _write(self._folder, history, state)
+            for old in self._newest_first()[KEPT:]:
+                remove(old)
+
+    def keep(self, history: History, state: Mapping[str, Tensor]) -> None:
+        """The one state that outlasts the run. It does without the best weights."""
+        if self._distributed.is_main:
+            with replacing(self._folder.with_name(STATE)) as scratch:
+                _write(scratch, replace(history, best_weights={}), state)
+                write_json(scratch / RUN_NOTE, self._note())
+
+    def origin(self) -> tuple[History, dict[str, Tensor]] | None:
+        """The checkpoint of another run that this one goes on from."""
+        path = self._folder.with_name(ORIGIN)
+        return read_checkpoint(path) if self._distributed.broadcast(path.exists()) else None
 
     def latest(self) -> tuple[History, dict[str, Tensor]] | None:
         name = self._distributed.broadcast(self._newest_sound() if self._distributed.is_main else None)
@@ -89,20 +97,41 @@ class Checkpoints:
         for leftover in self._folder.glob("*tmp*"):  # Of a save that was killed.
             remove(leftover)
         for path in self._newest_first():
-            if hash_file(path)[:32] == path.stem.rpartition("-")[2]:
+            if is_sound(path):
                 return path.name
             log.warning("Warning: the checkpoint %s is damaged, so the one before it is used, or else step 0", path)
             remove(path)
         return None
 
 
-def read_checkpoint(path: Path) -> tuple[History, dict[str, Tensor]]:
-    tensors = load_file(path)
-    facts = json.loads(tensors["history"].numpy().tobytes())
+def _write(folder: Path, history: History, state: Mapping[str, Tensor]) -> None:
+    facts = {"format_version": FORMAT_VERSION} | {k: v for k, v in vars(history).items() if k != "best_weights"}
+    tensors = {f"state/{name}": tensor for name, tensor in state.items()}
+    tensors |= {f"best/{name}": tensor for name, tensor in history.best_weights.items()}
+    tensors["history"] = torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = folder / "saving.tmp"
+    try:
+        save_file(tensors, scratch)
+        sync(scratch)
+        scratch.replace(folder / f"step-{history.step:09d}-{hash_file(scratch)[:32]}.safetensors")
+    finally:
+        remove(scratch)
+
+
+def read_history(path: Path) -> History:
+    """Without the best weights."""
+    with safe_open(path, "np") as file:
+        facts = json.loads(file.get_tensor("history").tobytes())
     check_version(facts, path)
     del facts["format_version"]
+    return History(**facts)
+
+
+def read_checkpoint(path: Path) -> tuple[History, dict[str, Tensor]]:
+    tensors = load_file(path)
 
     def under(prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
-    return History(**facts, best_weights=under("best/")), under("state/")
+    return replace(read_history(path), best_weights=under("best/")), under("state/")

@@ -13,6 +13,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import UserError
 from pipeline.models.folders import SavedModel, load_model
+from pipeline.store.runs import find_run
 from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
 from pipeline.training.plan.spec import TrainingSpec
@@ -76,6 +77,7 @@ def train_task(
         validation=validation,
         seed=job.seed,
         start=start,
+        earlier=find_run(task.store, settings.continue_from) if settings.continue_from else None,
         chat=chat,
         datasets=job.datasets,
         fixed_keys=job.fixed_keys,

@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from pipeline.data.batches import Batch, Batches
 from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.devices.distributed import Distributed
@@ -76,8 +78,9 @@ class Loop:
                     bool(stops), schedule.checkpoint_due(step, time.monotonic() - saved)
                 )
                 saves = stopping or due
+                keeps = schedule.keeps_state_at(step)
                 # Reading the figures waits for the device, so it is done only where they are needed.
-                values = self._finite(step, figures) if logs or saves else {}
+                values = self._finite(step, figures) if logs or saves or keeps else {}
                 busy += time.monotonic() - started
                 if logs:
                     speed = (self.batches.tokens(step) - self.batches.tokens(measured_from)) / busy
@@ -88,6 +91,9 @@ class Loop:
                 if snapshots:
                     with self._pause("save"):
                         self.snapshot(snapshots, history.records[-1])
+                if keeps:
+                    with self._pause("save"):
+                        self.checkpoints.keep(history, self.backend.save())
                 if saves:
                     with self._pause("save"):
                         self.checkpoints.save(history, self.backend.save())
@@ -113,7 +119,9 @@ class Loop:
         step = history.step
         steps = step + self.clock.steps_that_fit(pace.steps - step, self.schedule.eval_every)
         steps = min(steps, self.schedule.most_steps or steps)
-        if self.distributed.any(self.distributed.is_main and step > 0 and steps != pace.steps)[0]:
+        if self.distributed.any(self.distributed.is_main and step > self.batches.origin.step and steps != pace.steps)[
+            0
+        ]:
             history.plans = pace.replanned(step, self.distributed.broadcast(steps))
             self._follow(history)
 
@@ -123,6 +131,9 @@ class Loop:
             log.info("resuming from the checkpoint at step %d", history.step)
             self.backend.restore(state)
             history.best_weights = self.checkpoints.set_aside(history.best_weights)
+        elif earlier := self.checkpoints.origin():
+            history, state = earlier
+            self._take_over(history, state)
         self._follow(history)
         self.progress.start(history.step, history.records)
         if not state:
@@ -133,6 +144,17 @@ class Loop:
             self.begin()
             history.seconds = time.monotonic() - started
         return history
+
+    def _take_over(self, history: History, state: Mapping[str, Tensor]) -> None:
+        """The other run's best weights, if they came along, compete on this run's validation rows."""
+        record = dict(history.best)
+        history.best = {}
+        history.plans = []
+        state = self.backend.save() | dict(state)  # What only this run has, such as a loss scale, starts anew.
+        if history.best_weights:
+            self.backend.restore(state | {f"model/{name}": weight for name, weight in history.best_weights.items()})
+            self._validate(history, record)
+        self.backend.restore(state)
 
     def _finite(self, step: int, figures: Mapping[str, Any]) -> dict[str, float]:
         values = {name: float(value) for name, value in figures.items()}

@@ -20,7 +20,9 @@ def manifest_fields(
     spec: TrainingSpec, choices: Choices, run: Assembly, runtime: Runtime, history: History
 ) -> dict[str, Any]:
     schedule = run.schedule
+    continued = choices.continued and {"id": spec.settings.continue_from, "step": choices.continued.step}
     return {
+        **({"continued_from": continued} if continued else {}),
         "device": runtime.name,
         "precision": runtime.precision,
         "threads": runtime.threads,

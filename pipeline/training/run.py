@@ -15,6 +15,7 @@ from pipeline.models.abilities import Calibrating
 from pipeline.models.folders import Training, save_model
 from pipeline.models.provenance import Lineage
 from pipeline.store.atomic import files_under, link, read_note, write_json
+from pipeline.store.runs import METRICS
 from pipeline.training import announcements
 from pipeline.training.checkpoints import Checkpoints, History
 from pipeline.training.clock import Clock
@@ -23,12 +24,12 @@ from pipeline.training.loop import Loop
 from pipeline.training.manifest import manifest_fields
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.budget import choose
+from pipeline.training.plan.continuing import RunNote, continued_choices
 from pipeline.training.plan.memory import advising_on_memory, check_host_memory
 from pipeline.training.plan.spec import Choices, TrainingSpec
 from pipeline.training.progress import NullProgress, Progress
 
 CALIBRATION_ROWS = 32
-METRICS = "metrics.jsonl"
 
 
 def _settle(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None) -> tuple[Runtime, Choices]:
@@ -43,7 +44,12 @@ def _settle(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None)
     if runtime.on_cpu and not spec.sharded:
         parameters = spec.model.parameters(spec.tokenizer.vocab_size)
         check_host_memory(spec.stage, spec.settings, spec.model, parameters, spec.train.length)
-    choices = Choices(**recorded) if recorded else choose(spec, runtime, clock)
+    if recorded:
+        choices = Choices.read(recorded)
+    elif spec.earlier:
+        choices = continued_choices(spec, spec.earlier, runtime, clock, record.parent)
+    else:
+        choices = choose(spec, runtime, clock)
     if spec.distributed.is_main:
         write_json(record, asdict(choices))
     return runtime, choices
@@ -86,7 +92,7 @@ def _loop(
         backend=run.backend,
         batches=run.batches,
         validation=lambda: validation_batches(spec.validation, schedule.eval_rows, run.micro_rows, run.batches.share),
-        checkpoints=Checkpoints(work / "checkpoints", spec.distributed),
+        checkpoints=Checkpoints(work / "checkpoints", spec.distributed, lambda: asdict(RunNote.of(run))),
         progress=progress,
         begin=run.begin,
         snapshot=snapshot,

@@ -10,6 +10,7 @@ from pipeline.store.history import last_invocation
 from pipeline.store.jobs import STORE
 from pipeline.store.pruning import Prunable, find_prunable, prune
 from pipeline.store.publishing import Publication, publish, published
+from pipeline.store.runs import continued_id, find_run
 from pipeline.workflow.declarations import Pipeline
 from pipeline.workflow.plan import Plan
 
@@ -37,17 +38,20 @@ def prunable(plan: Plan, *, documents: bool) -> list[Prunable]:
     jobs = plan.graph.jobs.values()
     needed = {job.entry_name for job in jobs} | {f"{job.stage}/{job.resumes}" for job in jobs if job.resumes}
     needed |= set(_bases(plan))
+    continued = {job.key: find_run(STORE, name).job.entry_name for job in jobs if (name := continued_id(job))}
+    needed |= set(continued.values())
     # Documents may go only once every job that reads them has finished.
     readers = [job for job in jobs if job.key in plan.pending and not job.reads_manifests]
     awaited = plan.pending | {ref.key for job in readers for ref in job.inputs.values()}
     spent = [job for job in jobs if plan.graph.pipeline.stages[job.stage].intermediate and job.key not in awaited]
-    return find_prunable(STORE, needed, {job.entry_name for job in spent} if documents else set())
+    to_continue = {name for key, name in continued.items() if key in plan.pending}
+    return find_prunable(STORE, needed, {job.entry_name for job in spent} if documents else set(), to_continue)
 
 
 def prune_all(items: Sequence[Prunable]) -> int:
     """Returns the bytes freed. Results that linked freed files are published again, without them."""
     gone = [item for item in items if prune(item)]
-    names = {item.entry.folder.relative_to(STORE).as_posix() for item in gone}
+    names = {item.entry.folder.relative_to(STORE).as_posix() for item in gone if item.frees_result}
     for record in published(STORE).values():
         if names & set(record["entries"]):
             publish(Publication.from_values(record["publication"]), STORE)

@@ -111,6 +111,8 @@ class Stage:
     """A stage after training that it checks for. Where that is wanted or configured, all training waits for this."""
     programs: Callable[[Job], Mapping[str, str]] = lambda job: {}
     """Those that a job needs on the PATH, and the setting that asks for each."""
+    check: Callable[["Variant", Job], None] = lambda variant, job: None
+    """Refuses, before any job starts, one that has to run and that the store cannot serve."""
     trains: bool = False
     gpu: bool = False
     """It runs on the setting `device`."""

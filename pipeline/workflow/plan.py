@@ -140,6 +140,9 @@ class Plan:
     def variant_of(self, job: Job) -> Variant:
         return self.variants.get(experiment_prefix(job.run)) or self.variants[SMOKE if job.run else ""]
 
+    def check(self, job: Job) -> None:
+        self.graph.pipeline.stages[job.stage].check(self.variant_of(job), job)
+
     def warnings(self) -> list[str]:
         """Of settings that cannot be meant. Every release accepts what an earlier one did, so they are no errors."""
         unused: dict[str, str] = {}

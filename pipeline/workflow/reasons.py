@@ -5,9 +5,11 @@ from typing import Any
 
 from pipeline.config.base import flattened
 from pipeline.config.keys import keyed_values, split_values
+from pipeline.config.training import LENGTH_KEYS
 from pipeline.store.entries import Entry
 from pipeline.store.history import last_keys
 from pipeline.store.jobs import STORE, Job
+from pipeline.store.runs import continued_id, read_run, run_id
 from pipeline.version import VERSION
 from pipeline.workflow.keeping import is_same_work, stored_settings
 from pipeline.workflow.plan import Plan
@@ -46,6 +48,25 @@ def _causes(plan: Plan, before: Job, job: Job) -> list[str]:
     return causes + [f"the code in {name} changed" for name in changed]
 
 
+def _start(job: Job) -> str:
+    return f"start from the stored state of {continued_id(job)}" if continued_id(job) else "restart from step 0"
+
+
+def _offer_to_continue(job: Job, before: Job, earlier: Entry) -> str | None:
+    """Where only the length has changed."""
+    run = read_run(earlier)
+    lengths = {f"{job.stage}.{key}" for key in (*LENGTH_KEYS, "replans")}
+    changed = set(_differences(flattened(before.settings), flattened(job.settings)))
+    if not (run and run.can_continue and changed and changed <= lengths and before.files == job.files):
+        return None
+    if before.inputs.get("parent") != job.inputs.get("parent"):
+        return None
+    return (
+        f"{job.slot}: will {_start(job)}. To build on the {run.steps:,} steps of the last run instead, "
+        f"set {job.stage}.continue_from: {run.id}"
+    )
+
+
 def _restart_warning(plan: Plan, job: Job, earlier: Entry, *, certain: bool) -> str:
     if job.resumes:
         warning = f"{job.slot}: will resume the unfinished run of earlier code"
@@ -53,20 +74,14 @@ def _restart_warning(plan: Plan, job: Job, earlier: Entry, *, certain: bool) -> 
             warning += f", if its inputs turn out the same. `--config keep={job.stage}` keeps those that it had"
         return f"{warning}."
     condition = "" if certain else " if the bytes of its inputs turn out to differ"
-    warning = f"{job.slot}: will restart from step 0{condition}. "
+    warning = f"{job.slot}: will {_start(job)}{condition}. "
     finished = earlier.manifest_file.exists()
     if is_same_work(plan.graph, job, earlier):
         saves = "keeps the finished model, and those before it" if finished else "resumes the unfinished run"
         warning += f"Its settings and data are the same, so `--config keep={job.stage}` {saves}. "
     if not finished:
-        return warning + (
-            "The unfinished run keeps its checkpoints: undo the change to finish it. "
-            f"Its model can then be the {job.stage}.init of other settings."
-        )
-    warning += "The finished model stays in the store."
-    if job.run:
-        return warning
-    return f"{warning} To go on from its weights, copy results/{job.stage}/model and set {job.stage}.init."
+        return f"{warning}The unfinished run keeps its checkpoints: undo the change to finish it."
+    return f"{warning}The finished model stays in the store, and `snakelm runs` lists it."
 
 
 def explain(plan: Plan) -> list[str]:
@@ -96,5 +111,8 @@ def explain(plan: Plan) -> list[str]:
             more = f" and {len(causes) - SHOWN} more" if len(causes) > SHOWN else ""
             stages.setdefault("; ".join(causes[:SHOWN]) + more, {})[stage.name] = None
         if stage.trains and (earlier.manifest_file.exists() or earlier.checkpoints):
-            warnings.append(_restart_warning(plan, job, earlier, certain=bool(causes)))
+            if offer := _offer_to_continue(job, before, earlier):
+                warnings.append(offer)
+            elif continued_id(job) != run_id(before):
+                warnings.append(_restart_warning(plan, job, earlier, certain=bool(causes)))
     return [f"{', '.join(names)}: out of date because {cause}" for cause, names in stages.items()] + warnings

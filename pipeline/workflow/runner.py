@@ -18,7 +18,7 @@ from pipeline.config.base import merged
 from pipeline.errors import UserError
 from pipeline.machine import peak_memory
 from pipeline.store.atomic import files_under, link, read_json, read_note, remove, sync, write_json, write_text
-from pipeline.store.entries import Entry
+from pipeline.store.entries import STATE, Entry
 from pipeline.store.hashing import HashCache, hash_file, hash_value
 from pipeline.store.history import remember
 from pipeline.store.jobs import SCRATCH, STORE, Job
@@ -136,6 +136,11 @@ def _compute(stage: Stage, job: Job, entry: Entry, threads: int) -> dict[str, An
     return {"outputs": outputs, "versions": _versions(), **record}
 
 
+def _keep_state(folder: Path, entry: Entry) -> None:
+    for name, path in files_under(folder).items():
+        link(path, entry.state / name)
+
+
 def _mark_done(entry: Entry) -> None:
     """Snakemake compares the content of small inputs, so it stands for the outputs."""
     write_text(entry.done, entry.digest() + "\n")
@@ -165,12 +170,14 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
         entry.out.mkdir()
         for name in record["outputs"]:
             link(twin.out / name, entry.out / name)
+        _keep_state(twin.state, entry)
     else:
         entry.discard()
         note = _prepare_work(stage, job, entry, twin, digests)
         write_json(index, {"key": job.key})
         record = _compute(stage, job, entry, threads) | note
         _check_files(job, hashes)
+        _keep_state(entry.work / STATE, entry)
 
     links = {name: vars(ref) | {"sha256": digests[name]} for name, ref in job.inputs.items()}
     identity = {"format_version": FORMAT_VERSION, "stage": job.stage, "key": job.key, "recipe": job.recipe}

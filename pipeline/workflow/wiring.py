@@ -184,6 +184,7 @@ class Wiring:
         for program, key in self.pipeline.stages[job.stage].programs(job).items():
             if not shutil.which(program):
                 raise UserError(f"{key} needs the program {program}, which is not on the PATH")
+        self.plan.check(job)
         self.placement.check(self.plan, job)
 
     def _job(self, wildcards: Any) -> Job:

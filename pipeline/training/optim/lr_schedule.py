@@ -1,7 +1,7 @@
 """The learning rate over a run, as a share of its peak."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,17 @@ class LrSchedule:
     warmup: int
     decay_fraction: float
     floor: float
+    factor: float = 1.0
+
+    @property
+    def decay_start(self) -> int:
+        """A cosine falls from the warm-up on, so its middle stands for that."""
+        share = 0.5 if self.kind == "cosine" else self.decay_fraction
+        return max(self.warmup, math.floor(self.steps * (1 - share)))
+
+    def joined(self, step: int, scale: float) -> "LrSchedule":
+        """For a run that enters it at this step and rate. Within the decay, it falls from there."""
+        return replace(self, factor=scale / self(step)) if step > self.decay_start else self
 
     def __call__(self, step: float) -> float:
         """For the update that follows `step` finished ones. Neither the first nor the last has rate 0."""
@@ -19,6 +30,5 @@ class LrSchedule:
         if self.kind == "cosine":
             height = (1 + math.cos(math.pi * (step - self.warmup) / max(1, self.steps - self.warmup))) / 2
         else:
-            start = max(self.warmup, math.floor(self.steps * (1 - self.decay_fraction)))
-            height = min(1.0, (self.steps - step) / max(1, self.steps - start))
-        return self.floor + (1 - self.floor) * height
+            height = min(1.0, (self.steps - step) / max(1, self.steps - self.decay_start))
+        return self.factor * (self.floor + (1 - self.floor) * height)

@@ -8,7 +8,7 @@ import torch
 
 from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import WHOLE, Batches, Share
+from pipeline.data.batches import START, WHOLE, Batches, Share
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
@@ -58,8 +58,9 @@ class Assembly:
         self.batches = Batches(
             spec.train,
             choices.global_batch,
-            spec.seed,
-            limit=None if settings.minutes or settings.replans else choices.total_rows,
+            spec.seed if choices.order_seed is None else choices.order_seed,
+            limit=None if settings.minutes or settings.replans else choices.last_position,
+            origin=choices.origin,
             is_short=lambda step: pace.position(step) < shortcuts.short_steps,
             share=Share(spec.distributed.rank, spec.distributed.world_size),
             by_length=spec.chat is not None and not (choices.cpu or filled),
@@ -116,7 +117,7 @@ class Assembly:
         if must_count and (spec.start or not self._matrices):
             raise UserError(f"{spec.stage}.count_init: needs a new model with an embedding and a head of its own")
         can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
-        return plan_shortcuts(
+        shortcuts = plan_shortcuts(
             spec.settings,
             steps,
             self._choices.global_batch,
@@ -126,11 +127,15 @@ class Assembly:
             many_shapes=spec.backend.many_shapes,
             sampling_pays=can_sample and self._choices.cpu and spec.tokenizer.vocab_size >= 2048,
         )
+        continued = self._choices.continued
+        return replace(shortcuts, count_init=continued.count_init) if continued else shortcuts
 
     @cached_property
     def _counts(self) -> Counts:
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
-        whole = replace(self.batches, share=WHOLE)
+        whole = replace(
+            self.batches, share=WHOLE, origin=START, limit=None if self._choices.continued else self.batches.limit
+        )
         return Counts.of(whole, min(steps, self.schedule.pace.first_steps), self._spec.tokenizer.vocab_size)
 
     def begin(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pipeline.config.base import merged
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
+from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.training import clock
@@ -41,13 +42,22 @@ MEASURING_SHARE, LONGEST_MEASURING = 0.004, 5.0
 TRIAL_TOKENS = 2**16
 
 
-def _choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int) -> Choices:
+def _order_seed(spec: TrainingSpec) -> int | None:
+    """A model that pretraining starts from may have seen this very text, under this very seed."""
+    if spec.start is None or spec.chat:
+        return None
+    before = spec.start.training
+    return stream_seed(spec.seed, "order after", before.step, before.tokens, repr(before.val_loss))
+
+
+def plain_choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int) -> Choices:
     flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * rows * spec.train.length
     least = (COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS)[runtime.precision]
     if spec.chat and (spec.train.span > 1 or not shape.packs):
         least *= MOST_SHAPES / 2  # Each is compiled, the later ones faster.
     compiles = shape.repays_compiling and flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
-    return Choices(shape.dump(without={"size"}), batch, rows, runtime.precision, compiles, runtime.on_cpu)
+    model = shape.dump(without={"size"})
+    return Choices(model, batch, rows, runtime.precision, compiles, runtime.on_cpu, order_seed=_order_seed(spec))
 
 
 def _limits_epochs(spec: TrainingSpec, runtime: Runtime) -> bool:
@@ -92,13 +102,15 @@ def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) ->
     rows = flops / _row_flops(spec, shape)
     most_steps = math.ceil(MOST_EPOCHS * len(spec.train) / batch) if _limits_epochs(spec, runtime) else None
     rows = min(rows, most_steps * batch) if most_steps else rows
-    choices = replace(_choices(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps)
+    choices = replace(
+        plain_choices(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps
+    )
     if spec.free_batch and free is not None:
         return replace(choices, micro_rows=runtime.distributed.broadcast(most_rows(spec, shape, runtime, free)))
     return choices
 
 
-def _steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget: Clock) -> float:
+def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget: Clock) -> float:
     """Timed on a model that is then thrown away. The clock corrects what this gets wrong."""
     trial = Assembly(replace(spec, start=copy.deepcopy(spec.start)), guess, runtime, counted_tokens=TRIAL_TOKENS)
     step = min(trial.schedule.steps - 1, trial.shortcuts.short_steps)
@@ -116,18 +128,18 @@ def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) ->
     settings = spec.settings
     if not budget:
         rows = length_in_rows(settings, spec.rows, spec.train, spec.model.parameters(spec.tokenizer.vocab_size))
-        return _choices(spec, spec.model, runtime, spec.rows, rows)
+        return plain_choices(spec, spec.model, runtime, spec.rows, rows)
 
     seconds = max(1, runtime.distributed.broadcast(budget.left()))
     guess = _guess(spec, runtime, runtime.training_rate(), seconds)
-    steps = _steps_that_fit(spec, guess, runtime, budget)
+    steps = steps_that_fit(spec, guess, runtime, budget)
     if runtime.on_cpu and not guess.compile and steps >= 1:
         # CPUs differ widely in the share of their matrix rate that a step reaches.
         flops = steps * guess.global_batch * _row_flops(spec, model_settings(guess.model))
         better = _guess(spec, runtime, flops / seconds, seconds)
         if (better.model, better.global_batch) != (guess.model, guess.global_batch):
             guess = replace(better, compile=False)
-            steps = _steps_that_fit(spec, guess, runtime, budget)
+            steps = steps_that_fit(spec, guess, runtime, budget)
     if steps < 1:
         raise UserError(f"{spec.stage}.minutes: {settings.minutes} is too short for one step here. Allow more time.")
     return replace(guess, total_rows=math.floor(min(steps, guess.most_steps or steps)) * guess.global_batch)

@@ -46,7 +46,7 @@ def plan_repetition(
 ) -> Repetition:
     if not isinstance(settings, PretrainSettings):
         return Repetition()
-    epochs = choices.total_rows / len(train) if new else 0
+    epochs = choices.last_position / len(train) if new else 0
     return Repetition(
         memory_steps=max(SHORTEST_MEMORY, len(train) / choices.global_batch) if epochs > FORGETS_FROM_EPOCHS else None,
         dropout=_dropout(settings, model, epochs, len(train) * train.length),

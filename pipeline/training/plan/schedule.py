@@ -1,7 +1,7 @@
 """The schedule of a run: its length, rates, validations and saves, with every `auto` resolved."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, TrainSettings
@@ -30,6 +30,7 @@ class Schedule:
     checkpoint_every: int | None
     checkpoint_seconds: float
     most_steps: int | None
+    keeps_state: bool
 
     @property
     def steps(self) -> int:
@@ -41,6 +42,10 @@ class Schedule:
     def snapshots_at(self, step: int) -> list[str]:
         before, after = self.pace.position(step - 1), self.pace.position(step)
         return [name for position, names in self.snapshots.items() if before < position <= after for name in names]
+
+    def keeps_state_at(self, step: int) -> bool:
+        """Whether the decay begins there."""
+        return self.keeps_state and self.pace.position(step - 1) < self.rates.decay_start <= self.pace.position(step)
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
@@ -83,9 +88,12 @@ def plan_schedule(
         warmup = min(settings.warmup, steps if longest is None else longest)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
     decay = usual_decay if settings.decay_fraction == "auto" else settings.decay_fraction
+    rates = LrSchedule(settings.schedule, steps, warmup, decay, floor)
+    if continued := choices.continued:
+        rates = replace(rates, warmup=min(warmup, steps // 2)).joined(continued.step, continued.lr_scale)
     snapshots: dict[int, list[str]] = {}
     for name, fraction in settings.snapshot_names.items():
-        snapshots.setdefault(max(1, round(fraction * steps)), []).append(name)
+        snapshots.setdefault(max(choices.origin.step + 1, round(fraction * steps)), []).append(name)
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
         share = VALIDATION_SHARE / 3 if sampled else VALIDATION_SHARE  # Its softmax is exact, and dearer.
@@ -101,7 +109,7 @@ def plan_schedule(
         stage=spec.stage,
         pace=pace,
         lr=lr,
-        rates=LrSchedule(settings.schedule, steps, warmup, decay, floor),
+        rates=rates,
         eval_every=eval_every,
         eval_rows=min(len(validation), max(1, cap // validation.length)),
         snapshots=snapshots,
@@ -109,4 +117,5 @@ def plan_schedule(
         checkpoint_every=settings.checkpoint_every,
         checkpoint_seconds=checkpoint_seconds,
         most_steps=choices.most_steps,
+        keeps_state=settings.keep_state,
     )

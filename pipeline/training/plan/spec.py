@@ -6,9 +6,10 @@ from typing import Any
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
-from pipeline.data.batches import Rows
+from pipeline.data.batches import START, Origin, Rows
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.models.folders import SavedModel
+from pipeline.store.runs import StoredRun
 from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import BACKENDS
@@ -25,7 +26,9 @@ class TrainingSpec:
     validation: Rows
     seed: int
     start: SavedModel | None = None
-    """The model to go on from. Without one, the weights are new."""
+    """The model to start from. Without one, the weights are new."""
+    earlier: StoredRun | None = None
+    """The run that `continue_from` names."""
     chat: ChatStyle | None = None
     datasets: tuple[str, ...] = ()
     """Those of the Hub that the rows come from."""
@@ -51,13 +54,24 @@ class TrainingSpec:
 
 
 @dataclass(frozen=True)
+class Continuation:
+    """Where a run takes up an earlier one."""
+
+    step: int
+    position: int
+    tokens: int
+    count_init: bool
+    lr_scale: float
+
+
+@dataclass(frozen=True)
 class Choices:
     """A resumed run reads these back instead of choosing again."""
 
     model: dict[str, Any]
     global_batch: int
     total_rows: int
-    """As first planned."""
+    """As first planned. Each step of an earlier run counts as one of this batch."""
     precision: str
     compile: bool
     cpu: bool
@@ -66,3 +80,23 @@ class Choices:
     """Where the run chose them too, instead of `batch_size`."""
     most_steps: int | None = None
     """Where the text is too little for the time."""
+    order_seed: int | None = None
+    """Where the rows are not in the order of the run's own seed."""
+    continued: Continuation | None = None
+
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> "Choices":
+        values = dict(saved)
+        if values.get("continued"):
+            values["continued"] = Continuation(**values["continued"])
+        return cls(**values)
+
+    @property
+    def origin(self) -> Origin:
+        start = self.continued
+        return Origin(start.step, start.position, start.tokens) if start else START
+
+    @property
+    def last_position(self) -> int:
+        """How many rows of its data the model will have seen."""
+        return self.origin.position + self.total_rows - self.origin.step * self.global_batch

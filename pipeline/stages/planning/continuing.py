@@ -1,0 +1,103 @@
+"""Finds the run that `continue_from` names, and refuses what cannot go on from it, before any job starts."""
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.base import flattened
+from pipeline.errors import UserError
+from pipeline.store.atomic import files_under, read_json
+from pipeline.store.entries import RUN_NOTE, Entry
+from pipeline.store.jobs import STORE, Job
+from pipeline.store.runs import StoredRun, checkpoint_step, find_run, run_id
+from pipeline.workflow.variant import Variant
+
+
+def _refusal(variant: Variant, stage: str, problem: object) -> UserError:
+    key = f"{stage}.continue_from"
+    return UserError(f"{variant.raw.place(key)}: {key}: {problem}")
+
+
+def continued_run(variant: Variant, stage: str) -> StoredRun | None:
+    settings = variant.config.stages.get(stage)
+    if settings is None or settings.continue_from is None:
+        return None
+    try:
+        run = find_run(STORE, settings.continue_from)
+    except UserError as error:
+        raise _refusal(variant, stage, error) from None
+    if run.job.stage != stage:
+        raise _refusal(variant, stage, f"{run.id} is a run of {run.job.stage}. Name it under {run.job.stage}:.")
+    return run
+
+
+def _refuse_differences(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """By dotted key."""
+    for key, value in ours.items():
+        if value != theirs.get(key):
+            raise UserError(f"{name} has {key} = {theirs.get(key)}, and the config has {value}. Set it as it was.")
+
+
+def learned_tokenizer(variant: Variant, run: StoredRun, keys: dict[str, Any]) -> dict[str, Path]:
+    """Its files. Learning it again from other text would give other tokens. `keys` are the config's."""
+    entry = Entry.of(STORE, run.job.inputs["tokenizer"])
+    stored = entry.job()
+    try:
+        if stored is None or not entry.out.exists():
+            raise UserError(f"the tokenizer of {run.id} is no longer stored")
+        theirs = stored.settings.get("learned_with") or stored.settings["tokenizer"] or {}
+        if keys.get("vocab_size") == entry.manifest()["counts"]["vocab_size"]:
+            theirs = theirs | {"vocab_size": keys["vocab_size"]}
+        _refuse_differences(run.id, flattened(keys, "tokenizer."), flattened(theirs, "tokenizer."))
+    except UserError as error:
+        raise _refusal(variant, run.job.stage, error) from None
+    return files_under(entry.out)
+
+
+def _lasting_settings(job: Job) -> dict[str, Any]:
+    """Those that the stored state has the form of."""
+    section = job.settings[job.stage]
+    lasting = {"optimizer": section["optimizer"], "lora": bool(section["lora"])}
+    return (
+        flattened(lasting, f"{job.stage}.")
+        | flattened(section["lora"] or {}, f"{job.stage}.lora.")
+        | {"the back end": job.settings["backend"], "model": job.settings["model_changes"]}
+    )
+
+
+def _check_start(variant: Variant, job: Job, run: StoredRun) -> None:
+    """The model that both runs began with: it has the frozen weights, and the result must not misstate its origin."""
+    ours = job.inputs.get("parent")
+    theirs = run.job.inputs.get("parent")
+    if (ours, job.files) != (theirs, run.job.files):
+        stored = theirs and Entry.of(STORE, theirs).job()
+        if ours and stored and variant.graph.jobs[ours.key].recipe == stored.recipe:
+            raise UserError(f"the code that made the model before {run.id} has changed. `keep: {job.stage}` keeps it.")
+        began = f"from {run_id(theirs)}" if theirs and stored and stored.stage in stored.settings else "otherwise"
+        raise UserError(
+            f"{run.id} began {began}, and this config gives it another model. Undo that, or remove this key."
+        )
+    if not ours and not job.files and not variant.setup.tokenizer.learns:
+        stored = Entry.of(STORE, run.job.inputs["tokenizer"]).job()
+        if stored is None or stored.recipe != variant.graph.jobs[job.inputs["tokenizer"].key].recipe:
+            raise UserError(f"{run.id} had another tokenizer. Set it as it was.")
+
+
+def check_continuation(variant: Variant, job: Job) -> None:
+    run = continued_run(variant, job.stage)
+    if run is None:
+        return
+    try:
+        _refuse_differences(run.id, _lasting_settings(job), _lasting_settings(run.job))
+        _check_start(variant, job, run)
+        if Entry.of(STORE, job).checkpoints:
+            return
+        states = run.states()
+        if model := job.settings["model"]:
+            ours = model if job.settings["fixed_keys"] is None else job.settings["fixed_keys"]
+            theirs = read_json(states[-1].with_name(RUN_NOTE))["model"]
+            _refuse_differences(run.id, flattened(ours, "model."), flattened(theirs, "model."))
+        steps = variant.config.stages[job.stage].steps
+        if steps and steps <= checkpoint_step(states[0]):
+            raise run.too_short()
+    except UserError as error:
+        raise _refusal(variant, job.stage, error) from None

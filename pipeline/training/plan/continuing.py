@@ -1,0 +1,140 @@
+"""`continue_from`: a run that takes up the weights, the optimiser and the rows of a stored one.
+
+It is planned like any run of its total length, and enters that plan at the stored step.
+"""
+
+import logging
+import math
+from dataclasses import asdict, dataclass, replace
+from itertools import filterfalse
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.families import model_settings
+from pipeline.data.batches import Origin
+from pipeline.devices.runtime import Runtime
+from pipeline.errors import UserError
+from pipeline.store.atomic import link, read_json, remove, replacing
+from pipeline.store.entries import RUN_NOTE, STATE, is_sound
+from pipeline.store.runs import StoredRun, checkpoint_step
+from pipeline.training.checkpoints import ORIGIN, read_history
+from pipeline.training.clock import Clock
+from pipeline.training.optim.lr_schedule import LrSchedule
+from pipeline.training.plan.assembly import Assembly
+from pipeline.training.plan.budget import plain_choices, steps_that_fit
+from pipeline.training.plan.pace import Pace
+from pipeline.training.plan.schedule import length_in_rows
+from pipeline.training.plan.spec import Choices, Continuation, TrainingSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunNote:
+    """What a later run must know beside a checkpoint. It lies in the checkpoint's folder."""
+
+    steps: int
+    parameters: int
+    model: dict[str, Any]
+    global_batch: int
+    order_seed: int
+    epoch_rows: int
+    row_tokens: int
+    origin: tuple[int, int, int]
+    count_init: bool
+    schedule: dict[str, Any]
+
+    @classmethod
+    def of(cls, run: Assembly) -> "RunNote":
+        batches = run.batches
+        return cls(
+            steps=run.schedule.steps,
+            parameters=run.model.parameter_counts()["parameters"],
+            model=run.shape.dump(without={"size"}),
+            global_batch=batches.size,
+            order_seed=batches.seed,
+            epoch_rows=len(batches.rows),
+            row_tokens=batches.rows.length * batches.rows.span,
+            origin=batches.origin,
+            count_init=run.shortcuts.count_init,
+            schedule=asdict(run.schedule.rates),
+        )
+
+    @classmethod
+    def beside(cls, checkpoint: Path) -> "RunNote":
+        return cls(**read_json(checkpoint.with_name(RUN_NOTE)))
+
+
+def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:
+    note = RunNote.beside(checkpoint)
+    history = read_history(checkpoint)
+    origin = Origin(*note.origin)
+    rows = (history.step - origin.step) * note.global_batch
+    pace = Pace(history.plans or [(0, note.schedule["steps"])])
+    return Continuation(
+        step=history.step,
+        position=origin.position + rows if note.epoch_rows == len(spec.train) else 0,
+        tokens=origin.tokens + rows * note.row_tokens,
+        count_init=note.count_init,
+        lr_scale=LrSchedule(**note.schedule)(pace.position(min(history.step, pace.steps - 1))),
+    )
+
+
+def _rows_left(spec: TrainingSpec, base: Choices, start: Continuation) -> int:
+    """Of a length that counts from the start of the first run."""
+    settings = spec.settings
+    batch = base.global_batch
+    if settings.steps:
+        return base.total_rows - start.step * batch
+    if settings.tokens:
+        return math.ceil((settings.tokens - start.tokens) / (spec.train.length * spec.train.span) / batch) * batch
+    return base.total_rows - start.position
+
+
+def _take_over(earlier: StoredRun, checkpoint: Path, work: Path, *, keeps_state: bool) -> None:
+    """Links, so that the run needs nothing more of the earlier one. Its state stands until this run has its own."""
+    remove(work / ORIGIN)
+    link(checkpoint, work / ORIGIN)
+    if keeps_state:
+        inherited = earlier.entry.kept_state or checkpoint
+        with replacing(work / STATE) as scratch:
+            for path in (inherited, inherited.with_name(RUN_NOTE)):
+                link(path, scratch / path.name)
+
+
+def continued_choices(
+    spec: TrainingSpec, earlier: StoredRun, runtime: Runtime, budget: Clock | None, work: Path
+) -> Choices:
+    """All processes call this together."""
+    is_main = spec.distributed.is_main
+    checkpoints: list[Path] = spec.distributed.broadcast(earlier.states())
+    for damaged in spec.distributed.broadcast([*filterfalse(is_sound, checkpoints)] if is_main else []):
+        raise UserError(f"{damaged}: is damaged. `snakelm verify --repair` removes it.")
+    note = RunNote.beside(checkpoints[-1])
+    shape = spec.model if spec.fixed_keys is None else model_settings(note.model)
+    batch = note.global_batch if spec.free_batch else spec.rows
+    rows = length_in_rows(spec.settings, batch, spec.train, shape.parameters(spec.tokenizer.vocab_size))
+    base = plain_choices(spec, shape, runtime, batch, rows)
+    timed_rows = batch * max(1, int(steps_that_fit(spec, base, runtime, budget))) if budget else None
+
+    options = {}
+    for checkpoint in checkpoints:
+        start = _continuation(spec, checkpoint)
+        left = _rows_left(spec, base, start) if timed_rows is None else timed_rows
+        if left > 0:
+            compiles = plain_choices(spec, shape, runtime, batch, left).compile
+            options[checkpoint] = replace(base, total_rows=start.step * batch + left, compile=compiles, continued=start)
+    if not options:
+        raise earlier.too_short()
+    # A longer run has no use for steps at a falling rate.
+    is_longer = math.ceil(options[max(options, key=checkpoint_step)].total_rows / batch) > note.steps
+    kept = earlier.entry.kept_state
+    chosen = kept if is_longer and kept and kept in options else max(options, key=checkpoint_step)
+    if is_main:
+        _take_over(earlier, chosen, work, keeps_state=spec.settings.keep_state)
+    if RunNote.beside(chosen).epoch_rows != len(spec.train):
+        log.warning(
+            f"Warning: the data or its row length is not that of {earlier.id}, so the rows start anew. "
+            "Text that both runs have will be seen again."
+        )
+    return replace(options[chosen], order_seed=note.order_seed)

@@ -1,0 +1,54 @@
+"""The model of a run that has only checkpoints so far."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import cast
+
+from pipeline.config.families import saved_settings
+from pipeline.config.jobs import TrainingJobSettings
+from pipeline.config.model import ModelSettings
+from pipeline.models.base import build_model
+from pipeline.models.folders import Training, naming_damage, save_model
+from pipeline.store.atomic import read_json
+from pipeline.store.runs import StoredRun
+from pipeline.tokenization.base import ChatStyle, load_tokenizer
+from pipeline.training.checkpoints import read_checkpoint
+from pipeline.training.jobs import load_start
+from pipeline.workflow.declarations import Pipeline, Task
+
+KEYED = False
+
+
+def _write_checkpoint(run: StoredRun, task: Task[TrainingJobSettings], shape: ModelSettings, folder: Path) -> None:
+    job = task.settings
+    history, state = read_checkpoint(run.entry.checkpoints[-1])
+    styles = (task.input(name) / "style.json" for name in task.job.inputs)
+    chat = next((ChatStyle(**read_json(path)) for path in styles if path.exists()), None)
+    if job.model:
+        tokenizer = load_tokenizer(task.input("tokenizer"))
+        model = build_model(shape, tokenizer)
+    else:
+        start = load_start(task.model("parent"), job.model_changes, job.training, job.seed, chats=chat is not None)
+        model = start.model
+        tokenizer = start.tokenizer
+    length = job.training.seq_len
+    window = length if chat is None and isinstance(length, int) else start.training.seq_len
+    weights = {name.removeprefix("model/"): tensor for name, tensor in state.items() if name.startswith("model/")}
+    training = Training(run.job.stage, history.step, history.records[-1]["tokens"], None, window, chat)
+    save_model(folder, model, weights, tokenizer, training)
+
+
+@contextmanager
+def checkpoint_folder(run: StoredRun, pipeline: Pipeline) -> Iterator[Path]:
+    """The weights of its last checkpoint, as a model folder that lasts for the block."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, run.id)
+        with naming_damage(run.entry.work):
+            shape = read_json(run.entry.work / "choices.json")["model"]
+            model = saved_settings(shape, run.entry.work)  # Before any code that the run names is imported.
+            settings = pipeline.stages[run.job.stage].settings.model_validate(pipeline.stored_values(run.job, run.job))
+            task = Task(run.job, settings, run.entry.folder.parents[1], run.entry.out, run.entry.work, 1)
+            _write_checkpoint(run, cast(Task[TrainingJobSettings], task), model, folder)
+        yield folder
