@@ -1,6 +1,6 @@
 """Settings of what is done with a trained model: evaluation, the report and the export."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -9,6 +9,13 @@ from pipeline.config.data import Sources, Strings, as_list
 from pipeline.config.training import Length
 
 QUANTIZER = "llama-quantize"
+AUTO_PROMPTS = 3
+LEAST_ANSWER_TOKENS = 64
+"""The room for an answer in a benchmark file, which short samples must not shrink."""
+
+
+def _prompts(value: Any) -> Any:
+    return value if value == "auto" else as_list(value)
 
 
 class ScoringSettings(Settings):
@@ -22,8 +29,10 @@ class ScoringSettings(Settings):
     """A cap on the held-out chats that are answered."""
     max_tokens: PositiveInt = 64
     """The length of a sample, and the cap on an answer unless its reference is longer."""
-    prompts: Strings = ("Once upon a time",)
-    """Prompts for the samples in the report."""
+    prompts: Annotated[Auto | tuple[str, ...], BeforeValidator(_prompts, json_schema_input_type=str | list[str])] = (
+        "auto"
+    )
+    """Prompts for the samples. `auto` takes three from the validation text, or else from the held-out chats."""
 
 
 class TaskSettings(Settings):

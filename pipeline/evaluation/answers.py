@@ -11,7 +11,7 @@ from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, content_of
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import Ids, Tokenizer, ids_of
-from pipeline.tokenization.chat import Chat, Message, body, is_trained, render_parts, render_prompt
+from pipeline.tokenization.chat import Chat, Message, body, is_trained, render_parts
 from pipeline.tokenization.jinja import RefusedChatError
 
 UNSPACED = "".join(rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"))
@@ -32,35 +32,34 @@ def token_f1(given: str, reference: str) -> float:
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
+def before_stop(tokenizer: Tokenizer, answer: Ids) -> Ids:
+    stops = np.flatnonzero(np.isin(ids_of(answer), tokenizer.stop_ids(chat=True)))
+    return answer[: stops.min(initial=len(answer))]
+
+
 def _written(tokenizer: Tokenizer, chat: Chat, turn: int, *, reasons: bool) -> Ids:
     """The answer at `turn` as the model should write it, without the token that ends it."""
     earlier: list[Message] = [{**message, "weight": 0} for message in chat["messages"][:turn]]
     alone: Chat = {**chat, "messages": [*earlier, chat["messages"][turn]]}
     [rendered] = render_parts(tokenizer, alone, include_reasoning=reasons)
-    tokens = rendered.tokens[rendered.trained]
-    stops = np.flatnonzero(np.isin(ids_of(tokens), tokenizer.stop_ids(chat=True)))
-    return tokens[: stops.min(initial=len(tokens))]
+    return before_stop(tokenizer, rendered.tokens[rendered.trained])
 
 
-def _question(saved: SavedModel, chat: Chat, max_tokens: int, *, reasons: bool) -> tuple[str, str, Completion] | None:
+def _question(saved: SavedModel, chat: Chat, max_tokens: int) -> tuple[str, str, Completion] | None:
     """Of the last trained turn that fits the model's context: the question, the answer, and the model's own."""
     tokenizer = saved.tokenizer
+    reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
     for turn in reversed([index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]):
         context: Chat = {**chat, "messages": chat["messages"][:turn]}
         try:
             written = _written(tokenizer, chat, turn, reasons=reasons)
         except RefusedChatError:  # Counted when the chats were packed.
             return None
-        whole = len(written)
-        asked = len(render_prompt(tokenizer, context, include_reasoning=reasons))
-        if asked + whole <= saved.model.settings.max_seq_len:
-            sampling = Sampling(max_tokens=max(min(max_tokens, 2 * whole + 8), whole + 1))
+        prompt = chat_prompt(saved, context)
+        if len(prompt) + len(written) <= saved.model.settings.max_seq_len:
+            sampling = Sampling(max_tokens=max(max_tokens, len(written) + 1))
             reference = content_of(tokenizer, written) if tokenizer.template else "".join(body(chat["messages"][turn]))
-            return (
-                chat["messages"][turn - 1]["content"],
-                reference,
-                Completion(saved, chat_prompt(saved, context), sampling),
-            )
+            return chat["messages"][turn - 1]["content"], reference, Completion(saved, prompt, sampling)
     return None
 
 
@@ -77,8 +76,8 @@ def _scored(question: str, reference: str, completion: Completion) -> dict[str, 
     }
 
 
-def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int, *, reasons: bool) -> list[dict[str, Any]]:
+def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int) -> list[dict[str, Any]]:
     """The model answers each chat's last trained turn that fits its context, given all that comes before."""
-    asked = [found for chat in chats if (found := _question(saved, chat, max_tokens, reasons=reasons))]
+    asked = [found for chat in chats if (found := _question(saved, chat, max_tokens))]
     complete_together(saved, [completion for _, _, completion in asked])
     return [_scored(*one) for one in asked]

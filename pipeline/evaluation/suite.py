@@ -1,9 +1,7 @@
-"""All scores and samples of one model."""
+"""All scores and samples of the models of one run."""
 
-import itertools
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,65 +11,20 @@ from safetensors.numpy import load_file
 
 from pipeline.config.outputs import ScoringSettings
 from pipeline.data.batches import IGNORE, PackedChats, TokenWindows
-from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
-from pipeline.evaluation.answers import answer_chats
+from pipeline.evaluation import baselines
+from pipeline.evaluation.answers import answer_chats, exact_match
+from pipeline.evaluation.held_out import MOST_READY_TOKENS, HeldOut, held_out_chats
 from pipeline.evaluation.likelihood import log_probabilities, mean_loss, score_documents
-from pipeline.generation.sampling import Sampling
-from pipeline.generation.text import Completion, chat_prompt, complete_together, summary, text_prompt
+from pipeline.evaluation.samples import Prompt, given_prompt, held_out_prompts, sample
+from pipeline.generation.text import summary
 from pipeline.models.abilities import Diagnosing
 from pipeline.models.folders import SavedModel
-from pipeline.store.atomic import read_json
-from pipeline.tokenization.base import NO_TEXT, Ids, Tokenizer, ids_of
-from pipeline.tokenization.chat import Chat
+from pipeline.tokenization.base import NO_TEXT, ChatStyle, Tokenizer, ids_of
 from pipeline.training.objectives import wins
 
-SAMPLE_TEMPERATURE = 0.7
 ANSWERS_SHOWN = 8
 DIAGNOSED = 32
-# Ready-made validation files can be huge, and often have no separators.
-MOST_READY_TOKENS = 2**20
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """Any of them may be absent."""
-
-    documents: Path | None
-    tokens: Path | None
-    """Stands in for the documents where the user gave only token files."""
-    chats: Path | None
-    pairs: Path | None = None
-    reference: Path | None = None
-
-
-def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[Ids, int]]:
-    tokens = TokenStream([path], tokenizer).read(0, MOST_READY_TOKENS)
-    for piece in np.split(tokens, np.flatnonzero(ids_of(tokens) == tokenizer.end_of_text)):
-        document = piece[ids_of(piece) != tokenizer.end_of_text]
-        if len(document):
-            yield document, len(tokenizer.decode_bytes(document))
-
-
-def _documents(saved: SavedModel, held_out: HeldOut, most: int | None) -> Iterator[tuple[Ids, int]]:
-    if held_out.documents:
-        found = ((saved.tokenizer.encode(one.text), one.size) for one in read_documents(held_out.documents))
-        yield from itertools.islice(found, most)
-    elif held_out.tokens:
-        yield from itertools.islice(_token_documents(held_out.tokens, saved.tokenizer), most)
-
-
-def _sample(saved: SavedModel, prompt: str, sampling: Sampling) -> Completion:
-    asked = Chat(messages=[{"role": "user", "content": prompt}])
-    return Completion(saved, chat_prompt(saved, asked) if saved.training.chat else text_prompt(saved, prompt), sampling)
-
-
-def _answers(saved: SavedModel, folder: Path, settings: ScoringSettings) -> list[dict[str, Any]]:
-    lines = (folder / "val.jsonl").read_bytes().splitlines()
-    count = min(len(lines), settings.max_chats)
-    chats = [json.loads(lines[index * len(lines) // count]) for index in range(count)]
-    reasons = read_json(folder / "style.json")["include_reasoning"]
-    return answer_chats(saved, chats, settings.max_tokens, reasons=reasons)
 
 
 def _preferences(saved: SavedModel, pairs: Path, reference: Path) -> dict[str, float]:
@@ -105,42 +58,76 @@ def _token_loss(saved: SavedModel, path: Path, seq_len: int) -> dict[str, Any]:
     return {"loss": mean_loss(saved.model, windows, count), "tokens": tokens, "seq_len": seq_len, "note": NO_TEXT}
 
 
-def evaluate(
-    saved: SavedModel, held_out: HeldOut, settings: ScoringSettings, seed: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The scores, and the samples."""
-    scores: dict[str, Any] = {}
-    seq_len, answers = None if settings.seq_len == "auto" else settings.seq_len, []
-    if held_out.tokens and not saved.tokenizer.has_text:
-        scores = _token_loss(saved, held_out.tokens, seq_len or saved.training.seq_len)
-        return scores, {"prompts": [], "answers": [], "trained_pieces": []}
-    if held_out.documents or held_out.tokens:
-        scores |= score_documents(saved, _documents(saved, held_out, settings.max_documents), seq_len)
-    if held_out.chats:
-        scores["chat_loss"] = mean_loss(saved.model, PackedChats.of(held_out.chats, "val"))
-        answers = _answers(saved, held_out.chats, settings)
-    if answers:
-        for name, key in (("exact_match", "exact"), ("token_f1", "f1"), ("answers_ended", "ended")):
-            scores[name] = sum(result[key] for result in answers) / len(answers)
-        scores["chats_answered"] = len(answers)
-    if held_out.pairs and held_out.reference and (saved.training.chat or not held_out.chats):
-        scores |= _preferences(saved, held_out.pairs, held_out.reference)
+class Suite:
+    """Puts the same prompts in the same format to every model of a run, so that their scores and samples compare."""
 
-    def some_loss() -> float:
-        if "loss" in scores:
-            return float(score_documents(saved, _documents(saved, held_out, DIAGNOSED), seq_len)["loss"])
+    def __init__(self, held_out: HeldOut, settings: ScoringSettings, seed: int, style: ChatStyle | None) -> None:
+        """`style` is that in which the run's last model takes chats, if it does."""
+        self._held_out = held_out
+        self._settings = settings
+        self._seed = seed
+        self._style = style
+        self._seq_len = None if settings.seq_len == "auto" else settings.seq_len
+        # The models share their shape and their tokenizer, so the first one stands for all in these.
+        self._text_baselines: dict[str, float] = {}
+        self._commonest_answer: str | None = None
+
+    def _score_text(self, saved: SavedModel) -> dict[str, Any]:
+        held_out, tokenizer, most = self._held_out, saved.tokenizer, self._settings.max_documents
+        scores = score_documents(saved, held_out.encoded(tokenizer, most), self._seq_len)
+        if not self._text_baselines and scores["bytes"]:
+            loss = baselines.untrained_loss(saved, held_out.encoded(tokenizer, most), scores["seq_len"], self._seed)
+            self._text_baselines = {
+                "xz": baselines.xz_bits_per_byte(held_out.texts(tokenizer, most), scores["bytes"]),
+                "untrained": loss / math.log(2) * scores["tokens"] / scores["bytes"],
+            }
+        return scores
+
+    def _commonest_is_right(self, tokenizer: Tokenizer, chats: Path, answers: list[dict[str, Any]]) -> float:
+        if self._commonest_answer is None:
+            self._commonest_answer = baselines.commonest_answer(tokenizer, chats)
+        return sum(exact_match(self._commonest_answer, one["reference"]) for one in answers) / len(answers)
+
+    def _sample_prompts(self, saved: SavedModel) -> list[Prompt]:
+        if self._settings.prompts == "auto":
+            return held_out_prompts(saved, self._held_out)
+        return [given_prompt(saved, text) for text in self._settings.prompts]
+
+    def _some_loss(self, saved: SavedModel) -> float:
+        held_out = self._held_out
+        if held_out.documents or held_out.tokens:
+            return float(score_documents(saved, held_out.encoded(saved.tokenizer, DIAGNOSED), self._seq_len)["loss"])
         return mean_loss(saved.model, PackedChats.of(held_out.chats or held_out.pairs or Path(), "val"), DIAGNOSED)
 
-    if isinstance(saved.model, Diagnosing):
-        scores["diagnostics"] = saved.model.diagnose(some_loss)
-    sampling = Sampling(settings.max_tokens, SAMPLE_TEMPERATURE, seed)
-    samples = [_sample(saved, prompt, sampling) for prompt in settings.prompts]
-    complete_together(saved, samples)
-    scores["generation"] = summary([*samples, *(result.pop("completion") for result in answers)])
-    return scores, {
-        "prompts": [
-            {"prompt": prompt, "text": one.text} for prompt, one in zip(settings.prompts, samples, strict=True)
-        ],
-        "answers": answers[:ANSWERS_SHOWN],
-        "trained_pieces": trained_pieces(saved.tokenizer, held_out.chats) if held_out.chats else [],
-    }
+    def evaluate(self, saved: SavedModel) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scores, and the samples."""
+        held_out, settings = self._held_out, self._settings
+        if held_out.tokens and not saved.tokenizer.has_text:
+            scores = _token_loss(saved, held_out.tokens, self._seq_len or saved.training.seq_len)
+            return scores, {"prompts": [], "answers": [], "trained_pieces": []}
+        prompted = replace(saved, training=replace(saved.training, chat=self._style))
+        scores = self._score_text(saved) if held_out.documents or held_out.tokens else {}
+        beside = dict(self._text_baselines)
+        answers = []
+        if held_out.chats:
+            scores["chat_loss"] = mean_loss(saved.model, PackedChats.of(held_out.chats, "val"))
+            answers = answer_chats(prompted, held_out_chats(held_out.chats, settings.max_chats), settings.max_tokens)
+        if held_out.chats and answers:
+            for name, key in (("exact_match", "exact"), ("token_f1", "f1"), ("answers_ended", "ended")):
+                scores[name] = sum(result[key] for result in answers) / len(answers)
+            scores["chats_answered"] = len(answers)
+            beside["commonest_answer"] = self._commonest_is_right(saved.tokenizer, held_out.chats, answers)
+        if beside:
+            scores["baselines"] = beside
+        if held_out.pairs and held_out.reference and (saved.training.chat or not held_out.chats):
+            scores |= _preferences(saved, held_out.pairs, held_out.reference)
+        if isinstance(saved.model, Diagnosing):
+            scores["diagnostics"] = saved.model.diagnose(lambda: self._some_loss(saved))
+        prompts, completions = sample(prompted, self._sample_prompts(prompted), settings.max_tokens, self._seed)
+        scores["generation"] = summary([*completions, *(result.pop("completion") for result in answers)])
+        return scores, {
+            "prompts": prompts,
+            "answers": answers[:ANSWERS_SHOWN],
+            "commonest_answer": self._commonest_answer,
+            "trained_pieces": trained_pieces(saved.tokenizer, held_out.chats) if held_out.chats else [],
+        }

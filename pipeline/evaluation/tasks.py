@@ -17,6 +17,7 @@ import datasets
 import numpy as np
 
 from pipeline.config.base import suggestion
+from pipeline.config.outputs import LEAST_ANSWER_TOKENS
 from pipeline.data.documents import Document
 from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.adapter import Adapter, generation_options
@@ -80,7 +81,7 @@ def _good_is_likelier(_: dict[str, Any], both: Sequence[tuple[float, bool]]) -> 
     return {"acc": ((good > bad) + (good >= bad)) / 2}
 
 
-def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
+def _file_task(name: str, items: list[dict[str, Any]], max_tokens: int) -> Any:
     """The fields are functions, since the harness would take a user's text in a string for a template."""
     if len(kinds := {item["kind"] for item in items}) > 1:
         raise UserError(f"eval.tasks: {name} mixes items of the kinds {' and '.join(sorted(kinds))}")
@@ -97,7 +98,7 @@ def _file_task(name: str, items: list[dict[str, Any]]) -> Any:
         "metric_list": [{"metric": metric, "aggregation": "mean", "higher_is_better": True} for metric in metrics],
     }
     if kind == "questions":
-        config["generation_kwargs"] = {"until": ["\n"], "max_gen_toks": 64, "do_sample": False}
+        config["generation_kwargs"] = {"until": ["\n"], "max_gen_toks": max_tokens, "do_sample": False}
         config["process_results"] = lambda item, given: {"exact_match": float(_is_right(given[0], item))}
     else:
         config["doc_to_choice"] = lambda item: item["choices"]
@@ -115,7 +116,9 @@ def _is_right(given: str, item: dict[str, Any]) -> bool:
     return _bare(given) in map(_bare, item.get("answers") or [item["answer"]])
 
 
-def file_tasks(sources: Iterable[Iterable[Document]], taken: Collection[str] = ()) -> dict[str, Any]:
+def file_tasks(
+    sources: Iterable[Iterable[Document]], taken: Collection[str] = (), max_tokens: int = LEAST_ANSWER_TOKENS
+) -> dict[str, Any]:
     """Each is named after its file."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     tasks: dict[str, Any] = {}
@@ -127,7 +130,7 @@ def file_tasks(sources: Iterable[Iterable[Document]], taken: Collection[str] = (
             name = re.sub(r"(\.\w+){1,2}$", "", file)
             while name in tasks or name in taken:
                 name += "+"
-            tasks[name] = _file_task(name, items)
+            tasks[name] = _file_task(name, items, max_tokens)
     return tasks
 
 

@@ -47,5 +47,6 @@ def of_tuning(stage: str, scores: Mapping[str, Any]) -> Iterator[str]:
     if (unended := round((1 - scores.get("answers_ended", 1)) * answered)) > MANY_UNENDED * answered:
         yield (
             f"{unended:,} of {answered:,} answers to held-out chats did not end within their limit. Some are in "
-            "eval/samples.json. If they ramble, train for more steps or on more chats."
+            "eval/samples.json. If they ramble, train for more steps or on more chats. If they are only long, raise "
+            "eval.max_tokens."
         )

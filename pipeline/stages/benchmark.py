@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from pipeline.config.jobs import OnDeviceSettings
-from pipeline.config.outputs import TaskSettings
+from pipeline.config.outputs import LEAST_ANSWER_TOKENS, TaskSettings
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import MODEL_STAGES, generation_keys, loading_modules, reading, scored_models
 from pipeline.stages.planning.sources import SOURCE_STAGES, plan_sources, source_inputs
 from pipeline.stages.planning.tasks import EVAL_EXTRA, harness_names
-from pipeline.store.atomic import write_json
+from pipeline.store.atomic import write_readable_json
 from pipeline.store.jobs import Job
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.runner import main
@@ -21,6 +21,8 @@ log = logging.getLogger("pipeline.stages")
 
 class HarnessSettings(TaskSettings):
     tasks: tuple[str, ...]
+    max_tokens: int = LEAST_ANSWER_TOKENS
+    """Of an answer to a question in one of the user's files."""
 
 
 class BenchmarkSettings(OnDeviceSettings):
@@ -39,9 +41,10 @@ def plan(variant: Variant) -> list[Job]:
     inputs = source_inputs("items", plan_sources(variant, own, "eval.tasks", "task"))
     if fetched := variant.job("fetch_tasks"):
         inputs["data"] = fetched.ref()
+    max_tokens = max(config.eval.max_tokens, LEAST_ANSWER_TOKENS) if own else LEAST_ANSWER_TOKENS
     settings = BenchmarkSettings(
         device=config.device,
-        eval=HarnessSettings(tasks=names, **dict(config.eval.narrowed(TaskSettings))),
+        eval=HarnessSettings(tasks=names, max_tokens=max_tokens, **dict(config.eval.narrowed(TaskSettings))),
         model=generation_keys(variant.setup.model),
     )
     return [
@@ -71,11 +74,11 @@ def run(task: Task[BenchmarkSettings]) -> dict[str, Any]:
     adapter = Adapter(saved, settings.task_seq_len)
     tasks = harness_tasks(settings.tasks, task.input("data")) if settings.tasks else {"tasks": {}, "groups": {}}
     items = map(read_documents, task.input_files("items", "documents.parquet"))
-    tasks["tasks"] |= file_tasks(items, taken={*tasks["tasks"], *tasks["groups"]})
+    tasks["tasks"] |= file_tasks(items, taken={*tasks["tasks"], *tasks["groups"]}, max_tokens=settings.max_tokens)
     scores = run_tasks(adapter, tasks, settings.task_limit, settings.shots)
     for name, own in scores.items():
         log.info(f"{saved.training.stage}: {name} {own['metric']} {own['score']:.3f}")
-    write_json(task.out / "scores.json", scores)
+    write_readable_json(task.out / "scores.json", scores)
     return {"device": runtime.name}
 
 

@@ -26,8 +26,9 @@ from pipeline.stages.planning.sources import (
     source_parts,
     validation_sources,
 )
-from pipeline.store.atomic import read_json, write_json
+from pipeline.store.atomic import read_json, write_readable_json
 from pipeline.store.jobs import Job, Ref
+from pipeline.store.manifests import read_versioned
 from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
@@ -37,6 +38,7 @@ log = logging.getLogger("pipeline.stages")
 
 
 _HEADLINES = ("bits_per_byte", "chat_loss", "exact_match", "token_f1", "preference_accuracy")
+_BASELINES = {"bits_per_byte": ("xz", "untrained"), "exact_match": ("commonest_answer",)}
 _UNTUNED = (START, "pretrain")
 
 
@@ -115,10 +117,16 @@ def _forgetting(name: str, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {"forgetting": {"since": since, "loss_before": before, "loss_after": after, "rise": after / before - 1}}
 
 
+def _beside(key: str, scores: dict[str, Any]) -> str:
+    known = scores.get("baselines", {})
+    shown = [f"{name.replace('_', ' ')} {known[name]:.3f}" for name in _BASELINES.get(key, ()) if name in known]
+    return f" ({', '.join(shown)})" if shown else ""
+
+
 def _headlines(scores: dict[str, Any]) -> str:
     if "note" in scores:
         return f"loss {scores['loss']:.3f}; {scores['note']}"
-    headlines = [f"{key} {scores[key]:.3f}" for key in _HEADLINES if key in scores]
+    headlines = [f"{key} {scores[key]:.3f}{_beside(key, scores)}" for key in _HEADLINES if key in scores]
     if "forgetting" in scores:
         headlines.append(f"loss on general text {scores['forgetting']['rise']:+.1%}")
     return ", ".join(headlines)
@@ -126,8 +134,9 @@ def _headlines(scores: dict[str, Any]) -> str:
 
 def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     from pipeline.devices.runtime import Runtime
-    from pipeline.evaluation.suite import HeldOut, evaluate
-    from pipeline.models.folders import load_model
+    from pipeline.evaluation.held_out import HeldOut
+    from pipeline.evaluation.suite import Suite
+    from pipeline.models.folders import Training, load_model
     from pipeline.report import caveats
 
     settings = task.settings
@@ -139,13 +148,15 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     paths = {name: task.input(name) / file if name in inputs else None for name, file in files.items()}
     if general := task.input_files("validation", "documents.parquet"):
         paths["documents"] = _joined(general, task.work / "val.parquet")
-    held_out = HeldOut(**paths)
+    last = [folder for name, folder in folders.items() if "/" not in name][-1]
+    style = Training.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
+    suite = Suite(HeldOut(**paths), settings.eval, settings.seed, style)
     scores: dict[str, dict[str, Any]] = {}
     samples = {}
     for name, folder in folders.items():
         saved = load_model(folder, settings.model)
         saved.model.to(runtime.device)
-        scores[name], samples[name] = evaluate(saved, held_out, settings.eval, settings.seed)
+        scores[name], samples[name] = suite.evaluate(saved)
         scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
             scores[name]["tasks"] = read_json(task.input(f"tasks/{name}") / "scores.json")
@@ -154,8 +165,8 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
             tuning = () if name in _UNTUNED else caveats.of_tuning(name, scores[name])
             for caveat in (*tuning, *caveats.of_benchmarks(scores[name])):
                 log.warning(f"Warning: {name}: {caveat}")
-    write_json(task.out / "metrics.json", scores)
-    write_json(task.out / "samples.json", samples)
+    write_readable_json(task.out / "metrics.json", scores)
+    write_readable_json(task.out / "samples.json", samples)
     return {"device": runtime.name}
 
 

@@ -53,6 +53,15 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
+def write_readable_json(path: Path, value: Any) -> None:
+    """With every letter as itself. Not for what training reads: other bytes there would make it run again.
+
+    A lone surrogate has no UTF-8, and Python's escape for it is JSON's too.
+    """
+    text = json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False)
+    write_text(path, text.encode(errors="backslashreplace").decode() + "\n")
+
+
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
