@@ -15,6 +15,7 @@ sys.path[:] = [folder for folder in sys.path if Path(folder) != home]
 sys.path.insert(0, str(home if (home / "pipeline").is_dir() else home.parents[1]))
 
 from pipeline.stages.planning.registry import the_pipeline
+from pipeline.terminal.console import Console
 from pipeline.workflow.publish_rules import PublishRules
 from pipeline.workflow.wiring import Wiring
 
@@ -22,6 +23,7 @@ from pipeline.workflow.wiring import Wiring
 gc.freeze()
 
 wiring = Wiring(the_pipeline(), workflow, config, checkpoints)
+Console(wiring, workflow).install()
 stored = wiring.stored
 cleared_by = wiring.cleared_by
 publishing = PublishRules(wiring)

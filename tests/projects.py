@@ -24,6 +24,7 @@ from pipeline.workflow.plan import Plan
 from pipeline.workflow.runner import execute
 
 ROOT = Path(__file__).resolve().parents[1]
+LOGS = ".snakemake/log/*.log"
 TINY = {
     "device": "cpu",
     "data": {"text": "corpus/*.jsonl", "chats": "chats.jsonl"},
@@ -81,11 +82,13 @@ def needs_program(*names):
 class Result:
     status: int
     output: str
+    log: str = ""
+    """Snakemake's own, which a dry run doesn't write."""
 
     @property
     def stages(self):
         """The stage rules in Snakemake's own table of jobs."""
-        table = self.output.partition("Job stats:")[2].partition("\ntotal")[0]
+        table = (self.log or self.output).partition("Job stats:")[2].partition("\ntotal")[0]
         rules = set(re.findall(r"^(\w+) +\d+$", table, re.MULTILINE))
         return {rule for rule in rules if not rule.startswith("publish") and rule not in ("all", "smoke")}
 
@@ -135,6 +138,7 @@ class Project:
         return subprocess.Popen(self.command(*arguments), cwd=self.folder, **options)
 
     def _call(self, command, check, **options):
+        logs = set(self.folder.glob(LOGS))
         done = subprocess.run(
             command,
             cwd=self.folder,
@@ -145,7 +149,7 @@ class Project:
             **options,
         )
         assert not check or done.returncode == 0, done.stdout
-        return Result(done.returncode, done.stdout)
+        return Result(done.returncode, done.stdout, "".join(map(Path.read_text, set(self.folder.glob(LOGS)) - logs)))
 
     def snakemake(self, *arguments, check=True, configfile=True, **options):
         return self._call(self.command(*arguments, configfile=configfile), check, **options)

@@ -20,6 +20,7 @@ from pipeline.store.jobs import Job
 from pipeline.store.manifests import describe_dropped
 from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.job_output import counted
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
 
@@ -79,7 +80,10 @@ def run(task: Task[CleanJobSettings]) -> dict[str, Any]:
     source = task.input("documents") / "documents.parquet"
     documents = training_documents(source, settings.shard, verdicts, contamination)
     count, size = write_documents(task.out / "train.parquet", documents)
-    log.info(f"{settings.label}: {count:,} training documents{describe_dropped(dropped(verdicts))}")
+    log.info(
+        f"{settings.label}: {count:,} training documents{describe_dropped(dropped(verdicts))}",
+        extra=counted({"training documents": count}, dropped(verdicts)),
+    )
     kept = count + int((verdicts == Verdict.VALIDATION).sum())
     return {"counts": {"kept": kept, "dropped": dropped(verdicts), "train_documents": count, "train_bytes": size}}
 

@@ -12,6 +12,7 @@ from pipeline.store.entries import Entry
 from pipeline.store.jobs import CONVERTED, Job
 from pipeline.store.manifests import add_counts, describe_dropped
 from pipeline.workflow.declarations import Stage, Task
+from pipeline.workflow.job_output import counted
 from pipeline.workflow.runner import main
 
 log = logging.getLogger("pipeline.stages")
@@ -41,7 +42,8 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
         + (f" as {written:,} documents" if counts["read"] > counts["records"] else "")
         + f" ({size / 1e6:.3g} MB){describe_dropped(counts['dropped'])}"
         + (f", converted {conversion.converted:,}" if conversion.converted or conversion.reused else "")
-        + (f" and had the text of {conversion.reused:,} already" if conversion.reused else "")
+        + (f" and had the text of {conversion.reused:,} already" if conversion.reused else ""),
+        extra=counted({"records": counts["records"], "bytes": size}, counts["dropped"]),
     )
     if not settings.source.encoding and (guesses := reader.remarks.guesses()):
         log.info(f"{settings.label}: guessed the encoding of {guesses}. The source's 'encoding' overrides that.")

@@ -16,6 +16,7 @@ from pipeline.store.atomic import read_note
 from pipeline.store.jobs import Job, Ref
 from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
+from pipeline.workflow.job_output import counted
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
 
@@ -80,7 +81,10 @@ def run(task: Task[TokensSettings]) -> dict[str, Any]:
     else:
         documents = task.input("documents") / f"{task.settings.side}.parquet"
         counts = write_tokens(documents, tokenizer, target, min(task.threads, available_cpus()))
-    log.info(f"{counts['tokens']:,} tokens")
+    log.info(
+        f"{counts['tokens']:,} {'validation' if task.settings.side == 'val' else 'training'} tokens",
+        extra=counted({"tokens": counts["tokens"]}),
+    )
     record = {"counts": counts, "dtype": tokenizer.dtype.base.name, "vocab_size": tokenizer.vocab_size}
     if facts := tokenizer.file_facts():
         record["folder_config"] = facts | {

@@ -15,7 +15,7 @@ from pipeline.training.clock import Clock
 from pipeline.training.manifest import run_flops
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.spec import Choices, TrainingSpec
-from pipeline.training.progress import duration
+from pipeline.workflow.screen import duration
 
 KEYED = False
 
@@ -69,7 +69,7 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
     world_size = spec.distributed.world_size
     processes = f", in each of {world_size} processes" if world_size > 1 else ""
     kernels = f", with {run.kernels.name}" if run.kernels.instructions else ", compiled" * run.kernels.compiled
-    log.info(f"{sizes} on {runtime.name} in {runtime.precision}{kernels}{threads}{processes}")
+    log.debug(f"{sizes} on {runtime.name} in {runtime.precision}{kernels}{threads}{processes}")
 
     if clock and clock.spent_before:
         log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
@@ -77,16 +77,18 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
     seconds = clock.left() if clock and not is_capped else run_flops(spec, run) / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
+    tokens = run.batches.tokens(schedule.steps)
+    log.debug(f"{steps} of {run.batches.size * spec.train.span} × {length} tokens: {tokens:,} tokens")
     log.info(
-        f"{steps} of {run.batches.size * spec.train.span} × {length} tokens: "
-        f"{run.batches.tokens(schedule.steps):,} tokens, {epochs:.3g} epochs over the data. "
+        f"{run.model.parameter_counts()['parameters']:,} parameters on {runtime.name}: "
+        f"{steps}, {epochs:.3g} epochs over the data. "
         f"Expected time: about {duration(max(1, seconds))}"
     )
     if is_capped:
         log.info(f"size: auto stops at {epochs:.0f} epochs, so this run will end early. More text would use the time.")
     capped = f"{schedule.eval_rows * length:,} of {len(spec.validation) * length:,} tokens"
     extent = "the whole set" if schedule.eval_rows == len(spec.validation) else capped
-    log.info(f"validating every {schedule.eval_every:,} steps on {extent}")
+    log.debug(f"validating every {schedule.eval_every:,} steps on {extent}")
     if schedule.rates.warmup >= schedule.steps:
         log.warning(f"Warning: {spec.stage}.warmup covers all {schedule.steps} steps, so the rate only rises.")
     elif spec.settings.warmup not in ("auto", schedule.rates.warmup):
@@ -95,7 +97,7 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
             f"run, so it takes {schedule.rates.warmup}."
         )
     if run.repetition.dropout:
-        log.info(f"dropout is {run.repetition.dropout:g}, against memorising the text")
+        log.debug(f"dropout is {run.repetition.dropout:g}, against memorising the text")
     elif epochs > MANY_EPOCHS and not (run.repetition.memory_steps and run.rules[Role.HEAD].weight_decay):
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 
@@ -109,7 +111,7 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
         )
     loss = history.best["val_loss"]
     seconds = clock.spent() if clock else history.seconds
-    log.info(f"finished in {duration(seconds)}. Best validation loss {loss:.4f}, at step {step:,}")
     if clock:
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
+    log.info(f"finished in {duration(seconds)}. Best validation loss {loss:.4f}, at step {step:,}")

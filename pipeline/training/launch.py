@@ -20,7 +20,7 @@ from pipeline.store.jobs import Job
 from pipeline.training.clock import note_start
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.gpus import claim_gpus
-from pipeline.workflow.job_output import record_failure
+from pipeline.workflow.job_output import log_only_errors, record_failure
 from pipeline.workflow.planned_code import planned_code
 from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, run_job, task_of
 
@@ -116,8 +116,7 @@ def _run_main_process(stage: Stage, command: CommandLine, distributed: "Distribu
 
 def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distributed") -> int:
     job, entry = command.read()
-    logging.basicConfig(format=f"[process {distributed.rank}] %(message)s")
-    logging.getLogger("pipeline").setLevel(logging.ERROR)
+    log_only_errors(distributed.rank, entry)
     if distributed.broadcast(False):
         with planned_code(job), suppress(StoppedError):  # The main process reports a stop, once it has saved.
             stage.run(task_of(stage, job, entry, command.threads))

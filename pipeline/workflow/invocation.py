@@ -26,6 +26,8 @@ class Invocation:
     """What `snakelm prune` and `snakelm report` need to plan the same again."""
     default: Path | None = None
     """The file that stands in where the user gave no config."""
+    is_section: bool = False
+    """It is a part of Snakemake's config, or made by Python code, so `--config` doesn't reach its keys."""
 
     def refuse_to_replace(self) -> None:
         """A forgotten --configfile must not put the demo in the place of the user's model."""
@@ -64,4 +66,4 @@ def read_invocation(workflow: Any, config: dict[str, Any]) -> Invocation:
         raw = read_config(list(map(Path, files)), overrides).section(section)
     else:
         raw = read_config([], json.loads(json.dumps(config, default=str)), "the Snakefile's config")
-    return Invocation(raw, files, {"configfiles": [], "overrides": raw.values})
+    return Invocation(raw, files, {"configfiles": [], "overrides": raw.values}, is_section=True)

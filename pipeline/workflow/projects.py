@@ -12,23 +12,42 @@ from pipeline.errors import UserError
 from pipeline.machine import available_cpus
 from pipeline.workflow.locations import DEFAULT_CONFIG, workflow_folder
 
+OPTIONS_VARIABLE = "SNAKELM_RUN_OPTIONS"
+"""Tells the workflow how `snakelm run` was called, so that it can print commands of the same kind."""
+OWN_DATA = Path("config/my.yaml")
+
 
 def init(folder: Path) -> None:
-
     target = folder / DEFAULT_CONFIG.parent
     if target.exists():
         raise UserError(f"{target}: already exists, and init replaces nothing. Name another folder.")
     shutil.copytree(workflow_folder() / DEFAULT_CONFIG.parent, target, copy_function=shutil.copyfile)
-    print(f"Wrote {folder / DEFAULT_CONFIG}, which is the demo. Edit it, or try it as it is:")
-    print(f"  cd {shlex.quote(str(folder))} && snakelm run")
+    enter = "" if folder.resolve() == Path.cwd() else f"cd {shlex.quote(str(folder))} && "
+    print(f"Wrote {folder / DEFAULT_CONFIG}, which is the demo. To try it:")
+    print(f"  {enter}snakelm run")
+    print(f"Wrote {folder / OWN_DATA}, for your own data. Name your files in it, then:")
+    print(f"  {enter}snakelm run --configfile {OWN_DATA}")
+
+
+def _snakefile(directory: Path | None) -> Path:
+    """That of the working directory, that of this one, or ours."""
+    from snakemake.common import SNAKEFILE_CHOICES
+
+    own = (folder / name for folder in filter(None, (directory, Path())) for name in SNAKEFILE_CHOICES)
+    return next(filter(Path.is_file, own), workflow_folder() / "Snakefile")
 
 
 def run(options: list[str]) -> None:
-    """Becomes Snakemake, so that signals reach it. The workflow forwards them, and clears a dead run's lock."""
+    """Becomes Snakemake, so that signals reach it. The workflow forwards them, and clears a dead run's lock.
 
+    A Snakefile of the user's runs without our profile, under which their rules would miss changes of code and params.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="+", action="extend", default=[], type=Path)
-    for path in parser.parse_known_args(options)[0].configfile:
+    parser.add_argument("--directory", "-d", type=Path)
+    given = parser.parse_known_args(options)[0]
+    for path in given.configfile:
         read_file(path)  # Snakemake's own message for bad YAML has no line.
-    defaults = ["--cores", str(available_cpus()), "--snakefile", str(workflow_folder() / "Snakefile")]
+    os.environ[OPTIONS_VARIABLE] = shlex.join(options)
+    defaults = ["--cores", str(available_cpus()), "--snakefile", str(_snakefile(given.directory))]
     os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *defaults, *options])

@@ -103,7 +103,7 @@ class ResultRule:
 
     def command(self, wildcards: Any, threads: int) -> str:
         invocation = request_file(self._wiring.invocation.record)
-        return f"{self._wiring.python()} pipeline.workflow.publish_job {self._request} --invocation {invocation}"
+        return f"{self._wiring.python('')} pipeline.workflow.publish_job {self._request} --invocation {invocation}"
 
 
 class PublishRules:

@@ -44,6 +44,7 @@ from pipeline.workflow.placement import Placement
 from pipeline.workflow.plan import Plan, in_experiment
 from pipeline.workflow.processes import claim_folder, forward_signals
 from pipeline.workflow.results import SMOKE, experiment_prefix, targets
+from pipeline.workflow.screen import RED, YELLOW, say
 from pipeline.workflow.wanted import is_wanted
 
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
@@ -51,13 +52,9 @@ SOURCES_MADE = SCRATCH / "sources-made"
 InputFunction = Callable[[Any], list[str]]
 
 
-def say(message: str) -> None:
-    print(f"snakelm: {message}", file=sys.stderr)
-
-
 def fail(message: str) -> NoReturn:
     """It prints first: after a checkpoint, Snakemake catches the exit and drops its message."""
-    say(f"error: {message}")
+    say(f"error: {message}", RED)
     sys.exit(1)
 
 
@@ -109,9 +106,15 @@ class Wiring:
         """Nobody's Snakefile includes ours."""
         self._workflow = workflow
         self._checkpoints = checkpoints
-        self.placement = Placement(pipeline, workflow, say)
-        self._asked: set[str] = set()
-        self._started = 1.0
+        self.placement = Placement(pipeline, workflow, self._warn)
+        self.asked: dict[str, Job] = {}
+        """The jobs that the targets need, by key."""
+        self.warnings: list[str] = []
+        """Those of planning."""
+        self.partial_report: str | None = None
+        """What to say of the report that was written although some runs failed."""
+        self.redirection: Callable[[str], str] = lambda key: ""
+        """The start of a job's command, which sends its output elsewhere."""
         with plain_errors():
             if workflow.modifier.path_modifier.replace_prefix(str(STORE)) != str(STORE):
                 raise UserError("a module's prefix: cannot move results/. Use workdir: or --directory instead.")
@@ -130,6 +133,11 @@ class Wiring:
         return setups | {SMOKE: _setup_so_far(smoke(raw))}
 
     # Planning
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            say(text, YELLOW)
 
     @property
     def _own_rules(self) -> list[Any]:
@@ -166,8 +174,9 @@ class Wiring:
                 self.invocation.refuse_to_replace()
             plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
             if self.placement.schedules:
-                notices = [*plan.graph.notices, *plan.warnings(), *reasons.explain(plan), self._lock_notice]
-                for notice in dict.fromkeys(filter(None, notices)):
+                for warning in [*plan.graph.notices, *plan.warnings()]:
+                    self._warn(warning)
+                for notice in dict.fromkeys(filter(None, [*reasons.explain(plan), self._lock_notice])):
                     say(notice)
             if self.placement.executes:
                 for key in plan.pending:  # Such a job runs again, and reuses its result if its inputs are the same.
@@ -191,10 +200,10 @@ class Wiring:
         if wildcards.key not in self.plan.graph.jobs:
             fail("the config, the data or the code changed while the run was under way. Repeat it.")
         job = self.plan.graph.jobs[wildcards.key]
-        if self.placement.schedules and job.key in self.plan.pending and job.key not in self._asked:
+        if self.placement.schedules and job.key in self.plan.pending and job.key not in self.asked:
             with plain_errors():
                 self._check_means(job)
-        self._asked.add(job.key)
+        self.asked[job.key] = job
         return job
 
     # The stages' rules
@@ -241,11 +250,12 @@ class Wiring:
 
         return edge
 
-    def python(self, **variables: str) -> str:
+    def python(self, key: str, **variables: str) -> str:
         """Without -P, a `pipeline.py` in the user's folder would run instead of the package."""
         variables["PYTHONPATH"] = python_path()
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
-        return f"{settings} exec {'python' if self.placement.conda else shlex.quote(sys.executable)} -P -m"
+        program = "python" if self.placement.conda else shlex.quote(sys.executable)
+        return f"{self.redirection(key)}{settings} exec {program} -P -m"
 
     def command(self, wildcards: Any, threads: int) -> str:
         """It takes `threads`, so Snakemake doesn't run a job again because this has changed."""
@@ -257,7 +267,7 @@ class Wiring:
         variables |= self.placement.variables(self.plan, job)
         with plain_errors():
             files = f"{request_file(asdict(job))} --invocation {request_file(self.invocation.record)}"
-        return f"{self.python(**variables)} pipeline.stages.{job.stage} {files} --threads {threads}"
+        return f"{self.python(job.key, **variables)} pipeline.stages.{job.stage} {files} --threads {threads}"
 
     def environment(self, wildcards: Any) -> str:
         return str(workflow_folder() / "envs" / ("extras.yaml" if self._job(wildcards).extras else "snakelm.yaml"))
@@ -287,26 +297,10 @@ class Wiring:
     # Handlers. A Snakefile that uses ours may not call them, so no result depends on them.
 
     def on_start(self) -> None:
-        # By the file system's clock, which dates the logs.
-        (SCRATCH / "started").touch()
-        self._started = date_of(SCRATCH / "started")
         forward_signals()
 
     def on_error(self) -> None:
-        """Snakemake's own lines about the failure have pushed the message up the screen."""
-        jobs = [self.plan.graph.jobs[key] for key in sorted(self._asked)]
-        messages = []
-        for job in jobs:
-            entry = Entry.of(STORE, job)
-            if date_of(entry.error_file) >= self._started:
-                messages.append(f"error: {entry.error_file.read_text(encoding='utf-8')}")
-            elif self.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= self._started:
-                messages.append(
-                    f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
-                )
-        for message in dict.fromkeys(messages):
-            say(message)
-        if any(job.reads_manifests and not job.run for job in jobs) and len(self.plan.runs) > 1:
+        if any(job.reads_manifests and not job.run for job in self.asked.values()) and len(self.plan.runs) > 1:
             with suppress(UserError, OSError):
                 self.plan.compare_with_store()
-                say(compare_finished_runs(self.plan))
+                self.partial_report = compare_finished_runs(self.plan)

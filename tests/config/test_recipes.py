@@ -11,7 +11,7 @@ from pipeline.config.experiments import smoke
 from pipeline.config.loading import read_config
 from tests.projects import ROOT, Project, questions, stories, write_jsonl
 
-RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml"))
+RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml") if path.stem != "my")
 FULL_SIZE = ("fineweb-103m", "fineweb-103m-8gpu", "luna", "moth", "torchtitan-jax")
 
 

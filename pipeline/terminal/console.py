@@ -1,0 +1,211 @@
+"""Takes the place of Snakemake's handler for the terminal. The log file has a handler of its own, and gets everything.
+
+It is no logger plugin, because Snakemake must find a plugin installed and named in a profile before it reads the
+Snakefile. A clone may not be installed, and a Snakefile that includes ours has other profiles.
+"""
+
+import logging
+import signal
+import threading
+import time
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from snakemake.common import NOTHING_TO_BE_DONE_MSG
+from snakemake.logging import get_event, logger
+
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import SCRATCH, STORE, Job
+from pipeline.store.publishing import published
+from pipeline.terminal.board import Board
+from pipeline.terminal.channel import Channel
+from pipeline.terminal.commands import Commands
+from pipeline.terminal.stops import explain_failures, explain_interruption
+from pipeline.terminal.summary import Summary
+from pipeline.terminal.warnings import Warnings
+from pipeline.workflow.locations import workflow_folder
+from pipeline.workflow.screen import SCREEN, say
+from pipeline.workflow.wiring import Wiring, date_of
+
+# Only what is listed here is left out, so a message that a later Snakemake adds is shown.
+ROUTINE_EVENTS = {"workflow_started", "run_info", "resources_info", "job_started", "progress"}
+ROUTINE = (
+    "Assuming unrestricted shared filesystem",
+    "Building DAG of jobs",
+    "Using shell",
+    "Conda environments: ignored",
+    "Select jobs to execute",
+    "DAG of jobs will be updated",
+    "Updating checkpoint dependencies",
+    "Touching output file .snakemake/snakelm/",
+    "Removing temporary output .snakemake/snakelm/",
+    "Activating conda environment",
+    "Will exit after finishing",
+    "Terminating processes on user request",
+    "Shutting down",
+    "Elapsed time",
+)
+OF_ANY_FAILURE = (
+    "Exiting because a job execution failed",
+    "Removing output files of failed job",
+    "Complete log(s)",
+    "WorkflowError:\nAt least one job did not complete successfully",
+)
+
+
+class Console(logging.Handler):
+    def __init__(self, wiring: Wiring, workflow: Any) -> None:
+        super().__init__()
+        self._wiring = wiring
+        self._workflow = workflow
+        self._commands = Commands(workflow, wiring)
+        self._usual = next((handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None)
+        """None where the user has chosen a logger plugin."""
+        self._warnings = Warnings()
+        self._board = Board(self._warnings)
+        self._channel: Channel | None = None
+        self._held: list[logging.LogRecord] = []
+        self._began = time.monotonic()
+        self._first_job_date = 1.0
+        self._published_before = published(STORE)
+        self._started: dict[int, Job | None] = {}
+        """The jobs of our rules, by Snakemake's ids. One that only publishes has no job of ours."""
+        self._failed: dict[str, Job] = {}
+        self._stage_sizes: Counter[str] = Counter()
+        self._idle = False
+        self._others_failed = False
+        self._interrupted = False
+        self._open = True
+
+    def install(self) -> None:
+        if not self._workflow.is_main_process or self._workflow.output_settings.dryrun:
+            return
+        if self._usual:
+            logger.removeHandler(self._usual)
+        logger.addHandler(self)
+        SCREEN.has_colour &= not self._workflow.output_settings.nocolor
+        self._wiring.redirection = self._redirection
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._interrupt)
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Snakemake stops as for KeyboardInterrupt, but prints no traceback. A second Ctrl-C leaves it to finish."""
+        if not self._interrupted:
+            self._interrupted = self._board.stopping = True
+            raise SystemExit(128 + number)
+
+    @property
+    def _runs_jobs(self) -> bool:
+        return self._wiring.placement.executes and not self._workflow.touch
+
+    @property
+    def _is_brief(self) -> bool:
+        settings = self._workflow.output_settings
+        in_full = settings.verbose or settings.printshellcmds or settings.debug_dag or not self._usual
+        return self._runs_jobs and self._workflow.local_exec and not in_full
+
+    def _redirection(self, key: str) -> str:
+        if not self._is_brief:
+            return ""
+        self._channel = self._channel or Channel(self._board.receive)
+        return self._channel.redirection(key)
+
+    @cached_property
+    def _our_rules(self) -> set[str]:
+        home = workflow_folder()
+        files = {home / "Snakefile", *home.glob("rules/*.smk")}
+        return {rule.name for rule in self._workflow.rules if Path(str(rule.snakefile)).resolve() in files}
+
+    def _start(self, record: Any) -> None:
+        if not self._started:  # By the file system's clock, which dates the logs.
+            (SCRATCH / "started").touch()
+            self._first_job_date = date_of(SCRATCH / "started")
+        job = self._started[record.jobid] = self._wiring.asked.get(record.wildcards.get("key"))
+        if job and self._is_brief:
+            # A checkpoint adds jobs, but all of a stage's at once.
+            if not self._stage_sizes[job.stage]:
+                needed = self._workflow.dag.needrun_jobs(exclude_finished=False)
+                self._stage_sizes = Counter(one.wildcards_dict.get("stage") for one in needed if self._is_ours(one))
+            self._board.start(job, self._stage_sizes[job.stage])
+
+    def _is_ours(self, snakemake_job: Any) -> bool:
+        return snakemake_job.rule.name in self._our_rules
+
+    def _follow(self, record: Any) -> None:
+        event = get_event(record)
+        if event == "job_info" and record.rule_name in self._our_rules:
+            self._start(record)
+        elif event == "job_error" and (job := self._started.get(record.jobid)):
+            self._failed[job.key] = job
+            if self._is_brief and not self._interrupted:
+                self._board.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
+        elif event == "job_error" and not self._interrupted:
+            self._others_failed = True
+        elif record.msg == NOTHING_TO_BE_DONE_MSG:
+            self._idle = True
+
+    def _is_routine(self, record: Any) -> bool:
+        event = get_event(record)
+        text = str(record.msg)
+        match event:
+            case "job_info":
+                return record.jobid in self._started
+            case "job_finished":
+                return record.job_id in self._started
+            case "job_error":
+                return self._interrupted or self._started.get(record.jobid) is not None
+            case "error" if "CalledProcessError" in text:  # It comes just before the job's error.
+                return self._interrupted or " -P -m pipeline.stages." in text
+        if text.startswith(OF_ANY_FAILURE):
+            return not self._others_failed
+        return event in ROUTINE_EVENTS or text.startswith(ROUTINE)
+
+    def _pass_on(self, *records: logging.LogRecord) -> None:
+        if self._usual:
+            with SCREEN.cleared():
+                for record in records:
+                    self._usual.handle(record)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._follow(record)
+        opens_a_run = get_event(record) == "workflow_started" or str(record.msg).startswith(ROUTINE[0])
+        if opens_a_run and not self._workflow.executor_plugin:  # Whether it is a local one is not yet known.
+            self._held.append(record)
+        elif not self._is_brief:
+            self._pass_on(*self._held, record)
+            self._held.clear()
+        elif not self._is_routine(record):
+            self._pass_on(record)
+
+    def _conclude(self) -> None:
+        failed = [job for job in self._failed.values() if not Entry.of(STORE, job).done.exists()]
+        if self._interrupted:
+            failed = [job for job in failed if date_of(Entry.of(STORE, job).error_file) >= self._first_job_date]
+        explain_failures(failed, self._wiring, self._commands, self._first_job_date)
+        if self._wiring.partial_report:
+            say(self._wiring.partial_report)
+        if self._interrupted:
+            explain_interruption([job for job in self._started.values() if job], self._wiring, self._commands)
+        elif self._wiring.asked and (self._idle or (self._started and not any(self._workflow.dag.needrun_jobs()))):
+            summary = Summary(self._wiring, self._commands)
+            if self._idle:
+                summary.of_idle_run()
+            else:
+                summary.of_run(time.monotonic() - self._began, self._published_before, self._warnings)
+
+    def close(self) -> None:
+        """Snakemake calls this at the end of every run, idle or not, and whichever handlers the Snakefile has."""
+        if self._open:
+            self._open = False
+            if self._channel:
+                self._channel.close()
+            SCREEN.show_status([])
+            if self._runs_jobs:
+                self._conclude()
+            if signal.getsignal(signal.SIGINT) == self._interrupt and not self._interrupted:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        super().close()
