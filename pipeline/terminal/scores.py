@@ -18,15 +18,22 @@ class Measure:
     """How the names of the files that it reads there begin."""
     conditions: tuple[str, ...] = ()
     """Keys beside the score that must be equal too."""
+    baseline: str = ""
+    """The key of the one to show beside it."""
 
 
 TEXT = ("documents", "validation", "tokens")
-BITS_PER_BYTE = Measure("bits per byte", ".3f", True, TEXT, conditions=("bytes", "seq_len"))
+BITS_PER_BYTE = Measure("bits per byte", ".3f", True, TEXT, conditions=("bytes", "seq_len"), baseline="xz")
 TOKEN_LOSS = Measure("loss", ".3f", True, TEXT, conditions=("tokens", "seq_len"))
 OF_TUNING = {
     "preference_accuracy": Measure("preference accuracy", ".0%", data=("pairs",), files=("val",)),
     "exact_match": Measure(
-        "exact match", ".0%", data=("chats",), files=("val.jsonl", "style"), conditions=("chats_answered",)
+        "exact match",
+        ".0%",
+        data=("chats",),
+        files=("val.jsonl", "style"),
+        conditions=("chats_answered",),
+        baseline="commonest_answer",
     ),
     # A loss per token compares only under one tokenizer, which the token files imply.
     "chat_loss": Measure("chat loss", ".3f", True, ("chats",), files=("val",)),
@@ -40,6 +47,7 @@ class Score:
     value: float
     basis: Any
     """What it was measured on, and how."""
+    baseline: float | None = None
     earlier: "Score | None" = None
 
     @property
@@ -58,7 +66,10 @@ class Score:
         return f"{'better' if is_better else 'worse'} than the last run's {earlier.figure}"
 
     def __str__(self) -> str:
-        return f"{self.measure.name} {self.figure}" + (f" ({self.change})" if self.change else "")
+        text = f"{self.measure.name} {self.figure}"
+        if self.baseline is not None:
+            text += f" ({self.measure.baseline.replace('_', ' ')}: {self.baseline:{self.measure.layout}})"
+        return f"{text}, {self.change}" if self.change else text
 
 
 class Evaluation:
@@ -98,7 +109,12 @@ class Evaluation:
             measures.pop("preference_accuracy", None)
         measures |= {"bits_per_byte": BITS_PER_BYTE} if "bits_per_byte" in found else {"loss": TOKEN_LOSS}
         scores = [
-            Score(measure, found[key], [self._data(self._entry, measure), *map(found.get, measure.conditions)])
+            Score(
+                measure,
+                found[key],
+                [self._data(self._entry, measure), *map(found.get, measure.conditions)],
+                found.get("baselines", {}).get(measure.baseline),
+            )
             for key, measure in measures.items()
             if key in found
         ]

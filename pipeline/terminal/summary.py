@@ -74,7 +74,7 @@ class Summary:
             models = list(self._models(prefix))
             scores = [f"{stage} {score}" for stage in models for score in self._scores(prefix, stage, before)[:1]]
             name = f"{variant.name or 'base'} ({run_id(variant.training[models[-1]])})"
-            yield f"- {name}{': ' if scores else ''}{', '.join(scores)}"
+            yield f"- {name}{': ' if scores else ''}{'; '.join(scores)}"
         if len(self._prefixes) > MOST_RUNS:
             yield f"- and {len(self._prefixes) - MOST_RUNS:,} more runs"
 
