@@ -27,7 +27,7 @@ WIDEST_BAR = 40
 class _Stage:
     name: str
     jobs: int
-    started: float = field(default_factory=time.monotonic)
+    started: float
     ended: int = 0
     counts: list[dict[str, Any]] = field(default_factory=list)
     shown: set[str] = field(default_factory=set)
@@ -50,7 +50,7 @@ class _Stage:
 class _Running:
     name: str
     stage: _Stage
-    started: float = field(default_factory=time.monotonic)
+    started: float
     last_line: str = ""
     progress: dict[str, Any] | None = None
 
@@ -101,11 +101,11 @@ class Board:
 
     def start(self, job: Job, jobs_of_its_stage: int) -> None:
         with self._lock:
-            stage = self._stages.setdefault(job.stage, _Stage(job.stage, jobs_of_its_stage))
+            stage = self._stages.setdefault(job.stage, _Stage(job.stage, jobs_of_its_stage, time.monotonic()))
             stage.jobs = jobs_of_its_stage
             if job.key in self._jobs and job.key not in self._running:  # Snakemake tries it again.
                 stage.ended -= 1
-            self._jobs[job.key] = self._running[job.key] = _Running(job_name(job), stage)
+            self._jobs[job.key] = self._running[job.key] = _Running(job_name(job), stage, time.monotonic())
 
     def fail(self, job: Job, *, others_go_on: bool) -> None:
         with self._lock:
@@ -135,7 +135,9 @@ class Board:
             case "ended":
                 self._end(event["key"])
             case "info" if not job.stage.is_crowded:
-                SCREEN.print(f"[{job.name}] {event['text']}")
+                if (line := f"[{job.name}] {event['text']}") not in job.stage.shown:
+                    job.stage.shown.add(line)
+                    SCREEN.print(line)
             case "info" if event["counts"]:
                 job.stage.counts.append(event["counts"])
             case "info":
@@ -143,7 +145,8 @@ class Board:
             case "warning":
                 if self._warnings.add(job.name, event["text"]):
                     SCREEN.print(f"[{job.name}] {event['text']}", YELLOW)
-            case _ if not self.stopping:
+            # A run ends with the errors that need no traceback, unless Ctrl-C ends it. That causes the others.
+            case kind if self.stopping == (kind == "explained error"):
                 SCREEN.print(f"[{job.name}] {event['text'].rstrip()}", RED)
 
     def _show_life(self) -> None:

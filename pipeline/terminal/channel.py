@@ -55,6 +55,8 @@ class Channel:
         while not self._closing.wait(SECONDS_BETWEEN_READS):
             self._receive(events)
             events = self._arrived()
+        events += self._arrived()
+        self._rest += b"\n"
         self._receive(events + self._arrived())
 
     def close(self) -> None:

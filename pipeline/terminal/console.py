@@ -135,16 +135,20 @@ class Console(logging.Handler):
     def _is_ours(self, snakemake_job: Any) -> bool:
         return snakemake_job.rule.name in self._our_rules
 
+    def _fail(self, job: Job | None) -> None:
+        if job is None:
+            self._others_failed = True
+            return
+        self._failed[job.key] = job
+        if self._is_brief:
+            self._board.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
+
     def _follow(self, record: Any) -> None:
         event = get_event(record)
         if event == "job_info" and record.rule_name in self._our_rules:
             self._start(record)
-        elif event == "job_error" and (job := self._started.get(record.jobid)):
-            self._failed[job.key] = job
-            if self._is_brief and not self._interrupted:
-                self._board.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
         elif event == "job_error" and not self._interrupted:
-            self._others_failed = True
+            self._fail(self._started.get(record.jobid))
         elif record.msg == NOTHING_TO_BE_DONE_MSG:
             self._idle = True
 
@@ -183,8 +187,6 @@ class Console(logging.Handler):
 
     def _conclude(self) -> None:
         failed = [job for job in self._failed.values() if not Entry.of(STORE, job).done.exists()]
-        if self._interrupted:
-            failed = [job for job in failed if date_of(Entry.of(STORE, job).error_file) >= self._first_job_date]
         explain_failures(failed, self._wiring, self._commands, self._first_job_date)
         if self._wiring.partial_report:
             say(self._wiring.partial_report)

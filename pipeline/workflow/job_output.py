@@ -28,6 +28,7 @@ EVENTS_VARIABLE = "SNAKELM_EVENTS"
 """Holds the key of the job."""
 EVENT_MARK = "\x1e"
 """Tells an event from what a library prints."""
+INTERRUPTED = "interrupted. Repeat the command to go on."
 
 
 def job_name(job: Job) -> str:
@@ -48,8 +49,9 @@ def send(kind: str, **fields: Any) -> None:
 
 class _Events(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.INFO and not getattr(record, "explained", False):
-            send(record.levelname.lower(), text=record.getMessage(), counts=getattr(record, "counts", None))
+        if record.levelno >= logging.INFO:
+            kind = "explained error" if getattr(record, "explained", False) else record.levelname.lower()
+            send(kind, text=record.getMessage(), counts=getattr(record, "counts", None))
 
 
 def _warnings_file(entry: Entry) -> Path | None:
@@ -122,10 +124,10 @@ def _explain(error: BaseException) -> str | None:
 def record_failure(entry: Entry, error: BaseException) -> None:
     """The first failure is the cause: when one process of a job dies, the others fail after it."""
     if isinstance(error, KeyboardInterrupt) or (isinstance(error, StoppedError) and error.signal_name == "SIGINT"):
-        log.debug("%s", str(error) or "interrupted. Repeat the command to go on.")
-        return
-    message = _explain(error)
-    # The run ends with the message, so the terminal needs only a traceback now.
-    log.error("Error: %s", message or traceback.format_exc(), extra={"explained": bool(message)})
+        message: str | None = INTERRUPTED
+        log.debug("%s", str(error) or message)
+    else:
+        message = _explain(error)
+        log.error("Error: %s", message or traceback.format_exc(), extra={"explained": bool(message)})
     with suppress(OSError), entry.error_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
         file.write(message or repr(error))

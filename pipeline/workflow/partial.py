@@ -10,6 +10,7 @@ from pipeline.store.code import ROOT
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import Part, publish
+from pipeline.workflow.job_output import INTERRUPTED
 from pipeline.workflow.plan import Plan
 from pipeline.workflow.variant import Variant
 
@@ -20,9 +21,10 @@ def _failure(plan: Plan, run: Variant) -> str | None:
     jobs = plan.graph.ancestors(part.key for name in last for part in run.results[name]).values()
     pending = [job for job in jobs if job.key in plan.pending]
     for job in pending:
-        if (error := Entry.of(STORE, job).error_file).exists():
+        error = Entry.of(STORE, job).error_file
+        if error.exists() and (reason := error.read_text(encoding="utf-8")) != INTERRUPTED:
             if plan.config.report.include_text or stages[job.stage].trains:  # One about a source can quote its text.
-                return f"failed in {job.stage}: {error.read_text(encoding='utf-8').removeprefix(job.stage + ': ')}"
+                return f"failed in {job.stage}: {reason.removeprefix(job.stage + ': ')}"
             return f"failed in {job.stage}"
     return "has not finished" if pending else None
 

@@ -49,6 +49,7 @@ from pipeline.workflow.wanted import is_wanted
 
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
 SOURCES_MADE = SCRATCH / "sources-made"
+MOST_ALIKE = 3
 InputFunction = Callable[[Any], list[str]]
 
 
@@ -90,6 +91,19 @@ def date_of(path: Path | str) -> float:
 def older_than(date: float, paths: Iterable[Path | str]) -> list[str]:
     """As inputs whose dates cannot make a job of this date run."""
     return [ancient(str(path)) if date_of(path) > date else str(path) for path in dict.fromkeys(paths)]
+
+
+def _gathered(notices: Iterable[str]) -> Iterator[str]:
+    """What is said of many experiments alike is said once."""
+    subjects: dict[str, list[str]] = {}
+    for notice in dict.fromkeys(notices):
+        subject, colon, rest = notice.partition(": ")
+        subjects.setdefault(colon + rest, []).append(subject)
+    for rest, names in subjects.items():
+        if rest and len(names) > MOST_ALIKE:
+            yield f"{names[0]} and {len(names) - 1} more{rest}"
+        else:
+            yield from (name + rest for name in names)
 
 
 def _setup_so_far(raw: RawConfig) -> Setup:
@@ -176,7 +190,7 @@ class Wiring:
             if self.placement.schedules:
                 for warning in [*plan.graph.notices, *plan.warnings()]:
                     self._warn(warning)
-                for notice in dict.fromkeys(filter(None, [*reasons.explain(plan), self._lock_notice])):
+                for notice in _gathered(filter(None, [*reasons.explain(plan), self._lock_notice])):
                     say(notice)
             if self.placement.executes:
                 for key in plan.pending:  # Such a job runs again, and reuses its result if its inputs are the same.

@@ -64,7 +64,8 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
     plan = two.configure(processes=2, **SPLIT).build("tokens").build("chats").plan()
     assert [job.key for job in plan.main.training.values()] == [job.key for job in one.plan().main.training.values()]
     if case == "ddp":  # Its reference comes between two training jobs, so Snakemake runs them.
-        assert two.snakemake("results/dpo/model", "--cores", "2").output.count("step 6/6") == 1
+        assert two.snakemake("results/dpo/model", "--cores", "2").output.count("[pretrain] finished in") == 1
+        assert two.entry("pretrain").log.read_text().count("step 6/6") == 1
     else:
         with chdir(two.folder):
             for job in plan.main.training.values():

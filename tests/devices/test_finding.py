@@ -102,8 +102,8 @@ def test_a_sweep_runs_one_job_on_each_card_however_many_cores_there_are(project,
     environment = with_site(tmp_path, TWO_CARDS, CUDA_VISIBLE_DEVICES="5,7")
     entries = [project.entry(slot) for slot in project.build("tokens").plan().slots if slot.endswith("pretrain")]
     targets = [str(entry.done.relative_to(project.folder)) for entry in entries]
-    output = project.snakemake(*targets[:3], "--cores", "256", env=environment).output
-    assert re.search(r"Provided resources: gpus=\D*2", output)
+    log = project.snakemake(*targets[:3], "--cores", "256", env=environment).log
+    assert re.search(r"Provided resources: gpus=\D*2", log)
     jobs = sorted(map(json.loads, (project.folder / "cards.jsonl").read_text().splitlines()), key=lambda job: job[1])
     assert {jobs[0][0], jobs[1][0]} == {"5", "7"}
     assert jobs[1][1] < jobs[0][2]

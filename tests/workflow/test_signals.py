@@ -16,12 +16,12 @@ TARGET = "results/pretrain/model"
 
 def test_saving_on_a_signal_and_resuming_through_the_real_commands(finished):
     finished.configure(pretrain={"steps": 100_000})
-    snakelm_run = [sys.executable, "-m", "pipeline.cli", "run", TARGET, "--cores", "1", "--configfile", "my.yaml"]
+    snakelm_run = [sys.executable, "-m", "pipeline.cli", "run", TARGET, "-p", "--cores", "1", "--configfile", "my.yaml"]
     saved = None
     for command, send, number in (
         (snakelm_run, os.kill, signal.SIGUSR1),
         (finished.command(TARGET), os.kill, signal.SIGTERM),
-        (finished.command(TARGET), os.killpg, signal.SIGINT),
+        (finished.command(TARGET, "-p"), os.killpg, signal.SIGINT),
     ):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
         with subprocess.Popen(command, cwd=finished.folder, **options) as process:
@@ -38,6 +38,7 @@ def test_saving_on_a_signal_and_resuming_through_the_real_commands(finished):
         step = int(output.partition(f"stopped by {number.name}, and saved step ")[2].partition(".")[0])
         assert step > (saved or 0)
         saved = step
+    assert "Error" not in output
     log = (finished.entry("pretrain").work / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["step"] for line in log] == list(range(0, saved + 1, 5))
 

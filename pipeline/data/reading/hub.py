@@ -21,6 +21,7 @@ from pipeline.data.reading.hub_lookup import load_builder, url_of
 from pipeline.data.reading.records import Record
 from pipeline.data.reading.tables import arrow_record
 from pipeline.store.atomic import replacing
+from pipeline.workflow.job_output import counted
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def fetch_shard(source: Source, listing: HubListing, shard: int, path: Path) -> 
             with pa.ipc.new_stream(file, table.schema, options=options) as writer:
                 writer.write_table(table)
             yield table
-    log.info("%s: fetched (%d of %d)", name, shard + 1, len(listing.shards))
+    log.info("%s: fetched (%d of %d)", name, shard + 1, len(listing.shards), extra=counted({"shards fetched": 1}))
 
 
 def _tables(source: Source, listing: HubListing, shard: int, name: str) -> Iterator[pa.Table]:
