@@ -20,6 +20,12 @@ def is_sound(checkpoint: Path) -> bool:
     return hash_file(checkpoint).startswith(checkpoint.stem.rpartition("-")[2])
 
 
+def run_note(checkpoint: Path) -> Path:
+    """That of the run which wrote it. A kept state has its own, as it passes from run to run."""
+    folder = checkpoint.parent
+    return (folder if folder.name == STATE else folder.parent) / RUN_NOTE
+
+
 class Entry:
     """`manifest.json` says that `out/` was finished, and `done` tells Snakemake so."""
 

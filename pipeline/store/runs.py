@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.store.atomic import read_note
-from pipeline.store.entries import RUN_NOTE, Entry, all_entries
+from pipeline.store.entries import Entry, all_entries, run_note
 from pipeline.store.jobs import Job, Ref
 
 ID_DIGITS = 8
@@ -59,7 +59,7 @@ class StoredRun:
 
     def _states(self) -> list[Path]:
         paths = filter(None, [self.entry.kept_state, *self.entry.checkpoints])
-        return sorted((path for path in paths if path.with_name(RUN_NOTE).exists()), key=checkpoint_step)
+        return sorted((path for path in paths if run_note(path).exists()), key=checkpoint_step)
 
     @property
     def can_continue(self) -> bool:
@@ -100,7 +100,7 @@ def read_run(entry: Entry) -> StoredRun | None:
     finished = "steps" in manifest and (entry.out / METRICS).exists()
     if job is None or not (finished or entry.checkpoints):
         return None
-    facts = manifest if finished else read_note(entry.checkpoints[-1].with_name(RUN_NOTE))
+    facts = manifest if finished else read_note(run_note(entry.checkpoints[-1]))
     last_written = entry.out / METRICS if finished else entry.checkpoints[-1]
     steps = manifest["steps"] if finished else checkpoint_step(last_written)
     records = _records((entry.out if finished else entry.work) / METRICS)

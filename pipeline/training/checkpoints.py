@@ -72,7 +72,7 @@ class Checkpoints:
 
     def save(self, history: History, state: Mapping[str, Tensor]) -> None:
         if self._distributed.is_main:
-            write_json(self._folder / RUN_NOTE, self._note())
+            write_json(self._folder.with_name(RUN_NOTE), self._note())
             _write(self._folder, history, state)
             for old in self._newest_first()[KEPT:]:
                 remove(old)

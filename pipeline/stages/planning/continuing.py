@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.config.base import flattened
 from pipeline.errors import UserError
 from pipeline.store.atomic import files_under, read_json
-from pipeline.store.entries import RUN_NOTE, Entry
+from pipeline.store.entries import Entry, run_note
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.runs import StoredRun, checkpoint_step, find_run, run_id
 from pipeline.workflow.variant import Variant
@@ -94,7 +94,7 @@ def check_continuation(variant: Variant, job: Job) -> None:
         states = run.states()
         if model := job.settings["model"]:
             ours = model if job.settings["fixed_keys"] is None else job.settings["fixed_keys"]
-            theirs = read_json(states[-1].with_name(RUN_NOTE))["model"]
+            theirs = read_json(run_note(states[-1]))["model"]
             _refuse_differences(run.id, flattened(ours, "model."), flattened(theirs, "model."))
         steps = variant.config.stages[job.stage].steps
         if steps and steps <= checkpoint_step(states[0]):

@@ -15,7 +15,7 @@ from pipeline.data.batches import Origin
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.store.atomic import link, read_json, remove, replacing
-from pipeline.store.entries import RUN_NOTE, STATE, is_sound
+from pipeline.store.entries import STATE, is_sound, run_note
 from pipeline.store.runs import StoredRun, checkpoint_step
 from pipeline.training.checkpoints import ORIGIN, read_history
 from pipeline.training.clock import Clock
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunNote:
-    """What a later run must know beside a checkpoint. It lies in the checkpoint's folder."""
+    """What a later run must know beside a checkpoint."""
 
     steps: int
     parameters: int
@@ -62,7 +62,7 @@ class RunNote:
 
     @classmethod
     def beside(cls, checkpoint: Path) -> "RunNote":
-        return cls(**read_json(checkpoint.with_name(RUN_NOTE)))
+        return cls(**read_json(run_note(checkpoint)))
 
 
 def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:
@@ -98,7 +98,7 @@ def _take_over(earlier: StoredRun, checkpoint: Path, work: Path, *, keeps_state:
     if keeps_state:
         inherited = earlier.entry.kept_state or checkpoint
         with replacing(work / STATE) as scratch:
-            for path in (inherited, inherited.with_name(RUN_NOTE)):
+            for path in (inherited, run_note(inherited)):
                 link(path, scratch / path.name)
 
 
