@@ -27,32 +27,31 @@ class Summary:
         self._commands = commands
         self._plan = wiring.plan
         self._plan.compare_with_store()
-        self._records = published(STORE)
-        asked = {job.run for job in wiring.asked.values() if wiring.pipeline.stages[job.stage].trains}
-        self._is_smoke_test = asked == {SMOKE.rstrip("/")}
-        self._prefixes = [
-            prefix
-            for prefix, variant in self._plan.variants.items()
-            if (prefix == SMOKE) == self._is_smoke_test
-            and any(job.key in wiring.asked for job in variant.training.values())
-            and self._models(prefix)
-        ]
+        records = published(STORE)
+        asked = {target.prefix for target in wiring.asked_results.values() if target.stage.trains}
+        self._is_smoke_test = asked == {SMOKE}
+        self._home = SMOKE if self._is_smoke_test else ""
+        self._current = {
+            prefix: [target for target in targets(wiring.pipeline, prefix) if self._is_current(target, records)]
+            for prefix in self._plan.variants
+            if prefix == self._home or prefix in asked - {SMOKE}
+        }
+        self._prefixes = [prefix for prefix in self._current if prefix in asked and self._models(prefix)]
 
-    def _current(self, prefix: str) -> Iterator[Target]:
-        """The results that are there as this config makes them."""
-        for target in targets(self._wiring.pipeline, prefix):
-            publication = self._plan.publications.get(target.name)
-            is_made = publication and not any(part.key in self._plan.pending for part in publication.parts)
-            if publication and is_made and publication.is_current(STORE, self._records):
-                yield target
+    def _is_current(self, target: Target, records: Records) -> bool:
+        """It is there, and as this config makes it."""
+        publication = self._plan.publications.get(target.name)
+        if publication is None or any(part.key in self._plan.pending for part in publication.parts):
+            return False
+        return publication.is_current(STORE, records)
 
     def _models(self, prefix: str) -> dict[str, str]:
         """The folders, by stage."""
-        models = (target for target in self._current(prefix) if target.stage.trains)
+        models = (target for target in self._current[prefix] if target.stage.trains)
         return {target.stage.name: self._commands.path(target.path("model")) for target in models}
 
     def _scores(self, prefix: str, model: str, before: Records) -> list[Score]:
-        target = next((target for target in self._current(prefix) if target.result.concludes), None)
+        target = next((target for target in self._current[prefix] if target.result.concludes), None)
         if not target:
             return []
         publication = self._plan.publications[target.name]
@@ -90,7 +89,7 @@ class Summary:
 
     @property
     def _report(self) -> Target | None:
-        return next((one for one in self._current(SMOKE * self._is_smoke_test) if one.stage.compares), None)
+        return next((one for one in self._current[self._home] if one.stage.compares), None)
 
     def _places(self) -> Iterator[str]:
         if len(self._prefixes) > 1:
@@ -98,7 +97,7 @@ class Summary:
         if len(self._prefixes) == 1 or "" in self._prefixes:
             *_, folder = self._models(self._prefixes[0]).values()
             yield f"{'Model' if len(self._prefixes) == 1 else 'Base model'}: {folder}"
-        for target in self._current(SMOKE * self._is_smoke_test):
+        for target in self._current[self._home]:
             if target.result.on_request:
                 yield f"{target.stage.title}: {self._commands.path(target.path(''))}/"
         if report := self._report:

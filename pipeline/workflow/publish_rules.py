@@ -84,6 +84,7 @@ class ResultRule:
         return older_than(self._date if self._is_current else float("inf"), paths)
 
     def request(self, wildcards: Any) -> str:
+        self._wiring.asked_results[self.target.name] = self.target
         return self._request
 
     def stored(self, wildcards: Any) -> list[str]:

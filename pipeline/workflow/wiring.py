@@ -43,7 +43,7 @@ from pipeline.workflow.partial import compare_finished_runs
 from pipeline.workflow.placement import Placement
 from pipeline.workflow.plan import Plan, in_experiment
 from pipeline.workflow.processes import claim_folder, forward_signals
-from pipeline.workflow.results import SMOKE, experiment_prefix, targets
+from pipeline.workflow.results import SMOKE, Target, experiment_prefix, targets
 from pipeline.workflow.screen import RED, YELLOW, say
 from pipeline.workflow.wanted import is_wanted
 
@@ -123,6 +123,8 @@ class Wiring:
         self.placement = Placement(pipeline, workflow, self._warn)
         self.asked: dict[str, Job] = {}
         """The jobs that the targets need, by key."""
+        self.asked_results: dict[str, Target] = {}
+        """The results that they need, by name."""
         self.warnings: list[str] = []
         """Those of planning."""
         self.partial_report: str | None = None

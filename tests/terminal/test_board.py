@@ -15,10 +15,15 @@ from pipeline.workflow.wiring import _gathered
 
 
 @pytest.fixture
-def board(monkeypatch):
+def warnings():
+    return Warnings()
+
+
+@pytest.fixture
+def board(monkeypatch, warnings):
     monkeypatch.setattr(SCREEN, "is_terminal", False)
     monkeypatch.setattr(SCREEN, "has_colour", False)
-    return Board(Warnings())
+    return Board(warnings)
 
 
 def start(board, stage, number=0, of=1, run=""):
@@ -40,9 +45,7 @@ def test_many_shards_give_one_line_with_their_sums(board, capsys):
     assert capsys.readouterr().err == "[clean] 200 jobs: 2,000 documents, dropped 100 duplicate\n"
 
 
-def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(capsys, board):
-    warnings = Warnings()
-    board = Board(warnings)
+def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(board, warnings, capsys):
     for number in range(100):
         send = start(board, "sft", number, of=100, run=f"seed={number}")
         send("info", text="it starts")

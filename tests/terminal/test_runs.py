@@ -113,10 +113,10 @@ def test_from_another_folder_the_next_commands_lead_to_scores_against_the_last_r
     assert "[sft] Warning: the model's answers will often not end" in summary_of(output)
     assert shell(outside, f"echo Hello | {command_after('try the model', output)}").output
 
-    idle = shell(finished, RUN.replace("my.yaml", "../project/my.yaml"))
+    idle = shell(outside, command_after("for the scores and the report", model))
     assert idle.idle
     assert len(idle.output.splitlines()) <= 6
-    assert "Report: results/report.html" in idle.output
+    assert "Report: project/results/report.html" in idle.output
 
 
 def test_ctrl_c_says_what_was_saved_and_the_ways_on_work(finished):
@@ -185,9 +185,8 @@ def test_a_failure_is_told_once_and_snakemake_s_full_output_is_a_flag_away(proje
     assert not re.search("Error in rule|CalledProcessError|WorkflowError", output)
     assert "not valid JSON" in (project.folder / output.partition("Its log: ")[2].strip()).read_text()
     full = project.snakemake("results/data/manifest.json", "-p", check=False).output
-    assert all(
-        words in full for words in ("Job stats:", "localrule ingest:", "Error in rule ingest:", "not valid JSON")
-    )
+    for words in ("Job stats:", "localrule ingest:", "Error in rule ingest:", "not valid JSON"):
+        assert words in full
 
 
 def test_the_config_that_init_writes_trains_on_one_s_own_files(tmp_path):
