@@ -15,6 +15,10 @@ from pipeline.workflow.locations import DEFAULT_CONFIG, workflow_folder
 OPTIONS_VARIABLE = "SNAKELM_RUN_OPTIONS"
 """Tells the workflow how `snakelm run` was called, so that it can print commands of the same kind."""
 OWN_DATA = Path("config/my.yaml")
+# As `-m snakemake`, which answers Ctrl-C with a traceback until it has read our Snakefile.
+SNAKEMAKE = """import runpy
+try: runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
+except KeyboardInterrupt: raise SystemExit(130)"""
 
 
 def init(folder: Path) -> None:
@@ -50,4 +54,4 @@ def run(options: list[str]) -> None:
         read_file(path)  # Snakemake's own message for bad YAML has no line.
     os.environ[OPTIONS_VARIABLE] = shlex.join(options)
     defaults = ["--cores", str(available_cpus()), "--snakefile", str(_snakefile(given.directory))]
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "snakemake", *defaults, *options])
+    os.execv(sys.executable, [sys.executable, "-P", "-c", SNAKEMAKE, *defaults, *options])
