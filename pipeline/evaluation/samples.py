@@ -82,11 +82,12 @@ def sample(
     saved: SavedModel, prompts: Sequence[Prompt], max_tokens: int, seed: int
 ) -> tuple[list[dict[str, Any]], list[Completion]]:
     """The entries of `samples.json`, and their completions."""
-    sampling = Sampling(max_tokens, TEMPERATURE, seed)
-    forms = [
-        [Completion(saved, tokens, sampling) for tokens in (prompt.asked, prompt.opened) if tokens is not None]
-        for prompt in prompts
-    ]
+    forms = []
+    for index, prompt in enumerate(prompts):
+        # With one seed for all, a small model would write the same phrases after each prompt.
+        sampling = Sampling(max_tokens, TEMPERATURE, (seed + index) % 2**63)
+        given = (tokens for tokens in (prompt.asked, prompt.opened) if tokens is not None)
+        forms.append([Completion(saved, tokens, sampling) for tokens in given])
     completions = [completion for own in forms for completion in own]
     complete_together(saved, completions)
     entries = [

@@ -12,6 +12,8 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from pipeline.report.earlier import History
+from pipeline.report.ranking import Group
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Fit
 
@@ -50,12 +52,24 @@ def _line(axes: Any, records: Records, x: str, y: str, scale: float = 1, **style
     return values
 
 
-def stage_charts(runs: Sequence[Run], stage: str) -> tuple[list[Markup], list[Markup]]:
+def _zoom(axes: Any, later: Sequence[float], lines: int) -> None:
+    """On the values after step 0, which would flatten the rest."""
+    if len(later) > 2 * lines:
+        margin = 0.1 * (max(later) - min(later)) + 1e-3
+        axes.set_ylim(min(later) - margin, max(later) + 2 * margin)
+
+
+def _validated(records: Records) -> Records:
+    return [record for record in records if "val_loss" in record]
+
+
+def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], list[Markup]]:
     """The validation curves, and the smaller ones. A stage that runs share is drawn once, in the best one's colour."""
     shown: dict[tuple[str, ...], tuple[str, Run]] = {}
-    for place, run in enumerate(runs):
-        if stage in run.records:
-            shown.setdefault(run.keys(stage), (colour(place), run))
+    for place, group in enumerate(groups):
+        for run in group.runs:
+            if stage in run.records:
+                shown.setdefault(run.keys(stage), (colour(place), run))
     lines = list(reversed(shown.values()))  # The best is drawn last, on top.
     in_bits = stage == "pretrain" and all("val" in run.bytes_per_token for _, run in lines)
     unit = "validation bits per byte" if in_bits else "validation loss"
@@ -66,11 +80,11 @@ def stage_charts(runs: Sequence[Run], stage: str) -> tuple[list[Markup], list[Ma
             later = []
             for own, run in lines:
                 scale = 1 / math.log(2) / run.bytes_per_token["val"] if in_bits else 1
-                validated = [record for record in run.records[stage] if "val_loss" in record]
-                later += _line(axes, validated, x, "val_loss", scale, color=own, marker="o", ms=3)[1:]
-            if stage == "pretrain" and len(later) > 2 * len(lines):  # Step 0 would flatten the rest.
-                margin = 0.1 * (max(later) - min(later)) + 1e-3
-                axes.set_ylim(min(later) - margin, max(later) + 2 * margin)
+                later += _line(axes, _validated(run.records[stage]), x, "val_loss", scale, color=own, marker="o", ms=3)[
+                    1:
+                ]
+            if stage == "pretrain":
+                _zoom(axes, later, len(lines))
     panels = {
         "loss": "training loss",
         "lr": "learning rate",
@@ -85,6 +99,24 @@ def stage_charts(runs: Sequence[Run], stage: str) -> tuple[list[Markup], list[Ma
                     _line(axes, records, "step", key, color=own, lw=1.1, marker="." * (len(records) < 3))
                 axes.set_ylim(bottom=None if key == "loss" else 0)
     return main, small
+
+
+def history_chart(history: History) -> Markup | None:
+    """Of the runs whose losses compare with this one's."""
+    others = [one.run for one in history.earlier if history.compares(one, "loss")]
+    if not others:
+        return None
+    drawn: list[Markup] = []
+    with _chart(drawn, "tokens", "validation loss", (5.2, 3.2)) as axes:
+        later = []
+        for place, run in enumerate([history.this.run, *others]):
+            style: dict[str, Any] = {"label": run.id, "lw": 1.1} if place else {"label": "this run", "zorder": 3}
+            style |= {"color": colour(place), "marker": "o", "ms": 2.5, "ls": "-" if run.finished else "--"}
+            later += _line(axes, _validated(run.records), "tokens", "val_loss", **style)[1:]
+        if history.this.run.job.stage == "pretrain":
+            _zoom(axes, later, len(others) + 1)
+        axes.legend(frameon=False, fontsize=8)
+    return drawn[0]
 
 
 def scaling_chart(fitted: Fit) -> Markup:

@@ -1,9 +1,11 @@
 """What the report says in words: its conclusion and its warnings."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pipeline.config.families import FOREIGN_FAMILY
 from pipeline.report import caveats
 from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
 from pipeline.report.runs import Run
@@ -36,12 +38,40 @@ def scaling_points(ranking: Ranking) -> list[Point]:
     return sorted(max(kinds.values(), key=len, default={}).values())
 
 
+def _model_sentence(run: Run) -> str:
+    size = f"{run.first['parameters']:,} parameters"
+    arch = run.first["resolved"]["model"]["arch"]
+    if names := [name for key in run.keys("adopt") if (name := run.jobs[key]["settings"].get("hub"))]:
+        return f"A model of {size}, trained on from {names[0]}."
+    return f"A model of {size}." if arch == FOREIGN_FAMILY else f"A {arch} model of {size}."
+
+
+def _bits_sentence(run: Run, bits: float) -> str:
+    later = " before fine-tuning" if run.stages[-1] != "pretrain" else ""
+    sentence = f"It scores {bits:.3f} bits per byte on held-out text{later}"
+    if "xz" in run.baselines:
+        sentence += (
+            f", where xz needs {run.baselines['xz']:.3f} and the untrained model {run.baselines['untrained']:.3f}"
+        )
+    return f"{sentence}. Fewer is better."
+
+
+def _answers_sentence(run: Run) -> str:
+    sentence = f"It answers {run.final['exact_match']:.0%} of {run.final['chats_answered']} held-out chats exactly"
+    if "commonest_answer" in run.baselines:
+        sentence += f", where always giving the commonest answer gets {run.baselines['commonest_answer']:.0%}"
+    return f"{sentence}."
+
+
 def describe(run: Run) -> str:
-    before, final = run.scores[run.stages[0]], run.final
-    sentences = [f"A {run.first['resolved']['model']['arch']} model of {run.first['parameters']:,} parameters."]
+    final = run.final
+    sentences = [_model_sentence(run)]
+    for stage, manifest in run.manifests.items():
+        if start := manifest.get("continued_from"):
+            steps = f"step {start['step']:,} of {start['id']} to step {manifest['steps']:,}"
+            sentences.append(f"{run.title(stage)} went on from {steps}.")
     if (bits := BITS_PER_BYTE.of(run)) is not None:
-        later = " before fine-tuning" if run.stages[-1] != "pretrain" else ""
-        sentences.append(f"It scores {bits:.3f} bits per byte on held-out text{later}.")
+        sentences.append(_bits_sentence(run, bits))
     if "note" in final:
         sentences.append(f"Its held-out loss is {final['loss']:.3f}; {final['note']}")
     if "sft" in run.scores:
@@ -49,7 +79,7 @@ def describe(run: Run) -> str:
         after = run.scores["sft"]["chat_loss"]
         sentences.append(f"Fine-tuning took the held-out chat loss from {before['chat_loss']:.3f} to {after:.3f}.")
     if "exact_match" in final:
-        sentences.append(f"It answers {final['exact_match']:.0%} of {final['chats_answered']} held-out chats exactly.")
+        sentences.append(_answers_sentence(run))
     if "dpo" in run.scores:
         share = final["preference_accuracy"]
         sentences.append(
@@ -74,11 +104,15 @@ def verdict(ranking: Ranking, failed: int) -> str:
         [group.spread for group in ranking.groups if group.spread is not None],
     )
     text += f" It leads {others[0].name} by {gap:.3f}"
+    if (cost := flops(best.runs[0]) / flops(others[0].runs[0])) > UNEQUAL_BUDGET:
+        text += f" with {cost:.1f} times the FLOPs"
     if not spreads:
         return text + ". With one seed each, a small lead may be chance."
     noise = statistics.fmean(spread**2 for spread in spreads) ** 0.5
     clear = gap > 2 * noise * (1 / len(best.runs) + 1 / len(others[0].runs)) ** 0.5
-    return text + f", which is {'more than' if clear else 'within what'} the seeds explain (they vary by {noise:.3f})."
+    return (
+        text + f". That lead is {'more than' if clear else 'within what'} the seeds explain (they vary by {noise:.3f})."
+    )
 
 
 def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
@@ -91,6 +125,15 @@ def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
         if records[index]["loss"] > max(*before, usual + max(0.5, 0.2 * usual, 10 * noise)):
             found.append(records[index]["step"])
     return found
+
+
+def _no_better_than_baselines(run: Run) -> Iterator[str]:
+    bits = BITS_PER_BYTE.of(run)
+    if bits is not None and bits >= run.baselines.get("xz", math.inf):
+        yield "The model predicts held-out text no better than the compressor xz. Train it longer, or on more text."
+    constant = run.baselines.get("commonest_answer")
+    if constant and run.final["exact_match"] <= constant:
+        yield "The model answers no more chats exactly than always giving the commonest answer would."
 
 
 def _run_warnings(run: Run) -> Iterator[str]:
@@ -114,6 +157,7 @@ def _run_warnings(run: Run) -> Iterator[str]:
             yield f"The model's chat template leaves out {part} in {count:,} records of {source}."
     for stage in run.tuned:
         yield from (f"{run.title(stage)}: {caveat}" for caveat in caveats.of_tuning(stage, run.scores[stage]))
+    yield from _no_better_than_baselines(run)
     yield from caveats.of_benchmarks(run.final)
     tasks = run.final.get("tasks", {})
     guessed = [
@@ -127,13 +171,18 @@ def _run_warnings(run: Run) -> Iterator[str]:
 
 def _comparison_warnings(ranking: Ranking) -> Iterator[str]:
     runs = ranking.runs
-    gaps = []
+    gaps = {}
     for what, amounts in (("bytes of text", list(map(bytes_seen, runs))), ("FLOPs", list(map(flops, runs)))):
         known = [amount for amount in amounts if amount]
         if known and (ratio := max(known) / min(known)) > UNEQUAL_BUDGET:
-            gaps.append(f"{ratio:.1f} times in {what}")
+            gaps[what] = f"{ratio:.1f} times in {what}"
     if gaps:
-        yield f"The budgets differ by up to {' and '.join(gaps)}, so this is no ranking at equal cost."
+        so = (
+            "so this is no ranking at equal cost"
+            if "FLOPs" in gaps
+            else "so this ranks at equal FLOPs, not on equal text"
+        )
+        yield f"The budgets differ by up to {' and '.join(gaps.values())}, {so}."
     if len({(run.final.get("seq_len"), run.final.get("bytes")) for run in runs if "seq_len" in run.final}) > 1:
         yield "The runs were not scored on the same text in the same windows, so their bits per byte don't compare."
     if ranking.measure == CHAT_LOSS and len({run.keys("chats") for run in runs}) > 1:

@@ -1,16 +1,15 @@
 """Writes the report. Autoescaping keeps the text of users and models text."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jinja2 import Environment, StrictUndefined
 
 from pipeline.config.outputs import ReportSettings
 from pipeline.errors import UserError
-from pipeline.report import charts, findings, scaling, tables
+from pipeline.report import charts, earlier, findings, scaling, tables
+from pipeline.report.provenance import provenance
 from pipeline.report.ranking import rank
 from pipeline.report.runs import Run
 
@@ -33,27 +32,20 @@ def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.Fit | None, str |
         return None, str(error)
 
 
-def _provenance(runs: Sequence[Run], config: Mapping[str, Any], configfiles: Sequence[str]) -> dict[str, Any]:
-    jobs = [job for run in runs for job in run.jobs.values()]
-    names = [Path(file).name for file in configfiles]
-    name = names[0] if len(names) == 1 else "run.yaml"
-    return {
-        "file": name,
-        "command": f"snakemake --cores 8 --configfile {shlex.quote(name)}",
-        "config": yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None),
-        "versions": {name: version for job in jobs for name, version in job["versions"].items()},
-        "files": sorted({(name, digest[:16]) for job in jobs for name, digest in job["files"].items()}),
-        "remote": sorted({f"{key} {value}" for job in jobs for key, value in job.get("remote", {}).items()}),
-    }
+def shortened(text: str, most: int) -> str:
+    """It keeps the end too, where a prompt has its question."""
+    return text if len(text) <= most else f"{text[: most // 3]} […] {text[-2 * most // 3 :]}"
 
 
 def write_report(
-    folder: Path, runs: Sequence[Run], settings: ReportSettings, config: Mapping[str, Any], configfiles: Sequence[str]
+    folder: Path, runs: Sequence[Run], settings: ReportSettings, config: Mapping[str, Any], store: Path | None
 ) -> None:
+    """Earlier runs come from the `store`, if one is given."""
     ranking = rank(runs)
     fitted, refusal = _scaling(findings.scaling_points(ranking))
-    found = tables.all_tables(runs, ranking, fitted, settings.budgets)
     done = ranking.runs
+    histories = earlier.histories(store, done) if store else {}
+    found = tables.all_tables(runs, ranking, fitted, settings.budgets, histories)
     positions = {stage: run.jobs[own["key"]]["position"] for run in done for stage, own in run.manifests.items()}
     (folder / "tables").mkdir()
     for name, table in found.items():
@@ -61,7 +53,7 @@ def write_report(
             tables.write_csv(table, folder / "tables" / f"{name}.csv")
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"shown": shown, "stage_title": done[0].title}
+    environment.filters |= {"shown": shown, "shortened": shortened, "stage_title": done[0].title}
     template = environment.from_string(PAGE)
     page = template.render(
         runs=done,
@@ -71,13 +63,20 @@ def write_report(
         warnings=findings.warnings(runs, ranking),
         tables=found,
         family_tables=tables.family_tables,
+        scores=tables.beside_baselines(found["scores"], done[0]),
+        histories=histories,
+        history_table=tables.history_table,
+        history_chart=charts.history_chart,
+        groups=ranking.groups,
         colour=charts.colour,
-        curves={stage: charts.stage_charts(done, stage) for stage in sorted(positions, key=positions.__getitem__)},
+        curves={
+            stage: charts.stage_charts(ranking.groups, stage) for stage in sorted(positions, key=positions.__getitem__)
+        },
         fit=fitted,
         fit_refusal=refusal,
         fit_chart=fitted and charts.scaling_chart(fitted),
         intervals=fitted and [fitted.interval(lambda law: law.alpha), fitted.interval(lambda law: law.beta)],
         include_text=settings.include_text,
-        provenance=_provenance(done, config, configfiles),
+        provenance=provenance(done, config),
     )
-    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")

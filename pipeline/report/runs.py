@@ -3,11 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from pipeline.config.jobs import RunOutlineSettings
 from pipeline.store.atomic import read_json
+from pipeline.store.jobs import Ref
 from pipeline.store.manifests import add_counts, counts_by_source
+from pipeline.store.runs import run_id
 from pipeline.workflow.declarations import Task
 
 
@@ -27,6 +30,7 @@ class Run:
     records: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     samples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    evaluated: datetime | None = None
     jobs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By key: each job's manifest, with its `usage` and its stage's `position` in the pipeline."""
 
@@ -48,6 +52,14 @@ class Run:
     @property
     def final(self) -> dict[str, Any]:
         return self.scores[self.stages[-1]]
+
+    @property
+    def baselines(self) -> dict[str, float]:
+        return dict(self.final.get("baselines", {}))
+
+    def id(self, stage: str) -> str:
+        """As `snakelm runs` lists it."""
+        return run_id(Ref(stage, self.manifests[stage]["key"]))
 
     def title(self, model: str) -> str:
         """Of a stage, or of a snapshot such as `sft/ckpt_60`."""
@@ -84,6 +96,7 @@ def read_run(
             run.records[result] = [json.loads(line) for line in lines]
         elif manifest["stage"] == "evaluate":
             run.scores, run.samples = (read_json(task.input(name) / file) for file in ("metrics.json", "samples.json"))
+            run.evaluated = datetime.fromtimestamp((task.input(name) / "metrics.json").stat().st_mtime).astimezone()
     sources = counts_by_source((outline.sources.get(name), manifest) for name, manifest in manifests.items())
     run.sources = {source: own for source, own in sources.items() if "read" in own}
     return run

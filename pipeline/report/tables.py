@@ -8,11 +8,14 @@ from typing import Any
 
 import pandas as pd
 
+from pipeline.report.earlier import History
 from pipeline.report.findings import bytes_seen, flops
 from pipeline.report.ranking import BITS_PER_BYTE, Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Fit
 from pipeline.report.scores import score_table
+from pipeline.store.jobs import Ref
+from pipeline.store.runs import StoredRun, run_id
 
 SCORES = {
     "bits_per_byte": "Bits per byte",
@@ -23,6 +26,12 @@ SCORES = {
     "preference_accuracy": "Preference accuracy",
     "chosen_likelier": "Chosen is likelier",
 }
+BASELINES = {
+    "untrained": ("Untrained", "bits_per_byte"),
+    "xz": ("The compressor xz", "bits_per_byte"),
+    "commonest_answer": ("Always the commonest answer", "exact_match"),
+}
+"""Each one's label, and the score that it stands beside."""
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -42,11 +51,11 @@ def _as_text(value: Any) -> Any:
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     is_text = frame.map(lambda value: isinstance(value, str))
     safe = frame.mask(is_text, frame.map(_as_text)).rename(columns=_as_text)
-    safe.to_csv(path, index=False, lineterminator="\r\n")
+    safe.to_csv(path, index=False, lineterminator="\r\n", errors="backslashreplace")
 
 
 def _setting(value: Any) -> Any:
-    return value if value is None or isinstance(value, str) else json.dumps(value)
+    return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _reasons(counts: dict[str, int]) -> str | None:
@@ -88,6 +97,45 @@ def _scores(runs: Sequence[Run]) -> pd.DataFrame:
     if "note" in scores:
         labels["loss"] = "Nats per token"
     return scores.reindex(columns=list(labels)).rename(columns=labels)
+
+
+def _baselines(run: Run) -> Iterable[dict[str, Any]]:
+    for key, (label, score) in BASELINES.items():
+        if key in run.baselines:
+            yield {"Model": label, SCORES[score]: run.baselines[key]}
+
+
+def beside_baselines(scores: pd.DataFrame, run: Run) -> pd.DataFrame:
+    rows = [*_baselines(run), *({str(key): value for key, value in row.items()} for row in scores.to_dict("records"))]
+    return table(rows)[scores.columns]
+
+
+def _state(run: StoredRun) -> str:
+    planned = f", of {run.planned_steps:,} steps" if run.planned_steps else ""
+    return "finished" if run.finished else f"unfinished{planned}"
+
+
+def _listed(history: History) -> Iterable[dict[str, Any]]:
+    labels = {"loss": "Loss", **SCORES}
+    for one in (history.this, *history.earlier):
+        run = one.run
+        steps_key = f"{run.job.stage}.steps"
+        settings = [f"{key}: {_setting(value)}" for key, value in one.settings.items() if key != steps_key]
+        unlike = [labels[key] for key in one.figures if not history.compares(one, key)]
+        yield {
+            "Id": run.id,
+            **{label: one.figures[key].value if key in one.figures else None for key, label in labels.items()},
+            "Steps": run.steps,
+            "Parameters": run.parameters,
+            "State": "this run" if one is history.this else _state(run),
+            "Date": f"{run.date:%Y-%m-%d %H:%M}",
+            "Differs in": ", ".join(settings) or None,
+            "Not comparable": ", ".join(unlike) or None,
+        }
+
+
+def history_table(history: History) -> pd.DataFrame:
+    return table(_listed(history))
 
 
 def _forgetting(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
@@ -160,7 +208,7 @@ def _job_row(job: Mapping[str, Any], run: str | None) -> dict[str, Any]:
     device = f"{job['device']}, {job['precision']}" + ", compiled" * job["compiled"]
     device += f", {job['processes']} processes" if job["processes"] > 1 else ""
     row |= {"Run": run, "Steps": job["steps"], "Tokens": job["tokens"], "Epochs": float(job["epochs"])}
-    return row | {"FLOPs": job["flops"], "Device": device}
+    return row | {"FLOPs": job["flops"], "Device": device, "Id": run_id(Ref(job["stage"], job["key"]))}
 
 
 def _stages(runs: Sequence[Run]) -> pd.DataFrame:
@@ -208,13 +256,19 @@ def _diagnostics(runs: Sequence[Run]) -> pd.DataFrame:
 
 
 def all_tables(
-    runs: Sequence[Run], ranking: Ranking, fitted: Fit | None, budgets: Sequence[float]
+    runs: Sequence[Run],
+    ranking: Ranking,
+    fitted: Fit | None,
+    budgets: Sequence[float],
+    histories: Mapping[str, History],
 ) -> dict[str, pd.DataFrame]:
     """By the name of each one's CSV file."""
     done = ranking.runs
     return {
         "runs": table(_ranked(runs, ranking)),
         "scores": table(_scores(done)),
+        "baselines": table({"Run": run.name} | row for run in done for row in _baselines(run)),
+        "earlier": table(row for history in histories.values() for row in _listed(history)),
         "forgetting": table(_forgetting(done)),
         "benchmarks": table(_benchmarks(done)),
         "scaling": table(_scaling(fitted, budgets) if fitted else []),

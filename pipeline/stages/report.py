@@ -26,7 +26,7 @@ class ReportJobSettings(Settings):
     titles: Unkeyed[dict[str, str]]
     """By the name of a result."""
     config: Unkeyed[dict[str, Any]]
-    configfiles: Unkeyed[tuple[str, ...]]
+    lists_earlier: Unkeyed[bool] = True
 
 
 def _shareable(value: Any, *, text: bool) -> Any:
@@ -95,7 +95,7 @@ def plan(variant: Variant) -> list[Job]:
         stages=tuple(stages),
         titles={stage.publishes.name: stage.title for stage in stages.values() if stage.publishes},
         config=_shareable(config, text=report.include_text),
-        configfiles=tuple(variant.configfiles),
+        lists_earlier=not variant.name,  # The smoke test compares with nothing.
     )
     return [variant.add("report", settings, inputs=inputs)]
 
@@ -109,7 +109,7 @@ def run(task: Task[ReportJobSettings]) -> dict[str, Any]:
         read_run(task, f"{number}/", outline, settings.stages, settings.titles)
         for number, outline in enumerate(settings.runs)
     ]
-    write_report(task.out, runs, settings.report, settings.config, settings.configfiles)
+    write_report(task.out, runs, settings.report, settings.config, task.store if settings.lists_earlier else None)
     return {}
 
 

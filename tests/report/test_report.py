@@ -1,5 +1,6 @@
 import csv
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from pipeline.errors import UserError
 from pipeline.report.findings import spikes
 from pipeline.report.scaling import Point, fit
 from pipeline.report.tables import table, write_csv
-from tests.projects import needs_program, questions, write_jsonl
+from tests.projects import ROOT, needs_program, questions, write_jsonl
+
+SYNTHETIC_IDS = 585
 
 
 def chinchilla(noise=0.0, sizes=(1e6, 4e6, 2e7, 1e8), budgets=(2e7, 1e8, 5e8, 3e9), seed=0):
@@ -88,10 +91,18 @@ def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the
         return "".join(path.read_text() for path in paths)
 
     finished.build()
+    assert "training chats: “SECRET”" in shared()
     assert "<mark>SECRET&lt;|im_end|&gt;</mark>" in shared()
     finished.configure(report={"include_text": False}).build()
     assert "SECRET" not in shared()
     assert "little" not in shared().replace("differ a little", "")
+
+
+def test_the_comparison_recipe_gives_each_family_equal_flops(project):
+    (project.folder / "my.yaml").write_text((ROOT / "config" / "compare.yaml").read_text())
+    runs = project.plan().runs.values()
+    flops = [run.setup.model.flops_per_token(SYNTHETIC_IDS, 128) * run.config.pretrain.steps for run in runs]
+    assert max(flops) < 1.1 * min(flops)
 
 
 @pytest.mark.slow
@@ -131,6 +142,7 @@ def test_a_sweep_s_report_works_in_a_browser_with_no_request_and_no_error(projec
             < text.index("Spread of seeds")
             < text.index("What to train")
         )
+        assert re.search(r"It leads \S+ by [\d.]+ with [\d.]+ times the FLOPs", text)
         assert "<script>alert(1)</script>" in text
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
         place = page.locator("#runs th").all_inner_texts().index("pretrain.steps") + 1

@@ -1,0 +1,28 @@
+"""When a report's results were made, from what, and the command that makes them again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from pipeline.report.runs import Run
+
+CONFIG_FILE = "reproduce.yaml"
+
+
+def command(config: Mapping[str, Any]) -> str:
+    """It brings the whole config, since the run's own files may have changed, and `--config` is in none of them."""
+    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    return f"cat > {CONFIG_FILE} <<'EOF'\n{text}EOF\nsnakelm run --configfile {CONFIG_FILE}"
+
+
+def provenance(runs: Sequence[Run], config: Mapping[str, Any]) -> dict[str, Any]:
+    jobs = [job for run in runs for job in run.jobs.values()]
+    return {
+        "date": max(run.evaluated for run in runs if run.evaluated),
+        "command": command(config),
+        "continued": sorted({job["continued_from"]["id"] for job in jobs if "continued_from" in job}),
+        "versions": {name: version for job in jobs for name, version in job["versions"].items()},
+        "files": sorted({(name, digest[:16]) for job in jobs for name, digest in job["files"].items()}),
+        "remote": sorted({f"{key} {value}" for job in jobs for key, value in job.get("remote", {}).items()}),
+    }
