@@ -127,7 +127,7 @@ def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
     return found
 
 
-def _no_better_than_baselines(run: Run) -> Iterator[str]:
+def no_better_than_baselines(run: Run) -> Iterator[str]:
     bits = BITS_PER_BYTE.of(run)
     if bits is not None and bits >= run.baselines.get("xz", math.inf):
         yield "The model predicts held-out text no better than the compressor xz. Train it longer, or on more text."
@@ -157,7 +157,7 @@ def _run_warnings(run: Run) -> Iterator[str]:
             yield f"The model's chat template leaves out {part} in {count:,} records of {source}."
     for stage in run.tuned:
         yield from (f"{run.title(stage)}: {caveat}" for caveat in caveats.of_tuning(stage, run.scores[stage]))
-    yield from _no_better_than_baselines(run)
+    yield from no_better_than_baselines(run)
     yield from caveats.of_benchmarks(run.final)
     tasks = run.final.get("tasks", {})
     guessed = [

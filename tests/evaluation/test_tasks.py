@@ -86,6 +86,15 @@ def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monke
     assert "Fine-tuning at 60%,guess,acc,0.25" in (finished.results / "tables" / "benchmarks.csv").read_text()
 
 
+@pytest.mark.parametrize(("max_tokens", "expected"), [(8, 64), (200, 200)])
+def test_an_answer_to_a_file_s_question_may_run_to_max_tokens(project, max_tokens, expected):
+    (project.folder / "sums.csv").write_text("question,answer\n1+1?,2\n")
+    job = project.configure(eval={"tasks": "sums.csv", "max_tokens": max_tokens}).plan().slots["benchmark sft"]
+    item = Document(json.dumps(item_of({"question": "1+1?", "answer": "2"})), "sums.csv:2", 0, True)
+    tasks = file_tasks([[item]], max_tokens=job.settings["eval"]["max_tokens"])
+    assert tasks["sums"].config.generation_kwargs["max_gen_toks"] == expected
+
+
 def test_an_unknown_task_is_named(tmp_path, few_tasks):
     with pytest.raises(UserError, match=r"'helaswag' is no file and no task of the harness. Did you mean 'hellaswag'"):
         harness_tasks(["helaswag"], tmp_path)

@@ -74,7 +74,6 @@ def test_the_report_has_a_date_and_baselines_and_its_command_reproduces_the_run(
     baselines = finished.json("eval/metrics.json")["sft"]["baselines"]
     assert f"where xz needs {baselines['xz']:.3f} and the untrained model {baselines['untrained']:.3f}" in shown
     assert f"the commonest answer gets {baselines['commonest_answer']:.0%}" in shown
-    assert "no better than the compressor xz" in shown
 
     (finished.folder / "my.yaml").unlink()
     command = html.unescape(re.search(r'<pre id="command">(.*?)</pre>', shown, re.DOTALL)[1])

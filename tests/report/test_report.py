@@ -8,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import snakelm
 from pipeline.errors import UserError
-from pipeline.report.findings import spikes
+from pipeline.report.findings import no_better_than_baselines, spikes
+from pipeline.report.runs import Run
 from pipeline.report.scaling import Point, fit
 from pipeline.report.tables import table, write_csv
 from tests.projects import ROOT, needs_program, questions, write_jsonl
@@ -48,6 +49,16 @@ def test_a_spike_is_told_from_noise():
     losses = 4 + 2 * np.exp(-np.arange(60) / 10) + 0.1 * np.random.default_rng(0).standard_normal(60)
     assert spikes([{"step": step, "loss": loss} for step, loss in enumerate(losses)]) == []
     assert spikes([{"step": step, "loss": loss + 2 * (step == 40)} for step, loss in enumerate(losses)]) == [40]
+
+
+@pytest.mark.parametrize(
+    ("bits", "exact", "commonest", "expected"),
+    [(2.5, 0.6, 0.5, ["xz"]), (1.5, 0.5, 0.5, ["commonest"]), (1.5, 0.0, 0.0, [])],
+)
+def test_a_score_that_a_baseline_reaches_is_a_warning(bits, exact, commonest, expected):
+    tuned = {"bits_per_byte": 3.0, "exact_match": exact, "baselines": {"xz": 2.0, "commonest_answer": commonest}}
+    run = Run("base", {}, scores={"pretrain": {"bits_per_byte": bits}, "sft": tuned})
+    assert re.findall("xz|commonest", " ".join(no_better_than_baselines(run))) == expected
 
 
 def test_a_cell_that_a_spreadsheet_would_run_stays_text(tmp_path):
