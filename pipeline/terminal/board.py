@@ -27,7 +27,8 @@ WIDEST_BAR = 40
 class _Stage:
     name: str
     jobs: int
-    started: float
+    seconds: float = 0
+    """For which any of them was at work."""
     ended: int = 0
     counts: list[dict[str, Any]] = field(default_factory=list)
     shown: set[str] = field(default_factory=set)
@@ -97,11 +98,12 @@ class Board:
         self._stages: dict[str, _Stage] = {}
         self._jobs: dict[str, _Running] = {}
         self._running: dict[str, _Running] = {}
+        self._last_look = 0.0
         self._lock = threading.Lock()
 
     def start(self, job: Job, jobs_of_its_stage: int) -> None:
         with self._lock:
-            stage = self._stages.setdefault(job.stage, _Stage(job.stage, jobs_of_its_stage, time.monotonic()))
+            stage = self._stages.setdefault(job.stage, _Stage(job.stage, jobs_of_its_stage))
             stage.jobs = jobs_of_its_stage
             if job.key in self._jobs and job.key not in self._running:  # Snakemake tries it again.
                 stage.ended -= 1
@@ -151,11 +153,14 @@ class Board:
 
     def _show_life(self) -> None:
         """Without a terminal: a line whenever a stage's time has doubled."""
-        for job in self._running.values():
-            seconds = time.monotonic() - job.stage.started
-            if seconds >= job.stage.next_sign_of_life:
-                job.stage.next_sign_of_life = seconds + min(seconds, LONGEST_SILENCE)
+        now = time.monotonic()
+        for job in {job.stage.name: job for job in reversed(self._running.values())}.values():
+            stage = job.stage
+            stage.seconds += now - max(self._last_look, job.started)
+            if stage.seconds >= stage.next_sign_of_life:
+                stage.next_sign_of_life = stage.seconds + min(stage.seconds, LONGEST_SILENCE)
                 SCREEN.print(job.line())
+        self._last_look = now
 
     def receive(self, events: list[dict[str, Any]]) -> None:
         with self._lock:

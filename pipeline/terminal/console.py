@@ -8,6 +8,7 @@ import logging
 import signal
 import threading
 import time
+import traceback
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -43,7 +44,6 @@ ROUTINE = (
     "Touching output file .snakemake/snakelm/",
     "Removing temporary output .snakemake/snakelm/",
     "Activating conda environment",
-    "Will exit after finishing",
     "Terminating processes on user request",
     "Shutting down",
     "Elapsed time",
@@ -165,7 +165,7 @@ class Console(logging.Handler):
             case "error" if "CalledProcessError" in text:  # It comes just before the job's error.
                 return self._interrupted or " -P -m pipeline.stages." in text
         if text.startswith(OF_ANY_FAILURE):
-            return not self._others_failed
+            return (bool(self._failed) or self._interrupted) and not self._others_failed
         return event in ROUTINE_EVENTS or text.startswith(ROUTINE)
 
     def _pass_on(self, *records: logging.LogRecord) -> None:
@@ -206,8 +206,11 @@ class Console(logging.Handler):
             if self._channel:
                 self._channel.close()
             SCREEN.show_status([])
-            if self._runs_jobs:
-                self._conclude()
+            try:
+                if self._runs_jobs:
+                    self._conclude()
+            except Exception:  # Snakemake would drop it in silence.
+                traceback.print_exc()
             if signal.getsignal(signal.SIGINT) == self._interrupt and not self._interrupted:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
         super().close()
