@@ -50,6 +50,8 @@ def _openings(saved: SavedModel, held_out: HeldOut) -> list[Prompt]:
     size = min(OPENING_BYTES, saved.model.settings.max_seq_len // 2)
     documents = held_out.texts(saved.tokenizer, MOST_CANDIDATES)
     texts = list(dict.fromkeys(filter(None, (opening(document, size) for document in documents))))
+    running = [text for text in texts if "\n" not in text]  # The others are mostly titles and tables of contents.
+    texts = running if len(running) >= AUTO_PROMPTS else texts
     chosen = (texts[index] for index in evenly_spaced(len(texts), AUTO_PROMPTS))
     return [Prompt(text, opened=text_prompt(saved, text)) for text in chosen]
 

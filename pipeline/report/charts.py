@@ -97,7 +97,8 @@ def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], lis
                 for own, run in lines:
                     records = [r for r in run.records[stage] if key in r and (r["step"] or key == "val_accuracy")]
                     _line(axes, records, "step", key, color=own, lw=1.1, marker="." * (len(records) < 3))
-                axes.set_ylim(bottom=None if key == "loss" else 0)
+                if key != "loss":
+                    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     return main, small
 
 

@@ -42,7 +42,7 @@ def _model_sentence(run: Run) -> str:
     size = f"{run.first['parameters']:,} parameters"
     arch = run.first["resolved"]["model"]["arch"]
     if names := [name for key in run.keys("adopt") if (name := run.jobs[key]["settings"].get("hub"))]:
-        return f"A model of {size}, trained on from {names[0]}."
+        return f"A model of {size} that started as {names[0]}."
     return f"A model of {size}." if arch == FOREIGN_FAMILY else f"A {arch} model of {size}."
 
 
