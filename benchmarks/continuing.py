@@ -58,7 +58,7 @@ def compare(folder: Path, config: dict[str, Any], steps: int) -> None:
     long = _train("twice as long", folder, _with(config, steps=2 * steps))
     print(f"continuing gains {(short - continued) / (short - long):.0%} of what the long run gains")
 
-    run = _stopped(folder, _with(config, steps=20 * steps, checkpoint_every=2 * steps), 2 * steps)
+    run = _stopped(folder, _with(config, steps=20 * steps, checkpoint_every=5 * steps), 5 * steps)
     _train("finished early", folder, _with(config, steps=run.steps_to_finish, continue_from=run.id))
     _train("that long from the start", folder, _with(config, steps=run.steps_to_finish))
 
