@@ -51,7 +51,6 @@ ROUTINE = (
 OF_ANY_FAILURE = (
     "Exiting because a job execution failed",
     "Removing output files of failed job",
-    "Complete log(s)",
     "WorkflowError:\nAt least one job did not complete successfully",
 )
 
@@ -164,6 +163,8 @@ class Console(logging.Handler):
                 return self._interrupted or self._started.get(record.jobid) is not None
             case "error" if "CalledProcessError" in text:  # It comes just before the job's error.
                 return self._interrupted or " -P -m pipeline.stages." in text
+        if text.startswith("Complete log(s)"):
+            return not self._others_failed
         if text.startswith(OF_ANY_FAILURE):
             return (bool(self._failed) or self._interrupted) and not self._others_failed
         return event in ROUTINE_EVENTS or text.startswith(ROUTINE)

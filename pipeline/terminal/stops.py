@@ -17,7 +17,7 @@ def _reason(job: Job, wiring: Wiring, since: float) -> str:
         return entry.error_file.read_text(encoding="utf-8")
     if wiring.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
         return f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
-    return f"{job.stage} was killed, or could not start. Snakemake's log has its exit status."
+    return f"{job.stage} was killed, or could not start. Snakemake's log in .snakemake/log/ has its exit status."
 
 
 def explain_failures(failed: Sequence[Job], wiring: Wiring, commands: Commands, since: float) -> None:

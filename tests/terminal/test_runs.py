@@ -78,7 +78,7 @@ class Terminal:
 def test_a_first_run_prints_little_and_ends_with_what_matters(finished_once):
     output = (finished_once.folder / "output.txt").read_text()
     assert len(output.splitlines()) <= 60
-    assert not re.search("localrule|jobid|Job stats", output)
+    assert not re.search("localrule|jobid|Job stats|Complete log", output)
     (log,) = finished_once.folder.glob(".snakemake/log/*.log")
     assert "localrule pretrain:" in log.read_text()
     assert "step 20/20" in finished_once.entry("pretrain").log.read_text()
