@@ -155,5 +155,8 @@ class ModelSettings(Settings):
         """How many weights the model has."""
 
     def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
-        """Of a forward and a backward pass. It sets `minutes`' first guess, and the report's FLOPs."""
-        return 6.0 * self.parameters(vocab_size)
+        """Of a forward and a backward pass. It sets `minutes`' first guess, and the report's FLOPs.
+
+        The blocks and the head count. The embedding is only looked up. A family with attention adds that.
+        """
+        return 6.0 * (self.parameters(0) + vocab_size * self.width)

@@ -67,9 +67,10 @@ def _sample(source: Source, role: str, least: int, *, include_reasoning: bool) -
     with tempfile.TemporaryDirectory() as work:
         reader = Reader(source, role, Path(work))
         ingest = Ingest(reader, include_reasoning=include_reasoning)
-        end = time.monotonic() + SECONDS
+        end = None
         with closing(ingest.documents(listing.files, alone=False)) as found:
             for document in found:
+                end = end or time.monotonic() + SECONDS  # The first one waits for its reader's imports.
                 documents.append(document)
                 if len(documents) >= least and (len(documents) >= MOST_DOCUMENTS or time.monotonic() > end):
                     is_whole = False
@@ -193,7 +194,9 @@ def describe(
     role = "benchmark" if found.role == "task" else found.role
     yield f"Shape:    {_listed(remarks.shapes) or 'plain text'}, as {role}"
     extent = "all" if found.is_whole else "the first"
-    yield f"Read:     {extent} {found.counts['records']:,} records{describe_dropped(found.counts['dropped'])}"
+    count = found.counts["records"]
+    records = f"{extent} {count:,} records" if count != 1 else f"the {'only' if found.is_whole else 'first'} record"
+    yield f"Read:     {records}{describe_dropped(found.counts['dropped'])}"
     if not found.is_whole:
         for name in itertools.islice(files, remarks.formats.total(), None):
             remarks.note_file(name, format_in(source, name) or "")

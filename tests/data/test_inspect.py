@@ -1,11 +1,13 @@
 """`snakelm inspect`, and what a run says of the same files."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.documents import docx, pdf
 from pipeline import cli
+from pipeline.data.reading.ingest import Ingest
 from tests.data.test_shapes import FILES
 from tests.models.foreign import HEADERS, foreign_folder
 from tests.projects import ROOT, stories, write_jsonl
@@ -40,6 +42,19 @@ def test_it_reads_only_the_start_and_keeps_control_characters_from_the_terminal(
     assert "the first " in output
     assert "not used: url" in output
     assert "⟦a\\x1b[2Jb⟧" in output
+
+
+def test_the_time_that_a_reader_takes_to_start_does_not_shorten_the_sample(inspect, project, monkeypatch):
+    documents = Ingest.documents
+
+    def starting_slowly(*arguments, **options):
+        monkeypatch.setattr("pipeline.data.inspecting.time", SimpleNamespace(monotonic=lambda: 100.0))
+        yield from documents(*arguments, **options)
+
+    monkeypatch.setattr("pipeline.data.inspecting.time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr(Ingest, "documents", starting_slowly)
+    assert "Read:     all 50 records" in inspect("corpus/b.jsonl", "--examples", "1")
+    assert "Read:     the only record" in inspect(write_jsonl(project.folder / "one.jsonl", [{"text": "a"}]))
 
 
 def test_own_columns_can_be_tried_or_come_from_the_config(inspect, project):

@@ -5,10 +5,12 @@ import sys
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import snakelm
 from pipeline.config import own_code
 from pipeline.errors import UserError
+from pipeline.models.folders import load_model
 from tests.projects import ROOT, pairs, write_jsonl
 from tests.training.interruptions import at_step, crash, resumable
 
@@ -36,6 +38,15 @@ def with_own_code(project):
     return project.configure(
         model={"arch": ARCH, "layers": 2, "width": 32}, pretrain={"objective": "losses:with_z_loss"}
     )
+
+
+def test_a_family_s_flops_leave_out_its_embedding_as_pytorch_s_count_does(project):
+    saved = load_model(with_own_code(project).build("pretrain").results / "pretrain" / "model")
+    row = torch.zeros(1, 16, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        saved.model.logits(row).sum().backward()
+    stated = saved.model.settings.flops_per_token(saved.tokenizer.vocab_size, 16)
+    assert stated == pytest.approx(counter.get_total_flops() / 16, rel=0.01)
 
 
 def test_a_run_with_both_resumes_exactly(tmp_path, monkeypatch, precision):

@@ -85,7 +85,8 @@ class DenseSettings(ModelSettings):
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
         # The smallest models learn faster with few and small heads, a narrow MLP and quick rotations.
-        # At width 96, two heads beat three by 0.007 bits per byte. Tying the head costs 0.07, so none does.
+        # At width 96, two heads beat three by 0.007 bits per byte. A tied head cost 0.07 at width 128,
+        # and 0.02 nats per character on little text.
         small = [(2, 64, 2), (2, 80, 2), (2, 96, 2), (2, 128, 4), (3, 128, 4), (3, 160, 5), (3, 192, 6)]
         large = [(4, 256), (5, 320), (6, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)]
         return [
