@@ -110,9 +110,8 @@ def verdict(ranking: Ranking, failed: int) -> str:
         return text + ". With one seed each, a small lead may be chance."
     noise = statistics.fmean(spread**2 for spread in spreads) ** 0.5
     clear = gap > 2 * noise * (1 / len(best.runs) + 1 / len(others[0].runs)) ** 0.5
-    return (
-        text + f". That lead is {'more than' if clear else 'within what'} the seeds explain (they vary by {noise:.3f})."
-    )
+    extent = "more than" if clear else "within what"
+    return f"{text}. That lead is {extent} the seeds explain (they vary by {noise:.3f})."
 
 
 def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
@@ -177,12 +176,8 @@ def _comparison_warnings(ranking: Ranking) -> Iterator[str]:
         if known and (ratio := max(known) / min(known)) > UNEQUAL_BUDGET:
             gaps[what] = f"{ratio:.1f} times in {what}"
     if gaps:
-        so = (
-            "so this is no ranking at equal cost"
-            if "FLOPs" in gaps
-            else "so this ranks at equal FLOPs, not on equal text"
-        )
-        yield f"The budgets differ by up to {' and '.join(gaps.values())}, {so}."
+        meaning = "is no ranking at equal cost" if "FLOPs" in gaps else "ranks at equal FLOPs, not on equal text"
+        yield f"The budgets differ by up to {' and '.join(gaps.values())}, so this {meaning}."
     if len({(run.final.get("seq_len"), run.final.get("bytes")) for run in runs if "seq_len" in run.final}) > 1:
         yield "The runs were not scored on the same text in the same windows, so their bits per byte don't compare."
     if ranking.measure == CHAT_LOSS and len({run.keys("chats") for run in runs}) > 1:
