@@ -194,8 +194,8 @@ def describe(
     role = "benchmark" if found.role == "task" else found.role
     yield f"Shape:    {_listed(remarks.shapes) or 'plain text'}, as {role}"
     extent = "all" if found.is_whole else "the first"
-    count = found.counts["records"]
-    records = f"{extent} {count:,} records" if count != 1 else f"the {'only' if found.is_whole else 'first'} record"
+    read = found.counts["records"]
+    records = f"{extent} {read:,} records" if read != 1 else f"the {'only' if found.is_whole else 'first'} record"
     yield f"Read:     {records}{describe_dropped(found.counts['dropped'])}"
     if not found.is_whole:
         for name in itertools.islice(files, remarks.formats.total(), None):

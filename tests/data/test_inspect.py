@@ -53,7 +53,9 @@ def test_the_time_that_a_reader_takes_to_start_does_not_shorten_the_sample(inspe
 
     monkeypatch.setattr("pipeline.data.inspecting.time", SimpleNamespace(monotonic=lambda: 0.0))
     monkeypatch.setattr(Ingest, "documents", starting_slowly)
-    assert "Read:     all 50 records" in inspect("corpus/b.jsonl", "--examples", "1")
+    output = inspect("corpus/b.jsonl", "--examples", "1")
+    assert "Read:     all 50 records" in output
+    assert output.count("\n--- ") == 1
     assert "Read:     the only record" in inspect(write_jsonl(project.folder / "one.jsonl", [{"text": "a"}]))
 
 
