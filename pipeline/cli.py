@@ -192,8 +192,12 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    command("init", _init, "Start a project in a folder").add_argument("folder", type=Path)
-    command("run", None, "Run the workflow here; takes Snakemake's options")
+    command("init", _init, "Start a project in a folder: the demo, and a config for your own data").add_argument(
+        "folder", type=Path
+    )
+    command(
+        "run", None, "Run the workflow, or this folder's Snakefile; takes Snakemake's options, and -p shows all output"
+    )
     add = command("inspect", _inspect, "Show how a source will be read, and what of it is trained").add_argument
     add("source", help="a file, folder, glob or URL, or a Hub data set that the config names")
     add("--as", dest="role", choices=("text", "chats", "preferences", "benchmark"), help="by default by its shape")

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.store.atomic import read_json, write_json
+from pipeline.store.atomic import read_json, write_readable_json
 from pipeline.store.hashing import hash_value
 
 STORE = Path("results/.store")
@@ -81,7 +81,7 @@ class Job:
         return hash_value([self.stage, self.keyed, self.code, self.files, digests, history])[:KEY_LENGTH]
 
     def write(self, path: Path) -> None:
-        write_json(path, asdict(self))
+        write_readable_json(path, asdict(self))
 
     @classmethod
     def read(cls, path: Path) -> "Job":

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json
+from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json, write_readable_json
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import hash_file, hash_value
 from pipeline.store.manifests import FORMAT_VERSION, add_counts, counts_by_source
@@ -211,7 +211,7 @@ def _write(publication: Publication, store: Path, files: dict[str, _File], freed
         outputs[FOLDER_CONFIG] = hash_file(folder / FOLDER_CONFIG)
     manifest = manifests[0] if len(manifests) == 1 else _joint_manifest(publication, manifests)
     manifest |= {"outputs": outputs, **({"freed": freed} if freed else {}), **publication.notes}
-    write_json(folder / publication.manifest, manifest)
+    write_readable_json(folder / publication.manifest, manifest)
     seal = {"manifest_sha256": hash_file(folder / publication.manifest), "stamp": publication.stamp(store)}
     write_json(record_file, record | {"files": sorted(listed)} | seal)
 

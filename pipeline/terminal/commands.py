@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from pipeline.store.atomic import read_note
 from pipeline.store.jobs import Job
 from pipeline.workflow.projects import OPTIONS_VARIABLE
 from pipeline.workflow.variant import Variant
@@ -23,9 +24,16 @@ def _program(name: str) -> str:
     return name if not ours.exists() or (found and ours.samefile(found)) else str(ours)
 
 
+def _opening() -> str:
+    """One in the language of the text, once that has been evaluated."""
+    samples = read_note(Path("results/eval/samples.json")).get("pretrain", {}).get("prompts", [])
+    prompts = (sample["prompt"] for sample in samples)
+    return next((text for text in prompts if text.isprintable() and text[:1].isalnum()), "Once upon a time")
+
+
 def words_to_try(variant: Variant, job: Job, model: str) -> list[str]:
     """Those after `snakelm` that run the model of a training job."""
-    words = ["generate", model, "--prompt", "Once upon a time"] if job.stage == "pretrain" else ["chat", model]
+    words = ["generate", model, "--prompt", _opening()] if job.stage == "pretrain" else ["chat", model]
     brings_code = ":" in variant.setup.model.arch or variant.config.trust_remote_code
     return words + ["--trust-remote-code"] * brings_code
 

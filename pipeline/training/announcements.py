@@ -74,11 +74,15 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
     if clock and clock.spent_before:
         log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
     is_capped = schedule.steps == schedule.most_steps
-    seconds = clock.left() if clock and not is_capped else run_flops(spec, run) / runtime.training_rate()
+    origin = run.batches.origin
+    flops_left = run_flops(spec, run) * (1 - origin.step / schedule.steps)
+    seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     tokens = run.batches.tokens(schedule.steps)
     log.debug(f"{steps} of {run.batches.size * spec.train.span} × {length} tokens: {tokens:,} tokens")
+    if origin.step:
+        log.info(f"goes on from step {origin.step:,} of {spec.settings.continue_from}")
     log.info(
         f"{run.model.parameter_counts()['parameters']:,} parameters on {runtime.name}: "
         f"{steps}, {epochs:.3g} epochs over the data. "

@@ -42,7 +42,7 @@ class NullProgress:
 
 
 class Progress(NullProgress):
-    def __init__(self, path: Path, stage: str, events: Path | None = None) -> None:
+    def __init__(self, path: Path, events: Path | None = None) -> None:
         """`events` is a folder for TensorBoard."""
         self._events: Any = events and _event_writer(events)
         self.path = path

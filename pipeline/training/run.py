@@ -85,7 +85,7 @@ def _loop(
             for name in names:
                 _save(spec, run, work / name, weights, record, whole=False)
 
-    progress = Progress(work / METRICS, spec.stage, events) if spec.distributed.is_main else NullProgress()
+    progress = Progress(work / METRICS, events) if spec.distributed.is_main else NullProgress()
     return Loop(
         schedule=schedule,
         distributed=spec.distributed,

@@ -1,6 +1,7 @@
 """Tells the user which setting, file or module makes a stage run again."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import flattened
@@ -100,7 +101,8 @@ def explain(plan: Plan) -> list[str]:
             continue
         earlier = Entry(STORE / stage.name / last[slot])
         before = earlier.job()
-        if before is None or before.key == key:
+        takes_stored_files = job.paths and all(Path(path).is_relative_to(STORE) for path in job.paths.values())
+        if before is None or before.key == key or (takes_stored_files and not stage.trains):
             continue
         if key not in plan.pending:
             if stage.trains:

@@ -33,15 +33,18 @@ def _preparation(run: StoredRun) -> Iterator[Job]:
 
 def _data_settings(run: StoredRun) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    sources: dict[str, list[Job]] = {}
+    sources: dict[str, dict[str, list[Job]]] = {}
     for job in _preparation(run):
         found = flattened(job.settings) | flattened(job.settings.get("learned_with") or {}, "tokenizer.")
         values |= {key: value for key, value in found.items() if key.startswith((*SHARED_SECTIONS, run.job.stage))}
-        if "role" in job.settings:
-            sources.setdefault(job.settings["role"], []).append(job)
-    for role, jobs in sources.items():
-        labels = ", ".join(dict.fromkeys(str(job.options.get("label")) for job in jobs))
-        values[f"data.{role}"] = f"{labels} #{hash_value(sorted(job.recipe for job in jobs))[:4]}"
+        if "source" in job.settings and "label" in job.options:
+            key, _, name = job.options["label"].partition(": ")
+            sources.setdefault(f"data.{key}", {}).setdefault(name, []).append(job)
+    for key, named in sources.items():
+        contents = hash_value([sorted(job.files.values()) for jobs in named.values() for job in jobs])
+        values[key] = f"{', '.join(named)} #{contents[:4]}"
+        for index, jobs in enumerate(named.values()):
+            values |= flattened(jobs[0].settings["source"], f"{key}.{index}." if len(named) > 1 else f"{key}.")
     return values
 
 
@@ -54,7 +57,7 @@ def _settings(run: StoredRun) -> dict[str, Any]:
     if "parent" in job.inputs and (parent := read_run(Entry.of(run.entry.folder.parents[1], job.inputs["parent"]))):
         data = {key: value for key, value in _data_settings(run).items() if not key.startswith(OF_THE_PARENT)}
         return data | values | {"parent": parent.id}
-    return _data_settings(run) | values
+    return _data_settings(run) | values | {"parent": None}
 
 
 def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
@@ -71,7 +74,7 @@ def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
         if key.startswith("model.") and key not in ("model.arch", "model.size"):
             peers = [peer for peer in peers if preset(peer) == preset(own) or own["model.size"] is None]
         # One that another run doesn't have at all follows from a choice that is shown.
-        return any(peer.get(key, own[key] if key.count(".") else None) != own[key] for peer in peers)
+        return any(peer.get(key, own[key]) != own[key] for peer in peers)
 
     found = []
     for run, own in zip(runs, settings, strict=True):

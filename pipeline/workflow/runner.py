@@ -17,7 +17,17 @@ from filelock import Timeout
 from pipeline.config.base import merged
 from pipeline.errors import UserError
 from pipeline.machine import peak_memory
-from pipeline.store.atomic import files_under, link, read_json, read_note, remove, sync, write_json, write_text
+from pipeline.store.atomic import (
+    files_under,
+    link,
+    read_json,
+    read_note,
+    remove,
+    sync,
+    write_json,
+    write_readable_json,
+    write_text,
+)
 from pipeline.store.entries import STATE, Entry
 from pipeline.store.hashing import HashCache, hash_file, hash_value
 from pipeline.store.history import remember
@@ -182,7 +192,7 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
     links = {name: vars(ref) | {"sha256": digests[name]} for name, ref in job.inputs.items()}
     identity = {"format_version": FORMAT_VERSION, "stage": job.stage, "key": job.key, "recipe": job.recipe}
     identity |= {"content_key": content_key, "settings": job.settings, "files": job.files, "inputs": links}
-    write_json(entry.manifest_file, identity | record | identity | {"code": job.code})
+    write_readable_json(entry.manifest_file, identity | record | identity | {"code": job.code})
     write_json(index, {"key": job.key})
     remove(entry.work)
     _mark_done(entry)

@@ -73,7 +73,7 @@ def test_an_sft_setting_reruns_sft_and_changing_it_back_restores_the_result(fini
     result = finished.configure(sft={"lr": 0.001, "snapshots": [0.5]}).snakemake()
     assert (result.stages, result.trained) == (AFTER_SFT, {"sft"})
     assert "sft.lr changed from auto to 0.001" in result.output
-    assert result.output.index("set sft.init") < result.output.index("[sft]")
+    assert result.output.index("`snakelm runs` lists it") < result.output.index("[sft]")
     assert finished.weights("sft") != first
     assert [path.name for path in finished.results.glob("sft/ckpt_*")] == ["ckpt_50"]
 

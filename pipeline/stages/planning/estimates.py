@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipeline.config.families import saved_settings
 from pipeline.config.model import ModelSettings
+from pipeline.config.outputs import AUTO_PROMPTS
 from pipeline.config.training import TOKENS_PER_PARAMETER
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
@@ -84,7 +85,8 @@ def scoring(job: Job, variant: Variant, on_gpu: bool) -> Needs:
 def evaluating(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     settings = variant.config.eval
     models = sum(name.startswith("model/") for name in job.inputs) + bool(job.files)
-    generated = (settings.max_chats + len(settings.prompts)) * settings.max_tokens
+    prompts = AUTO_PROMPTS if settings.prompts == "auto" else len(settings.prompts)
+    generated = (settings.max_chats + prompts) * settings.max_tokens
     return _forward_passes(job, variant, on_gpu, models * USUAL_HELD_OUT_TOKENS, models * generated)
 
 
