@@ -41,8 +41,10 @@ def _train(name: str, folder: Path, config: dict[str, Any]) -> float:
 
 def _stopped(folder: Path, config: dict[str, Any], step: int) -> StoredRun:
     """Soon after this step."""
+    saved = f"{STORE}/pretrain/*/work/checkpoints/step-{step:09d}-*"
+    earlier = set(folder.glob(saved))
     process = subprocess.Popen(command(folder, config, TARGET), stderr=subprocess.DEVNULL)
-    while process.poll() is None and not any(folder.glob(f"{STORE}/pretrain/*/work/checkpoints/step-{step:09d}-*")):
+    while process.poll() is None and set(folder.glob(saved)) <= earlier:
         time.sleep(0.01)
     process.send_signal(signal.SIGTERM)
     process.wait()

@@ -28,7 +28,9 @@ def _opening() -> str:
     """One in the language of the text, once that has been evaluated."""
     samples = read_note(Path("results/eval/samples.json")).get("pretrain", {}).get("prompts", [])
     prompts = (sample["prompt"] for sample in samples)
-    return next((text for text in prompts if text.isprintable() and text[:1].isalnum()), "Once upon a time")
+    return next(
+        (text for text in prompts if text.isprintable() and text[:1].isalnum() and "'" not in text), "Once upon a time"
+    )
 
 
 def words_to_try(variant: Variant, job: Job, model: str) -> list[str]:
