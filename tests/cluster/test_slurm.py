@@ -2,13 +2,13 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 
 import pytest
 
 from pipeline.workflow import cluster
-from tests.projects import ROOT, Project, needs_program
+from tests.cluster.one_node import beside_slurm
+from tests.projects import ROOT, Project
 
 PROFILE = ["--profile", str(ROOT / "profiles" / "slurm"), "--slurm-status-command", "squeue"]
 PROFILE += ["--slurm-init-seconds-before-status-checks", "1", "--seconds-between-status-checks", "1"]
@@ -88,15 +88,14 @@ def test_another_cluster_s_executor_is_asked_for_a_time_a_gpu_and_a_few_threads(
 
 
 @pytest.mark.slow
-def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(tmp_path):
-    needs_program("slurmctld", "slurmd", "munged", "sbatch", "unshare")
-    if subprocess.run(["unshare", "--mount", "--pid", "--fork", "true"], check=False).returncode:
-        pytest.skip("the test's own Slurm needs root, for namespaces of its own")
+def test_a_real_slurm_trains_through_a_warning_and_a_cancelled_job(tmp_path):
+    """The walk-through's test sends the other stages there. Each job on Slurm starts Snakemake twice."""
+    slurm = beside_slurm()
     changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
     changes["pretrain"] = {"steps": 1000, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
     local, project = (Project.create(tmp_path / name).configure(**changes) for name in ("local", "slurm"))
-    project.build("tokens")  # Each job on Slurm starts Snakemake twice. The chats' stages still go there.
-    command = project.command(*PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
+    project.build("tokens").build("chats")
+    command = project.command("results/sft/model", *PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
     script = f"""
         {shlex.join(command)} & run=$!
         reached() {{ grep -qs "step.: $1," results/.store/pretrain/*/work/metrics.jsonl; }}
@@ -105,7 +104,7 @@ def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(t
         reach 320; scancel $(squeue --noheader --format=%i)
         wait $run
     """
-    project._call([ROOT / "tests" / "cluster" / "slurm.sh", "bash", "-c", script], check=True, timeout=900)
+    project._call([*slurm, "bash", "-c", script], check=True, timeout=900)
     logs = "".join(
         path.read_text() for path in sorted(project.folder.glob(".snakemake/slurm_logs/rule_pretrain/*/*.log"))
     )
@@ -114,4 +113,3 @@ def test_a_real_slurm_runs_to_the_report_through_a_warning_and_a_cancelled_job(t
     assert f"stopped by SIGUSR1, and saved step {resumed[0]}." in logs
     assert 20 <= resumed[0] < 300 <= resumed[1] < 1000
     assert project.weights("sft") == local.build("sft").weights("sft")
-    assert "bits per byte" in (project.results / "report.html").read_text()

@@ -54,10 +54,11 @@ def llama_server(path, *options):
 class Ollama(Server):
     def __init__(self, home):
         super().__init__()
+        self.host = f"127.0.0.1:{self.port}"
         self._environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(home),
-            "OLLAMA_HOST": f"127.0.0.1:{self.port}",
+            "OLLAMA_HOST": self.host,
             "OLLAMA_MODELS": str(home / "models"),
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_MAX_LOADED_MODELS": "1",

@@ -121,18 +121,12 @@ def test_a_rule_that_reads_any_result_file_follows_a_change(finished):
 
 
 def test_an_own_model_gets_the_whole_workflow_and_runs_elsewhere_only_if_trusted(tmp_path):
+    """The walk-through's test runs its contract, and edits its code."""
     example = Example("own-model", tmp_path)
-    assert " passed" in example.run("pytest -q -p no:cacheprovider").output
     assert example.run("snakelm run --cores 1").trained == {"pretrain", "sft"}
     assert "gated_conv:GatedConvSettings" in (example.results / "report.html").read_text()
     scores = example.json("eval/metrics.json")
     assert scores["sft"]["chat_loss"] < scores["pretrain"]["chat_loss"]
-
-    network = example.folder / "gated_conv_network.py"
-    edit(network, "The simplest cache", "A plain cache")
-    assert example.run("snakelm run").idle
-    edit(network, "F.glu(", "2 * F.glu(")
-    assert "the code in gated_conv_network.py changed" in example.run("snakelm run -n").output
 
     (example.folder / "elsewhere").mkdir()
     ask = "cd elsewhere && echo Hello | snakelm chat ../results/sft/model --max-tokens 5"

@@ -1,0 +1,105 @@
+"""The walk-throughs of `docs/guides/`, as they are printed, on small files of the reader's."""
+
+import csv
+import html
+import json
+import re
+import shutil
+
+import openpyxl
+import pytest
+
+import snakelm
+from tests.cluster.one_node import WITHOUT_ACCOUNTING, beside_slurm
+from tests.export.servers import Ollama
+from tests.guides.pages import GUIDES, TYPED_INTO_CHAT, Reader
+from tests.projects import ROOT, Project, edit, stories
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def reader(tmp_path):
+    """With some documents, beside a clone."""
+    reader = Reader(tmp_path / "work", shrink=30)
+    clone = Project(reader.folder).copy_code().rename(tmp_path / "snakelm")
+    shutil.copytree(ROOT / "examples", clone / "examples")
+    (reader.folder / "my-texts").mkdir()
+    texts = stories(1500)
+    for number in range(5):
+        (reader.folder / "my-texts" / f"{number}.txt").write_text("\n\n".join(texts[number::5]))
+    return reader
+
+
+def test_own_documents(reader):
+    reader.follow("own-documents.md")
+    first, longer = sorted(json.loads(reader.run("snakelm runs --json").output), key=lambda run: run["steps"])
+    assert (first["steps"], longer["steps"]) == (20, 60)
+    assert longer["settings"]["pretrain.continue_from"] == first["id"]
+    assert longer["loss"] < first["loss"]
+    [written] = reader.outputs("snakelm generate")
+    assert len(written.split()) > 5
+
+
+def test_spreadsheet(tmp_path):
+    reader = Reader(tmp_path / "work", shrink=1)
+    table = re.search(r"^\| Request .*?\n\n", (GUIDES / "spreadsheet.md").read_text(), re.MULTILINE | re.DOTALL)[0]
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().splitlines())
+    rows += [["Add these.", f"{number} and 2", f"They make {number + 2}."] for number in range(8)]
+    book = openpyxl.Workbook()
+    for row in (header, *rows):
+        book.active.append(row)
+    book.save(reader.folder / "requests.xlsx")
+
+    with Ollama(tmp_path).serving() as ollama:
+
+        def keep_it_small(script):
+            """`ollama run` has no options for these. Two threads take minutes while other tests hold a core."""
+            if "ollama run" in script:
+                limits = {"from": "my-model", "parameters": {"num_thread": 1, "num_predict": 16}}
+                ollama("api/create", model="my-model", stream=False, **limits)
+
+        reader.environment["OLLAMA_HOST"] = ollama.host
+        reader.follow("spreadsheet.md", before=keep_it_small)
+        served = ollama.chat("my-model", [{"role": "user", "content": TYPED_INTO_CHAT.strip()}])
+    scores = reader.json("eval/metrics.json")
+    assert scores["sft"]["chat_loss"] < scores["start"]["chat_loss"]
+    [answer] = reader.outputs("snakelm chat")
+    assert "fox" in served["message"]["content"]
+    assert served["message"]["content"] in answer
+    [run_in_ollama] = reader.outputs("ollama run")
+    assert re.search("[A-Za-z]{3}", run_in_ollama)  # It draws its words at random.
+
+
+def test_own_architecture(reader):
+    reader.follow("own-architecture.md")
+    scores = snakelm.results(reader.folder)
+    assert set(scores.run) == {f"{name}seed-{seed}" for name in ("", "conv_") for seed in range(3)}
+    assert scores.bits_per_byte.nunique() == 6
+    with (reader.results / "tables" / "runs.csv").open() as file:
+        flops = [float(run["FLOPs"]) for run in csv.DictReader(file)]
+    assert 1 < max(flops) / min(flops) < 1.1
+
+    report = html.unescape(re.sub(r"<[^>]+>", "", (reader.results / "report.html").read_text()))
+    assert re.search(r"Of 6 runs, \w+ is best, .* It leads \w+ by .* That lead is .* the seeds explain \(they", report)
+
+    network = reader.folder / "gated_conv_network.py"
+    edit(network, "The simplest cache", "A plain cache")
+    assert reader.run("snakelm run --configfile my.yaml").idle
+    edit(network, "F.glu(", "2 * F.glu(")
+    planned = reader.run("snakelm run -n --configfile my.yaml").output
+    assert "the code in gated_conv_network.py changed" in planned
+    assert re.search(r"^pretrain +3$", planned, re.MULTILINE)
+
+
+def test_cluster(reader, tmp_path):
+    with (tmp_path / "snakelm" / "profiles" / "slurm" / "config.yaml").open("a") as profile:
+        profile.write(WITHOUT_ACCOUNTING)
+    reader.follow("cluster.md", beside_slurm())
+    [output] = reader.outputs("--profile")
+    assert re.search(r"submitted with SLURM jobid \d+ \(log: \S+/rule_pretrain/", output)
+
+    local = Project(shutil.copytree(reader.folder, tmp_path / "local", ignore=shutil.ignore_patterns("results", ".*")))
+    here, there = (one.json("eval/metrics.json")["pretrain"] for one in (local.build("eval"), reader))
+    assert there["bits_per_byte"] == pytest.approx(here["bits_per_byte"], rel=0.01)
+    assert "bits per byte" in (reader.results / "report.html").read_text()
