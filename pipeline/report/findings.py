@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from scipy.special import stdtrit
+
 from pipeline.config.families import FOREIGN_FAMILY
 from pipeline.report import caveats
 from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
@@ -109,7 +111,9 @@ def verdict(ranking: Ranking, failed: int) -> str:
     if not spreads:
         return text + ". With one seed each, a small lead may be chance."
     noise = statistics.fmean(spread**2 for spread in spreads) ** 0.5
-    clear = gap > 2 * noise * (1 / len(best.runs) + 1 / len(others[0].runs)) ** 0.5
+    # Student's t-test at 5%, with the spread of all groups pooled.
+    freedom = sum(len(group.runs) - 1 for group in ranking.groups)
+    clear = gap > stdtrit(freedom, 0.975) * noise * (1 / len(best.runs) + 1 / len(others[0].runs)) ** 0.5
     extent = "more than" if clear else "within what"
     return f"{text}. That lead is {extent} the seeds explain (they vary by {noise:.3f})."
 

@@ -79,13 +79,14 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
     seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_rate()
     epochs = run.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
+    passes = "1 epoch" if round(epochs, 3) == 1 else f"{epochs:.3g} epochs"
     tokens = run.batches.tokens(schedule.steps)
     log.debug(f"{steps} of {run.batches.size * spec.train.span} × {length} tokens: {tokens:,} tokens")
     if origin.step:
         log.info(f"goes on from step {origin.step:,} of {spec.settings.continue_from}")
     log.info(
         f"{run.model.parameter_counts()['parameters']:,} parameters on {runtime.name}: "
-        f"{steps}, {epochs:.3g} epochs over the data. "
+        f"{steps}, {passes} over the data. "
         f"Expected time: about {duration(max(1, seconds))}"
     )
     if is_capped:
@@ -118,4 +119,5 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
     if clock:
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
-    log.info(f"finished in {duration(seconds)}. Best validation loss {loss:.4f}, at step {step:,}")
+    total = ", with the earlier run's steps" if choices.continued and not clock else ""
+    log.info(f"finished in {duration(seconds)}{total}. Best validation loss {loss:.4f}, at step {step:,}")

@@ -41,6 +41,12 @@ def _snakefile(directory: Path | None) -> Path:
     return next(filter(Path.is_file, own), workflow_folder() / "Snakefile")
 
 
+def _runs_here(options: list[str]) -> bool:
+    from snakemake.cli import parse_args
+
+    return parse_args(options)[1].executor in (None, "local", "dryrun", "touch")
+
+
 def run(options: list[str]) -> None:
     """Becomes Snakemake, so that signals reach it. The workflow forwards them, and clears a dead run's lock.
 
@@ -49,9 +55,12 @@ def run(options: list[str]) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="+", action="extend", default=[], type=Path)
     parser.add_argument("--directory", "-d", type=Path)
+    parser.add_argument("--profile", "--executor", "-e", dest="placement", default=os.environ.get("SNAKEMAKE_PROFILE"))
     given = parser.parse_known_args(options)[0]
     for path in given.configfile:
         read_file(path)  # Snakemake's own message for bad YAML has no line.
     os.environ[OPTIONS_VARIABLE] = shlex.join(options)
-    defaults = ["--cores", str(available_cpus()), "--snakefile", str(_snakefile(given.directory))]
+    defaults = ["--snakefile", str(_snakefile(given.directory))]
+    if not given.placement or _runs_here([*defaults, *options]):  # On a cluster it would cap each job's threads.
+        defaults += ["--cores", str(available_cpus())]
     os.execv(sys.executable, [sys.executable, "-P", "-c", SNAKEMAKE, *defaults, *options])
