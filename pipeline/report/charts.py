@@ -104,7 +104,7 @@ def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], lis
 
 def history_chart(history: History) -> Markup | None:
     """Of the runs whose losses compare with this one's."""
-    others = [one.run for one in history.earlier if history.compares(one, "loss")]
+    others = [one.run for one in history.earlier if history.shares_axis(one)]
     if not others:
         return None
     drawn: list[Markup] = []

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.report.runs import Run
 from pipeline.store.atomic import read_note
-from pipeline.store.entries import Entry, all_entries
+from pipeline.store.entries import RUN_NOTE, Entry, all_entries
 from pipeline.store.jobs import Job
 from pipeline.store.runs import StoredRun, stored_runs
 from pipeline.workflow.results import SMOKE
@@ -27,13 +27,17 @@ class Figure:
     value: float
     basis: Any
     """What it was measured on. Figures compare only where this is equal."""
+    sample: Any = None
+    """Which part of that. Curves on other parts are still drawn together."""
 
 
 Figures = dict[str, Figure]
 
 
 def _compare(ours: Figures, theirs: Figures, key: str) -> bool:
-    return key in ours and key in theirs and ours[key].basis == theirs[key].basis
+    return (
+        key in ours and key in theirs and (ours[key].basis, ours[key].sample) == (theirs[key].basis, theirs[key].sample)
+    )
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class History:
     def compares(self, other: Listed, key: str) -> bool:
         return _compare(self.this.figures, other.figures, key)
 
+    def shares_axis(self, other: Listed) -> bool:
+        ours, theirs = self.this.figures.get("loss"), other.figures.get("loss")
+        return bool(ours and theirs and ours.basis == theirs.basis)
+
 
 def _digests(store: Path, job: Job, edge: str, start: str) -> list[str]:
     if edge not in job.inputs:
@@ -69,7 +77,9 @@ def _loss(store: Path, run: StoredRun) -> Figures:
     section = run.job.settings[run.job.stage]
     tokens = [_digests(store, run.job, edge, start) for edge, start in HELD_OUT_FILES.items()]
     basis = (tokens, section.get("objective"), section.get("beta"))
-    return {} if run.loss is None else {"loss": Figure(run.loss, basis)}
+    resolved = read_note(run.entry.manifest_file).get("resolved") or read_note(run.entry.work / RUN_NOTE)
+    sample = (resolved.get("eval_tokens"), section.get("seq_len"))
+    return {} if run.loss is None else {"loss": Figure(run.loss, basis, sample)}
 
 
 def _evaluations(store: Path) -> list[tuple[Job, dict[str, Any]]]:

@@ -17,7 +17,7 @@ from pipeline.config.tokenizers import saved_tokenizer_settings
 from pipeline.data.reading.listing import visible_files
 from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.continuing import continued_run, learned_tokenizer
+from pipeline.stages.planning.continuing import continued, learned_tokenizer
 from pipeline.stages.planning.models import start_files
 from pipeline.stages.planning.sources import numbered, required_files
 from pipeline.store.jobs import Job
@@ -60,7 +60,7 @@ def plan(variant: Variant) -> list[Job]:
         return [variant.add("tokenizer", TokenizerJobSettings(tokenizer=stand_in), modules=modules)]
     if saved := _saved_one(variant):
         return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
-    if tokenizer.learns and (earlier := continued_run(variant, "pretrain")):
+    if tokenizer.learns and (earlier := continued(variant, "pretrain")):
         keys = split_values(tokenizer)[0]
         files = learned_tokenizer(variant, earlier, keys)
         return [variant.add("tokenizer", TokenizerJobSettings(learned_with=keys), files=files, modules=modules)]

@@ -10,6 +10,7 @@ from pipeline.store.atomic import files_under, remove
 from pipeline.store.entries import Entry, all_entries
 from pipeline.store.jobs import CONVERTED
 from pipeline.store.publishing import published
+from pipeline.store.runs import continued_job
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,13 @@ class Prunable:
 
 
 def _with_lineage(store: Path, names: set[str]) -> set[str]:
-    """`keep` and resuming know a job by the jobs that it was made from."""
+    """`keep`, resuming and `continue_from` know a job by the jobs that it was made from."""
     found = set(names)
     pending = list(names)
     while pending:
         if job := Entry(store / pending.pop()).job():
-            parents = {f"{ref.stage}/{ref.key}" for ref in job.inputs.values()} - found
+            sources = filter(None, [*job.inputs.values(), continued_job(store, job)])
+            parents = {f"{source.stage}/{source.key}" for source in sources} - found
             found |= parents
             pending += parents
     return found

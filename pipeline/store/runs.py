@@ -71,7 +71,8 @@ class StoredRun:
             return states
         raise UserError(
             f"the store has no state of {self.id} to go on from. It was pruned, `keep_state` was off, or an earlier "
-            f"release trained it. {self.job.stage}.init starts from a copy of its model, with a new optimiser."
+            f"release trained it. {self.job.stage}.init starts from a copy of its model, with a new optimiser. "
+            f"If you had a model of these settings, and only the code has changed, `keep: {self.job.stage}` keeps it."
         )
 
     def too_short(self) -> UserError:
@@ -117,9 +118,23 @@ def stored_runs(store: Path, stages: Iterable[str]) -> list[StoredRun]:
     return sorted(filter(None, runs), key=lambda run: run.date)
 
 
-def find_run(store: Path, name: str) -> StoredRun:
+def job_named(store: Path, name: str) -> Job:
+    """That of a run, even if its results are gone."""
     match = RUN_ID.fullmatch(name)
     folders = sorted(store.glob(f"{match[1]}/{match[2]}*")) if match else []
-    for run in filter(None, map(read_run, map(Entry, folders))):
-        return run
+    for job in filter(None, (Entry(folder).job() for folder in folders)):
+        return job
     raise UserError(f"{store.parent} holds no run named {name!r}. `snakelm runs` lists them.")
+
+
+def find_run(store: Path, name: str) -> StoredRun:
+    if run := read_run(Entry.of(store, job_named(store, name))):
+        return run
+    raise UserError(f"{name} has neither a model nor a checkpoint. `snakelm runs` lists those that have.")
+
+
+def continued_job(store: Path, job: Job) -> Job | None:
+    """That of the run which this one goes on from, if the store has it."""
+    with suppress(UserError):
+        return job_named(store, continued_id(job) or "")
+    return None

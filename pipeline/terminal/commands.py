@@ -82,7 +82,8 @@ class Commands:
         return self._line(*self._runner, *options)
 
     def for_the_report(self) -> str:
-        """The same run without its targets."""
-        targets = {*self._workflow.dag_settings.targets, "--"}
+        """The same run without its targets, and without what ends it early."""
+        settings = self._workflow.dag_settings
+        targets = {*settings.targets, *settings.until, *settings.omit_from, "--until", "-U", "--omit-from", "-O", "--"}
         options = [word for word in self._options if word not in targets]
         return self._line(*self._runner, *([] if self._wiring.is_whole_workflow else [REPORT]), *options)

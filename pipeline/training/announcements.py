@@ -22,6 +22,7 @@ KEYED = False
 log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 10
+MUCH_WORSE = 0.05
 
 
 def announce_kernels(spec: TrainingSpec, run: Assembly, record: Path) -> None:
@@ -115,6 +116,12 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
             f"Lower {spec.stage}.lr, train for longer, or check the data."
         )
     loss = history.best["val_loss"]
+    inherited = (record for record in history.records if record["step"] <= choices.origin.step)
+    if (earlier := min((one.get("val_loss", loss) for one in inherited), default=loss)) < loss - MUCH_WORSE:
+        log.warning(
+            f"Warning: {spec.settings.continue_from} had a validation loss of {earlier:.4f} before this run went on "
+            "from it. Unless the data has changed, its model is the better one."
+        )
     seconds = clock.spent() if clock else history.seconds
     if clock:
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."

@@ -10,7 +10,7 @@ from pipeline.store.history import last_invocation
 from pipeline.store.jobs import STORE
 from pipeline.store.pruning import Prunable, find_prunable, prune
 from pipeline.store.publishing import Publication, publish, published
-from pipeline.store.runs import continued_id, find_run
+from pipeline.store.runs import continued_job
 from pipeline.workflow.declarations import Pipeline
 from pipeline.workflow.plan import Plan
 
@@ -38,7 +38,7 @@ def prunable(plan: Plan, *, documents: bool) -> list[Prunable]:
     jobs = plan.graph.jobs.values()
     needed = {job.entry_name for job in jobs} | {f"{job.stage}/{job.resumes}" for job in jobs if job.resumes}
     needed |= set(_bases(plan))
-    continued = {job.key: find_run(STORE, name).job.entry_name for job in jobs if (name := continued_id(job))}
+    continued = {job.key: earlier.entry_name for job in jobs if (earlier := continued_job(STORE, job))}
     needed |= set(continued.values())
     # Documents may go only once every job that reads them has finished.
     readers = [job for job in jobs if job.key in plan.pending and not job.reads_manifests]

@@ -7,6 +7,7 @@ from pipeline.config.keys import execution_values, keyed_values
 from pipeline.store.entries import Entry, all_entries
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.publishing import published
+from pipeline.store.runs import continued_job
 from pipeline.version import VERSION
 from pipeline.workflow.graph import Graph, main_inputs
 
@@ -84,11 +85,19 @@ def _keep_lineage(graph: Graph, job: Job, entry: Entry, kept_keys: dict[str, str
 
 
 def keep(graph: Graph, training: list[Job], kept_keys: dict[str, str]) -> Job | None:
-    """Keeps the last of these jobs that the store has, and all that it was made from. Returns that job."""
+    """Keeps the last of these jobs that the store has, and all that it was made from. Returns that job.
+
+    Of one that has yet to go on from a stored run, it keeps what that run was made from.
+    """
     for job in reversed(training):
         if entry := _best_match(graph, job):
             _keep_lineage(graph, job, entry, kept_keys)
             return job
+        if earlier := continued_job(STORE, job):
+            for name in job.inputs.keys() & earlier.inputs.keys():
+                planned, entry = graph.jobs[job.inputs[name].key], Entry.of(STORE, earlier.inputs[name])
+                if is_same_work(graph, planned, entry):
+                    _keep_lineage(graph, planned, entry, kept_keys)
     return None
 
 

@@ -12,6 +12,7 @@ from pipeline.store.code import CodeIndex
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import HashCache
 from pipeline.store.jobs import SCRATCH, STORE, Job
+from pipeline.store.runs import continued_id
 from pipeline.workflow import keeping
 from pipeline.workflow.declarations import Pipeline
 from pipeline.workflow.graph import Graph
@@ -157,6 +158,11 @@ class Plan:
                     used.add(where)
         warnings = [f"warning: {where} does nothing {when}" for where, when in unused.items() if where not in used]
         warnings += [f"warning: {text}" for variant in self.runs.values() for text in variant.config.warnings()]
+        if any("seed" in run.changes and any(map(continued_id, run.training.values())) for run in self.runs.values()):
+            warnings.append(
+                "warning: a continued run has the weights and the row order of the stored one, so its seed changes "
+                "only dropout and sampling. The spread over such seeds understates the noise."
+            )
         first_with: dict[tuple[str, ...], str] = {}
         for name, variant in self.runs.items():
             first = first_with.setdefault(tuple(part.key for parts in variant.results.values() for part in parts), name)

@@ -60,7 +60,8 @@ def _offer_to_continue(job: Job, before: Job, earlier: Entry) -> str | None:
     changed = set(_differences(flattened(before.settings), flattened(job.settings)))
     if not (run and run.can_continue and changed and changed <= lengths and before.files == job.files):
         return None
-    if before.inputs.get("parent") != job.inputs.get("parent"):
+    steps = job.settings[job.stage]["steps"]
+    if before.inputs.get("parent") != job.inputs.get("parent") or (steps and steps <= run.steps):
         return None
     return (
         f"{job.slot}: will {_start(job)}. To build on the {run.steps:,} steps of the last run instead, "

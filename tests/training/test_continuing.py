@@ -1,6 +1,7 @@
 """`continue_from`, and the stored runs that it names."""
 
 import json
+import shutil
 from contextlib import chdir
 
 import numpy as np
@@ -11,7 +12,7 @@ import snakelm
 from pipeline.data.batches import Batches
 from pipeline.errors import StoppedError, UserError
 from pipeline.store.jobs import STORE
-from pipeline.store.runs import find_run, run_id
+from pipeline.store.runs import checkpoint_step, find_run, run_id
 from pipeline.store.verifying import verify
 from pipeline.training.checkpoints import read_checkpoint
 from pipeline.workflow.cleanup import prunable, prune_all
@@ -117,6 +118,24 @@ def test_a_stopped_run_is_finished_by_a_decay_from_its_rate(tmp_path, monkeypatc
     # More steps go on from before the decay, whichever run reached it.
     project.configure(pretrain={"steps": 110, "continue_from": id_of(project)}).build("pretrain")
     assert project.json("pretrain/manifest.json")["continued_from"]["step"] == min(saved, 50)
+
+
+def test_a_continued_run_that_was_stopped_is_taken_up_at_its_own_steps(tmp_path, monkeypatch):
+    project = Project.create(tmp_path).configure(pretrain={"steps": 10}).build("pretrain")
+    first = project.entry("pretrain")
+    name = stopped(project.configure(pretrain={"steps": 60, "continue_from": id_of(project)}), monkeypatch, 25)
+    for steps in (61, 30):
+        project.configure(pretrain={"steps": steps, "continue_from": name}).build("pretrain")
+        assert project.json("pretrain/manifest.json")["continued_from"]["step"] == 25
+    assert checkpoint_step(project.entry("pretrain").kept_state) == 25
+
+    # Neither pruning nor the loss of a model makes the config of a finished run unusable.
+    with chdir(tmp_path):
+        prune_all(prunable(project.plan(), documents=False))
+    assert first.job_file.exists()
+    shutil.rmtree(find_run(tmp_path / STORE, name).entry.work)
+    plan = project.plan()
+    assert plan.slots["pretrain"].key not in plan.pending
 
 
 def test_finishing_early_keeps_a_better_model_from_before_the_stop(tmp_path, monkeypatch):

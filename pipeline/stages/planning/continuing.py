@@ -8,7 +8,7 @@ from pipeline.errors import UserError
 from pipeline.store.atomic import files_under, read_json
 from pipeline.store.entries import Entry, run_note
 from pipeline.store.jobs import STORE, Job
-from pipeline.store.runs import StoredRun, checkpoint_step, find_run, run_id
+from pipeline.store.runs import StoredRun, checkpoint_step, find_run, job_named, run_id
 from pipeline.workflow.variant import Variant
 
 
@@ -17,17 +17,17 @@ def _refusal(variant: Variant, stage: str, problem: object) -> UserError:
     return UserError(f"{variant.raw.place(key)}: {key}: {problem}")
 
 
-def continued_run(variant: Variant, stage: str) -> StoredRun | None:
+def continued(variant: Variant, stage: str) -> Job | None:
     settings = variant.config.stages.get(stage)
     if settings is None or settings.continue_from is None:
         return None
     try:
-        run = find_run(STORE, settings.continue_from)
+        job = job_named(STORE, settings.continue_from)
     except UserError as error:
         raise _refusal(variant, stage, error) from None
-    if run.job.stage != stage:
-        raise _refusal(variant, stage, f"{run.id} is a run of {run.job.stage}. Name it under {run.job.stage}:.")
-    return run
+    if job.stage != stage:
+        raise _refusal(variant, stage, f"{run_id(job)} is a run of {job.stage}. Name it under {job.stage}:.")
+    return job
 
 
 def _refuse_differences(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
@@ -37,19 +37,19 @@ def _refuse_differences(name: str, ours: dict[str, Any], theirs: dict[str, Any])
             raise UserError(f"{name} has {key} = {theirs.get(key)}, and the config has {value}. Set it as it was.")
 
 
-def learned_tokenizer(variant: Variant, run: StoredRun, keys: dict[str, Any]) -> dict[str, Path]:
+def learned_tokenizer(variant: Variant, earlier: Job, keys: dict[str, Any]) -> dict[str, Path]:
     """Its files. Learning it again from other text would give other tokens. `keys` are the config's."""
-    entry = Entry.of(STORE, run.job.inputs["tokenizer"])
+    entry = Entry.of(STORE, earlier.inputs["tokenizer"])
     stored = entry.job()
     try:
         if stored is None or not entry.out.exists():
-            raise UserError(f"the tokenizer of {run.id} is no longer stored")
+            raise UserError(f"the tokenizer of {run_id(earlier)} is no longer stored")
         theirs = stored.settings.get("learned_with") or stored.settings["tokenizer"] or {}
         if keys.get("vocab_size") == entry.manifest()["counts"]["vocab_size"]:
             theirs = theirs | {"vocab_size": keys["vocab_size"]}
-        _refuse_differences(run.id, flattened(keys, "tokenizer."), flattened(theirs, "tokenizer."))
+        _refuse_differences(run_id(earlier), flattened(keys, "tokenizer."), flattened(theirs, "tokenizer."))
     except UserError as error:
-        raise _refusal(variant, run.job.stage, error) from None
+        raise _refusal(variant, earlier.stage, error) from None
     return files_under(entry.out)
 
 
@@ -83,10 +83,11 @@ def _check_start(variant: Variant, job: Job, run: StoredRun) -> None:
 
 
 def check_continuation(variant: Variant, job: Job) -> None:
-    run = continued_run(variant, job.stage)
-    if run is None:
+    earlier = continued(variant, job.stage)
+    if earlier is None:
         return
     try:
+        run = find_run(STORE, run_id(earlier))
         _refuse_differences(run.id, _lasting_settings(job), _lasting_settings(run.job))
         _check_start(variant, job, run)
         if Entry.of(STORE, job).checkpoints:

@@ -42,6 +42,7 @@ class RunNote:
     row_tokens: int
     origin: tuple[int, int, int]
     count_init: bool
+    eval_tokens: int
     schedule: dict[str, Any]
 
     @classmethod
@@ -57,6 +58,7 @@ class RunNote:
             row_tokens=batches.rows.length * batches.rows.span,
             origin=batches.origin,
             count_init=run.shortcuts.count_init,
+            eval_tokens=run.schedule.eval_rows * batches.rows.length,
             schedule=asdict(run.schedule.rates),
         )
 
@@ -91,15 +93,31 @@ def _rows_left(spec: TrainingSpec, base: Choices, start: Continuation) -> int:
     return base.total_rows - start.position
 
 
-def _take_over(earlier: StoredRun, checkpoint: Path, work: Path, *, keeps_state: bool) -> None:
-    """Links, so that the run needs nothing more of the earlier one. Its state stands until this run has its own."""
+def _is_before_decay(checkpoint: Path) -> bool:
+    rates = LrSchedule(**RunNote.beside(checkpoint).schedule)
+    history = read_history(checkpoint)
+    return Pace(history.plans or [(0, rates.steps)]).position(history.step - 1) < rates.decay_start
+
+
+def _take_over(checkpoint: Path, state: Path | None, work: Path) -> None:
+    """Links, so that the run needs nothing more of the earlier one. `state` stands until this run has its own."""
     remove(work / ORIGIN)
     link(checkpoint, work / ORIGIN)
-    if keeps_state:
-        inherited = earlier.entry.kept_state or checkpoint
+    if state:
         with replacing(work / STATE) as scratch:
-            for path in (inherited, run_note(inherited)):
+            for path in (state, run_note(state)):
                 link(path, scratch / path.name)
+
+
+def _warn_of_little_time(spec: TrainingSpec, earlier: StoredRun, choices: Choices) -> None:
+    start = choices.origin.step
+    steps = choices.total_rows // choices.global_batch
+    if spec.settings.minutes and earlier.finished and steps <= earlier.steps:
+        needed = spec.settings.minutes * (earlier.steps - start) / (steps - start)
+        log.warning(
+            f"Warning: this run will end near step {steps:,}, and {earlier.id} had {earlier.steps:,}. It goes on from "
+            f"step {start:,}, so it needs well over {needed:.2g} {spec.stage}.minutes to do better."
+        )
 
 
 def continued_choices(
@@ -126,12 +144,13 @@ def continued_choices(
             options[checkpoint] = replace(base, total_rows=start.step * batch + left, compile=compiles, continued=start)
     if not options:
         raise earlier.too_short()
+    latest = max(options, key=checkpoint_step)
+    undecayed = max(filter(_is_before_decay, options), key=checkpoint_step, default=latest)
     # A longer run has no use for steps at a falling rate.
-    is_longer = math.ceil(options[max(options, key=checkpoint_step)].total_rows / batch) > note.steps
-    kept = earlier.entry.kept_state
-    chosen = kept if is_longer and kept and kept in options else max(options, key=checkpoint_step)
+    chosen = undecayed if math.ceil(options[latest].total_rows / batch) > note.steps else latest
     if is_main:
-        _take_over(earlier, chosen, work, keeps_state=spec.settings.keep_state)
+        _take_over(chosen, undecayed if spec.settings.keep_state else None, work)
+    _warn_of_little_time(spec, earlier, options[chosen])
     if RunNote.beside(chosen).epoch_rows != len(spec.train):
         log.warning(
             f"Warning: the data or its row length is not that of {earlier.id}, so the rows start anew. "

@@ -45,7 +45,8 @@ class Schedule:
 
     def keeps_state_at(self, step: int) -> bool:
         """Whether the decay begins there."""
-        return self.keeps_state and self.pace.position(step - 1) < self.rates.decay_start <= self.pace.position(step)
+        start = max(1, self.rates.decay_start)
+        return self.keeps_state and self.pace.position(step - 1) < start <= self.pace.position(step)
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
