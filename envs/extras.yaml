@@ -15,6 +15,7 @@ dependencies:
       - jax==0.10.2
       - jinja2==3.1.6
       - lm-eval==0.4.13
+      - jsonschema==4.26.0
       - lxml==6.2.1
       - mammoth==1.13.1
       - matplotlib==3.11.2
@@ -28,6 +29,7 @@ dependencies:
       - pydantic==2.14.4
       - pypdfium2==5.16.0
       - pyyaml==6.0.5
+      - referencing==0.37.0
       - regex==2026.12.23
       - rensa==0.5.0
       - requests==2.34.2

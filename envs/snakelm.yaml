@@ -13,6 +13,7 @@ dependencies:
       - huggingface-hub==1.33.0
       - ijson==3.6.0
       - jinja2==3.1.6
+      - jsonschema==4.26.0
       - lxml==6.2.1
       - mammoth==1.13.1
       - matplotlib==3.11.2
@@ -25,6 +26,7 @@ dependencies:
       - pydantic==2.14.4
       - pypdfium2==5.16.0
       - pyyaml==6.0.5
+      - referencing==0.37.0
       - regex==2026.12.23
       - rensa==0.5.0
       - requests==2.34.2

@@ -200,7 +200,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = command("inspect", _inspect, "Show how a source will be read, and what of it is trained").add_argument
     add("source", help="a file, folder, glob or URL, or a Hub data set that the config names")
-    add("--as", dest="role", choices=("text", "chats", "preferences", "benchmark"), help="by default by its shape")
+    add(
+        "--as",
+        dest="role",
+        choices=("text", "chats", "preferences", "problems", "benchmark"),
+        help="by default by its shape",
+    )
     add("--configfile", nargs="+", type=Path, default=[], help="take its chat template, and its keys for this source")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a source's key, such as columns.prompt=Title")
     add("--examples", type=_at_least(0, int), default=3, help="how many to show; default %(default)s")

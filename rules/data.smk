@@ -61,13 +61,21 @@ use rule stage as held_out_pairs with:
         stage="held_out_pairs",
 
 
+# Clean and split the problems of reinforcement learning.
+use rule stage as problems with:
+    input:
+        problems=stored("ingest", "download"),
+    wildcard_constraints:
+        stage="problems",
+
+
 # Clean, split, render and pack the chats.
 use rule stage as chats with:
     input:
         chats=stored("ingest", "download"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         start=stored("adopt"),
-        held_out_elsewhere=stored("held_out_pairs"),
+        held_out_elsewhere=stored("held_out_pairs", "problems"),
         files=wiring.after_made_sources,
     wildcard_constraints:
         stage="chats",
@@ -79,6 +87,6 @@ use rule stage as preferences with:
         pairs=stored("ingest", "download"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         start=stored("adopt"),
-        held_out_elsewhere=stored("chats"),
+        held_out_elsewhere=stored("chats", "problems"),
     wildcard_constraints:
         stage="preferences",

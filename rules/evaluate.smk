@@ -1,7 +1,7 @@
 # Score one model on the benchmark tasks.
 use rule stage as benchmark with:
     input:
-        model=stored("adopt", "pretrain", "sft", "dpo"),
+        model=stored("adopt", "pretrain", "sft", "dpo", "rl"),
         questions=stored("ingest", "download"),
         data=stored("fetch_tasks"),
     wildcard_constraints:
@@ -11,10 +11,11 @@ use rule stage as benchmark with:
 # Score and sample the models.
 use rule stage as evaluate with:
     input:
-        models=stored("adopt", "pretrain", "sft", "dpo"),
+        models=stored("adopt", "pretrain", "sft", "dpo", "rl"),
         text=stored("split", "tokens", "ingest", "download"),
         chats=stored("chats"),
         pairs=stored("preferences", "reference"),
+        problems=stored("problems"),
         tasks=stored("benchmark"),
     wildcard_constraints:
         stage="evaluate",
@@ -42,6 +43,6 @@ use rule stage as exportable with:
 # Write the last model as GGUF with a Modelfile, or with packed weights.
 use rule stage as export with:
     input:
-        model=stored("pretrain", "sft", "dpo"),
+        model=stored("pretrain", "sft", "dpo", "rl"),
     wildcard_constraints:
         stage="export",

@@ -37,3 +37,15 @@ use rule stage as dpo with:
         check=cleared_by("exportable"),
     wildcard_constraints:
         stage="dpo",
+
+
+# Train on the rewards of the model's own answers.
+use rule stage as rl with:
+    input:
+        parent=stored("sft", "dpo", "adopt"),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
+        problems=stored("problems"),
+        held_out_elsewhere=stored("chats", "held_out_pairs"),
+        check=cleared_by("exportable"),
+    wildcard_constraints:
+        stage="rl",

@@ -67,8 +67,8 @@ class Source(Settings):
     """A file, folder, glob or http(s) URL."""
     hub: Unkeyed[str | None] = Field(None, min_length=1)
     """A Hugging Face data set, or a local folder that `datasets` loads."""
-    synthetic: Literal["stories", "questions"] | None = None
-    """The demo's generated stories, or chats that ask about such stories."""
+    synthetic: Literal["stories", "questions", "sorting"] | None = None
+    """The demo's generated stories, chats that ask about such stories, or chats that sort digits."""
 
     config: str | None = None
     """The Hub data set's configuration."""
@@ -285,6 +285,10 @@ class SourceLists(Settings):
     """Held-out chats. Without them, chats are split off by a hash of the prompt."""
     preferences: Sources = ()
     """Pairs of a `chosen` and a `rejected` answer, for DPO. They are cleaned and split like the chats."""
+    problems: Sources = ()
+    """Prompts for reinforcement learning, with the answers that its reward needs. Read and split like the chats."""
+    problem_validation: Sources = ()
+    """Held-out problems. Without them, problems are split off by a hash of the prompt."""
     tokens: TokenFiles = None
     """Instead of `text`: a folder of uint16 token files, or the two as `{train: …, val: …}`."""
     chat_tokens: str | None = None
@@ -304,15 +308,15 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
         for key, rival in (("tokens", "text"), ("chat_tokens", "chats")):
             if getattr(self, key) and getattr(self, rival):
                 raise BadKeyError(key, f"replaces data.{rival}; give only one of them")
-        if any(source.weight != 1 for source in self.preferences):
-            raise BadKeyError("preferences", "takes no weight: each pair counts once")
         if self.validation and self.tokens:
             raise BadKeyError("validation", "needs data.text: data.tokens has a validation file of its own")
         if self.chat_validation and not self.chats:
             raise BadKeyError("chat_validation", "needs data.chats")
-        for key in ("validation", "chat_validation"):
+        if self.problem_validation and not self.problems:
+            raise BadKeyError("problem_validation", "needs data.problems")
+        for key in ("validation", "chat_validation", "preferences", "problems", "problem_validation"):
             if any(source.weight != 1 for source in getattr(self, key)):
-                raise BadKeyError(key, "takes no weight: each validation record counts once")
+                raise BadKeyError(key, "takes no weight: each record counts once")
         return self
 
     def unused(self) -> dict[str, str]:
@@ -322,13 +326,18 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
             unused |= dict.fromkeys(("validation_fraction", "max_validation_mb"), condition)
         if not self.text:
             unused["clean"] = "without data.text"
-        if (self.chat_validation or not self.chats) and not self.preferences:
+        splits_problems = self.problems and not self.problem_validation
+        if (self.chat_validation or not self.chats) and not (self.preferences or splits_problems):
             condition = "beside data.chat_validation" if self.chats else "without data.chats"
             unused |= dict.fromkeys(("chat_validation_fraction", "max_validation_chats"), condition)
-        if not (self.chats or self.preferences):
+        if not (self.chats or self.preferences or self.problems):
             unused["chat_clean"] = "without data.chats"
         return unused
 
     @property
     def has_chats(self) -> bool:
         return bool(self.chats or self.chat_tokens)
+
+    @property
+    def teaches_answers(self) -> bool:
+        return self.has_chats or bool(self.preferences or self.problems)

@@ -15,7 +15,7 @@ KEYED = False
 
 BASE = "base"
 SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code", "custom", "smoke")
-SOURCE_KEYS = ("text", "validation", "chats", "chat_validation", "preferences")
+SOURCE_KEYS = ("text", "validation", "chats", "chat_validation", "preferences", "problems", "problem_validation")
 MOST_VARIANTS = 1000
 
 
@@ -86,7 +86,14 @@ def smoke(raw: RawConfig) -> RawConfig:
     if config.smoke.rows:
         stage["batch_size"] = config.smoke.rows
     changes: dict[str, Any] = dict.fromkeys(STAGES, stage)
-    changes["eval"] = {"max_documents": 2, "max_chats": 2, "max_tokens": 8, "models": [], "task_limit": 2}
+    changes["eval"] = {
+        "max_documents": 2,
+        "max_chats": 2,
+        "max_problems": 2,
+        "max_tokens": 8,
+        "models": [],
+        "task_limit": 2,
+    }
     if config.model.size == "auto":
         changes["model"] = {"size": None}
     if config.smoke.device:

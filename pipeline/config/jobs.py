@@ -11,7 +11,7 @@ from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import TrainSettings
 
-Role = Literal["text", "validation", "chats", "preferences", "benchmark", "task"]
+Role = Literal["text", "validation", "chats", "preferences", "problems", "benchmark", "task"]
 
 
 class SourceJobSettings(Settings):

@@ -27,6 +27,8 @@ class ScoringSettings(Settings):
     """A cap on the validation documents that are scored."""
     max_chats: PositiveInt = 100
     """A cap on the held-out chats that are answered."""
+    max_problems: PositiveInt | None = None
+    """A cap on the held-out problems that are answered."""
     max_tokens: PositiveInt = 64
     """The length of a sample, and the cap on an answer unless its reference is longer."""
     prompts: Annotated[Auto | tuple[str, ...], BeforeValidator(_prompts, json_schema_input_type=str | list[str])] = (

@@ -17,6 +17,7 @@ from pipeline.config.data import CleanSettings, DataSettings, Source, TokenFileS
 from pipeline.config.families import FAMILIES, family
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
+from pipeline.config.rl import RlSettings
 from pipeline.config.root import Config
 from pipeline.config.smoke import SmokeSettings
 from pipeline.config.tokenizers import TOKENIZERS
@@ -97,6 +98,7 @@ def key_tables() -> str:
         _table("`pretrain`", PretrainSettings),
         _table("`sft`, where it differs from `pretrain`", SftSettings, unlike=PretrainSettings),
         _table("`dpo`, where it differs from `pretrain`", DpoSettings, unlike=PretrainSettings),
+        _table("`rl`, where it differs from `pretrain`", RlSettings, unlike=PretrainSettings),
         _table("A stage's `muon_sinkhorn`", MuonSinkhornSettings),
         _table("A stage's `mezo`", MezoSettings),
         _table("A stage's `lora`", LoraSettings),

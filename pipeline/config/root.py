@@ -22,6 +22,7 @@ from pipeline.config.data import DataSettings
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
+from pipeline.config.rl import RlSettings
 from pipeline.config.smoke import SmokeSettings, as_section
 from pipeline.config.support import check_stage
 from pipeline.config.tokenizer_base import TokenizerSettings
@@ -58,7 +59,7 @@ class Config(Settings):
     """Run the Python code that a Hub model or a model folder brings with it."""
     custom: Any = None
     """For your own rules. snakelm doesn't read it."""
-    keep: Literal["pretrain", "sft", "dpo"] | None = None
+    keep: Literal["pretrain", "sft", "dpo", "rl"] | None = None
     """Keep the stored models up to this stage, and all that led to them, although the code has changed since."""
     data: DataSettings = DataSettings()
     """The text and the chats."""
@@ -72,6 +73,8 @@ class Config(Settings):
     """Fine-tuning on chats."""
     dpo: DpoSettings
     """Training on `data.preferences`."""
+    rl: RlSettings
+    """Reinforcement learning on `data.problems`."""
     eval: EvalSettings = EvalSettings()
     """Evaluation."""
     report: ReportSettings = ReportSettings()
@@ -93,7 +96,7 @@ class Config(Settings):
         """Put the family's defaults under the user's keys. The context is the model of `init`, once that is known."""
         if not isinstance(values, Mapping):
             return values
-        values = {"model": {}, "tokenizer": {}, "pretrain": {}, "sft": {}, "dpo": {}} | {
+        values = {"model": {}, "tokenizer": {}, **{stage: {} for stage in STAGES}} | {
             key: value for key, value in values.items() if value is not None or key not in cls.model_fields
         }
         values.pop("custom", None)
@@ -121,13 +124,17 @@ class Config(Settings):
             raise BadKeyError("sft.init", "needs data.chats to fine-tune on")
         if self.dpo.init and not data.preferences:
             raise BadKeyError("dpo.init", "needs data.preferences to train on")
+        if self.rl.init and not data.problems:
+            raise BadKeyError("rl.init", "needs data.problems to train on")
         if len(inits := [name for name in STAGES if getattr(self, name).init]) > 1:
             raise BadKeyError(
                 f"{inits[-1]}.init", f"skips {inits[0]}, so {inits[0]}.init would do nothing; give only one"
             )
-        if data.preferences and not (data.has_chats or self.dpo.init):
+        if data.preferences and not (data.has_chats or self.dpo.init or self.rl.init):
             raise BadKeyError("data.preferences", "needs a chat model: add data.chats, or name one as dpo.init")
-        if not (data.text or data.tokens or self.sft.init or self.dpo.init):
+        if data.problems and not (data.has_chats or self.dpo.init or self.rl.init):
+            raise BadKeyError("data.problems", "needs a chat model: add data.chats, or name one as rl.init")
+        if not (data.text or data.tokens or self.sft.init or self.dpo.init or self.rl.init):
             raise BadKeyError("data.text", "is missing. Name your text, for example data: {text: corpus/}")
         if self.tokenizer.kind not in model.tokenizers:
             fitting = ", ".join(model.tokenizers)
@@ -202,8 +209,10 @@ class Config(Settings):
     @property
     def stages(self) -> dict[str, TrainSettings]:
         """The training stages that run, in order."""
-        runs = {"pretrain": not (self.sft.init or self.dpo.init), "sft": self.data.has_chats and not self.dpo.init}
-        return {name: getattr(self, name) for name in STAGES if runs.get(name, self.data.preferences)}
+        data = self.data
+        has_data = {"pretrain": True, "sft": data.has_chats, "dpo": data.preferences, "rl": data.problems}
+        first = max((index for index, name in enumerate(STAGES) if getattr(self, name).init), default=0)
+        return {name: getattr(self, name) for name in STAGES[first:] if has_data[name]}
 
     @property
     def world(self) -> int:

@@ -20,7 +20,15 @@ from pipeline.store.manifests import read_versioned
 
 KEYED = False
 
-NEED_TEXT = ("data.text", "data.chats", "data.chat_tokens", "data.preferences", "eval.tasks", "pretrain.mask_documents")
+NEED_TEXT = (
+    "data.text",
+    "data.chats",
+    "data.chat_tokens",
+    "data.preferences",
+    "data.problems",
+    "eval.tasks",
+    "pretrain.mask_documents",
+)
 
 
 @dataclass(frozen=True)

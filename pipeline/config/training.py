@@ -27,8 +27,8 @@ SHORT_ROW = 32
 LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
-STAGES = ("pretrain", "sft", "dpo")
-LORA_RATES = {"pretrain": 2e-4, "sft": 2e-4, "dpo": 2e-5}
+STAGES = ("pretrain", "sft", "dpo", "rl")
+LORA_RATES = {"pretrain": 2e-4, "sft": 2e-4, "dpo": 2e-5, "rl": 1e-4}
 
 
 def with_defaults(stage: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,6 +110,8 @@ class TrainSettings(Settings):
     """The length where none is given."""
     span: ClassVar[int] = 1
     """The rows that one example takes."""
+    cross_entropy: ClassVar[bool] = True
+    """Whether that is the stage's own loss."""
 
     init: Unkeyed[str | None] = None
     """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
@@ -244,7 +246,7 @@ class TrainSettings(Settings):
         obstacles = {
             f"{model.arch} models have no native step": not model.native_step,
             "the native step has no LoRA": self.lora,
-            "the native step has no loss but cross-entropy": self.objective or self.span > 1,
+            "the native step has no loss but cross-entropy": self.objective or not self.cross_entropy,
             "the native step has no FSDP": sharded,
             "the native step has no fp16": self.precision == "fp16",
             "compile: true asks for it": self.compile is True,
@@ -296,6 +298,7 @@ class DpoSettings(TrainSettings):
     """Direct preference optimisation (Rafailov et al.), after fine-tuning. With no length, it takes 2 epochs."""
 
     span = 2
+    cross_entropy = False
 
     beta: PositiveFloat = 0.1
     """A higher one keeps the model nearer to the one that it starts from."""

@@ -32,6 +32,10 @@ class Batch:
     """A position sees only those with its own id. None lets it see the whole row."""
     reference: NDArray[np.float32] | None = None
     """For preference pairs, which are neighbouring rows: each row's log-probability under the starting model."""
+    advantages: NDArray[np.float32] | None = None
+    """For answers that the model wrote: that of each target, and 0 elsewhere."""
+    start_nll: NDArray[np.float32] | None = None
+    """And, for a KL penalty, each target's negative log-likelihood under the starting model."""
 
     @classmethod
     def blank(cls, rows: int, length: int, features: Sequence[int], *, documents: bool) -> "Batch":
@@ -70,8 +74,8 @@ class Batch:
         return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
 
     def first_columns(self, count: int) -> "Batch":
-        documents = None if self.documents is None else self.documents[:, :count]
-        return replace(self, inputs=self.inputs[:, :count], targets=self.targets[:, :count], documents=documents)
+        by_position = {name: array for name, array in vars(self).items() if array is not None and array.ndim > 1}
+        return replace(self, **{name: array[:, :count] for name, array in by_position.items()})
 
     def trimmed(self) -> "Batch":
         """Without the last rows and columns that have no target."""

@@ -24,10 +24,11 @@ from pipeline.data.reading.origins import Reader
 from pipeline.data.reading.remarks import Remarks
 from pipeline.data.shapes.columns import USUAL
 from pipeline.data.shapes.fields import plain_name
+from pipeline.data.shapes.problems import split_answer
 from pipeline.errors import UserError
 from pipeline.store.manifests import describe_dropped
 from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer, load_tokenizer
-from pipeline.tokenization.chat import Rendered, render_parts
+from pipeline.tokenization.chat import Rendered, render_parts, render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
 MOST_DOCUMENTS = 500
@@ -36,6 +37,7 @@ SHOWN_CHARS = 400
 TRAINED = "⟦{}⟧"
 ROLES = {"data.chats": "chats", "data.chat_validation": "chats", "data.preferences": "preferences"}
 ROLES |= {"data.text": "text", "data.validation": "text", "eval.tasks": "task"}
+ROLES |= {"data.problems": "problems", "data.problem_validation": "problems"}
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,16 @@ def _marked(tokenizer: Tokenizer, chat: Any, *, include_reasoning: bool) -> str:
     return warnings + "\n--- and, in a sequence of its own:\n".join(_sequence(tokenizer, part) for part in parts)
 
 
+def _problem(tokenizer: Tokenizer, example: dict[str, Any], *, include_reasoning: bool) -> str:
+    asked, expected = split_answer(example)
+    try:
+        prompt = tokenizer.decode(render_prompt(tokenizer, asked, include_reasoning=include_reasoning))
+    except RefusedChatError as error:
+        return f"Warning:  it is dropped: {_shortened(str(error))}"
+    lines = [prompt + TRAINED.format("the model's own answer"), f"expected: {expected or '(none)'}"]
+    return "\n".join(map(_shortened, [*lines, f"columns for a reward: {', '.join(example['record'])}"]))
+
+
 def _item(item: dict[str, Any]) -> str:
     if "choices" in item:
         answers = [f"{'right' if at == item['answer'] else 'wrong'}: {text}" for at, text in enumerate(item["choices"])]
@@ -153,7 +165,7 @@ def _item(item: dict[str, Any]) -> str:
 
 
 def _examples(found: Sample, count: int, setup: Setup | None, *, include_reasoning: bool) -> Iterator[str]:
-    tokenizer = chat_tokenizer(setup if found.role in ("chats", "preferences") else None)
+    tokenizer = chat_tokenizer(setup if found.role in ("chats", "preferences", "problems") else None)
     for document in found.documents[:count]:
         yield f"\n--- {document.origin}"
         if found.role == "text":
@@ -164,6 +176,8 @@ def _examples(found: Sample, count: int, setup: Setup | None, *, include_reasoni
             yield _item(example)
         elif found.role == "chats":
             yield _marked(tokenizer, example, include_reasoning=include_reasoning)
+        elif found.role == "problems":
+            yield _problem(tokenizer, example, include_reasoning=include_reasoning)
         else:
             for side, key in (("chosen", "messages"), ("rejected", "rejected")):
                 chat = example | {"messages": example[key]}

@@ -45,6 +45,7 @@ class HeldOut:
     chats: Path | None
     pairs: Path | None = None
     reference: Path | None = None
+    problems: Path | None = None
 
     def texts(self, tokenizer: Tokenizer, most: int | None) -> Iterator[bytes]:
         if self.documents:

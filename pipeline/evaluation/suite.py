@@ -10,12 +10,14 @@ import torch
 from safetensors.numpy import load_file
 
 from pipeline.config.outputs import ScoringSettings
+from pipeline.config.rl import AnsweringSettings
 from pipeline.data.batches import IGNORE, PackedChats, TokenWindows
 from pipeline.data.token_files import TokenStream
 from pipeline.evaluation import baselines
 from pipeline.evaluation.answers import answer_chats, exact_match
 from pipeline.evaluation.held_out import MOST_READY_TOKENS, HeldOut, held_out_chats
 from pipeline.evaluation.likelihood import log_probabilities, mean_loss, score_documents
+from pipeline.evaluation.rewarding import score_problems
 from pipeline.evaluation.samples import Prompt, given_prompt, held_out_prompts, sample
 from pipeline.generation.text import summary
 from pipeline.models.abilities import Diagnosing
@@ -61,12 +63,20 @@ def _token_loss(saved: SavedModel, path: Path, seq_len: int) -> dict[str, Any]:
 class Suite:
     """Puts the same prompts in the same format to every model of a run, so that their scores and samples compare."""
 
-    def __init__(self, held_out: HeldOut, settings: ScoringSettings, seed: int, style: ChatStyle | None) -> None:
+    def __init__(
+        self,
+        held_out: HeldOut,
+        settings: ScoringSettings,
+        seed: int,
+        style: ChatStyle | None,
+        answering: AnsweringSettings | None = None,
+    ) -> None:
         """`style` is that in which the run's last model takes chats, if it does."""
         self._held_out = held_out
         self._settings = settings
         self._seed = seed
         self._style = style
+        self._answering = answering
         self._seq_len = None if settings.seq_len == "auto" else settings.seq_len
         # The models share their shape and their tokenizer, so the first one stands for all in these.
         self._text_baselines: dict[str, float] = {}
@@ -99,8 +109,8 @@ class Suite:
             return float(score_documents(saved, held_out.encoded(saved.tokenizer, DIAGNOSED), self._seq_len)["loss"])
         return mean_loss(saved.model, PackedChats.of(held_out.chats or held_out.pairs or Path(), "val"), DIAGNOSED)
 
-    def evaluate(self, saved: SavedModel) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The scores, and the samples."""
+    def evaluate(self, saved: SavedModel, *, is_base: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scores, and the samples. A model that `is_base` is only pretrained, and is spared the problems."""
         held_out, settings = self._held_out, self._settings
         if held_out.tokens and not saved.tokenizer.has_text:
             scores = _token_loss(saved, held_out.tokens, self._seq_len or saved.training.seq_len)
@@ -121,13 +131,22 @@ class Suite:
             scores["baselines"] = beside
         if held_out.pairs and held_out.reference and (saved.training.chat or not held_out.chats):
             scores |= _preferences(saved, held_out.pairs, held_out.reference)
-        if isinstance(saved.model, Diagnosing):
+        attempts: list[dict[str, Any]] = []
+        if held_out.problems and self._answering and not is_base:
+            rewards, attempts = score_problems(
+                prompted, held_out.problems, self._answering, settings.max_problems, self._seed
+            )
+            scores |= rewards
+        if isinstance(saved.model, Diagnosing) and (
+            held_out.documents or held_out.tokens or held_out.chats or held_out.pairs
+        ):
             scores["diagnostics"] = saved.model.diagnose(lambda: self._some_loss(saved))
         prompts, completions = sample(prompted, self._sample_prompts(prompted), settings.max_tokens, self._seed)
         scores["generation"] = summary([*completions, *(result.pop("completion") for result in answers)])
         return scores, {
             "prompts": prompts,
             "answers": answers[:ANSWERS_SHOWN],
+            **({"problems": attempts} if attempts else {}),
             "commonest_answer": self._commonest_answer,
             "trained_pieces": trained_pieces(saved.tokenizer, held_out.chats) if held_out.chats else [],
         }

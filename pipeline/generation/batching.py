@@ -55,10 +55,15 @@ class _Row:
             request.guide.take(token)
 
 
+def batch_limits(model: LanguageModel) -> tuple[int, int]:
+    """The most rows, and the most tokens in their cache."""
+    most_rows, most_bytes = CPU_LIMITS if model.device.type == "cpu" else ACCELERATOR_LIMITS
+    return most_rows, most_bytes // (8 * model.settings.layers * model.settings.width)
+
+
 def _batches(model: LanguageModel, rows: Sequence[_Row]) -> Iterator[list[_Row]]:
     """Prompts of like length share one."""
-    most_rows, most_bytes = CPU_LIMITS if model.device.type == "cpu" else ACCELERATOR_LIMITS
-    most_tokens = most_bytes // (8 * model.settings.layers * model.settings.width)
+    most_rows, most_tokens = batch_limits(model)
     batch: list[_Row] = []
     for row in sorted(rows, key=lambda row: len(row.request.prompt)):
         length = len(row.request.prompt) + max(one.left for one in [*batch, row])
@@ -70,7 +75,7 @@ def _batches(model: LanguageModel, rows: Sequence[_Row]) -> Iterator[list[_Row]]
         yield batch
 
 
-def _padded(prompts: Sequence[Ids]) -> tuple[torch.Tensor, torch.Tensor]:
+def padded(prompts: Sequence[Ids]) -> tuple[torch.Tensor, torch.Tensor]:
     """With copies of each prompt's first token, since a token may be a row of features."""
     padding = max(map(len, prompts)) - np.array([len(prompt) for prompt in prompts])
     rows = [np.concatenate([one[:1].repeat(count, 0), one]) for one, count in zip(prompts, padding, strict=True)]
@@ -81,7 +86,7 @@ def _decode(model: LanguageModel, rows: list[_Row]) -> bool:
     """Returns whether the model can."""
     if len(rows) == 1 or model.settings.span_inference.enabled or not isinstance(model, Batching):
         return False
-    fed_BT, padding_B = _padded([row.request.prompt for row in rows])
+    fed_BT, padding_B = padded([row.request.prompt for row in rows])
     cache = model.padded_cache(padding_B.to(model.device))
     if cache is None:
         return False

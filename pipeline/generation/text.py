@@ -28,6 +28,10 @@ def content_of(tokenizer: Tokenizer, answer: Ids) -> str:
     return tokenizer.decode(answer[ends.max(initial=-1) + 1 :])
 
 
+def answer_stops(tokenizer: Tokenizer) -> set[int]:
+    return {*tokenizer.stop_ids(chat=True), tokenizer.special_ids.get(TURN_START, tokenizer.end_of_text)}
+
+
 def _whole_characters(tokenizer: Tokenizer, tokens: Ids) -> str:
     return tokenizer.decode_bytes(tokens).decode(errors="ignore").rstrip("\ufffd")
 
@@ -39,7 +43,7 @@ class Completion:
         tokenizer = saved.tokenizer
         self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
         self._hidden = list(tokenizer.hidden_ids())
-        self._stops = {*tokenizer.stop_ids(chat=True), tokenizer.special_ids.get(TURN_START, tokenizer.end_of_text)}
+        self._stops = answer_stops(tokenizer)
         guide = guide_for(saved, self._stops, prompt)
         self.counts: Counter[str] = Counter()
         self.finished = False

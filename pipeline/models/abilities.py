@@ -30,7 +30,7 @@ class Batching(Protocol):
         """An empty cache for rows with so much padding. None where this model has none after all."""
 
     def keep_rows(self, cache: Any, rows: Tensor) -> None:
-        """Drops the other rows from the cache."""
+        """Leaves these rows in the cache, in this order. One may come several times."""
 
 
 @runtime_checkable

@@ -57,6 +57,8 @@ class ForwardOptions:
     """That of the batch's documents, where the back end has worked it out."""
     reach: int | None = None
     """Given by a back end that traces the pass, and so hides the documents' ids: no document is longer."""
+    temperature: float = 1.0
+    """Divides the logits of the loss, as it does those of sampling."""
 
     def packing_of(self, documents_BT: Tensor) -> Packing:
         return self.packing if self.packing and self.packing.documents_BT is documents_BT else Packing(documents_BT)
@@ -69,6 +71,9 @@ class ForwardOptions:
     ) -> Losses:
         """A `cap` c makes the logits c·tanh(z/c). `ids` is false for a head over anything but the tokenizer's ids."""
         if self.loss_form in ("fused", "recomputed"):
+            if self.temperature != 1:
+                hidden_BTD = hidden_BTD / self.temperature
+                cap /= self.temperature
             form = {"recomputed": self.loss_form != "fused", "few_shapes": self.few_shapes, "compiled": self.compiled}
             return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap, **form)
         logits = F.linear(hidden_BTD, weight_VD).float()
@@ -77,6 +82,8 @@ class ForwardOptions:
 
     def logit_loss(self, logits_BTV: Tensor, targets_BT: Tensor) -> Losses:
         compiled = self.compiled and self.few_shapes
+        if self.temperature != 1:
+            logits_BTV = logits_BTV / self.temperature
         return logit_loss(logits_BTV, targets_BT, one_hot=self.loss_form == "one_hot", compiled=compiled)
 
 

@@ -30,10 +30,11 @@ def model_card(model: LanguageModel, training: Training, *, stock: bool, has_tex
     base = training.lineage.base_model
     title = f"A {kind} from {base}" if base else f"A small {settings.arch} {kind}"
     origin = "These are the weights that training starts from.\n\n"
-    if training.val_loss is not None:
+    if training.step or training.val_loss is not None:
+        loss = "" if training.val_loss is None else f" Their validation loss is {training.val_loss:.4f}."
         origin = (
             f"These are the weights of the stage `{training.stage}` after {training.step:,} steps and "
-            f"{training.tokens:,} tokens. Their validation loss is {training.val_loss:.4f}.\n\n"
+            f"{training.tokens:,} tokens.{loss}\n\n"
         )
     use = f'    snakelm generate THIS_FOLDER {flags}--prompt "Hello"' if has_text else NO_TEXT[0].upper() + NO_TEXT[1:]
     return (

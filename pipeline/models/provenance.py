@@ -28,7 +28,7 @@ class Training:
     step: int
     tokens: int
     val_loss: float | None
-    """None for a model that came from elsewhere."""
+    """None for a model that came from elsewhere, or was chosen by its reward."""
     seq_len: int
     """The pretraining length: the default window for scoring."""
     chat: ChatStyle | None

@@ -22,6 +22,14 @@ OTHERS = "#b8c0c8"
 MOST_POINTS = 400
 STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "snakelm", "font.size": 10}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
+REWARD_PANELS = {
+    "val_reward": "held-out reward, greedy",
+    "reward": "reward of a step's sampled answers",
+    "answer_tokens": "tokens per answer",
+    "entropy": "entropy per token",
+    "equal_groups": "groups of equal rewards",
+    "kl": "KL from the start",
+}
 Records = Sequence[dict[str, Any]]
 
 
@@ -63,6 +71,21 @@ def _validated(records: Records) -> Records:
     return [record for record in records if "val_loss" in record]
 
 
+def _reward_charts(lines: Sequence[tuple[str, Records]]) -> tuple[list[Markup], list[Markup]]:
+    main: list[Markup] = []
+    small: list[Markup] = []
+    for key, label in REWARD_PANELS.items():
+        if key in lines[0][1][-1]:
+            is_main = key.endswith("reward")
+            with _chart(main if is_main else small, "step", label, (5.2, 3.2) if is_main else (3.0, 2.2)) as axes:
+                for own, records in lines:
+                    style = {"marker": "o", "ms": 3} if key == "val_reward" else {"lw": 1.1}
+                    _line(axes, [record for record in records if key in record], "step", key, color=own, **style)
+                if not is_main:
+                    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    return main, small
+
+
 def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], list[Markup]]:
     """The validation curves, and the smaller ones. A stage that runs share is drawn once, in the best one's colour."""
     shown: dict[tuple[str, ...], tuple[str, Run]] = {}
@@ -71,6 +94,8 @@ def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], lis
             if stage in run.records:
                 shown.setdefault(run.keys(stage), (colour(place), run))
     lines = list(reversed(shown.values()))  # The best is drawn last, on top.
+    if "val_reward" in lines[0][1].records[stage][0]:
+        return _reward_charts([(own, run.records[stage]) for own, run in lines])
     in_bits = stage == "pretrain" and all("val" in run.bytes_per_token for _, run in lines)
     unit = "validation bits per byte" if in_bits else "validation loss"
     main: list[Markup] = []

@@ -19,7 +19,12 @@ from pipeline.workflow.run_table import differing_settings
 MOST_LISTED = 8
 HELD_OUT_FILES = {"validation": "", "chats": "val", "pairs": "val", "reference": ""}
 """By the edge of a training job: how the files begin that its validation loss is taken on."""
-SHOWN_SCORES = {"pretrain": ("bits_per_byte",), "sft": ("exact_match", "token_f1"), "dpo": ("preference_accuracy",)}
+SHOWN_SCORES = {
+    "pretrain": ("bits_per_byte",),
+    "sft": ("exact_match", "token_f1"),
+    "dpo": ("preference_accuracy",),
+    "rl": ("reward",),
+}
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,7 @@ def _scores(store: Path, run: StoredRun, evaluation: Job, metrics: dict[str, Any
         "exact_match": answers,
         "token_f1": answers,
         "preference_accuracy": _digests(store, evaluation, "pairs", "val"),
+        "reward": (_digests(store, evaluation, "problems", "val"), scores.get("problems"), scores.get("reward_id")),
     }
     return {key: Figure(scores[key], bases[key]) for key in SHOWN_SCORES[run.job.stage] if key in scores}
 

@@ -14,6 +14,7 @@ from pipeline.report.runs import Run
 from pipeline.report.scaling import Point
 
 OVERFIT, MANY_DROPPED, UNEQUAL_BUDGET = 0.05, 0.2, 1.1
+NEARLY_ALL_EQUAL = 0.95
 SPIKE_WINDOW = 8
 
 
@@ -65,6 +66,15 @@ def _answers_sentence(run: Run) -> str:
     return f"{sentence}."
 
 
+def _reward_sentence(run: Run) -> str:
+    before, after = (run.scores[stage] for stage in run.stages[-2:])
+    error = after["reward_standard_error"]
+    return (
+        f"Reinforcement learning took the reward on {after['problems']:,} held-out problems from "
+        f"{before['reward']:.3f} to {after['reward']:.3f}{'' if error is None else f' (standard error {error:.3f})'}."
+    )
+
+
 def describe(run: Run) -> str:
     final = run.final
     sentences = [_model_sentence(run)]
@@ -87,6 +97,8 @@ def describe(run: Run) -> str:
         sentences.append(
             f"DPO took the held-out preference accuracy from 50% to {share:.0%}, on {final['pairs']} pairs."
         )
+    if "rl" in run.scores:
+        sentences.append(_reward_sentence(run))
     if forgetting := final.get("forgetting"):
         sentences.append(
             f"Over all fine-tuning, its loss on general text went from {forgetting['loss_before']:.3f} "
@@ -139,8 +151,23 @@ def no_better_than_baselines(run: Run) -> Iterator[str]:
         yield "The model answers no more chats exactly than always giving the commonest answer would."
 
 
+def _of_rewarded(run: Run, stage: str) -> Iterator[str]:
+    title = run.title(stage)
+    manifest = run.manifests[stage]
+    if manifest["best_step"] == 0:
+        yield f"{title} never beat step 0 in held-out reward, so its model is the one that it started from."
+    equal = statistics.fmean(record["equal_groups"] for record in run.records[stage])
+    if equal >= NEARLY_ALL_EQUAL:
+        yield f"{title}: {equal:.0%} of the groups had one reward for all their answers, and so taught nothing."
+    if dropped := ", ".join(f"{count:,} {reason}" for reason, count in manifest["dropped"].items()):
+        yield f"{title} left out problems: {dropped}."
+
+
 def _run_warnings(run: Run) -> Iterator[str]:
     for stage, manifest in run.manifests.items():
+        if "best_val_reward" in manifest:
+            yield from _of_rewarded(run, stage)
+            continue
         title = run.title(stage)
         if manifest["best_step"] == 0:
             yield f"{title} never beat step 0 in validation loss, so its model is the one that it started from."
@@ -184,6 +211,8 @@ def _comparison_warnings(ranking: Ranking) -> Iterator[str]:
         yield f"The budgets differ by up to {' and '.join(gaps.values())}, so this {meaning}."
     if len({(run.final.get("seq_len"), run.final.get("bytes")) for run in runs if "seq_len" in run.final}) > 1:
         yield "The runs were not scored on the same text in the same windows, so their bits per byte don't compare."
+    if len({run.final["reward_id"] for run in runs if "reward_id" in run.final}) > 1:
+        yield "The runs have other rewards or limits on their answers, so their rewards don't compare."
     if ranking.measure == CHAT_LOSS and len({run.keys("chats") for run in runs}) > 1:
         yield "The runs differ in their chats or their rows, so their chat losses may be over other tokens."
 

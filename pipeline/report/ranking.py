@@ -26,6 +26,7 @@ BITS_PER_BYTE = Measure("bits_per_byte", "bits per byte", "pretrain")
 CHAT_LOSS = Measure("chat_loss", "chat loss", None)
 TOKEN_LOSS = Measure("loss", "nats per token", None)
 PREFERENCE = Measure("preference_accuracy", "preference accuracy", None, -1)
+REWARD = Measure("reward", "reward", None, -1)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
 def rank(runs: Sequence[Run]) -> Ranking:
     """By the first stage in which the groups differ: runs that share their pretraining tie in its score."""
     groups = _grouped([run for run in runs if not run.failure])
-    measures = {"pretrain": BITS_PER_BYTE, "sft": CHAT_LOSS, "dpo": PREFERENCE}
+    measures = {"pretrain": BITS_PER_BYTE, "sft": CHAT_LOSS, "dpo": PREFERENCE, "rl": REWARD}
     known = {stage: one for stage, one in measures.items() if all(one.of(run) is not None for g in groups for run in g)}
     has_bits = all("bits_per_byte" in run.final for group in groups for run in group)
     known = known or {"": Measure("bits_per_byte", "bits per byte", None) if has_bits else TOKEN_LOSS}

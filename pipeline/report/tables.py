@@ -25,6 +25,8 @@ SCORES = {
     "answers_ended": "Answers that end",
     "preference_accuracy": "Preference accuracy",
     "chosen_likelier": "Chosen is likelier",
+    "reward": "Reward",
+    "reward_standard_error": "Its standard error",
 }
 BASELINES = {
     "untrained": ("Untrained", "bits_per_byte"),
@@ -79,7 +81,9 @@ def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
             row = {"Rank": place, "Run": run.name, ranking.measure.label.capitalize(): ranking.measure.of(run)}
             row |= {"Mean of seeds": group.mean if len(group.runs) > 1 else None, "Spread of seeds": group.spread}
             row |= {"Bits per byte": BITS_PER_BYTE.of(run)} if BITS_PER_BYTE.of(run) else {}
-            row |= {SCORES[key]: run.final.get(key) for key in ("chat_loss", "exact_match", "preference_accuracy")}
+            row |= {
+                SCORES[key]: run.final.get(key) for key in ("chat_loss", "exact_match", "preference_accuracy", "reward")
+            }
             seen, seconds = bytes_seen(run), sum(manifest["seconds"] for manifest in run.manifests.values())
             row |= {"Parameters": run.first["parameters"], "Bytes seen": seen and round(seen), "FLOPs": flops(run)}
             yield row | {"Seconds": round(seconds)} | settings(run)
@@ -94,6 +98,8 @@ def _scores(runs: Sequence[Run]) -> pd.DataFrame:
     scores = score_table({run.name: {run.title(model): own for model, own in run.scores.items()} for run in runs})
     labels = {"run": "Run"} if len(runs) > 1 else {}
     labels |= {"model": "Model", **SCORES}
+    labels |= {key: key.capitalize() for key in scores.columns if key.startswith("pass@")}
+    labels |= {key: key.replace("rewards.", "Reward: ") for key in scores.columns if key.startswith("rewards.")}
     if "note" in scores:
         labels["loss"] = "Nats per token"
     return scores.reindex(columns=list(labels)).rename(columns=labels)
@@ -161,7 +167,7 @@ def _benchmarks(runs: Sequence[Run]) -> pd.DataFrame:
 
 def _sources(runs: Sequence[Run]) -> pd.DataFrame:
     rows = []
-    for names, run in sharing(runs, "clean", "chats", "preferences"):
+    for names, run in sharing(runs, "clean", "chats", "preferences", "problems"):
         for source, counts in run.sources.items():
             row = {"Runs": names, "Source": source, "Records": counts["records"], "Read": counts["read"]}
             row |= {"Kept": counts["read"] - sum(counts["dropped"].values()), "Dropped": _reasons(counts["dropped"])}

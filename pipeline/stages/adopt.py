@@ -27,8 +27,7 @@ def plan(variant: Variant) -> list[Job]:
     start = variant.setup.start
     if start is None or start.importer is None:
         return []
-    data = variant.config.data
-    chats = data.has_chats or bool(data.preferences)
+    chats = variant.config.data.teaches_answers
     settings = AdoptSettings(hub=None if start.folder else start.name, chats=chats, importer=start.importer)
     modules = [*variant.setup.model.modules(), start.importer]
     return [variant.add("adopt", settings, files=start_files(variant), modules=modules)]

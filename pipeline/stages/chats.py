@@ -50,7 +50,7 @@ def plan(variant: Variant) -> list[Job]:
     limits, inputs = rendering(variant)
     inputs |= source_inputs("train", train) | source_inputs("validation", named)
     inputs |= benchmark_inputs(variant, "chat_clean")
-    inputs |= numbered("held out elsewhere", variant.jobs("held_out_pairs"), "val.jsonl")
+    inputs |= numbered("held out elsewhere", [*variant.jobs("held_out_pairs"), *variant.jobs("problems")], "val.jsonl")
     rules = data.narrowed(ChatSettings)
     if named:
         rules = ChatSettings(seed=data.seed, include_reasoning=data.include_reasoning, chat_clean=data.chat_clean)
@@ -111,7 +111,7 @@ STAGE = Stage(
     settings=ChatsSettings,
     plan=plan,
     run=run,
-    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "held_out_pairs"),
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "held_out_pairs", "problems"),
     side_edges=("held out elsewhere",),
     publishes=Result(
         "chats",

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.config.jobs import OnDeviceSettings
 from pipeline.config.outputs import ScoringSettings
+from pipeline.config.rl import AnsweringSettings
 from pipeline.errors import UserError
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import (
@@ -18,6 +19,7 @@ from pipeline.stages.planning.models import (
     scored_models,
     start_files,
 )
+from pipeline.stages.planning.rewards import reward_modules, rl_settings
 from pipeline.stages.planning.sources import (
     SOURCE_STAGES,
     PlannedSource,
@@ -37,7 +39,7 @@ from pipeline.workflow.variant import Variant
 log = logging.getLogger("pipeline.stages")
 
 
-_HEADLINES = ("bits_per_byte", "chat_loss", "exact_match", "token_f1", "preference_accuracy")
+_HEADLINES = ("bits_per_byte", "chat_loss", "exact_match", "token_f1", "preference_accuracy", "reward")
 _BASELINES = {"bits_per_byte": ("xz", "untrained"), "exact_match": ("commonest_answer",)}
 _UNTUNED = (START, "pretrain")
 
@@ -47,6 +49,7 @@ class EvaluateSettings(OnDeviceSettings):
     seed: int
     model: dict[str, Any]
     """Its keys for generation."""
+    rl: AnsweringSettings | None = None
 
 
 def _window(variant: Variant) -> int | str:
@@ -69,7 +72,7 @@ def _general_text(variant: Variant) -> list[PlannedSource]:
 
 
 def _held_out(variant: Variant) -> dict[str, Ref]:
-    edges = {"chats": "chats", "pairs": "preferences", "reference": "reference"}
+    edges = {"chats": "chats", "pairs": "preferences", "reference": "reference", "problems": "problems"}
     inputs = {edge: job.ref() for edge, stage in edges.items() if (job := variant.job(stage))}
     if documents := ranked_on(variant):
         inputs["documents"] = documents
@@ -90,9 +93,11 @@ def plan(variant: Variant) -> list[Job]:
         eval=config.eval.narrowed(ScoringSettings).model_copy(update={"seq_len": _window(variant)}),
         seed=config.seed,
         model=generation_keys(variant.setup.model),
+        rl=rl_settings(variant).narrowed(AnsweringSettings) if "problems" in inputs else None,
     )
     files = start_files(variant) if None in models.values() else {}
-    return [variant.add("evaluate", settings, inputs=inputs, files=files, modules=loading_modules(variant.setup))]
+    modules = loading_modules(variant.setup) + (reward_modules(variant) if settings.rl else [])
+    return [variant.add("evaluate", settings, inputs=inputs, files=files, modules=modules)]
 
 
 def _parts(variant: Variant) -> list[Part]:
@@ -145,18 +150,19 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     folders = {"start": task.model("start")} if task.files else {}
     folders |= {name.removeprefix("model/"): task.model(name) for name in inputs if name.startswith("model/")}
     files = {"documents": "val.parquet", "tokens": "tokens.bin", "chats": "", "pairs": "", "reference": ""}
+    files["problems"] = "val.jsonl"
     paths = {name: task.input(name) / file if name in inputs else None for name, file in files.items()}
     if general := task.input_files("validation", "documents.parquet"):
         paths["documents"] = _joined(general, task.work / "val.parquet")
     last = [folder for name, folder in folders.items() if "/" not in name][-1]
     style = Training.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
-    suite = Suite(HeldOut(**paths), settings.eval, settings.seed, style)
+    suite = Suite(HeldOut(**paths), settings.eval, settings.seed, style, settings.rl)
     scores: dict[str, dict[str, Any]] = {}
     samples = {}
     for name, folder in folders.items():
         saved = load_model(folder, settings.model)
         saved.model.to(runtime.device)
-        scores[name], samples[name] = suite.evaluate(saved)
+        scores[name], samples[name] = suite.evaluate(saved, is_base=name.partition("/")[0] == "pretrain")
         scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
             scores[name]["tasks"] = read_json(task.input(f"tasks/{name}") / "scores.json")
@@ -176,7 +182,17 @@ STAGE = Stage(
     settings=EvaluateSettings,
     plan=plan,
     run=run,
-    reads=(*MODEL_STAGES, *SOURCE_STAGES, "split", "tokens", "chats", "preferences", "reference", "benchmark"),
+    reads=(
+        *MODEL_STAGES,
+        *SOURCE_STAGES,
+        "split",
+        "tokens",
+        "chats",
+        "preferences",
+        "reference",
+        "problems",
+        "benchmark",
+    ),
     publishes=Result(
         "eval",
         ("metrics.json", "samples.json"),

@@ -84,7 +84,7 @@ STAGE = Stage(
     settings=ExportJobSettings,
     plan=plan,
     run=run,
-    reads=("pretrain", "sft", "dpo"),
+    reads=("pretrain", "sft", "dpo", "rl"),
     publishes=Result(
         "export",
         lambda setup: [file for files in _formats(setup).values() for file in files],

@@ -28,7 +28,7 @@ def plan(variant: Variant) -> list[Job]:
         return []
     inputs = {"tokenizer": tokenizer_job(variant).ref()}
     edges = reading(variant, "model", models_before(variant)[START], inputs) if setup.start else {"inputs": inputs}
-    chat = variant.config.data.has_chats or bool(variant.config.data.preferences)
+    chat = variant.config.data.teaches_answers
     suits = bool(setup.start) or variant.config.tokenizer.suits_gguf
     loras = (stage.lora for stage in variant.config.stages.values() if isinstance(stage.lora, LoraSettings))
     targets = tuple(target for lora in loras for target in lora.targets)

@@ -37,7 +37,7 @@ def plan(variant: Variant) -> list[Job]:
         return []
     limits, inputs = rendering(variant)
     inputs |= source_inputs("train", pair_sources(variant)) | benchmark_inputs(variant, "chat_clean")
-    inputs |= numbered("held out elsewhere", variant.jobs("chats"), "val.jsonl")
+    inputs |= numbered("held out elsewhere", [*variant.jobs("chats"), *variant.jobs("problems")], "val.jsonl")
     length = RowLengthSettings(seq_len=config.dpo.seq_len)
     settings = PreferencesSettings(data=config.data.narrowed(ChatSettings), model=limits, dpo=length)
     return [variant.add("preferences", settings, inputs=inputs, modules=[variant.setup.tokenizer.module])]
@@ -86,7 +86,7 @@ STAGE = Stage(
     settings=PreferencesSettings,
     plan=plan,
     run=run,
-    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "chats"),
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "chats", "problems"),
     side_edges=("held out elsewhere",),
     publishes=Result(
         "preferences",

@@ -44,6 +44,8 @@ class StoredRun:
     parameters: int | None
     loss: float | None
     """The lowest validation loss."""
+    reward: float | None
+    """The highest held-out reward, of a run that has that instead."""
     records: list[dict[str, Any]]
     """Those of `metrics.jsonl`, up to `steps`."""
 
@@ -107,9 +109,13 @@ def read_run(entry: Entry) -> StoredRun | None:
     records = _records((entry.out if finished else entry.work) / METRICS)
     date = datetime.fromtimestamp(last_written.stat().st_mtime).astimezone()
     records = [record for record in records if record["step"] <= steps]
-    lowest = min((record["val_loss"] for record in records if "val_loss" in record), default=None)
-    loss = facts.get("best_val_loss", lowest)
-    return StoredRun(job, entry, finished, date, steps, facts.get("steps"), facts.get("parameters"), loss, records)
+    loss, reward = (
+        facts.get(f"best_{key}", best((record[key] for record in records if key in record), default=None))
+        for key, best in (("val_loss", min), ("val_reward", max))
+    )
+    return StoredRun(
+        job, entry, finished, date, steps, facts.get("steps"), facts.get("parameters"), loss, reward, records
+    )
 
 
 def stored_runs(store: Path, stages: Iterable[str]) -> list[StoredRun]:

@@ -62,7 +62,7 @@ class _Running:
     @staticmethod
     def _outlook(progress: dict[str, Any]) -> list[str]:
         left = progress["seconds_left"]
-        return [f"loss {progress['loss']:.3f}"] + ([] if left is None else [f"{duration(left)} left"])
+        return [progress["figure"]] + ([] if left is None else [f"{duration(left)} left"])
 
     def line(self) -> str:
         if progress := self.progress:

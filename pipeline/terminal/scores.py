@@ -26,6 +26,7 @@ TEXT = ("documents", "validation", "tokens")
 BITS_PER_BYTE = Measure("bits per byte", ".3f", True, TEXT, conditions=("bytes", "seq_len"), baseline="xz")
 TOKEN_LOSS = Measure("loss", ".3f", True, TEXT, conditions=("tokens", "seq_len"))
 OF_TUNING = {
+    "reward": Measure("reward", ".3f", data=("problems",), files=("val",), conditions=("problems", "reward_id")),
     "preference_accuracy": Measure("preference accuracy", ".0%", data=("pairs",), files=("val",)),
     "exact_match": Measure(
         "exact match",

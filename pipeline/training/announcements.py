@@ -110,16 +110,19 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
 
 def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: History, clock: Clock | None) -> None:
     step = history.best["step"]
+    criterion = run.supervision.criterion
     if step == 0:
         log.warning(
-            "Warning: training never beat step 0 in validation loss, so the saved model is the one it started from. "
+            f"Warning: training never beat step 0 in {criterion.title}, so the saved model is the one it started from. "
             f"Lower {spec.stage}.lr, train for longer, or check the data."
         )
-    loss = history.best["val_loss"]
-    inherited = (record for record in history.records if record["step"] <= choices.origin.step)
-    if (earlier := min((one.get("val_loss", loss) for one in inherited), default=loss)) < loss - MUCH_WORSE:
+    best = history.best[criterion.key]
+    sign = -1 if criterion.higher_is_better else 1
+    inherited = (record.get(criterion.key, best) for record in history.records if record["step"] <= choices.origin.step)
+    earlier = min(inherited, key=lambda value: sign * value, default=best)
+    if sign * (best - earlier) > MUCH_WORSE:
         log.warning(
-            f"Warning: {spec.settings.continue_from} had a validation loss of {earlier:.4f} before this run went on "
+            f"Warning: {spec.settings.continue_from} had a {criterion.title} of {earlier:.4f} before this run went on "
             "from it. Unless the data has changed, its model is the better one."
         )
     seconds = clock.spent() if clock else history.seconds
@@ -127,4 +130,4 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
     total = ", with the earlier run's steps" if choices.continued and not clock else ""
-    log.info(f"finished in {duration(seconds)}{total}. Best validation loss {loss:.4f}, at step {step:,}")
+    log.info(f"finished in {duration(seconds)}{total}. Best {criterion.title} {best:.4f}, at step {step:,}")

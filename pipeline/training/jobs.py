@@ -16,7 +16,7 @@ from pipeline.models.folders import SavedModel, load_model
 from pipeline.store.runs import find_run
 from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.plan.spec import Supervising, TrainingSpec
 from pipeline.training.run import train
 from pipeline.workflow.declarations import Task
 
@@ -49,6 +49,7 @@ def train_task(
     chat: ChatStyle | None = None,
     objective: Objective = CROSS_ENTROPY,
     precision: str = "auto",
+    supervision: Supervising | None = None,
 ) -> dict[str, Any]:
     """`tokenizer` is for a new model. `objective` and `precision` hold where the settings name none."""
     job = task.settings
@@ -84,6 +85,7 @@ def train_task(
         free_batch=job.global_batch == "auto",
         free_vocabulary=job.free_vocabulary,
         objective=objective,
+        supervision=supervision,
         device=job.device,
         distributed=distributed,
         sharded=job.sharding == "fsdp",

@@ -20,6 +20,7 @@ from pipeline.training.checkpoints import Checkpoints, History
 from pipeline.training.clock import Clock
 from pipeline.training.plan.schedule import Schedule
 from pipeline.training.progress import NullProgress
+from pipeline.training.supervision import Supervision
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Loop:
     distributed: Distributed
     backend: Backend
     batches: Batches
+    supervision: Supervision
     validation: Callable[[], Iterable[Batch]]
     checkpoints: Checkpoints
     progress: NullProgress
@@ -67,7 +69,8 @@ class Loop:
                 started = time.monotonic()
                 self._keep_to_the_clock(history)
                 scale = schedule.lr_scale(history.step)
-                figures = self.backend.update(history.step, reader.batch(history.step), scale)
+                batch, figures = self.supervision.batch(self.backend, history.step, reader.batch(history.step))
+                updated = self.backend.update(history.step, batch, scale)
                 step = history.step = history.step + 1
                 self.progress.tick()
 
@@ -80,7 +83,7 @@ class Loop:
                 saves = stopping or due
                 keeps = schedule.keeps_state_at(step)
                 # Reading the figures waits for the device, so it is done only where they are needed.
-                values = self._finite(step, figures) if logs or saves or keeps else {}
+                values = self._finite(step, {**updated, **figures}) if logs or saves or keeps else {}
                 busy += time.monotonic() - started
                 if logs:
                     speed = (self.batches.tokens(step) - self.batches.tokens(measured_from)) / busy
@@ -138,8 +141,9 @@ class Loop:
         self.progress.start(history.step, history.records)
         if not state:
             started = time.monotonic()
-            loss = self.backend.evaluate([self.batches.batch(0)])["loss"]
-            values = self._finite(0, {"loss": loss}) | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}
+            batch, figures = self.supervision.batch(self.backend, 0, self.batches.batch(0))
+            values = self._finite(0, {"loss": self.backend.evaluate([batch])["loss"], **figures})
+            values |= {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}
             self._record(history, values, started, validates=True)
             self.begin()
             history.seconds = time.monotonic() - started
@@ -168,10 +172,9 @@ class Loop:
         return values
 
     def _validate(self, history: History, record: dict[str, Any]) -> None:
-        scores = self.backend.evaluate(self.validation())
+        scores = self.supervision.validate(self.backend, self.validation())
         record |= self._finite(history.step, {f"val_{name}": value for name, value in scores.items()})
-        record["val_ppl"] = math.exp(min(record["val_loss"], 700))
-        if record["val_loss"] < history.best.get("val_loss", math.inf):
+        if self.supervision.criterion.prefers(record, history.best):
             history.best = record
             history.best_weights = self.checkpoints.set_aside(self.backend.weights())
 

@@ -20,6 +20,7 @@ def manifest_fields(
     spec: TrainingSpec, choices: Choices, run: Assembly, runtime: Runtime, history: History
 ) -> dict[str, Any]:
     schedule = run.schedule
+    criterion = run.supervision.criterion.key
     continued = choices.continued and {"id": spec.settings.continue_from, "step": choices.continued.step}
     return {
         **({"continued_from": continued} if continued else {}),
@@ -38,7 +39,7 @@ def manifest_fields(
         "flops": run_flops(spec, run),
         "seconds": round(history.seconds, 2),
         "best_step": history.best["step"],
-        "best_val_loss": history.best["val_loss"],
+        f"best_{criterion}": history.best[criterion],
         "peak_memory_bytes": runtime.peak_memory(),
         "resolved": {
             **asdict(choices),

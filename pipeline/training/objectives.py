@@ -21,6 +21,8 @@ class BatchTensors(NamedTuple):
     targets: Tensor
     documents: Tensor | None
     reference: Tensor | None
+    advantages: Tensor | None = None
+    start_nll: Tensor | None = None
     places: Tensor | None = None
     """Those of `Shaped`."""
 
@@ -38,6 +40,10 @@ class Inputs:
     options: ForwardOptions
     places: Tensor | None = None
     """Where the back end has packed the rows of pairs. It never does for a loss of your own."""
+    advantages: Tensor | None = None
+    """In reinforcement learning, that of each target."""
+    start_nll: Tensor | None = None
+    """And under `rl.kl`, each target's negative log-likelihood under the starting model."""
 
     def run(self, model: LanguageModel) -> Losses:
         return model(self.tokens, self.documents, self.targets, self.options)
@@ -57,7 +63,7 @@ class Objective:
     loss_form: Literal["plain", "fused", "recomputed"] = "plain"
     """The fastest of `ForwardOptions` that gives it what it needs."""
     has_reference: bool = False
-    """It compares the model with stored scores, so the model must draw nothing: no dropout, and no random depth."""
+    """It relies on stored scores or sampled answers, so the model must draw nothing: no dropout or random depth."""
 
 
 def _cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:

@@ -27,6 +27,12 @@ def _event_writer(folder: Path) -> Any:
     return SummaryWriter(str(folder), flush_secs=5)
 
 
+def _figure(record: dict[str, Any]) -> str:
+    """A policy's loss says nothing of how well it does."""
+    name = "reward" if "reward" in record else "loss"
+    return f"{name} {record[name]:.3f}"
+
+
 class NullProgress:
     """For every process but the main one."""
 
@@ -86,16 +92,18 @@ class Progress(NullProgress):
         if self._timed_from and self._step > self._timed_from[0]:
             step, then = self._timed_from
             left = (time.monotonic() - then) / (self._step - step) * (self._steps - self._step)
-        figures = {name: self._record[name] for name in ("loss", "tokens_per_second")}
-        send("progress", step=self._step, steps=self._steps, seconds_left=left, **figures)
+        speed = self._record["tokens_per_second"]
+        figure = _figure(self._record)
+        send("progress", step=self._step, steps=self._steps, seconds_left=left, figure=figure, tokens_per_second=speed)
 
     def add(self, record: dict[str, Any]) -> None:
         self._write([record])
         self._send()
-        status = f"loss {record['loss']:.3f}"
+        status = _figure(record)
         if speed := record["tokens_per_second"]:
             status += f", {speed:,.0f} tokens/s, {duration((self._tokens - record['tokens']) / speed)} left"
-        validated = f", validation loss {record['val_loss']:.4f}" if "val_loss" in record else ""
+        scores = (name for name in ("loss", "reward") if f"val_{name}" in record)
+        validated = "".join(f", validation {name} {record[f'val_{name}']:.4f}" for name in scores)
         if validated or time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             log.debug("step %d/%d: %s%s", record["step"], self._steps, status, validated)

@@ -64,10 +64,10 @@ def _save(
         precision = spec.start.training.precision if spec.start else "fp32"
     lineage = (spec.start.training.lineage if spec.start else Lineage()).trained_on(spec.datasets)
     training = Training(
-        spec.stage, record["step"], record["tokens"], record["val_loss"], window, spec.chat, precision, lineage
+        spec.stage, record["step"], record["tokens"], record.get("val_loss"), window, spec.chat, precision, lineage
     )
     settings = run.model.settings
-    if isinstance(run.model, Calibrating):
+    if isinstance(run.model, Calibrating) and not spec.supervision:  # Else it has no rows, and stays as it came.
         batches = validation_batches(spec.validation, min(len(spec.validation), CALIBRATION_ROWS), 1)
         rows = ((torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)) for batch in batches)
         settings = run.model.calibrated(weights, rows)
@@ -91,6 +91,7 @@ def _loop(
         distributed=spec.distributed,
         backend=run.backend,
         batches=run.batches,
+        supervision=run.supervision,
         validation=lambda: validation_batches(spec.validation, schedule.eval_rows, run.micro_rows, run.batches.share),
         checkpoints=Checkpoints(work / "checkpoints", spec.distributed, lambda: asdict(RunNote.of(run))),
         progress=progress,
@@ -103,9 +104,11 @@ def _loop(
 
 def _write_results(spec: TrainingSpec, run: Assembly, history: History, out: Path, work: Path) -> None:
     if history.best["step"] == 0 and spec.settings.must_improve:
+        criterion = run.supervision.criterion
+        change = "rise" if criterion.higher_is_better else "fall"
         raise UserError(
-            f"{spec.stage}.must_improve: the validation loss did not fall: "
-            f"from {history.best['val_loss']:.4f} to {history.records[-1]['val_loss']:.4f}"
+            f"{spec.stage}.must_improve: the {criterion.title} did not {change}: "
+            f"from {history.best[criterion.key]:.4f} to {history.records[-1][criterion.key]:.4f}"
         )
     _save(spec, run, out / "model", history.best_weights, history.best, whole=True)
     run.model.write_extras(out, history.best_weights)

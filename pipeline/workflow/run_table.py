@@ -98,6 +98,7 @@ def as_records(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
             "planned_steps": run.planned_steps,
             "parameters": run.parameters,
             "loss": run.loss,
+            "reward": run.reward,
             "can_continue": run.can_continue,
             "settings": settings,
             "path": str(run.entry.folder),
@@ -128,6 +129,8 @@ def as_lines(runs: Sequence[StoredRun]) -> list[str]:
     for run, settings in zip(runs, differing_settings(runs), strict=True):
         planned = "" if run.finished or not run.planned_steps else f"/{run.planned_steps:,}"
         loss = "" if run.loss is None else f"{run.loss:.4f}"
+        if run.reward is not None:
+            loss = f"reward {run.reward:.3f}"
         state = "finished" if run.finished else "unfinished"
         date = f"{run.date:%Y-%m-%d %H:%M}"
         rows.append(

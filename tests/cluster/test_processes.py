@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,9 @@ from pipeline.errors import UserError
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import publish
+from tests.problems.projects import with_problems
 from tests.projects import ROOT, Project, pairs, wait_for, write_jsonl
+from tests.training.interruptions import untimed
 
 STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_tokens": "all", "precision": "fp32"}
 SPLIT = {name: {"grad_accum": 1} for name in ("pretrain", "sft", "dpo")}
@@ -91,6 +94,21 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
     file = "adapter_model.safetensors" if case == "mezo-lora" else "model.safetensors"
     weights = [load_file(project.results / "sft" / "ckpt_100" / file) for project in (one, two)]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{"sharding": "ddp"}, {"sharding": "fsdp", "rl": {"kl": 0.1}}])
+def test_two_processes_sample_and_learn_what_one_does(tmp_path, keys):
+    """The last batch leaves one of them without a prompt, and so do the two held-out problems."""
+    project = with_problems(small(tmp_path), 10, epochs=1, steps=None, optimizer="sgd", lr=0.3, **STAGE)
+    project.configure(rl=keys.get("rl", {})).build("rl")
+    one = project.metrics("rl")
+    shutil.rmtree(project.entry("rl").folder)
+    project.configure(processes=2, rl={"grad_accum": 1}, **SPLIT).configure(**keys)
+    project.snakemake("results/rl/model", "--cores", "2")
+    assert project.json("rl/manifest.json")["processes"] == 2
+    for found, expected in zip(untimed(project.metrics("rl")), untimed(one), strict=True):
+        assert found == pytest.approx(expected, abs=1e-4, rel=1e-3)
 
 
 @pytest.mark.slow

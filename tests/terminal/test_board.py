@@ -34,7 +34,7 @@ def start(board, stage, number=0, of=1, run=""):
 
 
 def progress(step, left=600):
-    return {"step": step, "steps": 20_000, "loss": 2.5, "seconds_left": left, "tokens_per_second": 12345.6}
+    return {"step": step, "steps": 20_000, "figure": "loss 2.500", "seconds_left": left, "tokens_per_second": 12345.6}
 
 
 def test_many_shards_give_one_line_with_their_sums(board, capsys):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import shutil
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ from pipeline.training.backends.jax_devices import start_jax
 from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, uneven_batch
+from tests.problems.projects import with_problems
 from tests.projects import ROOT, Project, pairs, write_jsonl
 from tests.training.interruptions import at_step, crash, resumable, untimed
 
@@ -184,6 +186,16 @@ def test_dpo_s_reference_is_scored_on_jax_too(project):
     dpo = {"steps": 1, "batch_size": 3, "precision": "bf16"}
     project.configure(device="jax:cpu", data={"preferences": "pairs.jsonl"}, dpo=dpo).build("dpo")
     assert project.metrics("dpo")[0]["val_loss"] == pytest.approx(np.log(2), abs=1e-4)
+
+
+def test_rl_on_jax_writes_with_the_weights_of_each_step(project, tmp_path):
+    with_problems(project, steps=3, optimizer="sgd", lr=0.5, precision="fp32", kl=0.1).build("sft")
+    shutil.copytree(project.results / "sft/model", tmp_path / "start")
+    expected = project.configure(rl={"init": str(tmp_path / "start")}).build("rl").metrics("rl")[1:]
+    found = project.configure(device="jax:cpu").build("rl").metrics("rl")[1:]
+    for key in ("reward", "entropy", "kl"):
+        assert [record[key] for record in found] == pytest.approx([record[key] for record in expected], abs=1e-3)
+    assert found[-1]["kl"] > 0.01
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""What the stages for chats and for preference pairs read of their task."""
+"""What the stages for chats, preference pairs and problems read of their task."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ def row_limits(task: Task[ChatJobSettings]) -> RowLimitSettings:
     return RowLimitSettings(max_seq_len=model.max_seq_len, can_pack=model.packs)
 
 
-def _read_chats(paths: Iterable[Path]) -> Iterator[Chat]:
-    for path in paths:
+def held_out_elsewhere(task: Task[Any]) -> Iterator[Chat]:
+    for path in task.input_files("held out elsewhere", HELD_OUT):
         yield from map(json.loads, path.read_bytes().splitlines())
 
 
@@ -38,8 +38,8 @@ def read_selection(task: Task[Any], data: ChatSettings, *, ranked: bool = False)
     named = task.input_files("validation", "documents.parquet")
     benchmarks = benchmark_texts(task.input_files("benchmark", "documents.parquet"))
     selection = select(sources, named, benchmarks, data, task.work, ranked=ranked)
-    if elsewhere := task.input_files("held out elsewhere", HELD_OUT):
-        selection.leave_out(_read_chats(elsewhere), data.seed)
+    if task.inputs("held out elsewhere"):
+        selection.leave_out(held_out_elsewhere(task), data.seed)
     return selection
 
 

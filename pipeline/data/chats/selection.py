@@ -55,6 +55,11 @@ def _questions(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.where(sizes[group] > max(FEW_CHATS, STOCK_SHARE * len(hashes)), wholes, openings)
 
 
+def share_prompts(chats: Iterable[Chat], held_out: Iterable[Chat], seed: int) -> NDArray[np.bool_]:
+    """For each chat, whether it asks what a held-out one does."""
+    return np.isin(_questions(prompt_hashes(chats, seed)), prompt_hashes(held_out, seed))
+
+
 def _hold_out(hashes: NDArray[np.uint64], data: ChatSettings) -> NDArray[np.bool_]:
     """The prompts below a fixed threshold, so that adding chats moves none across: at least one, and never all."""
     prompts, counts = np.unique(hashes, return_counts=True)
@@ -94,8 +99,7 @@ class Selection:
 
     def leave_out(self, held_out: Iterable[Chat], seed: int) -> None:
         """Another stage holds these out, so this one must not train on their prompts."""
-        shared = np.isin(_questions(self.prompt_hashes(Verdict.TRAIN, seed)), prompt_hashes(held_out, seed))
-        self.mark(shared, Verdict.PROMPT_HELD_OUT_ELSEWHERE)
+        self.mark(share_prompts(self.chats(Verdict.TRAIN), held_out, seed), Verdict.PROMPT_HELD_OUT_ELSEWHERE)
 
 
 def select(

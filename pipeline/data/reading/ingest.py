@@ -27,7 +27,7 @@ HUGE_CHARS = 50_000
 PIECE_CHARS = 6_000
 BYTES_PER_TOKEN = 4
 SKIPS_SHOWN = 5
-NEED_RECORDS = {"chats": "chats", "preferences": "preferences", "task": "tasks"}
+NEED_RECORDS = {"chats": "chats", "preferences": "preferences", "problems": "problems", "task": "tasks"}
 
 
 def _checked_size(text: str) -> int:
@@ -40,7 +40,7 @@ def _checked_size(text: str) -> int:
 
 
 class Ingest:
-    """The reader's role is text, validation, chats, preferences, benchmark or task. Only text is cut into pieces."""
+    """The reader has the source's role. Only text is cut into pieces."""
 
     def __init__(self, reader: Reader, *, include_reasoning: bool = False) -> None:
         self._reader = reader

@@ -16,7 +16,7 @@ _MARKER = re.compile(
 )
 _HELD_OUT = re.compile(r"(?:^|[\W_])(?:val|valid|validation|dev|test|eval)(?:[\W_\d]|$)", re.IGNORECASE)
 DATA_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
-KEYS_TO_HOLD_OUT = {"text": "data.validation", "chats": "data.chat_validation"}
+KEYS_TO_HOLD_OUT = {"text": "data.validation", "chats": "data.chat_validation", "problems": "data.problem_validation"}
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Remarks:
         found = []
         if self.skipped.counts:
             found.append(f"skipped {self.skipped}")
-        if self.unused:
+        if self.unused and role != "problems":  # A reward may use them.
             keys = [f"{key} ({count:,})" for key, count in self.unused.most_common()]
             rest = f", and {len(keys) - KEYS_SHOWN} more that the manifest lists" if len(keys) > KEYS_SHOWN else ""
             # A line to paste comes last.

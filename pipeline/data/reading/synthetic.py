@@ -1,7 +1,7 @@
-"""The demo's corpus: seeded stories from templates, and questions that the stories answer."""
+"""Seeded data that needs no network: stories from templates, questions that they answer, and digits to sort."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pipeline.data.reading.records import Record
 
@@ -73,14 +73,31 @@ QUESTIONS = (
 DEFAULT_COUNT = 10_000
 
 
+def _story(stream: random.Random) -> tuple[str, dict[str, str]]:
+    facts = {slot: stream.choice(words) for slot, words in WORDS.items()}
+    return " ".join(stream.choice(forms) for forms in SENTENCES).format(**facts), facts
+
+
+def _question(stream: random.Random) -> dict[str, str]:
+    story, facts = _story(stream)
+    question, answer = (text.format(**facts) for text in stream.choice(QUESTIONS))
+    return {"question": f"{story} {question}", "answer": answer}
+
+
+def _sorting(stream: random.Random) -> dict[str, str]:
+    digits = stream.choices("0123456789", k=stream.randint(5, 10))
+    return {"question": f"Sort {''.join(digits)}", "answer": "".join(sorted(digits))}
+
+
+KINDS: dict[str, Callable[[random.Random], dict[str, str]]] = {
+    "stories": lambda stream: {"text": _story(stream)[0]},
+    "questions": _question,
+    "sorting": _sorting,
+}
+
+
 def generate(kind: str, count: int | None) -> Iterator[Record]:
     """Each kind has a stream of its own, so the questions are about other stories than the text holds."""
     stream = random.Random(kind)
     for number in range(1, (count or DEFAULT_COUNT) + 1):
-        facts = {slot: stream.choice(words) for slot, words in WORDS.items()}
-        story = " ".join(stream.choice(forms) for forms in SENTENCES).format(**facts)
-        if kind == "stories":
-            yield Record(f" {number}", {"text": story})
-        else:
-            question, answer = (text.format(**facts) for text in stream.choice(QUESTIONS))
-            yield Record(f" {number}", {"question": f"{story} {question}", "answer": answer})
+        yield Record(f" {number}", KINDS[kind](stream))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from pipeline.data.shapes.columns import Mapped, NoShapeError, Row, columns_line
 from pipeline.data.shapes.fields import Fields, as_json, kind_of, plain_name
-from pipeline.data.shapes.layouts import FINDERS, Layout, find_layout, for_role
+from pipeline.data.shapes.layouts import CHAT_ROLES, FINDERS, Layout, find_layout, for_role
 from pipeline.data.shapes.texts import all_text, chat_as_text
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
@@ -26,7 +26,7 @@ class Unused(NamedTuple):
 
 def _as_record(value: Any, role: str) -> dict[str, Any]:
     """A record may be the text itself, a list of texts, or the messages."""
-    if isinstance(value, list) and (role == "chats" or any(isinstance(item, dict) for item in value)):
+    if isinstance(value, list) and (role in CHAT_ROLES or any(isinstance(item, dict) for item in value)):
         return {"messages": value}
     if role in FINDERS or not isinstance(value, str | list):
         raise MalformedError(f"expected an object, found {kind_of(value)}")

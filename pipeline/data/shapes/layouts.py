@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from pipeline.data.shapes import chats, pairs, tasks, texts
+from pipeline.data.shapes import chats, pairs, problems, tasks, texts
 from pipeline.data.shapes.choices import ANSWERS, has_choices
 from pipeline.data.shapes.columns import USUAL, Mapped, NoShapeError, Row
 from pipeline.data.shapes.fields import Fields, parsed, plain_name
@@ -151,12 +152,21 @@ def _task(row: Row) -> Layout:
     raise NoShapeError("is no benchmark item", _proposal(row, "prompt", "answer"))
 
 
-FINDERS = {"chats": _chats, "preferences": _preferences, "task": _task}
+def _problems(row: Row) -> Layout:
+    if not _chat_layout(row) and (prompts := _candidates(row, "prompt")):
+        layout = Layout("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
+    else:
+        layout = _chats(row)
+    return Layout(layout.shape, partial(problems.with_record, layout.adapter), layout.columns)
+
+
+CHAT_ROLES = ("chats", "problems")
+FINDERS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task}
 
 
 def for_role(mapped: Mapped, role: str) -> Mapped:
     """The `text_column` of chats names their messages."""
-    if role != "chats" or "text" not in mapped:
+    if role not in CHAT_ROLES or "text" not in mapped:
         return mapped
     return {"messages" if part == "text" else part: columns for part, columns in mapped.items()}
 

@@ -19,6 +19,7 @@ class HubSettings(ModelSettings):
         "pretrain": {"optimizer": "adamw", "lr": 2e-5},
         "sft": {"optimizer": "adamw", "lr": 2e-5},
         "dpo": {"optimizer": "adamw", "lr": 2e-6},
+        "rl": {"optimizer": "adamw", "lr": 2e-6},
     }
 
     arch: Literal["hub"] = "hub"

@@ -25,7 +25,7 @@ GENERATED_COST = 10  # Of a generated token, in scored ones.
 USUAL_HELD_OUT_TOKENS = 2e6
 USUAL_TASK_ITEMS, USUAL_ITEM_TOKENS, USUAL_ANSWER_TOKENS = 10_000, 400, 30
 DATA_BYTES_PER_MINUTE = 1e8
-DATA_EDGES = ("documents", "train", "chats", "pairs")
+DATA_EDGES = ("documents", "train", "chats", "pairs", "problems")
 
 
 def _data_bytes(job: Job, variant: Variant) -> float:
@@ -96,6 +96,19 @@ def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     items = len(settings.tasks) * (settings.task_limit or USUAL_TASK_ITEMS)
     scored = items * USUAL_ITEM_TOKENS * (1 + (settings.shots or 0))
     return _forward_passes(job, variant, on_gpu, scored, items * USUAL_ANSWER_TOKENS)
+
+
+def answering(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+    """Training on answers that the model first has to write."""
+    config = variant.config
+    stage = config.rl
+    needs = training(job, variant, on_gpu)
+    if stage.minutes:
+        return needs
+    prompts = (stage.steps or 0) * stage.rows or (stage.epochs or 1) * USUAL_TASK_ITEMS / config.world
+    length = stage.max_tokens if isinstance(stage.max_tokens, int) else USUAL_ITEM_TOKENS / 4
+    writing = _forward_passes(job, variant, on_gpu, 0, prompts * config.processes * stage.group_size * length)
+    return Needs(needs.megabytes + config.processes * writing.megabytes / 2, needs.minutes + writing.minutes)
 
 
 def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:

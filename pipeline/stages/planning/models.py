@@ -17,7 +17,7 @@ from pipeline.workflow.variant import Variant
 
 START = "start"
 TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")
-MODEL_STAGES = ("adopt", "pretrain", "sft", "dpo")
+MODEL_STAGES = ("adopt", "pretrain", "sft", "dpo", "rl")
 
 
 def model_folder(setup: Setup, name: str, *, whole: bool = True) -> list[str]:

@@ -136,7 +136,13 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     remote_bytes = 0.0
     origin: dict[str, Any] = {}
     inputs: dict[str, Ref] = {}
-    reasons = variant.config.data.include_reasoning and role in ("text", "validation", "chats", "preferences")
+    reasons = variant.config.data.include_reasoning and role in (
+        "text",
+        "validation",
+        "chats",
+        "preferences",
+        "problems",
+    )
     skipped: dict[str, int] = {}
     if source.url:
         if not format_in(source, source.label):

@@ -1,6 +1,6 @@
 """What the training stages declare and plan alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from pipeline.training.backends.registry import BACKENDS, NATIVE
 from pipeline.workflow.declarations import Result
 from pipeline.workflow.variant import Variant
 
-SOURCES = {"pretrain": "text", "sft": "chats", "dpo": "preferences"}
+SOURCES = {"pretrain": "text", "sft": "chats", "dpo": "preferences", "rl": "problems"}
 
 
 def training_result(stage: str, needs: str) -> Result:
@@ -84,8 +84,10 @@ def _hub_datasets(variant: Variant, stage: str) -> tuple[str, ...]:
     return tuple(name for name in names if name and not Path(name).expanduser().is_dir())
 
 
-def add_training(variant: Variant, stage: str, inputs: Mapping[str, Ref], **own: Any) -> Job:
-    """`own` are the settings that only this stage has."""
+def add_training(
+    variant: Variant, stage: str, inputs: Mapping[str, Ref], own_modules: Iterable[str] = (), **own: Any
+) -> Job:
+    """`own` are the settings that only this stage has, and `own_modules` the user's that it imports."""
     config = variant.config
     settings = config.stages[stage]
     values = {
@@ -109,11 +111,11 @@ def add_training(variant: Variant, stage: str, inputs: Mapping[str, Ref], **own:
     modules, extras = running_on_backend(variant, settings)
     model = variant.setup.model
     # By nothing that a resumed run may change, such as `kernels` and `compile`.
-    if model.native_step and values["backend"] == "torch" and not settings.lora and settings.span == 1:
+    if model.native_step and values["backend"] == "torch" and not settings.lora and settings.cross_entropy:
         modules += [module_of(NATIVE), module_of(model.native_step)]
     if settings.objective:
         modules.append(module_of(settings.objective))
     if settings.tensorboard:
         extras["tensorboard"] = f"{stage}.tensorboard"
     kind = variant.graph.pipeline.stages[stage].settings
-    return variant.add(stage, kind(**values), modules=modules, extras=extras, **sources)
+    return variant.add(stage, kind(**values), modules=[*modules, *own_modules], extras=extras, **sources)

@@ -24,6 +24,8 @@ class Backend(ABC):
     """Whether a run can change the number of its rows, as short rows and packed pairs do."""
     fuses: ClassVar[bool] = True
     """Whether its attention and its loss do without holding all their scores."""
+    updates_model: ClassVar[bool] = True
+    """Whether the model that it was given has the weights of each step."""
     samples_softmax: ClassVar[bool] = False
     relative_work: ClassVar[float] = 1.0
     """The FLOPs of its step, over those of a forward and a backward pass."""

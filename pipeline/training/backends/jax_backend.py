@@ -75,7 +75,7 @@ def _reach(batch: Batch) -> int | None:
 
 
 class JaxBackend(Backend):
-    many_shapes = fuses = False
+    many_shapes = fuses = updates_model = False
     _runtime: JaxRuntime
 
     @staticmethod

@@ -42,14 +42,21 @@ class TorchBase(Backend):
     def _sums(self, micro: Batch, options: ForwardOptions, scorer: torch.nn.Module | None = None) -> Sums:
         shaped = self._shapes(micro)
         batch = shaped.batch
-        tokens, documents, reference, places = (
+        tokens, documents, *further = (
             None if array is None else to_device(array, self._runtime.device)
-            for array in (batch.inputs, batch.documents, batch.reference, shaped.places_BT)
+            for array in (
+                batch.inputs,
+                batch.documents,
+                batch.reference,
+                batch.advantages,
+                batch.start_nll,
+                shaped.places_BT,
+            )
         )
         assert tokens is not None
         if documents is not None and batch.documents is not None:
             options = replace(options, packing=Packing(documents, document_lengths(batch.documents, batch.used)))
-        tensors = BatchTensors(tokens, torch.tensor(batch.targets), documents, reference, places)
+        tensors = BatchTensors(tokens, torch.tensor(batch.targets), documents, *further)
         with self._runtime.autocast():
             return (scorer or self._scorer)(tensors, options)
 

@@ -28,6 +28,7 @@ from pipeline.training.plan.shortcuts import (
     token_matrices,
 )
 from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.supervision import Supervision
 
 
 class Assembly:
@@ -50,6 +51,7 @@ class Assembly:
         )
         if repetition.dropout is not None:
             self.model.set_dropout(repetition.dropout)
+        self.supervision = spec.supervision(spec, self.model, runtime) if spec.supervision else Supervision()
         self.kernels = choose_kernels(spec, choices, self.model, runtime)
 
         pace = Pace(settings.replans or [(0, steps)])
@@ -63,7 +65,7 @@ class Assembly:
             origin=choices.origin,
             is_short=lambda step: pace.position(step) < shortcuts.short_steps,
             share=Share(spec.distributed.rank, spec.distributed.world_size),
-            by_length=spec.chat is not None and not (choices.cpu or filled),
+            by_length=spec.chat is not None and not (choices.cpu or filled or spec.supervision),
         )
         step_tokens = choices.global_batch * spec.train.length
         self.rules = optimizer_rules(
@@ -83,9 +85,9 @@ class Assembly:
         )
         own_rows = math.ceil(choices.global_batch / spec.distributed.world_size)
         self.micro_rows = min(own_rows, choices.micro_rows or settings.batch_size)
-        micro_tokens = self.micro_rows * spec.train.length * spec.train.span
+        micro_tokens = self.micro_rows * spec.train.length * spec.settings.span
         shapes = None
-        if spec.chat and (self.kernels.compiled or not runtime.on_cpu):
+        if spec.chat and not spec.supervision and (self.kernels.compiled or not runtime.on_cpu):
             shapes = choose_shapes(self.batches, micro_tokens, self.shape.max_seq_len, filled=filled)
         self.backend = self.kernels.backend(
             self.model,

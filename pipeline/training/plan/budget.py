@@ -55,6 +55,8 @@ def plain_choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, ba
     least = (COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS)[runtime.precision]
     if spec.chat and (spec.train.span > 1 or not shape.packs):
         least *= MOST_SHAPES / 2  # Each is compiled, the later ones faster.
+    if spec.supervision:  # Its batches have ever new shapes.
+        least = math.inf
     compiles = shape.repays_compiling and flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
     model = shape.dump(without={"size"})
     return Choices(model, batch, rows, runtime.precision, compiles, runtime.on_cpu, order_seed=_order_seed(spec))
@@ -118,7 +120,8 @@ def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget:
     times: list[float] = []
     while runtime.distributed.broadcast(len(times) < 3 or sum(times[1:]) < seconds):
         started = clock.now()
-        float(trial.backend.update(step, trial.batches.batch(step), 0.01)["grad_norm"])
+        batch, _ = trial.supervision.batch(trial.backend, step, trial.batches.batch(step))
+        float(trial.backend.update(step, batch, 0.01)["grad_norm"])
         times.append(clock.now() - started)
     # The first compiles and allocates.
     return runtime.distributed.broadcast(0.95 * budget.left() / statistics.median(times[1:]))

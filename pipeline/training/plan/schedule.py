@@ -98,6 +98,7 @@ def plan_schedule(
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
         share = VALIDATION_SHARE / 3 if sampled else VALIDATION_SHARE  # Its softmax is exact, and dearer.
+        share *= spec.train.span / validation.span
         budget = share * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
         cap = max(LEAST_VALIDATION_TOKENS, int(budget))
     else:

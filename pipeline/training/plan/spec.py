@@ -1,5 +1,6 @@
 """What a stage asks to be trained, and what the run then chooses for itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,15 @@ from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
 from pipeline.data.batches import START, Origin, Rows
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
+from pipeline.devices.runtime import Runtime
+from pipeline.models.base import LanguageModel
 from pipeline.models.folders import SavedModel
 from pipeline.store.runs import StoredRun
 from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import CROSS_ENTROPY, Objective
+from pipeline.training.supervision import Supervision
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class TrainingSpec:
     free_vocabulary: bool = False
     """And the size of the vocabulary."""
     objective: Objective = CROSS_ENTROPY
+    supervision: "Supervising | None" = None
+    """Without one, the rows have their targets."""
     device: str = "cpu"
     distributed: Distributed = ONE_PROCESS
     sharded: bool = False
@@ -51,6 +57,9 @@ class TrainingSpec:
     @property
     def backend(self) -> type[Backend]:
         return load_object(BACKENDS[self.settings.backend(self.device)])
+
+
+Supervising = Callable[[TrainingSpec, LanguageModel, Runtime], Supervision]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,10 @@
+data:
+  problems: questions.csv
+  chat_validation_fraction: 0.2
+rl:
+  init: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: true
+  reward: rewards:one_short_sentence
+  steps: 30
+  batch_size: 4
+  max_tokens: 24

@@ -1,0 +1,76 @@
+"""The reward on held-out problems, and pass@k."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.own_code import module_of
+from pipeline.config.rl import AnsweringSettings
+from pipeline.data.seeding import stream_seed
+from pipeline.evaluation.held_out import evenly_spaced
+from pipeline.models.folders import SavedModel
+from pipeline.problems.attempts import Attempt, Examiner
+from pipeline.problems.rewards import Rewards
+from pipeline.problems.sets import read_problems
+from pipeline.store.code import CodeIndex
+from pipeline.store.hashing import hash_value
+
+MOST_SAMPLED = 500
+ANSWERS_SHOWN = 8
+
+
+def pass_at(k: int, answers: int, right: int) -> float:
+    """The chance that at least one of k is right, without bias (Chen et al., 2021)."""
+    return 1 - math.comb(answers - right, k) / math.comb(answers, k)
+
+
+def _pass_rates(groups: Sequence[Sequence[Attempt]], rewards: Rewards) -> dict[str, float]:
+    size = len(groups[0])
+    counts = [sum(rewards.is_full(one.reward) for one in group) for group in groups]
+    sizes = sorted({*(2**power for power in range(size.bit_length())), size})
+    return {f"pass@{k}": statistics.fmean(pass_at(k, size, right) for right in counts) for k in sizes}
+
+
+def _identity(settings: AnsweringSettings, max_tokens: int) -> str:
+    """Equal where two runs' rewards were measured alike."""
+    code = CodeIndex().hashes([module_of(name) for name in settings.own_rewards])
+    return hash_value([settings.reward, settings.json_schema, max_tokens, code])[:8]
+
+
+def score_problems(
+    saved: SavedModel, path: Path, settings: AnsweringSettings, most: int | None, seed: int
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The scores, and some greedy answers. Every model of a run gets the same problems and random numbers."""
+    reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
+    examiner = Examiner(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
+    posed, _ = examiner.pose(read_problems(path), "held-out")
+    max_tokens = examiner.answer_limit(posed)
+    posed = [posed[index] for index in evenly_spaced(len(posed), most or len(posed))]
+    greedy = [group[0] for group in examiner.attempts(saved.model, posed, max_tokens)]
+    rewards = [one.reward for one in greedy]
+    scores: dict[str, Any] = {
+        "reward": statistics.fmean(rewards),
+        "reward_standard_error": statistics.stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,
+        "problems": len(posed),
+        "reward_id": _identity(settings, max_tokens),
+    }
+    if len(settings.reward) > 1:
+        scores["rewards"] = {name: statistics.fmean(one.parts[name] for one in greedy) for name in settings.reward}
+    some = evenly_spaced(len(posed), MOST_SAMPLED)
+    seeds = [stream_seed(seed, "pass at k", index) for index in some]
+    groups = examiner.attempts(saved.model, [posed[index] for index in some], max_tokens, seeds)
+    scores |= _pass_rates(groups, examiner.rewards) | {"problems_sampled": len(some)}
+    shown = [(posed[index].problem, greedy[index]) for index in evenly_spaced(len(posed), ANSWERS_SHOWN)]
+    return scores, [
+        {
+            "prompt": problem.prompt,
+            "reference": problem.expected,
+            "answer": one.text,
+            "ended": one.ended,
+            "reward": one.reward,
+            "full_marks": examiner.rewards.is_full(one.reward),
+        }
+        for problem, one in shown
+    ]

@@ -1,0 +1,143 @@
+import itertools
+import json
+import sys
+from decimal import Decimal
+
+import pytest
+
+from pipeline.config.loading import RawConfig
+from pipeline.config.rl import AnsweringSettings
+from pipeline.errors import UserError
+from pipeline.evaluation.rewarding import pass_at
+from pipeline.problems.rewards import Rewards, final_number
+from pipeline.problems.sets import Problem
+from tests.data.sources import read, save
+
+ASKED = [{"role": "user", "content": "2 + 2?"}]
+
+
+def reward(answer, expected="4", ended=True, record=None, **settings):
+    rewards = Rewards(AnsweringSettings(**settings))
+    problem = Problem("sums.csv:3", {"messages": ASKED}, expected, record or {})
+    return rewards.total(rewards.parts(problem, answer, ended))
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("She has 48/2 = <<48/2=24>>24 clips.\n#### 72", "72"),
+        ("#### 1,234 dollars in 3 days", "1234"),
+        ("It costs $1,250.50.", "1250.5"),
+        ("So 7 - 10 = -3", "-3"),
+        ("It owes -$4", "-4"),
+        ("It is −2.", "-2"),
+        ("pages 3-5", "5"),
+        ("1,2,3", "3"),
+        ("about .5", "0.5"),
+        ("The end.5", "5"),
+        (r"\boxed{18}", "18"),
+        ("9" * 5000, "9" * 5000),
+        ("12 apples\n####", None),
+        ("no idea", None),
+    ],
+)
+def test_the_final_number(text, number):
+    assert final_number(text) == (number and Decimal(number))
+
+
+def test_the_built_in_rewards():
+    assert [reward(answer) for answer in (" 4\n", "4.", "four")] == [1, 0, 0]
+    assert [reward(one, "2 and 2.\n#### 4", reward="number") for one in ("It is 4.0.", "4, or 5", "")] == [1, 0, 0]
+    texts = ('{"a": 1}', "[]", "{'a': 1}", '{"a": NaN}', '{"a": 1} Done', "[" * 100_000, "__import__('os')")
+    assert [reward(one, reward="json") for one in texts] == [1, 1, 0, 0, 0, 0, 0]
+    schema = {"type": "object", "required": ["a"], "properties": {"a": {"type": "integer"}}}
+    assert [reward(one, reward="json", json_schema=schema) for one in ('{"a": 1}', '{"a": "1"}', "[]")] == [1, 0, 0]
+    assert reward("4", ended=False, reward=["exact", "number", "json"]) == 0
+    assert reward("4.0", reward={"exact": 1, "number": 0.5, "json": -0.125}) == 0.375
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    def write(source):
+        (tmp_path / "own_rewards.py").write_text(source)
+        return "own_rewards:score"
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield write
+    sys.modules.pop("own_rewards", None)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def score(prompt, answer, level): return (prompt, answer, level) == ('2 + 2?', 'five', 3)",
+        "def score(prompt, answer, expected, ended): return (answer, expected, ended) == ('five', '4', True)",
+        "def score(prompt, answer, **columns): return answer == 'five' and columns['my column'].pop() == 1",
+        "def score(question, reply, answer): return (reply, answer) == ('five', 4)",
+        "import numpy\ndef score(prompt, answer): return numpy.float32(1)",
+    ],
+)
+def test_an_own_reward_gets_the_columns_that_it_names(own, source):
+    record = {"prompt": "2 + 2?", "answer": 4, "level": 3, "my column": [1]}
+    assert reward("five", record=record, reward=own(source)) == 1
+    assert record["my column"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1 / 0", r"raised ZeroDivisionError in .*own_rewards.py:2: division by zero. The model's answer was 'five'"),
+        ("float('nan')", "must return a finite number, and returned nan"),
+        ("None", "returned None"),
+        ("'1'", "returned '1'"),
+        ("[1.0]", r"returned \[1.0\]"),
+    ],
+)
+def test_a_faulty_reward_names_the_record(own, body, message):
+    with pytest.raises(UserError, match=f"^sums.csv:3: rl.reward: own_rewards:score .*{message}"):
+        reward("five", reward=own(f"def score(prompt, answer):\n    return {body}"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rl": {"reward": "exakt"}}, "rl.reward: unknown reward 'exakt'.*exact"),
+        ({"rl": {"reward": {"exact": 0}}}, "needs a weight above 0"),
+        ({"rl": {"group_size": 1}}, "rl.group_size"),
+        ({"rl": {"json_schema": {}}}, "needs the reward json"),
+        ({"data": {"text": "a", "problems": "p"}}, "data.problems: needs a chat model"),
+        ({"data": {"text": "a"}, "rl": {"init": "a/b"}}, "rl.init: needs data.problems"),
+        ({"data": {"text": "a", "problem_validation": "p"}}, "needs data.problems"),
+    ],
+)
+def test_a_config_that_cannot_work_is_refused(changes, message):
+    with pytest.raises(UserError, match=message):
+        RawConfig({"data": {"text": "a", "chats": "c", "problems": "p"}} | changes, {}).validate()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "keys", "expected"),
+    [
+        ("a.jsonl", {"prompt": "2 + 2?", "completion": "4", "level": 3}, {}, "4"),
+        ("a.jsonl", {"question": "2 + 2?", "answer": 4, "level": 3}, {}, "4"),
+        ("a.jsonl", {"messages": [*ASKED, {"role": "assistant", "content": "4"}], "level": 3}, {}, "4"),
+        ("a.jsonl", {"prompt": ASKED, "answer": "4", "level": 3}, {}, "4"),
+        ("a.jsonl", {"messages": ASKED, "level": 3}, {}, None),
+        ("a.jsonl", {"prompt": "2 + 2?", "level": 3}, {}, None),
+        ("a.csv", "Task;Result;level\n2 + 2?;4;3\n", {"columns": {"prompt": "Task", "answer": "Result"}}, "4"),
+        ("a.csv", "Task,level\n2 + 2?,3\n", {"columns": {"prompt": "Task"}}, None),
+    ],
+)
+def test_problems_come_in_the_shapes_of_chats_and_may_lack_an_answer(tmp_path, name, content, keys, expected):
+    path = save(tmp_path, name, content if isinstance(content, str) else json.dumps(content))
+    (document,), _, remarks = read(path, role="problems", **keys)
+    problem = Problem.of(json.loads(document.text) | {"origin": document.origin})
+    assert (problem.chat, problem.expected, str(problem.record["level"])) == ({"messages": ASKED}, expected, "3")
+    assert not remarks.warnings("problems")
+
+
+def test_pass_at_k_is_the_share_of_the_subsets_with_a_right_answer():
+    for right, k in itertools.product(range(7), range(1, 7)):
+        subsets = list(itertools.combinations(range(6), k))
+        assert pass_at(k, 6, right) == pytest.approx(sum(min(one) < right for one in subsets) / len(subsets))

@@ -1,0 +1,136 @@
+import csv
+import json
+import re
+import shutil
+
+import pytest
+from safetensors.numpy import load_file
+
+import snakelm
+from pipeline.errors import UserError
+from tests.models.families import ARCHS
+from tests.models.foreign import HEADERS, foreign_folder
+from tests.problems.projects import with_problems
+from tests.projects import Project, edit, pairs, questions, write_jsonl
+from tests.training.interruptions import at_step, crash, resumable, untimed
+
+pytestmark = pytest.mark.slow
+
+
+def prompts(path):
+    return {json.loads(line)["messages"][0]["content"] for line in path.read_text().splitlines()}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_family_learns_and_resumes_bit_for_bit(tmp_path, monkeypatch, arch):
+    project = resumable(tmp_path, arch, steps=3).configure(sft={"steps": 2})
+    with_problems(
+        project, steps=4, eval_every=4, group_size=2, checkpoint_every=2, kl=0.05, lr=0.003, temperature=0.8
+    ).build("rl")
+    weights, records = project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))
+    assert weights != project.weights("sft")
+    assert records[1]["kl"] == pytest.approx(0, abs=1e-6) and records[-1]["kl"] > 1e-6
+    shutil.rmtree(project.entry("rl").folder)
+    at_step(monkeypatch, 3, crash)
+    with pytest.raises(RuntimeError, match="power cut"):
+        project.build("rl")
+    project.build("rl")
+    assert (project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))) == (weights, records)
+
+
+def test_the_best_model_by_held_out_reward_is_scored_reported_and_used(project, monkeypatch):
+    write_jsonl(project.folder / "pairs.jsonl", pairs(12))
+    with_problems(project, 100, steps=12, lr=0.01, eval_tokens="all")
+    project.configure(data={"preferences": "pairs.jsonl"}, dpo={"steps": 1}).build()
+    validated = [record for record in project.metrics("rl") if "val_reward" in record]
+    scores = project.json("eval/metrics.json")
+    assert "reward" not in scores["pretrain"]
+    assert scores["dpo"]["reward"] == pytest.approx(validated[0]["val_reward"])
+    assert scores["rl"]["reward"] == pytest.approx(max(record["val_reward"] for record in validated))
+    assert scores["rl"]["reward"] > scores["sft"]["reward"]
+    assert scores["rl"]["pass@1"] <= scores["rl"]["pass@2"] <= scores["rl"]["pass@3"]
+    assert project.plan().slots["export"].inputs["model"].stage == "rl"
+
+    monkeypatch.chdir(project.folder)
+    shown = project.json("eval/samples.json")["rl"]["problems"][0]
+    assert (
+        snakelm.load("results/rl/model").completion(shown["prompt"], chat=True, max_tokens=5).complete().text
+        == shown["answer"]
+    )
+    page = (project.results / "report.html").read_text()
+    assert f"from {scores['dpo']['reward']:.3f} to {scores['rl']['reward']:.3f}" in page
+    assert "held-out reward, greedy" in page and "Answers to held-out problems" in page
+    with (project.results / "tables/scores.csv").open() as file:
+        assert float([*csv.DictReader(file)][-1]["Pass@3"]) == pytest.approx(scores["rl"]["pass@3"])
+
+    before = project.plan().slots
+    edit(next(project.folder.glob("rewards_*.py")), "/ 4", "/ 5")
+    changed = {slot for slot, job in project.plan().slots.items() if job.key != before[slot].key}
+    assert changed == {"rl", "evaluate", "export", "report"}
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_no_stage_trains_on_a_prompt_that_another_holds_out(project, named):
+    """The chats and the problems are the same questions, and the caps make them hold out different ones."""
+    records = questions(60)
+    with_problems(project, steps=1).configure(data={"chat_validation_fraction": 0.2})
+    write_jsonl(project.folder / "problems.jsonl", [{**one, "weight": 1} for one in records])
+    if named:
+        write_jsonl(project.folder / "test.jsonl", [{**one, "weight": 2} for one in records[:9]])
+        project.configure(data={"problem_validation": "test.jsonl"})
+    else:
+        write_jsonl(project.folder / "held.jsonl", records[:9])
+        project.configure(data={"chat_validation": "held.jsonl"})
+    project.build("rl")
+    train, held_out = (prompts(project.results / "problems" / name) for name in ("train.jsonl", "val.jsonl"))
+    held_chats = prompts(project.results / "chats/val.jsonl")
+    assert len(train) + len(held_out) == 60 and train.isdisjoint(held_out)
+    assert project.json("chats/manifest.json")["counts"]["train_chats"] == 60 - len(held_out | held_chats)
+    manifest = project.json("rl/manifest.json")
+    assert manifest["problems"] == len(train - held_chats) < len(train)
+    assert manifest["dropped"] == {"prompt held out elsewhere": len(train & held_chats)}
+
+
+def test_a_model_that_never_earns_anything_is_told_what_to_do(project, caplog):
+    with_problems(project, reward="exact", steps=2, max_tokens=2).build("rl")
+    assert re.search(r"can learn nothing yet. \d+% of the answers were cut off: raise rl.max_tokens", caplog.text)
+    assert "only a reward of your own would use the problems' weight" in caplog.text
+    assert project.weights("rl") == project.weights("sft")
+
+
+def test_problems_that_the_reward_cannot_judge_are_counted_or_refused(project):
+    with_problems(project, reward="number")
+    sums = [{"question": f"{number} + 1?", "answer": f"#### {number + 1}"} for number in range(60)]
+    sums[2]["answer"] = "three"
+    write_jsonl(project.folder / "problems.jsonl", sums)
+    counts = project.build("problems").json("problems/manifest.json")["counts"]
+    assert (counts["kept"], counts["dropped"]) == (59, {"without a number in the answer": 1})
+    write_jsonl(project.folder / "problems.jsonl", [{"question": one["question"], "gold": "1"} for one in sums])
+    with pytest.raises(UserError, match=r"problems.jsonl:1: .* without an answer.*columns: \{answer"):
+        project.build("problems")
+
+
+def test_a_schema_file_is_checked_and_in_the_key(project):
+    with_problems(project, reward="json", json_schema="schema.json")
+    keys = set()
+    for kind in ("object", "array"):
+        (project.folder / "schema.json").write_text(json.dumps({"type": kind}))
+        keys.add(project.plan().slots["rl"].key)
+    assert len(keys) == 2
+    (project.folder / "schema.json").write_text('{"type": "thing"}')
+    with pytest.raises(UserError, match=r"my.yaml:\d+: rl.json_schema: is no valid JSON Schema at \$.type"):
+        project.plan()
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_model_of_transformers_starts_without_any_other_data(tmp_path, lora):
+    project = with_problems(Project.create(tmp_path), steps=3, lr=0.01, kl=0.1, lora=lora)
+    start = foreign_folder(tmp_path / "start", template=HEADERS)
+    config = {"data": {"text": None, "chats": None}, "model": None, "tokenizer": None, "pretrain": None, "sft": None}
+    project.configure(**config, rl={"init": str(start)}).build()
+    assert set(project.json("eval/metrics.json")) == {"start", "rl"}
+    records = project.metrics("rl")
+    assert records[1]["kl"] == pytest.approx(0, abs=1e-6) and records[-1]["kl"] > 1e-4
+    if lora:
+        adapter = load_file(project.results / "rl/ckpt_100/adapter_model.safetensors")
+        assert all(weight.any() for weight in adapter.values())
