@@ -42,8 +42,10 @@ class AnsweringSettings(Settings):
     """Answers per prompt."""
     temperature: PositiveFloat = 1.0
     """Of the sampled answers."""
+    seq_len: Length | Auto = "auto"
+    """The most tokens of a prompt with its answer. `auto` is the model's `max_seq_len`."""
     max_tokens: PositiveInt | Auto = "auto"
-    """Of an answer. `auto` is 1.5 times what the expected answers take, and at least 128 but for `exact` alone."""
+    """Of an answer. `auto` is 1.5 times the expected ones: at least 128 but for `exact`, and 512 more to reason."""
 
     @field_validator("reward")
     @classmethod
@@ -76,8 +78,6 @@ class RlSettings(AnsweringSettings, TrainSettings):
     """The weight of a penalty for leaving the starting model, of which it keeps a copy. 0.01 to 0.1 is usual."""
     scale_advantages: bool = True
     """Divide each answer's lead over its group's mean reward by the group's standard deviation."""
-    seq_len: Length | Auto = "auto"
-    """The most tokens of a prompt with its answer. `auto` is the model's `max_seq_len`."""
     batch_size: Execution[PositiveInt] = 16
     """Prompts per process, times `grad_accum`, in a step. A micro-batch holds as many answers."""
 

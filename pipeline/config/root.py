@@ -189,6 +189,8 @@ class Config(Settings):
         return unused
 
     def warnings(self) -> Iterator[str]:
+        if self.data.chat_tokens and self.data.problems:
+            yield "data.chat_tokens has no text to compare, so it may hold the prompts of the held-out problems"
         for name, stage in self.stages.items():
             steps = None if stage.continue_from else self.known_steps(name)
             if steps and stage.warmup != "auto" and stage.warmup >= steps and stage.longest_warmup(steps) is None:

@@ -45,7 +45,7 @@ def score_problems(
     """The scores, and some greedy answers. Every model of a run gets the same problems and random numbers."""
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
     examiner = Examiner(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
-    posed, _ = examiner.pose(read_problems(path), "held-out")
+    posed, _ = examiner.pose(read_problems(path))
     max_tokens = examiner.answer_limit(posed)
     posed = [posed[index] for index in evenly_spaced(len(posed), most or len(posed))]
     greedy = [group[0] for group in examiner.attempts(saved.model, posed, max_tokens)]

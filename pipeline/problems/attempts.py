@@ -1,6 +1,5 @@
 """A model's answers to problems, with their rewards."""
 
-import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,20 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.config.rl import AnsweringSettings
-from pipeline.errors import UserError
 from pipeline.generation.groups import Group, sample_groups
 from pipeline.generation.text import answer_stops, content_of
 from pipeline.models.base import LanguageModel
-from pipeline.problems.rewards import Rewards
-from pipeline.problems.sets import Problem
-from pipeline.tokenization.base import Ids, Tokenizer
+from pipeline.problems.rewards import Rewards, unfit
+from pipeline.problems.sets import Faults, Problem
+from pipeline.tokenization.base import THINKING, THINKING_END, Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
-log = logging.getLogger(__name__)
-
-MOST_DROPPED = 0.2
-ROOM_TO_REASON = 128
+ROOM_TO_EXPLAIN, ROOM_TO_REASON = 128, 512
 # Of the lengths of the expected answers.
 SAMPLED_ANSWERS, ANSWER_QUANTILE, ANSWER_MARGIN = 2000, 0.99, 1.5
 
@@ -47,36 +42,34 @@ class Attempt:
 class Examiner:
     """Poses problems to a model, and rewards its answers."""
 
-    def __init__(self, settings: AnsweringSettings, tokenizer: Tokenizer, longest: int, *, reasons: bool) -> None:
-        """`longest` is the most tokens of a prompt with its answer."""
+    def __init__(self, settings: AnsweringSettings, tokenizer: Tokenizer, max_seq_len: int, *, reasons: bool) -> None:
         self.settings = settings
         self.rewards = Rewards(settings)
         self._tokenizer = tokenizer
-        self._longest = longest
+        self.longest = max_seq_len if settings.seq_len == "auto" else settings.seq_len
+        """The most tokens of a prompt with its answer."""
         self._reasons = reasons
         self._stops = answer_stops(tokenizer)
 
-    def pose(self, problems: Iterable[Problem], side: str) -> tuple[list[Posed], dict[str, int]]:
-        """Also returns how many were dropped, by reason. `side` is for the messages."""
+    def _posed(self, problem: Problem) -> Posed | str:
+        """Or why it cannot be."""
+        if fault := unfit(problem, self.settings.reward):
+            return fault
+        try:
+            prompt = render_prompt(self._tokenizer, problem.chat, include_reasoning=self._reasons)
+        except RefusedChatError:
+            return "refused by the template"
+        return Posed(problem, prompt) if len(prompt) < self.longest else f"too long for {self.longest} tokens"
+
+    def pose(self, problems: Iterable[Problem]) -> tuple[list[Posed], Faults]:
         posed = []
-        faults: dict[str, list[str]] = {}
+        faults: Faults = {}
         for problem in problems:
-            try:
-                prompt = render_prompt(self._tokenizer, problem.chat, include_reasoning=self._reasons)
-            except RefusedChatError:
-                faults.setdefault("refused by the template", []).append(problem.origin)
-                continue
-            if len(prompt) < self._longest:
-                posed.append(Posed(problem, prompt))
+            if isinstance(found := self._posed(problem), Posed):
+                posed.append(found)
             else:
-                faults.setdefault(f"too long for {self._longest} tokens", []).append(problem.origin)
-        total = len(posed) + sum(map(len, faults.values()))
-        for fault, origins in faults.items():
-            message = f"{len(origins):,} of {total:,} {side} problems are {fault}, first {origins[0]}"
-            if len(origins) > MOST_DROPPED * total:
-                raise UserError(f"data.problems: {message}. Change those, or rl.seq_len, or take another model.")
-            log.warning(f"Warning: {message}. They are dropped.")
-        return posed, {fault: len(origins) for fault, origins in faults.items()}
+                faults.setdefault(found, []).append(problem.origin)
+        return posed, faults
 
     def answer_limit(self, posed: Sequence[Posed]) -> int:
         """What `max_tokens` comes to."""
@@ -85,12 +78,16 @@ class Examiner:
         some = posed[:: math.ceil(len(posed) / SAMPLED_ANSWERS)]
         lengths = [len(self._tokenizer.encode_in_chat(one.problem.expected or "")) + 1 for one in some]
         needed = math.ceil(ANSWER_MARGIN * np.quantile(lengths, ANSWER_QUANTILE, method="higher")) + 1
-        is_bare = list(self.settings.reward) == ["exact"] and not self._reasons
-        return needed if is_bare else max(needed, ROOM_TO_REASON)
+        if self._reasons:
+            return needed + ROOM_TO_REASON
+        return needed if list(self.settings.reward) == ["exact"] else max(needed, ROOM_TO_EXPLAIN)
 
     def _attempt(self, problem: Problem, tokens: Ids, entropy: float) -> Attempt:
         ended = tokens[-1:].flat[0] in self._stops
-        text = content_of(self._tokenizer, tokens[:-1] if ended else tokens)
+        opens, closes = (
+            self._tokenizer.special_ids.get(name, -1) in ids_of(tokens) for name in (THINKING, THINKING_END)
+        )
+        text = "" if opens and not closes else content_of(self._tokenizer, tokens[:-1] if ended else tokens)
         parts = self.rewards.parts(problem, text, ended)
         return Attempt(tokens, text, ended, self.rewards.total(parts), parts, entropy)
 
@@ -102,7 +99,7 @@ class Examiner:
         Equal answers in a group are one object, which is rewarded once.
         """
         groups = [
-            Group(one.prompt, min(max_tokens, self._longest - len(one.prompt)), seeds[index] if seeds else 0)
+            Group(one.prompt, min(max_tokens, self.longest - len(one.prompt)), seeds[index] if seeds else 0)
             for index, one in enumerate(posed)
         ]
         size, temperature = (self.settings.group_size, self.settings.temperature) if seeds else (1, 0.0)

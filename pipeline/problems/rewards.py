@@ -5,9 +5,10 @@ import json
 import math
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,30 +20,43 @@ from pipeline.config.rl import AnsweringSettings
 from pipeline.errors import UserError
 from pipeline.problems.sets import Problem
 
-FINAL_MARK = "####"
 # A dash after a word or a bracket is no sign, and a comma groups thousands only before three digits.
-NUMBER = re.compile(r"((?<![\w)])[-−])?[$€£]?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+NUMBER = re.compile(rf"(####\s*)?((?<![\w)])[-−])?[$€£]?({_UNSIGNED})(?:/({_UNSIGNED}))?")
+TEX_FRACTION = re.compile(r"\\[dt]?frac\{([-\d.]+)\}\{([\d.]+)\}")
 
 Reward = Callable[[Problem, str, bool], Any]
 """Of a problem, the model's answer, and whether the model ended that itself."""
 
 
-def final_number(text: str) -> Decimal | None:
-    """The one after the last `####`, as GSM8K writes it, or else the last one."""
-    _, mark, rest = text.rpartition(FINAL_MARK)
-    found = NUMBER.findall(rest)
+def final_number(text: str) -> Fraction | None:
+    """The last one that follows `####`, as GSM8K writes it, or else the last one."""
+    found = NUMBER.findall(TEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",")))
     if not found:
         return None
-    sign, digits = found[0 if mark else -1]
-    return Decimal("-" * bool(sign) + digits.replace(",", ""))
+    _, sign, *parts = ([one for one in found if one[0]] or found)[-1]
+    above, below = (Fraction(Decimal(part.replace(",", "") or 1)) for part in parts)
+    return (-above if sign else above) / below if below else None
+
+
+def unfit(problem: Problem, rewards: Collection[str]) -> str | None:
+    """Why these rewards cannot judge its answers."""
+    if not problem.prompt.strip():
+        return "without a prompt"
+    if not problem.accepted and not {"exact", "number"}.isdisjoint(rewards):
+        return "without an answer"
+    if "number" in rewards and all(final_number(right) is None for right in problem.accepted):
+        return "without a number in the answer"
+    return None
 
 
 def _exact(problem: Problem, answer: str, ended: bool) -> bool:
-    return ended and answer.strip() == (problem.expected or "").strip()
+    return ended and answer.strip() in map(str.strip, problem.accepted)
 
 
 def _number(problem: Problem, answer: str, ended: bool) -> bool:
-    return ended and final_number(answer) == final_number(problem.expected or "")
+    given = final_number(answer)
+    return ended and given is not None and given in map(final_number, problem.accepted)
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -68,7 +82,7 @@ def _own(name: str) -> Reward:
     names = [one.name for one in parameters]
 
     def reward(problem: Problem, answer: str, ended: bool) -> Any:
-        known = {"expected": problem.expected, "messages": problem.chat["messages"], "ended": ended} | problem.record
+        known = problem.record | {"expected": problem.expected, "messages": problem.chat["messages"], "ended": ended}
         given = {key: value for key, value in known.items() if key not in names[:2] and (takes_all or key in names)}
         return function(problem.prompt, answer, **deepcopy(given))
 

@@ -75,7 +75,7 @@ def _reward_charts(lines: Sequence[tuple[str, Records]]) -> tuple[list[Markup], 
     main: list[Markup] = []
     small: list[Markup] = []
     for key, label in REWARD_PANELS.items():
-        if key in lines[0][1][-1]:
+        if any(key in records[-1] for _, records in lines):
             is_main = key.endswith("reward")
             with _chart(main if is_main else small, "step", label, (5.2, 3.2) if is_main else (3.0, 2.2)) as axes:
                 for own, records in lines:

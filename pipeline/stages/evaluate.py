@@ -156,7 +156,9 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
         paths["documents"] = _joined(general, task.work / "val.parquet")
     last = [folder for name, folder in folders.items() if "/" not in name][-1]
     style = Training.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
-    suite = Suite(HeldOut(**paths), settings.eval, settings.seed, style, settings.rl)
+    # Answers get the room that they had in training.
+    answering = settings.rl and settings.rl.model_copy(update={"max_tokens": task.manifest("model/rl")["max_tokens"]})
+    suite = Suite(HeldOut(**paths), settings.eval, settings.seed, style, answering)
     scores: dict[str, dict[str, Any]] = {}
     samples = {}
     for name, folder in folders.items():

@@ -3,12 +3,10 @@
 import json
 import logging
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pipeline.config.base import Settings
+from pipeline.config.base import Settings, Unkeyed
 from pipeline.config.data import ChatSettings
-from pipeline.errors import UserError
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.sources import (
     SOURCE_STAGES,
@@ -25,18 +23,13 @@ from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
 
-if TYPE_CHECKING:
-    from pipeline.data.documents import Document
-
 log = logging.getLogger("pipeline.stages")
 
 
 class ProblemsSettings(Settings):
     data: ChatSettings
-    needs_answers: bool
-    needs_numbers: bool
-    reads_columns: bool
-    """A reward of the user's own may use any column."""
+    rewards: Unkeyed[tuple[str, ...]]
+    """Only to refuse unfit problems before any training. In the key, another reward would repeat the fine-tuning."""
 
 
 def _sources(variant: Variant) -> tuple[list[PlannedSource], list[PlannedSource]]:
@@ -53,78 +46,46 @@ def plan(variant: Variant) -> list[Job]:
     inputs = (
         source_inputs("train", train) | source_inputs("validation", named) | benchmark_inputs(variant, "chat_clean")
     )
-    settings = ProblemsSettings(
-        data=config.data.narrowed(ChatSettings),
-        needs_answers=not {"exact", "number"}.isdisjoint(config.rl.reward),
-        needs_numbers="number" in config.rl.reward,
-        reads_columns=bool(config.rl.own_rewards),
-    )
+    settings = ProblemsSettings(data=config.data.narrowed(ChatSettings), rewards=tuple(config.rl.reward))
     return [variant.add("problems", settings, inputs=inputs)]
-
-
-def _usable(
-    documents: Iterator[tuple[int, "Document"]], settings: ProblemsSettings, counts: list[dict[str, Any]]
-) -> Iterator[dict[str, Any]]:
-    from pipeline.data.chats.rendering import count_one
-    from pipeline.problems.attempts import MOST_DROPPED
-    from pipeline.problems.rewards import final_number
-    from pipeline.problems.sets import Problem
-
-    total = 0
-    faults: dict[str, list[str]] = {}
-    for total, (source, document) in enumerate(documents, 1):  # noqa: B007
-        stored = json.loads(document.text) | {"origin": document.origin}
-        problem = Problem.of(stored)
-        if not problem.prompt.strip():
-            fault = "without a prompt"
-        elif settings.needs_answers and problem.expected is None:
-            fault = "without an answer"
-        elif settings.needs_numbers and final_number(problem.expected or "") is None:
-            fault = "without a number in the answer"
-        else:
-            counts[source]["kept"] += 1
-            yield stored
-            continue
-        count_one(counts[source], "dropped", fault)
-        faults.setdefault(fault, []).append(document.origin)
-    for fault, origins in faults.items():
-        message = f"{origins[0]}: {len(origins):,} of {total:,} problems are {fault}, starting with this one"
-        if len(origins) > MOST_DROPPED * total:
-            raise UserError(f"{message}. Name the columns, as in columns: {{answer: label}}, or set another rl.reward.")
-        log.warning(f"Warning: {message}. They are dropped.")
 
 
 def run(task: Task[ProblemsSettings]) -> dict[str, Any]:
     from pipeline.data.chats.jobs import HELD_OUT, read_selection
     from pipeline.data.cleaning.verdicts import Verdict, dropped
-    from pipeline.problems.sets import write_problems
+    from pipeline.problems.rewards import unfit
+    from pipeline.problems.sets import MOST_DROPPED, Faults, Problem, describe_faults
 
     settings = task.settings
     selection = read_selection(task, settings.data)
     if selection.named:
         selection.leave_out(selection.chats(Verdict.VALIDATION), settings.data.seed)
-    by_source = [{"kept": 0, "dropped": dropped(own)} for own in selection.verdicts]
+    by_source: list[dict[str, Any]] = [{"kept": 0, "dropped": dropped(own)} for own in selection.verdicts]
     by_source += [{"kept": 0, "dropped": {}} for _ in selection.named]
-    sizes = {
-        f"{verdict.name.lower()}_problems": write_problems(
-            task.out / name, _usable(selection.documents(verdict), settings, by_source)
-        )
-        for verdict, name in ((Verdict.TRAIN, "train.jsonl"), (Verdict.VALIDATION, HELD_OUT))
-    }
-    if not all(sizes.values()):
-        raise UserError("data.problems: needs a prompt to train on, and another to hold out. Add problems.")
-    read = add_counts(task.manifest(name)["counts"] for name in task.job.inputs if not name.startswith("benchmark"))
-    if not settings.reads_columns and (unused := read.get("unused_keys")):
-        log.warning(
-            f"Warning: only a reward of your own would use the problems' {', '.join(list(unused)[:8])}. "
-            "To show a column to the model, give the source columns: {context: NAME}"
-        )
+
+    def write(verdict: Verdict, name: str, side: str, most_unfit: float) -> int:
+        count = 0
+        faults: Faults = {}
+        with (task.out / name).open("w", encoding="utf-8") as file:
+            for source, document in selection.documents(verdict):
+                stored = json.loads(document.text) | {"origin": document.origin}
+                file.write(json.dumps(stored, ensure_ascii=False) + "\n")
+                by_source[source]["kept"] += 1
+                count += 1
+                if fault := unfit(Problem.of(stored), settings.rewards):
+                    faults.setdefault(fault, []).append(document.origin)
+        describe_faults(faults, count - sum(map(len, faults.values())), side, most_unfit)
+        return count
+
+    sizes = {"train_problems": write(Verdict.TRAIN, "train.jsonl", "training", MOST_DROPPED)}
+    sizes["validation_problems"] = write(Verdict.VALIDATION, HELD_OUT, "held-out", 1)
     counts = add_counts([*by_source, sizes])
     log.info(
         f"{counts['train_problems']:,} problems, {counts['validation_problems']:,} held out"
         f"{describe_dropped(counts['dropped'])}"
     )
-    return {"counts": counts, "source_counts": by_source}
+    read = add_counts(task.manifest(name)["counts"] for name in task.job.inputs if not name.startswith("benchmark"))
+    return {"counts": counts, "source_counts": by_source, "further_columns": list(read.get("unused_keys", {}))}
 
 
 def _parts(variant: Variant) -> list[Part]:

@@ -1,13 +1,14 @@
 """Trains on the rewards of the model's own answers, or goes on from the last checkpoint."""
 
+import itertools
+import logging
 import sys
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.config.data import DataSeedSettings
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.rl import RlSettings
-from pipeline.errors import UserError
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
@@ -15,10 +16,17 @@ from pipeline.stages.planning.rewards import reward_modules, rl_settings
 from pipeline.stages.planning.sources import numbered
 from pipeline.stages.planning.training import add_training, training_result
 from pipeline.store.jobs import Job
-from pipeline.store.manifests import read_versioned
+from pipeline.store.manifests import add_counts, read_versioned
 from pipeline.training.launch import main
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.variant import Variant
+
+if TYPE_CHECKING:
+    from pipeline.problems.attempts import Examiner, Posed
+
+log = logging.getLogger("pipeline.stages")
+
+FEW_HELD_OUT = 20
 
 
 class RlJobSettings(TrainingJobSettings):
@@ -43,14 +51,43 @@ def plan(variant: Variant) -> list[Job]:
     return [add_training(variant, "rl", inputs, reward_modules(variant), rl=rl_settings(variant), **own)]
 
 
-def run(task: Task[RlJobSettings]) -> dict[str, Any]:
-    from pipeline.config.families import saved_settings
-    from pipeline.data.chats.jobs import held_out_elsewhere
+def _problems(task: Task[RlJobSettings], examiner: "Examiner") -> tuple[list["Posed"], list["Posed"], dict[str, int]]:
+    """Those to train on, those that are held out, and how many were dropped, by reason."""
+    from pipeline.data.chats.jobs import HELD_OUT, held_out_elsewhere
     from pipeline.data.chats.selection import share_prompts
     from pipeline.data.cleaning.verdicts import Verdict
+    from pipeline.problems.sets import describe_faults, read_problems
+
+    problems = list(read_problems(task.input("problems") / "train.jsonl"))
+    shared = share_prompts((problem.chat for problem in problems), held_out_elsewhere(task), task.settings.data.seed)
+    train, faults = examiner.pose(itertools.compress(problems, ~shared))
+    held_out, held_faults = examiner.pose(read_problems(task.input("problems") / HELD_OUT))
+    warnings = describe_faults(faults, len(train), "training") + describe_faults(
+        held_faults, len(held_out), "held-out", 1
+    )
+    warnings = [f"{warning} They are dropped." for warning in warnings]
+    if len(held_out) < FEW_HELD_OUT:
+        warnings.append(
+            f"only {len(held_out)} held-out problems choose the model and give its score, so both are partly chance. "
+            "Raise data.chat_validation_fraction, or name data.problem_validation."
+        )
+    if not task.settings.rl.own_rewards and (columns := task.manifest("problems")["further_columns"]):
+        warnings.append(
+            f"only a reward of your own would use the problems' {', '.join(columns[:8])}. "
+            "To show a column to the model, give the source columns: {context: NAME}"
+        )
+    for warning in warnings:
+        log.warning(f"Warning: {warning}")
+    dropped = add_counts({fault: len(origins) for fault, origins in own.items()} for own in (faults, held_faults))
+    if shared.any():
+        dropped[Verdict.PROMPT_HELD_OUT_ELSEWHERE.reason] = int(shared.sum())
+    return train, held_out, dropped
+
+
+def run(task: Task[RlJobSettings]) -> dict[str, Any]:
+    from pipeline.config.families import saved_settings
     from pipeline.models.provenance import Training
     from pipeline.problems.attempts import Examiner
-    from pipeline.problems.sets import read_problems
     from pipeline.tokenization.base import ChatStyle, load_tokenizer
     from pipeline.training.jobs import train_task
     from pipeline.training.reinforcing import ProblemRows, Reinforcement, policy_gradient
@@ -60,22 +97,11 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     parent = task.model("parent")
     saved = read_versioned(parent / "config.json", "snakelm")
     style = Training.read(saved["training"]).chat or ChatStyle(include_reasoning=job.include_reasoning)
-    longest = saved_settings(saved["model"], parent).max_seq_len if settings.seq_len == "auto" else settings.seq_len
-    examiner = Examiner(settings, load_tokenizer(task.input("tokenizer")), longest, reasons=style.include_reasoning)
-
-    problems = list(read_problems(task.input("problems") / "train.jsonl"))
-    shared = share_prompts((problem.chat for problem in problems), held_out_elsewhere(task), job.data.seed)
-    train, dropped = examiner.pose(
-        (one for one, is_out in zip(problems, shared, strict=True) if not is_out), "training"
-    )
-    held_out, _ = examiner.pose(read_problems(task.input("problems") / "val.jsonl"), "held-out")
-    if not train:
-        raise UserError("data.problems: each of its prompts is held out for another stage's scores. Add problems.")
-    if shared.any():
-        dropped[Verdict.PROMPT_HELD_OUT_ELSEWHERE.reason] = int(shared.sum())
-
+    max_seq_len = saved_settings(saved["model"], parent).max_seq_len
+    examiner = Examiner(settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=style.include_reasoning)
+    train, held_out, dropped = _problems(task, examiner)
     max_tokens = examiner.answer_limit(train)
-    length = min(longest, max(len(one.prompt) for one in train) + max_tokens)
+    length = min(examiner.longest, max(len(one.prompt) for one in train) + max_tokens)
     fields = train_task(
         task,
         ProblemRows(len(train), length, settings.group_size),

@@ -103,8 +103,9 @@ def _loop(
 
 
 def _write_results(spec: TrainingSpec, run: Assembly, history: History, out: Path, work: Path) -> None:
-    if history.best["step"] == 0 and spec.settings.must_improve:
-        criterion = run.supervision.criterion
+    criterion = run.supervision.criterion
+    has_improved = history.best["step"] and history.best[criterion.key] != history.records[0][criterion.key]
+    if spec.settings.must_improve and not has_improved:
         change = "rise" if criterion.higher_is_better else "fall"
         raise UserError(
             f"{spec.stage}.must_improve: the {criterion.title} did not {change}: "

@@ -21,7 +21,8 @@ class Criterion:
         if not best:
             return True
         gain = record[self.key] - best[self.key]
-        return bool(gain > 0 if self.higher_is_better else gain < 0)
+        # Few held-out answers often tie in their reward, and the later model has then learnt from more.
+        return bool(gain >= 0 if self.higher_is_better else gain < 0)
 
 
 class Supervision:

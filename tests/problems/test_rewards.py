@@ -37,7 +37,12 @@ def reward(answer, expected="4", ended=True, record=None, **settings):
         ("The end.5", "5"),
         (r"\boxed{18}", "18"),
         ("9" * 5000, "9" * 5000),
-        ("12 apples\n####", None),
+        ("#### Step 1\nThe answer is 4", "4"),
+        ("It is 3/4", "0.75"),
+        (r"-\frac{1}{2}", "-0.5"),
+        ("1{,}000", "1000"),
+        ("1e-07", "0.0000001"),
+        ("1/0", None),
         ("no idea", None),
     ],
 )
@@ -75,11 +80,12 @@ def own(tmp_path, monkeypatch):
         "def score(prompt, answer, expected, ended): return (answer, expected, ended) == ('five', '4', True)",
         "def score(prompt, answer, **columns): return answer == 'five' and columns['my column'].pop() == 1",
         "def score(question, reply, answer): return (reply, answer) == ('five', 4)",
+        "def score(prompt, answer, messages): return len(messages) == 1",
         "import numpy\ndef score(prompt, answer): return numpy.float32(1)",
     ],
 )
 def test_an_own_reward_gets_the_columns_that_it_names(own, source):
-    record = {"prompt": "2 + 2?", "answer": 4, "level": 3, "my column": [1]}
+    record = {"prompt": "2 + 2?", "answer": 4, "level": 3, "my column": [1], "messages": [*ASKED, "4"]}
     assert reward("five", record=record, reward=own(source)) == 1
     assert record["my column"] == [1]
 
@@ -135,6 +141,13 @@ def test_problems_come_in_the_shapes_of_chats_and_may_lack_an_answer(tmp_path, n
     problem = Problem.of(json.loads(document.text) | {"origin": document.origin})
     assert (problem.chat, problem.expected, str(problem.record["level"])) == ({"messages": ASKED}, expected, "3")
     assert not remarks.warnings("problems")
+
+
+def test_a_first_record_without_an_answer_hides_no_later_ones_and_any_of_a_list_is_right(tmp_path):
+    path = save(tmp_path, "a.jsonl", '{"question": "a?"}\n{"question": "b?", "answers": ["yes", "aye"]}')
+    first, second = (Problem.of(json.loads(one.text) | {"origin": ""}) for one in read(path, role="problems")[0])
+    assert (first.accepted, second.accepted) == ((), ("yes", "aye"))
+    assert Rewards(AnsweringSettings()).parts(second, "aye", True) == {"exact": 1}
 
 
 def test_pass_at_k_is_the_share_of_the_subsets_with_a_right_answer():

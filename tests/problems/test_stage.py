@@ -99,12 +99,13 @@ def test_a_model_that_never_earns_anything_is_told_what_to_do(project, caplog):
 
 
 def test_problems_that_the_reward_cannot_judge_are_counted_or_refused(project):
-    with_problems(project, reward="number")
+    with_problems(project, reward="number", steps=1)
     sums = [{"question": f"{number} + 1?", "answer": f"#### {number + 1}"} for number in range(60)]
     sums[2]["answer"] = "three"
     write_jsonl(project.folder / "problems.jsonl", sums)
-    counts = project.build("problems").json("problems/manifest.json")["counts"]
-    assert (counts["kept"], counts["dropped"]) == (59, {"without a number in the answer": 1})
+    assert project.build("rl").json("rl/manifest.json")["dropped"] == {"without a number in the answer": 1}
+    tuned = project.plan().slots["sft"].key
+    assert project.configure(rl={"reward": "exact"}).plan().slots["sft"].key == tuned
     write_jsonl(project.folder / "problems.jsonl", [{"question": one["question"], "gold": "1"} for one in sums])
     with pytest.raises(UserError, match=r"problems.jsonl:1: .* without an answer.*columns: \{answer"):
         project.build("problems")

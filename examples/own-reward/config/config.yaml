@@ -5,6 +5,7 @@ rl:
   init: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: true
   reward: rewards:one_short_sentence
-  steps: 30
+  lr: 0.001
+  steps: 25
   batch_size: 4
   max_tokens: 24
