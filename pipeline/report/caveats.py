@@ -38,7 +38,9 @@ def of_benchmarks(scores: Mapping[str, Any]) -> Iterator[str]:
 
 def of_tuning(stage: str, scores: Mapping[str, Any]) -> Iterator[str]:
     """For the model of a stage that trains on chats."""
-    if (rise := scores.get("forgetting", {}).get("rise", 0)) > MUCH_FORGOTTEN:
+    forgetting = scores.get("forgetting", {})
+    rise = forgetting.get("rise", 0)
+    if min(rise, forgetting.get("rise_in_stage", rise)) > MUCH_FORGOTTEN:  # Else an earlier stage is to blame.
         yield (
             f"The model has forgotten much: its loss on general text is {rise:.0%} higher than before fine-tuning. "
             f"A lower {stage}.lr or fewer steps would keep more."

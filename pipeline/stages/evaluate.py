@@ -119,7 +119,11 @@ def _forgetting(name: str, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
     before, after = scores[since]["loss"], scores[name]["loss"]
     if not before:
         return {}
-    return {"forgetting": {"since": since, "loss_before": before, "loss_after": after, "rise": after / before - 1}}
+    found = {"since": since, "loss_before": before, "loss_after": after, "rise": after / before - 1}
+    parent = next(model for model in reversed(scores) if "/" not in model and model != name.partition("/")[0])
+    if parent != since:
+        found["rise_in_stage"] = after / scores[parent]["loss"] - 1
+    return {"forgetting": found}
 
 
 def _beside(key: str, scores: dict[str, Any]) -> str:
