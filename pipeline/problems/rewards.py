@@ -82,7 +82,8 @@ def _own(name: str) -> Reward:
     names = [one.name for one in parameters]
 
     def reward(problem: Problem, answer: str, ended: bool) -> Any:
-        known = problem.record | {"expected": problem.expected, "messages": problem.chat["messages"], "ended": ended}
+        columns = {key.lower() if key.lower() in names else key: value for key, value in problem.record.items()}
+        known = columns | {"expected": problem.expected, "messages": problem.chat["messages"], "ended": ended}
         given = {key: value for key, value in known.items() if key not in names[:2] and (takes_all or key in names)}
         return function(problem.prompt, answer, **deepcopy(given))
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.config.rl import RlSettings
 from pipeline.devices.runtime import Runtime
 from pipeline.doctor.specimens import tiny_foreign_model
 from pipeline.doctor.trials import Trials
@@ -13,9 +14,12 @@ from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel, Training
+from pipeline.problems.attempts import Examiner, Posed
 from pipeline.training.backends.torch_backend import TorchBackend
+from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.reinforcing import ProblemRows, Reinforcement, policy_gradient
 from tests.devices.second_device import DEVICE, second_device
-from tests.models.families import ARCHS, tiny, tokens
+from tests.models.families import ARCHS, CPU, backend_for, tiny, tokens
 from tests.projects import stories
 
 
@@ -56,3 +60,24 @@ def test_scores_and_samples_are_those_of_the_cpu(arch):
         made = [*continuations(one, prompts, Sampling(5, 1.0)), *continuations(one, prompts[1:2], Sampling(3))]
         results.append((score_texts(saved, stories(2))["loss"], np.concatenate(made).tolist()))
     assert results[1] == (pytest.approx(results[0][0]), results[0][1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["qwen3", "moth", "luna", "hub"])
+def test_a_step_of_reinforcement_learning_is_that_of_the_cpu(arch):
+    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=40)
+    settings = RlSettings(group_size=3, batch_size=2, kl=0.1, temperature=0.7)
+    examiner = Examiner(settings, tokenizer, 40, reasons=False)
+    examiner.rewards.parts = lambda problem, answer, ended: {"exact": len(answer)}
+    posed = [Posed(None, tokens(tokenizer, length)[0].numpy()) for length in (9, 4)]
+    rows = ProblemRows(2, 20, 3)
+    spec = TrainingSpec("rl", settings, model.settings, tokenizer, rows, rows, 0)
+    results = []
+    for runtime in (CPU, Runtime(DEVICE, "fp32", 1)):
+        own = copy.deepcopy(model)
+        supervision = Reinforcement(examiner, posed, posed, 4, spec, own, runtime)
+        backend = backend_for(own, runtime=runtime, objective=policy_gradient(0.1, 0.7))
+        batch, figures = supervision.batch(backend, 0, rows.fetch([0, 1], [0, 0], 2))
+        results.append(figures | {name: float(value) for name, value in backend.update(0, batch, 1.0).items()})
+    assert results[1] == pytest.approx(results[0], rel=1e-3, abs=1e-5)
+    assert results[0]["grad_norm"] > 0

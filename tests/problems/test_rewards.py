@@ -85,7 +85,7 @@ def own(tmp_path, monkeypatch):
     ],
 )
 def test_an_own_reward_gets_the_columns_that_it_names(own, source):
-    record = {"prompt": "2 + 2?", "answer": 4, "level": 3, "my column": [1], "messages": [*ASKED, "4"]}
+    record = {"prompt": "2 + 2?", "answer": 4, "Level": 3, "my column": [1], "messages": [*ASKED, "4"]}
     assert reward("five", record=record, reward=own(source)) == 1
     assert record["my column"] == [1]
 

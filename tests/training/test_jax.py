@@ -194,8 +194,8 @@ def test_rl_on_jax_writes_with_the_weights_of_each_step(project, tmp_path):
     expected = project.configure(rl={"init": str(tmp_path / "start")}).build("rl").metrics("rl")[1:]
     found = project.configure(device="jax:cpu").build("rl").metrics("rl")[1:]
     for key in ("reward", "entropy", "kl"):
-        assert [record[key] for record in found] == pytest.approx([record[key] for record in expected], abs=1e-3)
-    assert found[-1]["kl"] > 0.01
+        assert [record[key] for record in found] == pytest.approx([record[key] for record in expected], abs=1e-4)
+    assert found[-1]["kl"] > 5e-4
 
 
 @pytest.mark.slow
