@@ -1,16 +1,12 @@
-"""The format to learn: one sentence of six to twelve words that names the thing once."""
+"""The format to learn: an answer opens with a sentence of six to twelve words that names the thing once."""
 
-import re
-
-MOST_WORDS = 12
+FEWEST_WORDS, MOST_WORDS = 6, 12
 
 
-def one_short_sentence(prompt: str, answer: str, thing: str, ended: bool) -> float:
-    """`thing` is a column of questions.csv. A model that never gets all of it right still learns from the parts."""
-    checks = [
-        ended,
-        answer.lower().count(thing) == 1,  # With `thing in answer`, it learns to say "A dog is a dog."
-        bool(re.fullmatch(r"[A-Z][^.!?\n]*\.", answer.strip())),
-        6 <= len(answer.split()) <= MOST_WORDS,
-    ]
-    return sum(checks) / len(checks)
+def short_opening(prompt: str, answer: str, thing: str) -> float:
+    """`thing` is a column of questions.csv. The model seldom gets it right at first, so coming nearer pays too."""
+    sentence, stop, _ = answer.strip().partition(".")
+    words = len(sentence.split())
+    if sentence.lower().count(thing) != 1 or words < FEWEST_WORDS:  # Or it learns to say "A dog is a dog."
+        return 0.0
+    return (min(1.0, MOST_WORDS / words) + bool(stop)) / 2

@@ -152,7 +152,7 @@ def test_an_own_loss_trains_beside_the_usual_one_and_is_in_the_key(tmp_path):
 def test_an_own_reward_judges_the_answers_of_a_hub_model(tmp_path):
     """Two small steps. Learning the format takes minutes."""
     example = Example("own-reward", tmp_path)
-    small = "rl={steps: 2, batch_size: 1, group_size: 4, max_tokens: 12, eval_tokens: 100, log_every: 1}"
+    small = "rl={steps: 2, batch_size: 1, group_size: 4, max_tokens: 16, eval_tokens: 100, log_every: 1}"
     example.run(f"python make_questions.py && snakelm run results/rl/model --cores 1 --config '{small}'")
     records = example.metrics("rl")
     assert 0 < records[0]["reward"] < 1 and any(record["grad_norm"] for record in records)

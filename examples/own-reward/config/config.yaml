@@ -4,8 +4,8 @@ data:
 rl:
   init: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: true
-  reward: rewards:one_short_sentence
+  reward: rewards:short_opening
   lr: 0.001
-  steps: 25
+  steps: 20
   batch_size: 4
   max_tokens: 24
