@@ -258,7 +258,7 @@ def test_a_timed_run_on_little_text_ends_early_says_so_and_prints_what_repeats_i
     assert project.json("pretrain/manifest.json")["epochs"] == pytest.approx(32, abs=1)
     assert "this run will end early" in caplog.text
     weights = project.weights("pretrain")
-    printed = yaml.safe_load(caplog.text.partition("anywhere, use:\n")[2])
+    printed = yaml.safe_load("".join(line.partition("anywhere, use:\n")[2] for line in caplog.messages))
     project.configure(model=None, pretrain={"minutes": None}).configure(**printed)
     assert project.build("pretrain").weights("pretrain") == weights
 

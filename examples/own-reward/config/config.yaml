@@ -9,3 +9,4 @@ rl:
   steps: 20
   batch_size: 4
   max_tokens: 24
+  log_every: 1

@@ -31,8 +31,6 @@ class TrainingSpec:
     seed: int
     start: SavedModel | None = None
     """The model to start from. Without one, the weights are new."""
-    earlier: StoredRun | None = None
-    """The run that `continue_from` names."""
     chat: ChatStyle | None = None
     datasets: tuple[str, ...] = ()
     """Those of the Hub that the rows come from."""
@@ -48,6 +46,8 @@ class TrainingSpec:
     device: str = "cpu"
     distributed: Distributed = ONE_PROCESS
     sharded: bool = False
+    earlier: StoredRun | None = None
+    """The run that `continue_from` names."""
 
     @property
     def rows(self) -> int:
