@@ -45,6 +45,7 @@ def test_each_rule_says_what_its_stage_declares():
 def test_the_rule_graph_is_that_of_the_rules_text(project):
     write_jsonl(project.folder / "pairs.jsonl", pairs(10))
     everything = {"preferences": "pairs.jsonl", "text": ["corpus", "http://127.0.0.1:9/a.jsonl", {"hub": "a/b"}]}
+    everything["problems"] = "chats.jsonl"
     experiments = {"hub": {"model": None, "sft": {"init": "some/model"}}, "named": {"tokenizer": {"kind": "tiktoken"}}}
     project.configure(data=everything, experiments=experiments, eval={"tasks": "hellaswag"})
     graph = project.snakemake("all", "results/export/model.gguf", "--rulegraph").output
