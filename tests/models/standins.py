@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ CORPUS = (
     *["system\nuser\nassistant\n\nmodel", 'He said:\n\n  {"name": "tool", "in": 1999}. Né où? Là!'] * 9,
 )
 LLAMA3 = PATTERNS["qwen2"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+QWEN3_5 = PATTERNS["qwen2"].replace(r"]?\p{L}+", r"]?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -158,6 +160,51 @@ def _harmony():
     return _ranked(O200K, special, bos_token="<|startoftext|>", eos_token="<|return|>", pad_token="<|endoftext|>")
 
 
+def _qwen3_5():
+    vocab, merges = _byte_pairs(QWEN3_5)
+    tokenizer = transformers.Qwen3_5Tokenizer(dict(vocab), merges, unk_token=None)
+    special = "<|im_start|> <|im_end|> <|vision_start|> <|vision_end|> <|image_pad|> <|video_pad|>"
+    plain = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
+    _adding(tokenizer, special, plain).eos_token = "<|im_end|>"
+    return tokenizer
+
+
+def _gemma4():
+    names = {"boi": "<|image>", "image": "<|image|>", "eoi": "<image|>"}
+    names |= {"boa": "<|audio>", "audio": "<|audio|>", "eoa": "<audio|>"}
+    pairs = [f"<|{name}> <{name}|>" for name in ("turn", "channel", "tool", "tool_call", "tool_response")]
+    special = " ".join([*pairs, '<|"|> <|think|> <|video|>', *names.values()])
+    vocab, merges = _pieces("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *special.split())
+    named = {f"{name}_token": token for name, token in names.items()}
+    tokenizer = transformers.GemmaTokenizer(dict(vocab), merges, add_bos_token=True, extra_special_tokens=named)
+    return _adding(tokenizer, special)
+
+
+def _lfm2():
+    pairs = [f"<|{name}_start|> <|{name}_end|>" for name in ("im", "tool_list", "tool_call", "tool_response", "image")]
+    special = " ".join(["<|pad|> <|startoftext|> <|endoftext|> <image> <|img_thumbnail|>", *pairs])
+    names = {"bos_token": "<|startoftext|>", "eos_token": "<|im_end|>", "pad_token": "<|pad|>"}
+    return _ranked(LLAMA3, special, "<think> </think>", adds_bos=True, **names)
+
+
+def _ministral():
+    names = ("INST", "SYSTEM_PROMPT", "MODEL_SETTINGS", "AVAILABLE_TOOLS", "TOOL_RESULTS", "THINK")
+    pairs = [f"[{name}] [/{name}]" for name in names]
+    special = " ".join(["<unk> <s> </s> <pad> [TOOL_CALLS] [ARGS] [IMG] [IMG_BREAK] [IMG_END]", *pairs])
+    return _ranked(TEKKEN, special, adds_bos=True, bos_token="<s>", eos_token="</s>", pad_token="<pad>")
+
+
+@dataclass(frozen=True)
+class Towers:
+    """What a model that also reads images or sound has around its text model."""
+
+    model_type: str
+    config: dict
+    tokens: dict
+    """The keys of its config that hold an id, and their tokens."""
+    processor: dict
+
+
 @dataclass(frozen=True)
 class StandIn:
     model_type: str
@@ -168,6 +215,8 @@ class StandIn:
     """Of its `generation_config.json`. The first ends a document, and is all that its base model has."""
     shape: dict = field(default_factory=dict)
     spare_ids: int = 0
+    towers: Towers | None = None
+    sampling: dict = field(default_factory=dict)
 
 
 LLAMA3_ROPE = {
@@ -241,15 +290,161 @@ RELATIVES = {
         TIED | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 512},
     ),
 }
+TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+LFM2 = TIED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["conv", "full_attention", "conv"],
+    "block_auto_adjust_ff_dim": False,
+}
+# Models with convolutions, recurrent layers or towers. Only the tests that are about them take these.
+RECENT = {
+    "qwen3.5": StandIn(
+        "qwen3_5_text",
+        _qwen3_5,
+        "qwen3_5_think",
+        "<|endoftext|> <|im_end|>",
+        TIED
+        | {
+            "num_hidden_layers": 4,
+            "head_dim": 32,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True},
+        },
+        19,
+        Towers(
+            "qwen3_5",
+            {
+                "vision_config": {
+                    "hidden_size": 16,
+                    "intermediate_size": 32,
+                    "depth": 1,
+                    "num_heads": 2,
+                    "out_hidden_size": 32,
+                }
+            },
+            {
+                "image_token_id": "<|image_pad|>",
+                "video_token_id": "<|video_pad|>",
+                "vision_start_token_id": "<|vision_start|>",
+                "vision_end_token_id": "<|vision_end|>",
+            },
+            {
+                "processor_class": "Qwen3VLProcessor",
+                "image_processor": {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16},
+                "video_processor": {"video_processor_type": "Qwen3VLVideoProcessor"},
+            },
+        ),
+        {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95},
+    ),
+    "gemma4": StandIn(
+        "gemma4_text",
+        _gemma4,
+        "gemma4_v5",
+        "<eos> <turn|> <|tool_response>",
+        TIED
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "sliding_window": 8,
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 8,
+            "final_logit_softcapping": 30.0,
+        },
+        towers=Towers(
+            "gemma4",
+            {
+                "vision_config": TOWER
+                | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64, "use_clipped_linears": True},
+                "audio_config": TOWER | {"subsampling_conv_channels": [128, 4], "output_proj_dims": 16},
+            },
+            {"image_token_id": "<|image|>", "video_token_id": "<|video|>", "audio_token_id": "<|audio|>"},
+            {
+                "processor_class": "Gemma4Processor",
+                "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70},
+                "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+                "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+            },
+        ),
+        sampling={"do_sample": True, "top_k": 64, "top_p": 0.95},
+    ),
+    "lfm2": StandIn("lfm2", _lfm2, "lfm2_v2", "<|endoftext|> <|im_end|>", LFM2),
+    "lfm2-vl": StandIn(
+        "lfm2",
+        _lfm2,
+        "lfm2_2_5_vl",
+        "<|endoftext|> <|im_end|>",
+        LFM2,
+        towers=Towers(
+            "lfm2_vl",
+            {"vision_config": TOWER | {"vision_use_head": False}, "projector_hidden_size": 16},
+            {"image_token_id": "<image>"},
+            {"processor_class": "Lfm2VlProcessor", "image_processor": {"image_processor_type": "Lfm2VlImageProcessor"}},
+        ),
+    ),
+    # TRL doesn't ship Ministral's template. Mistral Medium's has the same markers.
+    "ministral3": StandIn(
+        "ministral3",
+        _ministral,
+        "mistral_medium_3_5",
+        "</s>",
+        TIED
+        | {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 16.0,
+                "original_max_position_embeddings": 128,
+                "beta_fast": 32.0,
+                "beta_slow": 1.0,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.1,
+            }
+        },
+        towers=Towers(
+            "mistral3",
+            {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "patch_size": 14, "image_size": 56}},
+            {"image_token_index": "[IMG]"},
+            {
+                "processor_class": "PixtralProcessor",
+                "patch_size": 14,
+                "spatial_merge_size": 2,
+                "image_processor": {
+                    "image_processor_type": "PixtralImageProcessor",
+                    "patch_size": 14,
+                    "size": {"longest_edge": 56},
+                },
+            },
+        ),
+        sampling={"do_sample": True, "temperature": 0.15},
+    ),
+}
 
 
 def trl_template(name):
     return (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
 
 
+def _with_towers(towers, text_config, tokenizer):
+    ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in towers.tokens.items()}
+    config = transformers.AutoConfig.for_model(
+        towers.model_type,
+        text_config=text_config,
+        tie_word_embeddings=text_config.tie_word_embeddings,
+        **ids,
+        **deepcopy(towers.config),
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
 def stand_in(folder, name, *, base=False, dtype=torch.float32, **shape):
     """A `base` model has no template."""
-    family = (STAND_INS | RELATIVES)[name]
+    family = (STAND_INS | RELATIVES | RECENT)[name]
     tokenizer = family.tokenizer()
     stops = tokenizer.convert_tokens_to_ids(family.stops.split())
     if base:
@@ -260,9 +455,17 @@ def stand_in(folder, name, *, base=False, dtype=torch.float32, **shape):
     tokenizer.save_pretrained(folder)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": stops, "pad_token_id": None}
     shape = GROUPED | {"max_position_embeddings": 2048} | family.shape | shape
-    config = transformers.AutoConfig.for_model(
-        family.model_type, vocab_size=len(tokenizer) + family.spare_ids, **ids, **shape
-    )
+    size = len(tokenizer) + family.spare_ids
+    if "hidden_size_per_layer_input" in shape:
+        shape["vocab_size_per_layer_input"] = size
+        ids["pad_token_id"] = tokenizer.pad_token_id
+    config = transformers.AutoConfig.for_model(family.model_type, vocab_size=size, **ids, **shape)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    if family.towers:
+        model = _with_towers(family.towers, config, tokenizer)
+        (folder / "processor_config.json").write_text(json.dumps(family.towers.processor))
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.update(**family.sampling)
+    model.to(dtype).save_pretrained(folder)
     return folder
