@@ -386,11 +386,11 @@ RECENT = {
             {"processor_class": "Lfm2VlProcessor", "image_processor": {"image_processor_type": "Lfm2VlImageProcessor"}},
         ),
     ),
-    # TRL doesn't ship Ministral's template. Mistral Medium's has the same markers.
+    # TRL doesn't ship Ministral's template. Mistral Large's has the same markers.
     "ministral3": StandIn(
         "ministral3",
         _ministral,
-        "mistral_medium_3_5",
+        "mistral_large_4",
         "</s>",
         TIED
         | {
