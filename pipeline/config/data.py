@@ -11,11 +11,13 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from pipeline.config.base import BadKeyError, Settings, Unkeyed
+from pipeline.config.urls import split_url, without_secrets
 
 Format = Literal[
     "text", "jsonl", "json", "csv", "tsv", "parquet", "xlsx", "code", "pdf", "docx", "epub", "html", "zip", "tar"
@@ -105,6 +107,10 @@ class Source(Settings):
     weight: Unkeyed[PositiveFloat] = 1.0
     """Multiplies the source's share of an epoch."""
 
+    @field_serializer("path", when_used="json-unless-none")
+    def _stored_path(self, path: str) -> str:
+        return without_secrets(path)
+
     @field_validator("category_filter")
     @classmethod
     def _split_on_commas(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
@@ -122,6 +128,8 @@ class Source(Settings):
     def _one_origin(self) -> Self:
         if sum(origin is not None for origin in (self.path, self.hub, self.synthetic)) != 1:
             raise ValueError("a source needs exactly one of 'path', 'hub' and 'synthetic'")
+        if self.url and not split_url(self.url):
+            raise BadKeyError("path", "the URL has no valid host. Write it as https://user:password@host/file.txt")
         for origin, keys in {
             "hub": ("config", "split", "revision", "streaming"),
             "path": ("sha256", "exclude", "format", "encoding", "separator"),
@@ -143,9 +151,9 @@ class Source(Settings):
 
     @property
     def label(self) -> str:
-        """A name for manifests and reports: no absolute path, and no password or query of a URL."""
+        """A name for manifests and reports: no absolute path, and no login, query or fragment of a URL."""
         if self.url:
-            parts = urlsplit(self.url)
+            parts = urlsplit(without_secrets(self.url))
             return f"{parts.hostname}{unquote(parts.path)}"
         name = self.path or self.hub or f"synthetic {self.synthetic}"
         return PurePosixPath(name).name if name.startswith(("/", "~")) else name

@@ -1,14 +1,19 @@
 """Reads a source, or a group of its files, into `documents.parquet`."""
 
 import logging
+import os
 import sys
 from typing import Any
 
+from pipeline.config.data import Source
 from pipeline.config.file_types import ARCHIVES, DOCUMENTS, format_of
 from pipeline.config.jobs import SourceJobSettings
+from pipeline.config.urls import url_variable
+from pipeline.errors import UserError
 from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
 from pipeline.store.entries import Entry
+from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import CONVERTED, Job
 from pipeline.store.manifests import add_counts, describe_dropped
 from pipeline.workflow.declarations import Stage, Task
@@ -24,6 +29,17 @@ def _threads(job: Job) -> int | None:
     return None if kinds & {*DOCUMENTS, *ARCHIVES} else 1
 
 
+def _with_secrets(settings: SourceJobSettings) -> Source:
+    """A job file holds no login or query of a URL. Planning puts the whole URL into the environment."""
+    if not settings.url:
+        return settings.source
+    variable = url_variable(settings.url["id"])
+    url = os.environ.get(variable, settings.source.url)
+    if hash_value(url) != settings.url["id"]:
+        raise UserError(f"{settings.label}: its job file has no login or query. Set {variable} to the whole URL.")
+    return settings.source.model_copy(update={"path": url})
+
+
 def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
     from pipeline.data.documents import write_documents
     from pipeline.data.reading.ingest import Ingest
@@ -32,7 +48,7 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
     settings = task.settings
     threads = min(task.threads, available_cpus())
     converted = Entry(task.store / CONVERTED).out
-    reader = Reader(settings.source, settings.role, task.work, threads, converted, task.inputs("fetched"))
+    reader = Reader(_with_secrets(settings), settings.role, task.work, threads, converted, task.inputs("fetched"))
     ingest = Ingest(reader, include_reasoning=settings.include_reasoning)
     written, size = write_documents(task.out / "documents.parquet", ingest.documents(task.files, alone=settings.alone))
     counts = ingest.counts(required=settings.alone)

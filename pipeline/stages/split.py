@@ -40,7 +40,8 @@ class SplitSettings(Settings):
 def _needs_the_bases(data: DataSettings, base: DataSettings) -> bool:
     """An experiment is scored on the base's documents. Unless it holds out the same, it has to be given them."""
     names_the_same = bool(data.validation) and data.validation == base.validation
-    return bool(base.text) and not names_the_same and data.dump(only=_TEXT_KEYS) != base.dump(only=_TEXT_KEYS)
+    differs = any(getattr(data, key) != getattr(base, key) for key in _TEXT_KEYS)
+    return bool(base.text) and not names_the_same and differs
 
 
 def plan(variant: Variant) -> list[Job]:

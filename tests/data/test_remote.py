@@ -1,9 +1,10 @@
+import base64
 import gzip
 import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 
@@ -22,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, urlsplit(self.path).path
         server.requests.append(path)
+        server.asked = self.path, base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
         fault = server.faults.pop(0) if server.faults else None
         body = server.files.get(path)
         if body is None or fault == "busy":
@@ -112,6 +114,26 @@ def test_a_lasting_failure_is_named_without_the_secret(server):
     server.faults = ["busy"] * 9
     with pytest.raises(UserError, match=r"failed 5 times \(status 503\)"):
         texts(f"{server.url}/a.jsonl")
+
+
+@pytest.mark.parametrize("user", ["alice", "alice@corp.example"])
+@pytest.mark.parametrize("password", ["a@b", "a/b", "a:b", "a#b", "a?b", "p@s/s:w#o?r d", "100%", "é[€]", "a://b"])
+@pytest.mark.parametrize("spell", [str, lambda text: quote(text, safe="")], ids=["raw", "escaped"])
+def test_a_login_reaches_the_server_whatever_it_holds(server, user, password, spell):
+    url = server.url.replace("//", f"//{spell(user)}:{spell(password)}@") + "/a.jsonl?key=a@b.org#token=x"
+    documents, _ = ingest(url, max_documents=1)
+    assert (documents[0].text, documents[0].origin) == (STORIES[0], "a.jsonl:1")
+    assert server.asked == ("/a.jsonl?key=a@b.org", f"{user}:{password}".encode())
+
+
+def test_no_file_of_a_run_holds_a_secret_of_its_urls(server, project):
+    server.files["/b.jsonl"] = b'{"text": "a benchmark"}'
+    url = server.url.replace("//", "//SECRET@corp.example:SECRET/#SECRET@") + "/{}.jsonl?key=SECRET#token=SECRET"
+    project.configure(data={"text": url.format("a"), "clean": {"benchmarks": url.format("b")}}).build("data")
+    assert server.asked[1] == b"SECRET@corp.example:SECRET/#SECRET"
+    written = [path for path in project.results.rglob("*") if path.is_file()]
+    assert any(path.name == "job.json" for path in written)
+    assert [path for path in written if b"SECRET" in path.read_bytes()] == []
 
 
 def test_max_tokens_stops_the_download(server):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import suggestion
+from pipeline.config.urls import without_secrets
 from pipeline.data.documents import Document
 from pipeline.data.reading.origins import Reader
 from pipeline.data.reading.plain_text import cut
@@ -230,9 +231,8 @@ class Ingest:
             why = "; ".join(filter(None, (why, str(self._remarks.skipped))))
             if self._source.category_filter and not self._has_category:
                 why = "category_filter is set, and no record has a 'category'"
-            raise UserError(
-                f"{self._source.path or label}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})"
-            )
+            name = without_secrets(self._source.path or label)
+            raise UserError(f"{name}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})")
         if required and self._columns_unseen and self._remarks.shapes:
             column = self._columns_unseen[0]
             raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._remarks.unused)}".strip())

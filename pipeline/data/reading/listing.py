@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import PLAIN, format_in, unsupported
+from pipeline.config.urls import without_secrets
 from pipeline.data.reading.remarks import FileTally
 from pipeline.errors import UserError
 from pipeline.store.jobs import STORE
@@ -118,6 +119,10 @@ def list_files(source: Source, key: str, role: str = "text") -> Listing:
         if not format_in(source, path.name):
             raise UserError(f"{key}: {unsupported(str(path))}")
         return Listing({path.name: path})
+    if "://" in (source.path or "") and not path.is_dir():
+        raise UserError(
+            f"{key}: {without_secrets(source.path or '')}: only http and https URLs can be read. Download it first."
+        )
     search = _Search()
     if path.is_dir():
         base, found = path, list(search.files(path))

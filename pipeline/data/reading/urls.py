@@ -5,10 +5,12 @@ import logging
 import re
 import time
 from collections.abc import Generator, Iterator
+from urllib.parse import unquote_to_bytes
 
 import requests
 from urllib3.exceptions import HTTPError
 
+from pipeline.config.urls import split_url
 from pipeline.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -77,12 +79,20 @@ class _Download:
 
 def download(url: str, name: str, *, is_page: bool = False) -> Generator[bytes, None, str]:
     """`name` stands for the URL in messages, since a URL may hold a secret. Returns the SHA-256."""
+    parts = split_url(url)
+    assert parts, "the source's settings have checked it"
+    user, _, password = map(unquote_to_bytes, parts.login.partition(":"))
+    login = (user, password) if parts.login else None
     progress = _Download(name)
     failures = 0
     while True:
         try:
-            with requests.get(url, headers=progress.headers(), stream=True, timeout=60) as response:
+            with requests.get(
+                parts.address, auth=login, headers=progress.headers(), stream=True, timeout=60
+            ) as response:
                 status = response.status_code
+                if status == 401 and login:
+                    raise UserError(f"{name}: the server refused the login. In a password, write % as %25.")
                 if 400 <= status < 500 and status not in (408, 429):
                     raise UserError(f"{name}: the server answered {status} {response.reason}. Check the URL.")
                 response.raise_for_status()

@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.config.data import Source
 from pipeline.config.file_types import COMPRESSIONS, format_in, unsupported
 from pipeline.config.jobs import HubJobSettings, HubShareSettings, Role, SourceJobSettings
+from pipeline.config.urls import url_variable, without_secrets
 from pipeline.data.reading.listing import list_files, visible_files
 from pipeline.errors import UserError
 from pipeline.store.hashing import hash_value
@@ -149,6 +150,10 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
             raise UserError(f"{key}: {unsupported(source.label)}")
         remote_bytes = cap if cap < math.inf else 0.0
         origin["url"] = {"name": source.label, "id": hash_value(source.url)}
+        if (public := without_secrets(source.url)) != source.url:
+            # The download runs on this machine, as a child of this process.
+            os.environ[url_variable(origin["url"]["id"])] = source.url
+            source = source.model_copy(update={"path": public})
     elif source.hub and (folder := Path(os.path.expanduser(source.hub))).is_dir():
         groups = [visible_files(folder)]
         origin["hub"] = "local"
