@@ -4,10 +4,13 @@ import socket
 import tarfile
 
 import pytest
+import torch
 
+import snakelm
 from tests.projects import ROOT, Project, edit
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", ["0.1.0"])]
+pytestmark = pytest.mark.slow
+every_release = pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 
 
 def unpacked(release, name, folder):
@@ -18,6 +21,7 @@ def unpacked(release, name, folder):
     return Project(folder)
 
 
+@every_release
 def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
     project = unpacked(release, "finished", tmp_path)
     models = ("pretrain", "sft", "dpo", "experiments/slow/dpo")
@@ -33,6 +37,7 @@ def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
     assert project.configure(dpo={"beta": 0.3}).snakemake("results/dpo/model").trained == {"dpo"}
 
 
+@every_release
 def test_without_keep_it_says_what_it_will_retrain_and_how_to_avoid_that(release, tmp_path):
     project = unpacked(release, "finished", tmp_path)
     notices = project.snakemake("-n").output.partition("Job stats:")[0]
@@ -47,8 +52,14 @@ def test_without_keep_it_says_what_it_will_retrain_and_how_to_avoid_that(release
 
 
 @pytest.mark.parametrize(
-    ("stage", "options"),
-    [("pretrain", []), ("pretrain", ["--config", "keep=pretrain"]), ("sft", ["--config", "keep=sft"])],
+    ("release", "stage", "options"),
+    [
+        ("0.1.0", "pretrain", ["--config", "keep=pretrain"]),
+        ("0.1.0", "sft", ["--config", "keep=sft"]),
+        ("0.2.0", "pretrain", []),
+        ("0.2.0", "sft", ["--config", "keep=sft"]),
+        ("0.2.0", "rl", ["--config", "keep=rl"]),
+    ],
 )
 def test_an_unfinished_run_resumes(release, tmp_path, stage, options):
     project = unpacked(release, f"killed-in-{stage}", tmp_path)
@@ -58,6 +69,7 @@ def test_an_unfinished_run_resumes(release, tmp_path, stage, options):
     assert project.metrics(stage)[-1]["step"] == 150
 
 
+@every_release
 def test_keep_knows_every_kind_of_run(release, tmp_path):
     """This folder has the job files and the manifests of many variants, and none of their outputs."""
     plan = unpacked(release, "variants", tmp_path).configure(keep="sft").plan()
@@ -65,10 +77,38 @@ def test_keep_knows_every_kind_of_run(release, tmp_path):
     assert [job.slot for run in plan.runs.values() for job in run.training.values() if not job.kept] == []
 
 
-def test_keep_finds_a_run_whose_size_auto_left_the_vocabulary_alone(release, tmp_path):
-    project = unpacked(release, "variants", tmp_path)
+def test_keep_finds_a_run_whose_size_auto_left_the_vocabulary_alone(tmp_path):
+    project = unpacked("0.1.0", "variants", tmp_path)
     for path in project.results.glob(".store/tokenizer/*/job.json"):
         path.write_text(path.read_text().replace('"vocab_size": 400', '"vocab_size": "auto"'))
     edit(project.folder / "my.yaml", "\ntokenizer:\n  vocab_size: 400", "")
     run = project.configure(keep="sft").plan().runs["auto"]
     assert all(job.kept for job in run.training.values())
+
+
+@pytest.mark.parametrize(("name", "stage"), [("hub-lora", "sft"), ("rl", "rl")])
+def test_keep_scores_a_lora_or_rl_model_as_its_release_did(tmp_path, name, stage):
+    project = unpacked("0.2.0", name, tmp_path)
+    weights = project.weights(stage)
+    before = project.json("eval/metrics.json")[stage]
+    assert project.configure(keep=stage).snakemake().stages == {"evaluate", "report"}
+    assert project.weights(stage) == weights
+    after = project.json("eval/metrics.json")[stage]
+    assert after["chat_loss"] == pytest.approx(before["chat_loss"], rel=1e-4)
+    assert after.get("reward") == before.get("reward")
+    assert project.snakelm("verify").status == 0
+
+
+def test_a_lora_snapshot_of_a_release_loads_on_its_base(tmp_path, monkeypatch):
+    project = unpacked("0.2.0", "hub-lora", tmp_path)
+    monkeypatch.chdir(project.folder)
+    tokens = torch.arange(20, 30)[None]
+    base, snapshot = (snakelm.load(name).saved.model.logits(tokens) for name in ("base", "results/sft/ckpt_50"))
+    assert 0 < (snapshot - base).abs().max() < 0.1 * base.abs().max()
+
+
+def test_a_run_of_a_release_is_trained_on(tmp_path):
+    project = unpacked("0.2.0", "finished", tmp_path)
+    run = "pretrain-" + project.json("pretrain/manifest.json")["key"][:8]
+    project.configure(pretrain={"steps": 20, "continue_from": run}).build("pretrain")
+    assert project.json("pretrain/manifest.json")["continued_from"] == {"id": run, "step": 5}
