@@ -1,0 +1,30 @@
+"""The size of a new model whose config gives neither a shape nor a time budget. It follows the text."""
+
+import math
+
+from pipeline.config.base import merged
+from pipeline.config.families import model_settings
+from pipeline.config.model import ModelSettings
+from pipeline.training.plan.spec import TrainingSpec
+
+PARAMETERS_PER_TOKEN = 1.0
+"""Of the blocks. docs/training.md has the trials."""
+
+
+def ladder(spec: TrainingSpec) -> list[ModelSettings]:
+    """The family's shapes from small to large, each with the model keys that the user gave."""
+    rungs = spec.model.ladder(spec.train.length) or [{}]
+    return [model_settings(merged(rung, spec.fixed_keys or {})) for rung in rungs]
+
+
+def nearest(shapes: list[ModelSettings], parameters: float) -> ModelSettings:
+    """By the ratio of their blocks' parameters."""
+    return min(shapes, key=lambda shape: abs(math.log(shape.parameters(0) / parameters)))
+
+
+def shape_for_text(spec: TrainingSpec) -> ModelSettings:
+    """The family's default shape is the largest, so that much text doesn't start a run of weeks."""
+    if spec.fixed_keys is None:
+        return spec.model
+    smaller = [shape for shape in ladder(spec) if shape.parameters(0) < spec.model.parameters(0)]
+    return nearest([*smaller, spec.model], PARAMETERS_PER_TOKEN * len(spec.train) * spec.train.length)
