@@ -287,7 +287,7 @@ class SftSettings(TrainSettings):
     """Fine-tuning on chats. With no length, it takes 2 epochs."""
 
     seq_len: Length | Auto = "auto"
-    """Tokens per row. `auto` is the length that 99% of the chats fit."""
+    """A limit on a row's tokens. `auto` keeps every chat that fits the model: a long one gets a longer row."""
     batch_size: Execution[PositiveInt] = 8
     """Rows per micro-batch and process."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (0.6, 0.8, 1.0)
@@ -305,7 +305,7 @@ class DpoSettings(TrainSettings):
     optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd", "mezo"] = "adamw"
     """As in the other stages."""
     seq_len: Length | Auto = "auto"
-    """Tokens per row. `auto` is the length that 99% of the answers fit, with their prompts."""
+    """A limit on the tokens of a prompt with its answer. `auto` keeps every pair that fits the model."""
     batch_size: Execution[PositiveInt] = 8
     """Pairs per micro-batch and process."""
 

@@ -67,6 +67,21 @@ class Batch:
 
         return Batch(**{name: longer(name, array) for name, array in vars(self).items() if array is not None})
 
+    def widened(self, length: int) -> "Batch":
+        """With further columns that have no targets."""
+        if length == self.inputs.shape[1]:
+            return self
+
+        def wider(name: str, array: Any) -> Any:
+            room = [(0, 0), (0, length - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
+            return np.pad(array, room, constant_values=IGNORE if name == "targets" else 0)
+
+        return replace(self, **{name: wider(name, array) for name, array in self._by_position.items()})
+
+    @property
+    def _by_position(self) -> dict[str, Any]:
+        return {name: array for name, array in vars(self).items() if array is not None and array.ndim > 1}
+
     @property
     def used(self) -> Array:
         """The length of each row up to its last target. No target can see what follows."""
@@ -74,8 +89,7 @@ class Batch:
         return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
 
     def first_columns(self, count: int) -> "Batch":
-        by_position = {name: array for name, array in vars(self).items() if array is not None and array.ndim > 1}
-        return replace(self, **{name: array[:, :count] for name, array in by_position.items()})
+        return replace(self, **{name: array[:, :count] for name, array in self._by_position.items()})
 
     def trimmed(self) -> "Batch":
         """Without the last rows and columns that have no target."""
@@ -92,8 +106,9 @@ class Batch:
         )
 
     def split(self, tokens: int) -> list["Batch"]:
-        """Micro-batches of at most so many tokens."""
-        rows = max(1, tokens // self.inputs.shape[1])
+        """Micro-batches of at most so many tokens, but of at least one row. A preference pair stays together."""
+        span = 1 if self.reference is None else 2
+        rows = span * max(1, tokens // (span * self.inputs.shape[1]))
         return [self[start : start + rows] for start in range(0, len(self), rows)]
 
     @property
@@ -109,9 +124,10 @@ class Batch:
 
 
 class Rows(ABC):
-    """Rows of one length, addressed by index."""
+    """Rows that are addressed by index."""
 
     length: int
+    """Of a usual row. The few chats that exceed it have longer rows of their own."""
     span = 1
     """The rows of a batch that one index stands for."""
 
@@ -121,7 +137,20 @@ class Rows(ABC):
 
     @abstractmethod
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
-        """A batch of `rows` rows. Those beyond `indices` have no targets."""
+        """A batch of `rows` rows, as wide as the longest. Those beyond `indices` have no targets."""
+
+    @property
+    def lengths(self) -> list[int]:
+        """Every length that a row has, in rising order."""
+        return [self.length]
+
+    @property
+    def longest(self) -> int:
+        return self.lengths[-1]
+
+    def width(self, indices: Sequence[int]) -> int:
+        """Of a batch of these rows."""
+        return self.length
 
 
 class TokenWindows(Rows):
@@ -180,9 +209,12 @@ class TokenWindows(Rows):
 
 class PackedChats(Rows):
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._files = [safe_open(path, "np") for path in paths]
+        files = (safe_open(path, "np") for path in paths)
+        self._files = sorted(files, key=lambda file: file.get_slice("inputs").get_shape()[1])
         shapes = [file.get_slice("inputs").get_shape() for file in self._files]
-        self.length, self._features = shapes[0][1], shapes[0][2:]
+        self._shard_lengths: list[int] = [shape[1] for shape in shapes]
+        self.length = self._shard_lengths[0]
+        self._features = shapes[0][2:]
         self._starts = np.cumsum([0, *(shape[0] for shape in shapes)]).tolist()
 
     @classmethod
@@ -193,13 +225,24 @@ class PackedChats(Rows):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def _shard(self, index: int) -> int:
+        return bisect.bisect_right(self._starts, index) - 1
+
+    @property
+    def lengths(self) -> list[int]:
+        return sorted(set(self._shard_lengths))
+
+    def width(self, indices: Sequence[int]) -> int:
+        return self._shard_lengths[self._shard(max(indices, default=0))]  # The longer rows come last.
+
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
-        batch = Batch.blank(rows, self.length, self._features, documents=True)
+        batch = Batch.blank(rows, self.width(indices), self._features, documents=True)
         for row, index in enumerate(indices):
-            shard = bisect.bisect_right(self._starts, index) - 1
+            shard = self._shard(index)
             at = index - self._starts[shard]
             for name in ("inputs", "targets", "documents"):
-                getattr(batch, name)[row] = self._files[shard].get_slice(name)[at : at + 1][0]
+                stored = self._files[shard].get_slice(name)[at : at + 1][0]
+                getattr(batch, name)[row, : len(stored)] = stored
         return batch
 
 
@@ -213,6 +256,13 @@ class PreferencePairs(Rows):
 
     def __len__(self) -> int:
         return len(self._rows) // 2
+
+    @property
+    def lengths(self) -> list[int]:
+        return self._rows.lengths
+
+    def width(self, indices: Sequence[int]) -> int:
+        return self._rows.width([2 * index for index in indices])
 
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
         both = [2 * index + side for index in indices for side in (0, 1)]
@@ -237,7 +287,9 @@ class Share(NamedTuple):
     def fetch(self, rows: Rows, indices: Sequence[int], epochs: Sequence[int], size: int) -> Batch:
         each = -(-size // self.processes)
         own = slice(self.rank * each, (self.rank + 1) * each)
-        return rows.fetch(indices[own], epochs[own], each)
+        batch = rows.fetch(indices[own], epochs[own], each)
+        # All processes must split their shares into equally many micro-batches, even if only one has a long row.
+        return batch.widened(rows.width(indices)) if rows.longest > rows.length else batch
 
 
 WHOLE = Share()

@@ -101,7 +101,9 @@ def score_texts(saved: SavedModel, texts: Iterable[str], seq_len: int | None = N
 
 
 def _in_order(model: LanguageModel, rows: Rows, count: int) -> Iterator[Batch]:
-    return validation_batches(rows, count, max(1, min(count, _batch_tokens(model) // rows.length)))
+    tokens = _batch_tokens(model)
+    for batch in validation_batches(rows, count, max(1, min(count, tokens // rows.length))):
+        yield from batch.split(tokens)  # One with a long row is wider.
 
 
 def mean_loss(model: LanguageModel, rows: Rows, most_rows: int | None = None) -> float:

@@ -199,7 +199,8 @@ def _packing(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
             row = {"Runs": names, "Chats": chats["train_chats"], "Held out": chats["validation_chats"]}
             row |= {"Cut at a turn": chats["cut"], "Rows": chats["rows"], "Row length": chats["seq_len"]}
             yield row | {
-                "Share filled": chats["tokens"] / chats["rows"] / chats["seq_len"],
+                "Longer rows": chats.get("long_rows") or None,
+                "Share filled": chats["tokens"] / chats.get("positions", chats["rows"] * chats["seq_len"]),
                 "Trained tokens": chats["trained_tokens"],
             }
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from dataclasses import replace
 from typing import Any
 
 from pipeline.config.data import ChatSettings
@@ -68,7 +69,8 @@ def plan(variant: Variant) -> list[Job]:
 
 def run(task: Task[ChatsSettings]) -> dict[str, Any]:
     from pipeline.data.chats.jobs import HELD_OUT, read_selection, row_limits, write_held_out
-    from pipeline.data.chats.preparing import account, choose_length, prepare
+    from pipeline.data.chats.lengths import choose_lengths
+    from pipeline.data.chats.preparing import account, name_long_chats, write_training, write_validation
     from pipeline.data.chats.spooling import spool_chats, spool_tokens
     from pipeline.tokenization.base import load_tokenizer
 
@@ -83,18 +85,25 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
         train, held_out, cleaned = spool_chats(selection, tokenizer, task.work, reasons=data.include_reasoning)
         write_held_out(selection, task.out)
     limits = row_limits(task)
-    seq_len = choose_length(train, settings.sft.seq_len, limits.max_seq_len)
-    packed = prepare(
-        train, held_out, settings.weights or [1.0], seq_len, task.out, seed=data.seed, pack=limits.can_pack
-    )
+    context = limits.max_seq_len
+    lengths = choose_lengths(train, settings.sft.seq_len, context)
+    # A set that the user named is scored whole, whatever the limit on training rows.
+    held_lengths = replace(lengths, limit=context) if task.inputs("validation") else lengths
+    name_long_chats(train, lengths.limit, context, "chat")
+    name_long_chats(held_out, held_lengths.limit, context, "held-out chat")
+    packed = write_validation(held_out, held_lengths, task.out, seed=data.seed, pack=limits.can_pack)
+    packed |= write_training(train, settings.weights or [1.0], lengths, task.out, seed=data.seed, pack=limits.can_pack)
     write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
     by_source = [
-        add_counts([own, account(train, seq_len, source), account(held_out, seq_len, source)])
+        add_counts([own, account(train, lengths.limit, source), account(held_out, held_lengths.limit, source)])
         for source, own in enumerate(cleaned)
     ]
     counts = add_counts([*by_source, packed])
+    rows = f"{counts['rows'] - counts['long_rows']:,} rows of {lengths.usual} tokens"
+    if counts["long_rows"]:
+        rows += f" and {counts['long_rows']:,} longer"
     log.info(
-        f"{counts['train_chats']:,} chats in {counts['rows']:,} rows of {seq_len} tokens, "
+        f"{counts['train_chats']:,} chats in {rows}, "
         f"{counts['validation_chats']:,} held out, {counts['cut']:,} cut at a turn{describe_dropped(counts['dropped'])}"
     )
     return {"counts": counts} if task.files else {"counts": counts, "source_counts": by_source}
@@ -116,7 +125,7 @@ STAGE = Stage(
     publishes=Result(
         "chats",
         ("val.jsonl", "style.json"),
-        further_files=r"(train|val)(-\d+)?\.safetensors",
+        further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors",
         needs="needs data.chats in the config",
         parts=_parts,
     ),

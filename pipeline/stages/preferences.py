@@ -45,8 +45,8 @@ def plan(variant: Variant) -> list[Job]:
 
 def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     from pipeline.data.chats.jobs import read_selection, row_limits
+    from pipeline.data.chats.lengths import choose_lengths
     from pipeline.data.chats.pairs import spool_pairs, write_pairs
-    from pipeline.data.chats.preparing import choose_length
     from pipeline.data.chats.rendering import Renderer
     from pipeline.data.cleaning.verdicts import Verdict, dropped
     from pipeline.tokenization.base import load_tokenizer
@@ -61,16 +61,17 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
         for verdict in (Verdict.TRAIN, Verdict.VALIDATION)
     )
     renderer.report()
-    seq_len = choose_length(train, task.settings.dpo.seq_len, row_limits(task).max_seq_len, "dpo")
+    context = row_limits(task).max_seq_len
+    lengths = choose_lengths(train, task.settings.dpo.seq_len, context, "dpo")
     sizes = {
-        "train_pairs": write_pairs(train, seq_len, task.out / "train", by_source),
-        "validation_pairs": write_pairs(held_out, seq_len, task.out / "val", by_source),
-        "seq_len": seq_len,
+        "train_pairs": write_pairs(train, lengths, context, task.out / "train", by_source),
+        "validation_pairs": write_pairs(held_out, lengths, context, task.out / "val", by_source),
+        "seq_len": lengths.usual,
     }
     write_json(task.out / "style.json", {"include_reasoning": reasons})
     counts = add_counts([*by_source, sizes])
     log.info(
-        f"{counts['train_pairs']:,} pairs of at most {seq_len} tokens, "
+        f"{counts['train_pairs']:,} pairs in rows of {lengths.usual} tokens, "
         f"{counts['validation_pairs']:,} held out{describe_dropped(counts['dropped'])}"
     )
     return {"counts": counts, "source_counts": by_source}
@@ -91,7 +92,7 @@ STAGE = Stage(
     publishes=Result(
         "preferences",
         ("style.json",),
-        further_files=r"(train|val)(-\d+)?\.safetensors",
+        further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors",
         needs="needs data.preferences in the config",
         parts=_parts,
     ),

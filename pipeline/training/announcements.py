@@ -45,7 +45,9 @@ def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> li
     rows = choices.global_batch // spec.distributed.world_size
     micro = run.micro_rows
     pace = run.schedule.pace
-    keys: dict[str, Any] = {"steps": pace.steps, "seq_len": spec.train.length}
+    keys: dict[str, Any] = {"steps": pace.steps}
+    if spec.chat is None:  # For chats, a number in place of `auto` would drop the long ones.
+        keys["seq_len"] = spec.train.length
     keys |= {"batch_size": micro, "grad_accum": rows // micro} if rows % micro == 0 else {"batch_size": rows}
     if run.kernels.backend.compiles and spec.settings.compile == "auto":
         keys["compile"] = run.kernels.compiled

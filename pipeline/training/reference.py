@@ -24,7 +24,7 @@ class ReferenceScorer:
         kind: type[Backend] = load_object(BACKENDS[settings.backend(device)])
         self.runtime = kind.start(device, settings.precision, threads, ONE_PROCESS)
         self._pairs_per_batch = settings.batch_size
-        tokens = PreferencePairs.span * settings.batch_size * train.length
+        self._tokens = tokens = PreferencePairs.span * settings.batch_size * train.length
         shapes = None
         if not self.runtime.on_cpu:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
@@ -39,5 +39,6 @@ class ReferenceScorer:
         """Of each row's trained tokens."""
         pairs = _unscored(rows)
         batches = validation_batches(pairs, len(pairs), self._pairs_per_batch)
-        nlls = [self._backend.row_figure(batch, "nll_B").float().numpy() for batch in batches]
+        micros = (micro for batch in batches for micro in batch.split(self._tokens) if micro.count)
+        nlls = [self._backend.row_figure(micro, "nll_B").float().numpy() for micro in micros]
         return -np.concatenate(nlls)[: len(rows)]

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 from pipeline.data.chats import packing
 from pipeline.data.chats.packing import best_fit
 from pipeline.errors import UserError
+from pipeline.store.manifests import add_counts
 from pipeline.tokenization.base import load_tokenizer
 from tests.data.sources import chats, ingest, save, texts
 from tests.projects import write_jsonl
@@ -144,8 +145,8 @@ def packed(project, records, data=None, **sft):
                     sides[-1].append(tokenizer.decode(own[own != -100]).replace("<|im_end|>", "|"))
     counts = project.json("chats/manifest.json")["counts"]
     assert counts["read"] == counts["kept"] + sum(counts["dropped"].values())
-    (source,) = project.json("chats/manifest.json")["sources"].values()
-    assert (source["kept"], source["dropped"]) == (counts["kept"], counts["dropped"])
+    sources = add_counts(project.json("chats/manifest.json")["sources"].values())
+    assert (sources["kept"], sources["dropped"]) == (counts["kept"], counts["dropped"])
     return *sides, counts
 
 
@@ -188,11 +189,6 @@ def test_chats_that_open_alike_are_split_by_what_they_ask(project, kind):
     train, held_out, _ = packed(project, map(chat, range(300)))
     assert 6 <= len(held_out) <= 27
     assert len(set(train)) == 3
-
-
-def test_the_length_fits_99_percent_of_the_chats(project):
-    *_, counts = packed(project, [turns(f"q{number}", "a") for number in range(300)] + [turns("?" * 500, "a")])
-    assert (counts["seq_len"], counts["dropped"]) == (32, {"too long": 1})
 
 
 def test_a_weight_repeats_a_source_after_the_split(project):

@@ -1,11 +1,14 @@
 """Fits rendered chats to a row length, and packs them into rows."""
 
 import bisect
+import itertools
+import json
 import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,21 +30,30 @@ class Fit:
     targets: Array
 
 
+class Record(NamedTuple):
+    source: int
+    origin: str
+    """The file and the line."""
+    sequences: Sequence[Rendered]
+
+
 class Spool:
     """Rendered sequences in a file, with only their sizes in memory. Most chats are one sequence."""
 
-    def __init__(self, path: Path, chats: Iterable[tuple[int, Sequence[Rendered]]]) -> None:
+    def __init__(self, path: Path, chats: Iterable[Record]) -> None:
         self._path = path
+        self._origins_path = path.with_name(f"{path.name}.origins")
         self.features: tuple[int, ...] = ()
         owners, sources, lengths, turn_chats, turn_ends, turn_targets = (array("q") for _ in range(6))
-        sequences = ((owner, source, part) for owner, (source, parts) in enumerate(chats) for part in parts)
-        with path.open("wb") as file:
-            for number, (owner, source, chat) in enumerate(sequences):
+        sequences = ((owner, record, part) for owner, record in enumerate(chats) for part in record.sequences)
+        with path.open("wb") as file, self._origins_path.open("w") as origins:
+            for number, (owner, record, chat) in enumerate(sequences):
+                origins.write(json.dumps(record.origin) + "\n")
                 length = chat.ends[-1] if chat.ends else 0  # What follows the last trained turn teaches nothing.
                 file.write(np.column_stack([chat.trained[:length], chat.tokens[:length]]).astype("<i4").tobytes())
                 self.features = chat.tokens.shape[1:]
                 owners.append(owner)
-                sources.append(source)
+                sources.append(record.source)
                 lengths.append(length)
                 turn_chats.extend([number] * len(chat.ends))
                 turn_ends.extend(chat.ends)
@@ -57,6 +69,14 @@ class Spool:
         chats = np.unique(self._owners[own], return_inverse=True)[1]
         return np.bincount(chats, lengths[own]).astype(np.int64)
 
+    def origins(self, chosen: NDArray[np.bool_]) -> list[str]:
+        """Of the chats for which `chosen` is true. It has a flag for each chat."""
+        firsts = np.unique(self._owners, return_index=True)[1]
+        wanted = np.zeros(len(self.lengths), dtype=bool)
+        wanted[firsts[chosen]] = True
+        with self._origins_path.open() as lines:
+            return list(map(json.loads, itertools.compress(lines, wanted)))
+
     def fit(self, seq_len: int | None) -> Fit:
         """A row of `seq_len` positions holds one token more, since the last token is only a target."""
         chats, ends, targets = self._turns
@@ -65,13 +85,6 @@ class Spool:
         np.maximum.at(fit.lengths, chats[fitting], ends[fitting])
         np.maximum.at(fit.targets, chats[fitting], targets[fitting])
         return fit
-
-    def length_that_keeps(self, share: float) -> int:
-        """The shortest row that keeps this share of the trained tokens."""
-        wanted = share * self.fit(None).targets.sum()
-        return bisect.bisect_left(
-            range(int(self.lengths.max())), wanted, key=lambda length: self.fit(length).targets.sum()
-        )
 
     def read(self, chat: int, length: int) -> tuple[Array, NDArray[np.bool_]]:
         row = np.dtype(("<i4", (1 + math.prod(self.features),)))
@@ -102,14 +115,44 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-def arrange(fit: Fit, chats: Array, seq_len: int, *, seed: int, pack: bool) -> list[list[int]]:
-    """The chats of each row."""
+Layout = dict[int, list[list[int]]]
+"""For each length of row, the sequences in each row of that length."""
+
+
+@dataclass(frozen=True)
+class RowLengths:
+    usual: int
+    limit: int
+    """No row is longer."""
+
+    def holding(self, tokens: int) -> int:
+        """The usual length, doubled until a sequence fits. Few lengths mean few shapes to compile."""
+        length = self.usual
+        while length < tokens - 1:
+            length *= 2
+        return min(length, self.limit)
+
+
+def arrange(fit: Fit, chats: Array, lengths: RowLengths, *, seed: int, pack: bool) -> Layout:
+    """A chat that exceeds the usual length gets a longer row to itself."""
     chats = chats[np.argsort(mix(np.arange(len(chats)), seed))]  # Neighbours in a file shouldn't share a row.
-    rows = best_fit((fit.lengths[chats] - 1).tolist(), seq_len) if pack else [[item] for item in range(len(chats))]
-    return [chats[items].tolist() for items in rows]
+    is_long = fit.lengths[chats] - 1 > lengths.usual
+    usual = chats[~is_long]
+    sizes = (fit.lengths[usual] - 1).tolist()
+    rows = best_fit(sizes, lengths.usual) if pack else [[item] for item in range(len(usual))]
+    layout = {lengths.usual: [usual[items].tolist() for items in rows]}
+    for chat in chats[is_long].tolist():
+        layout.setdefault(lengths.holding(fit.lengths[chat]), []).append([chat])
+    return layout
 
 
-def write_rows(spool: Spool, fit: Fit, rows: Sequence[Sequence[int]], seq_len: int, stem: Path) -> None:
+def write_rows(spool: Spool, fit: Fit, layout: Layout, usual: int, stem: Path) -> None:
+    """The usual rows go to `<stem>.safetensors`, and longer ones to `<stem>-long<length>.safetensors`."""
+    for length, rows in layout.items():
+        _write_shards(spool, fit, rows, length, stem if length == usual else Path(f"{stem}-long{length}"))
+
+
+def _write_shards(spool: Spool, fit: Fit, rows: Sequence[Sequence[int]], seq_len: int, stem: Path) -> None:
     """To `<stem>.safetensors`, or to numbered shards."""
     per_shard = max(1, SHARD_TOKENS // (seq_len * math.prod(spool.features)))
     for shard, first in enumerate(range(0, len(rows), per_shard)):

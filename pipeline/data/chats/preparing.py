@@ -1,4 +1,4 @@
-"""From rendered chats to the files of `results/chats`, with the checks that stop a run that could not learn."""
+"""From rendered chats to the files of `results/chats`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,37 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.chats.packing import Array, Fit, Spool, arrange, write_rows
+from pipeline.data.chats.lengths import warn_of_long
+from pipeline.data.chats.packing import Array, Fit, RowLengths, Spool, arrange, write_rows
 from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
-
-MOST_LOST = 0.2
-ALIGNMENT = 16
-
-
-def _aligned(length: float) -> int:
-    return int(-(-length // ALIGNMENT) * ALIGNMENT)
-
-
-def choose_length(train: Spool, asked: int | str, longest: int, stage: str = "sft") -> int:
-    """The asked length, or the one that 99% of the chats fit. Refuses one that loses too much."""
-    if not train.lengths.any():
-        raise UserError(
-            "data.chats: no chat has a trainable token. A chat needs an assistant's turn with text or a tool call."
-        )
-    if isinstance(asked, int):
-        seq_len = asked
-    else:
-        most_chats = np.quantile(train.lengths[train.lengths > 0] - 1, 0.99, method="higher")
-        seq_len = min(longest, _aligned(max(most_chats, train.length_that_keeps(1 - MOST_LOST))))
-    lost = 1 - train.fit(seq_len).targets.sum() / train.fit(None).targets.sum()
-    if lost > MOST_LOST:
-        fitting = _aligned(train.length_that_keeps(0.99))
-        remedy = f"Set {stage}.seq_len: {fitting}" + (f" and model.max_seq_len: {fitting}" if fitting > longest else "")
-        raise UserError(
-            f"{stage}.seq_len: rows of {seq_len} tokens would lose {lost:.0%} of the chats' trainable tokens. {remedy}."
-        )
-    return seq_len
 
 
 def _weighted(spool: Spool, fit: Fit, weights: Sequence[float], seed: int) -> Array:
@@ -49,9 +22,9 @@ def _weighted(spool: Spool, fit: Fit, weights: Sequence[float], seed: int) -> Ar
     return np.concatenate(chosen)
 
 
-def account(spool: Spool, seq_len: int, source: int) -> dict[str, Any]:
-    """What fitting to the row length did to one source's chats."""
-    whole, fitted = (spool.per_chat(lengths, source) for lengths in (spool.lengths, spool.fit(seq_len).lengths))
+def account(spool: Spool, limit: int, source: int) -> dict[str, Any]:
+    """What fitting to the longest row did to one source's chats."""
+    whole, fitted = (spool.per_chat(lengths, source) for lengths in (spool.lengths, spool.fit(limit).lengths))
     dropped = {"no trainable token": int((whole == 0).sum()), "too long": int(((whole > 0) & (fitted == 0)).sum())}
     return {
         "kept": int((fitted > 0).sum()),
@@ -60,27 +33,41 @@ def account(spool: Spool, seq_len: int, source: int) -> dict[str, Any]:
     }
 
 
-def prepare(
-    train: Spool, held_out: Spool, weights: Sequence[float], seq_len: int, out: Path, *, seed: int, pack: bool
+def name_long_chats(spool: Spool, limit: int, context: int, kind: str) -> None:
+    whole, fitted = (spool.per_chat(lengths) for lengths in (spool.lengths, spool.fit(limit).lengths))
+    fates = {"left out": (whole > 0) & (fitted == 0), "cut at a turn": (fitted > 0) & (fitted < whole)}
+    for fate, chosen in fates.items():
+        warn_of_long(spool.origins(chosen), kind, fate, limit, context, "sft")
+
+
+def write_training(
+    train: Spool, weights: Sequence[float], lengths: RowLengths, out: Path, *, seed: int, pack: bool
 ) -> dict[str, Any]:
-    train_fit, held_fit = train.fit(seq_len), held_out.fit(seq_len)
-    if not held_fit.lengths.any():
+    """Returns the counts for the manifest."""
+    fit = train.fit(lengths.limit)
+    chats = _weighted(train, fit, weights, seed)
+    layout = arrange(fit, chats, lengths, seed=stream_seed(seed, "packing"), pack=pack)
+    write_rows(train, fit, layout, lengths.usual, out / "train")
+    return {
+        "train_chats": int((train.per_chat(fit.lengths) > 0).sum()),
+        "seq_len": lengths.usual,
+        "rows": sum(map(len, layout.values())),
+        "long_rows": sum(len(rows) for length, rows in layout.items() if length > lengths.usual),
+        "positions": sum(length * len(rows) for length, rows in layout.items()),
+        "tokens": int((fit.lengths[chats] - 1).sum()),
+        "trained_tokens": int(fit.targets[chats].sum()),
+        "lost_trained_tokens": int(train.fit(None).targets.sum() - fit.targets.sum()),
+    }
+
+
+def write_validation(held_out: Spool, lengths: RowLengths, out: Path, *, seed: int, pack: bool) -> dict[str, Any]:
+    """Returns the counts for the manifest."""
+    fit = held_out.fit(lengths.limit)
+    if not fit.lengths.any():
         raise UserError(
             "data.chats: no held-out chat is left for validation. Add chats with other prompts, raise "
-            f"data.chat_validation_fraction, or name data.chat_validation with answers that fit {seq_len} tokens."
+            f"data.chat_validation_fraction, or name data.chat_validation with answers that fit {lengths.limit} tokens."
         )
-    chats, salt = _weighted(train, train_fit, weights, seed), stream_seed(seed, "packing")
-    rows = arrange(train_fit, chats, seq_len, seed=salt, pack=pack)
-    held_rows = arrange(held_fit, np.flatnonzero(held_fit.lengths), seq_len, seed=salt, pack=pack)
-    write_rows(train, train_fit, rows, seq_len, out / "train")
-    write_rows(held_out, held_fit, held_rows, seq_len, out / "val")
-
-    return {
-        "train_chats": int((train.per_chat(train_fit.lengths) > 0).sum()),
-        "validation_chats": int((held_out.per_chat(held_fit.lengths) > 0).sum()),
-        "seq_len": seq_len,
-        "rows": len(rows),
-        "tokens": int((train_fit.lengths[chats] - 1).sum()),
-        "trained_tokens": int(train_fit.targets[chats].sum()),
-        "lost_trained_tokens": int(train.fit(None).targets.sum() - train_fit.targets.sum()),
-    }
+    layout = arrange(fit, np.flatnonzero(fit.lengths), lengths, seed=stream_seed(seed, "packing"), pack=pack)
+    write_rows(held_out, fit, layout, lengths.usual, out / "val")
+    return {"validation_chats": int((held_out.per_chat(fit.lengths) > 0).sum())}

@@ -18,7 +18,8 @@ def fills_rows(rows: Rows, model: LanguageModel, objective: Objective, backend: 
 def choose_shapes(batches: Batches, micro_tokens: int, longest_row: int, *, filled: bool) -> Shapes:
     """For chats or pairs, where new shapes have a cost. The sample starts at step 0, so a resumed run has the same."""
     if filled and batches.rows.span == 1:
-        return Shapes("whole")
+        # In a step with a long row, the other rows are cut back to their own length.
+        return Shapes("cut", batches.rows.lengths[:-1]) if batches.rows.lengths[:-1] else Shapes("whole")
     samples = []
     for step in range(SAMPLED_MICRO_BATCHES):
         samples += [micro for micro in batches.read(step).split(micro_tokens) if micro.count]
