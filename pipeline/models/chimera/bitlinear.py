@@ -1,11 +1,16 @@
 """BitLinear (BitNet b1.58): a float matrix that acts through its ternary rounding, and its 2-bit packing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 LEAST_SCALE = 1e-5
 SHIFTS = (6, 4, 2, 0)
+_ROUNDED: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("rounded", default=None)
 
 
 def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,21 +24,30 @@ def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
     return rounded + (x - x.detach()) if torch.is_grad_enabled() else rounded
 
 
+@contextmanager
+def rounding_once(rounded: dict[nn.Module, Tensor]) -> Iterator[None]:
+    """Each layer keeps its rounded matrix in `rounded`. Decoding would round it again for every token."""
+    before = _ROUNDED.set(rounded)
+    try:
+        yield
+    finally:
+        _ROUNDED.reset(before)
+
+
 class BitLinear(nn.Module):
     def __init__(self, inputs: int, outputs: int, std: float, *, quantize_activations: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs).normal_(std=std))
         self.quantize_activations = quantize_activations
-        self._held: tuple[tuple[int, int], Tensor] | None = None
 
     def ternary(self) -> Tensor:
-        """The matrix that acts. Only inference mode keeps it: decoding would round it again for every token."""
-        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled() or self.weight.is_inference():
+        """The matrix that acts."""
+        rounded = None if torch.compiler.is_compiling() else _ROUNDED.get()
+        if rounded is None:
             return _straight_through(self.weight, torch.mul(*ternarise(self.weight)))
-        version = self.weight.data_ptr(), self.weight._version
-        if self._held is None or self._held[0] != version:
-            self._held = version, torch.mul(*ternarise(self.weight))
-        return self._held[1]
+        if self not in rounded:
+            rounded[self] = torch.mul(*ternarise(self.weight))
+        return rounded[self]
 
     def forward(self, x: Tensor, ternary: Tensor | None = None) -> Tensor:
         """A caller that applies the layer several times can pass `ternary()`."""

@@ -14,7 +14,7 @@ from pipeline.models.abilities import Figures
 from pipeline.models.attention import check_length
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
 from pipeline.models.chimera import valve
-from pipeline.models.chimera.bitlinear import BitLinear, latent, pack, ternarise, unpack
+from pipeline.models.chimera.bitlinear import BitLinear, latent, pack, rounding_once, ternarise, unpack
 from pipeline.models.chimera.deltanet import GatedDeltaNet
 from pipeline.models.chimera.experts import Experts, SwiGLU
 from pipeline.models.chimera.loop import Loop
@@ -65,6 +65,7 @@ class Chimera(LanguageModel):
         self.settings = settings
         self.loops = settings.looping.loop_default
         self._measures_load = False
+        self._rounded: dict[nn.Module, Tensor] = {}
         tied = settings.tie_word_embeddings
         std = tied_std(settings.initializer_range, settings.width) if tied else settings.initializer_range
         self.embedding = normal(vocab_size, settings.width, std=std)
@@ -128,7 +129,12 @@ class Chimera(LanguageModel):
         return F.linear(self._hidden(tokens_BT, cache.loops if cache else self.loops, cache), self.head_VD).float()
 
     def new_cache(self) -> Cache:
+        self._rounded = {}  # The weights may have changed since the last prompt.
         return Cache(self.loops)
+
+    def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
+        with rounding_once(self._rounded):
+            return super().states(tokens_BT, cache)
 
     def prefill(self, prompt_BT: Tensor) -> tuple[Cache, Tensor, dict[str, float]]:
         cache = self.new_cache()

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 from pipeline.models.attention import KeyValueCache
@@ -64,9 +65,15 @@ class StepBlock:
         return torch.addmm(x_1D, F.silu(gate).mul_(up), self._down)
 
 
-def _weight_versions(model: Any) -> list[tuple[int, int]]:
-    """torch has no public way to ask whether a tensor was changed in place."""
-    return [(weight.data_ptr(), weight._version) for weight in model.parameters()]
+def _checksum(model: Any) -> int:
+    """Of the weights' bytes, since fused optimisers and native code change them without a trace in the tensor.
+
+    It reads each weight once, as one token does.
+    """
+    digest = xxhash.xxh3_64()
+    for weight in model.parameters():
+        digest.update(weight.detach().contiguous().view(torch.uint8).numpy())
+    return digest.intdigest()
 
 
 def _random_cache(model: Any, length: int, generator: torch.Generator) -> list[KeyValueCache]:
@@ -79,7 +86,7 @@ def _random_cache(model: Any, length: int, generator: torch.Generator) -> list[K
 
 class Step:
     def __init__(self, model: Any) -> None:
-        self._versions = _weight_versions(model)
+        self._checksum = _checksum(model)
         self.head_DV = model.head_VD.T.contiguous()
         try:
             self._blocks = [StepBlock(block) for block in model.blocks]
@@ -96,7 +103,7 @@ class Step:
         return bool(weight.is_cpu and weight.dtype == torch.float32 and not (model.training or weight.is_inference()))
 
     def holds_weights_of(self, model: Any) -> bool:
-        return self._versions == _weight_versions(model)
+        return self._checksum == _checksum(model)
 
     @torch.no_grad()
     def _trial(self, model: Any, context: int) -> bool:
