@@ -10,12 +10,13 @@ find_our_pipeline()
 from pipeline.errors import UserError  # noqa: E402
 from pipeline.version import VERSION  # noqa: E402
 from pipeline.workflow.locations import workflow_folder  # noqa: E402
+from snakelm import rewards  # noqa: E402
 
 if TYPE_CHECKING:
     from pipeline.report.scores import results
     from snakelm.api import Conversation, Model, load
 
-__all__ = ["SNAKEFILE", "Conversation", "Model", "UserError", "load", "results"]
+__all__ = ["SNAKEFILE", "Conversation", "Model", "UserError", "load", "results", "rewards"]
 __version__ = VERSION
 
 SNAKEFILE = str(workflow_folder() / "Snakefile")

@@ -3,12 +3,9 @@
 import inspect
 import json
 import math
-import re
 import traceback
 from collections.abc import Callable, Collection
 from copy import deepcopy
-from decimal import Decimal
-from fractions import Fraction
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,25 +15,12 @@ from referencing import Registry
 from pipeline.config.own_code import is_own, load_object
 from pipeline.config.rl import AnsweringSettings
 from pipeline.errors import UserError
+from pipeline.problems.final_number import final_number
+from pipeline.problems.matching import Expected, exact, number
 from pipeline.problems.sets import Problem
-
-# A dash after a word or a bracket is no sign, and a comma groups thousands only before three digits.
-_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-NUMBER = re.compile(rf"(####\s*)?((?<![\w)])[-−])?[$€£]?({_UNSIGNED})(?:/({_UNSIGNED}))?")
-TEX_FRACTION = re.compile(r"\\[dt]?frac\{([-\d.]+)\}\{([\d.]+)\}")
 
 Reward = Callable[[Problem, str, bool], Any]
 """Of a problem, the model's answer, and whether the model ended that itself."""
-
-
-def final_number(text: str) -> Fraction | None:
-    """The last one that follows `####`, as GSM8K writes it, or else the last one."""
-    found = NUMBER.findall(TEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",")))
-    if not found:
-        return None
-    _, sign, *parts = ([one for one in found if one[0]] or found)[-1]
-    above, below = (Fraction(Decimal(part.replace(",", "") or 1)) for part in parts)
-    return (-above if sign else above) / below if below else None
 
 
 def unfit(problem: Problem, rewards: Collection[str]) -> str | None:
@@ -50,13 +34,8 @@ def unfit(problem: Problem, rewards: Collection[str]) -> str | None:
     return None
 
 
-def _exact(problem: Problem, answer: str, ended: bool) -> bool:
-    return ended and answer.strip() in map(str.strip, problem.accepted)
-
-
-def _number(problem: Problem, answer: str, ended: bool) -> bool:
-    given = final_number(answer)
-    return ended and given is not None and given in map(final_number, problem.accepted)
+def _matching(matches: Callable[[str, Expected], int]) -> Reward:
+    return lambda problem, answer, ended: ended and matches(answer, problem.accepted)
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -78,6 +57,8 @@ def _own(name: str) -> Reward:
         parameters = list(inspect.signature(function).parameters.values())
     except (LookupError, TypeError) as error:
         raise UserError(f"rl.reward: {name}: {error}") from None
+    if function in (exact, number):
+        return _matching(function)
     takes_all = any(one.kind == one.VAR_KEYWORD for one in parameters)
     names = [one.name for one in parameters]
 
@@ -95,7 +76,7 @@ class Rewards:
         schema = settings.json_schema or {}
         # With an empty registry, a `$ref` fetches nothing.
         validator = validator_for(schema)(schema, registry=Registry())
-        built_in: dict[str, Reward] = {"exact": _exact, "number": _number, "json": partial(_json, validator)}
+        built_in = {"exact": _matching(exact), "number": _matching(number), "json": partial(_json, validator)}
         self._weights = settings.reward
         self._rewards = {name: _own(name) if is_own(name) else built_in[name] for name in settings.reward}
         self.full_marks = sum(weight for weight in self._weights.values() if weight > 0)

@@ -2,14 +2,20 @@ import itertools
 import json
 import sys
 from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+import snakelm
 from pipeline.config.loading import RawConfig
 from pipeline.config.rl import AnsweringSettings
 from pipeline.errors import UserError
 from pipeline.evaluation.rewarding import pass_at
-from pipeline.problems.rewards import Rewards, final_number
+from pipeline.problems.final_number import final_number
+from pipeline.problems.rewards import Rewards
 from pipeline.problems.sets import Problem
 from tests.data.sources import read, save
 
@@ -44,10 +50,72 @@ def reward(answer, expected="4", ended=True, record=None, **settings):
         ("1e-07", "0.0000001"),
         ("1/0", None),
         ("no idea", None),
+        ("#### 1. Add them\nThat gives 4.", "4"),
+        ("#### 5\nNo: \\boxed{6}", "6"),
+        (r"\boxed{x = -\dfrac{3}{4}} for 2 reasons", "-0.75"),
+        (r"\boxed{\textbf{12}\text{ cm}^2}", "12"),
+        (r"\boxed{45^\circ}", "45"),
+        (r"\(x \approx 2.5\)", "2.5"),
+        ("It is 24 m².", "24"),
+        ("It takes 2½ hours", "2.5"),
+        ("-1 1/2", "-1.5"),
+        ("1,00,000 rupees", "100000"),
+        ("1.234,5 €", "1234.5"),
+        ("3,5", "3.5"),
+        ("１２個", "12"),
+        ("2^{10}", "1024"),
+        ("1.5 × 10⁻³", "0.0015"),
+        ("$1.2 million", "1200000"),
+        ("It is 25%.", "25"),
+        ("She earns $5/hour", "5"),
+        ("Total:\n- 18 eggs", "18"),
+        ("So it is *18*!", "18"),
+        ("It is 60km/h", "60"),
     ],
 )
 def test_the_final_number(text, number):
     assert final_number(text) == (number and Decimal(number))
+
+
+def test_no_part_of_an_expression_is_its_number():
+    roots = [r"\sqrt{2}", "√2", r"\sqrt[3]{8}", r"\frac{1}{\sqrt{2}}", r"2\pi", "2π", r"\frac{\pi}{3}"]
+    terms = ["x^2 + 1", "3x", "x-1", "2 + 3", "e^{2}", "2^{x}", "101_2", "9^{9999999}"]
+    several = ["(1, 2)", "(1,2)", "3:30", r"\boxed{1, 2}", r"\boxed{\text{none}} of the 3", r"\boxed{12"]
+    assert [text for text in roots + terms + several if final_number(text) is not None] == []
+
+
+@given(
+    st.fractions(-(10**7), 10**7, max_denominator=12),
+    st.sampled_from(["{}", "It is **{}**.", "答案是{}。", "$\\boxed{{{}}}$ after 3 steps", "#### {}\nSee 2."]),
+    st.sampled_from([",", "{,}", ",\\!", "\\,", "\u202f", ""]),
+    st.sampled_from(["{whole} {rest}/{below}", "{whole}\\frac{{{rest}}}{{{below}}}", "\\frac{{{above}}}{{{below}}}"]),
+)
+def test_a_number_is_read_back_from_any_of_its_spellings(value, sentence, separator, form):
+    above, below = abs(value).as_integer_ratio()
+    whole, rest = divmod(above, below)
+    grouped = f"{above:,}".replace(",", separator)
+    spelled = form.format(whole=whole, rest=rest, above=grouped, below=below) if rest else grouped
+    assert final_number(sentence.format("-" * (value < 0) + spelled)) == value
+
+
+def cases(name):
+    return [json.loads(line) for line in (Path(__file__).parent / name).read_text().splitlines()]
+
+
+def test_the_public_rewards():
+    for case in cases("number-boxed.jsonl") + cases("number-forms.jsonl"):
+        assert snakelm.rewards.number(case["given"], case["answer"]) == case["right_reward"], case
+    for case in cases("number-answers.jsonl"):
+        assert final_number(case["answer"]) == Fraction(case["number"])
+    expected = ["145", 145, 145.0, ["a", "145"], "14", None]
+    assert [snakelm.rewards.exact(" 145\n", one) for one in expected] == [1, 1, 1, 1, 0, 0]
+    assert reward("It is 4.", reward="snakelm.rewards:number") == 1
+
+
+def test_the_number_of_each_gsm8k_answer_is_the_one_after_its_mark(real_data):
+    for line in (real_data / "benchmarks" / "gsm8k-test.jsonl").read_text().splitlines():
+        answer = json.loads(line)["answer"]
+        assert final_number(answer) == int(answer.rpartition("#### ")[2].replace(",", ""))
 
 
 def test_the_built_in_rewards():
