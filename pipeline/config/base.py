@@ -2,7 +2,9 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -22,6 +24,33 @@ Unkeyed = Annotated[V, UNKEYED]
 EXECUTION = "execution"
 Execution = Annotated[V, UNKEYED, EXECUTION]
 """An unkeyed setting that people compare, such as the device. An experiment that changes one runs by itself."""
+
+
+class Spelled:
+    """A number with the text that it was written as, which a key for text takes instead: `007` stays `007`."""
+
+    text: str
+
+
+class SpelledInt(int, Spelled):
+    pass
+
+
+class SpelledFloat(float, Spelled):
+    pass
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_written(item) for item in value]
+    return value.text if isinstance(value, Spelled) else value
+
+
+@cache
+def _text_keys(kind: type["Settings"]) -> set[str]:
+    """Those that take text or a source, and no number."""
+    words = {name: set(re.findall(r"\w+", str(field.annotation))) for name, field in kind.model_fields.items()}
+    return {name for name, own in words.items() if own & {"str", "Source"} and not own & {"int", "float", "bool"}}
 
 
 class BadKeyError(ValueError):
@@ -83,12 +112,21 @@ class Settings(BaseModel):
         if isinstance(values, Mapping):
             for key, value in values.items():
                 if key not in cls.model_fields:
-                    raise BadKeyError(str(key), f"unknown key. {replacement(key) or suggestion(key, cls.model_fields)}")
+                    section = cls.__name__.removesuffix("Settings").lower()
+                    hint = replacement(key, section) or suggestion(key, cls.model_fields)
+                    raise BadKeyError(str(key), f"unknown key. {hint}")
                 if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                     raise BadKeyError(
                         key, f"expected a number or text, found {value}. YAML reads yes, no, on and off so too."
                     )
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_text_as_written(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {**values, **{key: _as_written(values[key]) for key in _text_keys(cls) & values.keys()}}
 
     def unused(self) -> dict[str, str]:
         """The keys that do nothing beside the other values here, each with its condition, such as "under sgd"."""

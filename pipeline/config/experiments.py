@@ -3,12 +3,14 @@
 import itertools
 import re
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
-from pipeline.config.base import flattened, nested
+from pipeline.config.base import flattened, merged, nested
 from pipeline.config.data import as_list
-from pipeline.config.loading import RawConfig
+from pipeline.config.loading import WHOLE_VALUES, RawConfig
 from pipeline.config.training import STAGES
+from pipeline.config.urls import without_secrets
 from pipeline.errors import UserError
 
 KEYED = False
@@ -30,11 +32,14 @@ class Experiment:
 def _word(value: Any) -> str:
     if isinstance(value, dict | list):
         return "-".join(map(_word, value.values() if isinstance(value, dict) else value))
-    return re.sub(r"[^A-Za-z0-9.]+", "-", str(value).lower().replace("+", "")).strip("-.")[-40:]
+    text = without_secrets(str(value))
+    if text.startswith(("/", "~")):  # A run's name is in the report, which shows no path of this machine.
+        text = "/".join(PurePath(text).parts[1:][-2:])
+    return re.sub(r"[^A-Za-z0-9.]+", "-", text.lower().replace("+", "")).strip("-.")[-40:]
 
 
 def _grid(raw: RawConfig) -> dict[str, RawConfig]:
-    """Each combination by its name, such as `lr-0.01_seed-1`."""
+    """Each combination by its name, such as `lr-0.01_seed-1`. Its keys are dotted."""
     axes = _axes(raw.values.get("sweep") or {})
     for key, values in axes.items():
         if not isinstance(values, list) or not values:
@@ -47,7 +52,7 @@ def _grid(raw: RawConfig) -> dict[str, RawConfig]:
         if name in points or len(points) == MOST_VARIANTS:
             problem = f"two combinations would be called {name}" if name in points else f"has over {MOST_VARIANTS} runs"
             raise UserError(f"{raw.place('sweep')}: sweep: {problem}")
-        points[name] = RawConfig(nested(dict(zip(axes, values, strict=True))), places)
+        points[name] = RawConfig(dict(zip(axes, values, strict=True)), places)
     return points
 
 
@@ -69,7 +74,7 @@ def _entries(raw: RawConfig) -> dict[str, RawConfig]:
                 f"Use letters, digits, '-', '_' and '.', and not '{BASE}'."
             )
         places = {key.removeprefix(prefix): place for key, place in raw.places.items() if key.startswith(prefix)}
-        entries[name] = RawConfig(nested({str(key): value for key, value in (changes or {}).items()}), places)
+        entries[name] = RawConfig({str(key): value for key, value in (changes or {}).items()}, places)
     return entries
 
 
@@ -105,6 +110,14 @@ def smoke(raw: RawConfig) -> RawConfig:
     return raw.merged(RawConfig(changes, {}))
 
 
+def _changed(base: RawConfig, dotted: RawConfig) -> RawConfig:
+    """A key such as `rl.reward.number` changes one entry of a value that `rl.reward` would replace whole."""
+    entries = {key: value for key, value in dotted.values.items() if set(key.split(".")[:-1]) & set(WHOLE_VALUES)}
+    others = {key: value for key, value in dotted.values.items() if key not in entries}
+    changed = base.merged(RawConfig(nested(others), dotted.places))
+    return RawConfig(merged(changed.values, nested(entries)), changed.places)
+
+
 def expand(raw: RawConfig) -> list[Experiment]:
     """A sweep applies to the base and to each experiment."""
     base = RawConfig({key: value for key, value in raw.values.items() if key not in SHARED_KEYS[:2]}, raw.places)
@@ -112,11 +125,12 @@ def expand(raw: RawConfig) -> list[Experiment]:
     for (entry, own), (point, swept) in itertools.product(
         ({"": RawConfig({}, {})} | _entries(raw)).items(), _grid(raw).items()
     ):
-        name, changes = "_".join(filter(None, (entry, point))), own.merged(swept)
+        name = "_".join(filter(None, (entry, point)))
+        changes = _changed(_changed(RawConfig({}, {}), own), swept)
         for key in set(changes.values) & set(SHARED_KEYS):
             raise UserError(f"{changes.place(key)}: {key}: holds for all runs, so '{name}' cannot change it")
         if name.lower() in map(str.lower, found):
             raise UserError(f"{raw.place('experiments')}: experiments: two runs would share the folder {name}")
         if name:
-            found[name] = Experiment(name, base.merged(own).merged(swept), flattened(changes.values))
+            found[name] = Experiment(name, _changed(_changed(base, own), swept), flattened(changes.values))
     return list(found.values())

@@ -13,30 +13,40 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config.base import BadKeyError, flattened, merged, nested
+from pipeline.config.base import BadKeyError, SpelledFloat, SpelledInt, flattened, merged, nested
 from pipeline.config.families import DEFAULT_FAMILY
 from pipeline.config.model import ModelSettings
 from pipeline.config.root import Config
 from pipeline.config.tokenizers import DEFAULT_TOKENIZER
 from pipeline.config.training import LENGTH_KEYS
+from pipeline.config.urls import without_secrets
 from pipeline.errors import UserError
 
 KEYED = False
+
+NUMBER = re.compile(r"[-+]?(\d[\d_]{0,99}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$", re.ASCII)
+WORDS = {"null": None, "~": None, "true": True, "false": False}
+WHOLE_VALUES = ("reward", "json_schema")
+"""Keys that take a mapping as one value. Another config replaces it, where it would merge with a section."""
 
 
 class _Loader(yaml.SafeLoader):
     """YAML with numbers as people write them: `1e-3` is a float, and `010` is ten."""
 
 
-def _decimal(loader: _Loader, node: yaml.ScalarNode) -> int | str:
-    digits = node.value.replace("_", "")
-    return int(digits) if re.fullmatch(r"[-+]?\d+", digits) else str(node.value)
+def _number(text: str) -> int | float | str:
+    """`text` itself if it spells none."""
+    if not NUMBER.fullmatch(text):
+        return text
+    digits = text.replace("_", "")
+    number = SpelledInt(digits) if digits.lstrip("-+").isdigit() else SpelledFloat(digits)
+    number.text = text
+    return number
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d{1,3}$"), list("-+.0123456789")
-)
-_Loader.add_constructor("tag:yaml.org,2002:int", _decimal)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", NUMBER, list("-+.0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: _number(node.value))
+_Loader.add_constructor("tag:yaml.org,2002:float", lambda _, node: _number(node.value))
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
@@ -90,7 +100,7 @@ class RawConfig:
             key = ".".join([*parts, cause.key] if isinstance(cause, BadKeyError) else parts)
             problems.setdefault(key, []).append(str(cause or fault["msg"]).replace("Input should be", "expected"))
             if cause is None and fault["type"] != "missing":
-                found[key] = f", found {fault['input']!r}"
+                found[key] = without_secrets(f", found {fault['input']!r}")
         return "\n".join(
             f"{self.place(key)}: {key}: {'; or '.join(messages)}{found.get(key, '')}"
             for key, messages in problems.items()
@@ -105,7 +115,7 @@ def override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     replaces_length = any(key in changes for key in LENGTH_KEYS)
     merged = {key: value for key, value in base.items() if not (replaces_length and key in LENGTH_KEYS)}
     for key, value in changes.items():
-        both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping) and key not in WHOLE_VALUES
         merged[key] = override(merged[key], value) if both_sections else value
     return merged
 
@@ -148,15 +158,13 @@ def read_file(path: Path) -> RawConfig:
         raise UserError(f"{path}: not valid YAML: {error}") from None
 
 
-def _typed(value: Any) -> Any:
-    """Snakemake hands nested `--config` values over as strings."""
+def _typed(value: Any, *, in_sweep: bool = False) -> Any:
+    """Snakemake hands nested `--config` values over as strings. In a list, such as of prompts, `null` is text."""
     if isinstance(value, Mapping):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: _typed(item, in_sweep=in_sweep or key == "sweep") for key, item in value.items()}
     if isinstance(value, list):
-        return [_typed(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"null|~|[-+.\d][\d_.eE+-]*", value):
-        return yaml.load(value, _Loader) if value != "-" else value
-    return value
+        return [_number(item) if isinstance(item, str) and not in_sweep else _typed(item) for item in value]
+    return WORDS.get(value.lower(), _number(value)) if isinstance(value, str) else value
 
 
 def read_config(
@@ -190,5 +198,5 @@ def read_assignments(words: Sequence[str]) -> dict[str, Any]:
         except yaml.YAMLError:
             equals = ""
         if not equals:
-            raise UserError(f"expected KEY=VALUE, such as grammar.mode=balanced, found '{word}'")
+            raise UserError(f"expected KEY=VALUE, such as grammar.mode=balanced, found '{without_secrets(word)}'")
     return nested(values)

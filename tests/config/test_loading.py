@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from operator import attrgetter
 
 import jsonschema
 import pytest
@@ -12,6 +13,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from pipeline.config.loading import read_config
+from pipeline.config.other_names import IN_A_TRAINING_STAGE
 from pipeline.errors import UserError
 from tests.projects import ROOT
 
@@ -39,7 +41,13 @@ def load(tmp_path, text, **overrides):
         (DATA + "pretrain: {steps: 0}", "pretrain.steps: .*greater than 0"),
         (DATA + "pretrain: {steps: yes}", "pretrain.steps: expected a number"),
         (DATA + "pretrain: {lr: fast}", r"my.yaml:2: pretrain.lr: .*number.*; or .*'auto', found 'fast'$"),
-        (DATA + "pretrain: {lr: .nan}", "pretrain.lr: .*finite"),
+        (DATA + "pretrain: {lr: .nan}", "pretrain.lr: .*number"),
+        (DATA + "pretrain: {lr: 1e999}", "pretrain.lr: .*finite"),
+        (DATA + "dpo: {learning_rate: 0.1}", r"dpo.learning_rate: unknown key. Here that is dpo.lr\.$"),
+        (DATA + "sft: {lora: {r: 8}}", "Here that is sft.lora.rank"),
+        (DATA + "rl: {num_generations: 8}", "Here that is rl.group_size"),
+        (DATA + "base_model: a/b", "Here that is sft.init"),
+        (DATA + "seed: 'https://me:PASSW0RD@example.org/a'", r"found 'https://example.org/a"),
         (DATA + "pretrain: {steps: 5, epochs: 1}", "pretrain.epochs: 'steps' already sets the length"),
         (DATA + "pretrain: {seq_len: 4096}", "pretrain.seq_len: 4096 exceeds model.max_seq_len"),
         (DATA + "device: gpu", "device: unknown device 'gpu'"),
@@ -90,6 +98,22 @@ def test_overrides_arrive_as_text_and_replace_a_rival_length(tmp_path):
         0.001,
         64,
     )
+
+
+def test_text_that_looks_like_another_value_stays_as_it_was_written(tmp_path):
+    texts = ["007", "1.10", "1e3", "1_000", "+4", "...", "-", "1.2.3", "null", "true"]
+    config = load(tmp_path, DATA, eval={"prompts": texts}, sft={"lora": "false", "init": "null", "steps": "007"})
+    assert list(config.eval.prompts) == texts
+    assert (config.sft.lora, config.sft.init, config.sft.steps) == (None, None, 7)
+    config = load(tmp_path, "data: {text: 2024.10}\neval: {prompts: [007, 1e3]}")
+    assert (config.data.text[0].path, *config.eval.prompts) == ("2024.10", "007", "1e3")
+
+
+def test_every_key_that_is_offered_for_another_project_s_name_exists(tmp_path):
+    sft = load(tmp_path, DATA + "sft: {lora: true}").sft
+    for ours in IN_A_TRAINING_STAGE:
+        attrgetter(re.match(r"[\w.]*\w", ours)[0])(sft)
+    assert not {name for names in IN_A_TRAINING_STAGE.values() for name in names} & type(sft).model_fields.keys()
 
 
 def test_another_kind_replaces_its_section(tmp_path):

@@ -124,3 +124,25 @@ def test_the_report_names_the_settings_that_a_family_changes_by_itself(project):
         (1, 8),
     ]
     assert "model.size" not in base
+
+
+def test_an_experiment_replaces_the_rewards_and_a_dotted_key_changes_one_weight(project):
+    schema = {"type": "object", "required": ["a"]}
+    experiments = {
+        "other": {"rl": {"reward": {"number": 1, "json": 1}, "json_schema": {"type": "array"}}},
+        "dotted": {"rl.reward.exact": 3},
+    }
+    rl = {"reward": {"exact": 1, "json": 0.5}, "json_schema": schema}
+    project.configure(data={"problems": "chats.jsonl"}, rl=rl, experiments=experiments, sweep={"rl.reward.json": [2]})
+    found = {name: (run.config.rl.reward, run.config.rl.json_schema) for name, run in project.plan().runs.items()}
+    assert found == {
+        "json-2": ({"exact": 1, "json": 2}, schema),
+        "other_json-2": ({"number": 1, "json": 2}, {"type": "array"}),
+        "dotted_json-2": ({"exact": 3, "json": 2}, schema),
+    }
+
+
+def test_a_run_s_name_holds_no_password_and_no_path_of_the_machine(project):
+    sources = ["https://me:secret@example.org/a.txt?token=secret", str(project.folder / "corpus" / "a.jsonl")]
+    names = list(project.configure(sweep={"data.text": sources}).plan().runs)
+    assert names == ["text-https-example.org-a.txt", "text-corpus-a.jsonl"]
