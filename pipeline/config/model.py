@@ -1,7 +1,7 @@
 """What the settings of all families share."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import PositiveInt, model_validator
@@ -51,7 +51,7 @@ class ModelSettings(Settings):
 
     arch: str
     size: Unkeyed[str | None] = None
-    """A preset, or `auto` to fit `pretrain.minutes`. Explicit keys beat it."""
+    """A preset, or `auto` to fit `pretrain.minutes`. Explicit keys beat it. With no shape, it follows the text."""
     layers: PositiveInt
     """Transformer blocks."""
     width: PositiveInt
@@ -139,6 +139,11 @@ class ModelSettings(Settings):
     def depth(self) -> int:
         """The most blocks whose activations a backward pass needs."""
         return self.layers
+
+    @classmethod
+    def sizes_itself(cls, given: Collection[str]) -> bool:
+        """Whether a config with these model keys leaves the shape to the run, as `size: auto` does."""
+        return False
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:

@@ -61,3 +61,17 @@ def test_a_family_without_it_refuses_the_key(project):
 )
 def test_a_time_budget_takes_fewer_ids_for_little_text_and_for_little_time(size, usual, timed):
     assert (vocabulary_for(size), vocabulary_for(size, most_ids=8192)) == (usual, timed)
+
+
+@pytest.mark.slow
+def test_without_a_shape_the_size_follows_the_text(project):
+    def shape(**changes):
+        project.configure(pretrain={"steps": 1}, **changes).build("pretrain")
+        config = project.json("pretrain/model/config.json")
+        return config["num_hidden_layers"], config["hidden_size"], config["model_type"]
+
+    assert shape(model=None) == (2, 64, "qwen3")
+    more = {"synthetic": "stories", "max_documents": 3000}
+    _, width, arch = shape(data={"text": more}, model={"arch": "llama"})
+    assert 64 < width < 256 and arch == "llama"
+    assert shape(model={"layers": 1}) == (1, 256, "llama")

@@ -1,5 +1,6 @@
 """Settings of the dense decoder."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -81,6 +82,10 @@ class DenseSettings(ModelSettings):
         if self.arch == "llama" and self.width % self.heads:
             raise BadKeyError("heads", f"stock Llama needs heads ({self.heads}) to divide width ({self.width})")
         return self
+
+    @classmethod
+    def sizes_itself(cls, given: Collection[str]) -> bool:
+        return {"size", "layers", "width", "heads", "kv_heads", "head_dim", "intermediate_size"}.isdisjoint(given)
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:

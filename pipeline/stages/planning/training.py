@@ -69,10 +69,13 @@ def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
 
 def _new_model(variant: Variant) -> dict[str, Any]:
     model = variant.setup.model
-    if model.size != "auto":
+    written = {key: value for key, value in (variant.raw.values.get("model") or {}).items() if value is not None}
+    if model.size != "auto" and not model.sizes_itself(written):
         return {"model": model}
-    given = merged(model.defaults_for(variant.config.pretrain.seq_len), variant.raw.values["model"])
+    given = merged(model.defaults_for(variant.config.pretrain.seq_len), written)
     values = {"model": model, "fixed_keys": without_unkeyed(given, type(model))}
+    if model.size != "auto":
+        return values
     if not {"batch_size", "grad_accum"} & set(variant.raw.values["pretrain"]):
         values["global_batch"] = "auto"
     values["free_vocabulary"] = tokenizer_job(variant).settings.get("most_ids") is not None

@@ -46,6 +46,16 @@ def _from_first_version(job: Job, planned: Job, values: dict[str, Any]) -> dict[
     return values
 
 
+def _with_open_shape(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
+    """Before 0.3.0, a config without a shape gave the family's default one, which still stands under `model`."""
+    is_open = planned.settings.get("fixed_keys") is not None and planned.options["model"].get("size") is None
+    if is_open and values.get("fixed_keys") is None:
+        return values | {"fixed_keys": planned.settings["fixed_keys"]}
+    return values
+
+
 def stored_values(job: Job, planned: Job) -> dict[str, Any]:
     values = merged(job.settings, job.options)
-    return _from_first_version(job, planned, values) if job.version == FIRST_VERSION else values
+    if job.version == FIRST_VERSION:
+        values = _from_first_version(job, planned, values)
+    return _with_open_shape(planned, values) if job.version in (FIRST_VERSION, "0.2.0") else values
