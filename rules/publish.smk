@@ -1,27 +1,26 @@
 # These rules declare the files under results/, so that any of them can be a target, or the input of your own rule.
 
 for result in publishing.results:
-    if result.folders:
 
-        rule:
-            name:
-                f"{result.name}_aside"
-            input:
-                request=result.request,
-                after=result.just_before,
-            output:
-                temp(touch(result.aside)),
-            log:
-                result.aside_log,
-            localrule: True
-            conda:
-                "../envs/snakelm.yaml"
-            resources:
-                mem_mb=200,
-            params:
-                command=result.command,
-            shell:
-                "{params.command} --log {log} --set-aside"
+    rule:
+        name:
+            f"{result.name}_aside"
+        input:
+            request=result.request,
+            after=result.just_before,
+        output:
+            temp(touch(result.aside)),
+        log:
+            result.aside_log,
+        localrule: True
+        conda:
+            "../envs/snakelm.yaml"
+        resources:
+            mem_mb=200,
+        params:
+            command=result.command,
+        shell:
+            "{params.command} --log {log} --set-aside"
 
     rule:
         name:
@@ -30,7 +29,7 @@ for result in publishing.results:
             request=result.request,
             stored=result.stored,
             made_from=result.made_from,
-            own_files_are_safe=[ancient(result.aside)] if result.folders else [],
+            own_files_are_safe=ancient(result.aside),
         output:
             [directory(folder) for folder in result.folders],
             result.files(report),

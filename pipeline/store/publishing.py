@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from pipeline.errors import UserError
 from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json, write_readable_json
+from pipeline.store.edits import keep_edits
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import hash_file, hash_value
 from pipeline.store.manifests import FORMAT_VERSION, add_counts, counts_by_source
@@ -66,8 +67,12 @@ class Publication:
         return record_name(self.folder, self.manifest)
 
     @property
+    def entries(self) -> list[str]:
+        return [part.entry for part in self.parts]
+
+    @property
     def identity(self) -> list[str]:
-        return [part.entry for part in self.parts] + self.marks
+        return self.entries + self.marks
 
     def stamp(self, store: Path) -> str:
         """Changes whenever publishing would give other files."""
@@ -187,6 +192,29 @@ def _files(publication: Publication, store: Path) -> tuple[dict[str, _File], dic
     return files, freed
 
 
+def protect_edits(publication: Publication, store: Path) -> list[Path]:
+    """Of the files that publishing it would replace or remove. Returns the paths of all those files."""
+    record = read_note(_record_file(store, publication.name))
+    folder = store.parent / publication.folder
+    paths = [store.parent / name for name in record.get("files", [])]
+    paths += [folder / name for name in _files(publication, store)[0]]
+    _keep_edits(store, paths, folder / publication.manifest, [*record.get("entries", []), *publication.entries])
+    return paths
+
+
+def _keep_edits(store: Path, paths: list[Path], manifest: Path, entries: list[str]) -> None:
+    outputs = (read_note(Entry(store / name).manifest_file).get("outputs", {}) for name in entries)
+    keep_edits(paths, manifest, {digest for own in outputs for digest in own.values()})
+
+
+def _withdraw(store: Path, name: str, record: dict[str, Any]) -> None:
+    manifest = store.parent / record["manifest"]
+    _keep_edits(store, [store.parent / file for file in record["files"]], manifest, record["entries"])
+    print(f"[publish] removed {manifest.parent}, which is no result of this config. It stays in the store.")
+    _remove_files(store.parent, set(record["files"]))
+    remove(_record_file(store, name))
+
+
 def _write(publication: Publication, store: Path, files: dict[str, _File], freed: dict[str, str]) -> None:
     folder = store.parent / publication.folder
     manifests = [Entry(store / part.entry).manifest() for part in publication.parts]
@@ -196,7 +224,7 @@ def _write(publication: Publication, store: Path, files: dict[str, _File], freed
     record_file = _record_file(store, publication.name)
     earlier = set(read_note(record_file).get("files", []))
     record = {
-        "entries": [part.entry for part in publication.parts],
+        "entries": publication.entries,
         "identity": publication.identity,
         "configfiles": publication.configfiles,
         "manifest": (Path(publication.folder) / publication.manifest).as_posix(),
@@ -221,13 +249,11 @@ def publish(publication: Publication, store: Path) -> None:
     for file in files.values():
         file.check()
     with FileLock(store / "publishing.lock"):
+        protect_edits(publication, store)
         _write(publication, store, files, freed)
         records = published(store) if publication.expects else {}
         for name in publication.withdraws(records):
-            folder = store.parent / Path(records[name]["manifest"]).parent
-            print(f"[publish] removed {folder}, which is no result of this config. It stays in the store.")
-            _remove_files(store.parent, set(records[name]["files"]))
-            remove(_record_file(store, name))
+            _withdraw(store, name, records[name])
 
 
 def publish_file(publication: Publication, store: Path, path: Path) -> None:

@@ -10,7 +10,7 @@ from pipeline.store.atomic import read_json
 from pipeline.store.history import remember
 from pipeline.store.jobs import STORE
 from pipeline.store.own_files import put_back, set_aside
-from pipeline.store.publishing import Publication, publish, publish_file
+from pipeline.store.publishing import Publication, protect_edits, publish, publish_file
 
 
 def main() -> None:
@@ -18,14 +18,14 @@ def main() -> None:
     parser.add_argument("request", type=Path)
     parser.add_argument("--log", type=Path, required=True)
     parser.add_argument("--invocation", type=Path, required=True)
-    parser.add_argument("--set-aside", action="store_true", help="only save the user's own files in its folders")
+    parser.add_argument("--set-aside", action="store_true", help="only save the user's edits and own files")
     parser.add_argument("--file", type=Path, help="only this file")
     arguments = parser.parse_args()
     request = read_json(arguments.request)
     publication = Publication.from_values(request["publication"])
     folders = list(map(Path, request["folders"]))
     if arguments.set_aside:
-        set_aside(STORE, folders)
+        set_aside(STORE, folders, protect_edits(publication, STORE))
     elif arguments.file:
         publish_file(publication, STORE, arguments.file)
     else:

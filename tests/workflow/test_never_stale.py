@@ -92,6 +92,26 @@ def test_the_user_s_own_files_outlast_retraining(finished):
     assert finished.snakemake("results/sft/model").idle
 
 
+def test_every_edit_outlasts_retraining_and_withdrawal(finished):
+    def texts(path):
+        return [one.read_text() for one in sorted(path.parent.glob(f"{path.name}.edited*"))]
+
+    target = "results/export/Modelfile"
+    edited = [finished.results / "export" / "Modelfile", finished.results / "sft" / "model" / "README.md"]
+    finished.snakemake(target)
+    for steps in (2, 3):
+        for path in edited:
+            path.write_text(f"Mine before {steps}")
+        output = finished.configure(sft={"steps": steps}).snakemake(target).output
+    assert "Modelfile was edited. Your version is kept as Modelfile.edited.2." in output
+    for path in edited:
+        path.write_text("Mine at last")
+    finished.configure(data={"chats": None}).build()
+    assert not (finished.results / "sft" / "model" / "model.safetensors").exists()
+    assert list(map(texts, edited)) == [["Mine before 2", "Mine before 3", "Mine at last"]] * 2
+    assert len(list(finished.results.rglob("*.edited*"))) == 6
+
+
 def test_a_sweep_withdraws_the_models_of_the_config_that_it_replaces(finished):
     finished.configure(data={"chats": None}, sweep={"pretrain.steps": [2, 3]}).snakemake()
     assert [name for name in ("pretrain", "sft", "eval") if (finished.results / name).exists()] == []
