@@ -53,7 +53,11 @@ def _as_text(word: str) -> str:
 def _generate(arguments: argparse.Namespace) -> None:
     from pipeline.generation.text import summary
 
-    completion = _load(arguments).completion(_as_text(arguments.prompt), chat=arguments.chat, **_sampling(arguments))
+    model = _load(arguments)
+    if arguments.chat is None and model.saved.training.chat:
+        hint = "is a chat model, and the prompt is continued as plain text. To have it answered, add --chat."
+        print(f"snakelm: {arguments.model} {hint}", file=sys.stderr)
+    completion = model.completion(_as_text(arguments.prompt), chat=bool(arguments.chat), **_sampling(arguments))
     print(completion.complete().text)
     if arguments.stats:
         print(json.dumps(summary([completion])), file=sys.stderr)
@@ -161,7 +165,8 @@ def _prune(arguments: argparse.Namespace) -> None:
 
     configfiles = [path.absolute() for path in arguments.configfile]
     with chdir(_project(arguments.folder)):
-        items = prunable(last_plan(the_pipeline(), configfiles), documents=arguments.documents)
+        plan = last_plan(the_pipeline(), configfiles)
+        items = prunable(plan, documents=arguments.documents, states=arguments.states)
         for item in items:
             print(f"{item.size / 1e6:10,.1f} MB  {item.folder}  ({item.reason})")
         if not items:
@@ -231,7 +236,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--max-tokens", type=_at_least(0, int), default=tokens, help="default %(default)s")
         add("--seed", type=_at_least(0, int), default=0)
     generate.add_argument("--prompt", required=True)
-    generate.add_argument("--chat", action="store_true", help="take the prompt as a user's message")
+    generate.add_argument("--chat", action=argparse.BooleanOptionalAction, help="take the prompt as a user's message")
     generate.add_argument("--stats", action="store_true", help="print passes, loops and accepted drafts to stderr")
     chat.add_argument("--system", help="a system prompt")
     report = command("report", _report, "Write the report of the experiments that have finished so far")
@@ -248,6 +253,7 @@ def _parser() -> argparse.ArgumentParser:
     prune = command("prune", _prune, "List, or free, what the current config doesn't need")
     prune.add_argument("--yes", action="store_true", help="free it, instead of only listing it")
     prune.add_argument("--documents", action="store_true", help="also the intermediate documents of the current config")
+    prune.add_argument("--states", action="store_true", help="also the optimiser states that continue_from needs")
     prune.add_argument("--configfile", nargs="+", type=Path, default=[], help="by default that of the last run")
     for added in (runs, verify, prune, report):
         added.add_argument("folder", type=Path, nargs="?", default=Path())

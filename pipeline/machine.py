@@ -1,5 +1,6 @@
 """The CPUs that this process really has, and its memory. It serves the stages without torch too."""
 
+import errno
 import math
 import os
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 KEYED = False
 
 OUT_OF_MEMORY = "out of memory. Use a smaller model, or a machine with more memory."
+DISK_FULL = "the disk is full. Free some space (see `snakelm prune`), then repeat the command to go on."
 
 
 def available_cpus() -> int:
@@ -33,6 +35,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Each library wraps the system's refusal in a type of its own."""
     words = r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc"
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
+
+
+def is_disk_full(error: BaseException | str) -> bool:
+    """By the system's own words, since libraries wrap its error in their own types."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
 def peak_memory() -> int:

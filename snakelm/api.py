@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, overload
@@ -23,6 +24,11 @@ from pipeline.tokenization.chat import Chat, Message
 
 __all__ = ["Conversation", "Model", "load"]
 
+CHAT_HINT = (
+    "This is a chat model, and the prompt is continued as plain text. To have it answered, pass chat=True. "
+    "chat=False hides this hint."
+)
+
 
 class Model:
     """Each method's keywords are those of `Sampling`."""
@@ -30,22 +36,24 @@ class Model:
     def __init__(self, saved: SavedModel) -> None:
         self.saved = saved
 
-    def completion(self, prompt: str, *, chat: bool = False, **sampling: Any) -> Completion:
+    def completion(self, prompt: str, *, chat: bool | None = None, **sampling: Any) -> Completion:
+        if chat is None and self.saved.training.chat:
+            warnings.warn(CHAT_HINT, stacklevel=2)
         asked = Chat(messages=[Message(role="user", content=prompt)])
         tokens = chat_prompt(self.saved, asked) if chat else text_prompt(self.saved, prompt)
         return Completion(self.saved, tokens, Sampling(**sampling))
 
-    def stream(self, prompt: str, *, chat: bool = False, **sampling: Any) -> Iterator[str]:
+    def stream(self, prompt: str, *, chat: bool | None = None, **sampling: Any) -> Iterator[str]:
         """The continuation in pieces, or with `chat` the answer."""
         return self.completion(prompt, chat=chat, **sampling).stream()
 
     @overload
-    def generate(self, prompt: str, *, chat: bool = False, **sampling: Any) -> str: ...
+    def generate(self, prompt: str, *, chat: bool | None = None, **sampling: Any) -> str: ...
 
     @overload
-    def generate(self, prompt: Iterable[str], *, chat: bool = False, **sampling: Any) -> list[str]: ...
+    def generate(self, prompt: Iterable[str], *, chat: bool | None = None, **sampling: Any) -> list[str]: ...
 
-    def generate(self, prompt: str | Iterable[str], *, chat: bool = False, **sampling: Any) -> str | list[str]:
+    def generate(self, prompt: str | Iterable[str], *, chat: bool | None = None, **sampling: Any) -> str | list[str]:
         """Several prompts are decoded in batches, and each gets the text that it would get alone."""
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, chat=chat, **sampling))

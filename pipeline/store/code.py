@@ -57,6 +57,10 @@ def find_source(module: str) -> Path | None:
     return root and _source_below(root, module)
 
 
+def is_ours(path: Path) -> bool:
+    return any(path.is_relative_to(ROOT / package) for package in OUR_PACKAGES)
+
+
 def is_installed(root: Path) -> bool:
     return root.name in ("site-packages", "dist-packages")
 

@@ -40,6 +40,8 @@ class Entry:
         self.manifest_file = folder / "manifest.json"
         self.log = folder / "stage.log"
         self.error_file = folder / "error.txt"
+        self.no_retry = folder / "no-retry"
+        """Says that another attempt would end with the same error."""
         self.usage_file = folder / "usage.json"
         """Time and memory. They stand apart so that equal results have equal manifests."""
 

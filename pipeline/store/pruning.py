@@ -39,10 +39,12 @@ def _with_lineage(store: Path, names: set[str]) -> set[str]:
     return found
 
 
-def find_prunable(store: Path, needed: set[str], spent: set[str], continued: set[str]) -> list[Prunable]:
+def find_prunable(
+    store: Path, needed: set[str], spent: set[str], continued: set[str], *, states: bool
+) -> list[Prunable]:
     """`needed` are the current config's entries, and `spent` those of them whose documents may go.
 
-    `continued` are those whose state a job has yet to go on from.
+    With `states`, their states may go too, but for those of `continued`, which a job has yet to go on from.
     """
     shown = {entry for record in published(store).values() for entry in record["entries"]}
     needed = _with_lineage(store, needed | shown)
@@ -54,7 +56,7 @@ def find_prunable(store: Path, needed: set[str], spent: set[str], continued: set
         elif name not in needed:
             finished = entry.manifest_file.exists()
             chosen.append((entry, f"{'result' if finished else 'unfinished run'} of other settings", entry.folder))
-        elif name not in continued and entry.state.exists():
+        elif states and name not in continued and entry.state.exists():
             chosen.append((entry, "state for continue_from", entry.state))
     if spent and (converted := Entry(store / CONVERTED)).out.exists():
         chosen.append((converted, "texts of converted documents", converted.folder))

@@ -1,8 +1,8 @@
 """Hashes what a Python file computes, alike under every Python. It needs only the standard library.
 
-The hash leaves out comments, docstrings, layout, and what cannot reach a result: calls to a logger, and code under
-`if __name__ == "__main__"`. In snakelm's own files it also leaves out the messages of errors, a stage's declaration
-and the fields and checks of settings. Those two act through the values that they put in the key.
+The hash leaves out comments, docstrings and layout. A user's file is otherwise hashed whole. In snakelm's own files it
+also leaves out what cannot reach a result: calls to a logger, code under `if __name__ == "__main__"`, the messages of
+errors, a stage's declaration, and the fields and checks of settings. Those two act through the values in the key.
 """
 
 import ast
@@ -36,24 +36,9 @@ def _assigned_name(node: ast.stmt) -> str | None:
     return None
 
 
-class _Strip(ast.NodeTransformer):
-    """For any file."""
-
+class _StripDocstrings(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        inert = isinstance(node.value, ast.Constant) or (_is_logging(node.value) and not _assigns(node))
-        return None if inert else node
-
-    def visit_Pass(self, node: ast.Pass) -> None:
-        return None
-
-    def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
-        return None if _is_get_logger(node.value) else node
-
-    def visit_If(self, node: ast.If) -> ast.AST | None:
-        if ast.unparse(node.test) in INERT_CONDITIONS:
-            node.body = []
-        self.generic_visit(node)
-        return node if node.body or node.orelse or _assigns(node.test) else None
+        return None if isinstance(node.value, ast.Constant) else node
 
 
 def _only_declares(node: ast.stmt) -> bool:
@@ -66,14 +51,26 @@ def _only_declares(node: ast.stmt) -> bool:
     return node.name == "unused" or any(ast.unparse(one).startswith(checks) for one in node.decorator_list)
 
 
-class _StripOurs(_Strip):
+class _StripOurs(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if _is_logging(node.value) and not _assigns(node) else node
+
+    def visit_Pass(self, node: ast.Pass) -> None:
+        return None
+
+    def visit_If(self, node: ast.If) -> ast.AST | None:
+        if ast.unparse(node.test) in INERT_CONDITIONS:
+            node.body = []
+        self.generic_visit(node)
+        return node if node.body or node.orelse or _assigns(node.test) else None
+
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
         return ast.Raise(node.exc.func) if isinstance(node.exc, ast.Call) else node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST | None:
         if _assigned_name(node) == "STAGE" and isinstance(node.value, ast.Call):
             return ast.Expr(next((word.value for word in node.value.keywords if word.arg == "run"), node.value))
-        return super().visit_Assign(node)
+        return None if _is_get_logger(node.value) else node
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST | None:
         self.generic_visit(node)
@@ -109,6 +106,14 @@ class _DropOrphans(ast.NodeTransformer):
     visit_ImportFrom = visit_Import
 
 
+def _prune(tree: ast.Module) -> None:
+    used_at_first = _used_names(tree)
+    _StripOurs().visit(tree)
+    orphans: set[str] = set()
+    while orphans != (orphans := used_at_first - _used_names(tree)):
+        _DropOrphans(orphans).visit(tree)
+
+
 def _spelled(node: Any) -> str:
     """`ast.dump` and `ast.unparse` differ between Pythons. Empty fields are where new ones add theirs."""
     if isinstance(node, list):
@@ -139,11 +144,9 @@ def analyse(source: bytes, *, ours: bool) -> dict[str, Any]:
     tree = ast.parse(source)
     keyed = not any(ast.unparse(one) == "KEYED = False" for one in tree.body if _assigned_name(one) == "KEYED")
     all_imports = sorted(set(_imports(tree)))
-    used_at_first = _used_names(tree)
-    (_StripOurs() if ours else _Strip()).visit(tree)
-    orphans: set[str] = set()
-    while orphans != (orphans := used_at_first - _used_names(tree)):
-        _DropOrphans(orphans).visit(tree)
+    _StripDocstrings().visit(tree)
+    if ours:
+        _prune(tree)
     strings = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str))
     return {
         "hash": hashlib.sha256(_spelled(tree).encode()).hexdigest()[:16],

@@ -15,8 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from snakemake.common import NOTHING_TO_BE_DONE_MSG
-from snakemake.logging import get_event, logger
+from snakemake.logging import logger
 
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE, Job
@@ -53,6 +52,11 @@ OF_ANY_FAILURE = (
     "Removing output files of failed job",
     "WorkflowError:\nAt least one job did not complete successfully",
 )
+
+
+def _event(record: logging.LogRecord) -> str | None:
+    """Its kind, as Snakemake's interface for loggers defines it."""
+    return getattr(record, "event", None)
 
 
 class Console(logging.Handler):
@@ -139,20 +143,28 @@ class Console(logging.Handler):
             self._others_failed = True
             return
         self._failed[job.key] = job
+        if date_of(Entry.of(STORE, job).no_retry) >= self._first_job_date:
+            self._give_up(job)
         if self._is_brief:
             self._board.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
 
+    def _give_up(self, job: Job) -> None:
+        """Snakemake would repeat a job that a user's mistake has ended, as it does one that was killed."""
+        for one in self._workflow.dag.jobs:
+            if self._is_ours(one) and one.wildcards_dict.get("key") == job.key:
+                one.attempt = one.restart_times + 1
+
     def _follow(self, record: Any) -> None:
-        event = get_event(record)
+        event = _event(record)
         if event == "job_info" and record.rule_name in self._our_rules:
             self._start(record)
         elif event == "job_error" and not self._interrupted:
             self._fail(self._started.get(record.jobid))
-        elif record.msg == NOTHING_TO_BE_DONE_MSG:
+        elif str(record.msg).startswith("Nothing to be done"):
             self._idle = True
 
     def _is_routine(self, record: Any) -> bool:
-        event = get_event(record)
+        event = _event(record)
         text = str(record.msg)
         match event:
             case "job_info":
@@ -177,7 +189,7 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._follow(record)
-        opens_a_run = get_event(record) == "workflow_started" or str(record.msg).startswith(ROUTINE[0])
+        opens_a_run = _event(record) == "workflow_started" or str(record.msg).startswith(ROUTINE[0])
         if opens_a_run and not self._workflow.executor_plugin:  # Whether it is a local one is not yet known.
             self._held.append(record)
         elif not self._is_brief:

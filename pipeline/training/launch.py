@@ -14,13 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.devices.native.library import load_ahead
 from pipeline.errors import StoppedError, UserError
-from pipeline.store.atomic import remove
 from pipeline.store.code import ROOT
 from pipeline.store.jobs import Job
 from pipeline.training.clock import note_start
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.gpus import claim_gpus
-from pipeline.workflow.job_output import log_only_errors, record_failure
+from pipeline.workflow.job_output import forget_failure, log_only_errors, record_failure
 from pipeline.workflow.planned_code import planned_code
 from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, run_job, task_of
 
@@ -139,7 +138,7 @@ def main(stage: Stage) -> int:
     try:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             entry.folder.mkdir(parents=True, exist_ok=True)
-            remove(entry.error_file)
+            forget_failure(entry)
             status = _launch(job, [f"pipeline.stages.{stage.name}", *command.words], command.threads)
             if status is not None:
                 return status

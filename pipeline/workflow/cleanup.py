@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipeline.config.loading import read_config
 from pipeline.errors import UserError
+from pipeline.store.atomic import read_note
 from pipeline.store.bases import base_places
 from pipeline.store.history import last_invocation
 from pipeline.store.jobs import STORE
@@ -20,6 +21,10 @@ def last_plan(pipeline: Pipeline, configfiles: Sequence[Path]) -> Plan:
     last = last_invocation(STORE)
     if not last:
         raise UserError(f"{Path.cwd()}: holds no results of snakelm")
+    if "kept_in" in last and not configfiles:
+        last = read_note(Path(last["kept_in"]))
+        if not last:
+            raise UserError("the last run's settings were kept under .snakemake/, which is gone. Repeat that run.")
     files = list(map(str, configfiles)) or last["configfiles"]
     return Plan(pipeline, read_config(list(map(Path, files)), {} if configfiles else last["overrides"]), files)
 
@@ -34,7 +39,7 @@ def _bases(plan: Plan) -> Iterator[str]:
                 yield Path(*folder.relative_to(STORE).parts[:2]).as_posix()
 
 
-def prunable(plan: Plan, *, documents: bool) -> list[Prunable]:
+def prunable(plan: Plan, *, documents: bool = False, states: bool = False) -> list[Prunable]:
     jobs = plan.graph.jobs.values()
     needed = {job.entry_name for job in jobs} | {f"{job.stage}/{job.resumes}" for job in jobs if job.resumes}
     needed |= set(_bases(plan))
@@ -45,7 +50,8 @@ def prunable(plan: Plan, *, documents: bool) -> list[Prunable]:
     awaited = plan.pending | {ref.key for job in readers for ref in job.inputs.values()}
     spent = [job for job in jobs if plan.graph.pipeline.stages[job.stage].intermediate and job.key not in awaited]
     to_continue = {name for key, name in continued.items() if key in plan.pending}
-    return find_prunable(STORE, needed, {job.entry_name for job in spent} if documents else set(), to_continue)
+    intermediate = {job.entry_name for job in spent} if documents else set()
+    return find_prunable(STORE, needed, intermediate, to_continue, states=states)
 
 
 def prune_all(items: Sequence[Prunable]) -> int:

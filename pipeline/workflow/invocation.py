@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snakemake.common.configfile import load_configfile
+import yaml
 from snakemake.utils import update_config
 
 from pipeline.config.loading import RawConfig, read_config
@@ -51,7 +51,7 @@ def read_invocation(workflow: Any, config: dict[str, Any]) -> Invocation:
     files = list(dict.fromkeys([*in_snakefile, *on_command_line]))
     overrides = dict(workflow.config_settings.config or {})
     of_files: dict[str, Any] = {}
-    for values in [*map(load_configfile, files), overrides]:
+    for values in [*(yaml.safe_load(Path(file).read_bytes()) or {} for file in files), overrides]:
         update_config(of_files, values)
 
     if not config or config == of_files:

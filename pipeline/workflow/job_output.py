@@ -4,21 +4,19 @@ The log has every level. Where `EVENTS_VARIABLE` is set, standard error leads to
 to the terminal. The job then sends it events, each a line of JSON, and keeps the level DEBUG to its log.
 """
 
-import atexit
-import errno
 import json
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import StoppedError, UserError
-from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory
-from pipeline.store.atomic import read_note, write_json
+from pipeline.machine import DISK_FULL, OUT_OF_MEMORY, is_disk_full, is_out_of_memory
+from pipeline.store.atomic import read_note, remove, write_json
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import Job
 
@@ -95,12 +93,16 @@ def _log_to(name: str, entry: Entry, level: int) -> logging.Logger:
     return root
 
 
-def start_logging(job: Job, entry: Entry) -> None:
+@contextmanager
+def logging_job(job: Job, entry: Entry) -> Iterator[None]:
     """In a job's main process."""
     warnings = _Warnings(entry)
     _log_to(job_name(job), entry, logging.DEBUG).addHandler(warnings)
-    atexit.register(warnings.save)
-    atexit.register(send, "ended")
+    try:
+        yield
+    finally:
+        warnings.save()
+        send("ended")
 
 
 def log_only_errors(rank: int, entry: Entry) -> None:
@@ -114,11 +116,19 @@ def _explain(error: BaseException) -> str | None:
         return str(error)
     if is_out_of_memory(error):
         return OUT_OF_MEMORY
-    # Libraries written in Rust and C++ wrap the system's error in their own types.
-    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    if getattr(error, "errno", None) in codes or any(f"os error {code})" in str(error) for code in codes):
-        return f"the disk is full ({error}). Free some space (see `snakelm prune`), then repeat the command to go on."
-    return None
+    return DISK_FULL if is_disk_full(error) else None
+
+
+def _would_recur(error: BaseException) -> bool:
+    """Another attempt helps only after a stop, a crash or a lack of memory, of which it asks for more."""
+    if isinstance(error, StoppedError) or any(map(is_out_of_memory, filter(None, (error, error.__context__)))):
+        return False
+    return isinstance(error, UserError) or is_disk_full(error)
+
+
+def forget_failure(entry: Entry) -> None:
+    remove(entry.error_file)
+    remove(entry.no_retry)
 
 
 def record_failure(entry: Entry, error: BaseException) -> None:
@@ -131,3 +141,5 @@ def record_failure(entry: Entry, error: BaseException) -> None:
         log.error("Error: %s", message or traceback.format_exc(), extra={"explained": bool(message)})
     with suppress(OSError), entry.error_file.open("x", encoding="utf-8", errors="backslashreplace") as file:
         file.write(message or repr(error))
+        if _would_recur(error):
+            entry.no_retry.touch()

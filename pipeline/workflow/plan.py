@@ -12,6 +12,7 @@ from pipeline.store.code import CodeIndex
 from pipeline.store.entries import Entry
 from pipeline.store.hashing import HashCache
 from pipeline.store.jobs import SCRATCH, STORE, Job
+from pipeline.store.opened_files import changed_files
 from pipeline.store.runs import continued_id
 from pipeline.workflow import keeping
 from pipeline.workflow.declarations import Pipeline
@@ -115,7 +116,9 @@ class Plan:
         if job.kept:
             return False
         manifest = entry.manifest()
-        return manifest["code"] != job.code or any(
+        if manifest["code"] != job.code or changed_files(manifest.get("opened", {}), self.graph.hashes):
+            return True
+        return any(
             ref.key in outdated or Entry.of(STORE, ref).digest(ref.part) != manifest["inputs"][name]["sha256"]
             for name, ref in job.inputs.items()
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.config.own_code import admit_modules
 from pipeline.errors import UserError
-from pipeline.store.code import CodeIndex
+from pipeline.store.code import CodeIndex, is_ours
 from pipeline.store.jobs import Job
 
 
@@ -40,8 +40,8 @@ class _ImportCheck:
 
 
 @contextmanager
-def planned_code(job: Job) -> Iterator[None]:
-    """An edit to a module that the job has imported already cannot reach it, so a long run outlasts that."""
+def planned_code(job: Job) -> Iterator[list[Path]]:
+    """Yields the user's own files of code. An edit to a module that the job has imported cannot reach it any more."""
     sys.path += [folder for name in job.search_path if (folder := str(Path(name).absolute())) not in sys.path]
     admit_modules(job.modules)
     index = CodeIndex()
@@ -50,6 +50,6 @@ def planned_code(job: Job) -> Iterator[None]:
     check = _ImportCheck(job, index.read)
     sys.meta_path.insert(0, check)
     try:
-        yield
+        yield [path for path in index.read if not is_ours(path)]
     finally:
         sys.meta_path.remove(check)

@@ -14,6 +14,7 @@ from pipeline.workflow.locations import DEFAULT_CONFIG, workflow_folder
 
 OPTIONS_VARIABLE = "SNAKELM_RUN_OPTIONS"
 """Tells the workflow how `snakelm run` was called, so that it can print commands of the same kind."""
+SNAKEFILE_NAMES = ("Snakefile", "snakefile", "workflow/Snakefile", "workflow/snakefile")
 OWN_DATA = Path("config/my.yaml")
 # As `-m snakemake`, which answers Ctrl-C with a traceback until it has read our Snakefile.
 SNAKEMAKE = """import runpy
@@ -35,9 +36,7 @@ def init(folder: Path) -> None:
 
 def _snakefile(directory: Path | None) -> Path:
     """That of the working directory, that of this one, or ours."""
-    from snakemake.common import SNAKEFILE_CHOICES
-
-    own = (folder / name for folder in filter(None, (directory, Path())) for name in SNAKEFILE_CHOICES)
+    own = (folder / name for folder in filter(None, (directory, Path())) for name in SNAKEFILE_NAMES)
     return next(filter(Path.is_file, own), workflow_folder() / "Snakefile")
 
 

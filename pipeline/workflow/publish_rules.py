@@ -31,7 +31,7 @@ class ResultRule:
         self.manifest = target.path(target.manifest)
         self.log = str(SCRATCH / "logs" / f"{name}.log")
         self.aside = str(SCRATCH / "aside" / name)
-        """Says that the user's own files in its folders are safe."""
+        """Says that the user's edits and own files are safe. Snakemake deletes a job's outputs before it starts."""
         self.aside_log = str(SCRATCH / "logs" / f"{name}_aside.log")
         self._wiring = wiring
         self._records = records
@@ -103,13 +103,14 @@ class ResultRule:
         return [ancient(str(path)) for path in [*self.stored(wildcards), *self.made_from(wildcards)]]
 
     def command(self, wildcards: Any, threads: int) -> str:
-        invocation = request_file(self._wiring.invocation.record)
+        invocation = self._wiring.invocation_file
         return f"{self._wiring.python('')} pipeline.workflow.publish_job {self._request} --invocation {invocation}"
 
 
 class PublishRules:
     def __init__(self, wiring: Wiring) -> None:
         self.results: list[ResultRule] = []
+        self._wiring = wiring
         self._refusals: dict[str, str] = {}
         taken: Counter[str] = Counter()
         records = cache(lambda: published(STORE))
@@ -140,8 +141,8 @@ class PublishRules:
     def _owner(self, path: str) -> ResultRule:
         return next(rule for rule, pattern in self._with_further_files.items() if re.fullmatch(pattern, path))
 
-    def manifest_of_file(self, wildcards: Any) -> str:
-        return self._owner(wildcards.path).manifest
+    def manifest_of_file(self, wildcards: Any) -> list[str]:
+        return [self._owner(wildcards.path).manifest, *self._wiring.await_sources()]
 
     def command_for_file(self, wildcards: Any, threads: int) -> str:
         return self._owner(wildcards.path).command(wildcards, threads)

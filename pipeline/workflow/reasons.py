@@ -7,9 +7,11 @@ from typing import Any
 from pipeline.config.base import flattened
 from pipeline.config.keys import keyed_values, split_values
 from pipeline.config.training import LENGTH_KEYS
+from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
 from pipeline.store.history import last_keys
 from pipeline.store.jobs import STORE, Job
+from pipeline.store.opened_files import changed_files
 from pipeline.store.runs import continued_id, read_run, run_id
 from pipeline.version import VERSION
 from pipeline.workflow.keeping import is_same_work, stored_settings
@@ -103,6 +105,9 @@ def explain(plan: Plan) -> list[str]:
         earlier = Entry(STORE / stage.name / last[slot])
         before = earlier.job()
         takes_stored_files = job.paths and all(Path(path).is_relative_to(STORE) for path in job.paths.values())
+        if before and before.key == key and not job.kept:
+            for name in changed_files(read_note(earlier.manifest_file).get("opened", {}), plan.graph.hashes):
+                stages.setdefault(f"{name} changed", {})[stage.name] = None
         if before is None or before.key == key or (takes_stored_files and not stage.trains):
             continue
         if key not in plan.pending:

@@ -7,7 +7,7 @@ import logging
 import platform
 import sys
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,13 @@ from pipeline.store.hashing import HashCache, hash_file, hash_value
 from pipeline.store.history import remember
 from pipeline.store.jobs import SCRATCH, STORE, Job
 from pipeline.store.manifests import FORMAT_VERSION
+from pipeline.store.opened_files import NOTE as OPENED_NOTE
+from pipeline.store.opened_files import changed_files, recording_opened_files
 from pipeline.version import VERSION
 from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.gpus import claim_gpus
 from pipeline.workflow.graph import main_inputs
-from pipeline.workflow.job_output import record_failure, start_logging
+from pipeline.workflow.job_output import forget_failure, logging_job, record_failure
 from pipeline.workflow.planned_code import planned_code
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,7 @@ def _is_intact(entry: Entry, content_key: str, hashes: HashCache) -> bool:
     return (
         manifest.get("content_key") == content_key
         and entry.out.exists()
+        and not changed_files(manifest.get("opened", {}), hashes)
         and all(
             (entry.out / name).exists() and hashes.hash(entry.out / name) == digest
             for name, digest in manifest["outputs"].items()
@@ -99,15 +102,22 @@ def _read_same_bytes(stage: Stage, earlier: Entry, digests: dict[str, str]) -> b
     )
 
 
-def _prepare_work(stage: Stage, job: Job, entry: Entry, twin: Entry, digests: dict[str, str]) -> dict[str, Any]:
+def _prepare_work(
+    stage: Stage, job: Job, entry: Entry, twin: Entry, digests: dict[str, str], hashes: HashCache
+) -> dict[str, Any]:
     """Keeps checkpoints, or takes over another job's, only if they were made from the very same bytes."""
     note_name = "content.json"
     note = {"content_key": job.content_key(digests)}
-    if note.items() <= (own := read_note(entry.work / note_name)).items():
+
+    def read_note_of(other: Entry) -> dict[str, Any]:
+        is_stale = changed_files(read_note(other.work / OPENED_NOTE), hashes)
+        return {} if is_stale else read_note(other.work / note_name)
+
+    if note.items() <= (own := read_note_of(entry)).items():
         return own
     remove(entry.work)
     earlier = None
-    if note.items() <= (theirs := read_note(twin.work / note_name)).items():
+    if note.items() <= (theirs := read_note_of(twin)).items():
         earlier, note = twin, theirs
     elif job.resumes and _read_same_bytes(stage, Entry(entry.folder.with_name(job.resumes)), digests):
         earlier = Entry(entry.folder.with_name(job.resumes))
@@ -132,10 +142,10 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _compute(stage: Stage, job: Job, entry: Entry, threads: int) -> dict[str, Any]:
+def _compute(stage: Stage, job: Job, entry: Entry, threads: int, hashes: HashCache) -> dict[str, Any]:
     entry.out.mkdir()
     started = time.monotonic()
-    with planned_code(job):
+    with planned_code(job) as own_code, recording_opened_files(own_code, entry.work, hashes) as opened:
         record = stage.run(task_of(stage, job, entry, threads))
     write_json(entry.usage_file, {"seconds": time.monotonic() - started, "peak_memory_bytes": peak_memory()})
     sync(entry.out)
@@ -143,7 +153,7 @@ def _compute(stage: Stage, job: Job, entry: Entry, threads: int) -> dict[str, An
     for name, path in files_under(entry.out).items():
         path.chmod(0o444)
         outputs[name] = hash_file(path)
-    return {"outputs": outputs, "versions": _versions(), **record}
+    return {"outputs": outputs, "versions": _versions(), **({"opened": opened} if opened else {}), **record}
 
 
 def _keep_state(folder: Path, entry: Entry) -> None:
@@ -183,9 +193,9 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
         _keep_state(twin.state, entry)
     else:
         entry.discard()
-        note = _prepare_work(stage, job, entry, twin, digests)
+        note = _prepare_work(stage, job, entry, twin, digests, hashes)
         write_json(index, {"key": job.key})
-        record = _compute(stage, job, entry, threads) | note
+        record = _compute(stage, job, entry, threads, hashes) | note
         _check_files(job, hashes)
         _keep_state(entry.work / STATE, entry)
 
@@ -229,27 +239,31 @@ class CommandLine:
         return job, Entry(self.job_file.absolute().parent) if in_entry else Entry.of(STORE.absolute(), job)
 
 
+def _owning(entry: Entry) -> AbstractContextManager[object]:
+    try:
+        return entry.lock.acquire(blocking=False)
+    except Timeout:
+        log.info("waiting for another process that is still at work on this stage")
+        return entry.lock.acquire()
+
+
 def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
     """Returns what made it fail, which it has reported."""
     job, entry = command.read()
-    try:
-        entry.folder.mkdir(parents=True, exist_ok=True)
-        start_logging(job, entry)
+    with ExitStack() as stack:
+        # Python would spend up to a second on searching the libraries for garbage as it exits.
+        stack.callback(gc.freeze)
         try:
-            entry.lock.acquire(blocking=False)
-        except Timeout:
-            log.info("waiting for another process that is still at work on this stage")
-            entry.lock.acquire()
-        remove(entry.error_file)
-        if command.invocation:
-            remember(entry.folder.parents[1], read_json(command.invocation), {job.slot: job.key})
-        execute(stage, job, entry, command.threads)
-    except (Exception, KeyboardInterrupt) as error:
-        record_failure(entry, error)
-        return error
-    finally:
-        entry.lock.release()
-        gc.freeze()  # Python would spend up to a second on searching the libraries for garbage as it exits.
+            entry.folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(logging_job(job, entry))
+            stack.enter_context(_owning(entry))
+            forget_failure(entry)
+            if command.invocation:
+                remember(entry.folder.parents[1], read_json(command.invocation), {job.slot: job.key})
+            execute(stage, job, entry, command.threads)
+        except (Exception, KeyboardInterrupt) as error:
+            record_failure(entry, error)
+            return error
     return None
 
 

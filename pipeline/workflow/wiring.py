@@ -11,6 +11,7 @@ Whether a job has to run follows from its key, and Snakemake has to be told in i
 """
 
 import importlib.util
+import json
 import os
 import shlex
 import shutil
@@ -28,7 +29,9 @@ from pipeline.config.experiments import expand, smoke
 from pipeline.config.loading import RawConfig
 from pipeline.config.own_code import TRUST_VARIABLE
 from pipeline.config.setup import Setup, read_setup
+from pipeline.config.urls import without_secrets
 from pipeline.errors import UserError, needing_extra
+from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.atomic import remove, write_json
 from pipeline.store.code import python_path
 from pipeline.store.entries import Entry
@@ -67,7 +70,7 @@ def plain_errors() -> Iterator[None]:
     except UserError as error:
         fail(str(error))
     except OSError as error:
-        fail(f"{error}. Mend that, then repeat the command.")
+        fail(DISK_FULL if is_disk_full(error) else f"{error}. Mend that, then repeat the command.")
 
 
 def request_file(content: dict[str, Any]) -> Path:
@@ -176,12 +179,14 @@ class Wiring:
         """The checkpoint, for a job that reads what it waited for."""
         return [ancient(str(SOURCES_MADE))] if self._made_sources and self._job(wildcards).files else []
 
-    def await_sources(self) -> None:
-        """While the checkpoint has yet to run this raises, and Snakemake calls the input function again later."""
-        if self._made_sources:
-            with suppress(UserError):  # The scheduler starts before any job is planned, and takes no resource later.
-                self.placement.survey(self.setups[""].config.device)
-            self._checkpoints.made_sources.get()
+    def await_sources(self) -> list[str]:
+        """The checkpoint as an input. Until it has run this raises, and Snakemake calls the input function again."""
+        if not self._made_sources:
+            return []
+        with suppress(UserError):  # The scheduler starts before any job is planned, and takes no resource later.
+            self.placement.survey(self.setups[""].config.device)
+        self._checkpoints.made_sources.get()
+        return [ancient(str(SOURCES_MADE))]
 
     @cached_property
     def plan(self) -> Plan:
@@ -273,6 +278,14 @@ class Wiring:
         program = "python" if self.placement.conda else shlex.quote(sys.executable)
         return f"{self.redirection(key)}{settings} exec {program} -P -m"
 
+    @cached_property
+    def invocation_file(self) -> Path:
+        """Jobs copy it into the store. A URL's password must not get there, so then it only points to the record."""
+        text = json.dumps(self.invocation.record)
+        with plain_errors():
+            whole = request_file(self.invocation.record)
+            return whole if without_secrets(text) == text else request_file({"kept_in": str(whole)})
+
     def command(self, wildcards: Any, threads: int) -> str:
         """It takes `threads`, so Snakemake doesn't run a job again because this has changed."""
         job = self._job(wildcards)
@@ -282,7 +295,7 @@ class Wiring:
             variables[TRUST_VARIABLE] = "1"
         variables |= self.placement.variables(self.plan, job)
         with plain_errors():
-            files = f"{request_file(asdict(job))} --invocation {request_file(self.invocation.record)}"
+            files = f"{request_file(asdict(job))} --invocation {self.invocation_file}"
         return f"{self.python(job.key, **variables)} pipeline.stages.{job.stage} {files} --threads {threads}"
 
     def environment(self, wildcards: Any) -> str:

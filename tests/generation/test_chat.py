@@ -11,6 +11,7 @@ from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel, Training
 from pipeline.tokenization.base import THINKING, THINKING_END, TOOL_CALL, TURN_END, ChatStyle
+from snakelm.api import Model
 from tests.models.families import ARCHS, tiny
 from tests.projects import ROOT
 
@@ -97,3 +98,12 @@ def test_a_model_key_can_be_changed_for_one_call_and_a_wrong_one_is_named(finish
     assert model.generate("f([", max_tokens=2) == "])"
     with pytest.raises(snakelm.UserError, match=r"grammar.mode: expected 'plain_text' or 'balanced', found 'even'"):
         snakelm.load(folder, changes={"grammar": {"mode": "even"}})
+
+
+def test_a_chat_model_that_is_not_told_the_way_gives_a_hint(recwarn):
+    model = Model(saved())
+    for chat in (True, False):
+        model.generate("Who?", chat=chat, max_tokens=1)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="pass chat=True"):
+        assert model.generate("Who?", max_tokens=3) == model.generate("Who?", chat=False, max_tokens=3)

@@ -4,10 +4,13 @@ import re
 import shutil
 
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 import snakelm
 from pipeline.errors import UserError
+from pipeline.generation.groups import sample_groups
+from pipeline.store.runs import run_id
 from tests.models.families import ARCHS
 from tests.models.foreign import HEADERS, foreign_folder
 from tests.problems.projects import with_problems
@@ -135,3 +138,66 @@ def test_a_model_of_transformers_starts_without_any_other_data(tmp_path, lora):
     if lora:
         adapter = load_file(project.results / "rl/ckpt_100/adapter_model.safetensors")
         assert all(weight.any() for weight in adapter.values())
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "chimera"])
+def test_answers_are_sampled_from_the_weights_and_the_depth_that_are_trained(tmp_path, monkeypatch, arch):
+    """Fused AdamW changes the weights without a trace in their tensors. Chimera's valve would pick another depth."""
+    project = resumable(tmp_path, arch, steps=2).configure(sft={"steps": 2})
+    with_problems(project, optimizer="adamw", lr=0.03, steps=3, group_size=2, max_tokens=2, eval_every=3)
+    errors = []
+
+    def checked(model, groups, *rest):
+        found = sample_groups(model, groups, *rest)
+        if rest[1]:  # The temperature: a greedy answer has no entropy.
+            (tokens, entropy), prompt = found[0][0], groups[0].prompt
+            with torch.no_grad():
+                logits = model.logits(torch.tensor([[*prompt, *tokens[:-1]]]))[0, len(prompt) - 1 :]
+            errors.append(abs(entropy - float(torch.distributions.Categorical(logits=logits).entropy().sum())))
+        return found
+
+    monkeypatch.setattr("pipeline.problems.attempts.sample_groups", checked)
+    project.build("rl")
+    assert len(errors) >= 3 and max(errors) < 1e-5
+
+
+READING_REWARD = """
+import importlib
+
+def score(prompt, answer):
+    with open("seen.log", "a") as log:
+        log.write(answer)
+    with open("seen.log") as log, open("weight.txt") as file:
+        return float(file.read()) * importlib.import_module("{helper}").size(answer)
+"""
+
+
+def test_a_file_that_a_reward_reads_or_imports_by_name_counts_and_its_own_log_does_not(project, monkeypatch):
+    name = f"reading_{abs(hash(project.folder))}"
+    (project.folder / f"{name}.py").write_text(READING_REWARD.format(helper=f"{name}_helper"))
+    (project.folder / f"{name}_helper.py").write_text("size = len")
+    (project.folder / "weight.txt").write_text("1")
+    with_problems(project, reward=f"{name}:score", steps=2, checkpoint_every=1).build("rl")
+    assert set(project.json("rl/manifest.json")["opened"]) == {"weight.txt", f"{name}_helper.py"}
+    key = project.plan().slots["rl"].key
+    assert key not in project.plan().pending
+    first = project.metrics("rl")[0]["reward"]
+
+    (project.folder / "weight.txt").write_text("2")
+    at_step(monkeypatch, 1, crash)
+    with pytest.raises(RuntimeError, match="power cut"):
+        project.build("rl")
+    (project.folder / "weight.txt").write_text("-3")
+    assert project.build("rl").metrics("rl")[0]["reward"] == pytest.approx(-3 * first)
+    assert first > 0 and key not in project.plan().pending
+
+
+def test_a_stopped_run_without_chats_has_the_chat_style_of_its_start(project, monkeypatch):
+    shutil.copytree(project.build("sft").results / "sft" / "model", project.folder / "start")
+    with_problems(project, init="start", checkpoint_every=1).configure(data={"text": None, "chats": None}, model=None)
+    at_step(monkeypatch, 2, crash)
+    with pytest.raises(RuntimeError, match="power cut"):
+        project.build("rl")
+    monkeypatch.chdir(project.folder)
+    stopped = snakelm.load(run_id(project.plan().slots["rl"]))
+    assert stopped.saved.training.chat == snakelm.load("start").saved.training.chat is not None

@@ -64,3 +64,20 @@ def test_every_file_has_the_same_hash_under_another_python():
     )
     assert len(ours) > 100
     assert theirs == ours
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        ("def _score(a):\n    return len(a)\nif __name__ == '__main__':\n    _score('')", "len", "-len"),
+        ("from lengths import score\nif __name__ == '__main__':\n    score('')", "lengths", "widths"),
+        ("def score(a):\n    log.info(seen.pop())", "pop", "clear"),
+        ("TYPE_CHECKING = True\nif TYPE_CHECKING:\n    SCALE = 1", "= 1", "= 2"),
+    ],
+)
+def test_every_statement_of_a_users_module_counts(source, old, new):
+    before, after, commented = (
+        analyse(text.encode(), ours=False)["hash"]
+        for text in (source, source.replace(old, new), f'"""Words."""\n# More.\n{source}')
+    )
+    assert commented == before != after

@@ -131,7 +131,7 @@ def test_a_continued_run_that_was_stopped_is_taken_up_at_its_own_steps(tmp_path,
 
     # Neither pruning nor the loss of a model makes the config of a finished run unusable.
     with chdir(tmp_path):
-        prune_all(prunable(project.plan(), documents=False))
+        prune_all(prunable(project.plan(), states=True))
     assert first.job_file.exists()
     shutil.rmtree(find_run(tmp_path / STORE, name).entry.work)
     plan = project.plan()
@@ -210,9 +210,9 @@ def test_the_state_is_stated_in_size_verified_and_pruned_without_retraining(tmp_
     first = project.entry("pretrain")
     assert 2.9 < first.kept_state.stat().st_size / len(project.weights("pretrain")) < 3.1
 
-    def prune():
+    def prune(states=True):
         with chdir(tmp_path):
-            items = prunable(project.plan(), documents=False)
+            items = prunable(project.plan(), states=states)
             prune_all(items)
         return {tmp_path / item.folder: item.size for item in items}
 
@@ -222,6 +222,7 @@ def test_the_state_is_stated_in_size_verified_and_pruned_without_retraining(tmp_
         (notice,) = [line for line in explain(project.configure(pretrain={"steps": 30}).plan()) if "restart" in line]
     assert notice.endswith(f"set pretrain.continue_from: {name}")
 
+    assert not prune(states=False)
     project.configure(pretrain={"continue_from": name})
     assert first.state not in prune()
     second = project.build("pretrain").entry("pretrain")
@@ -229,6 +230,7 @@ def test_the_state_is_stated_in_size_verified_and_pruned_without_retraining(tmp_
     with second.kept_state.open("r+b") as file:
         file.write(np.arange(4).tobytes())
     assert verify(project.results).problems == [f"{second.kept_state}: differs from its recorded checksum"]
+    assert not prune(states=False)
     freed = prune()
     assert first.state in freed and freed[second.state] > size and not second.kept_state
     plan = project.plan()

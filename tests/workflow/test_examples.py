@@ -164,3 +164,24 @@ def test_the_api_works_beside_a_pipeline_py_of_the_user_s(finished, first):
     (finished.folder / "pipeline.py").write_text("MINE = True\n")
     script = f"{first}; print(pipeline.MINE, snakelm.load('results/sft/model').score('Hello')['bytes'])"
     assert finished._call([sys.executable, "-c", script], True).output.split() == ["True", "5"]
+
+
+OWN_SNAKEFILE = """
+import snakelm
+
+config["data"] = {"text": "made/corpus.txt"}
+
+include: snakelm.SNAKEFILE
+
+rule corpus:
+    output: "made/corpus.txt"
+    shell: "seq -f 'Line %g of a text that a rule has made.' 5000 > {output}"
+"""
+
+
+def test_a_file_whose_name_depends_on_a_made_source_is_a_target(tmp_path):
+    (tmp_path / "Snakefile").write_text(OWN_SNAKEFILE)
+    project = Project(tmp_path)
+    project.snakelm("run", "results/tokens/train.bin")
+    assert (project.results / "tokens" / "train.bin").stat().st_size > 10_000
+    assert project.snakelm("run", "results/tokens/train.bin").idle

@@ -76,3 +76,10 @@ def test_runs_killed_at_random_moments_end_with_the_same_weights(tmp_path):
     assert outcome.identical
     assert outcome.kills == 4
     assert outcome.resumes > 0
+
+
+def test_a_user_s_mistake_is_not_retried(project):
+    (project.folder / "chats.jsonl").write_text('{"nothing": "that a chat has"}\n')
+    result = project.snakemake("results/chats/manifest.json", "--retries", "2", check=False)
+    assert "snakelm: error: chats.jsonl" in result.output
+    assert "Trying to restart" not in result.log
