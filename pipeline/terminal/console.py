@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from types import FrameType
@@ -17,6 +18,7 @@ from typing import Any
 
 from snakemake.logging import logger
 
+from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE, Job
 from pipeline.store.publishing import published
@@ -27,7 +29,7 @@ from pipeline.terminal.stops import explain_failures, explain_interruption
 from pipeline.terminal.summary import Summary
 from pipeline.terminal.warnings import Warnings
 from pipeline.workflow.locations import workflow_folder
-from pipeline.workflow.screen import SCREEN, say
+from pipeline.workflow.screen import RED, SCREEN, say
 from pipeline.workflow.wiring import Wiring, date_of
 
 # Only what is listed here is left out, so a message that a later Snakemake adds is shown.
@@ -80,6 +82,8 @@ class Console(logging.Handler):
         self._stage_sizes: Counter[str] = Counter()
         self._idle = False
         self._others_failed = False
+        self._publishing_failed = False
+        self._disk_is_full = False
         self._interrupted = False
         self._open = True
 
@@ -89,6 +93,7 @@ class Console(logging.Handler):
         if self._usual:
             logger.removeHandler(self._usual)
         logger.addHandler(self)
+        logging.raiseExceptions = False  # Or a full disk gives a traceback for each line of Snakemake's log.
         SCREEN.has_colour &= not self._workflow.output_settings.nocolor
         self._wiring.redirection = self._redirection
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -125,7 +130,8 @@ class Console(logging.Handler):
 
     def _start(self, record: Any) -> None:
         if not self._started:  # By the file system's clock, which dates the logs.
-            (SCRATCH / "started").touch()
+            with suppress(OSError):
+                (SCRATCH / "started").touch()
             self._first_job_date = date_of(SCRATCH / "started")
         job = self._started[record.jobid] = self._wiring.asked.get(record.wildcards.get("key"))
         if job and self._is_brief:
@@ -158,6 +164,8 @@ class Console(logging.Handler):
         event = _event(record)
         if event == "job_info" and record.rule_name in self._our_rules:
             self._start(record)
+        elif event == "job_error" and self._started.get(record.jobid, False) is None:
+            self._publishing_failed = True  # The job has said why.
         elif event == "job_error" and not self._interrupted:
             self._fail(self._started.get(record.jobid))
         elif str(record.msg).startswith("Nothing to be done"):
@@ -172,13 +180,14 @@ class Console(logging.Handler):
             case "job_finished":
                 return record.job_id in self._started
             case "job_error":
-                return self._interrupted or self._started.get(record.jobid) is not None
+                return self._interrupted or record.jobid in self._started
             case "error" if "CalledProcessError" in text:  # It comes just before the job's error.
-                return self._interrupted or " -P -m pipeline.stages." in text
+                return self._interrupted or " -P -m pipeline." in text
         if text.startswith("Complete log(s)"):
             return not self._others_failed
         if text.startswith(OF_ANY_FAILURE):
-            return (bool(self._failed) or self._interrupted) and not self._others_failed
+            is_explained = self._failed or self._interrupted or self._publishing_failed or self._disk_is_full
+            return bool(is_explained) and not self._others_failed
         return event in ROUTINE_EVENTS or text.startswith(ROUTINE)
 
     def _pass_on(self, *records: logging.LogRecord) -> None:
@@ -189,6 +198,9 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._follow(record)
+        if record.levelno >= logging.WARNING and is_disk_full(str(record.msg)):  # Snakemake's own files didn't fit.
+            self._disk_is_full = True
+            return
         opens_a_run = _event(record) == "workflow_started" or str(record.msg).startswith(ROUTINE[0])
         if opens_a_run and not self._workflow.executor_plugin:  # Whether it is a local one is not yet known.
             self._held.append(record)
@@ -220,7 +232,9 @@ class Console(logging.Handler):
                 self._channel.close()
             SCREEN.show_status([])
             try:
-                if self._runs_jobs:
+                if self._disk_is_full:
+                    say(f"error: {DISK_FULL}", RED)
+                elif self._runs_jobs:
                     self._conclude()
             except Exception:  # Snakemake would drop it in silence.
                 traceback.print_exc()

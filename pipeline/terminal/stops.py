@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from pipeline.machine import DISK_FULL
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.runs import StoredRun, read_run
@@ -14,7 +15,7 @@ from pipeline.workflow.wiring import Wiring, date_of
 def _reason(job: Job, wiring: Wiring, since: float) -> str:
     entry = Entry.of(STORE, job)
     if date_of(entry.error_file) >= since:
-        return entry.error_file.read_text(encoding="utf-8")
+        return entry.error_file.read_text(encoding="utf-8") or DISK_FULL  # Or the message would have fitted.
     if wiring.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
         return f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
     return f"{job.stage} was killed, or could not start. Snakemake's log in .snakemake/log/ has its exit status."

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from pipeline.errors import UserError
+from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.atomic import read_json
 from pipeline.store.history import remember
 from pipeline.store.jobs import STORE
@@ -41,4 +42,4 @@ if __name__ == "__main__":
     try:
         main()
     except (UserError, OSError) as error:
-        sys.exit(f"[publish] Error: {error}")
+        sys.exit(f"[publish] Error: {DISK_FULL if is_disk_full(error) else error}")

@@ -83,3 +83,24 @@ def test_a_user_s_mistake_is_not_retried(project):
     result = project.snakemake("results/chats/manifest.json", "--retries", "2", check=False)
     assert "snakelm: error: chats.jsonl" in result.output
     assert "Trying to restart" not in result.log
+
+
+def test_a_disk_that_has_no_room_for_snakemake_s_own_log_gives_no_traceback(project):
+    def tiny_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+
+    project.snakemake("-n")
+    result = project.snakemake(TARGET, check=False, preexec_fn=tiny_disk)
+    assert result.status != 0
+    assert "the disk is full" in result.output
+    assert "Traceback" not in result.output
+
+
+def test_a_job_that_leaves_without_python_s_exit_handlers_says_that_it_ended(project):
+    """The downloads do, and would else be shown at work until the run's end."""
+    job = next(job for job in project.plan().slots.values() if job.stage == "ingest")
+    job.write(project.folder / "job.json")
+    script = "import os; from pipeline.stages.ingest import STAGE, main; os._exit(main(STAGE))"
+    command = [sys.executable, "-c", script, "job.json"]
+    result = project._call(command, check=True, env=os.environ | {"SNAKELM_EVENTS": job.key})
+    assert '"kind": "ended"' in result.output
