@@ -1,8 +1,9 @@
 """Exact match on SCAN after fine-tuning, after reinforcement learning, and after fine-tuning on the same answers.
 
-python -m benchmarks.scan TRAIN TEST [--seeds 3] [--keep FOLDER]
+python -m benchmarks.scan TRAIN TEST [--seeds 3] [--keep FOLDER] [--tuning]
 
 The first 1,000 examples of TRAIN fine-tune a model, and the others are the problems. No run sees TEST.
+--tuning compares settings of RL instead, on problems that are held out of TRAIN.
 """
 
 import argparse
@@ -23,6 +24,14 @@ CONFIG: dict[str, Any] = {
     "model": {"layers": 2, "width": 96, "heads": 3, "kv_heads": 3},
     "pretrain": {"steps": 50, "seq_len": 128},
     "sft": FINE_TUNING | {"steps": 1500},
+}
+TRIALS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "unscaled": {"scale_advantages": False},
+    "hot": {"temperature": 1.5},
+    "fast": {"lr": 0.002},
+    "adamw": {"optimizer": "adamw"},
+    "adamw-3e-4": {"optimizer": "adamw", "lr": 3e-4},
 }
 
 
@@ -55,18 +64,31 @@ def compare(folder: Path, test: Path, seed: int) -> None:
     )
 
 
+def tune(folder: Path, seed: int) -> None:
+    config = CONFIG | {"seed": seed}
+    for name, keys in TRIALS.items():
+        measure(command(folder, config | {"rl": {"steps": 300, "eval_tokens": "all"} | keys}, "results/rl/model"))
+        start = json.loads((folder / "results/rl/metrics.jsonl").read_text().partition("\n")[0])["val_reward"]
+        best = result(folder, "rl/manifest.json")["best_val_reward"]
+        print(f"seed {seed}, {name}: from {start:.3f} to {best:.3f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="work there. Its start-0 suits benchmarks.rl_step")
+    parser.add_argument("--tuning", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = (options.keep or Path(name)).absolute()
         write_data(options.train, folder)
         for seed in range(options.seeds):
-            compare(folder, options.test, seed)
+            if options.tuning:
+                tune(folder, seed)
+            else:
+                compare(folder, options.test, seed)
 
 
 if __name__ == "__main__":
