@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from pipeline.report.runs import Run
+from pipeline.report.sharing import ELSEWHERE, shareable_text
 
 CONFIG_FILE = "reproduce.yaml"
 
@@ -18,11 +19,14 @@ def command(config: Mapping[str, Any]) -> str:
 
 def provenance(runs: Sequence[Run], config: Mapping[str, Any]) -> dict[str, Any]:
     jobs = [job for run in runs for job in run.jobs.values()]
+    remote = {f"{key} {value}" for job in jobs for key, value in job.get("remote", {}).items()}
     return {
         "date": max(run.evaluated for run in runs if run.evaluated),
         "command": command(config),
+        "lacks_folders": ELSEWHERE in command(config),
+        "has_urls": "://" in command(config),
         "continued": sorted({job["continued_from"]["id"] for job in jobs if "continued_from" in job}),
         "versions": {name: version for job in jobs for name, version in job["versions"].items()},
-        "files": sorted({(name, digest[:16]) for job in jobs for name, digest in job["files"].items()}),
-        "remote": sorted({f"{key} {value}" for job in jobs for key, value in job.get("remote", {}).items()}),
+        "files": sorted({(shareable_text(name), digest[:16]) for job in jobs for name, digest in job["files"].items()}),
+        "remote": sorted(map(shareable_text, remote)),
     }

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.config.base import Settings, Unkeyed
 from pipeline.config.jobs import RunOutlineSettings
 from pipeline.config.outputs import ReportSettings
+from pipeline.report.sharing import shareable_config
 from pipeline.stages.planning.sources import numbered
 from pipeline.store.jobs import Job, Ref
 from pipeline.workflow.declarations import Result, Stage, Task
@@ -15,7 +16,6 @@ from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
 
 _READS = ("evaluate", "clean")
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]*@|(?<=\?)\S+")
 
 
 class ReportJobSettings(Settings):
@@ -29,20 +29,11 @@ class ReportJobSettings(Settings):
     lists_earlier: Unkeyed[bool] = True
 
 
-def _shareable(value: Any, *, text: bool) -> Any:
-    """Without the passwords and queries of URLs, and without prompts unless `text` may be shown."""
-    if isinstance(value, Mapping):
-        kept = (key for key in value if text or str(key).rpartition(".")[2] != "prompts")
-        return {str(key): _shareable(value[key], text=text) for key in kept}
-    if isinstance(value, list | tuple):
-        return [_shareable(item, text=text) for item in value]
-    return _URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
-
-
 def _values(run: Variant, keys: Iterable[str]) -> dict[str, Any]:
     def sources(key: str) -> str | None:
         origin = re.compile(rf"{re.escape(key)}\.\d+\.(path|hub|synthetic)")
-        return ", ".join(value for name, value in run.values.items() if value and origin.fullmatch(name)) or None
+        named = (value for name, value in run.values.items() if value and origin.fullmatch(name))
+        return ", ".join(shareable_config(value, text=True) for value in named) or None
 
     return {key: run.changes.get(key, run.values[key] if key in run.values else sources(key)) for key in keys}
 
@@ -85,7 +76,7 @@ def plan(variant: Variant) -> list[Job]:
         failure = variant.failures.get(name)
         own, sources = ({}, {}) if failure else _inputs(variant.runs[name], str(number))
         inputs |= own
-        shown = _shareable(differing, text=report.include_text)
+        shown = shareable_config(differing, text=report.include_text)
         runs.append(RunOutlineSettings(name=name, settings=shown, sources=sources, failure=failure))
     stages = variant.graph.pipeline.stages
     config = {key: value for key, value in variant.raw.values.items() if key != "custom"}
@@ -94,7 +85,7 @@ def plan(variant: Variant) -> list[Job]:
         runs=tuple(runs),
         stages=tuple(stages),
         titles={stage.publishes.name: stage.title for stage in stages.values() if stage.publishes},
-        config=_shareable(config, text=report.include_text),
+        config=shareable_config(config, text=report.include_text),
         lists_earlier=not variant.name,  # The smoke test compares with nothing.
     )
     return [variant.add("report", settings, inputs=inputs)]
