@@ -10,6 +10,8 @@ from pipeline.config.training import Length
 
 QUANTIZER = "llama-quantize"
 AUTO_PROMPTS = 3
+SPLIT_OFF_SAMPLE = 500
+"""So many of the chats that snakelm split off are answered, which gives a share a standard error of at most 2.2%."""
 LEAST_ANSWER_TOKENS = 64
 """The room for an answer in a benchmark file, which short samples must not shrink."""
 
@@ -24,13 +26,13 @@ class ScoringSettings(Settings):
     seq_len: Length | Auto = "auto"
     """The window for bits per byte. `auto` is the pretraining length, and for an experiment that of the base."""
     max_documents: PositiveInt | None = None
-    """A cap on the validation documents that are scored."""
-    max_chats: PositiveInt = 100
-    """A cap on the held-out chats that are answered."""
+    """Score a seeded sample of so many validation documents. By default all are scored."""
+    max_chats: PositiveInt | None = None
+    """Answer a seeded sample of so many held-out chats. By default all of `data.chat_validation`, or else 500."""
     max_problems: PositiveInt | None = None
-    """A cap on the held-out problems that are answered."""
+    """Answer a seeded sample of so many held-out problems. By default all are answered."""
     max_tokens: PositiveInt = 64
-    """The length of a sample, and the cap on an answer unless its reference is longer."""
+    """The length of a sample, and the cap on an answer unless twice its reference is longer."""
     prompts: Annotated[Auto | tuple[str, ...], BeforeValidator(_prompts, json_schema_input_type=str | list[str])] = (
         "auto"
     )
@@ -41,7 +43,9 @@ class TaskSettings(Settings):
     """How a benchmark task is run."""
 
     task_limit: PositiveInt | None = None
-    """A cap on the items of each task."""
+    """Score a seeded sample of so many items of each task. By default all are scored."""
+    apply_chat_template: bool = True
+    """Whether a chat model gets generative questions through its template. False is the harness's plain text."""
     shots: NonNegativeInt | None = None
     """Solved examples before each question. By default the task's own number, which is 0 for a file."""
     task_seq_len: Length | None = None

@@ -18,9 +18,12 @@ from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
 from pipeline.generation.batching import Request, generate_together
 from pipeline.generation.ledger import guide_for
 from pipeline.generation.sampling import Sampling
+from pipeline.generation.text import answer_stops, chat_prompt, content_of
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
+from pipeline.tokenization.chat import Chat, Message
+from pipeline.tokenization.jinja import RefusedChatError
 
 with needing_extra("eval", "eval.tasks"):
     from lm_eval.api.model import LM
@@ -66,26 +69,47 @@ def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], Ids], I
     return encode, np.array([stock.token_to_id(config.get("bos_token") or config["eos_token"])], dtype=np.int64)
 
 
+class ChatPrompt(str):
+    """The harness passes a prompt on as text. This one keeps its tokens, so that a marker's spelling stays text."""
+
+    tokens: Ids
+
+
+def _without_system_turn(messages: list[Message]) -> list[Message]:
+    """Its text opens the user's first message instead."""
+    system, first, *rest = messages
+    return [Message(role=first["role"], content=f"{system['content']}\n\n{first['content']}"), *rest]
+
+
 class _Answer:
-    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str]) -> None:
+    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str], *, chat: bool) -> None:
         tokenizer = saved.tokenizer
         self._tokenizer = tokenizer
         self._until = [stop for stop in until if stop]
+        self.chat = chat
         self.tokens = prompt[:0]
         self.ended = False
-        stops = set(tokenizer.stop_ids(chat=saved.training.chat is not None))
+        stops = answer_stops(tokenizer) if chat else set(tokenizer.stop_ids(chat=saved.training.chat is not None))
         guide = guide_for(saved, stops, prompt)
         self.request = Request(prompt, stops, sampling, self._take, guide)
 
     def _take(self, token: Ids) -> bool:
-        """A task may stop at a marker's spelling too."""
+        """A task may stop at a marker's spelling too. A chat model runs on, since it may still be reasoning."""
         self.tokens = np.concatenate([self.tokens, token])
-        spelled = self._tokenizer.decode(self.tokens)
-        self.ended = token.flat[0] in self.request.stops or any(stop in spelled for stop in self._until)
+        self.ended = token.flat[0] in self.request.stops
+        if not (self.ended or self.chat):
+            self.ended = self.has_stop()
         return not self.ended
 
+    def has_stop(self) -> bool:
+        spelled = self._tokenizer.decode(self.tokens)
+        return any(stop in spelled for stop in self._until)
+
     def text(self, hidden: Sequence[int]) -> str:
-        shown = self._tokenizer.decode(self.tokens[~np.isin(ids_of(self.tokens), hidden)])
+        if self.chat:
+            shown = content_of(self._tokenizer, self.tokens[:-1] if self.ended else self.tokens).lstrip()
+        else:
+            shown = self._tokenizer.decode(self.tokens[~np.isin(ids_of(self.tokens), hidden)])
         return str(postprocess_generated_text(shown, self._until, None))
 
 
@@ -93,17 +117,20 @@ class Adapter(LM):  # type: ignore[misc]
     checks_greedy = True
     """Whether to find out if each continuation is the greedy one, which takes a second pass."""
 
-    def __init__(self, saved: SavedModel, seq_len: int | None = None) -> None:
-        """`seq_len` is the harness's `max_length`."""
+    def __init__(self, saved: SavedModel, seq_len: int | None = None, tuned_len: int = 0) -> None:
+        """`seq_len` is the harness's `max_length`. `tuned_len` is the length of the rows of the last fine-tuning."""
         super().__init__()
         settings = saved.model.settings
         self._saved = saved
         self.seq_len = min(seq_len or settings.max_seq_len, settings.max_seq_len)
-        self.trained_len = settings.max_seq_len if settings.arch == FOREIGN_FAMILY else saved.training.seq_len
+        own_length = max(saved.training.seq_len, tuned_len)
+        self.trained_len = settings.max_seq_len if settings.arch == FOREIGN_FAMILY else own_length
         self.cut: set[tuple[str, int]] = set()
         """The items, by task and number, that lost the start of a prompt or the end of an answer to `seq_len`."""
         self.past_trained: set[tuple[str, int]] = set()
         """Those of which the model read more than `trained_len` tokens at once."""
+        self.unended: set[tuple[str, int]] = set()
+        """Those that were asked through the chat template, and whose answer reached its limit."""
         self._bare, self._prefix = _as_the_harness_loads_it(saved)
 
     def _record(self, request: Any, read: int, *, cut: bool) -> None:
@@ -120,7 +147,25 @@ class Adapter(LM):  # type: ignore[misc]
         tokens = self._bare(text)
         return tokens if self._starts_with_prefix(tokens) else np.concatenate([self._saved.tokenizer.lead(), tokens])
 
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> ChatPrompt:
+        """Without `add_generation_prompt`, the last message is the start of the answer."""
+        tokenizer = self._saved.tokenizer
+        messages = chat_history if add_generation_prompt else chat_history[:-1]
+        try:
+            tokens = chat_prompt(self._saved, Chat(messages=messages))
+        except RefusedChatError:
+            if messages[0]["role"] != "system":
+                raise
+            tokens = chat_prompt(self._saved, Chat(messages=_without_system_turn(messages)))
+        if not add_generation_prompt:
+            tokens = np.concatenate([tokens, tokenizer.encode_in_chat(chat_history[-1]["content"])])
+        prompt = ChatPrompt(tokenizer.decode(tokens))
+        prompt.tokens = tokens
+        return prompt
+
     def _prompt(self, text: str) -> Ids:
+        if isinstance(text, ChatPrompt):
+            return text.tokens
         tokens = self._encode(text)
         return tokens if len(tokens) else self._prefix
 
@@ -180,9 +225,14 @@ class Adapter(LM):  # type: ignore[misc]
         return [score for score, _ in self._score(pairs, checks_greedy=False)]
 
     def _answer(self, request: Any, prompt: Ids, options: Mapping[str, Any], draw: int) -> _Answer:
-        """The harness leaves a prompt only what the longest answer doesn't need. Here it keeps half the window."""
+        """The harness leaves a prompt only what the longest answer doesn't need. Here it keeps half the window.
+
+        A chat's prompt stays whole if it fits, since a cut would break its template.
+        """
         wanted = options["max_gen_toks"]
-        kept = prompt[min(wanted, self.seq_len // 2) - self.seq_len :]
+        chat = isinstance(request.args[0], ChatPrompt)
+        stays_whole = chat and len(prompt) < self.seq_len
+        kept = prompt if stays_whole else prompt[min(wanted, self.seq_len // 2) - self.seq_len :]
         sampling = Sampling(
             max_tokens=min(wanted, self.seq_len - len(kept)),
             temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
@@ -191,7 +241,7 @@ class Adapter(LM):  # type: ignore[misc]
             top_p=options.get("top_p", 1.0),
             repetition_penalty=options.get("repetition_penalty", 1.0),
         )
-        return _Answer(self._saved, kept, sampling, options["until"])
+        return _Answer(self._saved, kept, sampling, options["until"], chat=chat)
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         """Each sample has a seed of its own, which doesn't depend on the other tasks and items."""
@@ -208,5 +258,7 @@ class Adapter(LM):  # type: ignore[misc]
             kept = len(answer.request.prompt)
             ran_out = not answer.ended and len(answer.tokens) < wanted
             self._record(request, kept + len(answer.tokens) - 1, cut=kept < whole or ran_out)
+            if answer.chat and not answer.ended and not answer.has_stop():
+                self.unended.add((request.task_name, request.doc_id))
         hidden = list(self._saved.tokenizer.hidden_ids())
         return [answer.text(hidden) for *_, answer in asked]

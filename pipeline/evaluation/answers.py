@@ -17,6 +17,8 @@ from pipeline.tokenization.jinja import RefusedChatError
 UNSPACED = "".join(rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"))
 # Unlike that of `re`, this `\w` takes in combining marks.
 WORD = regex.compile(rf"[\w&&[{UNSPACED}]]\p{{M}}*|[\w--[{UNSPACED}]]+", regex.VERSION1)
+ANSWER_ROOM = 2
+"""Times the reference's length. With no more room than that length, half of all good answers would be cut."""
 
 
 def exact_match(given: str, reference: str) -> bool:
@@ -57,7 +59,7 @@ def _question(saved: SavedModel, chat: Chat, max_tokens: int) -> tuple[str, str,
             return None
         prompt = chat_prompt(saved, context)
         if len(prompt) + len(written) <= saved.model.settings.max_seq_len:
-            sampling = Sampling(max_tokens=max(max_tokens, len(written) + 1))
+            sampling = Sampling(max_tokens=max(max_tokens, ANSWER_ROOM * len(written) + 1))
             reference = content_of(tokenizer, written) if tokenizer.template else "".join(body(chat["messages"][turn]))
             return chat["messages"][turn - 1]["content"], reference, Completion(saved, prompt, sampling)
     return None

@@ -1,20 +1,23 @@
 """The data that models are scored on."""
 
-import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from pipeline.data.documents import read_documents
+from pipeline.data.documents import Document, read_documents
 from pipeline.data.token_files import TokenStream
+from pipeline.evaluation.uncertainty import seeded_sample
 from pipeline.tokenization.base import Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import Chat
 
-# Ready-made validation files can be huge, and often have no separators.
-MOST_READY_TOKENS = 2**20
+BLOCK_TOKENS = 2**20
+"""Token files often have no separators. Their text then counts as documents of this length."""
+
+Item = TypeVar("Item")
 
 
 def evenly_spaced(length: int, most: int) -> list[int]:
@@ -22,17 +25,29 @@ def evenly_spaced(length: int, most: int) -> list[int]:
     return [index * length // count for index in range(count)]
 
 
-def held_out_chats(folder: Path, most: int) -> list[Chat]:
-    lines = (folder / "val.jsonl").read_bytes().splitlines()
-    return [json.loads(lines[index]) for index in evenly_spaced(len(lines), most)]
+def _sampled(read: Callable[[], Iterable[Item]], most: int | None) -> Iterable[Item]:
+    """It reads the items twice, so as not to hold them all."""
+    if most is None:
+        return read()
+    chosen = set(seeded_sample(sum(1 for _ in read()), most))
+    return (item for index, item in enumerate(read()) if index in chosen)
+
+
+def held_out_chats(folder: Path) -> list[Chat]:
+    return list(map(json.loads, (folder / "val.jsonl").read_bytes().splitlines()))
 
 
 def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[Ids]:
-    tokens = TokenStream([path], tokenizer).read(0, MOST_READY_TOKENS)
-    for piece in np.split(tokens, np.flatnonzero(ids_of(tokens) == tokenizer.end_of_text)):
-        document = piece[ids_of(piece) != tokenizer.end_of_text]
-        if len(document):
-            yield document
+    stream = TokenStream([path], tokenizer)
+    start = 0
+    while start < len(stream):
+        tokens = stream.read(start, start + BLOCK_TOKENS)
+        pieces = np.split(tokens, np.flatnonzero(ids_of(tokens[1:]) == tokenizer.end_of_text) + 1)
+        if len(pieces) > 1 and start + len(tokens) < len(stream):
+            pieces.pop()  # It goes on beyond this block, and so opens the next.
+        start += sum(map(len, pieces))
+        documents = (piece[ids_of(piece) != tokenizer.end_of_text] for piece in pieces)
+        yield from filter(len, documents)
 
 
 @dataclass(frozen=True)
@@ -47,17 +62,23 @@ class HeldOut:
     reference: Path | None = None
     problems: Path | None = None
 
+    def _all_documents(self) -> Iterable[Document]:
+        return read_documents(self.documents) if self.documents else ()
+
+    def _all_tokens(self, tokenizer: Tokenizer) -> Iterable[Ids]:
+        return _token_documents(self.tokens, tokenizer) if self.tokens and not self.documents else ()
+
+    def document_count(self, tokenizer: Tokenizer) -> int:
+        return sum(1 for _ in self._all_documents()) + sum(1 for _ in self._all_tokens(tokenizer))
+
     def texts(self, tokenizer: Tokenizer, most: int | None) -> Iterator[bytes]:
-        if self.documents:
-            yield from (one.text.encode() for one in itertools.islice(read_documents(self.documents), most))
-        elif self.tokens:
-            yield from map(tokenizer.decode_bytes, itertools.islice(_token_documents(self.tokens, tokenizer), most))
+        """All documents, or a seeded sample of `most`."""
+        yield from (one.text.encode() for one in _sampled(self._all_documents, most))
+        yield from map(tokenizer.decode_bytes, _sampled(lambda: self._all_tokens(tokenizer), most))
 
     def encoded(self, tokenizer: Tokenizer, most: int | None) -> Iterator[tuple[Ids, int]]:
         """The same documents, as their tokens and their sizes in bytes."""
-        if self.documents:
-            for one in itertools.islice(read_documents(self.documents), most):
-                yield tokenizer.encode(one.text), one.size
-        elif self.tokens:
-            for tokens in itertools.islice(_token_documents(self.tokens, tokenizer), most):
-                yield tokens, len(tokenizer.decode_bytes(tokens))
+        for one in _sampled(self._all_documents, most):
+            yield tokenizer.encode(one.text), one.size
+        for tokens in _sampled(lambda: self._all_tokens(tokenizer), most):
+            yield tokens, len(tokenizer.decode_bytes(tokens))

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.data.batches import Batch, Rows, validation_batches
+from pipeline.data.batches import IGNORE, Batch, Rows, validation_batches
 from pipeline.errors import UserError
+from pipeline.evaluation.uncertainty import ratio_error
 from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.folders import SavedModel
 from pipeline.models.packing import Packing, document_lengths, rounded_up
-from pipeline.tokenization.base import END_OF_TEXT, Ids
+from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
 
 CPU_BATCH_TOKENS = 4096
 ACCELERATOR_BATCH_VALUES = 2**24
@@ -33,7 +34,7 @@ def _batch_tokens(model: LanguageModel) -> int:
 
 
 @torch.inference_mode()
-def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
+def _token_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
     kept = batch if _few_shapes(model) else batch.trimmed()
     tokens = torch.tensor(kept.inputs, device=model.device)
     documents = packing = None
@@ -41,11 +42,14 @@ def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
         documents = torch.tensor(kept.documents, device=model.device)
         packing = Packing(documents, document_lengths(kept.documents, kept.used))
     options = ForwardOptions("fused", few_shapes=_few_shapes(model), packing=packing)
-    nlls = np.zeros(len(batch))
-    nlls[: len(kept)] = (
-        model(tokens, documents, torch.tensor(kept.targets), options).nll_BT.cpu().double().sum(1).numpy()
-    )
-    return nlls
+    kept_BT = model(tokens, documents, torch.tensor(kept.targets), options).nll_BT.cpu().double().numpy()
+    nlls_BT = np.zeros(batch.inputs.shape[:2])
+    nlls_BT[: len(kept_BT), : kept_BT.shape[1]] = kept_BT
+    return nlls_BT
+
+
+def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
+    return _token_nlls(model, batch).sum(1)
 
 
 def batched(
@@ -68,6 +72,36 @@ def batched(
         yield chosen, batch
 
 
+def _sequence_nlls(model: LanguageModel, sequences: Sequence[Ids]) -> NDArray[np.float64]:
+    nlls = np.zeros(len(sequences))
+    for chosen, batch in batched(model, sequences):
+        nlls[chosen] = row_nlls(model, batch)[: len(chosen)]
+    return nlls
+
+
+def _text_scores(nats: list[float], lengths: list[int], owners: list[int], sizes: list[int]) -> dict[str, Any]:
+    """From each window's loss, tokens and document, and each document's bytes."""
+    tokens = sum(lengths)
+    size = sum(sizes)
+    if len(sizes) > 1:
+        documents = np.array(owners, dtype=np.int64)
+        by_document = np.bincount(documents, nats, len(sizes))
+        loss_error = ratio_error(by_document, np.bincount(documents, lengths, len(sizes)))
+        bits_error = ratio_error(by_document / math.log(2), sizes)
+    else:  # One document has no spread, so its windows stand in for documents.
+        loss_error = ratio_error(nats, lengths)
+        bits_error = loss_error and loss_error / math.log(2) * tokens / size
+    return {
+        "bits_per_byte": sum(nats) / math.log(2) / max(1, size),
+        "bits_per_byte_standard_error": bits_error,
+        "bytes": size,
+        "documents": len(sizes),
+        "tokens": tokens,
+        "loss": sum(nats) / max(1, tokens),
+        "loss_standard_error": loss_error,
+    }
+
+
 def score_documents(
     saved: SavedModel, documents: Iterable[tuple[Ids, int]], seq_len: int | None = None
 ) -> dict[str, Any]:
@@ -80,20 +114,24 @@ def score_documents(
         raise UserError(
             f"a window of {seq_len} tokens exceeds the model's max_seq_len of {saved.model.settings.max_seq_len}"
         )
-    counts = {"bytes": 0, "documents": 0, "tokens": 0}
+    sizes: list[int] = []
+    owners: list[int] = []
+    lengths: list[int] = []
 
     def windows() -> Iterator[Ids]:
         for tokens, size in documents:
-            for name, amount in (("bytes", size), ("documents", 1), ("tokens", len(tokens))):
-                counts[name] += amount
+            sizes.append(size)
             whole = np.concatenate([saved.tokenizer.marker(END_OF_TEXT), tokens])
-            yield from (whole[start : start + seq_len + 1] for start in range(0, len(tokens), seq_len))
+            for start in range(0, len(tokens), seq_len):
+                owners.append(len(sizes) - 1)
+                lengths.append(min(seq_len, len(tokens) - start))
+                yield whole[start : start + seq_len + 1]
 
-    nats, pending = 0.0, windows()
+    nats: list[float] = []
+    pending = windows()
     while pool := list(islice(pending, 1024)):
-        nats += sum(float(row_nlls(saved.model, batch).sum()) for _, batch in batched(saved.model, pool))
-    loss = nats / max(1, counts["tokens"])
-    return {"bits_per_byte": nats / math.log(2) / max(1, counts["bytes"]), **counts, "loss": loss, "seq_len": seq_len}
+        nats += _sequence_nlls(saved.model, pool).tolist()
+    return _text_scores(nats, lengths, owners, sizes) | {"seq_len": seq_len}
 
 
 def score_texts(saved: SavedModel, texts: Iterable[str], seq_len: int | None = None) -> dict[str, Any]:
@@ -106,12 +144,28 @@ def _in_order(model: LanguageModel, rows: Rows, count: int) -> Iterator[Batch]:
         yield from batch.split(tokens)  # One with a long row is wider.
 
 
+def sequence_losses(
+    model: LanguageModel, rows: Rows, most_rows: int | None = None
+) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """The nats and the trained tokens of each chat in the rows, or of each row where they hold no chats."""
+    nats = []
+    targets = []
+    for batch in _in_order(model, rows, min(len(rows), most_rows or len(rows))):
+        is_target_BT = ids_of(batch.targets, 2) != IGNORE
+        row_B1 = np.arange(len(batch))[:, None]
+        # No row holds more chats than positions, so each chat of the batch gets its own number.
+        chat_BT = row_B1 * (is_target_BT.shape[1] + 1) + (0 if batch.documents is None else batch.documents)
+        _, chats = np.unique(np.broadcast_to(chat_BT, is_target_BT.shape)[is_target_BT], return_inverse=True)
+        if len(chats):
+            nats.append(np.bincount(chats, _token_nlls(model, batch)[is_target_BT]))
+            targets.append(np.bincount(chats))
+    return np.concatenate(nats, dtype=np.float64), np.concatenate(targets)
+
+
 def mean_loss(model: LanguageModel, rows: Rows, most_rows: int | None = None) -> float:
     """Nats per trained token."""
-    nats, targets = 0.0, 0
-    for batch in _in_order(model, rows, min(len(rows), most_rows or len(rows))):
-        nats, targets = nats + float(row_nlls(model, batch).sum()), targets + batch.target_count
-    return nats / targets
+    nats, targets = sequence_losses(model, rows, most_rows)
+    return float(nats.sum() / targets.sum())
 
 
 def log_probabilities(model: LanguageModel, rows: Rows) -> NDArray[np.float32]:

@@ -1,7 +1,6 @@
 """The reward on held-out problems, and pass@k."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from pipeline.config.own_code import module_of
 from pipeline.config.rl import AnsweringSettings
 from pipeline.data.seeding import stream_seed
 from pipeline.evaluation.held_out import evenly_spaced
+from pipeline.evaluation.uncertainty import mean_with_error, seeded_sample
 from pipeline.models.folders import SavedModel
 from pipeline.problems.attempts import Attempt, Examiner
 from pipeline.problems.rewards import Rewards
@@ -17,7 +17,6 @@ from pipeline.problems.sets import read_problems
 from pipeline.store.code import CodeIndex
 from pipeline.store.hashing import hash_value
 
-MOST_SAMPLED = 500
 ANSWERS_SHOWN = 8
 
 
@@ -26,11 +25,13 @@ def pass_at(k: int, answers: int, right: int) -> float:
     return 1 - math.comb(answers - right, k) / math.comb(answers, k)
 
 
-def _pass_rates(groups: Sequence[Sequence[Attempt]], rewards: Rewards) -> dict[str, float]:
+def _pass_rates(groups: Sequence[Sequence[Attempt]], rewards: Rewards) -> dict[str, float | None]:
     size = len(groups[0])
     counts = [sum(rewards.is_full(one.reward) for one in group) for group in groups]
-    sizes = sorted({*(2**power for power in range(size.bit_length())), size})
-    return {f"pass@{k}": statistics.fmean(pass_at(k, size, right) for right in counts) for k in sizes}
+    rates: dict[str, float | None] = {}
+    for k in sorted({*(2**power for power in range(size.bit_length())), size}):
+        rates |= mean_with_error(f"pass@{k}", (pass_at(k, size, right) for right in counts))
+    return rates
 
 
 def _identity(settings: AnsweringSettings, max_tokens: int) -> str:
@@ -40,28 +41,33 @@ def _identity(settings: AnsweringSettings, max_tokens: int) -> str:
 
 
 def score_problems(
-    saved: SavedModel, path: Path, settings: AnsweringSettings, most: int | None, seed: int
+    saved: SavedModel, path: Path, settings: AnsweringSettings, most: int | None, most_sampled: int | None, seed: int
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The scores, and some greedy answers. Every model of a run gets the same problems and random numbers."""
+    """The scores, and some greedy answers. Every model of a run gets the same problems and random numbers.
+
+    `most` caps the problems, and `most_sampled` those of them that pass@k is taken on.
+    """
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
     examiner = Examiner(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
     posed, _ = examiner.pose(read_problems(path))
     max_tokens = examiner.answer_limit(posed)
-    posed = [posed[index] for index in evenly_spaced(len(posed), most or len(posed))]
+    total = len(posed)
+    posed = [posed[index] for index in seeded_sample(total, most)]
     greedy = [group[0] for group in examiner.attempts(saved.model, posed, max_tokens)]
-    rewards = [one.reward for one in greedy]
     scores: dict[str, Any] = {
-        "reward": statistics.fmean(rewards),
-        "reward_standard_error": statistics.stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,
+        **mean_with_error("reward", (one.reward for one in greedy)),
         "problems": len(posed),
         "reward_id": _identity(settings, max_tokens),
     }
     if len(settings.reward) > 1:
-        scores["rewards"] = {name: statistics.fmean(one.parts[name] for one in greedy) for name in settings.reward}
-    some = evenly_spaced(len(posed), MOST_SAMPLED)
+        parts = {name: mean_with_error("mean", (one.parts[name] for one in greedy)) for name in settings.reward}
+        scores["rewards"] = {name: part["mean"] for name, part in parts.items()}
+        scores["rewards_standard_error"] = {name: part["mean_standard_error"] for name, part in parts.items()}
+    some = seeded_sample(len(posed), most_sampled)
     seeds = [stream_seed(seed, "pass at k", index) for index in some]
     groups = examiner.attempts(saved.model, [posed[index] for index in some], max_tokens, seeds)
     scores |= _pass_rates(groups, examiner.rewards) | {"problems_sampled": len(some)}
+    scores |= {f"{count}_out_of": total for count in ("problems", "problems_sampled") if scores[count] < total}
     shown = [(posed[index].problem, greedy[index]) for index in evenly_spaced(len(posed), ANSWERS_SHOWN)]
     return scores, [
         {

@@ -20,7 +20,8 @@ from pipeline.config.base import suggestion
 from pipeline.config.outputs import LEAST_ANSWER_TOKENS
 from pipeline.data.documents import Document
 from pipeline.errors import UserError, needing_extra
-from pipeline.evaluation.adapter import Adapter, generation_options
+from pipeline.evaluation.adapter import Adapter, ChatPrompt, generation_options
+from pipeline.evaluation.uncertainty import seeded_sample
 from pipeline.store.hashing import hash_value
 
 with needing_extra("eval", "eval.tasks"):
@@ -43,6 +44,15 @@ def _check_can_run(name: str, task: Any) -> None:
         raise UserError(f"eval.tasks: {name} has images or sound, and the model reads only text. Remove it.")
     if task.config.output_type == "generate_until":
         generation_options(name, task.config.generation_kwargs or {})
+
+
+def _fix_items(task: Any) -> None:
+    """The harness prepares a task's items anew whenever it reads them, and relies on the cache of `datasets`.
+
+    Data in memory has no cache. A task that shuffles its choices would be asked in one order and marked in another.
+    """
+    items = task.task_docs
+    setattr(task, "test_docs" if task.has_test_docs() else "validation_docs", lambda: items)
 
 
 def harness_tasks(names: Sequence[str], folder: Path, *, download: bool = False) -> Tasks:
@@ -72,6 +82,7 @@ def harness_tasks(names: Sequence[str], folder: Path, *, download: bool = False)
         raise UserError(f"eval.tasks: cannot get the data of {', '.join(names)}: {str(error)[:300]}") from None
     for name, task in tasks["tasks"].items():
         _check_can_run(name, task)
+        _fix_items(task)
     return tasks
 
 
@@ -81,15 +92,26 @@ def _good_is_likelier(_: dict[str, Any], both: Sequence[tuple[float, bool]]) -> 
     return {"acc": ((good > bad) + (good >= bad)) / 2}
 
 
-def _file_task(name: str, items: list[dict[str, Any]], max_tokens: int) -> Any:
+def _as_messages(max_tokens: int) -> dict[str, Any]:
+    """A question is the user's message as it stands, as in training, and the answer runs to the end of its turn."""
+    return {
+        "description": "system",  # The harness looks this up in the item.
+        "doc_to_text": lambda item: item["question"],
+        "generation_kwargs": {"until": [], "max_gen_toks": max_tokens, "do_sample": False},
+    }
+
+
+def _file_task(name: str, items: list[dict[str, Any]], max_tokens: int, *, chat: bool) -> Any:
     """The fields are functions, since the harness would take a user's text in a string for a template."""
     if len(kinds := {item["kind"] for item in items}) > 1:
         raise UserError(f"eval.tasks: {name} mixes items of the kinds {' and '.join(sorted(kinds))}")
     kind = items[0]["kind"]
+    if kind == "questions":  # A token has at least one byte, so every right answer fits.
+        max_tokens = max(max_tokens, *(len(item["answer"].encode()) + 1 for item in items))
     metrics = {"pairs": ["acc"], "choices": ["acc", "acc_norm"], "questions": ["exact_match"]}[kind]
     config: dict[str, Any] = {
         "task": name,
-        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(items)},
+        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list([{"system": ""} | item for item in items])},
         "test_split": "test",
         "fewshot_split": "test",  # Only if it is named does the harness keep an item out of its own shots.
         "output_type": "generate_until" if kind == "questions" else "multiple_choice",
@@ -102,6 +124,8 @@ def _file_task(name: str, items: list[dict[str, Any]], max_tokens: int) -> Any:
         config["process_results"] = lambda item, given: {"exact_match": float(_is_right(given[0], item))}
     else:
         config["doc_to_choice"] = lambda item: item["choices"]
+    if kind == "questions" and chat:
+        config |= _as_messages(max_tokens)
     if kind == "pairs":
         config |= {"process_results": _good_is_likelier, "num_fewshot": 0}
     return ConfigurableTask(config=config)
@@ -112,14 +136,19 @@ def _bare(answer: str) -> str:
 
 
 def _is_right(given: str, item: dict[str, Any]) -> bool:
-    """An item that format 1 stored has one answer."""
-    return _bare(given) in map(_bare, item.get("answers") or [item["answer"]])
+    """The whole answer counts, or its first line, or what follows its `####`. An item of format 1 has one answer."""
+    readings = (given, given.partition("\n")[0], given.rpartition("####")[2])
+    return not set(map(_bare, readings)).isdisjoint(map(_bare, item.get("answers") or [item["answer"]]))
 
 
 def file_tasks(
-    sources: Iterable[Iterable[Document]], taken: Collection[str] = (), max_tokens: int = LEAST_ANSWER_TOKENS
+    sources: Iterable[Iterable[Document]],
+    taken: Collection[str] = (),
+    max_tokens: int = LEAST_ANSWER_TOKENS,
+    *,
+    chat: bool = False,
 ) -> dict[str, Any]:
-    """Each is named after its file."""
+    """Each is named after its file. With `chat`, questions are worded for a chat template."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     tasks: dict[str, Any] = {}
     for documents in sources:
@@ -130,7 +159,7 @@ def file_tasks(
             name = re.sub(r"(\.\w+){1,2}$", "", file)
             while name in tasks or name in taken:
                 name += "+"
-            tasks[name] = _file_task(name, items, max_tokens)
+            tasks[name] = _file_task(name, items, max_tokens, chat=chat)
     return tasks
 
 
@@ -144,7 +173,7 @@ def _asks_if_greedy(task: Any) -> bool:
     return task.config.output_type == "loglikelihood" or type(task) is not ConfigurableTask
 
 
-def _chance(task: Any, metric: str, limit: int | None) -> float | None:
+def _chance(task: Any, metric: str, sample: list[int] | None) -> float | None:
     """Of a guess. It is known only where one choice is right."""
     if metric == "exact_match":
         return 0.0
@@ -152,7 +181,7 @@ def _chance(task: Any, metric: str, limit: int | None) -> float | None:
         return None
     if _has_own_scoring(task) or task.multiple_target:
         return None
-    return statistics.fmean(1 / len(task.doc_to_choice(doc)) for _, doc in task.doc_iterator(limit=limit))
+    return statistics.fmean(1 / len(task.doc_to_choice(doc)) for _, doc in task.doc_iterator(samples=sample))
 
 
 def _number(value: Any) -> float | None:
@@ -172,14 +201,30 @@ def _set_shots(name: str, task: Any, shots: int | None) -> None:
     task.set_fewshot_seed(DEFAULT_OTHER_SEED)
 
 
+def _ask_through_template(task: Any, model: Adapter) -> None:
+    """The harness's own switch holds for all tasks, and would put choices and likelihoods into the template too."""
+    build = task.build_all_requests
+    chat = {"apply_chat_template": True, "fewshot_as_multiturn": True, "chat_template": model.apply_chat_template}
+    task.build_all_requests = lambda **options: build(**options | chat)
+
+
+def _was_templated(task: Any) -> bool:
+    """By its prompts, since a task with code of its own may build them as it likes."""
+    return isinstance(task.instances[0].args[0], ChatPrompt)
+
+
 def _conditions(name: str, model: Adapter, tasks: Tasks, found: dict[str, Any]) -> dict[str, Any]:
     """What to state beside a score. A group's counts are the sums of its tasks'."""
     group = tasks["groups"].get(name)
     members = [task.task_name for task in group.get_all_tasks()] if group else [name]
+    items, all_items = (sum(found["n-samples"][member][key] for member in members) for key in ("effective", "original"))
     return {
-        "items": sum(found["n-samples"][member]["effective"] for member in members),
-        "all_items": sum(found["n-samples"][member]["original"] for member in members),
+        "items": items,
+        "all_items": all_items,
+        "sampled": items < all_items,
+        "chat_template": any(_was_templated(tasks["tasks"][member]) for member in members),
         "cut": sum(task in members for task, _ in model.cut),
+        "unended": sum(task in members for task, _ in model.unended),
         "past_trained": sum(task in members for task, _ in model.past_trained),
         "seq_len": model.seq_len,
         "trained_len": model.trained_len,
@@ -189,16 +234,22 @@ def _conditions(name: str, model: Adapter, tasks: Tasks, found: dict[str, Any]) 
 
 
 def run_tasks(
-    model: Adapter, tasks: Tasks, limit: int | None = None, shots: int | None = None
+    model: Adapter, tasks: Tasks, limit: int | None = None, shots: int | None = None, *, chat: bool = False
 ) -> dict[str, dict[str, Any]]:
-    """For each task and group: its first metric as `score`, with `stderr` and `chance`, and all `metrics`."""
-    os.environ.setdefault("TQDM_DISABLE", "1")
+    """For each task and group: its first metric as `score`, with `stderr` and `chance`, and all `metrics`.
+
+    `limit` takes a seeded sample of each task. With `chat`, generative tasks go through the model's chat template.
+    """
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # Else each bootstrap forks once per core of the machine.
     own = tasks["tasks"]
     for name, task in own.items():
         _set_shots(name, task, shots)
+        if chat and task.config.output_type == "generate_until":
+            _ask_through_template(task, model)
+    sizes = {name: len(task.eval_docs) for name, task in own.items()}
+    samples = {name: seeded_sample(size, limit) for name, size in sizes.items() if limit and limit < size}
     model.checks_greedy = any(map(_asks_if_greedy, own.values()))
-    found = evaluate(model, tasks, limit=limit, bootstrap_iters=1000, log_samples=False)
+    found = evaluate(model, tasks, samples=samples, bootstrap_iters=1000, log_samples=False)
     scores = {}
     for name, results in found["results"].items():
         values = {key.removesuffix(",none"): _number(value) for key, value in results.items() if "," in key}
@@ -208,7 +259,7 @@ def run_tasks(
                 "metric": metric,
                 "score": values[metric],
                 "stderr": values.get(f"{first}_stderr{comma}{rest}"),
-                "chance": _chance(own.get(name), first, limit),
+                "chance": _chance(own.get(name), first, samples.get(name)),
                 **_conditions(name, model, tasks, found),
                 "metrics": values,
             }

@@ -6,16 +6,17 @@ from typing import Any
 MUCH_FORGOTTEN = 0.1
 """A rise of the loss on general text, as a share of it."""
 MANY_UNENDED = 0.2
+MANY_PAST_TRAINED = 0.1
 MOST_NAMED = 5
 
 
-def _counted(tasks: Mapping[str, Mapping[str, Any]], key: str) -> str:
-    """A group stands for its tasks."""
+def _counted(tasks: Mapping[str, Mapping[str, Any]], key: str, least_share: float = 0.0) -> str:
+    """Of the tasks in which more than that share of the items count. A group stands for its tasks."""
     members = {member for own in tasks.values() for member in own.get("members", ())}
     counts = [
         f"{own[key]:,} of {own['items']:,} in {name}"
         for name, own in tasks.items()
-        if own.get(key) and name not in members
+        if own.get(key, 0) > least_share * own["items"] and name not in members
     ]
     more = [f"those of {len(counts) - MOST_NAMED} more tasks"] if len(counts) > MOST_NAMED else []
     return ", ".join(counts[:MOST_NAMED] + more)
@@ -25,25 +26,36 @@ def of_benchmarks(scores: Mapping[str, Any]) -> Iterator[str]:
     tasks = scores.get("tasks", {})
     lengths: Mapping[str, Any] = next(iter(tasks.values()), {})
     if cut := _counted(tasks, "cut"):
+        has_shots = any(own.get("cut") and own.get("shots") for own in tasks.values())
         yield (
-            f"Benchmark items were cut to fit {lengths['seq_len']:,} tokens: {cut}. "
-            "Those scores don't compare with ones on whole items. Fewer eval.shots make prompts shorter."
+            f"Benchmark items were cut to fit {lengths['seq_len']:,} tokens: {cut}. Those scores don't compare with "
+            f"ones on whole items.{' Fewer eval.shots make prompts shorter.' if has_shots else ''}"
         )
-    if past := _counted(tasks, "past_trained"):
+    if past := _counted(tasks, "past_trained", MANY_PAST_TRAINED):
         yield (
-            f"Benchmark items ran past the {lengths['trained_len']:,} tokens of the model's pretraining rows: {past}. "
-            f"It may do much worse there. eval.task_seq_len: {lengths['trained_len']} cuts them instead."
+            f"Benchmark items ran past the {lengths['trained_len']:,} tokens of the model's training rows: {past}. "
+            "It may do worse on those than a model that was trained on longer rows."
+        )
+    if unended := _counted(tasks, "unended", MANY_UNENDED):
+        yield (
+            f"Answers to benchmark questions did not end within their limit: {unended}. If the model needs more room "
+            "to reach its answer, raise eval.max_tokens for a file of yours."
         )
 
 
-def of_tuning(stage: str, scores: Mapping[str, Any]) -> Iterator[str]:
-    """For the model of a stage that trains on chats."""
+def of_tuning(stage: str, scores: Mapping[str, Any], *, has_init: bool = False) -> Iterator[str]:
+    """For the model of a stage that trains on chats.
+
+    Only a model that `init` brought has something to forget. One that was pretrained in this run was made for this
+    fine-tuning, and less of that would only make it worse at its task.
+    """
     forgetting = scores.get("forgetting", {})
     rise = forgetting.get("rise", 0)
-    if min(rise, forgetting.get("rise_in_stage", rise)) > MUCH_FORGOTTEN:  # Else an earlier stage is to blame.
+    own_rise = min(rise, forgetting.get("rise_in_stage", rise))  # An earlier stage may be to blame.
+    if has_init and own_rise > MUCH_FORGOTTEN:
         yield (
             f"The model has forgotten much: its loss on general text is {rise:.0%} higher than before fine-tuning. "
-            f"A lower {stage}.lr or fewer steps would keep more."
+            f"If it must do more than this task, a lower {stage}.lr or fewer steps would keep more."
         )
     answered = scores.get("chats_answered", 0)
     if (unended := round((1 - scores.get("answers_ended", 1)) * answered)) > MANY_UNENDED * answered:

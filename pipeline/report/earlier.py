@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.measures import Estimate, estimate
 from pipeline.report.runs import Run
+from pipeline.report.sharing import shareable_config
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import RUN_NOTE, Entry, all_entries
 from pipeline.store.jobs import Job
@@ -34,6 +36,8 @@ class Figure:
     """What it was measured on. Figures compare only where this is equal."""
     sample: Any = None
     """Which part of that. Curves on other parts are still drawn together."""
+    estimate: Estimate | None = None
+    """The value with its error and count, if it is the score of an evaluation."""
 
 
 Figures = dict[str, Figure]
@@ -98,15 +102,18 @@ def _scores(store: Path, run: StoredRun, evaluation: Job, metrics: dict[str, Any
     if run.job.ref("model/") not in evaluation.inputs.values():
         return {}
     scores = metrics.get(run.job.stage, {})
-    answers = (_digests(store, evaluation, "chats", "val.jsonl"), scores.get("chats_answered"))
+    answered = [scores.get(key) for key in ("chats_answered", "chats_answered_out_of")]
+    answers = (_digests(store, evaluation, "chats", "val.jsonl"), answered)
+    rewarded = [scores.get(key) for key in ("problems", "problems_out_of", "reward_id")]
     bases = {
         "bits_per_byte": [scores.get(key) for key in ("documents", "bytes", "seq_len")],
         "exact_match": answers,
         "token_f1": answers,
         "preference_accuracy": _digests(store, evaluation, "pairs", "val"),
-        "reward": (_digests(store, evaluation, "problems", "val"), scores.get("problems"), scores.get("reward_id")),
+        "reward": (_digests(store, evaluation, "problems", "val"), rewarded),
     }
-    return {key: Figure(scores[key], bases[key]) for key in SHOWN_SCORES[run.job.stage] if key in scores}
+    shown = (key for key in SHOWN_SCORES[run.job.stage] if key in scores)
+    return {key: Figure(scores[key], bases[key], estimate=estimate(scores, key)) for key in shown}
 
 
 def _others(stored: Sequence[StoredRun], runs: Sequence[Run]) -> Iterator[StoredRun]:
@@ -141,6 +148,6 @@ def histories(store: Path, runs: Sequence[Run]) -> dict[str, History]:
         for run, settings in zip(shown, differing_settings(shown), strict=True):
             known = [scores for pair in evaluations if (scores := _scores(store, run, *pair))]
             scores = _closest(known, listed[0].figures if listed else {})
-            listed.append(Listed(run, settings, _loss(store, run) | scores))
+            listed.append(Listed(run, shareable_config(settings, text=True), _loss(store, run) | scores))
         found[stage] = History(listed[0], listed[1:], len(others[MOST_LISTED:]))
     return found

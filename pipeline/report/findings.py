@@ -1,21 +1,29 @@
 """What the report says in words: its conclusion and its warnings."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from scipy.special import stdtrit
 
 from pipeline.config.families import FOREIGN_FAMILY
+from pipeline.config.measures import PERCENT, Estimate, estimate, written
+from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.report import caveats
 from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Point
+from pipeline.report.sharing import shareable_text
 
 OVERFIT, MANY_DROPPED, UNEQUAL_BUDGET = 0.05, 0.2, 1.1
 NEARLY_ALL_EQUAL = 0.95
 SPIKE_WINDOW = 8
+HELD_OUT_ELSEWHERE = Verdict.PROMPT_HELD_OUT_ELSEWHERE.reason
+FEWEST_CONSTANT_MATCHES = 3
+"""With fewer, the answers are free text, which is not meant to match exactly."""
 
 
 def bytes_seen(run: Run) -> float | None:
@@ -45,13 +53,13 @@ def _model_sentence(run: Run) -> str:
     size = f"{run.first['parameters']:,} parameters"
     arch = run.first["resolved"]["model"]["arch"]
     if names := [name for key in run.keys("adopt") if (name := run.jobs[key]["settings"].get("hub"))]:
-        return f"A model of {size} that started as {names[0]}."
+        return f"A model of {size} that started as {shareable_text(names[0])}."
     return f"A model of {size}." if arch == FOREIGN_FAMILY else f"A {arch} model of {size}."
 
 
-def _bits_sentence(run: Run, bits: float) -> str:
+def _bits_sentence(run: Run, bits: Estimate) -> str:
     later = " before fine-tuning" if run.stages[-1] != "pretrain" else ""
-    sentence = f"It scores {bits:.3f} bits per byte on held-out text{later}"
+    sentence = f"It scores {bits.figure()} bits per byte{bits.extent('held-out')}{later}"
     if "xz" in run.baselines:
         sentence += (
             f", where xz needs {run.baselines['xz']:.3f} and the untrained model {run.baselines['untrained']:.3f}"
@@ -60,19 +68,25 @@ def _bits_sentence(run: Run, bits: float) -> str:
 
 
 def _answers_sentence(run: Run) -> str:
-    sentence = f"It answers {run.final['exact_match']:.0%} of {run.final['chats_answered']} held-out chats exactly"
+    exact = estimate(run.final, "exact_match")
+    sentence = f"Its exact match is {exact.figure(PERCENT)}{exact.extent('held-out')}"
     if "commonest_answer" in run.baselines:
-        sentence += f", where always giving the commonest answer gets {run.baselines['commonest_answer']:.0%}"
+        constant = written(run.baselines["commonest_answer"], PERCENT)
+        sentence += f", where always giving the commonest answer gets {constant}"
     return f"{sentence}."
 
 
-def _reward_sentence(run: Run) -> str:
-    before, after = (run.scores[stage] for stage in run.stages[-2:])
-    error = after["reward_standard_error"]
-    return (
-        f"Reinforcement learning took the reward on {after['problems']:,} held-out problems from "
-        f"{before['reward']:.3f} to {after['reward']:.3f}{'' if error is None else f' (standard error {error:.3f})'}."
-    )
+def _change(before: Estimate, after: Estimate) -> str:
+    text = f"from {before.value:.3f} to {after.value:.3f}{after.extent('held-out')}"
+    if before.error is None or after.error is None:
+        return text
+    return f"{text} (standard errors {before.error:.3f} and {after.error:.3f})"
+
+
+def _change_in(run: Run, stage: str, key: str) -> str:
+    """From the model before that stage to the stage's own."""
+    parent = run.stages[run.stages.index(stage) - 1]
+    return _change(estimate(run.scores[parent], key), estimate(run.scores[stage], key))
 
 
 def describe(run: Run) -> str:
@@ -82,35 +96,35 @@ def describe(run: Run) -> str:
         if start := manifest.get("continued_from"):
             steps = f"step {start['step']:,} of {start['id']} to step {manifest['steps']:,}"
             sentences.append(f"{run.title(stage)} went on from {steps}.")
-    if (bits := BITS_PER_BYTE.of(run)) is not None:
+    if bits := BITS_PER_BYTE.estimate(run):
         sentences.append(_bits_sentence(run, bits))
     if "note" in final:
-        sentences.append(f"Its held-out loss is {final['loss']:.3f}; {final['note']}")
+        sentences.append(f"Its held-out loss is {estimate(final, 'loss').text()}; {final['note']}")
     if "sft" in run.scores:
-        before = run.scores[run.stages[run.stages.index("sft") - 1]]
-        after = run.scores["sft"]["chat_loss"]
-        sentences.append(f"Fine-tuning took the held-out chat loss from {before['chat_loss']:.3f} to {after:.3f}.")
+        sentences.append(f"Fine-tuning took the chat loss {_change_in(run, 'sft', 'chat_loss')}.")
     if "exact_match" in final:
         sentences.append(_answers_sentence(run))
     if "dpo" in run.scores:
-        share = final["preference_accuracy"]
+        share = estimate(final, "preference_accuracy")
         sentences.append(
-            f"DPO took the held-out preference accuracy from 50% to {share:.0%}, on {final['pairs']} pairs."
+            f"DPO took the preference accuracy from 50% to {share.figure(PERCENT)}{share.extent('held-out')}."
         )
     if "rl" in run.scores:
-        sentences.append(_reward_sentence(run))
-    if forgetting := final.get("forgetting"):
-        sentences.append(
-            f"Over all fine-tuning, its loss on general text went from {forgetting['loss_before']:.3f} "
-            f"to {forgetting['loss_after']:.3f} ({forgetting['rise']:+.1%})."
-        )
+        sentences.append(f"Reinforcement learning took the reward {_change_in(run, 'rl', 'reward')}.")
+    if run.has_init and (forgetting := final.get("forgetting")):
+        change = _change(estimate(run.scores[forgetting["since"]], "loss"), estimate(final, "loss"))
+        sentences.append(f"Over all fine-tuning, its loss on general text went {change}: {forgetting['rise']:+.1%}.")
     return " ".join(sentences)
 
 
 def verdict(ranking: Ranking, failed: int) -> str:
     best, *others = ranking.groups
     count = f"{len(ranking.runs) + failed} runs" + (f", of which {failed} gave no result" if failed else "")
-    text = f"Of {count}, {best.name} is best, at {best.mean:.3f} {ranking.measure.label}."
+    # The runs of a group are scored on the same items, so their mean is no surer of other items than one run is.
+    first = ranking.measure.estimate(best.runs[0])
+    assert first, "runs are ranked by a score that they all have"
+    score = replace(first, value=best.mean)
+    text = f"Of {count}, {best.name} is best,{score.extent()} at {score.figure()} {ranking.measure.label}."
     if not others:
         return text + (f" Over its seeds that varies by {best.spread:.3f}." if best.spread is not None else "")
     gap, spreads = (
@@ -142,12 +156,34 @@ def spikes(records: Sequence[dict[str, Any]]) -> list[int]:
     return found
 
 
+def harmful_spikes(records: Sequence[dict[str, Any]]) -> list[int]:
+    """Those across which the validation loss rose too. Any other was only a hard batch, or did no lasting harm."""
+    validated = itertools.pairwise(record for record in records if "val_loss" in record)
+    rises = [(old["step"], new["step"]) for old, new in validated if new["val_loss"] > old["val_loss"] + OVERFIT]
+    return [step for step in spikes(records) if any(start < step <= end for start, end in rises)]
+
+
+def _against_chance(tasks: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """A guess at a free answer is never right, so there any right answer beats it."""
+    known = {name: own for name, own in tasks.items() if own["chance"] is not None}
+    if guessed := [name for name, own in known.items() if own["score"] <= own["chance"]]:
+        yield f"The score is no better than chance on: {', '.join(guessed)}."
+    unclear = [
+        name
+        for name, own in known.items()
+        if 0 < own["chance"] < own["score"] <= own["chance"] + 2 * (own["stderr"] or 0)
+    ]
+    if unclear:
+        yield f"The score is within two standard errors of chance on: {', '.join(unclear)}."
+
+
 def no_better_than_baselines(run: Run) -> Iterator[str]:
     bits = BITS_PER_BYTE.of(run)
     if bits is not None and bits >= run.baselines.get("xz", math.inf):
         yield "The model predicts held-out text no better than the compressor xz. Train it longer, or on more text."
     constant = run.baselines.get("commonest_answer")
-    if constant and run.final["exact_match"] <= constant:
+    is_common = constant and round(constant * run.final["chats_answered"]) >= FEWEST_CONSTANT_MATCHES
+    if is_common and run.final["exact_match"] <= constant:
         yield "The model answers no more chats exactly than always giving the commonest answer would."
 
 
@@ -159,7 +195,9 @@ def _of_rewarded(run: Run, stage: str) -> Iterator[str]:
     equal = statistics.fmean(record["equal_groups"] for record in run.records[stage])
     if equal >= NEARLY_ALL_EQUAL:
         yield f"{title}: {equal:.0%} of the groups had one reward for all their answers, and so taught nothing."
-    if dropped := ", ".join(f"{count:,} {reason}" for reason, count in manifest["dropped"].items()):
+    # That held-out prompts are not trained on is as it should be.
+    unfit = {reason: count for reason, count in manifest["dropped"].items() if reason != HELD_OUT_ELSEWHERE}
+    if dropped := ", ".join(f"{count:,} {reason}" for reason, count in unfit.items()):
         yield f"{title} left out problems: {dropped}."
 
 
@@ -176,9 +214,12 @@ def _run_warnings(run: Run) -> Iterator[str]:
                 f"{title} overfitted: validation loss rose after step {manifest['best_step']:,}, whose weights "
                 "were kept. More data or a shorter run would help."
             )
-        if steps := spikes(run.records[stage]):
+        if steps := harmful_spikes(run.records[stage]):
             more = f" and {len(steps) - 1} more times" if len(steps) > 1 else ""
-            yield f"{title}: the loss spiked at step {steps[0]:,}{more}. A lower {stage}.lr may be better."
+            yield (
+                f"{title}: the loss spiked at step {steps[0]:,}{more}, and the validation loss rose with it. "
+                f"A lower {stage}.lr may be better."
+            )
     for source, counts in run.sources.items():
         if (lost := sum(counts["dropped"].values())) > MANY_DROPPED * counts["read"]:
             reason = max(counts["dropped"], key=counts["dropped"].get)
@@ -186,17 +227,11 @@ def _run_warnings(run: Run) -> Iterator[str]:
         for part, count in counts.get("left_out", {}).items():
             yield f"The model's chat template leaves out {part} in {count:,} records of {source}."
     for stage in run.tuned:
-        yield from (f"{run.title(stage)}: {caveat}" for caveat in caveats.of_tuning(stage, run.scores[stage]))
+        for caveat in caveats.of_tuning(stage, run.scores[stage], has_init=run.has_init):
+            yield f"{run.title(stage)}: {caveat}"
     yield from no_better_than_baselines(run)
     yield from caveats.of_benchmarks(run.final)
-    tasks = run.final.get("tasks", {})
-    guessed = [
-        name
-        for name, own in tasks.items()
-        if own["chance"] is not None and own["score"] <= own["chance"] + 2 * (own["stderr"] or 0)
-    ]
-    if guessed:
-        yield f"The score is no better than chance on: {', '.join(guessed)}."
+    yield from _against_chance(run.final.get("tasks", {}))
 
 
 def _comparison_warnings(ranking: Ranking) -> Iterator[str]:

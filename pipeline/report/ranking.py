@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pipeline.config.measures import Estimate, estimate
 from pipeline.report.runs import Run
 
 
@@ -17,9 +18,13 @@ class Measure:
     sign: int = 1
     """−1 where higher is better."""
 
-    def of(self, run: Run) -> float | None:
+    def estimate(self, run: Run) -> Estimate | None:
         scores = run.scores.get(self.stage, {}) if self.stage else run.final
-        return scores.get(self.key)
+        return estimate(scores, self.key) if self.key in scores else None
+
+    def of(self, run: Run) -> float | None:
+        found = self.estimate(run)
+        return found.value if found else None
 
 
 BITS_PER_BYTE = Measure("bits_per_byte", "bits per byte", "pretrain")

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from pipeline.config.jobs import RunOutlineSettings
+from pipeline.report.sharing import shareable_text
 from pipeline.store.atomic import read_json
 from pipeline.store.jobs import Ref
 from pipeline.store.manifests import add_counts, counts_by_source
@@ -43,6 +44,11 @@ class Run:
     def tuned(self) -> list[str]:
         """Those of them that were trained on chats."""
         return [name for name in self.stages if name in self.manifests and name != "pretrain"]
+
+    @property
+    def has_init(self) -> bool:
+        """Whether it started from a model that `init` names."""
+        return "start" in self.scores
 
     @property
     def first(self) -> dict[str, Any]:
@@ -84,7 +90,7 @@ def read_run(
     task: Task[Any], prefix: str, outline: RunOutlineSettings, stages: Sequence[str], titles: Mapping[str, str]
 ) -> Run:
     """From the task's inputs whose names start with `prefix`."""
-    run = Run(outline.name, outline.settings, outline.failure, titles)
+    run = Run(outline.name, outline.settings, outline.failure and shareable_text(outline.failure), titles)
     manifests = {name: task.manifest(name) for name in task.job.inputs if name.startswith(prefix)}
     for name, manifest in manifests.items():
         result = name.split("/")[1]
@@ -98,5 +104,5 @@ def read_run(
             run.scores, run.samples = (read_json(task.input(name) / file) for file in ("metrics.json", "samples.json"))
             run.evaluated = datetime.fromtimestamp((task.input(name) / "metrics.json").stat().st_mtime).astimezone()
     sources = counts_by_source((outline.sources.get(name), manifest) for name, manifest in manifests.items())
-    run.sources = {source: own for source, own in sources.items() if "read" in own}
+    run.sources = {shareable_text(source): own for source, own in sources.items() if "read" in own}
     return run

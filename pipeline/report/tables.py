@@ -2,18 +2,20 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from pipeline.config.measures import Estimate, estimate, prompt_format
 from pipeline.report.earlier import History
 from pipeline.report.findings import bytes_seen, flops
 from pipeline.report.ranking import BITS_PER_BYTE, Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Fit
-from pipeline.report.scores import score_table
 from pipeline.store.jobs import Ref
 from pipeline.store.runs import StoredRun, run_id
 
@@ -26,8 +28,10 @@ SCORES = {
     "preference_accuracy": "Preference accuracy",
     "chosen_likelier": "Chosen is likelier",
     "reward": "Reward",
-    "reward_standard_error": "Its standard error",
 }
+ERROR, COUNT, TOTAL = " (standard error)", " (count)", " (whole set)"
+"""The ends of the names of a score's further columns. The page shows them in the score's own cell."""
+RANKED_SCORES = ("chat_loss", "exact_match", "preference_accuracy", "reward")
 BASELINES = {
     "untrained": ("Untrained", "bits_per_byte"),
     "xz": ("The compressor xz", "bits_per_byte"),
@@ -60,6 +64,18 @@ def _setting(value: Any) -> Any:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def _columns(label: str, found: Estimate | None) -> dict[str, Any]:
+    values = (found.value, found.error, found.count, found.total) if found else (None,) * 4
+    return {label + end: value for end, value in zip(("", ERROR, COUNT, TOTAL), values, strict=True)}
+
+
+def _score_columns(scores: Mapping[str, Any], labels: Mapping[str, str]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for key, label in labels.items():
+        row |= _columns(label, estimate(scores, key) if key in scores else None)
+    return row
+
+
 def _reasons(counts: dict[str, int]) -> str | None:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or None
 
@@ -78,12 +94,12 @@ def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
 
     for place, group in enumerate(ranking.groups, 1):
         for run in group.runs:
-            row = {"Rank": place, "Run": run.name, ranking.measure.label.capitalize(): ranking.measure.of(run)}
+            row = {"Rank": place, "Run": run.name}
+            row |= _columns(ranking.measure.label.capitalize(), ranking.measure.estimate(run))
             row |= {"Mean of seeds": group.mean if len(group.runs) > 1 else None, "Spread of seeds": group.spread}
-            row |= {"Bits per byte": BITS_PER_BYTE.of(run)} if BITS_PER_BYTE.of(run) else {}
-            row |= {
-                SCORES[key]: run.final.get(key) for key in ("chat_loss", "exact_match", "preference_accuracy", "reward")
-            }
+            if bits := BITS_PER_BYTE.estimate(run):
+                row |= _columns("Bits per byte", bits)
+            row |= _score_columns(run.final, {key: SCORES[key] for key in RANKED_SCORES})
             seen, seconds = bytes_seen(run), sum(manifest["seconds"] for manifest in run.manifests.values())
             row |= {"Parameters": run.first["parameters"], "Bytes seen": seen and round(seen), "FLOPs": flops(run)}
             yield row | {"Seconds": round(seconds)} | settings(run)
@@ -94,15 +110,18 @@ def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
         } | settings(run)
 
 
-def _scores(runs: Sequence[Run]) -> pd.DataFrame:
-    scores = score_table({run.name: {run.title(model): own for model, own in run.scores.items()} for run in runs})
-    labels = {"run": "Run"} if len(runs) > 1 else {}
-    labels |= {"model": "Model", **SCORES}
-    labels |= {key: key.capitalize() for key in scores.columns if key.startswith("pass@")}
-    labels |= {key: key.replace("rewards.", "Reward: ") for key in scores.columns if key.startswith("rewards.")}
-    if "note" in scores:
-        labels["loss"] = "Nats per token"
-    return scores.reindex(columns=list(labels)).rename(columns=labels)
+def _scores(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
+    for run in runs:
+        for model, scores in run.scores.items():
+            labels = SCORES | {key: key.capitalize() for key in scores if re.fullmatch(r"pass@\d+", key)}
+            if "note" in scores:
+                labels["loss"] = "Nats per token"
+            row = {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)}
+            row |= _score_columns(scores, labels)
+            for name, value in scores.get("rewards", {}).items():
+                error = scores.get("rewards_standard_error", {}).get(name)
+                row |= _columns(f"Reward: {name}", replace(estimate(scores, "reward"), value=value, error=error))
+            yield row
 
 
 def _baselines(run: Run) -> Iterable[dict[str, Any]]:
@@ -128,9 +147,10 @@ def _listed(history: History) -> Iterable[dict[str, Any]]:
         steps_key = f"{run.job.stage}.steps"
         settings = [f"{key}: {_setting(value)}" for key, value in one.settings.items() if key != steps_key]
         unlike = [labels[key] for key in one.figures if not history.compares(one, key)]
-        yield {
-            "Id": run.id,
-            **{label: one.figures[key].value if key in one.figures else None for key, label in labels.items()},
+        row = {"Id": run.id, "Loss": one.figures["loss"].value if "loss" in one.figures else None}
+        for key, label in SCORES.items():
+            row |= _columns(label, one.figures[key].estimate if key in one.figures else None)
+        yield row | {
             "Steps": run.steps,
             "Parameters": run.parameters,
             "State": "this run" if one is history.this else _state(run),
@@ -149,15 +169,19 @@ def _forgetting(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
         for model, scores in run.scores.items():
             if own := scores.get("forgetting"):
                 row = {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)}
-                row |= {"Compared with": run.title(own["since"]), "Loss before": own["loss_before"]}
-                yield row | {"Loss after": own["loss_after"], "Rise in %": 100 * own["rise"]}
+                row["Compared with"] = run.title(own["since"])
+                row |= _score_columns(run.scores[own["since"]], {"loss": "Loss before"})
+                row |= _score_columns(scores, {"loss": "Loss after"})
+                yield row | {"Rise in %": 100 * own["rise"]}
 
 
 def _benchmarks(runs: Sequence[Run]) -> pd.DataFrame:
     labels = {"metric": "Metric", "score": "Score", "stderr": "Standard error", "chance": "Chance", "items": "Items"}
-    labels |= {"shots": "Shots", "cut": "Cut", "past_trained": "Past trained length"}
+    labels |= {"all_items": "Of all", "format": "Asked as", "shots": "Shots"}
+    labels |= {"unended": "Not ended", "cut": "Cut", "past_trained": "Past trained length"}
     rows = [
         {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model), "Task": task, **own}
+        | {"format": prompt_format(own)}
         for run in runs
         for model, scores in run.scores.items()
         for task, own in scores.get("tasks", {}).items()

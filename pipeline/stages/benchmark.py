@@ -1,10 +1,12 @@
 """Scores one model on the benchmark tasks, through lm-evaluation-harness."""
 
 import logging
+import os
 import sys
 from typing import Any
 
 from pipeline.config.jobs import OnDeviceSettings
+from pipeline.config.measures import prompt_format, task_estimate
 from pipeline.config.outputs import LEAST_ANSWER_TOKENS, TaskSettings
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import MODEL_STAGES, generation_keys, loading_modules, reading, scored_models
@@ -17,6 +19,10 @@ from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
 
 log = logging.getLogger("pipeline.stages")
+
+CHAT_ANSWER_TOKENS = 256
+"""A chat model may explain before it answers. The room costs nothing where it ends its turn sooner."""
+REASONED_ANSWER_TOKENS = 1024
 
 
 class HarnessSettings(TaskSettings):
@@ -61,6 +67,7 @@ def plan(variant: Variant) -> list[Job]:
 
 
 def run(task: Task[BenchmarkSettings]) -> dict[str, Any]:
+    os.environ.setdefault("TQDM_DISABLE", "1")  # tqdm reads it when it is imported.
     from pipeline.data.documents import read_documents
     from pipeline.devices.runtime import Runtime
     from pipeline.evaluation.adapter import Adapter
@@ -71,13 +78,19 @@ def run(task: Task[BenchmarkSettings]) -> dict[str, Any]:
     runtime = Runtime.start(task.settings.device, "fp32", task.threads)
     saved = load_model(task.model("model"), task.settings.model)
     saved.model.to(runtime.device)
-    adapter = Adapter(saved, settings.task_seq_len)
+    trained = task.manifest("model").get("resolved", {}) if "model" in task.job.inputs else {}
+    adapter = Adapter(saved, settings.task_seq_len, trained.get("seq_len", 0))
+    style = saved.training.chat if settings.apply_chat_template else None
+    chat = style is not None
+    max_tokens = settings.max_tokens
+    if style:
+        max_tokens = max(max_tokens, REASONED_ANSWER_TOKENS if style.include_reasoning else CHAT_ANSWER_TOKENS)
     tasks = harness_tasks(settings.tasks, task.input("data")) if settings.tasks else {"tasks": {}, "groups": {}}
     items = map(read_documents, task.input_files("items", "documents.parquet"))
-    tasks["tasks"] |= file_tasks(items, taken={*tasks["tasks"], *tasks["groups"]}, max_tokens=settings.max_tokens)
-    scores = run_tasks(adapter, tasks, settings.task_limit, settings.shots)
+    tasks["tasks"] |= file_tasks(items, {*tasks["tasks"], *tasks["groups"]}, max_tokens, chat=chat)
+    scores = run_tasks(adapter, tasks, settings.task_limit, settings.shots, chat=chat)
     for name, own in scores.items():
-        log.info(f"{saved.training.stage}: {name} {own['metric']} {own['score']:.3f}")
+        log.info(f"{saved.training.stage}: {name} {own['metric']} {task_estimate(own).text()} ({prompt_format(own)})")
     write_readable_json(task.out / "scores.json", scores)
     return {"device": runtime.name}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.jobs import OnDeviceSettings
+from pipeline.config.measures import estimate
 from pipeline.config.outputs import ScoringSettings
 from pipeline.config.rl import AnsweringSettings
 from pipeline.errors import UserError
@@ -50,6 +51,8 @@ class EvaluateSettings(OnDeviceSettings):
     model: dict[str, Any]
     """Its keys for generation."""
     rl: AnsweringSettings | None = None
+    named: tuple[str, ...] = ()
+    """Which of the held-out `chats` and `problems` the user named."""
 
 
 def _window(variant: Variant) -> int | str:
@@ -88,12 +91,14 @@ def plan(variant: Variant) -> list[Job]:
     models = scored_models(variant)
     inputs = {f"model/{name}": model for name, model in models.items() if model} | _held_out(variant)
     inputs |= {f"tasks/{name}": job.ref() for name, job in zip(models, variant.jobs("benchmark"), strict=False)}
+    own_sets = {"chats": config.data.chat_validation, "problems": config.data.problem_validation}
     settings = EvaluateSettings(
         device=config.device,
         eval=config.eval.narrowed(ScoringSettings).model_copy(update={"seq_len": _window(variant)}),
         seed=config.seed,
         model=generation_keys(variant.setup.model),
         rl=rl_settings(variant).narrowed(AnsweringSettings) if "problems" in inputs else None,
+        named=tuple(name for name, sources in own_sets.items() if sources),
     )
     files = start_files(variant) if None in models.values() else {}
     modules = loading_modules(variant.setup) + (reward_modules(variant) if settings.rl else [])
@@ -132,11 +137,11 @@ def _beside(key: str, scores: dict[str, Any]) -> str:
     return f" ({', '.join(shown)})" if shown else ""
 
 
-def _headlines(scores: dict[str, Any]) -> str:
+def _headlines(scores: dict[str, Any], *, has_init: bool) -> str:
     if "note" in scores:
-        return f"loss {scores['loss']:.3f}; {scores['note']}"
-    headlines = [f"{key} {scores[key]:.3f}{_beside(key, scores)}" for key in _HEADLINES if key in scores]
-    if "forgetting" in scores:
+        return f"loss {estimate(scores, 'loss').text()}; {scores['note']}"
+    headlines = [f"{key} {estimate(scores, key).text()}{_beside(key, scores)}" for key in _HEADLINES if key in scores]
+    if has_init and "forgetting" in scores:
         headlines.append(f"loss on general text {scores['forgetting']['rise']:+.1%}")
     return ", ".join(headlines)
 
@@ -162,7 +167,10 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     style = Training.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
     # Answers get the room that they had in training.
     answering = settings.rl and settings.rl.model_copy(update={"max_tokens": task.manifest("model/rl")["max_tokens"]})
-    suite = Suite(HeldOut(**paths), settings.eval, settings.seed, style, answering)
+    chat_count = task.manifest("chats")["counts"]["validation_chats"] if "chats" in inputs else None
+    suite = Suite(
+        HeldOut(**paths), settings.eval, settings.seed, style, answering, named=settings.named, chat_count=chat_count
+    )
     scores: dict[str, dict[str, Any]] = {}
     samples = {}
     for name, folder in folders.items():
@@ -172,9 +180,9 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
         scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
             scores[name]["tasks"] = read_json(task.input(f"tasks/{name}") / "scores.json")
-        log.info(f"{name}: {_headlines(scores[name])}")
+        log.info(f"{name}: {_headlines(scores[name], has_init=START in folders)}")
         if "/" not in name:
-            tuning = () if name in _UNTUNED else caveats.of_tuning(name, scores[name])
+            tuning = () if name in _UNTUNED else caveats.of_tuning(name, scores[name], has_init=START in folders)
             for caveat in (*tuning, *caveats.of_benchmarks(scores[name])):
                 log.warning(f"Warning: {name}: {caveat}")
     write_readable_json(task.out / "metrics.json", scores)

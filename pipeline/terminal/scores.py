@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.config.measures import PERCENT, Estimate, estimate, prompt_format, task_estimate, written
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
 
@@ -26,14 +27,16 @@ TEXT = ("documents", "validation", "tokens")
 BITS_PER_BYTE = Measure("bits per byte", ".3f", True, TEXT, conditions=("bytes", "seq_len"), baseline="xz")
 TOKEN_LOSS = Measure("loss", ".3f", True, TEXT, conditions=("tokens", "seq_len"))
 OF_TUNING = {
-    "reward": Measure("reward", ".3f", data=("problems",), files=("val",), conditions=("problems", "reward_id")),
-    "preference_accuracy": Measure("preference accuracy", ".0%", data=("pairs",), files=("val",)),
+    "reward": Measure(
+        "reward", ".3f", data=("problems",), files=("val",), conditions=("problems", "problems_out_of", "reward_id")
+    ),
+    "preference_accuracy": Measure("preference accuracy", PERCENT, data=("pairs",), files=("val",)),
     "exact_match": Measure(
         "exact match",
-        ".0%",
+        PERCENT,
         data=("chats",),
         files=("val.jsonl", "style"),
-        conditions=("chats_answered",),
+        conditions=("chats_answered", "chats_answered_out_of"),
         baseline="commonest_answer",
     ),
     # A loss per token compares only under one tokenizer, which the token files imply.
@@ -45,15 +48,16 @@ TASK_CONDITIONS = ("metric", "items", "all_items", "shots", "version")
 @dataclass(frozen=True)
 class Score:
     measure: Measure
-    value: float
+    estimate: Estimate
     basis: Any
     """What it was measured on, and how."""
-    baseline: float | None = None
+    note: str = ""
+    """Its baseline, or how its items were put to the model."""
     earlier: "Score | None" = None
 
     @property
     def figure(self) -> str:
-        return format(self.value, self.measure.layout)
+        return written(self.estimate.value, self.measure.layout)
 
     @property
     def change(self) -> str:
@@ -63,14 +67,19 @@ class Score:
             return "not comparable with the last run"
         if earlier.figure == self.figure:
             return "as in the last run"
-        is_better = (self.value < earlier.value) == self.measure.lower_is_better
+        is_better = (self.estimate.value < earlier.estimate.value) == self.measure.lower_is_better
         return f"{'better' if is_better else 'worse'} than the last run's {earlier.figure}"
 
     def __str__(self) -> str:
-        text = f"{self.measure.name} {self.figure}"
-        if self.baseline is not None:
-            text += f" ({self.measure.baseline.replace('_', ' ')}: {self.baseline:{self.measure.layout}})"
+        text = f"{self.measure.name} {self.estimate.text(self.measure.layout)}"
+        if self.note:
+            text += f" ({self.note})"
         return f"{text}, {self.change}" if self.change else text
+
+
+def _baseline(measure: Measure, scores: dict[str, Any]) -> str:
+    value = scores.get("baselines", {}).get(measure.baseline)
+    return "" if value is None else f"{measure.baseline.replace('_', ' ')}: {written(value, measure.layout)}"
 
 
 class Evaluation:
@@ -99,7 +108,9 @@ class Evaluation:
             is_a_loss = task["metric"].partition(",")[0].endswith(("perplexity", "bits_per_byte"))
             measure = Measure(f"{name} {task['metric']}", ".3f", is_a_loss, ("items",))
             items = [self._data(benchmark, measure) for benchmark, _ in self._inputs(self._entry, ("tasks",))[:1]]
-            scores.append(Score(measure, task["score"], [items, *map(task.get, TASK_CONDITIONS)]))
+            # Before `sampled` was recorded, a limit took the first items.
+            basis = [items, prompt_format(task), bool(task.get("sampled")), *map(task.get, TASK_CONDITIONS)]
+            scores.append(Score(measure, task_estimate(task), basis, prompt_format(task)))
         return scores
 
     def scores(self, model: str) -> list[Score]:
@@ -112,9 +123,9 @@ class Evaluation:
         scores = [
             Score(
                 measure,
-                found[key],
+                estimate(found, key),
                 [self._data(self._entry, measure), *map(found.get, measure.conditions)],
-                found.get("baselines", {}).get(measure.baseline),
+                _baseline(measure, found),
             )
             for key, measure in measures.items()
             if key in found

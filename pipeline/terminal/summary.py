@@ -129,6 +129,8 @@ class Summary:
             lines += self._several_runs(before)
         elif self._prefixes and not self._is_smoke_test:  # The scores of two steps say nothing.
             lines += self._one_run(self._prefixes[0], before)
+        if any("±" in line for line in lines):
+            lines.append("± is the standard error.")
         SCREEN.print("\n".join(lines))
         for line in self._warnings(seen):
             SCREEN.print(line, YELLOW)

@@ -106,7 +106,9 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
         )
     if run.repetition.dropout:
         log.debug(f"dropout is {run.repetition.dropout:g}, against memorising the text")
-    elif epochs > MANY_EPOCHS and not (run.repetition.memory_steps and run.rules[Role.HEAD].weight_decay):
+    # Many epochs over a few chats are often right. The report warns if their validation loss rises.
+    is_guarded = run.repetition.dropout or (run.repetition.memory_steps and run.rules[Role.HEAD].weight_decay)
+    if spec.chat is None and epochs > MANY_EPOCHS and not is_guarded:
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 
 
@@ -132,4 +134,5 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
     total = ", with the earlier run's steps" if choices.continued and not clock else ""
-    log.info(f"finished in {duration(seconds)}{total}. Best {criterion.title} {best:.4f}, at step {step:,}")
+    sample = ", on a sample of the held-out data" if run.schedule.eval_rows < len(spec.validation) else ""
+    log.info(f"finished in {duration(seconds)}{total}. Best {criterion.title} {best:.4f}, at step {step:,}{sample}")

@@ -54,9 +54,8 @@ def test_the_baselines_take_the_scored_text_and_the_commonest_answer_in_training
     finished.configure(data=data, eval={"max_chats": 5, "max_documents": 1}).build()
     scores = finished.json("eval/metrics.json")["sft"]
     assert scores["baselines"]["commonest_answer"] == 2 / 5
-    assert (
-        0 < xz_file(validation_texts(finished)[:1]) - scores["baselines"]["xz"] * scores["bytes"] / 8 <= XZ_FILE_BYTES
-    )
+    (scored,) = (text for text in validation_texts(finished) if len(text.encode()) == scores["bytes"])
+    assert 0 < xz_file([scored]) - scores["baselines"]["xz"] * scores["bytes"] / 8 <= XZ_FILE_BYTES
     written = (finished.results / "eval" / "samples.json").read_text(encoding="utf-8")
     assert '"commonest_answer": "Да"' in written
     assert json.loads(written)["sft"]["commonest_answer"] == "Да"

@@ -1,5 +1,6 @@
 import csv
 import re
+import shutil
 
 import pytest
 import torch
@@ -52,13 +53,25 @@ def test_each_tuned_model_is_compared_with_the_pretrained_one(finished, caplog):
         rows = list(csv.DictReader(file))
     assert [float(row["Rise in %"]) / 100 for row in rows] == pytest.approx(rises)
     assert {row["Compared with"] for row in rows} == {"Pretraining"}
-    finding = rf"forgotten much: its loss on general text is {rises[1]:.0%} higher .* A lower dpo\.lr"
+    assert rises[1] > 0.1
+    assert "forgotten" not in (finished.results / "report.html").read_text() + caplog.text
+
+
+@pytest.mark.slow
+def test_forgetting_is_a_warning_for_a_model_that_init_brings(finished, caplog):
+    shutil.copytree(finished.results / "pretrain" / "model", finished.folder / "base")
+    data = {"text": None, "validation": "corpus/b.jsonl"}
+    sft = {"init": "base", "optimizer": "adamw", "lr": 0.05}
+    finished.configure(data=data, model=None, tokenizer=None, pretrain=None, sft=sft).build()
+    rise = finished.json("eval/metrics.json")["sft"]["forgetting"]["rise"]
+    finding = rf"forgotten much: its loss on general text is {rise:.0%} higher .* a lower sft\.lr"
     assert re.search(finding, (finished.results / "report.html").read_text())
     assert re.search(finding, caplog.text)
 
 
 def test_a_little_forgetting_and_a_few_unended_answers_are_no_findings():
-    assert list(of_tuning("sft", {"forgetting": {"rise": 0.05}, "answers_ended": 0.8, "chats_answered": 20})) == []
+    scores = {"forgetting": {"rise": 0.05}, "answers_ended": 0.8, "chats_answered": 20}
+    assert list(of_tuning("sft", scores, has_init=True)) == []
 
 
 def test_validation_text_beside_token_files_is_refused(project):

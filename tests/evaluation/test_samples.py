@@ -35,7 +35,7 @@ def test_an_opening_ends_with_a_word_or_else_a_whole_letter(text, size, expected
 
 
 def test_the_new_default_of_the_prompts_is_in_the_key_and_the_user_s_own_win():
-    assert keyed_values(ScoringSettings()) == {"prompts": "auto"}
+    assert keyed_values(ScoringSettings())["prompts"] == "auto"
     given = ("Hi", ["auto"], None)
     assert [ScoringSettings(prompts=value).prompts for value in given] == [("Hi",), ("auto",), ()]
 

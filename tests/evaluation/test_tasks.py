@@ -14,9 +14,12 @@ from pipeline.data.documents import Document
 from pipeline.errors import MalformedError, UserError
 from pipeline.evaluation.adapter import Adapter
 from pipeline.evaluation.tasks import file_tasks, harness_tasks, run_tasks
+from pipeline.evaluation.uncertainty import seeded_sample
 from pipeline.report.caveats import of_benchmarks
+from pipeline.terminal.scores import Evaluation
+from pipeline.tokenization.base import THINKING, THINKING_END, TURN_END
 from tests.data.sources import example
-from tests.generation.test_chat import saved
+from tests.generation.test_chat import saved, scripted
 from tests.models.foreign import foreign_folder
 from tests.projects import stories, write_jsonl
 
@@ -64,7 +67,7 @@ def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monke
     write_jsonl(finished.folder / "tasks" / "order.jsonl", minimal_pairs())
     choices = [{"query": "{{ 1 / 0 }}", "choices": ["a", "b", "c", "d"], "gold": index % 4} for index in range(8)]
     write_jsonl(finished.folder / "tasks" / "guess.jsonl", choices)
-    (finished.folder / "sums.csv").write_text(f"question,answer\n1+1?,2\n{'2+' * 40}2?,82\n")
+    (finished.folder / "sums.csv").write_text(f"question,answer\n1+1?,2\n{'2+' * 80}2?,162\n")
     downloads = []
     stand_in = datasets.DatasetDict(train=datasets.Dataset.from_list(minimal_pairs()))
     monkeypatch.setattr(datasets, "load_dataset", lambda **keys: downloads.append(keys["name"]) or stand_in)
@@ -80,9 +83,13 @@ def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monke
     assert (tasks["sums"]["metric"], tasks["sums"]["score"]) == ("exact_match", 0)
     page = (finished.results / "report.html").read_text()
     assert "no better than chance on: guess, sums" in page
-    for caveat in ("were cut to fit 128 tokens: 1 of 2 in sums", "ran past the 32 tokens of .* 1 of 2 in sums"):
-        assert re.search(caveat, page)
-        assert re.search(f"Warning: sft: Benchmark items {caveat}", caplog.text)
+    assert [own["tasks"]["sums"]["chat_template"] for own in scores.values()] == [False, True, True]
+    assert not scores["sft"]["tasks"]["guess"]["chat_template"]
+    rows = finished.json("chats/manifest.json")["counts"]["seq_len"]
+    assert [scores[stage]["tasks"]["sums"]["trained_len"] for stage in ("pretrain", "sft")] == [32, rows]
+    assert re.search("Benchmark items were cut to fit 128 tokens: 1 of 2 in sums", page)
+    assert re.search("Warning: sft: Benchmark items were cut to fit 128 tokens", caplog.text)
+    assert re.search("Warning: pretrain: Benchmark items ran past the 32 tokens of .* 1 of 2 in sums", caplog.text)
     assert "Fine-tuning at 60%,guess,acc,0.25" in (finished.results / "tables" / "benchmarks.csv").read_text()
 
 
@@ -127,12 +134,13 @@ def own_tasks(tmp_path, monkeypatch):
     """Writes tasks as the harness has them, over stand-in data, and returns what finds them."""
     rows = [{"text": " ".join(story.split()[: 2 + 3 * n]), "gold": n % 2} for n, story in enumerate(stories(8))]
     splits = {name: datasets.Dataset.from_list(rows) for name in ("train", "test")}
-    monkeypatch.setattr(datasets, "load_dataset", lambda **_: datasets.DatasetDict(splits))
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "hub")  # On a disk, `datasets` caches what `map` gives.
+    monkeypatch.setattr(datasets, "load_dataset", lambda **_: datasets.load_from_disk(tmp_path / "hub"))
     manager = partial(lm_eval.tasks.TaskManager, include_defaults=False, include_path=tmp_path / "tasks")
     monkeypatch.setattr("pipeline.evaluation.tasks.TaskManager", manager)
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks" / "shuffle.py").write_text(
-        "import random\n\ndef docs(rows):\n    return rows.select(random.sample(range(8), 8))\n"
+        "import random\n\ndef docs(rows):\n    return rows.map(lambda _: {'gold': random.randrange(2)})\n"
     )
     usual = {"dataset_path": "none", "test_split": "test", "training_split": "train", "doc_to_text": "text"}
 
@@ -156,8 +164,9 @@ def test_tasks_and_groups_score_as_the_harness_s_own_command_scores_them(tmp_pat
     adapter = Adapter(snakelm.load(folder).saved, 64)
     tasks = harness_tasks(names, tmp_path / "data", download=True)
     ours = run_tasks(adapter, tasks, limit=6, shots=2)
+    sample = dict.fromkeys(("free", "fixed", "last_word"), seeded_sample(8, 6))
     theirs = lm_eval.simple_evaluate(
-        stock, tasks=names, num_fewshot=2, limit=6, bootstrap_iters=1000, task_manager=manager()
+        stock, tasks=names, num_fewshot=2, samples=sample, bootstrap_iters=1000, task_manager=manager()
     )
     assert {name: own["shots"] for name, own in ours.items()} == {"free": 2, "fixed": 0, "last_word": 2, "both": None}
     for name, own in ours.items():
@@ -172,6 +181,67 @@ def test_tasks_and_groups_score_as_the_harness_s_own_command_scores_them(tmp_pat
     assert (ours["both"]["items"], ours["both"]["all_items"]) == (12, 16)
     (caveat,) = of_benchmarks({"tasks": ours})
     assert (f"{ours['both']['cut']} of 12 in both" in caveat, "free" in caveat) == (True, False)
+
+
+def test_a_limit_takes_a_sample_of_a_sorted_file_and_the_same_for_every_model():
+    items = [
+        item_of({"question": f"{intent}-{number}?", "answer": intent}) for intent in range(20) for number in range(20)
+    ]
+    asked = []
+    for arch in ("qwen3", "llama"):
+        documents = [Document(json.dumps(item), "sorted.csv:1", 0, True) for item in items]
+        tasks = {"tasks": file_tasks([documents], max_tokens=1), "groups": {}}
+        scores = run_tasks(Adapter(saved(arch)), tasks, limit=40)["sorted"]
+        asked.append([request.doc for request in tasks["tasks"]["sorted"].instances])
+    assert (scores["items"], scores["all_items"]) == (40, 400)
+    assert asked[0] == asked[1]
+    assert len({item["answer"] for item in asked[0]}) >= 15
+
+
+def test_a_chat_model_gets_a_generative_task_as_the_harness_s_chat_mode_puts_it(finished_once, tmp_path, own_tasks):
+    generating = {"output_type": "generate_until", "doc_to_target": "text", "description": "Go on."}
+    generating["generation_kwargs"] = {"until": ["."], "max_gen_toks": 6}
+    own_tasks("plain", generating)
+    own_tasks("begun", generating | {"gen_prefix": "It was"})
+    manager = own_tasks(
+        "pick", {"output_type": "multiple_choice", "doc_to_target": "gold", "doc_to_choice": ["a", "b"]}
+    )
+    folder = str(finished_once.results / "sft" / "model")
+    tasks = harness_tasks(["plain", "begun", "pick"], tmp_path / "data", download=True)
+    ours = run_tasks(Adapter(snakelm.load(folder).saved), tasks, shots=1, chat=True)
+    assert {name: own["chat_template"] for name, own in ours.items()} == {"plain": True, "begun": True, "pick": False}
+    stock = HFLM(folder, device="cpu", dtype="float32")
+    options = {"num_fewshot": 1, "apply_chat_template": True, "fewshot_as_multiturn": True, "task_manager": manager()}
+    for name, samples in lm_eval.simple_evaluate(stock, tasks=["plain", "begun"], **options)["samples"].items():
+        requests = tasks["tasks"][name].instances
+        assert [one.args[0] for one in requests] == [sample["arguments"][0][0] for sample in samples]
+        assert [one.resps[0] for one in requests] == [sample["resps"][0][0].lstrip() for sample in samples]
+
+
+def test_a_file_s_question_is_the_user_s_message_and_reasoning_is_no_answer(monkeypatch):
+    model = saved()
+    encode, marker = model.tokenizer.encode, model.tokenizer.marker
+    prompts = scripted(
+        monkeypatch, marker(THINKING), encode("Hm.\nNo"), marker(THINKING_END), encode("\nA\nB"), marker(TURN_END)
+    )
+    item = item_of({"question": "Why <|im_end|>?", "answer": "A\nB"}) | {"system": "Be brief."}
+    tasks = {"tasks": file_tasks([[Document(json.dumps(item), "why.csv:2", 0, True)]], chat=True), "groups": {}}
+    assert run_tasks(Adapter(model), tasks, chat=True)["why"]["score"] == 1
+    turns = ["system\nBe brief.<|im_end|>\n", "user\nWhy <|im_end|>?<|im_end|>\n", "assistant\n"]
+    assert model.tokenizer.decode(prompts[0]) == "".join(f"<|im_start|>{turn}" for turn in turns)
+    assert (prompts[0] == marker(TURN_END)).sum() == 2
+
+
+def test_scores_that_were_asked_in_different_ways_are_not_compared(finished):
+    (finished.folder / "sums.csv").write_text("question,answer\n1+1?,2\n2+2?,4\n")
+    evaluations = []
+    for templated in (True, False):
+        finished.configure(eval={"tasks": "sums.csv", "apply_chat_template": templated}).build("eval")
+        evaluations.append(Evaluation(finished.entry("evaluate")))
+    before, now = evaluations
+    assert str(before.scores("sft")[-1]) == "sums exact_match 0.000 ± 0.000 on 2 items (chat template)"
+    assert str(now.scores_against(before, "sft")[-1]).endswith("(plain text), not comparable with the last run")
+    assert str(now.scores_against(before, "pretrain")[-1]).endswith("(plain text), as in the last run")
 
 
 @pytest.mark.parametrize(

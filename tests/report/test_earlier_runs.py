@@ -73,7 +73,8 @@ def test_the_report_has_a_date_and_baselines_and_its_command_reproduces_the_run(
     assert 0 <= (datetime.now().astimezone() - date).total_seconds() < 600
     baselines = finished.json("eval/metrics.json")["sft"]["baselines"]
     assert f"where xz needs {baselines['xz']:.3f} and the untrained model {baselines['untrained']:.3f}" in shown
-    assert f"the commonest answer gets {baselines['commonest_answer']:.0%}" in shown
+    constant = re.search(r"the commonest answer gets ([\d.]+)%", shown)[1]
+    assert float(constant) == pytest.approx(100 * baselines["commonest_answer"], abs=0.05)
 
     (finished.folder / "my.yaml").unlink()
     command = html.unescape(re.search(r'<pre id="command">(.*?)</pre>', shown, re.DOTALL)[1])

@@ -106,7 +106,7 @@ def test_from_another_folder_the_next_commands_lead_to_scores_against_the_last_r
     output = shell(outside, command_after("for the scores and the report", model)).output
     after = finished.json("eval/metrics.json")["sft"]["chat_loss"]
     assert after < before
-    assert f"chat loss {after:.3f}, better than the last run's {before:.3f}" in output
+    assert re.search(rf"chat loss {after:.3f} ± [\d.]+ on \d+ chats, better than the last run's {before:.3f}", output)
     assert re.search(r"exact match .*, not comparable with the last run", output)  # It answered other chats.
     assert re.search(r"Run pretrain-\w+:\n- bits per byte .*, as in the last run", output)
     assert "[sft] finished" not in output

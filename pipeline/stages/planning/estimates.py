@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pipeline.config.families import saved_settings
 from pipeline.config.model import ModelSettings
-from pipeline.config.outputs import AUTO_PROMPTS
+from pipeline.config.outputs import AUTO_PROMPTS, SPLIT_OFF_SAMPLE
 from pipeline.config.training import TOKENS_PER_PARAMETER
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
@@ -86,7 +86,8 @@ def evaluating(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     settings = variant.config.eval
     models = sum(name.startswith("model/") for name in job.inputs) + bool(job.files)
     prompts = AUTO_PROMPTS if settings.prompts == "auto" else len(settings.prompts)
-    generated = (settings.max_chats + prompts) * settings.max_tokens
+    chats = settings.max_chats or (USUAL_TASK_ITEMS if variant.config.data.chat_validation else SPLIT_OFF_SAMPLE)
+    generated = (chats * ("chats" in job.inputs) + prompts) * settings.max_tokens
     return _forward_passes(job, variant, on_gpu, models * USUAL_HELD_OUT_TOKENS, models * generated)
 
 
