@@ -51,7 +51,7 @@ class TrainingJobSettings(OnDeviceSettings):
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)] | None = None
     """Of a new model."""
     fixed_keys: dict[str, Any] | None = None
-    """Under `size: auto`, the model keys that the user gave."""
+    """Where the run chooses the shape, the model keys that the user gave."""
     free_vocabulary: Unkeyed[bool] = False
     """Whether `size: auto` chose the size of the vocabulary too."""
     model_changes: dict[str, Any] = {}

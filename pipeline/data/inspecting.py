@@ -104,9 +104,11 @@ def sample(source: Source, role: str | None, least: int, *, include_reasoning: b
             raise
         raise UserError(f"as text: {errors['text']}\nas chats: {errors['chats']}") from None
     unused = set(map(plain_name, as_text.remarks.unused))
-    if "chosen" in source.mapped or all(unused & set(USUAL[side]) for side in ("chosen", "rejected")):
+    has_chats = bool(set(as_text.remarks.shapes) - {"text"})
+    has_chosen = has_chats or not unused.isdisjoint(USUAL["chosen"])
+    if "chosen" in source.mapped or (has_chosen and not unused.isdisjoint(USUAL["rejected"])):
         return read_as("preferences")
-    return read_as("chats") if set(as_text.remarks.shapes) - {"text"} else as_text
+    return read_as("chats") if has_chats else as_text
 
 
 def chat_tokenizer(setup: Setup | None) -> Tokenizer:
@@ -153,6 +155,7 @@ def _problem(tokenizer: Tokenizer, example: dict[str, Any], *, include_reasoning
     except RefusedChatError as error:
         return f"Warning:  it is dropped: {_shortened(str(error))}"
     lines = [prompt + TRAINED.format("the model's own answer"), f"expected: {expected or '(none)'}"]
+    lines += [f"or: {other}" for other in example.get("also_right", ())]
     return "\n".join(map(_shortened, [*lines, f"columns for a reward: {', '.join(example['record'])}"]))
 
 
@@ -211,6 +214,7 @@ def describe(
     read = found.counts["records"]
     records = f"{extent} {read:,} records" if read != 1 else f"the {'only' if found.is_whole else 'first'} record"
     yield f"Read:     {records}{describe_dropped(found.counts['dropped'])}"
+    yield from (f"Note:     {note}" for note in remarks.notes())
     if not found.is_whole:
         for name in itertools.islice(files, remarks.formats.total(), None):
             remarks.note_file(name, format_in(source, name) or "")

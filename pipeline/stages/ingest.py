@@ -63,6 +63,8 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
     )
     if not settings.source.encoding and (guesses := reader.remarks.guesses()):
         log.info(f"{settings.label}: guessed the encoding of {guesses}. The source's 'encoding' overrides that.")
+    for note in reader.remarks.notes():
+        log.info(f"{settings.label}: {note}")
     for warning in reader.remarks.warnings(settings.role):
         log.warning(f"Warning: {settings.label}: {warning}")
     if settings.role == "validation":

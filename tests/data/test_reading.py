@@ -142,6 +142,23 @@ def test_json_has_nan_and_broken_characters_as_json_lines_do(tmp_path):
         assert (counts["dropped"], counts.get("unused_keys")) == ({"empty": 1, "malformed": 1}, None)
 
 
+def test_thai_with_a_latin_word_is_not_taken_for_utf8(tmp_path):
+    text = "พ่อของฉันขับ Toyotaรถคันเก่าสีขาวไปทำงานทุกวัน\nพรุ่งนี้เราจะไปตลาดเพื่อซื้อผักและผลไม้สดมาทำอาหาร"
+    assert texts(save(tmp_path, "a.txt", text.encode("cp874"))) == [text]
+
+
+def test_a_damaged_byte_in_english_utf8_garbles_no_other_line(tmp_path):
+    line = "“It’s late,” said the swallow, and he flew over the river to the house of the poor woman.\n"
+    path = save(tmp_path, "a.txt", line.encode() * 5 + b"a \xff byte\n")
+    assert texts(path, on_error="skip") == [(line * 5).strip()]
+
+
+@pytest.mark.parametrize(("name", "layout"), [("a.json", "[\n\t{},\n\t{}\n]"), ("a.jsonl", "{}\n{}")])
+def test_a_raw_tab_in_a_json_string_is_text(tmp_path, name, layout):
+    content = layout.format('{"text":\t"one\t\\"two\\"\t\\\\"\t}', '{"text": "a\x0cb"}')
+    assert texts(save(tmp_path, name, content)) == ['one\t"two"\t\\', "a\x0cb"]
+
+
 def test_a_named_encoding_overrides_the_guess(tmp_path):
     assert texts(save(tmp_path, "a.txt", "teď".encode("cp1250")), encoding="cp1250") == ["teď"]
 
@@ -191,7 +208,12 @@ def test_a_malformed_record_names_its_line_or_is_counted(tmp_path, name, content
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "cut off"),
         ("a.txt", " \n\n", "holds no documents"),
         ("a.txt", b"PK\x03\x04 zipped", "ZIP"),
-        ("a.txt", b"caf\xe9 cr\xe8me br\xfbl\xe9e\ncaf\xc3\xa9\n", "a.txt: is UTF-8 at .*café.*, but not elsewhere"),
+        (
+            "a.txt",
+            ("Строка номер 5 из файла\n".encode() + b"\xff" * 12) * 9,
+            "a.txt: cannot tell its encoding.* encoding: ",
+        ),
+        ("a.csv", "My export\n\ntitle;summary\na;b\nc;d", "cannot tell which column .* title, summary"),
         ("a.parquet", "not parquet", "not a readable Parquet file"),
     ],
 )

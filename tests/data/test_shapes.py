@@ -196,6 +196,19 @@ def test_a_named_column_may_be_missing_from_some_records(tmp_path):
     assert texts(path, **pasted(read(path)[2].warnings("text")[0])) == ["a", "B\n\nb"]
 
 
+@pytest.mark.parametrize(
+    ("title", "settings", "warns"),
+    [("Alice", {}, False), ("A summary. " * 9, {}, True), ("A summary. " * 9, {"text_column": "text"}, False)],
+)
+def test_an_unused_key_is_a_warning_only_if_it_holds_much_text_that_nobody_chose_to_leave(
+    tmp_path, title, settings, warns
+):
+    remarks = read(write_jsonl(tmp_path / "a.jsonl", [{"book": title, "text": "Some words. " * 9}] * 3), **settings)[2]
+    said = remarks.warnings("text") if warns else remarks.notes()
+    assert "not used: book (3)" in said[0]
+    assert len(remarks.warnings("text") + remarks.notes()) == 1
+
+
 def role_of(path):
     if path.stem.startswith("task"):
         return "task"

@@ -17,8 +17,8 @@ from pipeline.data.reading.streams import undecoded
 from pipeline.data.shapes.chats import DroppedError
 from pipeline.data.shapes.columns import NoShapeError
 from pipeline.data.shapes.examples import Examples, stored
-from pipeline.data.shapes.fields import Fields, as_json, has_content, plain_name
-from pipeline.data.shapes.texts import all_text
+from pipeline.data.shapes.fields import Fields, all_text, as_json, has_content, plain_name
+from pipeline.data.shapes.problems import may_belong_to_prompt
 from pipeline.errors import MalformedError, UserError
 from pipeline.tokenization.base import END_OF_TEXT
 
@@ -28,6 +28,8 @@ HUGE_CHARS = 50_000
 PIECE_CHARS = 6_000
 BYTES_PER_TOKEN = 4
 SKIPS_SHOWN = 5
+METADATA_SHARE = 0.2
+RECORDS_SURVEYED = 5_000
 NEED_RECORDS = {"chats": "chats", "preferences": "preferences", "problems": "problems", "task": "tasks"}
 
 
@@ -68,13 +70,18 @@ class Ingest:
             if self._source.category_filter and plain_name(unused.key) == "category":
                 continue
             remarks.leave(unused.key)
+            remarks.unused_chars += sum(map(len, all_text(unused.value)))
             if remarks.unused[unused.key] == 1:
+                if self._role == "problems":
+                    if not may_belong_to_prompt(unused.key, unused.value):
+                        continue
+                    remarks.unseen_text.append(unused.key)
                 known = remarks.remedies.get(unused.kind, (-1, ""))
                 remarks.remedies[unused.kind] = max(known, examples.remedy(unused))
 
     def _texts(self, record: Record, origin: Origin, examples: Examples) -> list[str]:
         value = record.value
-        if isinstance(value, MalformedError):
+        if isinstance(value, MalformedError | DroppedError):
             raise value
         if self._source.category_filter:
             self._filter(value)
@@ -88,7 +95,7 @@ class Ingest:
             return [value]
         if self._role == "benchmark" and not self._source.mapped:
             return [as_json(list(all_text(value)))]
-        texts = list(map(stored, examples.read(value)))
+        texts = list(map(stored, examples.read(value, record.faults)))
         if not examples.is_all_used():
             self._note_unused(examples)
         if self._columns_unseen:
@@ -106,7 +113,7 @@ class Ingest:
         """The fast way for nearly all of a large corpus: a sound text, beside keys that were named before."""
         value = record.value
         text = value.get(text_key) if isinstance(value, dict) else None
-        if not isinstance(text, str) or not text or text.isspace():
+        if not isinstance(text, str) or not text or text.isspace() or record.faults:
             return None
         unused = self._remarks.unused
         others = [key for key in value if key != text_key and has_content(value[key])]
@@ -118,14 +125,32 @@ class Ingest:
             return None
         for key in others:
             unused[key] += 1
+            self._remarks.unused_chars += sum(map(len, all_text(value[key])))
         self._records += 1
         self._remarks.look_for_markers(text)
         return Document(text, origin.name + record.place, size, True)
 
+    def _surveyed(self, origin: Origin, examples: Examples) -> Iterator[Record]:
+        """Its records, after `examples` has looked at as many of the first as it needs."""
+        if origin.plain:
+            return origin.records
+        seen: list[Record] = []
+
+        def values() -> Iterator[Any]:
+            for record in itertools.islice(origin.records, RECORDS_SURVEYED):
+                seen.append(record)
+                yield record.value
+
+        examples.survey(values())
+        if examples.conventions.first_choice:
+            self._remarks.counted_from_one.append(origin.name)
+        return itertools.chain(seen, origin.records)
+
     def _documents_of(self, origin: Origin, examples: Examples) -> Iterator[Document]:
+        records = self._surveyed(origin, examples)
         continued = False
         text_key = None
-        for record in origin.records:
+        for record in records:
             if text_key and (document := self._usual_text(record, origin, text_key)):
                 yield document
                 continue
@@ -143,7 +168,7 @@ class Ingest:
                 continue
             except NoShapeError as error:
                 refusal = UserError(f"{origin.shown}{record.place}: {error}")
-                if origin.format != "json" or error.ambiguous or next(origin.records, None):
+                if origin.format != "json" or error.ambiguous or next(records, None):
                     raise refusal from None
                 self._records -= 1
                 self._first_without_shape = self._first_without_shape or refusal
@@ -160,7 +185,10 @@ class Ingest:
 
     def _read(self, origin: Origin) -> Iterator[Document]:
         """Whole documents, but for long plain text, which comes in parts."""
-        examples = Examples(self._role, self._source.mapped, include_reasoning=self._include_reasoning)
+        is_table = origin.format in ("csv", "tsv", "xlsx")
+        examples = Examples(
+            self._role, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
+        )
         before = self._records
         try:
             documents = self._documents_of(origin, examples)
@@ -221,6 +249,15 @@ class Ingest:
             yield from (document for document in (first, second) if document)
             yield from documents
 
+    def _are_unused_harmless(self) -> bool:
+        remarks = self._remarks
+        if self._role == "problems" or not remarks.remedies.keys() <= {"column", "outside"}:
+            return False
+        named = self._source.mapped.keys()
+        if any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
+            return True
+        return remarks.shapes.keys() == {"text"} and remarks.unused_chars <= METADATA_SHARE * self._bytes
+
     def counts(self, *, required: bool) -> dict[str, Any]:
         """`records` are as in the files. `read` counts each piece of a cut document, and equals kept + dropped."""
         label, dropped = self._source.label, dict(self._dropped)
@@ -243,6 +280,7 @@ class Ingest:
                 END_OF_TEXT,
                 self._inline_markers,
             )
+        self._remarks.are_unused_harmless = self._are_unused_harmless()
         read = self._documents + sum(dropped.values())
         counts = {"records": self._records, "read": read, "bytes_read": self._bytes, "dropped": dropped}
         further = {"unused_keys": self._remarks.unused, "skipped_files": self._remarks.skipped.counts}

@@ -19,9 +19,18 @@ TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
 _DISGUISES = {"NaN": "0E-78097078", "Infinity": "0E-73110102"}
 _BROKEN = "\ufdef"
 _BROKEN_CHARACTER = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2}|[\ud800-\udfff])")
+_CONTROL_CHARACTER = re.compile(r"[\0-\t\x0b-\x1f]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+
+
+def _with_escapes(string: re.Match[str]) -> str:
+    """JSON Lines may have a raw tab in a string, and the parser of a whole document would refuse it."""
+    return _CONTROL_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", string[0])
 
 
 def _disguised(line: str) -> bytes:
+    if _CONTROL_CHARACTER.search(line.lstrip()):
+        line = _STRING.sub(_with_escapes, line)
     for word, number in _DISGUISES.items():
         line = line.replace(word, number)
     if "\\ud" in line or "\\uD" in line or not line.isascii():

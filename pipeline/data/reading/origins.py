@@ -19,7 +19,6 @@ from pipeline.data.reading.json_records import read_json
 from pipeline.data.reading.plain_text import read_text
 from pipeline.data.reading.records import Origin, Record
 from pipeline.data.reading.remarks import Remarks
-from pipeline.data.reading.sheets import read_workbook
 from pipeline.data.reading.streams import from_chunks, read_lines, unpacked
 from pipeline.data.reading.tables import read_delimited, read_parquet
 from pipeline.data.shapes import layouts
@@ -94,8 +93,11 @@ class Reader:
 
     def _origins_of(self, file: File) -> Iterable[Origin]:
         if file.format == "xlsx":
+            from pipeline.data.reading.sheets import WorkbookReader
+
+            named = [column for columns in self.source.mapped.values() for column in columns]
             as_text = self.role not in layouts.FINDERS and not self.source.mapped
-            return read_workbook(file, self._is_header, self.remarks.skipped, as_text=as_text)
+            return WorkbookReader(self._is_header, named, self.remarks, as_text=as_text).read(file)
         return [Origin(file.name, file.shown, self._records(file), file.format, file.format in ("text", "code"))]
 
     def _in_order(self, files: Iterable[File]) -> Iterator[Origin]:

@@ -24,9 +24,11 @@ class Record:
     place: str
     """What follows the file's name in a message: `:12` for a line, or ` row 12`."""
     value: Any
-    """Plain text, a record's columns, or a `MalformedError`."""
+    """Plain text, a record's columns, or a `MalformedError` or `DroppedError`."""
     continues: bool = False
     """The next record is more of the same plain text."""
+    faults: dict[str, str] | None = None
+    """By column, why its cell has no value. The record is dropped for that reason if it needs the column."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.data.shapes.fields import has_content
+from pipeline.data.shapes.fields import all_text, has_content
 
 EXAMPLES = 3
 KEYS_SHOWN = 30
@@ -48,9 +48,17 @@ class Remarks:
     """The data files, as `held out` or `other` by their names."""
     unused: Counter[str] = field(default_factory=Counter)
     """The records that have each key, by its dotted path."""
+    unused_chars: int = 0
+    """The text under those keys."""
+    are_unused_harmless: bool = False
+    """The user chose the columns, or the unused ones are short metadata beside a text."""
     remedies: dict[str, tuple[int, str]] = field(default_factory=dict)
     """By the kind of key: the length of the longest value so far, and the way to use that one."""
     markers: Counter[str] = field(default_factory=Counter)
+    unseen_text: list[str] = field(default_factory=list)
+    """The columns of problems that hold sentences, and are not in the prompt."""
+    counted_from_one: list[str] = field(default_factory=list)
+    """The files that number their choices so."""
 
     def note_file(self, name: str, kind: str) -> None:
         if kind in DATA_FORMATS:
@@ -64,6 +72,7 @@ class Remarks:
         """A key beside the list of a file's records."""
         if has_content(value):
             self.leave(key)
+            self.unused_chars += sum(map(len, all_text(value)))
             self.remedies["outside"] = (
                 0,
                 "What stands beside a file's list of records is used only in a file of its own.",
@@ -81,16 +90,32 @@ class Remarks:
         others = [name for name in encodings.counts if name not in ("ascii", "utf-8", "utf-8-sig")]
         return "; ".join(f"{encodings.names(name)} as {name}" for name in others)
 
+    def _unused_keys(self) -> str:
+        keys = [f"{key} ({count:,})" for key, count in self.unused.most_common()]
+        rest = f", and {len(keys) - KEYS_SHOWN} more that the manifest lists" if len(keys) > KEYS_SHOWN else ""
+        return f"keys that were not used: {', '.join(keys[:KEYS_SHOWN])}{rest}"
+
+    def notes(self) -> list[str]:
+        """What is worth telling, and needs nothing done."""
+        found = []
+        if self.unused and self.are_unused_harmless:
+            found.append(self._unused_keys())
+        if files := self.counted_from_one:
+            names = ", ".join(files[:EXAMPLES]) + (", …" if len(files) > EXAMPLES else "")
+            found.append(f"the answers in {names} are read as counting the choices from 1, which fits more of them")
+        return found
+
     def warnings(self, role: str) -> list[str]:
         found = []
         if self.skipped.counts:
             found.append(f"skipped {self.skipped}")
-        if self.unused and role != "problems":  # A reward may use them.
-            keys = [f"{key} ({count:,})" for key, count in self.unused.most_common()]
-            rest = f", and {len(keys) - KEYS_SHOWN} more that the manifest lists" if len(keys) > KEYS_SHOWN else ""
+        if self.unused and not self.are_unused_harmless and role != "problems":  # A reward may use them.
             # A line to paste comes last.
             ways = " ".join(self.remedies[kind][1] for kind in sorted(self.remedies, key="column".__eq__))
-            found.append(f"keys that were not used: {', '.join(keys[:KEYS_SHOWN])}{rest}. {ways}")
+            found.append(f"{self._unused_keys()}. {ways}")
+        if self.unseen_text:
+            ways = " ".join(way for _, way in self.remedies.values())
+            found.append(f"the model doesn't see the text in {', '.join(self.unseen_text)}; only a reward can. {ways}")
         if self.markers:
             harm = "are trained as plain text" if role == "text" else "stay plain text"
             found.append(

@@ -20,10 +20,8 @@ UNDECODED = re.compile("[\udc80-\udcff]")
 OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 # ASCII reads alike in nearly all encodings. UTF-16 has zero bytes, and ISO 2022 has escapes.
 _TELLING_BYTE = re.compile(rb"[\0\x80-\xff]|\x1b\$")
-# An accented letter or a curly quotation mark, as UTF-8 spells it after a letter.
-_UTF8_IN_A_WORD = re.compile(rb"[a-z](?:\xc3[\xa0-\xbf]|\xe2\x80[\x93-\x9d])")
-# Short Western text is easily taken for these, which hardly any file has.
-UNLIKELY = ["cp437", "cp737", "cp775", "cp857", "cp858", "cp860", "cp861", "cp862", "cp863", "cp864", "cp865", "cp869"]
+# chardet gives even a few lines in a legacy encoding about 0.02, and bytes that fit no language less than this.
+LEAST_CONFIDENCE = 0.01
 
 
 class _Stream(io.RawIOBase):
@@ -103,26 +101,31 @@ def unpacked(read: Callable[[int], bytes], name: str) -> "io.BufferedReader[Any]
     return io.BufferedReader(result, BLOCK)
 
 
-def _encoding_of(sample: bytes) -> str:
-    """A detector takes UTF-8 with one damaged byte for another encoding, and would so garble the whole file."""
+def _is_utf8(sample: bytes) -> bool:
+    """Also with a damaged byte: chardet takes such English for Latin-1, which garbles every curly quote."""
     valid = sample.decode(errors="ignore")
     stray_bytes = len(sample) - len(valid.encode())
     characters = len(valid) - len(valid.encode("ascii", "ignore"))
-    if max(1, stray_bytes) <= characters and b"\0" not in sample:
+    return characters >= max(1, 2 * stray_bytes) and b"\0" not in sample
+
+
+def _encoding_of(sample: bytes, name: str) -> str:
+    if _is_utf8(sample):
         return "utf-8"
     import chardet
 
-    found = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True, exclude_encodings=UNLIKELY)["encoding"]
-    if found is None:
+    found = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)
+    if found["encoding"] is None:
         raise SkippedError("binary")
-    return codecs.lookup(found).name
+    if found["confidence"] < LEAST_CONFIDENCE:
+        raise UserError(f"{name}: cannot tell its encoding. Name it in the source, such as encoding: cp1252.")
+    return codecs.lookup(found["encoding"]).name
 
 
 def _as_utf8(stream: IO[bytes], name: str, encoding: str | None, found: Callable[[str], None]) -> Iterator[bytes]:
     """The encoding is found at the first byte that tells it, however late that comes."""
     blocks = iter(lambda: stream.read(BLOCK), b"")
     block = next(blocks, b"")
-    is_guess = encoding is None
     while encoding is None:
         if not block:
             found("ascii")
@@ -131,20 +134,14 @@ def _as_utf8(stream: IO[bytes], name: str, encoding: str | None, found: Callable
         if not is_plain and (telling := _TELLING_BYTE.search(block)):
             start = max(0, telling.start() - 1024)
             block += next(blocks, b"")
-            encoding = _encoding_of(block[start : start + BLOCK])
+            encoding = _encoding_of(block[start : start + BLOCK], name)
         else:
             yield block
             block = next(blocks, b"")
     found(encoding)
     decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
     while block and encoding not in ("utf-8", "utf-8-sig"):
-        text = decoder.decode(block)
-        if is_guess and len(text) == len(block) and (word := _UTF8_IN_A_WORD.search(block)):
-            near = block[max(0, word.start() - 20) : word.end()].decode(errors="replace")
-            raise UserError(
-                f"{name}: is UTF-8 at {near!r}, but not elsewhere. Save it in one encoding, or set 'encoding'."
-            )
-        yield text.encode(errors="surrogateescape")
+        yield decoder.decode(block).encode(errors="surrogateescape")
         block = next(blocks, b"")
     yield block or decoder.decode(b"", final=True).encode(errors="surrogateescape")
     yield from blocks

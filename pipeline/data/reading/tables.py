@@ -1,107 +1,146 @@
-"""CSV, TSV and Parquet."""
+"""Tables: rows under a header, from CSV, TSV or a sheet; and Parquet."""
 
 import csv
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.data.reading.records import MAX_RECORD_CHARS, Record
+from pipeline.data.shapes.chats import DroppedError
 from pipeline.errors import MalformedError, UserError
 
 log = logging.getLogger(__name__)
 
 HEADER_WITHIN = 30
+SAMPLE_LINES = 1000
 MAX_ROW_GROUP_BYTES = 8 * 2**30
 
 csv.field_size_limit(MAX_RECORD_CHARS)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    except csv.Error:
-        return []
+class TableRow(NamedTuple):
+    line: int
+    """Where it starts, from 1."""
+    cells: list[str]
+    problem: MalformedError | DroppedError | None = None
+    faults: Mapping[int, str] = {}
+    """By column, why a cell has no value to train on."""
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
-def _find_header(head: list[str], delimiters: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
-    """The header's index and the delimiter. A title above the header has fewer cells than the header."""
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0])
-
-    def continues_a_table(index: int, delimiter: str) -> bool:
-        """Then a cell such as `story` is data under an unknown header, and no column's name."""
-        above, own = (sum(map(bool, _cells(head[at], delimiter))) for at in (index - 1, index))
-        return index > 0 and above >= own > 1
-
-    found = [
-        (index, delimiter, sum(map(bool, cells)))
-        for index, line in enumerate(head)
-        for delimiter in (declared[1] if declared else delimiters)
-        if is_header(cells := _cells(line, delimiter)) and not continues_a_table(index, delimiter)
-    ]
-    if found:
-        index, delimiter, _ = next((entry for entry in found if entry[2] > 1), found[0])
-        return index, delimiter
-    # No column is known. The caller will list the first line's.
-    index = next((index for index, line in enumerate(head) if line.strip() and not (declared and index == 0)), 0)
-    return index, max(delimiters, key=lambda delimiter: len(_cells(head[index], delimiter)))
+def find_header(head: list[TableRow], is_header: Callable[[list[str]], bool]) -> TableRow | None:
+    """The first row with known columns. A title above it may be a column's name too, but has only one cell."""
+    found = []
+    for above, row in itertools.pairwise([None, *head]):
+        # In a table with an unknown header, a cell such as `story` is data and no column's name.
+        continues_a_table = above and above.line == row.line - 1 and above.width >= row.width > 1
+        if not continues_a_table and is_header([cell.strip() for cell in row.cells]):
+            found.append(row)
+    return max(found, key=lambda row: row.width > 1, default=None)
 
 
-def _quotes_its_cells(lines: list[str], delimiter: str) -> bool:
+def first_full_row(head: list[TableRow]) -> TableRow:
+    """The likely header where no column is known, so that the error can list its columns."""
+    usual = statistics.median_high([row.width for row in head if row.width] or [0])
+    return next(row for row in head if row.width >= usual)
+
+
+def _column_names(header: TableRow, name: str) -> list[str]:
+    names = [cell.strip() for cell in header.cells]
+    named = list(filter(None, names))
+    if len(set(named)) < len(named):
+        raise UserError(f"{name}:{header.line}: a column's name stands twice among: {', '.join(named)}. Rename one.")
+    return names
+
+
+def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter: str | None = None) -> Iterator[Record]:
+    """A record for each row below the header. Where there is a `delimiter`, a cell beyond the header is a fault."""
+    if header.line > 1:
+        log.info("%s: the header is on line %d, and what stands above it is no data", name, header.line)
+    names = _column_names(header, name)
+    keys = [column or f"column {number}" for number, column in enumerate(names, 1)]
+    repeated = [column.casefold() for column in names if column]
+    for row in rows:
+        if row.line <= header.line:
+            continue
+        place = f":{row.line}"
+        filled = [cell for cell in row.cells if cell.strip()]
+        if row.problem:
+            yield Record(place, row.problem)
+        elif len(filled) == len(repeated) > 1 and [cell.strip().casefold() for cell in filled] == repeated:
+            yield Record(place, DroppedError("repeated header"))
+        elif delimiter and any(map(str.strip, row.cells[len(names) :])):
+            problem = f"has {len(row.cells)} cells, but the header has {len(names)}"
+            yield Record(place, MalformedError(f"{problem}. Put quotes around a cell with '{delimiter}' in it"))
+        elif filled:
+            keys += [f"column {number + 1}" for number in range(len(keys), len(row.cells))]
+            faults = {keys[column]: fault for column, fault in row.faults.items()}
+            yield Record(place, dict(itertools.zip_longest(keys, row.cells, fillvalue="")), faults=faults or None)
+
+
+def _csv_rows(lines: Iterable[str], name: str, **dialect: Any) -> Iterator[TableRow]:
+    reader = csv.reader(lines, **dialect)
+    while True:
+        line = reader.line_num + 1
+        try:
+            yield TableRow(line, next(reader))
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "end of data" in str(error) or "field limit" in str(error):
+                raise UserError(f"{name}:{line}: a quotation mark is never closed, or the cell is too large") from None
+            yield TableRow(line, [], MalformedError(f"bad quoting: {error}"))
+
+
+def _quotes_its_cells(lines: list[str]) -> bool:
     """Tab-separated files often have no quoting, and then a cell may well start with a quotation mark."""
     try:
-        list(csv.reader(lines, delimiter=delimiter, strict=True))
+        list(csv.reader(lines, delimiter="\t", strict=True))
     except csv.Error as error:
-        return delimiter != "\t" or ("end of data" in str(error) and len(lines) > 500)
+        return "end of data" in str(error) and len(lines) == SAMPLE_LINES
     return True
+
+
+def _pads_its_cells(sample: list[str], header: TableRow, name: str, dialect: dict[str, Any]) -> bool:
+    """Whether a space follows each delimiter, as in a file that was typed. Otherwise it belongs to the cell."""
+    unpadded, *below = (row.cells[1:] for row in _csv_rows(sample, name, **dialect) if row.line >= header.line)
+    has_padded_row = any(cell.startswith(" ") for cells in below for cell in cells)
+    return has_padded_row and any(unpadded) and all(cell.startswith(" ") for cell in unpadded if cell)
 
 
 def read_delimited(
     lines: Iterator[str], name: str, *, delimiters: str, is_header: Callable[[list[str]], bool]
 ) -> Iterator[Record]:
-    head = list(itertools.islice(lines, 1000))
-    if not any(line.strip() for line in head):
+    """The delimiter is the first under which the file has a header with known columns."""
+    sample = list(itertools.islice(lines, SAMPLE_LINES))
+    if not any(map(str.strip, sample)):
         return
-    index, delimiter = _find_header(head[:HEADER_WITHIN], delimiters, is_header)
-    if index:
-        log.info("%s: the header is on line %d, and what stands above it is no data", name, index + 1)
-    header = _cells(head[index], delimiter)
-    named = [column for column in header if column]
-    if len(set(named)) < len(named):
-        raise UserError(f"{name}:{index + 1}: a column's name stands twice among: {', '.join(named)}. Rename one.")
-    rows = csv.reader(
-        itertools.chain(head[index + 1 :], lines),
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=f"{delimiter} " in head[index],
-        quoting=csv.QUOTE_MINIMAL if _quotes_its_cells(head[index + 1 :], delimiter) else csv.QUOTE_NONE,
-    )
-    keys = [column or f"column {number}" for number, column in enumerate(header, 1)]
-    while True:
-        place = f":{index + rows.line_num + 2}"
-        try:
-            row = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "end of data" in str(error) or "field limit" in str(error):
-                raise UserError(f"{name}{place}: a quotation mark is never closed, or the cell is too large") from None
-            yield Record(place, MalformedError(f"bad quoting: {error}"))
-            continue
-        if not any(cell.strip() for cell in row) or (len(named) > 1 and [cell.strip() for cell in row] == header):
-            continue
-        if any(cell.strip() for cell in row[len(header) :]):
-            problem = (
-                f"has {len(row)} cells, but the header has {len(header)}. Put quotes around a cell with "
-                f"'{delimiter}' in it"
-            )
-            yield Record(place, MalformedError(problem))
-        else:
-            yield Record(place, dict(itertools.zip_longest(keys, row[: len(keys)], fillvalue="")))
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE):
+        delimiters = declared[1]
+        sample[0] = "\n"
+    candidates = []
+    for delimiter in delimiters:
+        is_quoted = delimiter != "\t" or _quotes_its_cells(sample)
+        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE}
+        head = list(itertools.islice(_csv_rows(sample, name, skipinitialspace=True, **dialect), HEADER_WITHIN))
+        known = find_header(head, is_header)
+        header = known or first_full_row(head)
+        fitting = sum(len(row.cells) == len(header.cells) > 1 for row in head)
+        rank = (True, header.width > 1, 0) if known else (False, False, fitting)
+        candidates.append((rank, header, dialect))
+    _, header, dialect = max(candidates, key=lambda candidate: candidate[0])
+    is_padded = _pads_its_cells(sample, header, name, dialect)
+    rows = _csv_rows(itertools.chain(sample, lines), name, strict=True, skipinitialspace=is_padded, **dialect)
+    yield from read_table(rows, header, name, str(dialect["delimiter"]))
 
 
 def without_null_fields(value: Any) -> Any:

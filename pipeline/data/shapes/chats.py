@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.shapes.choices import alternatives, read_choices
+from pipeline.data.shapes.choices import alternatives, has_aliases, read_choices
 from pipeline.data.shapes.columns import Row, paragraphs
 from pipeline.data.shapes.content import text_of
 from pipeline.data.shapes.fields import Fields, has_content, structure
@@ -13,7 +13,7 @@ from pipeline.tokenization.chat import Chat
 
 
 class DroppedError(Exception):
-    """The record itself asks not to be trained. The message is the reason that is counted."""
+    """The record is not to be trained, and that is no error. The message is the reason that is counted."""
 
 
 def finished(row: Row, turns: list[Turn]) -> Chat:
@@ -61,7 +61,7 @@ def prompt_turns(row: Row) -> list[Turn]:
 def answer_turns(row: Row, value: Any, column: str) -> list[Turn]:
     if messages := as_messages(value):
         return read_turns(messages, row.fields, column)
-    if column == "answers":
+    if column == "answers" or has_aliases(value):
         text = next(iter(alternatives(value, row.fields, column)), "")
     elif isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
         text = row.text_in(value, column)
@@ -116,7 +116,7 @@ def from_prompt_and_answer(row: Row) -> Iterator[Chat]:
     answer = text_of(given, "the answer")
     explains = len(answer.split()) > 1 and answer.strip() not in choices.labels
     if has_content(given) and not explains:
-        answer = choices.texts[choices.right(given, row.column("answer") or "")]
+        answer = choices.texts[choices.right(given, row.column("answer") or "", row.conventions)]
     if turns[-1].text.strip():
         turns[-1].text += f"\n{choices.listed()}"
     yield finished(row, [*turns, Turn("assistant", answer, _reasoning(row))])

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from pipeline.config.base import suggestion
 from pipeline.data.shapes.content import joined, read_content, text_of
@@ -21,7 +22,7 @@ USUAL = {
     "reasoning": REASONING_KEYS,
     "tools": TOOL_KEYS,
     "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen"),
-    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
     "choices": ("choices", "options", "endings"),
 }
 Mapped = Mapping[str, tuple[str, ...]]
@@ -53,15 +54,34 @@ def columns_line(columns: Mapping[str, Any]) -> str:
     return f"columns: {{{', '.join(f'{part}: {spelled(value)}' for part, value in columns.items())}}}"
 
 
+@dataclass(frozen=True)
+class Conventions:
+    """How a file spells its answers, which no single record can tell."""
+
+    is_table: bool = False
+    """Its cells are all text, so a list is spelled out."""
+    first_choice: int = 0
+    """The number of the first choice."""
+    names_choices_by: Literal["place", "text"] | None = None
+    """What most of its answers give. None where they fit both alike."""
+
+
 class Row:
     """A record, by the parts of an example."""
 
-    __slots__ = ("_free", "fields", "mapped")
+    __slots__ = ("_free", "conventions", "fields", "mapped")
 
-    def __init__(self, fields: Fields, mapped: Mapped, free: dict[tuple[str, ...], list[str]] | None = None) -> None:
+    def __init__(
+        self,
+        fields: Fields,
+        mapped: Mapped,
+        free: dict[tuple[str, ...], list[str]] | None = None,
+        conventions: Conventions | None = None,
+    ) -> None:
         """Records with the same keys can share `free`, which remembers that method's answers."""
         self.fields = fields
         self.mapped = mapped
+        self.conventions = conventions or Conventions()
         self._free = {} if free is None else free
 
     def is_claimed(self, name: str) -> bool:
@@ -73,6 +93,10 @@ class Row:
         if found is None:
             found = self._free[names] = [name for name in names if name in self.fields and not self.is_claimed(name)]
         return found
+
+    def candidates(self, part: str, usual: tuple[str, ...] | None = None) -> list[str]:
+        """The column that the source names for this part, or else the free ones of its usual names."""
+        return [self.mapped[part][0]] if part in self.mapped else self.free(usual or USUAL[part])
 
     def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
         if part in self.mapped:

@@ -1,12 +1,16 @@
 """Turns the records of one file into the examples of a role, and notes the keys that it didn't use."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from pipeline.data.shapes.columns import Mapped, NoShapeError, Row, columns_line
-from pipeline.data.shapes.fields import Fields, as_json, kind_of, plain_name
+from pipeline.data.shapes.chats import DroppedError
+from pipeline.data.shapes.choices import has_choices, survey_choices
+from pipeline.data.shapes.columns import Conventions, Mapped, NoShapeError, Row, columns_line
+from pipeline.data.shapes.fields import Fields, all_text, as_json, kind_of, plain_name
 from pipeline.data.shapes.layouts import CHAT_ROLES, FINDERS, Layout, find_layout, for_role
-from pipeline.data.shapes.texts import all_text, chat_as_text
+from pipeline.data.shapes.texts import chat_as_text
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
 
@@ -34,7 +38,7 @@ def _as_record(value: Any, role: str) -> dict[str, Any]:
 
 
 class Examples:
-    def __init__(self, role: str, mapped: Mapped, *, include_reasoning: bool = False) -> None:
+    def __init__(self, role: str, mapped: Mapped, *, include_reasoning: bool = False, is_table: bool = False) -> None:
         self._role = role
         self._mapped = for_role(mapped, role)
         self._include_reasoning = include_reasoning
@@ -42,6 +46,18 @@ class Examples:
         self._keys: tuple[str, ...] = ()
         self._free: dict[tuple[str, ...], list[str]] = {}
         self.layout: Layout | None = None
+        self.conventions = Conventions(is_table=is_table)
+
+    def survey(self, values: Iterable[Any]) -> None:
+        """Learns how the file names its right choices. Of a file without choices, it takes only the first record."""
+        records = (value for value in values if isinstance(value, dict))
+        first = next(records, None)
+        if first is None or not has_choices(Row(Fields(first), self._mapped)):
+            return
+        with suppress(NoShapeError):  # Reading the record reports it.
+            columns = find_layout(first, self._role, self._mapped).columns
+            rows = (Row(Fields(record), columns) for record in itertools.chain([first], records))
+            self.conventions = survey_choices(rows, self.conventions)
 
     def _find(self, record: dict[str, Any]) -> Layout:
         try:
@@ -56,16 +72,30 @@ class Examples:
                 message += f" Say which is which in the source, as in:\n  {line}"
             raise NoShapeError(message, error.proposal, ambiguous=error.ambiguous) from None
 
-    def read(self, value: Any) -> list[Any]:
-        """Texts, chats, pairs or items, by the role. One that is blank is None."""
+    def read(self, value: Any, faults: Mapping[str, str] | None = None) -> list[Any]:
+        """Texts, chats, pairs or items, by the role. One that is blank is None.
+
+        `faults` has, by column, the reason to drop the record if that column is used.
+        """
         record = value if isinstance(value, dict) else _as_record(value, self._role)
         layout = self.layout = self.layout or self._find(record)
         keys = tuple(record)
         if keys != self._keys:
             self._keys = keys
             self._free = {}
-        self._row = Row(Fields(record), layout.columns, self._free)
-        return list(map(self._for_role, layout.adapter(self._row)))
+        self._row = Row(Fields(record), layout.columns, self._free, self.conventions)
+        try:
+            examples = list(map(self._for_role, layout.adapter(self._row)))
+        except MalformedError:
+            self._refuse_used(faults or {})
+            raise
+        self._refuse_used(faults or {})
+        return examples
+
+    def _refuse_used(self, faults: Mapping[str, str]) -> None:
+        for column, reason in faults.items():
+            if not self._row.fields.is_left(column):
+                raise DroppedError(reason) from None
 
     def _for_role(self, example: Any) -> Any:
         if not isinstance(example, dict) or "messages" not in example:

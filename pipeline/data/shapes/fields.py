@@ -32,6 +32,15 @@ def has_content(value: Any) -> bool:
     return value is not None and value == value
 
 
+def all_text(value: Any) -> Iterator[str]:
+    """Every string in a record, whatever its columns."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from all_text(item)
+
+
 def kind_of(value: Any) -> str:
     names: dict[type, str] = {type(None): "null", dict: "an object", list: "a list", str: "text"}
     return names.get(type(value), repr(value)[:40])

@@ -8,8 +8,9 @@ from typing import Any
 from pipeline.data.shapes import chats, pairs, problems, tasks, texts
 from pipeline.data.shapes.choices import ANSWERS, has_choices
 from pipeline.data.shapes.columns import USUAL, Mapped, NoShapeError, Row
-from pipeline.data.shapes.fields import Fields, parsed, plain_name
-from pipeline.data.shapes.messages import as_messages, is_message
+from pipeline.data.shapes.fields import Fields, has_content, parsed, plain_name
+from pipeline.data.shapes.messages import as_messages, is_exchange, is_message
+from pipeline.data.shapes.proposals import propose
 
 # Where a record has several prompts or answers, these belong together.
 USUAL_PAIRS = [("instruction", "output"), ("instruction", "response"), ("prompt", "completion")]
@@ -20,6 +21,12 @@ WRAPPERS = ("data", "train", "records", "rows", "items", "examples", "documents"
 NO_WRAPPERS = {"test", "validation", "val", "valid", "dev", "parts"}
 NO_WRAPPERS |= {name for part, names in USUAL.items() if part != "messages" for name in names}
 TASK_PROMPTS = ("query", "question", "prompt", "context", "ctx", "instruction", "problem", "input")
+# Beside a worked solution, the first of these with content has the answer to check. verl keeps it in `reward_model`.
+FINAL_ANSWERS = ["final_answer", "final answer", "finalanswer", "reward_model.ground_truth", "ground_truth"]
+FINAL_ANSWERS += ["expected_answer", "gold_answer", "golden_answers", "correct_answer", "short_answer"]
+FINAL_ANSWERS += ["answer", "answers", "possible_answers"]
+# Beside a `question`, these hold what it asks about. Elsewhere they may as well hold the answer.
+STORIES = ("body", "story", "article", "scenario", "background")
 MINIMAL_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"))
 
 
@@ -31,33 +38,22 @@ class Layout:
 
 
 def _with(row: Row, **found: str) -> Mapped:
-    return {part: (column,) for part, column in found.items()} | dict(row.mapped)
+    columns = {part: (column,) for part, column in found.items()} | dict(row.mapped)
+    if plain_name(found.get("prompt", "")) == "question" and not row.column("context"):
+        stories = [name for name in row.free(STORIES) if isinstance(row.fields.peek(name), str)]
+        if stories:
+            columns["context"] = (stories[0],)
+    return columns
 
 
-def _candidates(row: Row, part: str, usual: tuple[str, ...] | None = None) -> list[str]:
-    return [row.mapped[part][0]] if part in row.mapped else row.free(usual or USUAL[part])
-
-
-def _proposal(row: Row, *parts: str) -> dict[str, str]:
-    """For each part a column of its usual name, or else those with the most text, in their order."""
-    found = {part: names[0] for part in parts if (names := _candidates(row, part))}
-    taken = {plain_name(column) for column in [*found.values(), *(c for cs in row.mapped.values() for c in cs)]}
-    sizes = {column: size for column, size in _leaves(row.fields) if plain_name(column) not in taken}
-    missing = [part for part in parts if part not in found]
-    longest = sorted(sizes, key=lambda column: -sizes[column])[: len(missing)]
-    found |= zip(missing, (column for column in sizes if column in longest), strict=False)
-    return {part: found[part] for part in parts} if len(found) == len(parts) else {}
-
-
-def _leaves(fields: Fields) -> Iterator[tuple[str, int]]:
-    for column in fields:
-        value = fields.peek(plain_name(column))
-        if isinstance(value, dict):
-            yield from ((f"{column}.{inner}", size) for inner, size in _leaves(Fields(value)))
-        else:
-            size = sum(map(len, texts.all_text(value)))
-            is_label = plain_name(column).endswith("id") or not size or str(value).isdigit()
-            yield column, 0 if is_label else size
+def _with_final_answer(row: Row) -> Row:
+    """For the roles that check an answer, and don't train on it."""
+    if "answer" in row.mapped or has_choices(row):
+        return row
+    for name in FINAL_ANSWERS:
+        if not row.is_claimed(name) and has_content(row.fields.follow(name)):
+            return Row(row.fields, {**row.mapped, "answer": (name,)})
+    return row
 
 
 def _only(row: Row, found: list[dict[str, str]]) -> dict[str, str]:
@@ -69,8 +65,8 @@ def _only(row: Row, found: list[dict[str, str]]) -> dict[str, str]:
 
 
 def _prompts_and_answers(row: Row) -> list[dict[str, str]]:
-    prompts = _candidates(row, "prompt")
-    answers = _candidates(row, "answer")
+    prompts = row.candidates("prompt")
+    answers = row.candidates("answer")
     if "answer" not in row.mapped and has_choices(row):
         answers = answers or row.free(ANSWERS)[:1]
     both = [(prompt, answer) for prompt in prompts for answer in answers]
@@ -82,12 +78,18 @@ def _prompts_and_answers(row: Row) -> list[dict[str, str]]:
 def _message_columns(row: Row) -> list[str]:
     if "prompt" in row.mapped and "messages" not in row.mapped:
         return []
-    return _candidates(row, "messages") or [name for name in row.free(("contents",)) if _holds_messages(row, name)]
+    if names := row.candidates("messages"):
+        return names
+    if row.free(("contents",)) and _holds_messages(row, "contents"):
+        return ["contents"]
+    turns = parsed(row.fields.peek("data"))  # UltraChat's form.
+    are_texts = isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, str) for turn in turns)
+    return ["data"] if are_texts and not row.column("prompt") else []
 
 
 def _holds_messages(row: Row, column: str) -> bool:
-    value = row.fields.peek(plain_name(column))
-    return isinstance(parsed(value), list) and as_messages(value) is not None
+    entries = parsed(row.fields.peek(plain_name(column)))
+    return isinstance(entries, list) and any(is_message(entry) or is_exchange(entry) for entry in entries)
 
 
 def _is_squad(row: Row) -> bool:
@@ -110,16 +112,16 @@ def _chats(row: Row) -> Layout:
     if layout := _chat_layout(row):
         return layout
     listed = next((column for column in row.fields if _holds_messages(row, column)), None)
-    proposal = {"messages": listed} if listed else _proposal(row, "prompt", "answer")
+    proposal = {"messages": listed} if listed else propose(row, "prompt", "answer")
     raise NoShapeError("no chat format has these columns", proposal)
 
 
 def _text(row: Row) -> Layout:
-    names = _candidates(row, "text") if "text" in row.mapped or not row.mapped else []
+    names = row.candidates("text") if "text" in row.mapped or not row.mapped else []
     if not names:
         if layout := _chat_layout(row):
             return layout
-        raise NoShapeError("cannot tell which column holds the text", _proposal(row, "text"))
+        raise NoShapeError("cannot tell which column holds the text", propose(row, "text"))
     rivals = [] if row.mapped else [{"messages": name} for name in row.free(USUAL["messages"])]
     column = _only(row, [{"text": name} for name in names] + rivals)["text"]
     value = row.fields.peek(plain_name(column))
@@ -129,31 +131,36 @@ def _text(row: Row) -> Layout:
 
 
 def _preferences(row: Row) -> Layout:
-    found = {side: names[0] for side in pairs.SIDES if (names := _candidates(row, side))}
+    found = {side: names[0] for side in pairs.SIDES if (names := row.candidates(side))}
+    if list(found) == ["rejected"] and (usual := row.candidates("answer") or row.candidates("messages")):
+        found["chosen"] = usual[0]  # ms-swift adds the rejected answer to an ordinary chat.
     if len(found) < len(pairs.SIDES):
-        proposal = _proposal(row, "prompt", *pairs.SIDES) or _proposal(row, *pairs.SIDES)
+        proposal = propose(row, "prompt", *pairs.SIDES) or propose(row, *pairs.SIDES)
         raise NoShapeError("needs 'chosen' and 'rejected'", proposal)
     chosen = row.fields.peek(plain_name(found["chosen"]))
     if not (row.column("prompt") or row.column("messages") or as_messages(chosen) or pairs.transcript(chosen)):
-        raise NoShapeError("has no prompt", _proposal(row, "prompt", *pairs.SIDES), ambiguous=True)
+        raise NoShapeError("has no prompt", propose(row, "prompt", *pairs.SIDES), ambiguous=True)
     return Layout("preference pair", pairs.from_pair, _with(row, **found))
 
 
 def _task(row: Row) -> Layout:
     for good, bad in MINIMAL_PAIRS:
-        if _candidates(row, "chosen", (good,)) and _candidates(row, "rejected", (bad,)):
+        if row.candidates("chosen", (good,)) and row.candidates("rejected", (bad,)):
             return Layout("minimal pair", tasks.from_minimal_pair, _with(row, chosen=good, rejected=bad))
-    prompts = _candidates(row, "prompt", TASK_PROMPTS)
-    answers = _candidates(row, "answer", (*ANSWERS, *USUAL["answer"]))
+    if not row.free(("gold",)):
+        row = _with_final_answer(row)
+    prompts = row.candidates("prompt", TASK_PROMPTS)
+    answers = row.candidates("answer", (*ANSWERS, *USUAL["answer"]))
     if prompts and answers:
         return Layout("question", tasks.from_question, _with(row, prompt=prompts[0], answer=answers[0]))
     if _is_squad(row):
         return Layout("SQuAD", tasks.from_squad_questions, row.mapped)
-    raise NoShapeError("is no benchmark item", _proposal(row, "prompt", "answer"))
+    raise NoShapeError("is no benchmark item", propose(row, "prompt", "answer"))
 
 
 def _problems(row: Row) -> Layout:
-    if not _chat_layout(row) and (prompts := _candidates(row, "prompt")):
+    row = _with_final_answer(row)
+    if not _chat_layout(row) and (prompts := row.candidates("prompt")):
         layout = Layout("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
     else:
         layout = _chats(row)
@@ -190,5 +197,7 @@ def wraps_records(key: str, first: Any, role: str, mapped: Mapped) -> bool:
     """Whether the list under this key, which starts with `first`, holds a file's records."""
     name = plain_name(key)
     if is_message(first) or name in NO_WRAPPERS or Row(Fields({}), mapped).is_claimed(name):
+        return False
+    if role in FINDERS and isinstance(first, str):
         return False
     return name in WRAPPERS or (isinstance(first, dict) and fits(first, role, mapped))

@@ -21,6 +21,9 @@ ROLE_KEYS = ("role", "from", "speaker", "author")
 CONTENT_KEYS = ("content", "value", "text", "parts")
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking", "thought")
 TOOL_KEYS = ("tools", "functions")
+# The keys of an entry that holds both a prompt and its answer.
+EXCHANGE_PROMPTS = ("human", "user", "question", "query", "prompt", "instruction", "input")
+EXCHANGE_ANSWERS = ("assistant", "gpt", "bot", "ai", "model", "answer", "response", "completion", "output")
 # The value that makes a turn context only.
 SWITCHES = {"weight": False, "loss": False, "train": False, "training": False, "masked": True}
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
@@ -47,6 +50,15 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     return any(plain_name(key) in ROLE_KEYS and plain_name(str(item)) in ROLES for key, item in value.items())
+
+
+def is_exchange(value: Any) -> bool:
+    """Such as `{"human": …, "assistant": …}`."""
+    if not isinstance(value, dict):
+        return False
+    names = set(map(plain_name, value))
+    has_both = not names.isdisjoint(EXCHANGE_PROMPTS) and not names.isdisjoint(EXCHANGE_ANSWERS)
+    return has_both and names.isdisjoint(ROLE_KEYS)
 
 
 def as_messages(value: Any) -> list[Any] | None:
@@ -126,11 +138,33 @@ def _plain_turn(values: Any) -> Turn | None:
     return None
 
 
+def _read_exchange(entry: Fields, what: str) -> list[Turn]:
+    asked = [text_of(entry.take(*EXCHANGE_PROMPTS), what)]
+    if entry.first(EXCHANGE_PROMPTS) != "input":  # As in Alpaca's form.
+        asked.append(text_of(entry.take("input"), what))
+    system = text_of(entry.take("system"), what)
+    turns = [Turn("system", system)] if system.strip() else []
+    turns.append(Turn("user", "\n\n".join(filter(str.strip, asked))))
+    turns.append(Turn("assistant", text_of(entry.take(*EXCHANGE_ANSWERS), what), trained=_is_trained(entry, what)))
+    return turns
+
+
+def _turns_without_roles(entries: list[Any]) -> list[Turn] | None:
+    """Of texts that alternate, the user's first, or of `[prompt, answer]` pairs."""
+    if all(isinstance(entry, list) and len(entry) == 2 for entry in entries):
+        entries = [text for pair in entries for text in pair]
+    if len(entries) < 2 or not all(isinstance(text, str) and not as_messages(text) for text in entries):
+        return None
+    return list(map(Turn, itertools.cycle(("user", "assistant")), entries))
+
+
 def read_turns(value: Any, owner: Fields, key: str) -> list[Turn]:
     """`value` was taken from `owner` under `key`."""
     messages = value if isinstance(value, list) else structure(value, "the list of messages") or []
     if not isinstance(messages, list):
         raise MalformedError(f"the messages are {kind_of(messages)}, not a list")
+    if messages and not isinstance(messages[0], dict) and (alternating := _turns_without_roles(messages)):
+        return alternating
     turns: list[Turn] = []
     for number, given in enumerate(messages, 1):
         if plain := _plain_turn(given):
@@ -141,6 +175,9 @@ def read_turns(value: Any, owner: Fields, key: str) -> list[Turn]:
         if not isinstance(values, dict):
             raise MalformedError(f"{what} is {kind_of(values)}, not an object with 'role' and 'content'")
         message = owner.inner(values, key)
+        if is_exchange(values):
+            turns += _read_exchange(message, what)
+            continue
         speaker = _speaker(message, what)
         for turn in _read_message(message, speaker, what):
             # ms-swift gives each call of one turn a message of its own.

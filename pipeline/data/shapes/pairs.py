@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.shapes.chats import add_context, answer_turns, finished, prompt_turns
-from pipeline.data.shapes.columns import Row
+from pipeline.data.shapes.columns import USUAL, Row
 from pipeline.data.shapes.messages import ROLES, Turn, read_turns
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Message, is_trained
@@ -40,10 +40,14 @@ def _shared_turns(row: Row) -> list[Turn]:
     return turns + (asked if turns and len(new) == len(asked) else new if turns else asked)
 
 
+def _has_prompt(side: list[Turn]) -> bool:
+    return side[0].role in ("system", "user")
+
+
 def _before(row: Row, shared: list[Turn], sides: list[list[Turn]]) -> list[Turn]:
     """Those of the shared turns that the sides don't hold themselves."""
     held = {_said(turn) for side in sides for turn in side}
-    if sides[0][0].role not in ("system", "user"):
+    if not _has_prompt(sides[0]):
         ends_with_an_answer = shared and shared[-1].role == "assistant" and _said(shared[-1]) in held
         return shared[:-1] if ends_with_an_answer else shared
     before = list(itertools.takewhile(lambda turn: _said(turn) not in held, shared))
@@ -56,7 +60,17 @@ def _before(row: Row, shared: list[Turn], sides: list[list[Turn]]) -> list[Turn]
 
 def _side(row: Row, name: str) -> list[Turn]:
     value = row.take(name)
+    if row.column(name) in USUAL["messages"] and (turns := read_turns(value, row.fields, row.column(name) or "")):
+        return turns
     return transcript(value) or answer_turns(row, value, row.column(name) or "")
+
+
+def _with_prompt_of(whole: list[Turn], side: list[Turn]) -> list[Turn]:
+    """In ms-swift's form one side is the whole chat, and the other only replaces its last answer."""
+    if _has_prompt(side) or not _has_prompt(whole):
+        return side
+    last_asked = max(index for index, turn in enumerate(whole) if turn.role != "assistant")
+    return copy.deepcopy(whole[: last_asked + 1]) + side
 
 
 def _request(row: Row) -> Row:
@@ -69,7 +83,8 @@ def _request(row: Row) -> Row:
 def from_pair(row: Row) -> Iterator[dict[str, Any] | None]:
     """The chosen chat, with the other one's messages as `rejected`. Only what follows the shared turns is trained."""
     row.require(*SIDES)
-    own = [_side(row, name) for name in SIDES]
+    better, worse = (_side(row, name) for name in SIDES)
+    own = [_with_prompt_of(worse, better), _with_prompt_of(better, worse)]
     request = _request(row)
     before = _before(request, _shared_turns(request), own)
     wholes = [copy.deepcopy(before) + side for side in own]

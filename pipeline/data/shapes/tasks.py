@@ -33,9 +33,12 @@ def from_question(row: Row) -> Iterator[Item]:
     column = row.column("answer") or ""
     choices = read_choices(row)
     if choices is None:
-        yield _free_question(question, alternatives(row.take("answer"), row.fields, column))
+        answers = alternatives(row.take("answer"), row.fields, column, is_table=row.conventions.is_table)
+        asked = _free_question(question, answers)
+        system = row.text("system").strip()
+        yield asked | {"system": system} if asked and system else asked
         return
-    right = choices.right(row.take("answer"), column)
+    right = choices.right(row.take("answer"), column, row.conventions)
     item = {"kind": "choices", "question": question, "choices": choices.texts, "answer": right}
     yield item if question and all(choices.texts) else None
 

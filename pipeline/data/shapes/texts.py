@@ -39,12 +39,3 @@ def chat_as_text(chat: Chat, *, include_reasoning: bool) -> str:
         pieces = (piece for piece in body(message) if piece and not isinstance(piece, Marker))
         turns.append((message["role"], "\n".join(pieces)))
     return "\n\n".join(f"{role}: {text}" for role, text in turns if text.strip())
-
-
-def all_text(value: Any) -> Iterator[str]:
-    """Every string in a record, whatever its columns."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from all_text(item)

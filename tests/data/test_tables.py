@@ -1,0 +1,52 @@
+"""Finding the header and the delimiter of a CSV file."""
+
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.data.sources import chats, ingest, save, texts
+
+
+def answers(path, **settings):
+    return [chat["messages"][-1]["content"] for chat in chats(path, **settings)]
+
+
+def test_a_line_break_in_the_header_starts_no_record(tmp_path):
+    documents, _ = ingest(save(tmp_path, "a.csv", 'text,"notes\n(internal)"\nThe fox.,first\nThe owl.,second\n'))
+    assert [(one.text, one.origin) for one in documents] == [("The fox.", "a.csv:3"), ("The owl.", "a.csv:4")]
+
+
+@pytest.mark.parametrize(
+    ("content", "answer"),
+    [
+        ('question,answer,"notes, internal"\nIndent.,    pass,easy', "    pass"),
+        ("question,answer, notes\nIndent.,    pass,easy", "    pass"),
+        ('question," answer"\nIndent.,"    pass"', "    pass"),
+        ('question, answer, notes\nWho?, "Me, or you", easy', "Me, or you"),
+    ],
+)
+def test_spaces_after_a_delimiter_are_padding_only_where_the_whole_header_has_them(tmp_path, content, answer):
+    assert answers(save(tmp_path, "a.csv", content)) == [answer]
+
+
+@pytest.mark.parametrize("again", ["question,answer", "\ufeffQuestion,Answer,"])
+def test_a_repeated_header_is_counted(tmp_path, again):
+    path = save(tmp_path, "a.csv", f"question,answer\n1 + 1?,Two.\n{again}\n2 + 2?,Four.\n")
+    assert answers(path) == ["Two.", "Four."]
+    assert ingest(path, role="chats")[1]["dropped"] == {"repeated header": 1}
+
+
+CELLS = st.text(alphabet='ab,;|"\n\t ', min_size=1).filter(str.strip)
+
+
+@given(CELLS, CELLS, st.lists(CELLS, min_size=1, max_size=3), st.sampled_from(",;\t|"), st.booleans())
+def test_any_title_and_any_further_column_leave_the_cells_as_written(
+    tmp_path_factory, title, column, cells, delimiter, has_title
+):
+    content = io.StringIO()
+    rows = [[column, "text"], *(["x", cell] for cell in cells)]
+    csv.writer(content, delimiter=delimiter).writerows([[title], []] * has_title + rows)
+    assert texts(save(tmp_path_factory.getbasetemp(), "titled.csv", content.getvalue())) == cells
