@@ -22,7 +22,7 @@ WORKED = {"role": "assistant", "content": "Worked out."}
         ({"prompt": "Q", "story": "What someone wrote."}, "Q", ""),
         ({"question": "Q", "solution": "Worked out.", "final_answer": "23"}, "Q", "23"),
         ({"problem": "Q", "solution": "Worked out.", "answer": "23"}, "Q", "23"),
-        ({"problem": "Q", "solution": "Worked out.", "final_answer": None}, "Q", "Worked out."),
+        ({"problem": "Q", "solution": "Worked out.", "final_answer": None}, "Q", ""),
         ({"problem": "Q", "answer": "23", "messages": [ASKED, WORKED]}, "Q", "23"),
         ({"messages": [ASKED], "ground_truth": "23"}, "Q", "23"),
         ({"messages": [ASKED], "solution": "23"}, "Q", "23"),
@@ -41,6 +41,12 @@ def test_a_problem_has_its_whole_prompt_and_its_final_answers(record, prompt, ac
     chat, expected = split_answer(problem)
     assert spelled(chat["messages"]) == f"user: {prompt}"
     assert "|".join([expected or "", *problem.get("also_right", ())]) == accepted
+
+
+def test_a_first_problem_without_a_story_costs_the_others_nothing(tmp_path):
+    records = [{"question": "Q", "answer": "1"}, {"body": "Story.", "question": "Q", "answer": "2"}]
+    found = texts(write_jsonl(tmp_path / "a.jsonl", records), role="problems")
+    assert [json.loads(one)["messages"][0]["content"] for one in found] == ["Q", "Story.\n\nQ"]
 
 
 def test_a_table_spells_its_list_of_right_answers(tmp_path):

@@ -76,6 +76,7 @@ def test_compressed_files_read_whole_and_a_cut_off_one_is_refused(tmp_path, kind
         ("a.csv", "My export, 2024\n\n" + table(quoting=csv.QUOTE_ALL)),
         ("a.csv", "Text\n" + table(";") + ";\n"),
         ("a.csv", table(rows=[{" TEXT ": text} for text in TEXTS])),
+        *((f"a.{kind}", f"```{kind}\n{CLEAN[kind]}```\n\n") for kind in ("csv", "json", "jsonl")),
         ("a.json", CLEAN["jsonl"]),
         ("a.jsonl", CLEAN["json"]),
         ("a.jsonl", json.dumps(RECORDS)),

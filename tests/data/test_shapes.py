@@ -209,6 +209,19 @@ def test_an_unused_key_is_a_warning_only_if_it_holds_much_text_that_nobody_chose
     assert len(remarks.warnings("text") + remarks.notes()) == 1
 
 
+@pytest.mark.parametrize(
+    ("role", "record"),
+    [
+        ("chats", {"id": "chat-1", "messages": TURNS}),
+        ("preferences", {"instruction": "Q", "output": "Third", "chosen": "a", "rejected": "b"}),
+        ("task", {"sentence_good": "a", "sentence_bad": "b", "field": "syntax"}),
+    ],
+)
+def test_a_key_that_could_never_help_is_named_without_a_warning(tmp_path, role, record):
+    remarks = read(write_jsonl(tmp_path / "a.jsonl", [record]), role=role)[2]
+    assert (len(remarks.notes()), remarks.warnings(role)) == (1, [])
+
+
 def role_of(path):
     if path.stem.startswith("task"):
         return "task"

@@ -148,6 +148,13 @@ def test_a_sheet_as_text_leaves_out_the_same_rows(tmp_path):
     assert (document.text, counts["dropped"]) == ("Tax\t19%\n\nEnd", {"hidden": 1, "with an error cell": 1})
 
 
+def test_a_sheet_of_notes_beside_a_table_of_documents_is_named_and_not_trained(tmp_path):
+    book, _ = workbook(["text"], ["A story."])
+    book.create_sheet("About").append(["Exported in March"])
+    (document,), counts = ingest(saved(book, tmp_path))
+    assert (document.text, counts["skipped_files"]) == ("A story.", {"sheet without known columns": 1})
+
+
 def test_rows_are_read_only_as_far_as_they_are_needed(tmp_path):
     book, _ = workbook(["text"], *([f"Row {number}"] for number in range(2000)))
     path = saved(book, tmp_path, {"Row 1999": "<unclosed>"})

@@ -39,6 +39,13 @@ def test_a_repeated_header_is_counted(tmp_path, again):
     assert ingest(path, role="chats")[1]["dropped"] == {"repeated header": 1}
 
 
+def test_errors_and_totals_that_a_spreadsheet_saved_are_counted(tmp_path):
+    path = save(tmp_path, "a.csv", "question,answer,notes\nTotal,1,\nb,#N/A,\nc,2,#REF!\nTotal:,$3.00,\n,,\n")
+    assert answers(path) == ["1", "2"]
+    assert ingest(path, role="chats")[1]["dropped"] == {"with an error cell": 1, "row of totals": 1}
+    assert answers(save(tmp_path, "a.csv", "question,answer\nSum,What adding gives.")) == ["What adding gives."]
+
+
 CELLS = st.text(alphabet='ab,;|"\n\t ', min_size=1).filter(str.strip)
 
 

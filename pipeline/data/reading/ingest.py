@@ -70,6 +70,8 @@ class Ingest:
             if self._source.category_filter and plain_name(unused.key) == "category":
                 continue
             remarks.leave(unused.key)
+            if examples.is_dispensable(unused):
+                continue
             remarks.unused_chars += sum(map(len, all_text(unused.value)))
             if remarks.unused[unused.key] == 1:
                 if self._role == "problems":
@@ -254,7 +256,7 @@ class Ingest:
         if self._role == "problems" or not remarks.remedies.keys() <= {"column", "outside"}:
             return False
         named = self._source.mapped.keys()
-        if any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
+        if not remarks.remedies or any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
             return True
         return remarks.shapes.keys() == {"text"} and remarks.unused_chars <= METADATA_SHARE * self._bytes
 

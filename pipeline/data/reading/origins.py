@@ -19,7 +19,7 @@ from pipeline.data.reading.json_records import read_json
 from pipeline.data.reading.plain_text import read_text
 from pipeline.data.reading.records import Origin, Record
 from pipeline.data.reading.remarks import Remarks
-from pipeline.data.reading.streams import from_chunks, read_lines, unpacked
+from pipeline.data.reading.streams import from_chunks, read_lines, unpacked, without_fence
 from pipeline.data.reading.tables import read_delimited, read_parquet
 from pipeline.data.shapes import layouts
 from pipeline.errors import MalformedError, UserError
@@ -75,6 +75,7 @@ class Reader:
     def _parse(self, lines: Iterator[str], file: File) -> Iterator[Record]:
         if file.format in ("text", "code"):
             return read_text(lines, self.source.separator if file.format == "text" else None)
+        lines = without_fence(lines)
         if file.format in ("json", "jsonl"):
             wraps = partial(layouts.wraps_records, role=self.role, mapped=self.source.mapped)
             return read_json(lines, file.shown, wraps, self.remarks.leave_outside, expect_lines=file.format == "jsonl")

@@ -51,7 +51,7 @@ class Remarks:
     unused_chars: int = 0
     """The text under those keys."""
     are_unused_harmless: bool = False
-    """The user chose the columns, or the unused ones are short metadata beside a text."""
+    """The user chose the columns, or the unused ones are ids or short metadata."""
     remedies: dict[str, tuple[int, str]] = field(default_factory=dict)
     """By the kind of key: the length of the longest value so far, and the way to use that one."""
     markers: Counter[str] = field(default_factory=Counter)

@@ -14,6 +14,7 @@ from pipeline.data.reading.remarks import Remarks
 from pipeline.data.reading.tables import HEADER_WITHIN, TableRow, find_header, first_full_row, read_table
 from pipeline.data.reading.xlsx import Sheet, Workbook
 from pipeline.data.shapes.chats import DroppedError
+from pipeline.data.shapes.columns import USUAL
 from pipeline.data.shapes.fields import plain_name
 from pipeline.errors import MalformedError, UserError
 
@@ -99,13 +100,16 @@ class WorkbookReader:
             else:
                 sheets.append(self._open(book, sheet, file.name + place, file.shown + place))
         has_table = any(one.header for one in sheets)
+        # Beside a table of documents, other sheets hold notes about it.
+        columns = {plain_name(cell) for one in sheets if one.header for cell in one.header.cells}
+        as_text = self._as_text and columns.isdisjoint(USUAL["text"])
         for one in sheets:
             if not one.head:
                 continue
             if one.header or not (has_table or self._as_text):
                 records = read_table(one.rows(), one.header or first_full_row(one.head), one.shown)
                 yield Origin(one.name, one.shown, records, "xlsx")
-            elif self._as_text:
+            elif as_text:
                 yield Origin(one.name, one.shown, _as_text(one.rows()), "xlsx", plain=True)
             else:
                 self._remarks.skipped.add("sheet without known columns", one.name)

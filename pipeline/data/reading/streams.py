@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import re
 import zlib
@@ -166,6 +167,22 @@ def read_lines(
             yield line.lstrip("\ufeff")  # Files that were joined with `cat` have a BOM on later lines too.
     except UnicodeError as error:
         raise UserError(f"{name}: cannot be decoded ({error}). Set the source's 'encoding'.") from None
+
+
+def without_fence(lines: Iterator[str]) -> Iterator[str]:
+    """Blanks the ``` lines around data that was copied from a chat, and so keeps the numbers of the others."""
+    first = next(lines, "")
+    if not re.fullmatch(r"```\w*\s*", first):
+        yield from itertools.chain([first] if first else [], lines)
+        return
+    held = ["\n"]
+    for line in lines:
+        if line.strip():
+            yield from held
+            held = []
+        held.append(line)
+    if held[0].strip() != "```":
+        yield from held
 
 
 def undecoded(text: str, at: int) -> str:

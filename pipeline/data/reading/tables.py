@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 
 HEADER_WITHIN = 30
 SAMPLE_LINES = 1000
+ERROR_CELL = "with an error cell"
+# What a spreadsheet saves to CSV for a formula that failed.
+_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 MAX_ROW_GROUP_BYTES = 8 * 2**30
 
 csv.field_size_limit(MAX_RECORD_CHARS)
@@ -62,6 +66,25 @@ def _column_names(header: TableRow, name: str) -> list[str]:
     return names
 
 
+def _is_total(cells: list[str]) -> bool:
+    """The word "Total", and beside it only numbers."""
+    label, *others = (cell.strip() for cell in cells if cell.strip())
+    are_numbers = all(re.fullmatch(r"\W*\d[\d\W]*", cell) for cell in others)
+    return bool(_TOTAL.fullmatch(label) and others and are_numbers)
+
+
+def _body(rows: Iterable[TableRow], header: TableRow) -> Iterator[TableRow]:
+    """The rows below the header that aren't blank. A last one that sums the others is marked as dropped."""
+    last = None
+    for row in rows:
+        if row.line > header.line and (row.problem or any(map(str.strip, row.cells))):
+            if last:
+                yield last
+            last = row
+    if last:
+        yield last._replace(problem=DroppedError("row of totals")) if last.width and _is_total(last.cells) else last
+
+
 def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter: str | None = None) -> Iterator[Record]:
     """A record for each row below the header. Where there is a `delimiter`, a cell beyond the header is a fault."""
     if header.line > 1:
@@ -69,9 +92,7 @@ def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter:
     names = _column_names(header, name)
     keys = [column or f"column {number}" for number, column in enumerate(names, 1)]
     repeated = [column.casefold() for column in names if column]
-    for row in rows:
-        if row.line <= header.line:
-            continue
+    for row in _body(rows, header):
         place = f":{row.line}"
         filled = [cell for cell in row.cells if cell.strip()]
         if row.problem:
@@ -81,7 +102,7 @@ def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter:
         elif delimiter and any(map(str.strip, row.cells[len(names) :])):
             problem = f"has {len(row.cells)} cells, but the header has {len(names)}"
             yield Record(place, MalformedError(f"{problem}. Put quotes around a cell with '{delimiter}' in it"))
-        elif filled:
+        else:
             keys += [f"column {number + 1}" for number in range(len(keys), len(row.cells))]
             faults = {keys[column]: fault for column, fault in row.faults.items()}
             yield Record(place, dict(itertools.zip_longest(keys, row.cells, fillvalue="")), faults=faults or None)
@@ -92,13 +113,15 @@ def _csv_rows(lines: Iterable[str], name: str, **dialect: Any) -> Iterator[Table
     while True:
         line = reader.line_num + 1
         try:
-            yield TableRow(line, next(reader))
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             if "end of data" in str(error) or "field limit" in str(error):
                 raise UserError(f"{name}:{line}: a quotation mark is never closed, or the cell is too large") from None
             yield TableRow(line, [], MalformedError(f"bad quoting: {error}"))
+        else:
+            yield TableRow(line, cells, None, {at: ERROR_CELL for at, cell in enumerate(cells) if cell in _ERRORS})
 
 
 def _quotes_its_cells(lines: list[str]) -> bool:

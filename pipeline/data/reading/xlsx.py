@@ -19,10 +19,9 @@ from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601, to_e
 from openpyxl.utils.escape import unescape
 
 from pipeline.data.reading.number_formats import BUILT_IN, as_shown
-from pipeline.data.reading.tables import TableRow
+from pipeline.data.reading.tables import ERROR_CELL, TableRow
 from pipeline.data.shapes.chats import DroppedError
 
-ERROR_CELL = "with an error cell"
 UNCALCULATED = "with a formula that was never calculated"
 MAX_COLUMNS = 16_384
 _TRUE = ("1", "true")

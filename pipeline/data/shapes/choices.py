@@ -40,11 +40,14 @@ class Choices(NamedTuple):
 
     def by_place(self, word: str, first: int) -> int | None:
         """The choice with this letter, or with this number where they count from `first`."""
-        numbers = [str(first + index) for index in range(len(self.texts))]
-        for names, name in ((numbers, _whole(word)), (list(ascii_uppercase[: len(self.texts)]), word)):
-            if name in names:
-                return names.index(name)
-        return None
+        letters = list(ascii_uppercase[: len(self.texts)])
+        if word in letters:
+            return letters.index(word)
+        try:
+            index = float(word) - first
+        except ValueError:
+            return None
+        return int(index) if index.is_integer() and 0 <= index < len(self.texts) else None
 
     def by_text(self, word: str) -> int | None:
         if word in self.texts:

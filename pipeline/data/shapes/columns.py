@@ -25,6 +25,8 @@ USUAL = {
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
     "choices": ("choices", "options", "endings"),
 }
+# Beside a `question`, these hold what it asks about. Beside another prompt they may as well hold the answer.
+CONTEXTS_OF_A_QUESTION = (*USUAL["context"], "body", "story", "article", "scenario", "background")
 Mapped = Mapping[str, tuple[str, ...]]
 """By part, its columns."""
 
@@ -101,6 +103,8 @@ class Row:
     def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
         if part in self.mapped:
             return plain_name(self.mapped[part][0]) if self.mapped[part] else None
+        if part == "context" and self.column("prompt") == "question":
+            usual = CONTEXTS_OF_A_QUESTION
         names = self._free.get(usual or USUAL[part])
         if names is None:
             names = self.free(usual or USUAL[part])

@@ -1,13 +1,14 @@
 """Turns the records of one file into the examples of a role, and notes the keys that it didn't use."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
 from pipeline.data.shapes.chats import DroppedError
 from pipeline.data.shapes.choices import has_choices, survey_choices
-from pipeline.data.shapes.columns import Conventions, Mapped, NoShapeError, Row, columns_line
+from pipeline.data.shapes.columns import USUAL, Conventions, Mapped, NoShapeError, Row, columns_line
 from pipeline.data.shapes.fields import Fields, all_text, as_json, kind_of, plain_name
 from pipeline.data.shapes.layouts import CHAT_ROLES, FINDERS, Layout, find_layout, for_role
 from pipeline.data.shapes.texts import chat_as_text
@@ -18,6 +19,7 @@ REMEDIES = {
     "inner": "A key inside a message or another object is used only if you move its text into the content.",
     "reasoning": "data.include_reasoning: true trains the reasoning.",
 }
+_ID = re.compile(r"(?:^|[._ ])(?:id|uid|uuid|idx|index)$")
 
 
 class Unused(NamedTuple):
@@ -124,6 +126,13 @@ class Examples:
             yield Unused(path + key, value, "inner" if path else "column")
         if not self._include_reasoning and "text" not in self._row.mapped:
             yield from (Unused(key, value, "reasoning") for key, value in self._row.fields.reasoning().items())
+
+    def is_dispensable(self, unused: Unused) -> bool:
+        """An id, a third answer beside a preference pair, or anything beside a minimal pair, which has no context."""
+        name = plain_name(unused.key)
+        if _ID.search(name) or (self.layout and self.layout.shape == "minimal pair"):
+            return True
+        return self._role == "preferences" and name in USUAL["answer"]
 
     def remedy(self, unused: Unused) -> tuple[int, str]:
         """How much text it has, and the way to use it."""

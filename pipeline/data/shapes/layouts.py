@@ -25,8 +25,6 @@ TASK_PROMPTS = ("query", "question", "prompt", "context", "ctx", "instruction", 
 FINAL_ANSWERS = ["final_answer", "final answer", "finalanswer", "reward_model.ground_truth", "ground_truth"]
 FINAL_ANSWERS += ["expected_answer", "gold_answer", "golden_answers", "correct_answer", "short_answer"]
 FINAL_ANSWERS += ["answer", "answers", "possible_answers"]
-# Beside a `question`, these hold what it asks about. Elsewhere they may as well hold the answer.
-STORIES = ("body", "story", "article", "scenario", "background")
 MINIMAL_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"))
 
 
@@ -38,22 +36,16 @@ class Layout:
 
 
 def _with(row: Row, **found: str) -> Mapped:
-    columns = {part: (column,) for part, column in found.items()} | dict(row.mapped)
-    if plain_name(found.get("prompt", "")) == "question" and not row.column("context"):
-        stories = [name for name in row.free(STORIES) if isinstance(row.fields.peek(name), str)]
-        if stories:
-            columns["context"] = (stories[0],)
-    return columns
+    return {part: (column,) for part, column in found.items()} | dict(row.mapped)
 
 
 def _with_final_answer(row: Row) -> Row:
     """For the roles that check an answer, and don't train on it."""
-    if "answer" in row.mapped or has_choices(row):
+    present = [name for name in FINAL_ANSWERS if row.fields.has(name) and not row.is_claimed(name)]
+    if "answer" in row.mapped or has_choices(row) or not present:
         return row
-    for name in FINAL_ANSWERS:
-        if not row.is_claimed(name) and has_content(row.fields.follow(name)):
-            return Row(row.fields, {**row.mapped, "answer": (name,)})
-    return row
+    final = max(present, key=lambda name: has_content(row.fields.follow(name)))
+    return Row(row.fields, {**row.mapped, "answer": (final,)})
 
 
 def _only(row: Row, found: list[dict[str, str]]) -> dict[str, str]:
