@@ -15,17 +15,31 @@ from pipeline.generation.grammar import Syntax, read
 from pipeline.generation.ledger import guide_for
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import END_OF_TEXT, THINKING_END, TURN_START, Ids, Tokenizer, ids_of
+from pipeline.tokenization.base import END_OF_TEXT, THINKING, THINKING_END, TURN_START, Ids, Tokenizer, ids_of
 from pipeline.tokenization.chat import Chat, render_prompt
 from pipeline.tokenization.stock import any_of
 
+PROMPT_END = 8
+"""The last tokens of a prompt, which show whether it has opened the reasoning."""
 
-def content_of(tokenizer: Tokenizer, answer: Ids) -> str:
-    """An answer without its reasoning."""
+
+def _after_last(tokenizer: Tokenizer, tokens: Ids, marker: str) -> int:
+    """Where the tokens go on after the marker, or 0 without it."""
+    return int(np.flatnonzero(ids_of(tokens) == tokenizer.special_ids.get(marker, -1)).max(initial=-1)) + 1
+
+
+def _leaves_reasoning_open(tokenizer: Tokenizer, answer: Ids) -> bool:
+    return _after_last(tokenizer, answer, THINKING) > _after_last(tokenizer, answer, THINKING_END)
+
+
+def content_of(tokenizer: Tokenizer, answer: Ids, prompt: Ids | None = None) -> str:
+    """An answer without its reasoning. It is empty if the reasoning never closes."""
     if tokenizer.template:
-        return tokenizer.template.parts(tokenizer.decode(answer))[-1]
-    ends = np.flatnonzero(ids_of(answer) == tokenizer.special_ids.get(THINKING_END, -1))
-    return tokenizer.decode(answer[ends.max(initial=-1) + 1 :])
+        prompt_end = None if prompt is None else tokenizer.decode(prompt[-PROMPT_END:])
+        return tokenizer.template.parts(tokenizer.decode(answer), prompt_end)[-1]
+    if _leaves_reasoning_open(tokenizer, answer):
+        return ""
+    return tokenizer.decode(answer[_after_last(tokenizer, answer, THINKING_END) :])
 
 
 def answer_stops(tokenizer: Tokenizer) -> set[int]:
@@ -75,7 +89,7 @@ class Completion:
 
     @property
     def after_reasoning(self) -> str:
-        return content_of(self._tokenizer, self._tokens)
+        return content_of(self._tokenizer, self._tokens, self._prompt)
 
     def _parts(self) -> list[Ids]:
         """Without markers: the reasoning, if there is any, and the answer."""
@@ -86,9 +100,11 @@ class Completion:
         """Those parts as whole characters only."""
         tokenizer = self._tokenizer
         if tokenizer.template:
-            parts = tokenizer.template.parts(_whole_characters(tokenizer, self._tokens), growing=growing)
+            prompt_end = tokenizer.decode(self._prompt[-PROMPT_END:])
+            parts = tokenizer.template.parts(_whole_characters(tokenizer, self._tokens), prompt_end, growing=growing)
             return [self._hidden_text.sub("", part) for part in parts]
-        return [_whole_characters(tokenizer, part) for part in self._parts()]
+        parts = [_whole_characters(tokenizer, part) for part in self._parts()]
+        return [*parts, ""] if not growing and _leaves_reasoning_open(tokenizer, self._tokens) else parts
 
     @cached_property
     def _hidden_text(self) -> re.Pattern[str]:

@@ -68,8 +68,11 @@ class ChatTemplate(Protocol):
     def left_out(self, chat: Any, *, include_reasoning: bool) -> set[str]:
         """What of a chat that it can render is lost, such as "the tools"."""
 
-    def parts(self, text: str, *, growing: bool = False) -> list[str]:
-        """Of an answer as the model writes it: the reasoning, if there is any, and the content."""
+    def parts(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
+        """Of an answer as the model writes it: the reasoning, if there is any, and the content.
+
+        `prompt` is the end of the text before it, which may have opened the reasoning. None stands for a usual one.
+        """
 
 
 class Tokenizer(ABC):
@@ -81,6 +84,8 @@ class Tokenizer(ABC):
     """False where only the ids are known, and not what they spell."""
     template: "ChatTemplate | None" = None
     """A layout of chats that came with the tokenizer, and replaces ours."""
+    added_words: Sequence[int] = ()
+    """The ids of the tokens that were added to the learnt vocabulary, and are no markers."""
 
     @abstractmethod
     def encode(self, text: str) -> Ids: ...

@@ -1,12 +1,11 @@
 """Learns what a chat template does, by giving it chats whose every text is a word of its own."""
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.tokenization.chat import Chat, Message, is_trained
-from pipeline.tokenization.exchanges import UNIT, Exchange
+from pipeline.tokenization.exchanges import Exchange
 from pipeline.tokenization.jinja import Jinja, RefusedChatError
 
 Exchanging = Callable[[Chat, int], Exchange]
@@ -93,40 +92,3 @@ def left_out(exchanging: Exchanging, turns: tuple[Turn, ...], tools: bool) -> se
             wanted.append((content, prompts, CONTENTS[turn.role]))
     lost = {name for text, within, name in wanted if text not in within}
     return lost | ({"a prompt for the answer that opens the chat"} if turns[0].trained else set())
-
-
-@dataclass(frozen=True)
-class Frame:
-    """What a template writes around an answer's content, such as an empty block for reasoning."""
-
-    openings: tuple[str, ...]
-    divider: re.Pattern[str] | None
-    """Between the reasoning and the content."""
-    pending: tuple[str, ...]
-    """What may yet grow into the divider."""
-
-    @classmethod
-    def of(cls, exchanging: Exchanging) -> "Frame":
-        plain = exchanging(PLAIN, 1).answer.partition(CONTENT)[0]
-        opening, reasons, rest = exchanging(REASONED, 1).answer.partition(REASONING)
-        divider = rest.partition(CONTENT)[0].strip() if reasons else ""
-        openings = {text.strip() for text in (plain, opening if reasons else "")} - {""}
-        units = UNIT.findall(divider)
-        pending = tuple(divider[:end] for end in range(len(divider) - 1, 0, -1))
-        pattern = re.compile(r"\s*".join(re.escape(unit) for unit in units if unit.strip())) if divider else None
-        return cls(tuple(sorted(openings, key=len, reverse=True)), pattern, pending)
-
-    def parts(self, text: str, *, growing: bool = False) -> list[str]:
-        """The reasoning, if there is any, and the content. While `growing`, what may belong to the frame waits."""
-        if not (self.openings or self.divider):
-            return [text]
-        start = text.lstrip()
-        if growing and any(opening.startswith(start) for opening in self.openings):
-            return [""]
-        opening = next((opening for opening in self.openings if start.startswith(opening)), None)
-        text = start.removeprefix(opening).lstrip() if opening else text
-        if self.divider and (found := self.divider.search(text)):
-            return [*filter(None, [text[: found.start()].rstrip()]), text[found.end() :].lstrip()]
-        if growing:
-            return [text.removesuffix(next(filter(text.endswith, self.pending), "")).rstrip()]
-        return [text]

@@ -17,8 +17,9 @@ from pipeline.tokenization import probing
 from pipeline.tokenization.base import Ids
 from pipeline.tokenization.chat import Chat, Rendered, is_trained
 from pipeline.tokenization.exchanges import Exchange, exchange
+from pipeline.tokenization.frames import Frame
 from pipeline.tokenization.jinja import THINK_END, Jinja, RefusedChatError, with_fixed_date
-from pipeline.tokenization.probing import Frame, Turn
+from pipeline.tokenization.probing import Turn
 from pipeline.tokenization.stock import ESCAPE, Escaper, any_of, with_unescaping
 
 Span = tuple[int, int]
@@ -36,13 +37,13 @@ class ForeignTemplate:
         self._special = any_of(token["content"] for token in added if token["special"])
         self._escape = Escaper(self._description)
         self._names = names
+        self._knows_think = THINK_END in template or THINK_END in self._added
         self._left_out = lru_cache(4096)(partial(probing.left_out, self._exchange))
         self.text = with_fixed_date(template)
 
     @cached_property
     def _jinja(self) -> Jinja:
-        knows_think = THINK_END in self.text or THINK_END in self._added
-        return probing.fitted(Jinja(self.text, self._names), knows_think=knows_think)
+        return probing.fitted(Jinja(self.text, self._names), knows_think=self._knows_think)
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
@@ -163,10 +164,10 @@ class ForeignTemplate:
 
     @cached_property
     def _frame(self) -> Frame:
-        return Frame.of(self._exchange)
+        return Frame.of(self._exchange, knows_think=self._knows_think)
 
-    def parts(self, text: str, *, growing: bool = False) -> list[str]:
-        return self._frame.parts(text, growing=growing)
+    def parts(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
+        return self._frame.parts(text, prompt, growing=growing)
 
     def turn_ends(self) -> list[int]:
         """The special token that ends an assistant's turn, if one does."""
