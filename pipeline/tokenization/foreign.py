@@ -1,7 +1,7 @@
 """The tokenizer that comes with another tool's model. It keeps its own chat template, or gains ours."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from pipeline.store.manifests import read_versioned
 from pipeline.tokenization.base import END_OF_TEXT, MARKERS, TURN_END, ChatStyle, Ids
 from pipeline.tokenization.hub import HubTokenizer, add_markers
 from pipeline.tokenization.jinja import in_one
-from pipeline.tokenization.stock import save_stock, with_unescaping
+from pipeline.tokenization.stock import escapable, save_stock, with_unescaping
 from pipeline.tokenization.templates import ForeignTemplate
 
 KIND = "foreign"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+"""What `AutoProcessor` needs beside the tokenizer, for a model that also reads images or sound."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,32 @@ class Facts:
     """Whether what it puts before a text also stands before a chat in our layout."""
     trains_spacing: bool = False
     """Whether the white space after a turn's end token is trained, as it is in TRL."""
+    added_words: list[int] = field(default_factory=list)
+    """The added tokens that are no markers, such as a user's labels. In any text they are encoded as their ids."""
+
+
+def _as_words(description: dict[str, Any], ids: Collection[int]) -> dict[str, Any]:
+    """Only special tokens are escaped in a user's text, and hidden in an answer."""
+    added = [token | {"special": False} if token["id"] in ids else token for token in description["added_tokens"]]
+    return description | {"added_tokens": added}
 
 
 class ForeignTokenizer(HubTokenizer):
-    def __init__(self, inner: tokenizers.Tokenizer, facts: Facts, template: str | None) -> None:
+    def __init__(
+        self,
+        inner: tokenizers.Tokenizer,
+        facts: Facts,
+        template: str | None,
+        processor: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`processor` holds the content of the `PROCESSOR_FILES` that it came with."""
+        self._original = inner
+        if facts.added_words:
+            inner = tokenizers.Tokenizer.from_str(json.dumps(_as_words(json.loads(inner.to_str()), facts.added_words)))
         super().__init__(inner)
         self._facts = facts
+        self._processor = processor or {}
+        self.added_words = facts.added_words
         self.vocab_size = max(self.vocab_size, facts.model_ids)
         vocabulary = inner.get_vocab()
         for ours, theirs in (facts.aliases | {END_OF_TEXT: facts.separator}).items():
@@ -75,10 +97,37 @@ class ForeignTokenizer(HubTokenizer):
         ours = {"kind": KIND, "facts": asdict(self._facts)}
         template = self.template.text if self.template else None
         lead = self.decode(self.chat_lead())
-        save_stock(folder, json.loads(self._inner.to_str()), ours, chat, names, template, lead)
+        description = json.loads(self._original.to_str())
+        markers = escapable(_as_words(description, self.added_words))
+        save_stock(folder, description, ours, chat, names, template, lead, markers)
+        for name, content in self._processor.items():
+            (folder / name).write_bytes(content)
 
 
-def adopt(theirs: Any, stops: Sequence[int], *, chats: bool) -> ForeignTokenizer:
+def _added_words(theirs: Any, description: dict[str, Any], names: Mapping[str, str], stops: Sequence[int]) -> list[int]:
+    """No file says who added a token. A user's are outside the learnt vocabulary, and no template writes them.
+
+    Of those, a special token that comes before one of the markers is the model maker's, unless it is listed as extra.
+    """
+    learnt = {entry if isinstance(entry, str) else entry[0] for entry in description["model"]["vocab"]}
+    template = in_one(theirs.chat_template or "")
+    named = {*MARKERS, *names.values()}
+    added = [token for token in description["added_tokens"] if token["content"].strip()]
+    markers = {token["id"] for token in added if token["content"] in named or token["content"] in template}
+    markers |= set(stops)
+    last_marker = max(markers - {theirs.pad_token_id}, default=-1)  # Users often add a token for padding too.
+    extra = set(map(str, theirs.extra_special_tokens))
+    return [
+        token["id"]
+        for token in added
+        if token["id"] not in markers and token["content"] not in learnt
+        if not token["special"] or token["id"] > last_marker or token["content"] in extra
+    ]
+
+
+def adopt(
+    theirs: Any, stops: Sequence[int], *, chats: bool, processor: Mapping[str, bytes] | None = None
+) -> ForeignTokenizer:
     """From a tokenizer of `transformers`. It gains our markers only where `chats` need them."""
     if not hasattr(theirs, "backend_tokenizer"):
         raise UserError("its tokenizer has no tokenizer.json, and cannot be converted to one")
@@ -98,12 +147,19 @@ def adopt(theirs: Any, stops: Sequence[int], *, chats: bool) -> ForeignTokenizer
     if template:
         ends = ForeignTemplate(template, inner.to_str(), names, trains_spacing=True).turn_ends() + ends
     facts = Facts(
-        names, separator, [*ends, *stops], template is not None, leads_chats=template is None, trains_spacing=True
+        names,
+        separator,
+        [*ends, *stops],
+        template is not None,
+        leads_chats=template is None,
+        trains_spacing=True,
+        added_words=_added_words(theirs, description, names, stops),
     )
-    return ForeignTokenizer(inner, facts, template)
+    return ForeignTokenizer(inner, facts, template, processor)
 
 
 def load(folder: Path) -> ForeignTokenizer:
     facts = Facts(**read_versioned(folder / "tokenizer_config.json", "snakelm")["facts"])
     template = (folder / "chat_template.jinja").read_text(encoding="utf-8") if facts.own_template else None
-    return ForeignTokenizer(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), facts, template)
+    processor = {name: (folder / name).read_bytes() for name in PROCESSOR_FILES if (folder / name).is_file()}
+    return ForeignTokenizer(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), facts, template, processor)

@@ -57,16 +57,19 @@ def save_stock(
     names: dict[str, str | None] | None = None,
     template: str | None = None,
     lead: str = "",
+    markers: list[str] | None = None,
 ) -> None:
     """`description` is the content of `tokenizer.json`, and `ours` what our own loader needs besides.
 
-    `names`, such as `eos_token`, and the `template` replace our own. A `lead` stands before ours.
+    `names`, such as `eos_token`, and the `template` replace our own. A `lead` stands before ours, which keeps
+    the `markers` in a user's text as text: by default all special tokens.
     """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
     reasons = json.dumps(bool(chat and chat.include_reasoning))
+    markers = escapable(description) if markers is None else markers
     header = (
-        f"{{%- set markers = {json.dumps(escapable(description), ensure_ascii=False)} -%}}\n"
+        f"{{%- set markers = {json.dumps(markers, ensure_ascii=False)} -%}}\n"
         f'{{%- set noncharacter = "{ESCAPE}" -%}}\n'  # llama.cpp's Jinja knows no escape for it.
         f"{{%- set include_reasoning = include_reasoning | default({reasons}) -%}}\n"
     )
