@@ -9,11 +9,14 @@ from typing import Any
 from pipeline.config.families import LAYOUTS
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import load_object
+from pipeline.errors import UserError
 from pipeline.store.atomic import read_note
+from pipeline.store.bases import base_of, base_places
 
 KEYED = False
 
 STOCK_IMPORTER = "pipeline.models.hub.adopting"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Layout(ABC):
@@ -62,9 +65,48 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds an adapter of peft. A snapshot of ours does too, but is a model folder in its own right."""
+    is_snapshot = (folder / "config.json").is_file() and base_places(folder)
+    return (folder / ADAPTER_CONFIG).is_file() and not is_snapshot
+
+
+def named_base(adapter: Path) -> str:
+    """What the adapter calls its base, with `@revision` if it gives one."""
+    config = read_note(adapter / ADAPTER_CONFIG)
+    return "@".join(str(config[key]) for key in ("base_model_name_or_path", "revision") if config.get(key))
+
+
+def adapter_base(adapter: Path) -> Path | str:
+    """A folder, or a Hub name. Weights in the adapter's own folder come first, as in `transformers`."""
+    weights = (path for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in adapter.glob(pattern))
+    if (adapter / "config.json").is_file() and any(weights):
+        return adapter
+    name = named_base(adapter)
+    is_as_we_wrote_it = not name or name in base_places(adapter)
+    if is_as_we_wrote_it and (noted := base_of(adapter)):
+        return noted
+    places = (root / Path(name).expanduser() for root in (Path(), *adapter.resolve().parents))
+    folder = next((place for place in places if name and (place / "config.json").is_file()), None)
+    if not folder and not is_hub_name(name):
+        raise UserError(
+            f"{adapter / ADAPTER_CONFIG}: base_model_name_or_path: '{name}' is neither a model folder nor a Hub "
+            "name. Set it to the model that the adapter was trained on."
+        )
+    return folder or name
+
+
+def own_base(folder: Path) -> Path | None:
+    """The base of an adapter, if that is a folder of ours and the adapter brings no other tokenizer."""
+    base = adapter_base(folder) if is_adapter(folder) else None
+    if not isinstance(base, Path) or _is_stock(base):
+        return None
+    return base if base == folder or not (folder / "tokenizer_config.json").is_file() else None
+
+
 def importer_of(name: str) -> str | None:
     """The module whose `adopt` takes this model in. None for a folder of ours."""
     folder = Path(name).expanduser()
     if layout := layout_of(folder):
         return layout.module
-    return STOCK_IMPORTER if _is_stock(folder) or is_hub_name(name) else None
+    return STOCK_IMPORTER if _is_stock(folder) or is_adapter(folder) or is_hub_name(name) else None

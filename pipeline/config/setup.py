@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.config.base import flattened
 from pipeline.config.families import FOREIGN_FAMILY, SAVED_FAMILIES, model_settings, saved_settings
-from pipeline.config.foreign import STOCK_IMPORTER, importer_of, is_hub_name, layout_of
+from pipeline.config.foreign import STOCK_IMPORTER, importer_of, is_adapter, is_hub_name, layout_of, own_base
 from pipeline.config.loading import RawConfig, changed_model
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import admit_modules, trusting
@@ -74,6 +74,8 @@ def _changes_to(model: ModelSettings, raw: RawConfig, config: Config, where: str
 def _brought(folder: Path, importer: str | None, config: Config) -> tuple[ModelSettings, type[TokenizerSettings]]:
     if layout := layout_of(folder):
         return layout.settings(folder), ForeignSettings
+    if base := own_base(folder):
+        return _brought(base, None, config)
     if importer:
         return model_settings({"arch": FOREIGN_FAMILY}, SAVED_FAMILIES), ForeignSettings
     admit_modules(config.model.modules())
@@ -92,7 +94,7 @@ def _setup(raw: RawConfig) -> Setup:
     key = f"{next(iter(config.stages))}.init"
     folder = Path(os.path.expanduser(config.init))
     where = f"{raw.place(key)}: {key}: {folder}"
-    local = (folder / "config.json").is_file()
+    local = (folder / "config.json").is_file() or is_adapter(folder)
     if not local and not is_hub_name(config.init):
         raise UserError(f"{where} is not a model folder: it has no config.json. A Hub name is owner/model.")
     importer = importer_of(config.init)

@@ -76,7 +76,7 @@ class ForwardOptions:
                 cap /= self.temperature
             form = {"recomputed": self.loss_form != "fused", "few_shapes": self.few_shapes, "compiled": self.compiled}
             return head_loss(hidden_BTD, weight_VD, targets_BT, self.draw_rates_V if ids else None, cap, **form)
-        logits = F.linear(hidden_BTD, weight_VD).float()
+        logits = F.linear(hidden_BTD, weight_VD.to(hidden_BTD.dtype)).float()
         logits = cap * torch.tanh(logits / cap) if cap else logits
         return self.logit_loss(logits, targets_BT)
 

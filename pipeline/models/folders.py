@@ -22,10 +22,10 @@ from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.models.card import model_card
 from pipeline.models.provenance import Training
-from pipeline.store.atomic import replacing, write_json
+from pipeline.store.atomic import read_note, replacing, write_json
 from pipeline.store.bases import base_places
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
-from pipeline.tokenization.base import Tokenizer, load_tokenizer
+from pipeline.tokenization.base import Tokenizer, ids_of, load_tokenizer
 
 __all__ = ["SavedModel", "Training", "load_model", "naming_damage", "save_model"]
 
@@ -41,6 +41,14 @@ class SavedModel:
     training: Training
 
 
+def _generation_config(folder: Path, tokenizer: Tokenizer, training: Training) -> dict[str, Any]:
+    """With the sampling defaults that the model has written there, which are its base's."""
+    stops = tokenizer.stop_ids(chat=training.chat is not None)
+    # `generate` hides the padding token in a prompt, so that cannot be the one that starts each prompt.
+    padding = stops[0] if tokenizer.end_of_text in ids_of(tokenizer.lead()) else tokenizer.end_of_text
+    return {"pad_token_id": padding, **read_note(folder / "generation_config.json"), "eos_token_id": stops}
+
+
 def save_model(
     folder: Path,
     model: LanguageModel,
@@ -53,10 +61,6 @@ def save_model(
 ) -> None:
     """Save `weights`, which are a `trained_state` of `model` from any step. Only a `whole` folder has frozen ones."""
     dtype = DTYPES[training.precision]
-    generation: dict[str, Any] = {}
-    if tokenizer.has_text:
-        stops = tokenizer.stop_ids(chat=training.chat is not None)
-        generation = {"eos_token_id": stops, "pad_token_id": tokenizer.end_of_text}
     ours = {
         "format_version": FORMAT_VERSION,
         "model": (settings or model.settings).dump(without={"size"}),
@@ -68,6 +72,7 @@ def save_model(
         ours |= stock.pop("snakelm", {})
         if stock:
             stock["dtype"] = str(dtype).removeprefix("torch.")
+        generation = _generation_config(scratch, tokenizer, training) if tokenizer.has_text else {}
         ids = {"bos_token_id": None, "pad_token_id": None, **stock}
         ids["eos_token_id"] = generation["eos_token_id"][0] if generation else None
         write_json(scratch / "config.json", stock | ids | {"snakelm": ours})
@@ -78,10 +83,10 @@ def save_model(
             save_own_code(model.settings.modules(), scratch)
 
 
-def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer) -> LanguageModel:
+def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer, adapter: Path | None) -> LanguageModel:
     load = getattr(importlib.import_module(settings.network_module()), "load", None)
-    if base_places(folder):
-        merged = importlib.import_module(LORA_MODULE).load_snapshot(folder, settings)
+    if adapter or base_places(folder):
+        merged = importlib.import_module(LORA_MODULE).load_merged(folder, settings, adapter)
         if load:
             return merged
         weights = dict(merged.inner.named_parameters())
@@ -111,10 +116,11 @@ def load_model(
     *,
     to_train: bool = False,
     build: Callable[[ModelSettings], LanguageModel] | None = None,
+    adapter: Path | None = None,
 ) -> SavedModel:
     """On the CPU, in evaluation mode. `changes` are model keys that leave the shape alone.
 
-    `build` loads the network in its family's place.
+    `build` loads the network in its family's place. `adapter` is the folder of one to merge into it.
     """
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder}: is not a model folder: it has no config.json. Try results/sft/model.")
@@ -123,6 +129,6 @@ def load_model(
         tokenizer = load_tokenizer(folder)
         settings = changed_model(saved_settings(ours["model"], folder), changes or {})
         settings = settings if to_train else settings.portable()
-        model = build(settings) if build else _built(folder, settings, tokenizer)
+        model = build(settings) if build else _built(folder, settings, tokenizer, adapter)
         training = Training.read(ours["training"])
     return SavedModel(model.eval(), tokenizer, training)

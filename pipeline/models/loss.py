@@ -227,7 +227,7 @@ def head_loss(
         hidden_ND = hidden_ND.index_select(0, order)
     fewest = 1 if counts_N is None else FEWEST_SPARSE_CHUNKS
     rows = _chunk_rows(max(1, len(targets_N)), len(weight_VD), on_cpu=hidden_ND.is_cpu, fewest_chunks=fewest)
-    dtype = autocast_dtype(hidden_BTD) or weight_VD.dtype
+    dtype = autocast_dtype(hidden_BTD) or torch.promote_types(hidden_BTD.dtype, weight_VD.dtype)
     head = _Head(dtype, rows if exact else SAMPLED_ROWS, used, cap, draw_rates_V, few_shapes, compiled and few_shapes)
     targets_N = to_device(targets_N, device)
     # In fp16 the gradients must be scaled before they are rounded.

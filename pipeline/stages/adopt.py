@@ -1,13 +1,15 @@
-"""Turns a Hub model or another tool's folder into a model folder of ours, which needs no network."""
+"""Turns a Hub model, an adapter or another tool's folder into a model folder of ours, which needs no network."""
 
 import importlib
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import Settings
-from pipeline.config.foreign import STOCK_IMPORTER
-from pipeline.stages.planning.models import START, model_folder, model_parts, start_files
+from pipeline.config.families import LORA_MODULE
+from pipeline.config.foreign import ADAPTER_CONFIG, STOCK_IMPORTER
+from pipeline.stages.planning.models import START, loading_modules, model_folder, model_parts, start_files
 from pipeline.store.jobs import Job
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
@@ -29,8 +31,14 @@ def plan(variant: Variant) -> list[Job]:
         return []
     chats = variant.config.data.teaches_answers
     settings = AdoptSettings(hub=None if start.folder else start.name, chats=chats, importer=start.importer)
-    modules = [*variant.setup.model.modules(), start.importer]
+    modules = [*variant.setup.model.modules(), *loading_modules(variant.setup), start.importer]
+    if ADAPTER_CONFIG in start_files(variant):
+        modules.append(LORA_MODULE)
     return [variant.add("adopt", settings, files=start_files(variant), modules=modules)]
+
+
+def _folder(task: Task[AdoptSettings]) -> Path:
+    return task.files[ADAPTER_CONFIG].parent if ADAPTER_CONFIG in task.files else task.model("init")
 
 
 def run(task: Task[AdoptSettings]) -> dict[str, Any]:
@@ -39,7 +47,7 @@ def run(task: Task[AdoptSettings]) -> dict[str, Any]:
 
     Runtime.start("cpu", "fp32", task.threads)
     adopt = importlib.import_module(task.settings.importer).adopt
-    saved, commit = adopt(task.settings.hub or str(task.model("init")), chats=task.settings.chats)
+    saved, commit = adopt(task.settings.hub or str(_folder(task)), chats=task.settings.chats)
     model = saved.model
     save_model(task.out / "model", model, model.trained_state(), saved.tokenizer, saved.training)
     log.info(f"{model.parameter_counts()['parameters']:,} parameters" + (f", at commit {commit}" if commit else ""))

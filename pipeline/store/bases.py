@@ -8,6 +8,9 @@ from pipeline.errors import UserError
 from pipeline.store.atomic import read_note
 from pipeline.store.hashing import hash_file, hash_value
 
+ADAPTER_NOTE = "snakelm_base.json"
+"""In a stage's `adapter` folder. With a `config.json` there, `transformers` would look for the base's weights."""
+
 
 def _weights_hash(folder: Path) -> str:
     return hash_value([hash_file(path) for path in sorted(folder.glob("*.safetensors"))])
@@ -19,7 +22,7 @@ def note_base(base: Path, name: str | None) -> dict[str, Any]:
 
 
 def _note(folder: Path) -> dict[str, Any] | None:
-    return read_note(folder / "config.json").get("snakelm", {}).get("base")
+    return read_note(folder / ADAPTER_NOTE) or read_note(folder / "config.json").get("snakelm", {}).get("base")
 
 
 def base_places(folder: Path) -> list[str]:
@@ -32,8 +35,9 @@ def base_of(folder: Path) -> Path | None:
     note = _note(folder)
     if note is None:
         return None
-    for root in (*folder.resolve().parents, Path()):
-        for base in (root / place for place in note["places"]):
+    # The store comes first, since a run may publish another model in the base's place.
+    for place in reversed(note["places"]):
+        for base in (root / place for root in (*folder.resolve().parents, Path())):
             if base.is_dir() and _weights_hash(base) == note["hash"]:
                 return base
     raise UserError(

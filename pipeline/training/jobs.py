@@ -1,9 +1,12 @@
 """From the task of a training stage to a run."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
 
 from pipeline.config.families import LORA_MODULE
 from pipeline.config.jobs import TrainingJobSettings
@@ -14,7 +17,7 @@ from pipeline.devices.distributed import Distributed
 from pipeline.errors import UserError
 from pipeline.models.folders import SavedModel, load_model
 from pipeline.store.runs import find_run
-from pipeline.tokenization.base import ChatStyle, Tokenizer
+from pipeline.tokenization.base import ChatStyle, Tokenizer, load_tokenizer
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
 from pipeline.training.plan.spec import Supervising, TrainingSpec
 from pipeline.training.run import train
@@ -29,15 +32,37 @@ def load_start(
     base: str | None = None,
     *,
     chats: bool = False,
+    added_words: Collection[int] = (),
 ) -> SavedModel:
-    """With new adapters under LoRA, which name `base` as their base."""
+    """With new adapters under LoRA, which name `base` as their base, and train the rows of the `added_words`."""
     if isinstance(settings.lora, LoraSettings):
         lora = importlib.import_module(LORA_MODULE)
-        return lora.load_with_lora(folder, changes, settings.lora, stream_seed(seed, "adapters"), base, chats=chats)
+        seed = stream_seed(seed, "adapters")
+        return lora.load_with_lora(folder, changes, settings.lora, seed, base, chats=chats, added_words=added_words)
     start = load_model(folder, changes, to_train=True)
     if chats:
         start.model.prepare_for_chats(start.tokenizer)
     return start
+
+
+def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
+    """The tokenizer's added tokens that the job trains on. Many models come with hundreds that no chat holds."""
+    added = list(load_tokenizer(task.model("parent")).added_words)
+    if not added or task.job.stage == "pretrain":
+        return added
+    found: set[int] = set()
+    for path in (path for name in task.job.inputs for path in task.input(name).glob("train*.safetensors")):
+        rows = load_file(path)
+        found.update(np.intersect1d(added, np.union1d(rows["inputs"], rows["targets"])).tolist())
+    return sorted(found)
+
+
+def load_parent(task: Task[TrainingJobSettings], *, chats: bool) -> SavedModel:
+    """The model that a job starts from, ready to train."""
+    job = task.settings
+    added = _added_words(task) if job.training.lora else []
+    folder = task.model("parent")
+    return load_start(folder, job.model_changes, job.training, job.seed, job.base, chats=chats, added_words=added)
 
 
 def train_task(
@@ -65,7 +90,7 @@ def train_task(
     model = job.model
     if model is None:
         teaches_chats = chat is not None and not objective.has_reference
-        start = load_start(task.model("parent"), job.model_changes, settings, job.seed, job.base, chats=teaches_chats)
+        start = load_parent(task, chats=teaches_chats)
         model = start.model.settings
         tokenizer = start.tokenizer
     assert tokenizer, "a new model needs a tokenizer"

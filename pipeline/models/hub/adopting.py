@@ -1,99 +1,99 @@
-"""Takes in a model of the Hub or a `transformers` folder. What it can do is measured, not looked up by its name."""
+"""Takes in a model of the Hub, a `transformers` folder or an adapter. What it can do is measured, not looked up."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import hf_hub_download, metadata_load
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import metadata_load
 from transformers import AutoTokenizer
 from yaml import YAMLError
 
-from pipeline.errors import UserError
-from pipeline.machine import is_out_of_memory
-from pipeline.models.folders import SavedModel, Training, precision_name
+from pipeline.config.foreign import own_base
+from pipeline.models.folders import SavedModel, Training, load_model, precision_name
+from pipeline.models.hub.fast_kernels import advice_on_kernels
 from pipeline.models.hub.markers import add_rows, prepare_markers
-from pipeline.models.hub.network import HubModel, from_pretrained, loading_options
+from pipeline.models.hub.merging import with_adapter
+from pipeline.models.hub.network import HubModel, has_plain_head
+from pipeline.models.hub.precision import widen_all_but_matrices
+from pipeline.models.hub.pretrained import from_pretrained, loading_options
 from pipeline.models.hub.settings import HubSettings
+from pipeline.models.hub.sources import Source, Sources, locate, naming_failure
+from pipeline.models.hub.trials import abilities
 from pipeline.models.provenance import Lineage
+from pipeline.store.atomic import read_json
 from pipeline.tokenization import foreign
-from pipeline.tokenization.base import ChatStyle
+from pipeline.tokenization.base import ChatStyle, Tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
 
 USUAL_CONTEXT, LONGEST_WINDOW = 2048, 1024
 LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
-def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and float((first - second).abs().max()) <= 1e-4 * float(first.abs().max())
+def _tokenizer(sources: Sources, stops: list[int], *, chats: bool) -> foreign.ForeignTokenizer:
+    source = sources.first_with("tokenizer_config.json")
+    # With mistral-common installed, `transformers` would pick a tokenizer that has no `tokenizer.json`.
+    theirs = AutoTokenizer.from_pretrained(
+        source.location, revision=source.commit, mistral_format=False, **loading_options()
+    )
+    if not theirs.chat_template and (older := source.file("chat_template.json")):  # Only a processor reads that.
+        theirs.chat_template = read_json(older)["chat_template"]
+    files = {name: sources.first_with(name).file(name) for name in foreign.PROCESSOR_FILES}
+    processor = {name: path.read_bytes() for name, path in files.items() if path}
+    return foreign.adopt(theirs, stops, chats=chats, processor=processor)
 
 
-@torch.no_grad()
-def _abilities(model: Any) -> dict[str, bool]:
-    rows = torch.randint(model.get_input_embeddings().num_embeddings, (2, 16), generator=torch.Generator())
-    alone = model(input_ids=rows, use_cache=False).logits
-    hidden = model.base_model(input_ids=rows, use_cache=False)[0]
-    weight = model.get_output_embeddings().weight
-    softens = getattr(model.config.get_text_config(), "final_logit_softcapping", None)  # Small logits wouldn't show it.
-    plain = hidden.shape[-1] == weight.shape[1] and _agree(alone, hidden @ weight.T) and not softens
-    try:
-        positions = torch.arange(16).repeat(2)[None]
-        packed = model(input_ids=rows.view(1, -1), position_ids=positions, use_cache=False).logits.view_as(alone)
-    except (TypeError, ValueError, RuntimeError):
-        return {"plain_head": plain, "keeps_apart": False}
-    return {"plain_head": plain, "keeps_apart": _agree(alone, packed)}
-
-
-def _pinned(name: str) -> tuple[str, str | None]:
-    """A branch can move, so all files come from the commit that it has now."""
-    if Path(name).is_dir():
-        return name, None
-    location, _, revision = name.partition("@")
-    return location, Path(hf_hub_download(location, "config.json", revision=revision or None)).parent.name
-
-
-@contextmanager
-def _naming_failure(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The libraries raise many types, bare ones too.
-        if is_out_of_memory(error):
-            raise
-        reason = str(error).strip().partition("\n")[0][:300]
-        if "trust_remote_code" in str(error):
-            reason = "it needs code of its own. If you trust that, set trust_remote_code: true (--trust-remote-code)."
-        raise UserError(f"{name}: cannot load it as a model folder or a Hub model: {reason}") from None
-
-
-def adopt_tokenizer(name: str) -> foreign.ForeignTokenizer:
+def adopt_tokenizer(name: str) -> Tokenizer:
     """For chats, without the weights."""
-    with _naming_failure(name):
-        location, commit = _pinned(name)
-        theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
-        return foreign.adopt(theirs, [], chats=True)
+    if base := own_base(Path(name)):
+        return load_tokenizer(base)
+    with naming_failure(name):
+        return _tokenizer(locate(name), [], chats=True)
 
 
-def _lineage(location: str, commit: str | None) -> Lineage:
+def _licence(source: Source) -> dict[str, Any]:
     """From the metadata of its card, where it has one."""
     try:
-        card = (
-            Path(location, "README.md") if commit is None else hf_hub_download(location, "README.md", revision=commit)
-        )
-        facts = metadata_load(card) or {}
-    except (OSError, ValueError, EntryNotFoundError, YAMLError):
+        card = source.file("README.md")
+        facts = (card and metadata_load(card)) or {}
+    except (OSError, ValueError, YAMLError):
         facts = {}
-    return Lineage(location if commit else None, {key: facts[key] for key in LICENCE_KEYS if facts.get(key)})
+    return {key: facts[key] for key in LICENCE_KEYS if facts.get(key)}
+
+
+def _lineage(sources: Sources) -> Lineage:
+    on_hub = (source.location for source in (sources.named, sources.weights) if source.commit)
+    return Lineage(next(on_hub, None), _licence(sources.weights) or _licence(sources.named))
+
+
+def _own_with_adapter(base: Path, adapter: Path, *, chats: bool) -> SavedModel:
+    """It keeps the family and the tokenizer of its base."""
+    saved = load_model(base, to_train=True, adapter=adapter)
+    chat = saved.training.chat or (ChatStyle() if chats else None)
+    return replace(saved, training=replace(saved.training, stage="start", step=0, tokens=0, val_loss=None, chat=chat))
+
+
+def _network(sources: Sources) -> Any:
+    inner = from_pretrained(*sources.weights, narrow=True).eval()
+    if sources.adapter:
+        log.info(f"it is an adapter, which is merged into the weights of {sources.weights.location}")
+        inner = with_adapter(inner, sources.adapter, inner.config.dtype).eval()
+        widen_all_but_matrices(inner)
+    if advice := advice_on_kernels(inner):
+        log.info(advice)
+    return inner
 
 
 def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
     """`name` may end in `@revision`. Also returns the Hub's commit. The matrices are as narrow as they came."""
-    with _naming_failure(name):
-        location, commit = _pinned(name)
-        inner = from_pretrained(location, commit, narrow=True).eval()
-        theirs = AutoTokenizer.from_pretrained(location, revision=commit, **loading_options())
+    if base := own_base(Path(name)):
+        return _own_with_adapter(base, Path(name), chats=chats), None
+    with naming_failure(name):
+        sources = locate(name)
+        inner = _network(sources)
         stops = inner.generation_config.eos_token_id
-        tokenizer = foreign.adopt(theirs, [stops] if isinstance(stops, int) else stops or [], chats=chats)
+        tokenizer = _tokenizer(sources, [stops] if isinstance(stops, int) else stops or [], chats=chats)
     precision = precision_name(inner.config.dtype)
     new_markers = prepare_markers(inner, tokenizer) if chats else ()
     add_rows(inner, tokenizer)
@@ -105,9 +105,10 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
         weights=inner.num_parameters(),
         new_markers=new_markers,
         awaits_chats=not chats,
-        **_abilities(inner),
+        **abilities(inner),
     )
     chat = ChatStyle() if tokenizer.template else None
     window = min(LONGEST_WINDOW, settings.max_seq_len)
-    training = Training("start", 0, 0, None, window, chat, precision, _lineage(location, commit))
-    return SavedModel(HubModel(settings, inner, plain_head=settings.plain_head).eval(), tokenizer, training), commit
+    training = Training("start", 0, 0, None, window, chat, precision, _lineage(sources))
+    model = HubModel(settings, inner, plain_head=has_plain_head(settings)).eval()
+    return SavedModel(model, tokenizer, training), sources.named.commit or sources.weights.commit

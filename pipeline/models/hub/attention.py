@@ -1,4 +1,8 @@
-"""Attention per document inside a model of `transformers`, which by itself builds a dense mask for packed rows."""
+"""Our attention inside a model of `transformers`.
+
+By itself that builds a dense mask for packed rows. For other rows it passes grouped heads to kernels that lack them, so
+that PyTorch falls back to one that holds all scores.
+"""
 
 from typing import Any
 
@@ -6,19 +10,33 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from pipeline.models.kernels import masked_attention
 from pipeline.models.packing import Packing
 
 NAME = "snakelm_sdpa"
 
 
+def _is_plainly_causal(module: Any, q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> bool:
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_plain = mask is None and options.get("position_bias") is None and options.get("softcap") is None
+    return bool(is_causal) and is_plain and q.shape[2] in (1, k.shape[2])
+
+
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, packing: Packing | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    if packing is None:
+    if packing is None and not _is_plainly_causal(module, q, k, mask, options):
         return _STOCK(module, q, k, v, mask, **options)
     # Autocast leaves the rotated queries and keys in float32, and FlashAttention would then be passed over.
-    arguments = options.get("scaling"), options.get("sliding_window"), options.get("dropout", 0.0)
-    return packing.attend(q.to(v.dtype), k.to(v.dtype), v, *arguments).transpose(1, 2).contiguous(), None
+    q = q.to(v.dtype)
+    k = k.to(v.dtype)
+    scale = options.get("scaling")
+    dropout = options.get("dropout", 0.0)
+    if packing is None:
+        attended = masked_attention(q, k, v, None, scale, dropout)
+    else:
+        attended = packing.attend(q, k, v, scale, options.get("sliding_window"), dropout)
+    return attended.transpose(1, 2).contiguous(), None
 
 
 _STOCK = AttentionInterface()["sdpa"]
@@ -42,26 +60,27 @@ class _Probe(Packing):
 
 @torch.no_grad()
 def _passes_everything_on(model: Any) -> bool:
-    """Some layers drop the arguments that they don't know, and some have their window only in the mask."""
+    """Some layers drop the arguments that they don't know, and some have a window or a bias only in the mask."""
     config = model.config
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     windows = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
     probe = _Probe()
     try:
-        model.base_model(input_ids=probe.documents_BT, use_cache=False, **packed_arguments(probe))
+        packed = model(input_ids=probe.documents_BT, use_cache=False, **packed_arguments(probe))[0]
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
-    return probe.windows == [windows.get(kind, kind) for kind in kinds]
+    if probe.windows != [windows.get(kind, kind) for kind in kinds]:
+        return False
+    alone = model(input_ids=probe.documents_BT.view(2, 2), use_cache=False)[0].view_as(packed)
+    return bool((packed - alone).abs().max() <= 1e-3 * alone.abs().max())
 
 
-def take_over_attention(model: Any) -> bool:
-    """Of a model on the host that can run FlashAttention, and so needs no mask. Returns whether it did."""
-    able = model.is_backend_compatible() and model._supports_flash_attn and not model.config.sub_configs
-    if able and model.config._attn_implementation == "sdpa":
-        model.set_attn_implementation(NAME)
-        if not _passes_everything_on(model):
-            model.set_attn_implementation("sdpa")
-    return bool(model.config._attn_implementation == NAME)
+def take_over_attention(model: Any, *, packs: bool) -> bool:
+    """Of a text model on the host. Returns whether it can then run packed documents apart, without a mask."""
+    if model.get_correct_attn_implementation(None) != "sdpa":
+        return False
+    model.set_attn_implementation(NAME)
+    return packs and model.is_backend_compatible() and _passes_everything_on(model)
 
 
 def packed_arguments(packing: Packing) -> dict[str, Any]:

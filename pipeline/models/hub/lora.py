@@ -1,7 +1,9 @@
 """LoRA through peft, for any model folder that `transformers` loads."""
 
 import copy
-from collections.abc import Mapping
+import difflib
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,53 +12,48 @@ from typing import Any, Self
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import Tensor
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from pipeline.config.foreign import ADAPTER_CONFIG, is_adapter
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import LoraSettings
+from pipeline.devices.runtime import DTYPES
 from pipeline.errors import UserError
-from pipeline.models.base import Role
-from pipeline.models.folders import SavedModel, load_model
-from pipeline.models.hub.network import PREFIX, HubModel, from_pretrained, write_pretrained
-from pipeline.models.hub.precision import rounded
+from pipeline.models.base import Role, in_dtype
+from pipeline.models.folders import SavedModel, Training, load_model
+from pipeline.models.hub.merging import is_tied, merged, with_adapter
+from pipeline.models.hub.network import PREFIX, HubModel, has_plain_head
+from pipeline.models.hub.parts import has_towers, text_modules
+from pipeline.models.hub.pretrained import from_pretrained, write_pretrained, write_sampling_defaults
 from pipeline.models.hub.settings import HubSettings
 from pipeline.store.atomic import read_json, remove, write_json
-from pipeline.store.bases import base_of, note_base
-
-
-def _adapted_ends(model: Any) -> list[bool]:
-    """Whether the embedding and the head have adapters."""
-    return [isinstance(layer, LoraLayer) for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
-
-
-def _is_tied(model: Any) -> bool:
-    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
-
-
-def _merged(adapted: Any) -> Any:
-    """An adapter on a matrix that the embedding and the head share changes only one of them."""
-    model = adapted.get_base_model()
-    if any(_adapted_ends(model)) and _is_tied(model):
-        head = model.get_output_embeddings()
-        head = head.get_base_layer() if isinstance(head, LoraLayer) else head
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return adapted.merge_and_unload()
+from pipeline.store.bases import ADAPTER_NOTE, base_of, note_base
 
 
 def stock_model(folder: Path, *, narrow: bool = False) -> Any:
     """The `transformers` model of a folder of ours, which may hold only an adapter."""
-    if (base := base_of(folder)) is None:
+    if is_adapter(folder) or (base := base_of(folder)) is None:
         return from_pretrained(folder, narrow=narrow)
-    with torch.random.fork_rng(devices=[]):
-        return _merged(peft.PeftModel.from_pretrained(stock_model(base), folder)).requires_grad_()
+    return with_adapter(stock_model(base), folder, torch.float32)
+
+
+class _WideTokens(TrainableTokensLayer):
+    """peft would round the trained rows to the precision of the frozen ones."""
+
+    def get_merged_weights(self, active_adapters: list[str]) -> Tensor:
+        [adapter] = active_adapters
+        weight_VD: Tensor = self.base_layer.weight.to(torch.float32, copy=True)
+        weight_VD[self.token_indices[adapter]] = self.trainable_tokens_delta[adapter]
+        return weight_VD
 
 
 class Adapted(HubModel):
     def __init__(self, settings: ModelSettings, inner: Any, base: Path, base_name: str | None) -> None:
         """`base` is the folder of the frozen weights, and `base_name` what the adapter calls it."""
-        _, adapts_head = _adapted_ends(inner.get_base_model())
-        super().__init__(settings, inner, plain_head=getattr(settings, "plain_head", True) and not adapts_head)
+        adapts_head = isinstance(inner.get_output_embeddings(), LoraLayer)
+        super().__init__(settings, inner, plain_head=has_plain_head(settings) and not adapts_head)
         self._base = base
         self._base_name = base_name
 
@@ -80,9 +77,9 @@ class Adapted(HubModel):
         return {"parameters": super().parameter_counts()["parameters"] - trained, "trained_parameters": trained}
 
     def _with(self, weights: Mapping[str, Tensor]) -> Any:
-        """A float32 copy on the host. Copying first and moving then would double the device's memory."""
+        """A copy on the host. Copying first and moving then would double the device's memory."""
         host = {
-            id(weight): torch.nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True), weight.requires_grad)
+            id(weight): torch.nn.Parameter(weight.detach().to("cpu", copy=weight.requires_grad), weight.requires_grad)
             for weight in self.parameters()
         }
         model = copy.deepcopy(self.inner, host).cpu()
@@ -90,19 +87,17 @@ class Adapted(HubModel):
         return model
 
     def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
-        model = _merged(self._with(weights))
-        generator = torch.Generator().manual_seed(0)
-        for weight in model.parameters():
-            weight.data = rounded(weight.data, dtype, generator)
-        return write_pretrained(model, folder)
+        model = merged(self._with(weights), dtype)
+        return write_pretrained(model, folder, in_dtype(model.state_dict(), dtype), dtype)
 
     def _write_adapter(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         state = {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
         self.inner.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         remove(folder / "README.md")  # A blank form, with the path of the store in it.
-        config = read_json(folder / "adapter_config.json")
-        config |= {"base_model_name_or_path": self._base_name, "target_modules": sorted(config["target_modules"])}
-        write_json(folder / "adapter_config.json", config)
+        config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": self._base_name}
+        if isinstance(config["target_modules"], list):
+            config["target_modules"].sort()
+        write_json(folder / ADAPTER_CONFIG, config)
 
     @cached_property
     def _base_note(self) -> dict[str, Any]:
@@ -110,27 +105,63 @@ class Adapted(HubModel):
 
     def write_trained(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
         self._write_adapter(folder, weights)
+        write_sampling_defaults(self.causal, folder)
         config = read_json(self._base / "config.json")
         return config | {"snakelm": {"base": self._base_note}}
 
     def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:
         self._write_adapter(stage_folder / "adapter", weights)
+        write_json(stage_folder / "adapter" / ADAPTER_NOTE, self._base_note)
 
 
-def _marker_rows(start: SavedModel, base: Any, lora: LoraSettings) -> dict[str, list[int]] | None:
+def _is_named(module: str, target: str) -> bool:
+    return f".{module}".endswith(f".{target}")
+
+
+def _targets(base: Any, lora: LoraSettings) -> list[str] | str:
+    """For peft, which would pass over a misspelt target, and would also adapt the towers."""
+    layers = {name: layer for name, layer in text_modules(base).items() if list(layer.parameters(recurse=False))}
+    for target in lora.targets:
+        if not any(_is_named(name, target) for name in layers):
+            known = sorted({name.rpartition(".")[2] for name, layer in layers.items() if _is_adaptable(layer)})
+            close = difflib.get_close_matches(target, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"They are {', '.join(known)}."
+            raise UserError(f"lora.targets: none of the model's text layers is called {target}. {hint}")
+    if not has_towers(base.config):
+        return list(lora.targets) or "all-linear"
+    if lora.targets:
+        names = [name for name in layers if any(_is_named(name, target) for target in lora.targets)]
+    else:
+        head = base.get_output_embeddings()
+        names = [name for name, layer in layers.items() if isinstance(layer, nn.Linear) and layer is not head]
+    # A list would not do: peft shortens it to endings, and those of the towers' layers are the same.
+    patterns = {re.escape(name) for name in names}
+    if not any(re.search(r"\d", target) for target in lora.targets):
+        patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern) for pattern in patterns}
+    return "|".join(sorted(patterns))
+
+
+def _is_adaptable(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear | nn.Embedding | Conv1D)
+
+
+def _trained_rows(
+    start: SavedModel, base: Any, lora: LoraSettings, added_words: Collection[int]
+) -> dict[str, list[int]] | None:
     """A model that has never seen the markers could not learn to end a turn without their rows."""
     settings = start.model.settings
-    markers = set(settings.new_markers if isinstance(settings, HubSettings) else ())
-    if start.training.chat is None and not markers:
-        markers = set(start.tokenizer.special_ids.values())
+    rows = set(settings.new_markers if isinstance(settings, HubSettings) else ())
+    if start.training.chat is None and not rows:
+        rows = set(start.tokenizer.special_ids.values())
+    rows.update(added_words)
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     names = [name for name, layer in base.named_modules() if layer in (embedding, head)]
-    adapted = [name for name in names if any(f".{name}".endswith(f".{target}") for target in lora.targets)]
-    if not _is_tied(base):
-        return {name: sorted(markers) for name in names if markers and name not in adapted} or None
+    adapted = [name for name in names if any(_is_named(name, target) for target in lora.targets)]
+    if not is_tied(base):
+        return {name: sorted(rows) for name in names if rows and name not in adapted} or None
     if adapted and not isinstance(settings, HubSettings):
         raise UserError(f"lora.targets: {adapted[0]} needs a model without model.tie_embeddings. Remove that target.")
-    return {names[0]: sorted(markers)} if markers and not adapted else None
+    return {names[0]: sorted(rows)} if rows and not adapted else None
 
 
 def load_with_lora(
@@ -141,7 +172,10 @@ def load_with_lora(
     base_name: str | None,
     *,
     chats: bool = False,
+    added_words: Collection[int] = (),
 ) -> SavedModel:
+    """The rows of the `added_words` are trained too."""
+
     def frozen(settings: ModelSettings) -> HubModel:
         return HubModel(settings, stock_model(folder, narrow=True), plain_head=True)
 
@@ -151,20 +185,29 @@ def load_with_lora(
         start.model.prepare_for_chats(start.tokenizer)
     base = start.model.inner
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        # Without a task the adapter names the model's class, by which `AutoPeftModel` loads the towers too.
+        task_type=None if has_towers(base.config) else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=2 * lora.rank if lora.alpha == "auto" else lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=list(lora.targets) or "all-linear",
-        trainable_token_indices=_marker_rows(start, base, lora),
+        target_modules=_targets(base, lora),
+        trainable_token_indices=_trained_rows(start, base, lora, added_words),
     )
     torch.manual_seed(seed)
     try:
         inner = peft.get_peft_model(base, config)
     except ValueError as error:
         raise UserError(f"lora.targets: {error}") from None
+    for layer in inner.modules():
+        if type(layer) is TrainableTokensLayer:
+            layer.__class__ = _WideTokens
     return replace(start, model=Adapted(start.model.settings, inner, folder, base_name))
 
 
-def load_snapshot(folder: Path, settings: ModelSettings) -> HubModel:
-    return HubModel(settings, stock_model(folder), plain_head=getattr(settings, "plain_head", True))
+def load_merged(folder: Path, settings: ModelSettings, adapter: Path | None) -> HubModel:
+    """A snapshot, or a folder with another's `adapter`, which is rounded to the precision that the folder has."""
+    model = stock_model(folder)
+    if adapter:
+        precision = Training.read(read_json(folder / "config.json")["snakelm"]["training"]).precision
+        model = with_adapter(model, adapter, DTYPES[precision]).float()
+    return HubModel(settings, model, plain_head=has_plain_head(settings))

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.models.hub.precision import widen_all_but_matrices
 from pipeline.tokenization.chat import Chat, Message, render_parts
 from pipeline.tokenization.foreign import ForeignTokenizer
 
@@ -34,6 +35,7 @@ def _matrices(model: Any) -> list[Tensor]:
 
 
 def _untrained_rows(matrix_VD: Tensor, ids: list[int]) -> set[int]:
+    matrix_VD = matrix_VD.float()
     norms_V = matrix_VD.norm(dim=1)
     cosines_MV = F.normalize(matrix_VD[ids], dim=1) @ matrix_VD.T / norms_V.clamp(min=1e-12)
     twins_M = (cosines_MV > SAME_COSINE).sum(1) - 1
@@ -61,8 +63,7 @@ def _restart(matrix_VD: Tensor, tokenizer: ForeignTokenizer, ids: Collection[int
     stops = tokenizer.stop_ids(chat=True)
     text_end = next((index for index in stops if index < known and index not in ids), tokenizer.end_of_text)
     line_break = int(tokenizer.encode("\n")[-1])
-    mean_D = matrix_VD[:known].mean(0)
-    spread_D = matrix_VD[:known].std(0)
+    spread_D, mean_D = torch.std_mean(matrix_VD[:known].float(), 0)
     end_D = mean_D + TEXT_END * (matrix_VD[text_end] - mean_D) + LINE_BREAK * (matrix_VD[line_break] - mean_D)
     for index in ids:
         generator = torch.Generator().manual_seed(index)
@@ -77,6 +78,7 @@ def add_rows(model: Any, tokenizer: ForeignTokenizer) -> None:
     if tokenizer.vocab_size > known:
         with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(tokenizer.vocab_size, mean_resizing=False)
+        widen_all_but_matrices(model)  # The head may be a new layer.
         for matrix_VD in _matrices(model):
             _restart(matrix_VD, tokenizer, range(known, tokenizer.vocab_size), known)
 

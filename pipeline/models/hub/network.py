@@ -1,52 +1,51 @@
 """Any causal model of `transformers` behind the model seam."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache as cached
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from pipeline.config.model import ModelSettings
-from pipeline.config.own_code import trusts_remote_code
 from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
+from pipeline.models.hub.fast_kernels import advice_on_kernels
 from pipeline.models.hub.markers import prepare_markers
-from pipeline.models.hub.precision import widen_all_but_matrices
+from pipeline.models.hub.parts import blocks_of, logit_cap, text_model, tower_weights
+from pipeline.models.hub.pretrained import from_pretrained, write_pretrained
 from pipeline.models.hub.settings import HubSettings
-from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import Tokenizer
 from pipeline.tokenization.foreign import ForeignTokenizer
+
+log = logging.getLogger(__name__)
 
 PREFIX = "inner."
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-def loading_options() -> dict[str, Any]:
-    """No folder can switch remote code on for itself: only the user's key or flag does."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return {"trust_remote_code": trusts_remote_code()}
+@cached
+def _recomputing(kind: Any) -> Any:
+    """`transformers` recomputes only blocks in training mode, which also turns their dropout on."""
+
+    class Recomputing(kind):  # type: ignore[misc]
+        recompute: Callable[..., Any] | None = None
+
+        def __call__(self, *arguments: Any, **options: Any) -> Any:
+            run = partial(super().__call__, **options)
+            return self.recompute(run, *arguments) if self.recompute else run(*arguments)
+
+    return Recomputing
 
 
-def from_pretrained(name: str | Path, revision: str | None = None, *, narrow: bool = False) -> Any:
-    """In float32. A `narrow` model keeps its matrices frozen and as they are stored, and its config says how."""
-    dtype = "auto" if narrow else torch.float32
-    options = loading_options() | {"revision": revision, "dtype": dtype, "output_loading_info": True}
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
-    if found["missing_keys"]:
-        raise ValueError(f"its weights lack {', '.join(sorted(found['missing_keys'])[:3])}")
-    if narrow:
-        widen_all_but_matrices(model)
-    return model
-
-
-def write_pretrained(model: Any, folder: Path, state: dict[str, Tensor] | None = None) -> dict[str, Any]:
-    model.save_pretrained(folder, state_dict=state, max_shard_size="1000GB")
-    return {key: value for key, value in read_json(folder / "config.json").items() if key != "snakelm"}
+def has_plain_head(settings: ModelSettings) -> bool:
+    """Whether the fused loss can take over the head. Our own families have such a head."""
+    return not isinstance(settings, HubSettings) or settings.plain_head or settings.capped_head
 
 
 @dataclass
@@ -61,13 +60,16 @@ class HubModel(LanguageModel):
     skips_weights = True
 
     def __init__(self, settings: ModelSettings, inner: Any, *, plain_head: bool) -> None:
-        """With a `plain_head` the logits are one matrix product, which the fused loss can take over."""
+        """With a `plain_head` the logits are one matrix product, maybe capped, which the fused loss can take over."""
         super().__init__()
         self.settings, self.inner, self._plain_head = settings, inner, plain_head
-        lists = [module for module in inner.modules() if isinstance(module, nn.ModuleList)]
         # Not registered a second time, which would list each weight twice.
-        vars(self)["blocks"] = max(lists, key=lambda modules: sum(weight.numel() for weight in modules.parameters()))
-        self.runs_documents_apart = settings.packs and take_over_attention(self.causal)
+        vars(self)["blocks"] = blocks_of(self.causal)
+        # They stay on the host and whole, wherever the model goes.
+        self._towers = {name: weight.requires_grad_(False).data for name, weight in tower_weights(self.causal).items()}
+        self._cap = logit_cap(self.causal) if plain_head else 0.0
+        self._advice = advice_on_kernels(self.causal)
+        self.runs_documents_apart = take_over_attention(text_model(self.causal), packs=settings.packs)
         self.holds_logits = not plain_head
 
     @property
@@ -106,39 +108,45 @@ class HubModel(LanguageModel):
         cache.length += length
         return output
 
-    def _recompute_blocks(self) -> None:
-        """`transformers` does that itself, for the blocks that are in training mode."""
-        if not self.causal.is_gradient_checkpointing:
-            self.causal.gradient_checkpointing_enable({"use_reentrant": False})
+    def _set_recompute(self, recompute: Callable[..., Any] | None) -> None:
         for block in self.blocks:
-            block.training = True
+            if recompute and not hasattr(block, "recompute"):
+                block.__class__ = _recomputing(type(block))
+            if hasattr(block, "recompute"):
+                block.recompute = recompute  # type: ignore[assignment]
 
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        if options.recompute:
-            self._recompute_blocks()
+        if self._advice and tokens_BT.is_cuda:
+            log.warning(f"Warning: this model is slow here: {self._advice}")
+            self._advice = None
+        self._set_recompute(options.recompute)
         if not self._plain_head:
             logits_BTV = self._run(self.causal, tokens_BT, documents_BT, None, options).logits
             return options.logit_loss(logits_BTV, targets_BT)
-        hidden_BTD = self._run(self.causal.base_model, tokens_BT, documents_BT, None, options)[0]
-        return options.head_loss(hidden_BTD, self.causal.get_output_embeddings().weight, targets_BT)
+        hidden_BTD = self._run(text_model(self.causal), tokens_BT, documents_BT, None, options)[0]
+        return options.head_loss(hidden_BTD, self.causal.get_output_embeddings().weight, targets_BT, self._cap)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return self._run(self.causal, tokens_BT, documents_BT, cache).logits.float()
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        return self._run(self.causal.base_model if self._plain_head else self.causal, tokens_BT, None, cache)[0]
+        return self._run(text_model(self.causal) if self._plain_head else self.causal, tokens_BT, None, cache)[0]
 
     def state_logits(self, states_BD: Tensor) -> Tensor:
-        return self.causal.get_output_embeddings()(states_BD) if self._plain_head else states_BD
+        if not self._plain_head:
+            return states_BD
+        logits_BV = self.causal.get_output_embeddings()(states_BD)
+        return self._cap * torch.tanh(logits_BV.float() / self._cap) if self._cap else logits_BV
 
     def new_cache(self) -> Cache:
         return Cache()
 
     def padded_cache(self, padding_B: Tensor) -> Cache | None:
         """A model that packs takes its positions from outside, and has no state that would run on from the padding."""
-        return Cache(padding_B) if self.settings.packs and self.causal.is_backend_compatible() else None
+        was_tried = isinstance(self.settings, HubSettings) and self.settings.ignores_padding
+        return Cache(padding_B) if was_tried or (self.settings.packs and self.causal.is_backend_compatible()) else None
 
     def keep_rows(self, cache: Cache, rows: Tensor) -> None:
         cache.padding_B = None if cache.padding_B is None else cache.padding_B[rows]
@@ -157,13 +165,13 @@ class HubModel(LanguageModel):
         special[id(self.causal.get_output_embeddings().weight)] = Role.HEAD
         return {
             name: special.get(id(weight), Role.HIDDEN if weight.ndim == 2 else Role.GAIN)
-            for name, weight in self.named_parameters()
+            for name, weight in self.trained_parameters().items()
         }
 
     def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
-        state = {name.removeprefix(PREFIX): weight for name, weight in in_dtype(weights, dtype).items()}
-        return write_pretrained(self.inner, folder, state)
+        state = self._towers | {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
+        return write_pretrained(self.inner, folder, in_dtype(state, dtype), dtype)
 
 
 def load(settings: HubSettings, folder: Path) -> HubModel:
-    return HubModel(settings, from_pretrained(folder), plain_head=settings.plain_head)
+    return HubModel(settings, from_pretrained(folder), plain_head=has_plain_head(settings))

@@ -1,5 +1,6 @@
 """Keeps a model's matrices in the 16 bits that they came in, while it computes in any precision."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,16 +32,36 @@ class NarrowLinear(nn.Linear):
         return product if self.bias is None else product + self.bias.to(product.dtype)
 
 
+class NarrowEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).float()
+
+
+@cache
+def _narrow_embedding(kind: type[nn.Embedding]) -> type[nn.Embedding]:
+    """A subclass, such as one that scales the rows, gets them in float32 from its `super().forward`."""
+    if kind is nn.Embedding:
+        return NarrowEmbedding
+    return kind if issubclass(kind, NarrowEmbedding) else type(kind.__name__, (kind, NarrowEmbedding), {})
+
+
 def widen_all_but_matrices(model: Any) -> None:
-    """The linear layers inside the model stay as they are, and can no longer be trained."""
-    head = model.get_output_embeddings()
-    narrow = [layer for layer in model.modules() if type(layer) is nn.Linear and layer is not head]
-    for layer in narrow:
-        layer.__class__ = NarrowLinear
-    kept = {id(layer.weight) for layer in narrow}
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point() and id(tensor) not in kept:
-            tensor.data = tensor.data.float()
+    """The linear layers and the embeddings stay as they are, and can no longer be trained."""
+    kept = set()
+    for layer in model.modules():
+        if type(layer) in (nn.Linear, NarrowLinear):
+            layer.__class__ = NarrowLinear
+            kept.add(id(layer.weight))
+        elif isinstance(layer, nn.Embedding):
+            layer.__class__ = _narrow_embedding(type(layer))
+            kept.add(id(layer.weight))
+        for name, buffer in layer.named_buffers(recurse=False):
+            if buffer.is_floating_point():
+                # A new tensor: with only new `data`, a view would keep its narrow base, and crash the compiler.
+                setattr(layer, name, buffer.float())
+    for weight in model.parameters():
+        if id(weight) not in kept:
+            weight.data = weight.data.float()
     try:
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
@@ -55,6 +76,7 @@ def rounded(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> T
     """
     if dtype == weight.dtype:
         return weight
+    weight = weight.float()
     near = weight.to(dtype)
     error = weight - near.float()
     far = torch.nextafter(near, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))

@@ -26,8 +26,12 @@ class HubSettings(ModelSettings):
     weights: PositiveInt = 600_000_000
     plain_head: bool = True
     """Its logits are the last hidden states times one matrix."""
+    capped_head: bool = False
+    """They are that product under a soft cap."""
     keeps_apart: bool = True
-    """It gave the same logits for two sequences alone and packed."""
+    """It gave the same logits for two sequences alone and packed, and the second didn't depend on the first."""
+    ignores_padding: bool = False
+    """The same held for a prompt with padding before it, so that prompts can be decoded together."""
     new_markers: tuple[int, ...] = ()
     """The ids of the chat's markers that it came without having learnt. LoRA trains their rows."""
     awaits_chats: bool = False

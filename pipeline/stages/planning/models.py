@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.foreign import layout_of
+from pipeline.config.foreign import ADAPTER_CONFIG, adapter_base, is_adapter, layout_of
 from pipeline.config.jobs import RowLimitSettings
 from pipeline.config.keys import split_values
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import SAVED_CODE
 from pipeline.config.setup import Setup
 from pipeline.data.reading.listing import visible_files
-from pipeline.store.jobs import Job, Ref
+from pipeline.errors import UserError
+from pipeline.store.jobs import STORE, Job, Ref
 from pipeline.store.publishing import Part
 from pipeline.workflow.variant import Variant
 
@@ -27,16 +28,34 @@ def model_folder(setup: Setup, name: str, *, whole: bool = True) -> list[str]:
     return [f"{name}/", *(f"{name}/{file}" for file in files)]
 
 
+def _model_files(folder: Path) -> dict[str, Path]:
+    files = visible_files(folder)
+    names = (name for name in files if name != "README.md" and ("/" not in name or name.startswith(f"{SAVED_CODE}/")))
+    return {name: files[name] for name in names}
+
+
+def _refuse_published(base: Path, adapter: Path) -> None:
+    """The next run would find the merged model there, and apply the adapter a second time."""
+    if base.resolve() in {(STORE.parent / name / "model").resolve() for name in (START, *MODEL_STAGES)}:
+        raise UserError(
+            f"{adapter}: its base, {base}, is among the results that this run replaces. Copy the base elsewhere, "
+            f"and put that path into base_model_name_or_path in {ADAPTER_CONFIG}."
+        )
+
+
 def start_files(variant: Variant) -> dict[str, Path]:
-    """Of the local folder that `init` names."""
+    """Of the local folder that `init` names. For an adapter, also those of its local base."""
     start = variant.setup.start
     if start is None or start.folder is None:
         return {}
     if layout := layout_of(start.folder):
         return layout.inputs(start.folder)
-    files = visible_files(start.folder)
-    names = (name for name in files if name != "README.md" and ("/" not in name or name.startswith(f"{SAVED_CODE}/")))
-    return {name: files[name] for name in names}
+    files = _model_files(start.folder)
+    base = adapter_base(start.folder) if is_adapter(start.folder) else None
+    if isinstance(base, Path) and base != start.folder:
+        _refuse_published(base, start.folder)
+        files |= {f"base/{name}": path for name, path in _model_files(base).items()}
+    return files
 
 
 def models_before(variant: Variant, stage: str | None = None) -> dict[str, Ref | None]:
