@@ -12,7 +12,7 @@ from pipeline.generation.text import answer_stops, content_of
 from pipeline.models.base import LanguageModel
 from pipeline.problems.rewards import Rewards, unfit
 from pipeline.problems.sets import Faults, Problem
-from pipeline.tokenization.base import THINKING, THINKING_END, Ids, Tokenizer, ids_of
+from pipeline.tokenization.base import Ids, Tokenizer
 from pipeline.tokenization.chat import render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
@@ -82,13 +82,10 @@ class Examiner:
             return needed + ROOM_TO_REASON
         return needed if list(self.settings.reward) == ["exact"] else max(needed, ROOM_TO_EXPLAIN)
 
-    def _attempt(self, problem: Problem, tokens: Ids, entropy: float) -> Attempt:
+    def _attempt(self, posed: Posed, tokens: Ids, entropy: float) -> Attempt:
         ended = tokens[-1:].flat[0] in self._stops
-        opens, closes = (
-            self._tokenizer.special_ids.get(name, -1) in ids_of(tokens) for name in (THINKING, THINKING_END)
-        )
-        text = "" if opens and not closes else content_of(self._tokenizer, tokens[:-1] if ended else tokens)
-        parts = self.rewards.parts(problem, text, ended)
+        text = content_of(self._tokenizer, tokens[:-1] if ended else tokens, posed.prompt)
+        parts = self.rewards.parts(posed.problem, text, ended)
         return Attempt(tokens, text, ended, self.rewards.total(parts), parts, entropy)
 
     def attempts(
@@ -106,6 +103,6 @@ class Examiner:
         found = []
         for one, answers in zip(posed, sample_groups(model, groups, size, temperature, self._stops), strict=True):
             distinct = {answer.tokens.tobytes(): answer for answer in answers}
-            attempts = {key: self._attempt(one.problem, *answer) for key, answer in distinct.items()}
+            attempts = {key: self._attempt(one, *answer) for key, answer in distinct.items()}
             found.append([attempts[answer.tokens.tobytes()] for answer in answers])
         return found

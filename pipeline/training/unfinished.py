@@ -16,7 +16,7 @@ from pipeline.store.manifests import read_versioned
 from pipeline.store.runs import StoredRun
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 from pipeline.training.checkpoints import read_checkpoint
-from pipeline.training.jobs import load_start
+from pipeline.training.jobs import load_parent
 from pipeline.workflow.declarations import Pipeline, Task
 
 KEYED = False
@@ -40,7 +40,7 @@ def _write_checkpoint(run: StoredRun, task: Task[TrainingJobSettings], shape: Mo
         model = build_model(shape, tokenizer)
     else:
         teaches_chats = chat is not None and job.training.cross_entropy
-        start = load_start(task.model("parent"), job.model_changes, job.training, job.seed, chats=teaches_chats)
+        start = load_parent(task, chats=teaches_chats)
         model = start.model
         tokenizer = start.tokenizer
     length = job.training.seq_len
