@@ -44,9 +44,9 @@ class TableRow(NamedTuple):
 def find_header(head: list[TableRow], is_header: Callable[[list[str]], bool]) -> TableRow | None:
     """The first row with known columns. A title above it may be a column's name too, but has only one cell."""
     found = []
-    for above, row in itertools.pairwise([None, *head]):
+    for above, row in itertools.pairwise([TableRow(0, []), *head]):
         # In a table with an unknown header, a cell such as `story` is data and no column's name.
-        continues_a_table = above and above.line == row.line - 1 and above.width >= row.width > 1
+        continues_a_table = above.line == row.line - 1 and above.width >= row.width > 1
         if not continues_a_table and is_header([cell.strip() for cell in row.cells]):
             found.append(row)
     return max(found, key=lambda row: row.width > 1, default=None)

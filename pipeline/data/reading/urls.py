@@ -81,7 +81,8 @@ def download(url: str, name: str, *, is_page: bool = False) -> Generator[bytes, 
     """`name` stands for the URL in messages, since a URL may hold a secret. Returns the SHA-256."""
     parts = split_url(url)
     assert parts, "the source's settings have checked it"
-    user, _, password = map(unquote_to_bytes, parts.login.partition(":"))
+    # `requests` sends a login as Latin-1, so this spelling gives the server its very bytes.
+    user, _, password = (unquote_to_bytes(part).decode("latin-1") for part in parts.login.partition(":"))
     login = (user, password) if parts.login else None
     progress = _Download(name)
     failures = 0
