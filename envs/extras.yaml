@@ -9,7 +9,6 @@ dependencies:
       - datasets==4.7.0
       - filelock==4.7.0
       - gguf==0.19.0
-      - httpx==0.29.0
       - huggingface-hub==1.33.0
       - ijson==3.6.0
       - jax==0.10.2

@@ -10,10 +10,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import datasets
-import httpx
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import http_backoff, http_stream_backoff  # type: ignore[attr-defined]
+
+# Its `httpx` is the package that it runs on: httpx in version 1, and httpx2 in version 2.
+from huggingface_hub.utils import http_backoff, http_stream_backoff, httpx  # type: ignore[attr-defined]
 
 from pipeline.errors import UserError
 
