@@ -45,8 +45,8 @@ class Piece(NamedTuple):
 class ChatLayout:
     gaps: dict[tuple[str, str], dict[Case, str]] = field(default_factory=dict)
     """By the kinds of the pieces before and after. `SYSTEM` and `TOOLS` in them stand for those."""
-    trimmed: set[str] = field(default_factory=set)
-    """The roles whose texts lose the white space at their ends."""
+    trimmed: dict[str, str] = field(default_factory=dict)
+    """The roles whose texts lose white space, and how: `strip` or `lstrip`."""
     tool_separator: str | None = None
     """Between two tools in JSON. None where tools are not carried."""
     default_system: str | None = None
@@ -59,7 +59,7 @@ class ChatLayout:
         return any(SYSTEM in gap for cases in self.gaps.values() for gap in cases.values())
 
     def _text(self, role: str, text: str) -> str:
-        return text.strip() if role in self.trimmed else text
+        return getattr(text, self.trimmed[role])() if role in self.trimmed else text
 
     def fill(self, chat: Chat) -> str:
         first = chat["messages"][0]
@@ -144,16 +144,18 @@ def _default_system(tokenizer: ServedTokenizer) -> str | None:
     return None
 
 
-def _trimmed(tokenizer: ServedTokenizer) -> Iterator[str]:
+def _trimmed(tokenizer: ServedTokenizer) -> Iterator[tuple[str, str]]:
     for role, letters in (("system", "u"), ("user", "u"), ("assistant", "uau"), ("tool", "uct")):
-        chat = _chat(letters, TEXT, SYSTEM if role == "system" else None, [])
-        with suppress(UserError):
-            plain = tokenizer.prompt_ids(chat)
-            for message in chat["messages"]:
-                if message["role"] == role:
-                    message["content"] = f" \n{message['content']} \n"
-            if tokenizer.prompt_ids(chat) == plain:
-                yield role
+        for method, padded in (("strip", " \n{} \n"), ("lstrip", " \n{}")):
+            chat = _chat(letters, TEXT, SYSTEM if role == "system" else None, [])
+            with suppress(UserError):
+                plain = tokenizer.prompt_ids(chat)
+                for message in chat["messages"]:
+                    if message["role"] == role:
+                        message["content"] = padded.format(message["content"])
+                if tokenizer.prompt_ids(chat) == plain:
+                    yield role, method
+                    break
 
 
 def _thinking(tokenizer: ServedTokenizer) -> tuple[str, str] | None:
@@ -184,7 +186,7 @@ def _holds(layout: ChatLayout, tokenizer: ServedTokenizer, *, tools: bool) -> bo
 
 def find_layout(tokenizer: ServedTokenizer) -> ChatLayout:
     """The one that carries most. It has no gaps if the template changes the texts themselves."""
-    trimmed = set(_trimmed(tokenizer))
+    trimmed = dict(_trimmed(tokenizer))
     thinking = _thinking(tokenizer)
     for tools, default in product((True, False), dict.fromkeys((_default_system(tokenizer), None))):
         layout = ChatLayout(trimmed=trimmed, default_system=default, thinking=thinking)

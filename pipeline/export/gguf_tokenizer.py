@@ -1,38 +1,41 @@
 """A saved tokenizer as a server gets it: the vocabulary, the tokens that start and end a text, and the template."""
 
-import json
-import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 
 from pipeline.errors import UserError
-from pipeline.export.gguf_vocabulary import Vocabulary
+from pipeline.export import gguf_template
+from pipeline.export.architectures.base import Architecture, Renderer
+from pipeline.export.gguf_vocabulary import SWALLOWING_NAME, Vocabulary
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 from pipeline.tokenization.chat import Chat, Message, render_prompt
 from pipeline.tokenization.jinja import Jinja
 
-TODAY = re.compile(r"\bdate_string\b")
 GREETING = [Message(role="user", content="Hello there")]
 TURNS = [*GREETING, Message(role="assistant", content="Good day."), Message(role="user", content="Who are you?")]
+INSTRUCTED = [Message(role="system", content="Be brief."), *TURNS]
 PADDED = [Message(role="user", content=" Hello there\n")]
 Keys = gguf.Keys.Tokenizer
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 class ServedTokenizer:
-    def __init__(self, folder: Path, chat: ChatStyle | None, model_ids: int = 0) -> None:
+    def __init__(self, folder: Path, chat: ChatStyle | None, architecture: Architecture, model_ids: int = 0) -> None:
         if not (folder / "tokenizer.json").is_file():
             raise UserError("export: llama.cpp needs a tokenizer that has a tokenizer.json, such as the default")
         self._tokenizer = load_tokenizer(folder)
         self.chat = chat
+        self.architecture = architecture
         size = max(model_ids, self._tokenizer.vocab_size)
         description = read_json(folder / "tokenizer.json")
+        words = set(self._tokenizer.added_words)
+        for token in description["added_tokens"]:
+            if token["id"] in words:  # Such as a user's labels. The servers hide special tokens in answers.
+                token["special"] = False
         self.vocabulary = Vocabulary(description, size)
         config = read_json(folder / "tokenizer_config.json")
         self._names = {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str)}
@@ -42,35 +45,61 @@ class ServedTokenizer:
         self._bos: int = lead[0] if lead else named
         # A server puts the BOS before chats too, and takes it out of what the template wrote.
         self._adds_bos = bool(lead) and (chat is None or self.prompt_ids(Chat(messages=GREETING))[:1] == lead)
-        template = self._with_names((folder / "chat_template.jinja").read_text(encoding="utf-8"))
-        self.template = template
-        # llama.cpp puts a space after every marker, or not even before the text. `transformers` mostly puts one only
-        # there. Chats matter most, and both are right where the template itself has those spaces and can drop them.
-        if chat and self.vocabulary.space_prefix and not self._agrees(TURNS):
-            self.template = self._without_spaces(template)
-            if not self._agrees(TURNS):
-                self.template = template
-                self.vocabulary = Vocabulary(description, size, space_prefix=False)
+        self._adds_bos |= architecture.adds_bos
+        # A base model's folder has a chat template too, which Ollama would prefer to the Modelfile's.
+        self.template = gguf_template.continuing(self.document_start)
+        if chat:
+            self.template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+            self._fit_variables()
+            self._fit_spaces(description, size)
+        if chat and self._tokenizer.template:  # Ours keeps messages plain itself.
+            self._fit_messages()
 
-    def _without_spaces(self, template: str) -> str:
-        """One with tools stays as it is, since llama-server learns from it how a call is spelled."""
-        if "tools" in template:
-            return template
-        ids = self.prompt_ids(Chat(messages=TURNS))
-        markers = sorted({self.vocabulary.tokens[index] for index in ids if self.vocabulary.is_marker(index)})
-        filters = "".join(f" | replace({_literal(marker + ' ')}, {_literal(marker)})" for marker in markers)
-        body = template.removesuffix("\n")
-        return f"{{% set whole_chat %}}\n{body}{{% endset %}}{{{{ whole_chat{filters} }}}}"
-
-    def _with_names(self, template: str) -> str:
-        """Unlike `transformers`, llama.cpp defines `date_string`, but not absent `tools` or most tokens' names."""
-        template = TODAY.sub(r"own_\g<0>", template)
+    def _fit_variables(self) -> None:
         known = {"bos_token": self._bos, "eos_token": self._ends[0]}
-        header = "{%- set tools = tools | default(none) -%}" if re.search(r"\btools is (not )?none", template) else ""
-        for name, token in (dict.fromkeys(known, "") | self._names).items():
-            if re.search(rf"\b{name}\b", template) and known.get(name) != self.vocabulary.ids.get(token):
-                header += f"{{%- set {name} = {_literal(token)} -%}}"
-        return header + template
+        named = dict.fromkeys(known, "") | self._names
+        unknown = {name: token for name, token in named.items() if known.get(name) != self.vocabulary.ids.get(token)}
+        template = gguf_template.with_variables(gguf_template.with_own_variable(self.template, "date_string"), unknown)
+        # The servers turn thinking on. In training, the template had its own default.
+        thinking = "{%- set enable_thinking = true %}" + template
+        if self._render(thinking, GREETING, prompt=True) != self._render(template, GREETING, prompt=True):
+            template = gguf_template.with_own_variable(template, "enable_thinking")
+        self.template = template
+
+    def _fit_spaces(self, description: dict[str, Any], size: int) -> None:
+        """llama.cpp puts a space after every marker, or not even before the text.
+
+        `transformers` mostly puts one only there. Chats matter most, and both are right where the template itself has
+        those spaces and can drop them.
+        """
+        if not self.vocabulary.space_prefix or self._agrees(self.template, TURNS):
+            return
+        ids = self.prompt_ids(Chat(messages=TURNS))
+        markers = {self.vocabulary.tokens[index] for index in ids if self.vocabulary.is_marker(index)}
+        unspaced = gguf_template.without_spaces(self.template, markers)
+        # One with tools stays as it is, since llama-server learns from it how a call is spelled.
+        if "tools" not in self.template and self._agrees(unspaced, TURNS):
+            self.template = unspaced
+        else:
+            self.vocabulary = Vocabulary(description, size, space_prefix=False)
+
+    def _fit_messages(self) -> None:
+        """Some markers swallow the white space after them, and llama.cpp's don't."""
+        plain = partial(gguf_template.with_plain_messages, self.template, self.markers(), system=self._takes_system)
+        swallows = not self._agrees(self.template, PADDED) and self._agrees(plain(lstrip=True), PADDED)
+        self.template = plain(lstrip=swallows)
+
+    @property
+    def _takes_system(self) -> bool:
+        with suppress(UserError):
+            return INSTRUCTED[0]["content"] in self.rendered(INSTRUCTED, prompt=True)
+        return False
+
+    def markers(self) -> set[str]:
+        """The special tokens that mean something in a chat. A vocabulary can have a thousand spare ones."""
+        chat = Chat(messages=INSTRUCTED if self._takes_system else TURNS)
+        used = {*self.served_ids(self.template), *self.prompt_ids(chat), *self.stops}
+        return {self.vocabulary.tokens[index] for index in used if self.vocabulary.is_special(index)}
 
     @property
     def _ends(self) -> list[int]:
@@ -92,18 +121,37 @@ class ServedTokenizer:
     def served_ids(self, text: str) -> list[int]:
         return [self._bos] * self._adds_bos + self.vocabulary.encode(text)
 
+    def _render(self, template: str, messages: list[Message], *, prompt: bool) -> str:
+        text = Jinja(template, self._names).text(Chat(messages=messages), len(messages), prompt=prompt)
+        return self._without_bos(text)
+
     def rendered(self, messages: list[Message], *, prompt: bool) -> str:
         """By the Jinja template."""
-        text = Jinja(self.template, self._names).text(Chat(messages=messages), len(messages), prompt=prompt)
+        return self._render(self.template, messages, prompt=prompt)
+
+    def _without_bos(self, text: str) -> str:
+        """Without the one that a server adds."""
         return text.removeprefix(self.vocabulary.tokens[self._bos]) if self._adds_bos else text
 
-    def _agrees(self, messages: list[Message]) -> bool:
-        return self.served_ids(self.rendered(messages, prompt=True)) == self.prompt_ids(Chat(messages=messages))
+    @property
+    def renderer(self) -> Renderer | None:
+        """Where Ollama insists on one of its own, that which writes a question as the chat template does."""
+        for renderer in self.architecture.ollama.renderers:
+            prompt = renderer.prompt.format(GREETING[0]["content"])
+            if self._without_bos(prompt) == self.rendered(GREETING, prompt=True):
+                return renderer
+        return None
+
+    def _agrees(self, template: str, messages: list[Message]) -> bool:
+        served = self.served_ids(self._render(template, messages, prompt=True))
+        return served == self.prompt_ids(Chat(messages=messages))
 
     def caveats(self) -> list[str]:
-        if self.chat and not self._agrees(TURNS):
-            return ["llama-server gives a chat other ids than in training: it treats white space at markers otherwise."]
-        if self.chat and not self._agrees(PADDED):
+        if self.chat and not self._agrees(self.template, TURNS):
+            return [
+                "llama-server gives a chat other ids than in training: it adds a BOS, or treats white space otherwise."
+            ]
+        if self.chat and not self._agrees(self.template, PADDED):
             return ["llama.cpp gives a message that starts or ends with white space other ids than in training."]
         return []
 
@@ -112,12 +160,15 @@ class ServedTokenizer:
         # fixed id for the end of a turn if there is none.
         ends = dict(zip((Keys.EOS_ID, Keys.EOT_ID, Keys.EOM_ID), self._ends, strict=False))
         ends.setdefault(Keys.EOT_ID, self._ends[0])
+        # Ollama before 0.30 would add a second. llama.cpp adds one to these architectures in any case.
+        renders_bos = self.renderer and self.renderer.prompt.startswith(self.vocabulary.tokens[self._bos])
         return {
-            **self.vocabulary.fields(),
+            gguf.Keys.General.NAME: f"snakelm {SWALLOWING_NAME}" if self.vocabulary.swallows_space else "snakelm",
+            **self.vocabulary.fields(self.architecture.pieces),
             **ends,
             "tokenizer.ggml.eos_token_ids": self._ends,
             Keys.BOS_ID: self._bos,
-            Keys.ADD_BOS: self._adds_bos,
+            Keys.ADD_BOS: self._adds_bos and not renders_bos,
             Keys.PAD_ID: self._tokenizer.end_of_text,
             Keys.CHAT_TEMPLATE: self.template,
         }

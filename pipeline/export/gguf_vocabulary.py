@@ -182,10 +182,12 @@ class Vocabulary:
             ranks.setdefault(merge.replace(" ", "", 1), len(ranks))
         return [-float(ranks.get(token, len(ranks))) for token in self.tokens]
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, pieces: str) -> dict[str, Any]:
+        """`pieces` is llama.cpp's tokenizer for a SentencePiece vocabulary. Only `llama` joins pieces by scores."""
         fields = {Keys.LIST: self.tokens, Keys.TOKEN_TYPE: [int(kind) for kind in self._kinds]}
         if self.pattern:
             # llama.cpp needs a list, and the `bytes` tokenizer has none. No text has these two side by side.
             merges = self._merges or ["<|endoftext|> <|endoftext|>"]
             return fields | {Keys.MODEL: "gpt2", Keys.PRE: self.pattern, Keys.MERGES: merges}
-        return fields | {Keys.MODEL: "llama", Keys.SCORES: self._scores(), Keys.ADD_PREFIX: self.space_prefix}
+        order = {Keys.SCORES: self._scores()} if pieces == "llama" else {Keys.MERGES: self._merges}
+        return fields | order | {Keys.MODEL: pieces, Keys.ADD_PREFIX: self.space_prefix}

@@ -13,14 +13,12 @@ from pipeline.tokenization.stock import ESCAPE
 CONDITIONS = ("$instructed", "$.Tools", "eq $index $last")
 """One for each field of a `Case`."""
 # Go's templates can neither trim, replace nor add. `slice $text 1` drops a byte, so its length is the last index.
-TRIMMED = r"""
-define "trimmed"
+TRIMMING = r"""
+define "{method}"
 $text := .
 range len .
 if eq (slice $text 0 1) " " "\n" "\r" "\t"
-$text = slice $text 1
-else if eq (slice $text (len (slice $text 1))) " " "\n" "\r" "\t"
-$text = slice $text 0 (len (slice $text 1))
+$text = slice $text 1{at_the_end}
 else
 break
 end
@@ -28,6 +26,12 @@ end
 template "text" $text
 end
 """
+AT_THE_END = {
+    "strip": r"""
+else if eq (slice $text (len (slice $text 1))) " " "\n" "\r" "\t"
+$text = slice $text 0 (len (slice $text 1))""",
+    "lstrip": "",
+}
 # Python puts a space after each comma and colon, and the model was trained on that.
 SPACED = r"""
 define "spaced"
@@ -106,7 +110,7 @@ def _escaping(markers: Iterable[str]) -> Iterator[str]:
 
 
 def _text(layout: ChatLayout, role: str, value: str) -> str:
-    return f'template "{"trimmed" if role in layout.trimmed else "text"}" {value}'
+    return f'template "{layout.trimmed.get(role, "text")}" {value}'
 
 
 def _gap(layout: ChatLayout, gap: str) -> Iterator[str]:
@@ -195,7 +199,10 @@ def plain_template(start: str) -> str:
 
 def go_template(layout: ChatLayout, markers: Iterable[str]) -> str:
     """A message's text that spells one of the `markers` stays text."""
-    helpers = (TRIMMED if layout.trimmed else "") + (SPACED + TOOL if layout.tool_separator is not None else "")
+    methods = sorted(set(layout.trimmed.values()))
+    helpers = "".join(TRIMMING.format(method=method, at_the_end=AT_THE_END[method]) for method in methods)
+    if layout.tool_separator is not None:
+        helpers += SPACED + TOOL
     actions = [
         *SURVEY.splitlines(),
         *_messages(layout),

@@ -5,19 +5,18 @@ from collections.abc import Iterator
 from pipeline.export.chat_layout import END, START, ChatLayout, find_layout
 from pipeline.export.gguf_tokenizer import ServedTokenizer
 from pipeline.export.go_template import go_template, plain_template
+from pipeline.export.sampling import ServedSampling
 
 # Ollama reserves the memory for the whole context at once, and many models allow 128k tokens.
 USUAL_CONTEXT = 4096
-# As in `snakelm chat`. Ollama's own penalty of 1.1 counts against every word that an answer takes from the question.
-SAMPLING = {"temperature": 0.7, "repeat_penalty": 1}
 
 
 class Modelfile:
-    def __init__(self, tokenizer: ServedTokenizer, architecture: str) -> None:
-        """`architecture` is llama.cpp's name."""
+    def __init__(self, tokenizer: ServedTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._architecture = architecture
-        self._layout = find_layout(tokenizer) if tokenizer.chat else None
+        self._ollama = tokenizer.architecture.ollama
+        self._layout = find_layout(tokenizer) if tokenizer.chat and not self._ollama.renderers else None
+        self._renderer = tokenizer.renderer
 
     @staticmethod
     def _is_whole(layout: ChatLayout) -> bool:
@@ -26,10 +25,11 @@ class Modelfile:
     def caveats(self) -> Iterator[str]:
         """Where a plain text or chat gets other ids in Ollama."""
         pattern = self._tokenizer.vocabulary.pattern
-        if self._architecture == "qwen3" and pattern != "qwen2":
-            yield "Ollama 0.24 splits the text of every qwen3 model by Qwen2's pattern, and this one has another."
-        elif pattern == "qwen35":
-            yield "Ollama 0.24 lacks this tokenizer's pattern, qwen35, and splits text otherwise."
+        old_pattern = self._ollama.old_pattern
+        if pattern == "qwen35" or (old_pattern and pattern != old_pattern):
+            yield "Use Ollama 0.30 or newer: older ones split some text otherwise than this tokenizer."
+        if self._ollama.renderers and not self._renderer:
+            yield "Ollama has its own chat layout for this architecture, and this model has another. Use llama-server."
         if self._layout and not self._is_whole(self._layout):
             yield "The chat template cannot be written for Ollama. Write a TEMPLATE by hand, or use llama-server."
         elif self._layout and not self._layout.exact:
@@ -41,29 +41,28 @@ class Modelfile:
         else:
             yield "The chat template has no place for a system prompt, so one is left out."
         if layout.tool_separator is None:
-            yield "Tools are not carried. llama-server has those that the chat template has."
+            yield "This template has no tools. If the GGUF file's has, Ollama 0.30 and newer take that one instead."
         else:
             yield "In tools and earlier calls, Ollama sorts the arguments by name, and escapes <, > and &."
         yield "Reasoning of earlier turns is left out, and so are the chat template's switches, such as for thinking."
 
-    def _markers(self, layout: ChatLayout) -> set[str]:
-        """Those that mean something in a chat. A vocabulary can have a thousand spare ones."""
-        vocabulary = self._tokenizer.vocabulary
-        gaps = "".join(gap for cases in layout.gaps.values() for gap in cases.values())
-        used = {*self._tokenizer.served_ids(gaps + self._tokenizer.template), *self._tokenizer.stops}
-        return {vocabulary.tokens[index] for index in used if vocabulary.is_special(index)}
+    def _template(self, layout: ChatLayout | None) -> Iterator[str]:
+        if self._renderer:
+            yield from (f"RENDERER {self._renderer.name}", f"PARSER {self._renderer.parser}")
+        elif layout:
+            if layout.default_system:
+                yield from (f'SYSTEM """{layout.default_system}"""', "")
+            yield f'TEMPLATE """{go_template(layout, self._tokenizer.markers())}"""'
+        else:
+            yield f'TEMPLATE """{plain_template(self._tokenizer.document_start)}"""'
 
-    def text(self, gguf: str, context: int, caveats: list[str]) -> str:
+    def text(self, gguf: str, context: int, sampling: ServedSampling, caveats: list[str]) -> str:
         """`caveats` are all that is known, of the network too."""
         layout = self._layout if self._layout and self._is_whole(self._layout) else None
         notes = [*caveats, *(self._limits(layout) if layout else ())]
         lines = ["# ollama create NAME --file Modelfile", *(f"# {note}" for note in notes), "", f"FROM ./{gguf}", ""]
-        lines += [f"PARAMETER {name} {value}" for name, value in ({"num_ctx": context} | SAMPLING).items()]
+        parameters = {"num_ctx": context} | sampling.parameters(context)
+        lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
         stops = [self._tokenizer.vocabulary.tokens[stop] for stop in self._tokenizer.stops]
         lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.isprintable() and '"' not in stop]
-        if layout and layout.default_system:
-            lines += ["", f'SYSTEM """{layout.default_system}"""']
-        template = (
-            go_template(layout, self._markers(layout)) if layout else plain_template(self._tokenizer.document_start)
-        )
-        return "\n".join([*lines, "", f'TEMPLATE """{template}"""', ""])
+        return "\n".join([*lines, "", *self._template(layout), ""])

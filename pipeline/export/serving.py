@@ -4,10 +4,12 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from pipeline.export.architectures.registry import ARCHITECTURES, LLAMA
 from pipeline.export.gguf_file import write_gguf
 from pipeline.export.gguf_network import Network
 from pipeline.export.gguf_tokenizer import ServedTokenizer
 from pipeline.export.modelfile import USUAL_CONTEXT, Modelfile
+from pipeline.export.sampling import ServedSampling
 from pipeline.store.manifests import read_versioned
 from pipeline.tokenization.base import ChatStyle
 
@@ -26,17 +28,20 @@ def check(model: Path | str, tokenizer_folder: Path, chat: ChatStyle | None, lor
     network = Network(model) if isinstance(model, Path) else None
     if network:
         network.check_lora(lora_targets)
-    tokenizer = ServedTokenizer(tokenizer_folder, chat)
-    _warn(network, tokenizer, Modelfile(tokenizer, network.name if network else str(model)))
+    architecture = network.architecture if network else ARCHITECTURES.get(str(model), LLAMA)
+    tokenizer = ServedTokenizer(tokenizer_folder, chat, architecture)
+    _warn(network, tokenizer, Modelfile(tokenizer))
 
 
-def write_served(folder: Path, gguf: Path, modelfile: Path, kind: str, threads: int = 1) -> None:
+def write_served(folder: Path, gguf: Path, modelfile: Path, kind: str, threads: int = 1, seq_len: int = 0) -> None:
+    """`seq_len` is that of the last training. The folder knows only that of pretraining."""
     training = read_versioned(folder / "config.json", "snakelm")["training"]
     network = Network(folder)
     chat = ChatStyle(**training["chat"]) if training["chat"] else None
-    tokenizer = ServedTokenizer(folder, chat, network.vocab_size)
-    for_ollama = Modelfile(tokenizer, network.name)
+    tokenizer = ServedTokenizer(folder, chat, network.architecture, network.vocab_size)
+    sampling = ServedSampling.read(folder)
+    for_ollama = Modelfile(tokenizer)
     caveats = _warn(network, tokenizer, for_ollama)
-    write_gguf(folder, network, tokenizer, gguf, kind, threads)
-    context = min(network.fixed_context or network.context, max(USUAL_CONTEXT, training["seq_len"]))
-    modelfile.write_text(for_ollama.text(gguf.name, context, caveats), encoding="utf-8")
+    context = min(network.context, max(USUAL_CONTEXT, training["seq_len"], seq_len))
+    write_gguf(folder, network, tokenizer.fields() | sampling.fields(context), gguf, kind, threads)
+    modelfile.write_text(for_ollama.text(gguf.name, context, sampling, caveats), encoding="utf-8")

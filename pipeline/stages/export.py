@@ -67,9 +67,9 @@ def run(task: Task[ExportJobSettings]) -> dict[str, Any]:
 
     kind = task.settings.format
     if kind == "gguf":
-        write_served(
-            task.model("model"), task.out / GGUF, task.out / MODELFILE, task.settings.export.type, task.threads
-        )
+        seq_len = task.manifest("model").get("resolved", {}).get("seq_len", 0) if "model" in task.job.inputs else 0
+        files = task.out / GGUF, task.out / MODELFILE
+        write_served(task.model("model"), *files, task.settings.export.type, task.threads, seq_len)
     elif kind == "packed":
         write_packed(task.model("model"), task.out / kind)
     else:

@@ -18,11 +18,17 @@ PADDED = [{"role": "user", "content": " \n Where?\t\n"}]
 SYSTEM = [{"role": "system", "content": "Be brief.\nBe kind."}]
 
 
+def load(folder, **options):
+    """With its towers."""
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    return getattr(transformers, name).from_pretrained(folder, **options)
+
+
 class Exported:
     def __init__(self, original, kind="f16"):
         self.original = original
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(original)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+        self._model = load(original, dtype=torch.float32)
         saved, _ = adopt(str(original), chats=False)
         self.folder = original.with_name("model")
         save_model(self.folder, saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
@@ -49,14 +55,33 @@ class Exported:
         return self._model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
 
 
+def telling(folder):
+    """Gains start equal and biases at zero, which would hide a mix-up. And Ollama shows no broken character."""
+    model = load(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    torch.manual_seed(0)
+    for name, weight in model.state_dict().items():
+        if name.endswith("A_log"):  # Else a delta net forgets all within a token or two.
+            weight.fill_(-2)
+        if weight.ndim == 1:
+            weight.add_(0.3 * torch.randn_like(weight))
+    for index, row in enumerate(model.get_output_embeddings().weight.data):
+        if not tokenizer.decode(index).strip().isalpha():
+            row.mul_(0.2)
+    model.save_pretrained(folder)
+    return folder
+
+
 def check_greedy_tokens(exported, ask, prompt, steps=10, tolerance=0.03):
     """llama-server fails on the broken characters that a random model writes. So it only says what it would take."""
     letter = exported.tokenizer.convert_tokens_to_ids("a")
     ids = list(prompt)
     for _ in range(steps):
-        reply = ask("completion", prompt=ids, n_predict=1, n_probs=1, logit_bias=[[letter, 100]])
-        (best,) = reply["completion_probabilities"][0]["top_logprobs"]
+        reply = ask("completion", prompt=ids, n_predict=1, n_probs=5, logit_bias=[[letter, 100]])
+        likeliest = reply["completion_probabilities"][0]["top_logprobs"]
         expected = exported.log_probabilities(ids)
-        assert best["logprob"] == pytest.approx(expected.max().item(), abs=tolerance)
-        assert expected[best["id"]] > expected.max() - tolerance / 3  # The same token, but for a near tie.
-        ids.append(best["id"])
+        for one in likeliest:
+            assert one["logprob"] == pytest.approx(expected[one["id"]].item(), abs=tolerance)
+        best = likeliest[0]["id"]
+        assert expected[best] > expected.max() - tolerance / 3  # The same token, but for a near tie.
+        ids.append(best)

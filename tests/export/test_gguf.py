@@ -1,7 +1,10 @@
 """The exported file, in real llama.cpp."""
 
+import shutil
+
 import gguf
 import pytest
+import transformers
 
 import snakelm
 from pipeline.generation.text import chat_prompt
@@ -78,3 +81,26 @@ def test_llama_quantize_makes_q4_k_m(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "model", "model.gguf", "original"]
     with llama_server(exported.gguf) as ask:
         check_greedy_tokens(exported, ask, exported.prompt(QUESTION), steps=1, tolerance=0.3)
+
+
+@pytest.mark.slow
+def test_a_multimodal_model_is_exported_with_what_its_adapter_learnt(project):
+    stand_in(project.folder / "base", "qwen3.5")
+    sft = {"init": "base", "lora": True, "steps": 4, "lr": 0.01}
+    results = project.configure(model=None, data={"text": None}, sft=sft).build("export").results
+    tuned = Exported(shutil.copytree(results / "sft" / "model", project.folder / "reference" / "original"))
+    with llama_server(shutil.copyfile(results / "export" / "model.gguf", project.folder / "model.gguf")) as ask:
+        check_greedy_tokens(tuned, ask, tuned.prompt(QUESTION), steps=3)
+    assert "PARAMETER top_k 20\n" in (results / "export" / "Modelfile").read_text()
+
+
+@pytest.mark.slow
+def test_a_special_token_that_the_user_added_shows_in_an_answer(tmp_path):
+    folder = stand_in(tmp_path / "original", "qwen3")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<YES>"]})
+    tokenizer.save_pretrained(folder)
+    forced = [[tokenizer.convert_tokens_to_ids("<YES>"), 100]]
+    with llama_server(Exported(folder).gguf) as ask:
+        reply = ask("v1/chat/completions", messages=QUESTION, max_tokens=1, logit_bias=forced)
+    assert reply["choices"][0]["message"]["content"] == "<YES>"

@@ -8,8 +8,10 @@ import transformers
 
 import snakelm
 from pipeline.export.serving import write_served
+from pipeline.generation.text import chat_prompt
 from tests.export.exported import QUESTION, SYSTEM, TURNS, Exported
-from tests.models.standins import stand_in
+from tests.export.servers import llama_server
+from tests.models.standins import stand_in, trl_template
 from tests.projects import ROOT, Project, questions, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -97,10 +99,14 @@ def test_a_base_model_continues_a_text(finished_once, tmp_path, ollama):
     options = {"temperature": 0, "num_predict": 8, "num_thread": 1}
     reply = ollama("api/generate", model="base", prompt="Once upon", stream=False, options=options)
     assert reply["response"] == snakelm.load(folder).generate("Once upon", max_tokens=8)
+    # From 0.30 on, Ollama may take the file's template instead.
+    with llama_server(tmp_path / "model.gguf") as ask:
+        prompt = ask("apply-template", messages=[{"role": "user", "content": "Once upon"}])["prompt"]
+    assert prompt == "<|endoftext|>Once upon"
 
 
-def with_template(tmp_path, template):
-    folder = stand_in(tmp_path / "original", "qwen2.5")
+def with_template(tmp_path, template, name="qwen2.5"):
+    folder = stand_in(tmp_path / "original", name)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     return Exported(folder)
 
@@ -128,3 +134,40 @@ def test_a_template_that_go_cannot_follow_is_warned_of(tmp_path, caplog):
     modelfile = with_template(tmp_path, turns("{{ loop.index }}. ")).modelfile.read_text()
     assert "only comes near the chat template" in modelfile.partition("FROM")[0]
     assert "only comes near the chat template" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "template"), [("qwen3.5", "qwen3_5_nothink"), ("gemma4", "gemma4_v10")])
+def test_a_template_that_does_not_think_by_default_does_not_in_the_servers(tmp_path, ollama, name, template):
+    exported = with_template(tmp_path, trl_template(template), name)
+    options = {"add_generation_prompt": True, "tokenize": False}
+    plain = exported.tokenizer.apply_chat_template(QUESTION, **options)
+    thinking = exported.tokenizer.apply_chat_template(QUESTION, enable_thinking=True, **options)
+    assert plain != thinking
+    ollama.create("plain", exported.modelfile)
+    assert ollama.prompt("plain", QUESTION) == plain
+    with llama_server(exported.gguf) as ask:
+        assert ask("apply-template", messages=QUESTION)["prompt"] == plain.removeprefix("<bos>")
+        asked = ask("apply-template", messages=QUESTION, chat_template_kwargs={"own_enable_thinking": True})
+        assert asked["prompt"] == thinking.removeprefix("<bos>")
+
+
+def test_a_layout_that_ollama_replaces_by_its_own_is_warned_of(tmp_path, caplog):
+    with_template(tmp_path, "{{ bos_token }}" + turns("").replace("<|im_end|>", "<turn|>"), "gemma4")
+    assert "Ollama has its own chat layout" in caplog.text
+
+
+def test_a_base_gemma_4_keeps_the_layout_that_it_was_taught(project, ollama):
+    stand_in(project.folder / "base", "gemma4", base=True)
+    project.configure(model=None, data={"text": None}, sft={"init": "base", "steps": 1}).build("export")
+    saved = snakelm.load(project.results / "sft" / "model").saved
+    expected = chat_prompt(saved, {"messages": SYSTEM + TURNS})
+    ollama.create("taught", project.results / "export" / "Modelfile")
+    assert "<bos>" + ollama.prompt("taught", SYSTEM + TURNS) == saved.tokenizer.decode(expected)
+    assert ollama.chat("taught", SYSTEM + TURNS, num_predict=1)["prompt_eval_count"] == len(expected)
+
+
+def test_the_context_holds_the_longest_chat_of_training(project):
+    stand_in(project.folder / "base", "qwen2.5", max_position_embeddings=8192)
+    sft = {"init": "base", "steps": 1, "seq_len": 4200, "batch_size": 1}
+    project.configure(model=None, data={"text": None}, sft=sft).build("export")
+    assert "PARAMETER num_ctx 4200\n" in (project.results / "export" / "Modelfile").read_text()

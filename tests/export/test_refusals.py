@@ -11,11 +11,12 @@ from pipeline.errors import UserError
 from pipeline.export.gguf_network import Network
 from pipeline.export.gguf_vocabulary import Vocabulary
 from tests.models.foreign import foreign_folder
-from tests.models.standins import STAND_INS
+from tests.models.standins import RECENT, STAND_INS
 from tests.projects import ROOT
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8192}
 LLAMA3 = STAND_INS["llama3.2"].shape["rope_parameters"]
+MINISTRAL = RECENT["ministral3"].shape["rope_parameters"]
 UPLOADING = f"""
 rule both:
     input: "results/report.html", "uploaded/model.gguf"
@@ -41,6 +42,16 @@ rule upload:
         ("gemma2", {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("gemma3_text", {"num_hidden_layers": 2}, "layer_types"),
         ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers"),
+        ("qwen2", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}, "mscale: 1"),
+        ("ministral3", {"rope_parameters": MINISTRAL | {"mscale_all_dim": 0.5}}, "mscale_all_dim: 0.5"),
+        ("mistral3", {"text_config": {"model_type": "mixtral"}}, "a text model of the type mixtral"),
+        ("qwen3_5_moe", {}, "this is a qwen3_5_moe model"),
+        ("qwen3_5", {"text_config": {"linear_value_head_dim": 64}}, "linear_key_head_dim other than"),
+        ("qwen3_5_text", {"num_hidden_layers": 3}, "layer_types"),
+        ("gemma4_text", {"num_kv_shared_layers": 8}, "shared keys and values"),
+        ("gemma4_text", {"vocab_size": 262150}, "vocab_size_per_layer_input"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
     ],
 )
 def test_a_network_that_llama_cpp_lacks_is_refused(tmp_path, kind, changes, message):

@@ -1,0 +1,69 @@
+"""Changes to a Jinja chat template, after which llama-server writes the prompts that the model was trained on."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from pipeline.tokenization.stock import ESCAPE
+
+# What a template may read of a message that is not the assistant's, besides its role and content.
+OTHER_KEYS = ("name", "tool_call_id")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _replacing(pairs: Iterable[tuple[str, str]]) -> str:
+    return "".join(f" | replace({_literal(old)}, {_literal(new)})" for old, new in pairs)
+
+
+def continuing(start: str) -> str:
+    """The template of a model that continues a text, which it expects after `start`."""
+    return f"{{{{- {_literal(start)} -}}}}{{%- for message in messages -%}}{{{{- message.content -}}}}{{%- endfor -%}}"
+
+
+def with_own_variable(template: str, name: str) -> str:
+    """llama-server sets some variables that `transformers` leaves unset. The template reads `own_NAME` instead."""
+    return re.sub(rf"\b{name}\b", f"own_{name}", template)
+
+
+def with_variables(template: str, tokens: Mapping[str, str]) -> str:
+    """Unlike `transformers`, llama.cpp defines neither absent `tools` nor most names of tokens, such as `pad_token`."""
+    header = "{%- set tools = tools | default(none) -%}" if re.search(r"\btools is (not )?none", template) else ""
+    for name, token in tokens.items():
+        if re.search(rf"\b{name}\b", template):
+            header += f"{{%- set {name} = {_literal(token)} -%}}"
+    return header + template
+
+
+def without_spaces(template: str, markers: Iterable[str]) -> str:
+    """Drops the space after each marker."""
+    filters = _replacing((f"{marker} ", marker) for marker in sorted(markers))
+    body = template.removesuffix("\n")
+    return f"{{% set whole_chat %}}\n{body}{{% endset %}}{{{{ whole_chat{filters} }}}}"
+
+
+def with_plain_messages(template: str, markers: Iterable[str], *, system: bool, lstrip: bool) -> str:
+    """A message that spells one of the `markers` stays text. `lstrip` drops the white space at its start.
+
+    llama.cpp cannot copy a message, so the assistant's, which have many keys, stay as they are. It also concludes that
+    a template takes a `system` message if it reads one.
+    """
+    roles = ["user", "tool", "system"] if system else ["user", "tool"]
+    filters = _replacing((marker, marker[0] + ESCAPE + marker[1:]) for marker in sorted(markers))
+    others = "".join(f', "{key}": message.{key}' for key in OTHER_KEYS if re.search(rf"\b{key}\b", template))
+    statements = (
+        "set plain_chat = namespace(messages=[])",
+        "for message in messages",
+        f"set is_text = message.role in {json.dumps(roles)} and message.content is string",
+        f"set plain_text = (message.content{'.lstrip()' if lstrip else ''}{filters}) if is_text else none",
+        "if is_text and plain_text != message.content",
+        f'set plain_chat.messages = plain_chat.messages + [{{"role": message.role, "content": plain_text{others}}}]',
+        "else",
+        "set plain_chat.messages = plain_chat.messages + [message]",
+        "endif",
+        "endfor",
+    )
+    header = "".join(f"{{%- {statement} -%}}\n" for statement in statements)
+    return f"{header}{{% set messages = plain_chat.messages %}}\n{template}"
