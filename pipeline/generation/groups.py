@@ -117,7 +117,9 @@ def _sample(model: LanguageModel, groups: Sequence[Group], size: int, answers: _
         answers.grow(model, cache, fed_BT, every_A, every_A // size)
         return
     for group, own in zip(groups, every_A.reshape(-1, size, 1), strict=True):
-        cache, unread_1T, _ = model.prefill(torch.from_numpy(group.prompt.astype(np.int64)).to(model.device)[None])
+        # Not through `prefill`, where a model may choose another depth than it is trained at.
+        cache = model.new_cache()
+        unread_1T = torch.from_numpy(group.prompt.astype(np.int64)).to(model.device)[None]
         if size > 1 and unread_1T.shape[1] > 1:
             model.states(unread_1T[:, :-1], cache)
             unread_1T = unread_1T[:, -1:]

@@ -5,7 +5,6 @@ import math
 import statistics
 from dataclasses import replace
 
-from pipeline.config.base import merged
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.data.seeding import stream_seed
@@ -18,6 +17,7 @@ from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.micro_batch import fewest_rows, most_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
+from pipeline.training.plan.size import ladder, nearest, shape_for_text
 from pipeline.training.plan.spec import Choices, TrainingSpec
 
 # A run repays a cold compilation from about this many FLOPs. A clock would make the choice, and so the bits, vary.
@@ -74,9 +74,9 @@ def _size_for(spec: TrainingSpec, runtime: Runtime, flops: float, free: int | No
     if _limits_epochs(spec, runtime):
         wanted = max(wanted, flops / (6 * MOST_EPOCHS * tokens))
     wanted = min(wanted, MOST_PARAMETERS_PER_TOKEN * tokens)
-    rungs = [model_settings(merged(rung, spec.fixed_keys)) for rung in spec.model.ladder(spec.train.length) or [{}]]
+    rungs = ladder(spec)
     fitting = [rung for rung in rungs if free is None or room_beside(spec, rung, free) > free / 10]
-    return min(fitting or rungs[:1], key=lambda rung: abs(math.log(rung.parameters(0) / wanted)))
+    return nearest(fitting or rungs[:1], wanted)
 
 
 def _batch_for(spec: TrainingSpec, runtime: Runtime, flops: float, fewest: float) -> int:
@@ -130,8 +130,9 @@ def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget:
 def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) -> Choices:
     settings = spec.settings
     if not budget:
-        rows = length_in_rows(settings, spec.rows, spec.train, spec.model.parameters(spec.tokenizer.vocab_size))
-        return plain_choices(spec, spec.model, runtime, spec.rows, rows)
+        shape = shape_for_text(spec)
+        rows = length_in_rows(settings, spec.rows, spec.train, shape.parameters(spec.tokenizer.vocab_size))
+        return plain_choices(spec, shape, runtime, spec.rows, rows)
 
     seconds = max(1, runtime.distributed.broadcast(budget.left()))
     guess = _guess(spec, runtime, runtime.training_rate(), seconds)
