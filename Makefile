@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint envs/constraints.txt
 # One worker more than cores: the tests of Slurm and of several processes mostly wait.
-PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+WORKERS ?= --numprocesses 3 --dist worksteal
+PYTEST := $(BIN)/python -m pytest $(WORKERS)
+# The slow tests that lean most on other libraries.
+LIBRARY_TESTS := tests/data/test_hub_sources.py tests/devices tests/evaluation/test_tasks.py \
+	tests/models/test_fine_tuning.py tests/models/test_hub.py tests/tokenization tests/workflow/test_upgrades.py
 # The tests start hundreds of processes, which would each compile snakelm anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test quick test-oldest lint generated bench
+.PHONY: demo setup test quick test-oldest test-newest lint generated bench
 
 demo: .venv/installed
 	$(BIN)/snakemake --cores all
@@ -23,7 +27,16 @@ quick: lint
 	$(PYTEST) -m "not slow"
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not slow" --ignore tests/models/test_titan.py
+	.venv-oldest/bin/python -m pytest $(WORKERS) -m "not slow" --ignore tests/models/test_titan.py
+
+# Each run upgrades everything. The extra jax is left out, since TorchTitan would hold datasets and huggingface-hub back.
+test-newest: | .venv-newest/bin/uv
+	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade torch
+	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade \
+		"$$(.venv-newest/bin/uv pip freeze --quiet --python .venv-newest | grep ^torch==)" \
+		--editable ".[eval,tensorboard]" hypothesis pytest pytest-xdist
+	.venv-newest/bin/python -m pytest $(WORKERS) -m "not slow" --ignore tests/models/test_titan.py
+	.venv-newest/bin/python -m pytest $(WORKERS) -m slow $(LIBRARY_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -62,3 +75,7 @@ $(BIN)/python:
 	.venv-oldest/bin/python -m pip install --quiet --editable ".[eval,tensorboard]" hypothesis pytest pytest-xdist
 	.venv-oldest/bin/python -m pip install --quiet --no-index --requirement envs/oldest.txt
 	@touch $@
+
+.venv-newest/bin/uv:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet uv

@@ -5,6 +5,7 @@ dependencies:
   - conda-forge::python=3.11
   - conda-forge::pip
   - pip:
+      - babel==2.19.0
       - chardet==7.8.0
       - datasets==4.7.0
       - filelock==4.7.0
@@ -36,5 +37,6 @@ dependencies:
       - torch==2.13.0
       - tqdm==4.70.2
       - transformers==5.24.1
+      - xlfmt==0.1.0
       - xxhash==4.1.0
       - zstandard==0.26.0

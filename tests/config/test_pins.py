@@ -16,16 +16,20 @@ pytestmark = pytest.mark.slow
 LINUX, APPLE_SILICON = "x86_64-manylinux_2_28", "aarch64-apple-darwin"
 
 
-def resolve(platform, *requirements):
-    command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--python-version", "3.11"]
+def resolve(platform, *requirements, python="3.11"):
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--quiet", "--python-version", python]
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
     command += ["--python-platform", platform, *requirements]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.parametrize("python", ["3.11", "3.14", "3.15"])
 @pytest.mark.parametrize("platform", [LINUX, APPLE_SILICON])
-def test_the_constraints_can_be_installed_with_every_extra(platform):
-    resolved = resolve(platform, "pyproject.toml", "--all-extras", "--constraint", "envs/constraints.txt")
+def test_the_constraints_can_be_installed_with_every_extra(platform, python):
+    """Without `--only-binary`, a version would pass that has to be compiled for an hour."""
+    wheels = [f"--only-binary={name}" for name in ("numpy", "scipy", "contourpy", "pandas", "pyarrow", "tokenizers")]
+    pinned = ["pyproject.toml", "--all-extras", "--constraint", "envs/constraints.txt"]
+    resolved = resolve(platform, *pinned, *wheels, python=python)
     assert resolved.returncode == 0, resolved.stderr
     assert ("\nnvidia-" in resolved.stdout) == (platform == LINUX)
 
