@@ -1,5 +1,6 @@
 """Hashes one shard of documents for deduplication."""
 
+import importlib.metadata
 import sys
 from typing import Any
 
@@ -15,13 +16,17 @@ from pipeline.workflow.variant import Variant
 class FingerprintSettings(Settings):
     shard: tuple[int, int]
     near_duplicates: bool
+    rensa_version: str = "0.5.0"
+    """MinHash signatures can be compared only if one version of rensa made them."""
 
 
 def plan(variant: Variant) -> list[Job]:
+    near_duplicates = variant.config.data.clean.near_duplicates
+    hashing = {"rensa_version": importlib.metadata.version("rensa")} if near_duplicates else {}
     return [
         variant.add(
             "fingerprint",
-            FingerprintSettings(shard=shard.place, near_duplicates=variant.config.data.clean.near_duplicates),
+            FingerprintSettings(shard=shard.place, near_duplicates=near_duplicates, **hashing),
             slot=f"fingerprint {number}",
             inputs={"documents": shard.job.ref()},
         )
