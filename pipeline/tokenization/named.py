@@ -3,7 +3,7 @@
 import base64
 from pathlib import Path
 
-import tiktoken
+import tiktoken.registry
 
 from pipeline.config.base import suggestion
 from pipeline.config.tokenizers import TiktokenSettings
@@ -42,11 +42,13 @@ def build(settings: TiktokenSettings, corpus: Corpus) -> RankTokenizer:
         raise UserError(
             f"tokenizer.name: '{settings.name}' is no file and no encoding. {suggestion(settings.name, names)}"
         )
+    constructors = tiktoken.registry.ENCODING_CONSTRUCTORS
+    assert constructors, "listing the names has loaded tiktoken's plugins"
     try:
-        encoding = tiktoken.get_encoding(settings.name)
+        encoding = constructors[settings.name]()
     except OSError as error:
         raise UserError(
             f"tokenizer.name: cannot download the encoding '{settings.name}' ({type(error).__name__}). "
             "Without a network, name a local ranks file."
         ) from None
-    return RankTokenizer(settings.kind, encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens)
+    return RankTokenizer(settings.kind, encoding["mergeable_ranks"], encoding["pat_str"], encoding["special_tokens"])

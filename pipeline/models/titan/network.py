@@ -48,6 +48,20 @@ class InnerAttention(nn.Module):
         return attend(q, k, v, *attention_masks)
 
 
+class FusedQKV(nn.Module):
+    """TorchTitan's own splits the matrix in each state dict, and a checkpoint needs the weight itself."""
+
+    def __init__(self, wqkv: nn.Module, settings: TitanSettings) -> None:
+        super().__init__()
+        self.wqkv = wqkv
+        self._groups = (settings.kv_heads, -1, settings.head_dim)
+        self._heads_in_group = [settings.heads // settings.kv_heads, 1, 1]
+
+    def forward(self, x_BTD: Tensor) -> list[Tensor]:
+        parts = self.wqkv(x_BTD).unflatten(2, self._groups).split(self._heads_in_group, 3)
+        return [part.flatten(2, 3).contiguous() for part in parts]
+
+
 class Titan(Attending):
     settings: TitanSettings
 
@@ -64,9 +78,7 @@ class Titan(Attending):
             theirs.lm_head.weight *= math.sqrt(DEBUG_WIDTH / settings.width)
         for block in theirs.layers.values():
             block.attention.inner_attention = InnerAttention()
-            # These hooks would split the fused matrix in each state dict, and a checkpoint needs the weight itself.
-            block.attention.qkv_linear._state_dict_hooks.clear()
-            block.attention.qkv_linear._load_state_dict_pre_hooks.clear()
+            block.attention.qkv_linear = FusedQKV(block.attention.qkv_linear.wqkv, settings)
         self.settings, self.embedding, self.norm = settings, theirs.tok_embeddings, theirs.norm
         self.blocks = nn.ModuleList(theirs.layers.values())
         # A tied matrix is registered once, so that no move to another device can untie it.

@@ -21,12 +21,18 @@ def tables(scorer: Scorer) -> dict[str, Tensor]:
 
 def replicate(scorer: Scorer) -> nn.parallel.DistributedDataParallel:
     """NCCL cannot add sparse gradients, so the tables are left to `average_rows`."""
-    wrapper = nn.parallel.DistributedDataParallel  # It has no public way to leave a weight out.
-    wrapper._set_params_and_buffers_to_ignore_for_model(scorer, [f"model.{name}" for name in tables(scorer)])
+    wrapper = nn.parallel.DistributedDataParallel
     # All processes built the same model from the same seed, and each keeps tallies of its own in its buffers.
     is_renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters  # From torch 2.13 on.
     own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-    return wrapper(scorer, init_sync=False, find_unused_parameters=scorer.model.skips_weights, **own_buffers)
+    # DDP takes on the weights that need a gradient when it is built.
+    left_out = tables(scorer).values()
+    for table in left_out:
+        table.requires_grad_(False)
+    replica = wrapper(scorer, init_sync=False, find_unused_parameters=scorer.model.skips_weights, **own_buffers)
+    for table in left_out:
+        table.requires_grad_(True)
+    return replica
 
 
 def average_rows(table: Tensor, distributed: Distributed) -> None:
