@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.config.training import LoraSettings
-from pipeline.data.batches import PackedChats
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
 from pipeline.models.card import model_card
@@ -174,11 +173,9 @@ def test_a_bf16_model_that_reads_a_matrix_without_its_layer_runs_too(tmp_path):
 
 
 def test_the_chance_to_end_is_that_of_the_saved_weights(project):
-    fine_tuning(project, "qwen2.5", {"steps": 4, "lr": 30.0, "snapshots": [], "eval_tokens": 10_000}).build("sft")
+    fine_tuning(project, "qwen2.5", {"steps": 4, "lr": 30.0, "snapshots": [], "precision": "fp32"}).build("sft")
     manifest = project.json("sft/manifest.json")
-    held_out = PackedChats.of(project.results / "chats", "val")
-    batch = held_out.fetch(range(len(held_out)), [], len(held_out))
-    rows = {name: torch.tensor(getattr(batch, name)) for name in ("inputs", "targets", "documents")}
+    rows = load_file(project.results / "chats/val.safetensors")
     saved = load_model(project.results / "sft/model")
     ends = rows["targets"] == saved.tokenizer.stop_ids(chat=True)[0]
     logits = saved.model.logits(rows["inputs"].long(), rows["documents"].long())[ends].detach()

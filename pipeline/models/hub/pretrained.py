@@ -72,6 +72,8 @@ def from_pretrained(name: str | Path, revision: str | None = None, *, narrow: bo
         raise ValueError(f"its weights lack {', '.join(sorted(found['missing_keys'])[:3])}")
     if any(weight.dtype.itemsize < 2 or not weight.is_floating_point() for weight in model.parameters()):
         raise refusal
+    if quantisation:
+        vars(model).pop("_weight_conversions", None)  # With these, transformers 5.17 quantises again when it saves.
     keep_off_the_host(model)
     if narrow:
         widen_all_but_matrices(model)
