@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from pipeline.config.base import BadKeyError, Settings, Unkeyed
-from pipeline.config.urls import split_url, without_secrets
+from pipeline.config.urls import is_ambiguous, split_url, without_secrets
 
 Format = Literal[
     "text", "jsonl", "json", "csv", "tsv", "parquet", "xlsx", "code", "pdf", "docx", "epub", "html", "zip", "tar"
@@ -130,6 +130,8 @@ class Source(Settings):
             raise ValueError("a source needs exactly one of 'path', 'hub' and 'synthetic'")
         if self.url and not split_url(self.url):
             raise BadKeyError("path", "the URL has no valid host. Write it as https://user:password@host/file.txt")
+        if self.url and is_ambiguous(self.url):
+            raise BadKeyError("path", "the URL has two possible hosts. Write @ as %40, and in a password / as %2F")
         for origin, keys in {
             "hub": ("config", "split", "revision", "streaming"),
             "path": ("sha256", "exclude", "format", "encoding", "separator"),

@@ -47,6 +47,15 @@ def split_url(url: str) -> Url | None:
     return max(_readings(url), key=lambda one: (one.rest.startswith("/"), one.has_full_host_name), default=None)
 
 
+def is_ambiguous(url: str) -> bool:
+    """Whether its login could go to the wrong host: another reading with a path is as likely, or is the standard's."""
+    chosen = split_url(url)
+    if chosen is None or not chosen.login:
+        return False
+    others = (one for one in _readings(url) if one != chosen and one.rest.startswith("/"))
+    return any(one.has_full_host_name or len(one.login) < len(chosen.login) for one in others)
+
+
 def _public(url: str) -> str:
     chosen = split_url(url)
     if chosen is None:

@@ -76,7 +76,11 @@ class Rewards:
         schema = settings.json_schema or {}
         # With an empty registry, a `$ref` fetches nothing.
         validator = validator_for(schema)(schema, registry=Registry())
-        built_in = {"exact": _matching(exact), "number": _matching(number), "json": partial(_json, validator)}
+        built_in: dict[str, Reward] = {
+            "exact": _matching(exact),
+            "number": _matching(number),
+            "json": partial(_json, validator),
+        }
         self._weights = settings.reward
         self._rewards = {name: _own(name) if is_own(name) else built_in[name] for name in settings.reward}
         self.full_marks = sum(weight for weight in self._weights.values() if weight > 0)

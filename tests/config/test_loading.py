@@ -46,6 +46,8 @@ def load(tmp_path, text, **overrides):
         (DATA + "dpo: {learning_rate: 0.1}", r"dpo.learning_rate: unknown key. Here that is dpo.lr\.$"),
         (DATA + "sft: {lora: {r: 8}}", "Here that is sft.lora.rank"),
         (DATA + "rl: {num_generations: 8}", "Here that is rl.group_size"),
+        ("data: {text: 'https://me:a@b.org/c@example.org/a.txt'}", "the URL has two possible hosts"),
+        ("data: {text: 'http://me:a@server/c@example.org/a.txt'}", "the URL has two possible hosts"),
         (DATA + "base_model: a/b", "Here that is sft.init"),
         (DATA + "seed: 'https://me:PASSW0RD@example.org/a'", r"found 'https://example.org/a"),
         (DATA + "pretrain: {steps: 5, epochs: 1}", "pretrain.epochs: 'steps' already sets the length"),
@@ -138,9 +140,8 @@ def test_the_schema_and_the_key_tables_are_up_to_date(tmp_path):
 def test_the_conda_environments_pin_the_dependencies_as_the_constraints_do(name, extras):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = project["dependencies"] + [line for extra in extras for line in project["optional-dependencies"][extra]]
-    pins = dict(
-        re.findall(r"(?m)^(\S+)==(\S+)$", (ROOT / "envs" / "constraints.txt").read_text().lower().replace("_", "-"))
-    )
+    constraints = (ROOT / "envs" / "constraints.txt").read_text().lower().replace("_", "-")
+    pins = dict(re.findall(r'(?m)^(\S+)==([^\s;]+)(?:; python-version < "3.15")?$', constraints))
     environment = yaml.safe_load((ROOT / "envs" / f"{name}.yaml").read_text())
     wanted = [Requirement(line) for line in lines]
     assert all(one.specifier.contains(pins[one.name], prereleases=True) for one in wanted)

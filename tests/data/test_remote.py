@@ -117,7 +117,7 @@ def test_a_lasting_failure_is_named_without_the_secret(server):
 
 
 @pytest.mark.parametrize("user", ["alice", "alice@corp.example"])
-@pytest.mark.parametrize("password", ["a@b", "a/b", "a:b", "a#b", "a?b", "p@s/s:w#o?r d", "100%", "é[€]", "a://b"])
+@pytest.mark.parametrize("password", ["a@b", "a/b", "a:b", "a#b", "a?b", "p/s@s:w#o?r d", "100%", "é[€]", "a://b"])
 @pytest.mark.parametrize("spell", [str, lambda text: quote(text, safe="")], ids=["raw", "escaped"])
 def test_a_login_reaches_the_server_whatever_it_holds(server, user, password, spell):
     url = server.url.replace("//", f"//{spell(user)}:{spell(password)}@") + "/a.jsonl?key=a@b.org#token=x"

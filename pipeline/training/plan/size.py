@@ -7,8 +7,9 @@ from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.training.plan.spec import TrainingSpec
 
-PARAMETERS_PER_TOKEN = 1.0
+PARAMETERS_PER_TOKEN = 2.0
 """Of the blocks. docs/training.md has the trials."""
+MOST_EPOCHS = 16
 
 
 def ladder(spec: TrainingSpec) -> list[ModelSettings]:
@@ -28,3 +29,10 @@ def shape_for_text(spec: TrainingSpec) -> ModelSettings:
         return spec.model
     smaller = [shape for shape in ladder(spec) if shape.parameters(0) < spec.model.parameters(0)]
     return nearest([*smaller, spec.model], PARAMETERS_PER_TOKEN * len(spec.train) * spec.train.length)
+
+
+def default_epochs(spec: TrainingSpec, shape: ModelSettings) -> float:
+    """A model that is smaller for its little text spends a part of the time that this saves on more epochs."""
+    if spec.fixed_keys is None:
+        return spec.settings.usual_epochs
+    return min(MOST_EPOCHS, spec.settings.usual_epochs * math.sqrt(spec.model.parameters(0) / shape.parameters(0)))
