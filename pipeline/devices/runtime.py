@@ -9,6 +9,7 @@ import shutil
 import sys
 import sysconfig
 import time
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,10 +72,23 @@ def best_precision(device: torch.device) -> str:
     return "bf16" if has_bf16(device) else "fp16" if _has_tensor_cores(device) else "fp32"
 
 
-def missing_compiler(device: torch.device) -> str | None:
-    """What `torch.compile` lacks here, if anything."""
+def free_memory(device: torch.device) -> int | None:
+    """The bytes that this process could still fill on an accelerator, with those that it has cached."""
+    if device.type == "mps":
+        return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    if device.type not in ACCELERATORS:
+        return None
+    module = torch.get_device_module(device)
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return int(module.mem_get_info(device)[0] + cached)
+
+
+def missing_compiler(device: torch.device, dtypes: Collection[torch.dtype] = ()) -> str | None:
+    """What `torch.compile` lacks here, if anything, for tensors of these types."""
     if device.type != "cpu" and not _has_tensor_cores(device):
         return f"support for this {device.type} device"
+    if device.type != "cpu" and torch.bfloat16 in dtypes and not has_bf16(device):
+        return "bf16 instructions"  # Inductor would trace each block, and then skip it.
     if not shutil.which(os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")):
         return "a C++ compiler"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
@@ -109,6 +123,8 @@ class Runtime:
         torch.set_num_threads(threads)
         if chosen.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # float32 means float32, as it does for products by default.
+            # cuDNN's attention, which an H100 prefers, builds a plan for each shape: one a token in decoding.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if chosen.type == "cpu":
             keep_freed_memory()
             # In bf16, oneDNN and its wrapper keep a kernel for each shape, which can triple a run's memory.
@@ -156,14 +172,7 @@ class Runtime:
         return self.distributed.broadcast(self.matrix_rate()) * self.distributed.world_size * share
 
     def free_memory(self) -> int | None:
-        """The bytes that this process could still fill on its accelerator, with those that it has cached."""
-        if self.device.type == "mps":
-            return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
-        if self.device.type not in ACCELERATORS:
-            return None
-        module = torch.get_device_module(self.device)
-        cached = module.memory_reserved(self.device) - module.memory_allocated(self.device)
-        return int(module.mem_get_info(self.device)[0] + cached)
+        return free_memory(self.device)
 
     def peak_memory(self) -> int:
         """Bytes: of the accelerator where it tells, else of this process."""

@@ -8,15 +8,21 @@ from functools import partial
 import numpy as np
 import torch
 
+from pipeline.devices.runtime import free_memory
 from pipeline.generation.decoding import generate, tokens_allowed
 from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.models.abilities import Batching
 from pipeline.models.base import LanguageModel
+from pipeline.models.sizes import vocab_size_of
 from pipeline.tokenization.base import Ids, ids_of
 
 # Of one batch: the rows, and the bytes of their keys and values.
-CPU_LIMITS, ACCELERATOR_LIMITS = (64, 2**29), (256, 2**31)
+CPU_ROWS = 64
+CPU_BYTES = 2**29
+ACCELERATOR_ROWS = 256
+# Of an accelerator's free memory. A cache may reserve twice what it holds.
+FREE_SHARE = 0.4
 # Dropping the rows that have ended copies the cache, so it waits until they are this share.
 ENDED_SHARE = 0.25
 
@@ -55,10 +61,18 @@ class _Row:
             request.guide.take(token)
 
 
+def _prompt_bytes(model: LanguageModel) -> int:
+    """For each token, while the prompts are read: one block's activations, and the logits where they are held."""
+    return 64 * model.settings.width + (8 * vocab_size_of(model) if model.holds_logits else 0)
+
+
 def batch_limits(model: LanguageModel) -> tuple[int, int]:
     """The most rows, and the most tokens in their cache."""
-    most_rows, most_bytes = CPU_LIMITS if model.device.type == "cpu" else ACCELERATOR_LIMITS
-    return most_rows, most_bytes // (8 * model.settings.layers * model.settings.width)
+    cache_bytes = 8 * model.settings.layers * model.settings.width
+    free = free_memory(model.device)
+    if free is None:
+        return CPU_ROWS, CPU_BYTES // cache_bytes
+    return ACCELERATOR_ROWS, int(FREE_SHARE * free) // (cache_bytes + _prompt_bytes(model))
 
 
 def _batches(model: LanguageModel, rows: Sequence[_Row]) -> Iterator[list[_Row]]:

@@ -1,9 +1,12 @@
 """Stand-ins for hardware that the tests' machine lacks."""
 
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from pipeline.devices.runtime import Runtime
 
@@ -75,3 +78,30 @@ def cuda_cards(patch, count=1, capability=(9, 0), *, driver=True, kernels=True, 
     patch(torch.version, "cuda", "13.0")
     patch(torch, "ones", ones)
     return state
+
+
+class PeakMemory(TorchDispatchMode):
+    """Follows the bytes of all live tensors, as a device's allocator would. It starts with those of `model`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self._seen = weakref.WeakSet()
+        self._live = 0
+        self.peak = 0
+        self._note([*model.parameters(), *model.buffers()])
+
+    def _release(self, size):
+        self._live -= size
+
+    def _note(self, values):
+        for storage in (one.untyped_storage() for one in values if torch.is_tensor(one) and not one.is_sparse):
+            if storage not in self._seen:
+                self._seen.add(storage)
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self._live)
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        self._note(tree_leaves((arguments, result)))
+        return result

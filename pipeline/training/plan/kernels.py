@@ -50,6 +50,7 @@ def choose_kernels(spec: TrainingSpec, choices: Choices, model: LanguageModel, r
             return own
         kernels = replace(kernels, obstacle=own.obstacle or "another process cannot run the native step")
     if spec.backend.compiles and (choices.compile if settings.compile == "auto" else settings.compile):
-        lacks = missing_compiler(runtime.device)
+        dtypes = {runtime.dtype, *(weight.dtype for weight in model.blocks.parameters())}
+        lacks = missing_compiler(runtime.device, dtypes)
         return replace(kernels, compiled=not lacks, compiling_lacks=lacks)
     return kernels
