@@ -1,5 +1,6 @@
 """One training stage from start to end: settle its choices, run the loop, and save the models."""
 
+import logging
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -25,9 +26,11 @@ from pipeline.training.manifest import manifest_fields
 from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.budget import choose
 from pipeline.training.plan.continuing import RunNote, continued_choices
-from pipeline.training.plan.memory import advising_on_memory, check_host_memory
+from pipeline.training.plan.memory import advising_on_memory, check_room, host_memory
 from pipeline.training.plan.spec import Choices, TrainingSpec
 from pipeline.training.progress import NullProgress, Progress
+
+log = logging.getLogger(__name__)
 
 CALIBRATION_ROWS = 32
 
@@ -41,9 +44,9 @@ def _settle(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None)
             f"{spec.stage}: the corpus gives {len(spec.train):,} rows of {spec.train.length} tokens, too small for one "
             f"batch of {spec.rows}. Add text, or lower {spec.stage}.batch_size or {spec.stage}.seq_len."
         )
-    if runtime.on_cpu and not spec.sharded:
-        parameters = spec.model.parameters(spec.tokenizer.vocab_size)
-        check_host_memory(spec.stage, spec.settings, spec.model, parameters, spec.train.length)
+    if spec.start is None and spec.fixed_keys is None:  # The host builds a new model in float32.
+        weight_bytes = 4 * spec.model.parameters(spec.tokenizer.vocab_size)
+        check_room(spec.stage, "the model's weights", weight_bytes, host_memory(), "Use a smaller model.")
     if recorded:
         choices = Choices.read(recorded)
     elif spec.earlier:
@@ -53,6 +56,13 @@ def _settle(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None)
     if spec.distributed.is_main:
         write_json(record, asdict(choices))
     return runtime, choices
+
+
+def _announce_fitting(run: Assembly) -> None:
+    if run.fitted != run.asked:
+        rows = f"{run.micro_rows} row{'s' * (run.micro_rows > 1)}"
+        checkpointing = ", with gradient checkpointing" if run.fitted.grad_checkpoint else ""
+        log.info(f"to fit the memory, a step runs {rows} at a time{checkpointing}. The global batch stays the same.")
 
 
 def _save(
@@ -124,13 +134,15 @@ def train(spec: TrainingSpec, threads: int, out: Path, work: Path, events: Path 
     clock = None
     if spec.settings.minutes:
         clock = Clock(60 * spec.settings.minutes, work / "clock.json" if spec.distributed.is_main else None)
-    with advising_on_memory(spec.stage, spec.settings), clock or nullcontext():
+    with advising_on_memory(spec.stage, spec.settings, spec.settings.batch_size), clock or nullcontext():
         runtime, choices = _settle(spec, threads, work / "choices.json", clock)
         run = Assembly(spec, choices, runtime)
         announcements.announce_kernels(spec, run, work / "kernels.json")
+        _announce_fitting(run)
         announcements.announce_start(spec, run, runtime, clock)
         loop = _loop(spec, run, runtime, work, events, clock)
-        history = loop.run()
+        with advising_on_memory(spec.stage, spec.settings, run.micro_rows):
+            history = loop.run()
         ending = chance_to_end(spec, loop, history)
     if not spec.distributed.is_main:
         return {}

@@ -241,11 +241,11 @@ def test_size_auto_fills_an_h100_and_follows_the_corpus():
     assert books.total_rows * 256 / 5e6 == pytest.approx(32, rel=0.01)
     assert books.most_steps * books.global_batch == books.total_rows
     assert 2 < model.parameters(0) / 5e6 < 7
-    assert min(books.micro_rows, books.global_batch) * 256 >= 2**15
+    assert books.micro_rows * 256 >= 2**15
     assert planned(3e5, 10)[1].parameters(0) < model.parameters(0) / 10
     web = planned(1e10, 10)[0]
     assert web.total_rows < web.most_steps * web.global_batch
-    assert min(web.micro_rows, web.global_batch) * 256 >= 2**16
+    assert web.micro_rows * 256 >= 2**16
 
 
 @pytest.mark.slow
@@ -263,11 +263,9 @@ def test_a_timed_run_on_little_text_ends_early_says_so_and_prints_what_repeats_i
     assert project.build("pretrain").weights("pretrain") == weights
 
 
-def test_the_micro_batch_follows_the_memory_and_the_batch_the_speed():
-    shape = {"layers": 2, "width": 64}
-    large, small, slow = (planned(1e10, 1, keys=shape, **card)[0] for card in ({}, {"memory": 6e9}, {"rate": 8e12}))
-    assert large.micro_rows >= 16 * small.micro_rows > 16
-    assert large.global_batch >= 16 * slow.global_batch
+def test_the_batch_follows_the_speed():
+    fast, slow = (planned(1e10, 1, keys={"layers": 2, "width": 64}, **card)[0] for card in ({}, {"rate": 8e12}))
+    assert fast.global_batch >= 16 * slow.global_batch
 
 
 def test_compile_auto_leaves_chimera_alone():

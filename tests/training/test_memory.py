@@ -9,11 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pipeline import cli
-from pipeline.config.loading import RawConfig
 from pipeline.errors import UserError
 from pipeline.models import folders
 from pipeline.training import checkpoints
-from pipeline.training.plan import memory
 from tests.projects import ROOT
 
 
@@ -43,13 +41,10 @@ def test_training_that_cannot_map_its_best_weights_gives_advice(project, monkeyp
         project.build("pretrain")
 
 
-def test_moth_s_full_batch_is_refused_on_24_gb_and_the_batch_that_was_measured_is_not(monkeypatch):
-    monkeypatch.setattr(memory, "_host_memory", lambda: 24 * 10**9)
-    config = RawConfig({"data": {"text": "a"}, "model": {"arch": "moth", "size": "112m"}}, {}).validate()
-    shape = (config.model, config.model.parameters(32_768), 2048)
-    memory.check_host_memory("pretrain", config.pretrain.model_copy(update={"batch_size": 2}), *shape)
-    with pytest.raises(UserError, match=r"pretrain\.batch_size: 1 and pretrain\.grad_accum: 16"):
-        memory.check_host_memory("pretrain", config.pretrain, *shape)
+def test_a_model_that_the_host_cannot_build_is_refused_before_it_is_built(project):
+    project.configure(model={"size": None, "layers": 4096, "width": 8192, "heads": 64, "kv_heads": 8})
+    with pytest.raises(UserError, match=r"pretrain: out of memory: the model's weights need at least .* smaller model"):
+        project.build("pretrain")
 
 
 def test_a_model_that_cannot_be_mapped_is_not_called_damaged(monkeypatch, map_too_much):

@@ -24,6 +24,8 @@ class Backend(ABC):
     """Whether a run can change the number of its rows, as short rows and packed pairs do."""
     fuses: ClassVar[bool] = True
     """Whether its attention and its loss do without holding all their scores."""
+    holds_micro_batch: ClassVar[bool] = True
+    """Whether its memory grows with the rows of a micro-batch."""
     updates_model: ClassVar[bool] = True
     """Whether the model that it was given has the weights of each step."""
     samples_softmax: ClassVar[bool] = False
@@ -63,6 +65,11 @@ class Backend(ABC):
         self._shapes = shapes or Shapes("trimmed" if self.many_shapes and runtime.on_cpu and not compiled else "whole")
         self._draw_rates: Callable[[int], Tensor | None] = lambda step: None
         self._prepare()
+
+    @property
+    def micro_tokens(self) -> int:
+        """What the device's memory takes at once."""
+        return self._micro_tokens
 
     @abstractmethod
     def _prepare(self) -> None:

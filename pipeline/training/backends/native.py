@@ -86,6 +86,7 @@ class NativeBackend(TorchBase):
     """It needs no micro-batches: a worker holds the activations of a few hundred tokens, or of one document."""
 
     samples_softmax = True
+    holds_micro_batch = False
 
     @staticmethod
     def check_that_it_wins(model: LanguageModel, runtime: Runtime) -> None:

@@ -15,6 +15,7 @@ from pipeline.errors import UserError
 from pipeline.models.base import Role, build_model
 from pipeline.training.optim.rules import Start, forgetting, optimizer_rules
 from pipeline.training.plan.kernels import choose_kernels
+from pipeline.training.plan.micro_batch import MicroBatch, Workload, fit_micro_batch
 from pipeline.training.plan.pace import Pace
 from pipeline.training.plan.repetition import plan_repetition
 from pipeline.training.plan.schedule import plan_schedule
@@ -84,7 +85,9 @@ class Assembly:
             sampled=shortcuts.sampled_steps > 0,
         )
         own_rows = math.ceil(choices.global_batch / spec.distributed.world_size)
-        self.micro_rows = min(own_rows, choices.micro_rows or settings.batch_size)
+        self.asked = MicroBatch(min(own_rows, choices.micro_rows or settings.batch_size), settings.grad_checkpoint)
+        self.fitted = fit_micro_batch(self.model, runtime, Workload.of(spec, self.kernels.backend), self.asked)
+        self.micro_rows = self.fitted.rows
         micro_tokens = self.micro_rows * spec.train.length * spec.settings.span
         shapes = None
         if spec.chat and not spec.supervision and (self.kernels.compiled or not runtime.on_cpu):
@@ -98,7 +101,7 @@ class Assembly:
             seed=spec.seed,
             compiled=self.kernels.compiled,
             objective=spec.objective,
-            grad_checkpoint=settings.grad_checkpoint,
+            grad_checkpoint=self.fitted.grad_checkpoint,
             sharded=spec.sharded,
             shapes=shapes,
         )

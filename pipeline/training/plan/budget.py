@@ -14,7 +14,7 @@ from pipeline.training import clock
 from pipeline.training.backends.shapes import MOST_SHAPES
 from pipeline.training.clock import Clock
 from pipeline.training.plan.assembly import Assembly
-from pipeline.training.plan.micro_batch import fewest_rows, most_rows, room_beside
+from pipeline.training.plan.micro_batch import fewest_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
 from pipeline.training.plan.size import ladder, nearest, shape_for_text
@@ -59,7 +59,11 @@ def plain_choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, ba
         least = math.inf
     compiles = shape.repays_compiling and flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
     model = shape.dump(without={"size"})
-    return Choices(model, batch, rows, runtime.precision, compiles, runtime.on_cpu, order_seed=_order_seed(spec))
+    # An accelerator takes as much of a batch that the run chose as its memory holds.
+    micro_rows = batch if spec.free_batch and runtime.free_memory() is not None else None
+    return Choices(
+        model, batch, rows, runtime.precision, compiles, runtime.on_cpu, micro_rows, order_seed=_order_seed(spec)
+    )
 
 
 def _limits_epochs(spec: TrainingSpec, runtime: Runtime) -> bool:
@@ -104,12 +108,7 @@ def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) ->
     rows = flops / _row_flops(spec, shape)
     most_steps = math.ceil(MOST_EPOCHS * len(spec.train) / batch) if _limits_epochs(spec, runtime) else None
     rows = min(rows, most_steps * batch) if most_steps else rows
-    choices = replace(
-        plain_choices(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps
-    )
-    if spec.free_batch and free is not None:
-        return replace(choices, micro_rows=runtime.distributed.broadcast(most_rows(spec, shape, runtime, free)))
-    return choices
+    return replace(plain_choices(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps)
 
 
 def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget: Clock) -> float:

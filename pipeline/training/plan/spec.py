@@ -86,7 +86,7 @@ class Choices:
     cpu: bool
     """Whether the run began on a CPU, where a sampled softmax pays."""
     micro_rows: int | None = None
-    """Where the run chose them too, instead of `batch_size`."""
+    """Where the run chose its batch, this stands for `batch_size`. Either is lowered to fit the memory."""
     most_steps: int | None = None
     """Where the text is too little for the time."""
     order_seed: int | None = None
