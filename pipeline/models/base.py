@@ -161,6 +161,9 @@ class LanguageModel(nn.Module, ABC):
     def prepare_for_chats(self, tokenizer: Tokenizer) -> None:
         """Called on the model that fine-tuning starts from."""
 
+    def prepare_words(self, tokenizer: Tokenizer, ids: Sequence[int]) -> None:
+        """Called after that, with those of the tokenizer's `added_words` that the chats hold."""
+
     def query_heads(self) -> dict[str, int]:
         """The query matrices and their head counts, for an optimiser that treats each head alone."""
         return {}

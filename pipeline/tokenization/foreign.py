@@ -89,6 +89,11 @@ class ForeignTokenizer(HubTokenizer):
             return self.template.markers() | set(self.template.turn_ends())
         return {index for marker, index in self.special_ids.items() if marker != END_OF_TEXT}
 
+    def spellings(self, ids: Sequence[int]) -> list[list[int]]:
+        """For each of these added tokens, the learnt pieces that spell it."""
+        learnt = tokenizers.Tokenizer.from_str(json.dumps(json.loads(self._inner.to_str()) | {"added_tokens": []}))
+        return [learnt.encode(self._added[index], add_special_tokens=False).ids for index in ids]
+
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
         names: dict[str, str | None] = dict.fromkeys(("eos_token", "pad_token"), self._facts.separator)
         # Its own template might write a start token that it never had.

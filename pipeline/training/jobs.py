@@ -1,7 +1,7 @@
 """From the task of a training stage to a run."""
 
 import importlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def load_start(
     base: str | None = None,
     *,
     chats: bool = False,
-    added_words: Collection[int] = (),
+    added_words: Sequence[int] = (),
 ) -> SavedModel:
     """With new adapters under LoRA, which name `base` as their base, and train the rows of the `added_words`."""
     if isinstance(settings.lora, LoraSettings):
@@ -42,6 +42,7 @@ def load_start(
     start = load_model(folder, changes, to_train=True)
     if chats:
         start.model.prepare_for_chats(start.tokenizer)
+        start.model.prepare_words(start.tokenizer, added_words)
     return start
 
 
@@ -60,7 +61,7 @@ def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
 def load_parent(task: Task[TrainingJobSettings], *, chats: bool) -> SavedModel:
     """The model that a job starts from, ready to train."""
     job = task.settings
-    added = _added_words(task) if job.training.lora else []
+    added = _added_words(task) if job.training.lora or chats else []
     folder = task.model("parent")
     return load_start(folder, job.model_changes, job.training, job.seed, job.base, chats=chats, added_words=added)
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import snakelm
-from pipeline.config.training import LoraSettings
+from pipeline.config.training import LoraSettings, SftSettings
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
 from pipeline.models.folders import load_model, save_model
@@ -21,6 +21,7 @@ from pipeline.models.hub.adopting import adopt
 from pipeline.models.hub.lora import load_with_lora
 from pipeline.tokenization.chat import render_parts
 from pipeline.training.backends.torch_backend import recomputed
+from pipeline.training.jobs import load_start
 from tests.models.standins import TEMPLATES, stand_in
 from tests.models.test_fine_tuning import CLOSE, ROW, adopted, fine_tuning
 from tests.projects import pairs, write_jsonl
@@ -227,6 +228,24 @@ def test_added_tokens_are_trained_as_their_ids_and_their_rows_move_under_lora(pr
     assert saved.decode(words, skip_special_tokens=True) == "zorblax"
     if base:
         assert saved.apply_chat_template(messages)["input_ids"] == rendered.tokens.tolist()
+
+
+@pytest.mark.parametrize("lora", [None, LoraSettings()])
+def test_a_blank_row_of_an_added_token_gets_a_start_of_its_own_and_a_trained_one_stays(tmp_path, lora):
+    theirs = AutoTokenizer.from_pretrained(stand_in(tmp_path, "llama3.2"))
+    theirs.add_tokens(["<YES>", "<NO>", "<KNOWN>"])
+    theirs.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    before = model.resize_token_embeddings(len(theirs)).weight.data
+    before[-1] = before[100].flip(0)
+    model.save_pretrained(tmp_path)
+    saved, _ = adopt(str(tmp_path), chats=True)
+    save_model(tmp_path / "start", saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
+    words = saved.tokenizer.added_words
+    start = load_start(tmp_path / "start", {}, SftSettings(lora=lora), chats=True, added_words=words)
+    after = start.model.causal.get_input_embeddings().weight
+    assert (after != before).any(1).nonzero().flatten().tolist() == words[:2]
+    assert (after[words[0]] - after[words[1]]).norm() > before[100].norm() / 2
 
 
 def test_recomputation_turns_no_dropout_on_again(tmp_path):

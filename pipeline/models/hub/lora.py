@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -146,7 +146,7 @@ def _is_adaptable(layer: nn.Module) -> bool:
 
 
 def _trained_rows(
-    start: SavedModel, base: Any, lora: LoraSettings, added_words: Collection[int]
+    start: SavedModel, base: Any, lora: LoraSettings, added_words: Sequence[int]
 ) -> dict[str, list[int]] | None:
     """A model that has never seen the markers could not learn to end a turn without their rows."""
     settings = start.model.settings
@@ -172,7 +172,7 @@ def load_with_lora(
     base_name: str | None,
     *,
     chats: bool = False,
-    added_words: Collection[int] = (),
+    added_words: Sequence[int] = (),
 ) -> SavedModel:
     """The rows of the `added_words` are trained too."""
 
@@ -184,6 +184,9 @@ def load_with_lora(
     if chats:
         start.model.prepare_for_chats(start.tokenizer)
     base = start.model.inner
+    rows = _trained_rows(start, base, lora, added_words)
+    if chats and len(rows or ()) == (1 if is_tied(base) else 2):  # Else the adapter would lack the new rows.
+        start.model.prepare_words(start.tokenizer, added_words)
     config = peft.LoraConfig(
         # Without a task the adapter names the model's class, by which `AutoPeftModel` loads the towers too.
         task_type=None if has_towers(base.config) else "CAUSAL_LM",
@@ -191,7 +194,7 @@ def load_with_lora(
         lora_alpha=2 * lora.rank if lora.alpha == "auto" else lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=_targets(base, lora),
-        trainable_token_indices=_trained_rows(start, base, lora, added_words),
+        trainable_token_indices=rows,
     )
     torch.manual_seed(seed)
     try:

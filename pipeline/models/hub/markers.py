@@ -5,7 +5,7 @@ and no small update can make one of them likelier than the others.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ SAME_COSINE = 0.99
 FEWEST_TWINS = 2
 EMPTY_NORM = 1e-3
 """Of the median row's."""
+BLANK_DISTANCE = 0.25
+"""Of an added word's row from 0 or from the mean row, as a share of the median row's."""
 WORST_RANK = 10
 """Of the end token after a whole answer, in a chat model."""
 # Their shares in a new end of a turn. With more of the line break, answers stop after the colon before a list.
@@ -81,6 +83,28 @@ def add_rows(model: Any, tokenizer: ForeignTokenizer) -> None:
         widen_all_but_matrices(model)  # The head may be a new layer.
         for matrix_VD in _matrices(model):
             _restart(matrix_VD, tokenizer, range(known, tokenizer.vocab_size), known)
+
+
+def _blank_rows(matrix_VD: Tensor, ids: list[int]) -> set[int]:
+    blank = _untrained_rows(matrix_VD, ids)
+    for centred_VD in (matrix_VD, matrix_VD - matrix_VD.mean(0)):
+        distances_V = centred_VD.norm(dim=1)
+        blank.update(index for index in ids if distances_V[index] < BLANK_DISTANCE * distances_V.median())
+    return blank
+
+
+@torch.no_grad()
+def prepare_words(model: Any, tokenizer: ForeignTokenizer, ids: Sequence[int]) -> None:
+    """A blank row of an added token starts at the mean of its spelling, and the noise tells like spellings apart.
+
+    From the mean row, a short run cannot make it likelier than the other tokens.
+    """
+    spellings = dict(zip(ids, tokenizer.spellings(ids), strict=True))
+    for matrix_VD in _matrices(model):
+        spread_D = matrix_VD.std(0)
+        for index in _blank_rows(matrix_VD, list(ids)):
+            noise_D = torch.randn(len(spread_D), generator=torch.Generator().manual_seed(index))
+            matrix_VD[index] = matrix_VD[spellings[index]].mean(0) + spread_D * noise_D
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """Any causal model of `transformers` behind the model seam."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache as cached
 from functools import partial
@@ -16,7 +16,7 @@ from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
 from pipeline.models.hub.fast_kernels import advice_on_kernels
-from pipeline.models.hub.markers import prepare_markers
+from pipeline.models.hub.markers import prepare_markers, prepare_words
 from pipeline.models.hub.parts import blocks_of, logit_cap, text_model, tower_weights
 from pipeline.models.hub.pretrained import from_pretrained, write_pretrained
 from pipeline.models.hub.settings import HubSettings
@@ -159,6 +159,10 @@ class HubModel(LanguageModel):
             assert isinstance(tokenizer, ForeignTokenizer)
             markers = prepare_markers(self.inner, tokenizer)
             self.settings = settings.model_copy(update={"new_markers": markers, "awaits_chats": False})
+
+    def prepare_words(self, tokenizer: Tokenizer, ids: Sequence[int]) -> None:
+        if ids and isinstance(tokenizer, ForeignTokenizer):
+            prepare_words(self.inner, tokenizer, ids)
 
     def roles(self) -> dict[str, Role]:
         special = {id(layer.weight): Role.EMBEDDING for layer in self.modules() if isinstance(layer, nn.Embedding)}
