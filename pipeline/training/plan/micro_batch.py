@@ -58,6 +58,8 @@ class Workload:
 
     @classmethod
     def of(cls, spec: TrainingSpec, backend: type[Backend]) -> "Workload":
+        # A stage that writes its own rows stores none, and token files may have come without their tokenizer.
+        tokens = spec.tokenizer.encode("a") if spec.supervision else spec.train.fetch([0], [0], 1).inputs[0]
         return cls(
             stage=spec.stage,
             backend=backend,
@@ -66,7 +68,7 @@ class Workload:
             length=spec.train.length,
             longest=spec.train.longest,
             span=spec.settings.span,
-            features=spec.tokenizer.encode("a").shape[1:],
+            features=tokens.shape[1:],
             packed=spec.chat is not None and not spec.supervision,
             has_gradients=spec.settings.optimizer != "mezo",
             sharded=spec.sharded,
