@@ -34,7 +34,7 @@ test-newest: | .venv-newest/bin/uv
 	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade torch
 	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade \
 		"$$(.venv-newest/bin/uv pip freeze --quiet --python .venv-newest | grep ^torch==)" \
-		--editable ".[eval,tensorboard]" hypothesis pytest pytest-xdist
+		--editable ".[eval,tensorboard]" hypothesis pytest pytest-xdist trl
 	.venv-newest/bin/python -m pytest $(WORKERS) -m "not slow" --ignore tests/models/test_titan.py
 	.venv-newest/bin/python -m pytest $(WORKERS) -m slow $(LIBRARY_TESTS)
 
