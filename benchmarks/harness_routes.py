@@ -30,10 +30,11 @@ if __name__ == "__main__":
     parser.add_argument("files", type=Path, nargs="+", help="JSONL")
     parser.add_argument("--limit", type=int)
     options = parser.parse_args()
+    files = [documents(path)[: options.limit] for path in options.files]
     adapter = Adapter(snakelm.load(options.model, "cpu").saved)
-    ours = run_tasks(adapter, {"tasks": file_tasks(map(documents, options.files)), "groups": {}}, options.limit)
+    ours = run_tasks(adapter, {"tasks": file_tasks(files), "groups": {}})
     stock = HFLM(options.model, device="cpu", dtype="float32", batch_size=32)
-    tasks = list(file_tasks(map(documents, options.files)).values())
-    theirs = simple_evaluate(stock, tasks=tasks, limit=options.limit)["results"]
+    tasks = list(file_tasks(files).values())
+    theirs = simple_evaluate(stock, tasks=tasks)["results"]
     for name, own in ours.items():
         print(f"{name}: {own['score']:.4f} through the adapter, {theirs[name][own['metric'] + ',none']:.4f} through hf")

@@ -117,6 +117,7 @@ class Suite:
             "chat_loss": float(nats.sum() / targets.sum()),
             "chat_loss_standard_error": ratio_error(nats, targets),
             "chats": self._chat_count,
+            "chat_tokens": int(targets.sum()),
         }
         chats = held_out_chats(folder)
         chosen = [chats[index] for index in seeded_sample(len(chats), self._most_chats)]

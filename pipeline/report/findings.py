@@ -53,13 +53,14 @@ def _model_sentence(run: Run) -> str:
     size = f"{run.first['parameters']:,} parameters"
     arch = run.first["resolved"]["model"]["arch"]
     if names := [name for key in run.keys("adopt") if (name := run.jobs[key]["settings"].get("hub"))]:
-        return f"A model of {size} that started as {shareable_text(names[0])}."
+        return f"A model of {size} that started as {names[0]}."
     return f"A model of {size}." if arch == FOREIGN_FAMILY else f"A {arch} model of {size}."
 
 
 def _bits_sentence(run: Run, bits: Estimate) -> str:
     later = " before fine-tuning" if run.stages[-1] != "pretrain" else ""
-    sentence = f"It scores {bits.figure()} bits per byte{bits.extent('held-out')}{later}"
+    error = "" if bits.error is None else f" (standard error {bits.error:.3f})"
+    sentence = f"It scores {bits.value:.3f} bits per byte{bits.extent('held-out')}{error}{later}"
     if "xz" in run.baselines:
         sentence += (
             f", where xz needs {run.baselines['xz']:.3f} and the untrained model {run.baselines['untrained']:.3f}"
@@ -91,7 +92,7 @@ def _change_in(run: Run, stage: str, key: str) -> str:
 
 def describe(run: Run) -> str:
     final = run.final
-    sentences = [_model_sentence(run)]
+    sentences = [shareable_text(_model_sentence(run))]
     for stage, manifest in run.manifests.items():
         if start := manifest.get("continued_from"):
             steps = f"step {start['step']:,} of {start['id']} to step {manifest['steps']:,}"
@@ -105,7 +106,7 @@ def describe(run: Run) -> str:
     if "exact_match" in final:
         sentences.append(_answers_sentence(run))
     if "dpo" in run.scores:
-        share = estimate(final, "preference_accuracy")
+        share = estimate(run.scores["dpo"], "preference_accuracy")
         sentences.append(
             f"DPO took the preference accuracy from 50% to {share.figure(PERCENT)}{share.extent('held-out')}."
         )
@@ -234,6 +235,13 @@ def _run_warnings(run: Run) -> Iterator[str]:
     yield from _against_chance(run.final.get("tasks", {}))
 
 
+def _scored_chats(run: Run) -> tuple[Any, ...]:
+    """Equal where the chat loss is over the same tokens, whatever the runs were trained on."""
+    (job,) = (run.jobs[key] for key in run.keys("chats"))
+    chats = job["files"].get("val.pt") or job["outputs"]["val.jsonl"]
+    return chats, run.keys("tokenizer", "fetch_tokenizer"), run.final.get("chat_tokens")
+
+
 def _comparison_warnings(ranking: Ranking) -> Iterator[str]:
     runs = ranking.runs
     gaps = {}
@@ -248,8 +256,8 @@ def _comparison_warnings(ranking: Ranking) -> Iterator[str]:
         yield "The runs were not scored on the same text in the same windows, so their bits per byte don't compare."
     if len({run.final["reward_id"] for run in runs if "reward_id" in run.final}) > 1:
         yield "The runs have other rewards or limits on their answers, so their rewards don't compare."
-    if ranking.measure == CHAT_LOSS and len({run.keys("chats") for run in runs}) > 1:
-        yield "The runs differ in their chats or their rows, so their chat losses may be over other tokens."
+    if ranking.measure == CHAT_LOSS and len(set(map(_scored_chats, runs))) > 1:
+        yield "The runs differ in their held-out chats or their tokens, so their chat losses don't compare."
 
 
 def warnings(runs: Sequence[Run], ranking: Ranking) -> list[str]:

@@ -118,6 +118,19 @@ def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the
     assert "little" not in shared().replace("differ a little", "")
 
 
+@pytest.mark.slow
+def test_chat_losses_compare_where_the_held_out_chats_are_the_same(finished):
+    write_jsonl(finished.folder / "held.jsonl", questions(70)[60:])
+    write_jsonl(finished.folder / "other.jsonl", questions(80)[70:])
+    write_jsonl(finished.folder / "fewer.jsonl", questions(30))
+    report = finished.results / "report.html"
+    finished.configure(data={"chat_validation": "held.jsonl"}, experiments={"a": {"data": {"chats": "fewer.jsonl"}}})
+    finished.build()
+    assert "their chat losses" not in report.read_text()
+    finished.configure(experiments={"a": {"data": {"chat_validation": "other.jsonl"}}}).build()
+    assert "their chat losses" in report.read_text()
+
+
 def test_the_comparison_recipe_gives_each_family_equal_flops(project):
     (project.folder / "my.yaml").write_text((ROOT / "config" / "compare.yaml").read_text())
     runs = project.plan().runs.values()

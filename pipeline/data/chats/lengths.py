@@ -59,6 +59,8 @@ def _check_limit(train: Spool, asked: int, context: int, stage: str) -> None:
 def choose_lengths(train: Spool, asked: int | str, context: int, stage: str = "sft") -> RowLengths:
     """`auto` keeps all that fits the model's `context`. A number is the length of every row."""
     key = "data.chats" if stage == "sft" else "data.preferences"
+    if not len(train.lengths):
+        raise UserError(f"{key}: cleaning leaves nothing to train on. Are the same records also held out?")
     if not train.lengths.any():
         raise UserError(
             f"{key}: no chat has a trainable token. A chat needs an assistant's turn with text or a tool call."
