@@ -107,7 +107,8 @@ class _Answer:
 
     def text(self, hidden: Sequence[int]) -> str:
         if self.chat:
-            shown = content_of(self._tokenizer, self.tokens[:-1] if self.ended else self.tokens).lstrip()
+            answer = self.tokens[:-1] if self.ended else self.tokens
+            shown = content_of(self._tokenizer, answer, self.request.prompt).lstrip()
         else:
             shown = self._tokenizer.decode(self.tokens[~np.isin(ids_of(self.tokens), hidden)])
         return str(postprocess_generated_text(shown, self._until, None))

@@ -60,7 +60,8 @@ def _question(saved: SavedModel, chat: Chat, max_tokens: int) -> tuple[str, str,
         prompt = chat_prompt(saved, context)
         if len(prompt) + len(written) <= saved.model.settings.max_seq_len:
             sampling = Sampling(max_tokens=max(max_tokens, ANSWER_ROOM * len(written) + 1))
-            reference = content_of(tokenizer, written) if tokenizer.template else "".join(body(chat["messages"][turn]))
+            plain = "".join(body(chat["messages"][turn]))
+            reference = content_of(tokenizer, written, prompt) if tokenizer.template else plain
             return chat["messages"][turn - 1]["content"], reference, Completion(saved, prompt, sampling)
     return None
 

@@ -12,6 +12,7 @@ from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import ROW_NLLS
 from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.plan.micro_batch import scoring_rows
 from pipeline.training.plan.shapes import choose_shapes, fills_rows
 
 
@@ -23,8 +24,8 @@ class ReferenceScorer:
     def __init__(self, model: LanguageModel, settings: TrainSettings, device: str, threads: int, train: Rows) -> None:
         kind: type[Backend] = load_object(BACKENDS[settings.backend(device)])
         self.runtime = kind.start(device, settings.precision, threads, ONE_PROCESS)
-        self._pairs_per_batch = settings.batch_size
-        self._tokens = tokens = PreferencePairs.span * settings.batch_size * train.length
+        self._pairs_per_batch = scoring_rows("dpo", model, self.runtime, kind, _unscored(train), settings.batch_size)
+        self._tokens = tokens = PreferencePairs.span * self._pairs_per_batch * train.length
         shapes = None
         if not self.runtime.on_cpu:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
