@@ -45,7 +45,8 @@ def test_spreadsheet(tmp_path):
     reader = Reader(tmp_path / "work", shrink=1)
     table = re.search(r"^\| Request .*?\n\n", (GUIDES / "spreadsheet.md").read_text(), re.MULTILINE | re.DOTALL)[0]
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().splitlines())
-    rows += [["Add these.", f"{number} and 2", f"They make {number + 2}."] for number in range(8)]
+    # Two of these are held out, which a standard error needs.
+    rows += [["Add these.", f"{number} and 2", f"They make {number + 2}."] for number in range(9)]
     book = openpyxl.Workbook()
     for row in (header, *rows):
         book.active.append(row)
