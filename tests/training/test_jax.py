@@ -133,7 +133,10 @@ def test_dropout_follows_the_step_and_dpo_runs_too():
 
 def test_both_stages_resume_exactly_and_keep_a_tied_matrix_tied(tmp_path, monkeypatch):
     straight, broken = (
-        resumable(tmp_path / name).configure(device="jax:cpu", model={"tie_embeddings": True}) for name in "ab"
+        resumable(tmp_path / name).configure(
+            device="jax:cpu", model={"tie_embeddings": True}, sft={"precision": "fp32"}
+        )
+        for name in "ab"
     )
     for stage in ("pretrain", "sft"):
         at_step(monkeypatch, 4, crash, [JaxBackend])
@@ -155,7 +158,9 @@ def test_both_stages_resume_exactly_and_keep_a_tied_matrix_tied(tmp_path, monkey
     for number, (device, parent) in enumerate((("cpu", straight), ("jax:cpu", None))):
         folder = (parent.results if parent else tmp_path / "0" / "results") / "sft" / "model"
         best = yaml.safe_load((folder / "config.json").read_text())["snakelm"]["training"]["val_loss"]
-        other = resumable(tmp_path / str(number)).configure(device=device, sft={"init": str(folder), "steps": 2})
+        other = resumable(tmp_path / str(number)).configure(
+            device=device, sft={"init": str(folder), "steps": 2, "precision": "fp32"}
+        )
         assert other.build("sft").metrics("sft")[0]["val_loss"] == pytest.approx(best, abs=1e-4)
 
 
