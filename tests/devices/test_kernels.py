@@ -42,7 +42,9 @@ def test_a_t4_does_not_compile_a_model_with_bf16_weights(monkeypatch, capability
     assert choose_kernels(spec, SimpleNamespace(compile=True), model.to(stored), runtime).compiled == compiles
 
 
-@pytest.mark.parametrize(("arch", "prompts"), [("qwen3", 1), ("qwen3", 3), ("moth", 1), ("moth", 3), ("hub", 1)])
+@pytest.mark.parametrize(
+    ("arch", "prompts"), [("qwen3", 1), ("qwen3", 3), ("moth", 1), ("moth", 3), ("hub", 1), ("hub", 3)]
+)
 def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch, prompts):
     model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=128)
     monkeypatch.setattr("pipeline.models.dense.step.Step.suits", lambda model: False)  # It is for a CPU alone.

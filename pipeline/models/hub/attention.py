@@ -17,23 +17,29 @@ NAME = "snakelm_sdpa"
 
 
 def _is_plainly_causal(module: Any, q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> bool:
+    """Or it is a step of decoding, whose mask only hides some keys."""
+    if options.get("position_bias") is not None or options.get("softcap") is not None:
+        return False
+    if mask is not None:
+        return bool(mask.dtype == torch.bool and mask.shape[1:] == (1, q.shape[2], k.shape[2]) and q.shape[2] == 1)
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    is_plain = mask is None and options.get("position_bias") is None and options.get("softcap") is None
-    return bool(is_causal) and is_plain and q.shape[2] in (1, k.shape[2])
+    return bool(is_causal) and q.shape[2] in (1, k.shape[2])
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, packing: Packing | None = None, **options: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, packing: Packing | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    if packing is None and not _is_plainly_causal(module, q, k, mask, options):
-        return _STOCK(module, q, k, v, mask, **options)
+    if packing is None and not _is_plainly_causal(module, q, k, attention_mask, options):
+        return _STOCK(module, q, k, v, attention_mask, **options)
+    if packing and attention_mask is not None and attention_mask.numel() > 1:
+        raise ValueError("this layer makes a mask of its own, which attention per document would ignore")
     # Autocast leaves the rotated queries and keys in float32, and FlashAttention would then be passed over.
     q = q.to(v.dtype)
     k = k.to(v.dtype)
     scale = options.get("scaling")
     dropout = options.get("dropout", 0.0)
     if packing is None:
-        attended = masked_attention(q, k, v, None, scale, dropout)
+        attended = masked_attention(q, k, v, attention_mask, scale, dropout)
     else:
         attended = packing.attend(q, k, v, scale, options.get("sliding_window"), dropout)
     return attended.transpose(1, 2).contiguous(), None

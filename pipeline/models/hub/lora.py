@@ -39,7 +39,7 @@ def stock_model(folder: Path, *, narrow: bool = False) -> Any:
     return with_adapter(stock_model(base), folder, torch.float32)
 
 
-class _WideTokens(TrainableTokensLayer):
+class _WideTokens(TrainableTokensLayer):  # type: ignore[misc]
     """peft would round the trained rows to the precision of the frozen ones."""
 
     def get_merged_weights(self, active_adapters: list[str]) -> Tensor:

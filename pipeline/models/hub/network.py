@@ -111,7 +111,7 @@ class HubModel(LanguageModel):
     def _set_recompute(self, recompute: Callable[..., Any] | None) -> None:
         for block in self.blocks:
             if recompute and not hasattr(block, "recompute"):
-                block.__class__ = _recomputing(type(block))
+                block.__class__ = _recomputing(type(block))  # type: ignore[arg-type]
             if hasattr(block, "recompute"):
                 block.recompute = recompute  # type: ignore[assignment]
 

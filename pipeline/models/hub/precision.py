@@ -38,7 +38,7 @@ class NarrowEmbedding(nn.Embedding):
 
 
 @cache
-def _narrow_embedding(kind: type[nn.Embedding]) -> type[nn.Embedding]:
+def _narrow_embedding(kind: Any) -> Any:
     """A subclass, such as one that scales the rows, gets them in float32 from its `super().forward`."""
     if kind is nn.Embedding:
         return NarrowEmbedding
@@ -53,7 +53,7 @@ def widen_all_but_matrices(model: Any) -> None:
             layer.__class__ = NarrowLinear
             kept.add(id(layer.weight))
         elif isinstance(layer, nn.Embedding):
-            layer.__class__ = _narrow_embedding(type(layer))
+            layer.__class__ = _narrow_embedding(type(layer))  # type: ignore[arg-type]
             kept.add(id(layer.weight))
         for name, buffer in layer.named_buffers(recurse=False):
             if buffer.is_floating_point():

@@ -46,7 +46,7 @@ def _keeps_apart(model: Any, rows_BT: Tensor, alone_BTV: Tensor) -> bool:
 def _ignores_padding(model: Any, rows_BT: Tensor, alone_BTV: Tensor) -> bool:
     """As in decoding: a padded prompt, a change of the cache's rows, and one more token."""
     row_1T = rows_BT.view(1, -1)
-    settings = HubSettings(keeps_apart=False, ignores_padding=True)
+    settings = HubSettings(layers=1, width=1, keeps_apart=False, ignores_padding=True)
     ours = HubModel(settings, model, plain_head=False)
     cache = ours.padded_cache(torch.tensor([0, LENGTH]))
     assert cache is not None
