@@ -259,7 +259,7 @@ class TrainSettings(Settings):
 
 
 class PretrainSettings(TrainSettings):
-    """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs, whichever is less."""
+    """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs (more of little text)."""
 
     usual_epochs = 4  # Beyond these, repeated text is worth ever less (Muennighoff et al., 2023).
 

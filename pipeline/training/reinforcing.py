@@ -197,18 +197,18 @@ class Reinforcement(Supervision):
         )
 
     @torch.no_grad()
-    def _start_nll(self, start: LanguageModel, batch: Batch) -> np.ndarray:
+    def _start_nll(self, start: LanguageModel, batch: Batch, micro_tokens: int) -> np.ndarray:
         options = ForwardOptions(
             "recomputed", few_shapes=not self._runtime.on_cpu, temperature=self._settings.temperature
         )
         parts = []
-        for micro in batch.split(self._settings.batch_size * self._spec.train.length):
+        for micro in batch.split(micro_tokens):
             with self._runtime.autocast():
                 losses = start(to_device(micro.inputs, start.device), None, torch.tensor(micro.targets), options)
             parts.append(losses.nll_BT.float().cpu().numpy())
         return np.concatenate(parts)
 
-    def _batch(self, lessons: list[Lesson], tokens: int) -> Batch:
+    def _batch(self, lessons: list[Lesson], tokens: int, micro_tokens: int) -> Batch:
         """With one shape in all processes. The loss is divided by its targets, and was meant for all `tokens`."""
         distributed = self._runtime.distributed
         kept, tokens = distributed.sums([sum(len(one.answer) for one in lessons), tokens])
@@ -220,7 +220,7 @@ class Reinforcement(Supervision):
             length = self._spec.train.length
         lessons = sorted(lessons, key=lambda one: len(one.prompt) + len(one.answer))
         batch = batch_of(lessons, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
-        return replace(batch, start_nll=self._start_nll(self._start, batch)) if self._start else batch
+        return replace(batch, start_nll=self._start_nll(self._start, batch, micro_tokens)) if self._start else batch
 
     def batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
         settings = self._settings
@@ -245,7 +245,7 @@ class Reinforcement(Supervision):
         totals["entropy"] = sum(one.entropy for group in groups for one in group), tokens
         figures = self._means(totals | {"equal_groups": (equal, len(groups))})
         self._watch(step, figures)
-        return self._batch(lessons, tokens), figures
+        return self._batch(lessons, tokens, backend.micro_tokens), figures
 
     def validate(self, backend: Backend, rows: Iterable[Batch]) -> dict[str, float]:
         """Of greedy answers."""

@@ -71,7 +71,7 @@ def test_without_a_shape_the_size_follows_the_text(project):
         return config["num_hidden_layers"], config["hidden_size"], config["model_type"]
 
     assert shape(model=None) == (2, 64, "qwen3")
-    more = {"synthetic": "stories", "max_documents": 3000}
+    more = {"synthetic": "stories", "max_documents": 2000}
     _, width, arch = shape(data={"text": more}, model={"arch": "llama"})
     assert 64 < width < 256 and arch == "llama"
     assert shape(model={"layers": 1}) == (1, 256, "llama")

@@ -130,7 +130,7 @@ def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) ->
     settings = spec.settings
     if not budget:
         shape = shape_for_text(spec)
-        rows = length_in_rows(settings, spec.rows, spec.train, shape.parameters(spec.tokenizer.vocab_size))
+        rows = length_in_rows(spec, shape, spec.rows)
         return plain_choices(spec, shape, runtime, spec.rows, rows)
 
     seconds = max(1, runtime.distributed.broadcast(budget.left()))

@@ -131,7 +131,7 @@ def continued_choices(
     note = RunNote.beside(checkpoints[-1])
     shape = spec.model if spec.fixed_keys is None else model_settings(note.model)
     batch = note.global_batch if spec.free_batch else spec.rows
-    rows = length_in_rows(spec.settings, batch, spec.train, shape.parameters(spec.tokenizer.vocab_size))
+    rows = length_in_rows(spec, shape, batch)
     base = plain_choices(spec, shape, runtime, batch, rows)
     timed_rows = batch * max(1, int(steps_that_fit(spec, base, runtime, budget))) if budget else None
 

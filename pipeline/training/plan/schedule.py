@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from pipeline.config.model import ModelSettings
-from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings, TrainSettings
-from pipeline.data.batches import Rows
+from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings
 from pipeline.training.optim.lr_schedule import LrSchedule
 from pipeline.training.plan.pace import Pace
+from pipeline.training.plan.size import default_epochs
 from pipeline.training.plan.spec import Choices, TrainingSpec
 
 VALIDATIONS = 10
@@ -55,8 +55,10 @@ class Schedule:
         return by_steps or at_end or seconds_since >= self.checkpoint_seconds
 
 
-def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters: int) -> int:
+def length_in_rows(spec: TrainingSpec, shape: ModelSettings, batch: int) -> int:
     """How many rows the run is first planned for, at any length but `minutes`."""
+    settings = spec.settings
+    train = spec.train
     if settings.replans:
         return settings.replans[0][1] * batch
     if settings.steps:
@@ -65,7 +67,8 @@ def length_in_rows(settings: TrainSettings, batch: int, train: Rows, parameters:
         return math.ceil(settings.tokens / (train.length * train.span) / batch) * batch
     if settings.epochs or not isinstance(settings, PretrainSettings):
         return max(1, round((settings.epochs or settings.usual_epochs) * len(train)))
-    return min(settings.usual_epochs * len(train), math.ceil(TOKENS_PER_PARAMETER * parameters / train.length))
+    tokens = TOKENS_PER_PARAMETER * shape.parameters(spec.tokenizer.vocab_size)
+    return min(round(default_epochs(spec, shape) * len(train)), math.ceil(tokens / train.length))
 
 
 def plan_schedule(

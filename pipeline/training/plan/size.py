@@ -35,4 +35,5 @@ def default_epochs(spec: TrainingSpec, shape: ModelSettings) -> float:
     """A model that is smaller for its little text spends a part of the time that this saves on more epochs."""
     if spec.fixed_keys is None:
         return spec.settings.usual_epochs
-    return min(MOST_EPOCHS, spec.settings.usual_epochs * math.sqrt(spec.model.parameters(0) / shape.parameters(0)))
+    shrinkage = max(1, spec.model.parameters(0) / shape.parameters(0))
+    return min(MOST_EPOCHS, spec.settings.usual_epochs * math.sqrt(shrinkage))
