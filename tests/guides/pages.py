@@ -56,6 +56,8 @@ def _pattern(piece):
         return f"({RUN_ID.pattern})"
     if re.fullmatch(NUMBER, piece):
         return NUMBER
+    if piece == "documents":  # The reader's few files may give only one for validation.
+        return "documents?"
     if "…" in piece:
         return ".*"
     return r"\s+" if piece.isspace() else re.escape(piece)
