@@ -28,7 +28,15 @@ def prompts(path):
 def test_every_family_learns_and_resumes_bit_for_bit(tmp_path, monkeypatch, arch):
     project = resumable(tmp_path, arch, steps=3).configure(sft={"steps": 2})
     with_problems(
-        project, steps=4, eval_every=4, group_size=2, checkpoint_every=2, kl=0.05, lr=0.003, temperature=0.8
+        project,
+        steps=4,
+        eval_every=4,
+        group_size=2,
+        checkpoint_every=2,
+        kl=0.05,
+        lr=0.003,
+        temperature=0.8,
+        precision="fp32",
     ).build("rl")
     weights, records = project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))
     assert weights != project.weights("sft")
