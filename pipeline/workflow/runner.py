@@ -247,12 +247,17 @@ def _owning(entry: Entry) -> AbstractContextManager[object]:
         return entry.lock.acquire()
 
 
+def _hasten_exit() -> None:
+    """Python would spend up to a second on searching the libraries for garbage as it exits."""
+    if "triton" not in sys.modules:  # Triton 3.9 would report what is then left as leaks, in 30 lines.
+        gc.freeze()
+
+
 def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
     """Returns what made it fail, which it has reported."""
     job, entry = command.read()
     with ExitStack() as stack:
-        # Python would spend up to a second on searching the libraries for garbage as it exits.
-        stack.callback(gc.freeze)
+        stack.callback(_hasten_exit)
         try:
             entry.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(logging_job(job, entry))
