@@ -73,12 +73,12 @@ class _WholeHeader(tarfile.TarInfo):
     """`tarfile` takes a damaged or missing header for the archive's end."""
 
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_WholeHeader":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_WholeHeader":
         try:
-            return super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise  # The block of zeros that ends a whole archive.
         except tarfile.HeaderError as error:
-            if buf == bytes(tarfile.BLOCKSIZE):
-                raise
             raise tarfile.ReadError(str(error)) from None
 
 
