@@ -16,7 +16,6 @@ SHAPES = {
     # The layers of the first drop unknown arguments, and the second has its window only in the mask.
     "nemotron": GROUPED,
     "phimoe": GROUPED | {"sliding_window": 8, "num_local_experts": 2},
-    "doge": GROUPED,  # It makes a mask of its own, and passes that by name.
     "mistral": GROUPED | {"sliding_window": 8},
 }
 HEADERS = (

@@ -29,8 +29,7 @@ CHAT = {"messages": [{"role": role, "content": content} for role, content in TUR
 def test_any_architecture_gives_its_own_loss_and_is_packed_only_if_that_is_safe(tmp_path, kind):
     model = adopt(str(foreign_folder(tmp_path, kind)), chats=False)[0].model
     theirs, row = AutoModelForCausalLM.from_pretrained(tmp_path), torch.randint(380, (1, 31))
-    assert model.settings.plain_head == (kind != "gemma2")
-    assert model.settings.packs == (kind != "bloom") or kind == "doge"  # That depends on the version of transformers.
+    assert (model.settings.packs, model.settings.plain_head) == (kind != "bloom", kind != "gemma2")
     assert_close(model(row[:, :-1], None, row[:, 1:]).total / 30, theirs(row, labels=row).loss, **CLOSE)
     assert model.runs_documents_apart or kind not in ("llama", "gpt2", "mistral")
     if model.settings.packs:
@@ -42,6 +41,14 @@ def test_any_architecture_gives_its_own_loss_and_is_packed_only_if_that_is_safe(
     assert snakelm.load(tmp_path).completion("Mia was", max_tokens=12).complete().text == expected
     ours, prompts = snakelm.load(tmp_path), ["Mia was", "One cold day, Mia went to the park. There", "A", "The fox"]
     assert ours.generate(prompts, max_tokens=14) == [ours.generate(one, max_tokens=14) for one in prompts]
+
+
+def test_a_layer_that_makes_its_own_mask_keeps_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(SHAPES, "doge", SHAPES["llama"])
+    model = adopt(str(foreign_folder(tmp_path, "doge")), chats=False)[0].model
+    row = torch.arange(30)[None]
+    assert not model.runs_documents_apart
+    assert_close(model.logits(row), AutoModelForCausalLM.from_pretrained(tmp_path)(row).logits, **CLOSE)
 
 
 @pytest.mark.parametrize(("template", "block"), [(HEADERS, ""), (REWRITING, "(think)")])
