@@ -1,5 +1,6 @@
 """What people bring: adapters, tokens of their own, misspelt targets and gated models."""
 
+import hashlib
 import json
 import shutil
 import threading
@@ -73,7 +74,8 @@ def hub(tmp_path, monkeypatch):
             if model.startswith("some/gated"):
                 status, headers = 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": GATE}
             elif path.is_file():
-                status, headers, body = 200, {"ETag": f'"{path.name}"'}, path.read_bytes()
+                body = path.read_bytes()
+                status, headers = 200, {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
             elif not rest and "/tree/" not in model:
                 status, headers, body = 200, {}, json.dumps({"id": model, "sha": COMMIT}).encode()
             self.send_response(status)

@@ -20,6 +20,7 @@ from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
 from pipeline.models.folders import load_model, save_model
 from pipeline.models.hub.adopting import adopt
+from pipeline.models.hub.fast_kernels import _choice
 from pipeline.models.hub.lora import load_with_lora
 from pipeline.tokenization.chat import render_parts
 from pipeline.training.backends.torch_backend import recomputed
@@ -224,7 +225,8 @@ def test_gpu_kernels_are_advised_if_missing_and_never_given_the_hosts_tensors(tm
     monkeypatch.setitem(sys.modules, "fla", types.SimpleNamespace(ops=types.SimpleNamespace(gated_delta_rule=rules)))
     code = transformers.models.qwen3_5.modeling_qwen3_5
     choosing = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")
-    monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", choosing(code.torch_chunk_gated_delta_rule.__wrapped__))
+    reference = _choice(code.torch_chunk_gated_delta_rule).reference
+    monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", choosing(reference))
     with pytest.raises(ValueError, match="Triton"):
         usual_model("qwen3.5", folder)(ROW)
     assert_close(adopt(str(folder), chats=True)[0].model.logits(ROW), expected)
