@@ -210,6 +210,10 @@ def test_codes_that_nothing_turns_back_into_weights_are_refused(tmp_path):
         adopt(str(tmp_path), chats=False)
 
 
+class OnAGpu(torch.Tensor):
+    device = torch.device("cuda")
+
+
 def test_gpu_kernels_are_advised_if_missing_and_never_given_the_hosts_tensors(tmp_path, monkeypatch, caplog):
     folder = stand_in(tmp_path, "qwen3.5")
     caplog.set_level("INFO", "pipeline")
@@ -217,7 +221,7 @@ def test_gpu_kernels_are_advised_if_missing_and_never_given_the_hosts_tensors(tm
     assert "pip install causal-conv1d flash-linear-attention" in caplog.text
 
     def triton_kernel(q, *_):
-        if q.is_cpu:
+        if q.device.type == "cpu":
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         return "fast"
 
@@ -227,10 +231,8 @@ def test_gpu_kernels_are_advised_if_missing_and_never_given_the_hosts_tensors(tm
     choosing = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")
     reference = _choice(code.torch_chunk_gated_delta_rule).reference
     monkeypatch.setattr(code, "torch_chunk_gated_delta_rule", choosing(reference))
-    with pytest.raises(ValueError, match="Triton"):
-        usual_model("qwen3.5", folder)(ROW)
     assert_close(adopt(str(folder), chats=True)[0].model.logits(ROW), expected)
-    assert code.torch_chunk_gated_delta_rule(torch.empty(1, device="meta")) == "fast"
+    assert code.torch_chunk_gated_delta_rule(torch.empty(1).as_subclass(OnAGpu)) == "fast"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])

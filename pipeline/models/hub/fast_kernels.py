@@ -1,7 +1,7 @@
 """The optional GPU kernels of convolutions and recurrent layers, such as those of flash-linear-attention.
 
-Where such a package is installed, `transformers` calls it for tensors on any device, and it fails on the host. There is
-no setting for that, so this finds the functions that it chose between, and chooses by the device.
+Where such a package is installed, transformers 5.24 calls it for tensors on any device, and it fails on the host (5.27
+doesn't). There is no setting for that, so this finds the functions that it chose between, and chooses by the device.
 """
 
 import inspect
