@@ -14,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from pipeline.config.base import BadKeyError, SpelledFloat, SpelledInt, flattened, merged, nested
+from pipeline.config.data import as_list
 from pipeline.config.families import DEFAULT_FAMILY
 from pipeline.config.model import ModelSettings
 from pipeline.config.root import Config
@@ -161,10 +162,18 @@ def read_file(path: Path) -> RawConfig:
 def _typed(value: Any, *, in_sweep: bool = False) -> Any:
     """Snakemake hands nested `--config` values over as strings. In a list, such as of prompts, `null` is text."""
     if isinstance(value, Mapping):
-        return {key: _typed(item, in_sweep=in_sweep or key == "sweep") for key, item in value.items()}
+        typed = {key: _typed(item, in_sweep=in_sweep or key == "sweep") for key, item in value.items()}
+        return typed | {key: item for key, item in value.items() if key == "json_schema" and isinstance(item, Mapping)}
     if isinstance(value, list):
         return [_number(item) if isinstance(item, str) and not in_sweep else _typed(item) for item in value]
     return WORDS.get(value.lower(), _number(value)) if isinstance(value, str) else value
+
+
+def refuse_untyped_schema(overrides: Mapping[str, Any]) -> None:
+    """Snakemake drops the quotes of `--config`, so that a JSON Schema's "5" cannot be told from its 5."""
+    for key, value in flattened(overrides).items():
+        if "json_schema." in key and any(isinstance(one, str) and _typed(one) is not one for one in as_list(value)):
+            raise UserError(f"--config: {key}: {value} could be text or not. Put the schema in a file, and name that.")
 
 
 def read_config(

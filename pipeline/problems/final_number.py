@@ -9,39 +9,41 @@ import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "万": 10**4, "亿": 10**8}
 
 # In this order, these reduce the many spellings of a number to one.
 RESPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"[−–]", "-"),
+        (r"[−–]|(?i:\bnegative |(?<!\d )\bminus )(?=\d)", "-"),
+        (r"(?<=\d)(?:-| and )(?=\d+/\d)", " "),  # A mixed fraction, as in 1-1/2.
+        (r"(?<=[$€£])([\d.]+)M\b", r"\1 million"),
         ("⁄", "/"),
         (r"\{,\}|(?<=\d)(?:\\[,; ]|['’_])(?=\d{3}(?!\d))", ","),
-        (r"\\?[$€£¥₹]|\\!|\\(?:left|right|displaystyle)\b|\*\*+|`", ""),
+        (r"\\?[$€£¥₹]|\\!|\\(?:left|right|displaystyle)\b|\*\*+|__+|`", ""),
         (r"\\?%|\^\\circ|\^\{\\circ\}|\\degree|\\[()\[\],; \\]|\\q?quad|\\end\{\w+\*?\}|~", " "),
         (r"\\(?:approx|equiv|implies|to|[Rr]ightarrow)\b", "="),
         (r"\\(?:mathbf|textbf|boldsymbol)\{([^{}]*)\}", r"\1"),
         (r"\\(?:text|textrm|mathrm|mbox)\{([^{}]*)\}", r" \1"),
         (r"\\times|\\cdot|[*·]|(?<=\d) ?x ?(?=10\^)", "×"),
         (r"\\[dtc]?frac ?(?:(\d)|\{([^{}]*)\}) ?(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
-        (r"(?:(?<=[^\W\d]{2})|(?<=m))\^(?:[23]|\{[23]\})", ""),  # The power of a unit, as in cm^2.
+        (r"(?:(?<=[^\W\d]{2})|(?<=m)|(?<=/s))\^(?:[23]|\{[23]\})", ""),  # The power of a unit, as in cm^2.
     ]
 ]
 
-_GROUPED = r"\d{1,3}(?:(?:,\d\d){1,5},\d{3}|(?:,\d{3})+|(?:[ ]\d{3})+(?!/))(?!\d)"
+_GROUPED = r"(?!0\D)\d{1,3}(?:(?:,\d\d){1,5},\d{3}|(?:,\d{3})+|(?:[ ]\d{3})+(?!/))(?!\d)"
 _DECIMAL_COMMA = r"(?<!\d,)(?:\d{1,3}(?:\.\d{3})+,\d+|\d+,\d+|\d{1,3}(?:\.\d{3}){2,})(?!,?\d)"
 _PLAIN = rf"(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
 # A dash after a digit, a bracket or a letter of an alphabet is a hyphen. Chinese has no space before a sign.
 _SIGN = r"(?<![\d)}A-Za-z\u00c0-\u052f])-"
 NUMBER = re.compile(
-    rf"""(?P<sign>{_SIGN})?(?<!\d)(?:
+    rf"""(?P<sign>{_SIGN})?(?<![\dA-Z])(?:
         (?:(?P<whole>\d+)[ ]?)?\\frac\{{(?P<tex_above>-?{_PLAIN})\}}\{{(?P<tex_below>-?{_PLAIN})\}}
       | (?:(?P<mixed>\d+)[ ])?(?P<above>{_PLAIN})[ ]?/[ ]?(?P<below>{_PLAIN})
       | (?:(?P<factor>{_PLAIN})[ ]?×[ ]?)?(?P<base>\d{{1,20}})\^[{{(]?(?P<power>[-+]?\d{{1,3}})(?![\d./])[}})]?
       | (?!{_GROUPED})(?P<continental>{_DECIMAL_COMMA})
       | (?P<plain>{_PLAIN})
-    )(?:[ ](?P<scale>{"|".join(SCALES)})\b)?""",
+    )(?:[ ]?(?P<scale>(?i:{"|".join(SCALES)})))?""",
     re.VERBOSE,
 )
 
@@ -88,19 +90,28 @@ def _value(found: re.Match[str]) -> Fraction | None:
     if is_pair or _LEADS_AN_EXPRESSION.search(before) or _CONTINUES_AN_EXPRESSION.match(text, found.end()):
         return None
     try:
-        return _magnitude(found) * SCALES.get(found["scale"], 1) * (-1 if found["sign"] else 1)
+        return _magnitude(found) * SCALES.get((found["scale"] or "").lower(), 1) * (-1 if found["sign"] else 1)
     except ZeroDivisionError:
         return None
 
 
+def _only_number(text: str) -> Fraction | None:
+    """Of one number with any unit, or of an equation that ends in one."""
+    result = text.rpartition("=")[2]
+    found = list(NUMBER.finditer(result))
+    is_several_equations = re.search(r"=.*(,|;|\bor\b|\band\b).*=", text)
+    if len(found) != 1 or is_several_equations or re.search(r"[!<>≤≥|]|[A-Za-z]\(", result):
+        return None
+    return _value(found[0])
+
+
 def _boxed_number(text: str) -> Fraction | None:
-    """`text` starts inside the box, which must hold just one number, or an equation that ends in one."""
+    """`text` starts inside the box."""
     depth = 1
     for brace in re.finditer("[{}]", text):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
-            found = list(NUMBER.finditer(text[: brace.start()].split("=", 1)[-1]))
-            return _value(found[0]) if len(found) == 1 else None
+            return _only_number(text[: brace.start()])
     return None
 
 

@@ -210,7 +210,7 @@ def _keep_edits(store: Path, paths: list[Path], manifest: Path, entries: list[st
 def _withdraw(store: Path, name: str, record: dict[str, Any]) -> None:
     manifest = store.parent / record["manifest"]
     _keep_edits(store, [store.parent / file for file in record["files"]], manifest, record["entries"])
-    print(f"[publish] removed {manifest.parent}, which is no result of this config. It stays in the store.")
+    print(f"[publish] removed {manifest.parent}, which other settings made. It stays in the store.")
     _remove_files(store.parent, set(record["files"]))
     remove(_record_file(store, name))
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from snakemake.utils import update_config
 
-from pipeline.config.loading import RawConfig, read_config
+from pipeline.config.loading import RawConfig, read_config, refuse_untyped_schema
 from pipeline.errors import UserError
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import published
@@ -50,6 +50,7 @@ def read_invocation(workflow: Any, config: dict[str, Any]) -> Invocation:
     in_snakefile = [name for file in workflow.configfiles if (name := portable(Path(file))) not in on_command_line]
     files = list(dict.fromkeys([*in_snakefile, *on_command_line]))
     overrides = dict(workflow.config_settings.config or {})
+    refuse_untyped_schema(overrides)
     of_files: dict[str, Any] = {}
     for values in [*(yaml.safe_load(Path(file).read_bytes()) or {} for file in files), overrides]:
         update_config(of_files, values)

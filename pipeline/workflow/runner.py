@@ -8,7 +8,7 @@ import platform
 import sys
 import time
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,10 @@ from pipeline.store.atomic import (
     write_readable_json,
     write_text,
 )
-from pipeline.store.entries import STATE, Entry
+from pipeline.store.entries import STATE, Entry, all_entries
 from pipeline.store.hashing import HashCache, hash_file, hash_value
 from pipeline.store.history import remember
-from pipeline.store.jobs import SCRATCH, STORE, Job
+from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
 from pipeline.store.manifests import FORMAT_VERSION
 from pipeline.store.opened_files import NOTE as OPENED_NOTE
 from pipeline.store.opened_files import changed_files, recording_opened_files
@@ -161,6 +161,18 @@ def _keep_state(folder: Path, entry: Entry) -> None:
         link(path, entry.state / name)
 
 
+def _set_aside(job: Job, entry: Entry, opened: dict[str, str]) -> None:
+    """A result of other `opened` files has this job's key. It stays in the store under a key of its own."""
+    aside = replace(job, key=hash_value([job.key, opened])[:KEY_LENGTH])
+    other = Entry(entry.folder.with_name(aside.key))
+    other.discard()
+    for name, path in files_under(entry.out).items():
+        link(path, other.out / name)
+    _keep_state(entry.state, other)
+    aside.write(other.job_file)
+    write_readable_json(other.manifest_file, entry.manifest() | {"key": aside.key})
+
+
 def _mark_done(entry: Entry) -> None:
     """Snakemake compares the content of small inputs, so it stands for the outputs."""
     write_text(entry.done, entry.digest() + "\n")
@@ -179,6 +191,11 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
     content_key = job.content_key(digests)
     index = store / job.stage / "by-content" / f"{content_key}.json"
     twin = Entry(entry.folder.with_name(read_note(index).get("key", job.key)))
+    opened = read_note(entry.manifest_file).get("opened", {})
+    if changed_files(opened, hashes) and not entry.freed:
+        _set_aside(job, entry, opened)
+    if job.search_path:  # Only a user's code opens files, and then several results can share a content key.
+        twin = next((other for other in all_entries(store, job.stage) if _is_intact(other, content_key, hashes)), twin)
 
     if _is_intact(entry, content_key, hashes):
         record = entry.manifest()

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from pipeline.config.loading import read_config
+from pipeline.config.loading import read_config, refuse_untyped_schema
 from pipeline.config.other_names import IN_A_TRAINING_STAGE
 from pipeline.errors import UserError
 from tests.projects import ROOT
@@ -116,6 +116,14 @@ def test_every_key_that_is_offered_for_another_project_s_name_exists(tmp_path):
     for ours in IN_A_TRAINING_STAGE:
         attrgetter(re.match(r"[\w.]*\w", ours)[0])(sft)
     assert not {name for names in IN_A_TRAINING_STAGE.values() for name in names} & type(sft).model_fields.keys()
+
+
+def test_a_schema_keeps_its_types_or_is_refused(tmp_path):
+    rl = {"reward": "json", "json_schema": {"enum": ["01", 1, "null"], "const": "5"}}
+    assert load(tmp_path, DATA, rl=rl).rl.json_schema == rl["json_schema"]
+    refuse_untyped_schema({"rl": {"json_schema": {"type": "object", "required": ["a"]}}})
+    with pytest.raises(UserError, match=r"rl\.json_schema\.enum: .* Put the schema in a file"):
+        refuse_untyped_schema({"rl": rl})
 
 
 def test_another_kind_replaces_its_section(tmp_path):

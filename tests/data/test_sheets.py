@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 from openpyxl.utils.datetime import MAC_EPOCH
 
-from pipeline.data.reading.number_formats import as_shown
+from pipeline.data.reading.number_formats import as_shown, text_as_shown
 from pipeline.errors import UserError
 from tests.data.sources import chats, ingest, read, texts
 
@@ -161,3 +161,8 @@ def test_rows_are_read_only_as_far_as_they_are_needed(tmp_path):
     assert texts(path, max_documents=2) == ["Row 0", "Row 1"]
     with pytest.raises(UserError, match=r"a.xlsx: is damaged"):
         texts(path)
+
+
+def test_a_format_can_add_to_a_text_or_hide_it():
+    codes = ['"Dept "@', ";;;", "@", "0.00", r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)']
+    assert [text_as_shown("A", code) for code in codes] == ["Dept A", "", "A", "A", "A"]

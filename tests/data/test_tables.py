@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.sources import chats, ingest, save, texts
+from tests.data.sources import chats, example, ingest, save, texts
 
 
 def answers(path, **settings):
@@ -57,3 +57,14 @@ def test_any_title_and_any_further_column_leave_the_cells_as_written(
     rows = [[column, "text"], *(["x", cell] for cell in cells)]
     csv.writer(content, delimiter=delimiter).writerows([[title], []] * has_title + rows)
     assert texts(save(tmp_path_factory.getbasetemp(), "titled.csv", content.getvalue())) == cells
+
+
+@pytest.mark.parametrize(("header", "columns"), [("Question,Answer", {}), ("Q1,A1", {"prompt": "Q1", "answer": "A1"})])
+def test_a_line_of_two_cells_above_the_header_is_no_data(tmp_path, header, columns):
+    path = save(tmp_path, "a.csv", f'Last updated,March 2024\n{header}\nZip?,="01067"\nLost?,#NV\n')
+    assert answers(path, columns=columns) == ["01067"]
+
+
+def test_several_numbers_under_answer_are_one_answer():
+    problem = example({"question": "Sort 3 1 2", "answer": [1, 2, 3]}, "problems")
+    assert problem["messages"][-1]["content"] == "[1, 2, 3]" and "also_right" not in problem

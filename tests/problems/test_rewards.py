@@ -71,6 +71,17 @@ def reward(answer, expected="4", ended=True, record=None, **settings):
         ("Total:\n- 18 eggs", "18"),
         ("So it is *18*!", "18"),
         ("It is 60km/h", "60"),
+        ("0,125", "0.125"),
+        ("$2 Million", "2e6"),
+        ("$1.5M", "1.5e6"),
+        ("3万", "3e4"),
+        ("1-1/2", "1.5"),
+        ("1 and 1/2", "1.5"),
+        ("negative 5", "-5"),
+        ("18 g of H2O", "18"),
+        (r"\boxed{x = 3 + 4 = 7}", "7"),
+        ("9.8 m/s^2", "9.8"),
+        ("__42__", "42"),
     ],
 )
 def test_the_final_number(text, number):
@@ -81,7 +92,8 @@ def test_no_part_of_an_expression_is_its_number():
     roots = [r"\sqrt{2}", "√2", r"\sqrt[3]{8}", r"\frac{1}{\sqrt{2}}", r"2\pi", "2π", r"\frac{\pi}{3}"]
     terms = ["x^2 + 1", "3x", "x-1", "2 + 3", "e^{2}", "2^{x}", "101_2", "9^{9999999}"]
     several = ["(1, 2)", "(1,2)", "3:30", r"\boxed{1, 2}", r"\boxed{\text{none}} of the 3", r"\boxed{12"]
-    assert [text for text in roots + terms + several if final_number(text) is not None] == []
+    boxed = [rf"\boxed{{{text}}}" for text in ("5!", "x>5", "f(3)", "|-3|", "x=1, x=2")]
+    assert [text for text in roots + terms + several + boxed if final_number(text) is not None] == []
 
 
 @given(

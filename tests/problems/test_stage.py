@@ -170,7 +170,9 @@ def test_answers_are_sampled_from_the_weights_and_the_depth_that_are_trained(tmp
 
 
 READING_REWARD = """
-import importlib
+import importlib, os, sqlite3
+
+os.listdir("words"), sqlite3.connect("empty.db")
 
 def score(prompt, answer):
     with open("seen.log", "a") as log:
@@ -185,8 +187,10 @@ def test_a_file_that_a_reward_reads_or_imports_by_name_counts_and_its_own_log_do
     (project.folder / f"{name}.py").write_text(READING_REWARD.format(helper=f"{name}_helper"))
     (project.folder / f"{name}_helper.py").write_text("size = len")
     (project.folder / "weight.txt").write_text("1")
+    (project.folder / "empty.db").touch()
+    (project.folder / "words").mkdir()
     with_problems(project, reward=f"{name}:score", steps=2, checkpoint_every=1).build("rl")
-    assert set(project.json("rl/manifest.json")["opened"]) == {"weight.txt", f"{name}_helper.py"}
+    assert set(project.json("rl/manifest.json")["opened"]) == {"weight.txt", "words", "empty.db", f"{name}_helper.py"}
     key = project.plan().slots["rl"].key
     assert key not in project.plan().pending
     first = project.metrics("rl")[0]["reward"]
@@ -198,6 +202,10 @@ def test_a_file_that_a_reward_reads_or_imports_by_name_counts_and_its_own_log_do
     (project.folder / "weight.txt").write_text("-3")
     assert project.build("rl").metrics("rl")[0]["reward"] == pytest.approx(-3 * first)
     assert first > 0 and key not in project.plan().pending
+
+    (project.folder / "weight.txt").write_text("1")
+    at_step(monkeypatch, 0, crash)  # The first model is still stored, so nothing is trained.
+    assert project.build("rl").metrics("rl")[0]["reward"] == first
 
 
 def test_a_stopped_run_without_chats_has_the_chat_style_of_its_start(project, monkeypatch):

@@ -85,3 +85,9 @@ def as_shown(number: int | float, code: str, *, date1904: bool = False) -> str:
     if not (date1904 or number >= 0) or abs(number) >= 2_958_466:  # That is the year 10000.
         raise ValueError(f"{number} is no date")
     return str(_date(number, code, date1904=date1904).strip())
+
+
+def text_as_shown(text: str, code: str) -> str:
+    """A format can put words around a cell's text, as `"Dept "@` does, or hide it, as `;;;` does."""
+    shapes_text = code == ";;;" or ("@" in code and '"' in code.rpartition(";")[2])
+    return str(format_value(text, code)) if shapes_text else text

@@ -22,6 +22,7 @@ from pipeline.data.reading.remarks import Remarks
 from pipeline.data.reading.streams import from_chunks, read_lines, unpacked, without_fence
 from pipeline.data.reading.tables import read_delimited, read_parquet
 from pipeline.data.shapes import layouts
+from pipeline.data.shapes.fields import plain_name
 from pipeline.errors import MalformedError, UserError
 
 MAX_DOCUMENT_BYTES = 512 * 2**20
@@ -59,6 +60,10 @@ class Reader:
         self._ahead = FILES_AHEAD * threads if threads > 1 else 0
 
     def _is_header(self, cells: list[str]) -> bool:
+        named = {plain_name(column) for columns in self.source.mapped.values() for column in columns}
+        named |= {column.partition(".")[0] for column in named}
+        if named and named.isdisjoint(map(plain_name, cells)):
+            return False
         return layouts.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
 
     def _records(self, file: File) -> Iterator[Record]:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from pipeline.data.reading.records import MAX_RECORD_CHARS, Record
 from pipeline.data.shapes.chats import DroppedError
+from pipeline.data.shapes.columns import KNOWN_COLUMNS
 from pipeline.errors import MalformedError, UserError
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,9 @@ SAMPLE_LINES = 1000
 ERROR_CELL = "with an error cell"
 # What a spreadsheet saves to CSV for a formula that failed.
 _ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+_ERRORS += ("#NV", "#WERT!", "#BEZUG!", "#ZAHL!", "#VALEUR!", "#NOM?", "#¡VALOR!", "#¡REF!", "#¡DIV/0!", "#N/D")
+# Exports write ="01067" so that a spreadsheet shows the text, with its zero.
+_TEXT_FORMULA = re.compile(r'="([^"]*)"')
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 MAX_ROW_GROUP_BYTES = 8 * 2**30
 
@@ -41,13 +45,19 @@ class TableRow(NamedTuple):
         return sum(bool(cell.strip()) for cell in self.cells)
 
 
+def _has_several_known_names(names: list[str], is_header: Callable[[list[str]], bool]) -> bool:
+    """No data row is likely to, whatever stands above it."""
+    return sum(name.lower() in KNOWN_COLUMNS or is_header([name]) for name in names) > 1
+
+
 def find_header(head: list[TableRow], is_header: Callable[[list[str]], bool]) -> TableRow | None:
     """The first row with known columns. A title above it may be a column's name too, but has only one cell."""
     found = []
     for above, row in itertools.pairwise([TableRow(0, []), *head]):
         # In a table with an unknown header, a cell such as `story` is data and no column's name.
         continues_a_table = above.line == row.line - 1 and above.width >= row.width > 1
-        if not continues_a_table and is_header([cell.strip() for cell in row.cells]):
+        names = [cell.strip() for cell in row.cells]
+        if is_header(names) and (not continues_a_table or _has_several_known_names(names, is_header)):
             found.append(row)
     return max(found, key=lambda row: row.width > 1, default=None)
 
@@ -121,6 +131,7 @@ def _csv_rows(lines: Iterable[str], name: str, **dialect: Any) -> Iterator[Table
                 raise UserError(f"{name}:{line}: a quotation mark is never closed, or the cell is too large") from None
             yield TableRow(line, [], MalformedError(f"bad quoting: {error}"))
         else:
+            cells = [found[1] if (found := _TEXT_FORMULA.fullmatch(cell)) else cell for cell in cells]
             yield TableRow(line, cells, None, {at: ERROR_CELL for at, cell in enumerate(cells) if cell in _ERRORS})
 
 

@@ -18,7 +18,7 @@ from openpyxl.utils.cell import column_index_from_string, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601, to_excel
 from openpyxl.utils.escape import unescape
 
-from pipeline.data.reading.number_formats import BUILT_IN, as_shown
+from pipeline.data.reading.number_formats import BUILT_IN, as_shown, text_as_shown
 from pipeline.data.reading.tables import ERROR_CELL, TableRow
 from pipeline.data.shapes.chats import DroppedError
 
@@ -154,12 +154,15 @@ class Workbook:
         except (ValueError, ArithmeticError):
             return Cell("####", ERROR_CELL)
 
+    def _text(self, text: str, element: Any) -> Cell:
+        return Cell(text_as_shown(text, self._formats.get(int(element.get("s", 0)), "General")))
+
     def _cell(self, element: Any) -> Cell:
         kind = element.get("t", "n")
         children = {child.tag.rpartition("}")[2]: child for child in element.iterchildren("{*}*")}
         value = children["v"].text if "v" in children else None
         if "is" in children:
-            return Cell(_string(children["is"]))
+            return self._text(_string(children["is"]), element)
         if "f" in children:
             is_empty_text = kind == "str" and "v" in children
             if (value is None and not is_empty_text) or (value == "0" and self._is_uncalculated):
@@ -167,7 +170,7 @@ class Workbook:
         if value is None:
             return Cell("")
         if kind == "s":
-            return Cell(self._strings[int(value)])
+            return self._text(self._strings[int(value)], element)
         if kind == "b":
             return Cell("TRUE" if value in _TRUE else "FALSE")
         if kind == "e":

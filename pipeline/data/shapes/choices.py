@@ -176,6 +176,8 @@ def alternatives(value: Any, owner: Fields, column: str, *, is_table: bool = Fal
     lists_texts = isinstance(found, list) and all(isinstance(item, str) for item in found)
     if not (column.endswith("answers") or (is_table and lists_texts) or has_aliases(found)):
         found = value
+        if isinstance(value, list) and len(value) > 1 and all(isinstance(item, int | float) for item in value):
+            return [text_of(value, f"'{column}'")]  # A sequence, such as that of a sorting task.
     texts = []
     for answer in found if isinstance(found, list) else [found]:
         if has_aliases(answer):

@@ -25,6 +25,7 @@ USUAL = {
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
     "choices": ("choices", "options", "endings"),
 }
+KNOWN_COLUMNS = {name for names in USUAL.values() for name in names}
 # Beside a `question`, these hold what it asks about. Beside another prompt they may as well hold the answer.
 CONTEXTS_OF_A_QUESTION = (*USUAL["context"], "body", "story", "article", "scenario", "background")
 Mapped = Mapping[str, tuple[str, ...]]

@@ -52,7 +52,8 @@ def with_record(adapter: Callable[[Row], Iterator[Any]], row: Row) -> Iterator[d
 
 def may_belong_to_prompt(column: str, value: Any) -> bool:
     """Of a column that the model doesn't see: it holds a sentence, and its name is not that of a worked answer."""
-    is_sentence = isinstance(value, str) and len(value.split()) > 3 and value.rstrip().endswith((".", "?", "!"))
+    words = value.split() if isinstance(value, str) else []
+    is_sentence = len(words) > 7 or (len(words) > 3 and words[-1].endswith((".", "?", "!")))
     return is_sentence and not _WORKED_ANSWER.search(column)
 
 
