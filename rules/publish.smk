@@ -18,7 +18,7 @@ for result in publishing.results:
         resources:
             mem_mb=200,
         params:
-            command=result.command,
+            command=result.aside_command,
         shell:
             "{params.command} --log {log} --set-aside"
 

@@ -198,18 +198,20 @@ def protect_edits(publication: Publication, store: Path) -> list[Path]:
     folder = store.parent / publication.folder
     paths = [store.parent / name for name in record.get("files", [])]
     paths += [folder / name for name in _files(publication, store)[0]]
-    _keep_edits(store, paths, folder / publication.manifest, [*record.get("entries", []), *publication.entries])
+    _keep_edits(store, paths, folder / publication.manifest, record, publication.entries)
     return paths
 
 
-def _keep_edits(store: Path, paths: list[Path], manifest: Path, entries: list[str]) -> None:
+def _keep_edits(store: Path, paths: list[Path], manifest: Path, record: dict[str, Any], coming: list[str]) -> None:
+    """`record` is that of what is published now, and `coming` are the entries that take its place."""
+    entries = [*record.get("entries", []), *coming]
     outputs = (read_note(Entry(store / name).manifest_file).get("outputs", {}) for name in entries)
-    keep_edits(paths, manifest, {digest for own in outputs for digest in own.values()})
+    keep_edits(paths, manifest, {*record.get("digests", []), *(digest for own in outputs for digest in own.values())})
 
 
 def _withdraw(store: Path, name: str, record: dict[str, Any]) -> None:
     manifest = store.parent / record["manifest"]
-    _keep_edits(store, [store.parent / file for file in record["files"]], manifest, record["entries"])
+    _keep_edits(store, [store.parent / file for file in record["files"]], manifest, record, [])
     print(f"[publish] removed {manifest.parent}, which other settings made. It stays in the store.")
     _remove_files(store.parent, set(record["files"]))
     remove(_record_file(store, name))
@@ -241,7 +243,7 @@ def _write(publication: Publication, store: Path, files: dict[str, _File], freed
     manifest |= {"outputs": outputs, **({"freed": freed} if freed else {}), **publication.notes}
     write_readable_json(folder / publication.manifest, manifest)
     seal = {"manifest_sha256": hash_file(folder / publication.manifest), "stamp": publication.stamp(store)}
-    write_json(record_file, record | {"files": sorted(listed)} | seal)
+    write_json(record_file, record | {"files": sorted(listed), "digests": list(outputs.values())} | seal)
 
 
 def publish(publication: Publication, store: Path) -> None:
@@ -249,7 +251,9 @@ def publish(publication: Publication, store: Path) -> None:
     for file in files.values():
         file.check()
     with FileLock(store / "publishing.lock"):
-        protect_edits(publication, store)
+        # Snakemake deletes the manifest with the other outputs, and its job before has then protected the edits.
+        if (store.parent / publication.folder / publication.manifest).exists():
+            protect_edits(publication, store)
         _write(publication, store, files, freed)
         records = published(store) if publication.expects else {}
         for name in publication.withdraws(records):

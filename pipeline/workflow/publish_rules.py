@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -105,6 +106,12 @@ class ResultRule:
     def command(self, wildcards: Any, threads: int) -> str:
         invocation = self._wiring.invocation_file
         return f"{self._wiring.python('')} pipeline.workflow.publish_job {self._request} --invocation {invocation}"
+
+    def aside_command(self, wildcards: Any, threads: int) -> str:
+        """In a first run there is nothing to keep, and the shell finds that out sooner than Python starts."""
+        paths = [self.manifest, *self.folders, *self.target.files(self.setup)]
+        nothing_there = " && ".join(f"test ! -e {shlex.quote(path)}" for path in paths)
+        return f"if {nothing_there}; then exit; fi; {self.command(wildcards, threads)}"
 
 
 class PublishRules:

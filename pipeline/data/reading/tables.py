@@ -154,7 +154,7 @@ def _pads_its_cells(sample: list[str], header: TableRow, name: str, dialect: dic
 def read_delimited(
     lines: Iterator[str], name: str, *, delimiters: str, is_header: Callable[[list[str]], bool]
 ) -> Iterator[Record]:
-    """The delimiter is the first under which the file has a header with known columns."""
+    """The delimiter is one under which the file has a header with known columns, and the most rows fit that."""
     sample = list(itertools.islice(lines, SAMPLE_LINES))
     if not any(map(str.strip, sample)):
         return
@@ -169,7 +169,8 @@ def read_delimited(
         known = find_header(head, is_header)
         header = known or first_full_row(head)
         fitting = sum(len(row.cells) == len(header.cells) > 1 for row in head)
-        rank = (True, header.width > 1, 0) if known else (False, False, fitting)
+        has_tab = any("\t" in cell for cell in header.cells)  # Beside a known name, it passes for padding.
+        rank = (bool(known), bool(known) and header.width > 1, not has_tab, fitting)
         candidates.append((rank, header, dialect))
     _, header, dialect = max(candidates, key=lambda candidate: candidate[0])
     is_padded = _pads_its_cells(sample, header, name, dialect)
