@@ -22,7 +22,7 @@ HEADER_WITHIN = 30
 SAMPLE_LINES = 1000
 ERROR_CELL = "with an error cell"
 # What a spreadsheet saves to CSV for a formula that failed.
-_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+_ERRORS: tuple[str, ...] = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
 _ERRORS += ("#NV", "#WERT!", "#BEZUG!", "#ZAHL!", "#VALEUR!", "#NOM?", "#¡VALOR!", "#¡REF!", "#¡DIV/0!", "#N/D")
 # Exports write ="01067" so that a spreadsheet shows the text, with its zero.
 _TEXT_FORMULA = re.compile(r'="([^"]*)"')
