@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -124,6 +125,7 @@ def test_an_absent_device_is_named_before_the_first_job(project, device, message
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not find_spec("torchtitan"), reason="without the extra, the run asks for that first")
 def test_a_family_that_needs_linux_says_so_on_a_mac(project, tmp_path):
     site = "import pipeline.workflow.placement as one, types; one.sys = types.SimpleNamespace(platform='darwin')"
     project.configure(model={"arch": "torchtitan"})
