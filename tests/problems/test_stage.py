@@ -25,7 +25,7 @@ def prompts(path):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_family_learns_and_resumes_bit_for_bit(tmp_path, monkeypatch, arch):
+def test_every_family_resumes_bit_for_bit(tmp_path, monkeypatch, arch):
     project = resumable(tmp_path, arch, steps=3).configure(sft={"steps": 2})
     with_problems(
         project,
@@ -47,6 +47,17 @@ def test_every_family_learns_and_resumes_bit_for_bit(tmp_path, monkeypatch, arch
         project.build("rl")
     project.build("rl")
     assert (project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))) == (weights, records)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_family_learns_what_the_reward_pays_for(tmp_path, arch):
+    """An answer is one token, and the reward pays for a space before it."""
+    project = resumable(tmp_path, arch, steps=2).configure(sft={"steps": 1})
+    (tmp_path / "spaced.py").write_text("def reward(prompt, answer):\n    return answer.startswith(' ')\n")
+    keys = {"steps": 8, "batch_size": 4, "group_size": 8, "max_tokens": 1, "eval_every": 8, "eval_tokens": 64}
+    with_problems(project, reward="spaced:reward", optimizer="adamw", lr=0.02, **keys).build("rl")
+    rewards = [record["reward"] for record in project.metrics("rl")]
+    assert rewards[-1] > rewards[0] + 0.25
 
 
 def test_the_best_model_by_held_out_reward_is_scored_reported_and_used(project, monkeypatch):

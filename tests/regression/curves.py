@@ -7,6 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from tests.problems.projects import with_problems
 from tests.projects import Project, pairs, write_jsonl
 
 RECORDED = Path(__file__).with_name("curves.json")
@@ -19,6 +20,8 @@ CASES = {arch: {"model": {"arch": arch, "size": "micro"}} for arch in FAMILIES} 
     "torch": {"pretrain": {"kernels": "torch", "sampled_softmax": 0.8}, "sft": {"kernels": "torch"}},
     "sinkhorn": {"model": {"arch": "moth", "size": "micro"}, "pretrain": {"optimizer": "muon_sinkhorn"}},
     "mezo-lora": {"pretrain": {"optimizer": "mezo"}, "sft": {"lora": True}},
+    # Few tokens are drawn, since another CPU's rounding could change a draw.
+    "rl": {"rl": {"steps": 3, "max_tokens": 2, "lr": 0.003, "kl": 0.05, "precision": "fp32"}},
 }
 
 
@@ -27,15 +30,17 @@ def train(folder, case, precision="fp32"):
     write_jsonl(folder / "pairs.jsonl", pairs(20))
     stage = STAGE | {"precision": precision}
     project.configure(pretrain=stage | {"steps": 8, "seq_len": 64}, sft=stage | {"steps": 4}, dpo=stage | {"steps": 4})
-    return project.configure(**CASES[case]).build("dpo" if case == "dpo" else "sft")
+    if case == "rl":
+        with_problems(project)
+    return project.configure(**CASES[case]).build(case if case in ("dpo", "rl") else "sft")
 
 
 def losses(project):
-    stages = [stage for stage in ("pretrain", "sft", "dpo") if (project.results / stage).exists()]
+    stages = [stage for stage in ("pretrain", "sft", "dpo", "rl") if (project.results / stage).exists()]
     return {
         f"{stage} {name}": [round(record[name], 6) for record in project.metrics(stage) if name in record]
         for stage in stages
-        for name in ("loss", "val_loss")
+        for name in (("reward", "val_reward", "entropy", "kl") if stage == "rl" else ("loss", "val_loss"))
     }
 
 

@@ -3,9 +3,11 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from pipeline import store, workflow
 from pipeline.stages.planning.registry import the_pipeline
 from tests.projects import ROOT, pairs, write_jsonl
 
@@ -61,7 +63,8 @@ def test_the_rule_graph_is_that_of_the_rules_text(project):
 def test_the_workflow_package_names_no_stage():
     """`report` and `split` are also words of Snakemake and of Python."""
     quoted = "|".join(STAGES.keys() - {"report"})
-    files = [*(ROOT / "pipeline" / "workflow").glob("*.py"), *(ROOT / "pipeline" / "store").glob("*.py")]
+    files = [path for package in (store, workflow) for path in Path(package.__file__).parent.rglob("*.py")]
+    assert len(files) > 20
     assert [path.name for path in files if re.search(rf"""["'/]({quoted})["'/]""", path.read_text())] == []
 
 
