@@ -50,7 +50,6 @@ lint: setup
 
 generated: setup
 	SNAKELM_DESCRIBE_SETTINGS=1 $(BIN)/python -m pipeline.config.reference config
-	$(BIN)/python -m pipeline.stages.planning.first_defaults
 
 bench: setup
 	@test -n "$(CORPUS)" || { echo "usage: make bench CORPUS=train.jsonl [VALIDATION=val.jsonl]"; exit 2; }

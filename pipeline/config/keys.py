@@ -1,13 +1,7 @@
-"""Which settings go into a job's key.
+"""Which settings go into a job's key: all resolved values, but for those marked `Unkeyed` and those without effect."""
 
-A setting is left out while it has the default that it was first released with. So adding a setting changes no key, and
-changing a default does. `first_defaults.json` records those defaults, and only ever grows.
-"""
-
-import json
 from collections.abc import Iterator, Mapping
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -15,15 +9,6 @@ from pydantic_core import to_jsonable_python
 from pipeline.config.base import EXECUTION, UNKEYED, Settings
 
 KEYED = False
-
-FIRST_DEFAULTS = Path(__file__).with_name("first_defaults.json")
-# These choose the class of their section, so they say something even at their default.
-SELECTORS = ("arch", "kind")
-
-
-@cache
-def _first_defaults() -> dict[str, Any]:
-    return dict(json.loads(FIRST_DEFAULTS.read_bytes()))
 
 
 @cache
@@ -39,31 +24,10 @@ def _keyed_value(value: Any) -> Any:
     return to_jsonable_python(value)
 
 
-@cache
-def defaults(kind: type[Settings]) -> dict[str, Any]:
-    """Today's, by `Class.name`, of the keyed settings that have one. A section's is that nothing in it is set."""
-    found = {}
-    for name in _keyed_names(kind):
-        field = kind.model_fields[name]
-        if not field.is_required() and name not in SELECTORS:
-            default = field.get_default(call_default_factory=True)
-            found[f"{kind.__name__}.{name}"] = {} if isinstance(default, Settings) else _keyed_value(default)
-    return found
-
-
 def keyed_values(settings: Settings) -> dict[str, Any]:
     """What a key holds of these settings."""
-    kind = type(settings)
-    first = _first_defaults() if kind.__module__.startswith("pipeline.") else {}
     unused = settings.unused()
-    values = {}
-    for name in _keyed_names(kind):
-        value = _keyed_value(getattr(settings, name))
-        label = f"{kind.__name__}.{name}"
-        at_default = label in defaults(kind) and value == first.get(label, defaults(kind)[label])
-        if not at_default and name not in unused:
-            values[name] = value
-    return values
+    return {name: _keyed_value(getattr(settings, name)) for name in _keyed_names(type(settings)) if name not in unused}
 
 
 def split_values(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -110,7 +110,7 @@ class CodeIndex:
         digest = _digest(self._analyser + source)
         if self._cache.get(name, {}).get("source") != digest:
             try:
-                self._cache[name] = {"source": digest, **syntax.analyse(source, ours=_top(name) in OUR_PACKAGES)}
+                self._cache[name] = {"source": digest, **syntax.analyse(source)}
             except SyntaxError as error:
                 raise UserError(f"{path}:{error.lineno}: {error.msg}") from None
             self._analysed = True
@@ -129,14 +129,14 @@ class CodeIndex:
         module = self._module(root, name)
         return module is None or bool(module.facts["keyed"])
 
-    def _imported_by(self, module: _Module, which: str) -> Iterator[tuple[Path, str]]:
+    def _imported_by(self, module: _Module, *, with_ours: bool) -> Iterator[tuple[Path, str]]:
         """Of snakelm, of the module's own package, and of its neighbours unless those are installed libraries."""
-        for spelled in [module.name.rpartition(".")[0], *module.facts[which]]:
+        for spelled in [module.name.rpartition(".")[0], *module.facts["imports"]]:
             with suppress(ImportError):  # A relative import that leaves the package fails when it runs.
                 name = importlib.util.resolve_name(spelled, module.package)
                 has_neighbours = _top(module.name) not in OUR_PACKAGES and not is_installed(module.root)
                 if _top(name) in OUR_PACKAGES:
-                    if which == "imports":  # The search for all imports is for the user's files alone.
+                    if with_ours:
                         yield ROOT, name
                 elif name and (has_neighbours or _top(name) == _top(module.name)):
                     yield module.root, name
@@ -149,7 +149,7 @@ class CodeIndex:
             place = pending.pop()
             if place not in seen and (not keyed_only or self._is_keyed(*place)) and (module := self._module(*place)):
                 yield module
-                pending += self._imported_by(module, "imports" if keyed_only else "all_imports")
+                pending += self._imported_by(module, with_ours=keyed_only)
             seen.add(place)
 
     def hashes(self, names: Iterable[str]) -> dict[str, str]:

@@ -45,7 +45,7 @@ class Job:
     inputs: dict[str, Ref]
     """By the name of the edge, which may be followed by a slash and a number."""
     keyed: dict[str, Any] = field(default_factory=dict)
-    """The settings that are not at their first defaults, and under `compared` those that an experiment compares."""
+    """The settings that are in the key. Under `compared` are the unkeyed ones that an experiment compares."""
     modules: list[str] = field(default_factory=list)
     """Where `code` begins."""
     search_path: list[str] = field(default_factory=list)

@@ -28,18 +28,20 @@ def _has_same_settings(graph: Graph, planned: Job, stored: Job) -> bool:
     found = keyed_values(settings)
     if compared := planned.keyed.get("compared"):
         found["compared"] = {key: execution_values(settings).get(key) for key in compared}
+    elif stored.version == VERSION and "compared" in stored.keyed:
+        return False
     return found == planned.keyed
 
 
 def is_same_work(graph: Graph, planned: Job, entry: Entry) -> bool:
-    """The same settings on the same files, all the way back."""
+    """The same settings on the same files, all the way back. A setting that was added since counts at its default."""
 
     def compare() -> bool:
         stored = entry.job()
         if stored is None or stored.stage != planned.stage:
             return False
-        if stored.version == VERSION:
-            return stored.recipe == planned.recipe
+        if stored.version == VERSION and stored.recipe == planned.recipe:
+            return True
         stage = graph.pipeline.stages[planned.stage]
         ours = main_inputs(stage, planned.inputs)
         theirs = main_inputs(stage, stored.inputs)

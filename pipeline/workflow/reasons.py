@@ -26,12 +26,11 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def _changed_settings(plan: Plan, before: Job, job: Job) -> list[str]:
     """Only those that change the key: a setting that was added since is none."""
-    old_keyed, old_values = before.keyed, before.settings
-    if before.version != VERSION:
-        settings = stored_settings(plan.graph, before, job)
-        if settings is None:
-            return []
-        old_keyed, old_values = keyed_values(settings), split_values(settings)[0]
+    settings = stored_settings(plan.graph, before, job)
+    if settings is None:
+        return []
+    old_keyed = keyed_values(settings) | {key: before.keyed[key] for key in before.keyed.keys() & {"compared"}}
+    old_values = split_values(settings)[0]
     old = flattened(old_keyed) | flattened(old_values)
     new = flattened(job.keyed) | flattened(job.settings)
     keyed = flattened(old_keyed) | flattened(job.keyed)

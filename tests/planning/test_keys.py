@@ -1,14 +1,11 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
-from pipeline.config.keys import FIRST_DEFAULTS
-from pipeline.stages.planning.first_defaults import with_new_settings
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
-from tests.projects import ROOT
+from tests.projects import ROOT, edit
 
 
 def changed(project, **changes):
@@ -90,5 +87,11 @@ def test_a_key_covers_every_file_whose_functions_really_run_unless_it_says_that_
     assert [name for name in ran - set(job.code) if not is_unkeyed(name)] == []
 
 
-def test_every_setting_has_its_first_default_on_record():
-    assert with_new_settings() == json.loads(FIRST_DEFAULTS.read_text()), "run `make generated`"
+@pytest.mark.slow
+def test_keep_holds_on_to_a_model_when_a_setting_is_added(finished):
+    code = finished.copy_code()
+    edit(code / "pipeline/config/training.py", "    must_improve: bool", "    added: int = 1\n    must_improve: bool")
+    result = finished.snakemake("-n")
+    assert {"pretrain", "sft"} <= result.stages and "--config keep=sft" in result.output
+    assert " changed from " not in result.output
+    assert not {"pretrain", "sft"} & finished.snakemake("-n", "--config", "keep=sft").stages

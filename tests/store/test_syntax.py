@@ -8,23 +8,16 @@ from pipeline.store.syntax import analyse
 from tests.projects import ROOT, needs_program
 
 SOURCE = """
-import logging
-from pipeline.config.base import Settings
+from lengths import score
 
-log = logging.getLogger(__name__)
 SCALE = 2
 
-class MySettings(Settings):
-    rate: float = 0.1
+def _compute(x):
+    log.info(seen.pop())
+    return SCALE * len(x)
 
-    def doubled(self):
-        return 2 * self.rate
-
-def compute(x):
-    log.info("computing")
-    if x < 0:
-        raise ValueError("negative")
-    return SCALE * x
+if __name__ == "__main__":
+    print(_compute(""), score(""))
 """
 
 
@@ -32,27 +25,23 @@ def compute(x):
     ("old", "new", "matters"),
     [
         ("SCALE = 2", "SCALE = (2)  # Why.", False),
-        ("def compute(x):", 'def compute(x):\n    "Words."', False),
-        ('log.info("computing")', 'log.warning(f"{x}")\n    if x:\n        log.info("more")', False),
-        ('"negative"', '"below zero"', False),
-        ("rate: float = 0.1", "rate: float = 0.1\n    new: int = 0", False),
+        ("def _compute(x):", 'def _compute(x):\n    "Words."', False),
         ("SCALE = 2", "SCALE = 2.0", True),
-        ("2 * self.rate", "3 * self.rate", True),
-        ("x < 0", "x <= 0", True),
-        ('log.info("computing")', "log.info(x := 1)", True),
-        ("ValueError", "StopIteration", True),
+        ("len(x)", "-len(x)", True),
+        ("lengths", "widths", True),
+        ("pop", "clear", True),
     ],
 )
-def test_the_hash_changes_with_what_a_file_computes_and_nothing_else(old, new, matters):
+def test_the_hash_changes_with_all_but_comments_docstrings_and_layout(old, new, matters):
     assert old in SOURCE
-    before, after = (analyse(text.encode(), ours=True)["hash"] for text in (SOURCE, SOURCE.replace(old, new)))
+    before, after = (analyse(text.encode())["hash"] for text in (SOURCE, SOURCE.replace(old, new)))
     assert (before != after) == matters
 
 
 HASH_ALL = """
 import json, pathlib, runpy
 analyse = runpy.run_path("pipeline/store/syntax.py")["analyse"]
-print(json.dumps({str(path): analyse(path.read_bytes(), ours=True) for path in pathlib.Path("pipeline").rglob("*.py")}))
+print(json.dumps({str(path): analyse(path.read_bytes()) for path in pathlib.Path("pipeline").rglob("*.py")}))
 """
 
 
@@ -64,20 +53,3 @@ def test_every_file_has_the_same_hash_under_another_python():
     )
     assert len(ours) > 100
     assert theirs == ours
-
-
-@pytest.mark.parametrize(
-    ("source", "old", "new"),
-    [
-        ("def _score(a):\n    return len(a)\nif __name__ == '__main__':\n    _score('')", "len", "-len"),
-        ("from lengths import score\nif __name__ == '__main__':\n    score('')", "lengths", "widths"),
-        ("def score(a):\n    log.info(seen.pop())", "pop", "clear"),
-        ("TYPE_CHECKING = True\nif TYPE_CHECKING:\n    SCALE = 1", "= 1", "= 2"),
-    ],
-)
-def test_every_statement_of_a_users_module_counts(source, old, new):
-    before, after, commented = (
-        analyse(text.encode(), ours=False)["hash"]
-        for text in (source, source.replace(old, new), f'"""Words."""\n# More.\n{source}')
-    )
-    assert commented == before != after

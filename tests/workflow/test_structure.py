@@ -76,8 +76,9 @@ def test_nothing_reads_the_command_line_behind_snakemake_s_back():
 def test_reading_the_snakefile_imports_nothing_heavy():
     script = (
         "import sys, snakelm, snakelm.settings, pipeline.workflow.publish_rules, pipeline.terminal.console\n"
-        "from pipeline.stages.planning.first_defaults import with_new_settings\n"
-        "with_new_settings()\n"
+        "from pipeline.stages.planning.registry import the_pipeline\n"
+        "from pipeline.config.families import SAVED_FAMILIES, family\n"
+        "the_pipeline(), [family(arch, SAVED_FAMILIES) for arch in SAVED_FAMILIES]\n"
         "print(*sys.modules)"
     )
     imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

@@ -9,6 +9,7 @@ from pipeline.store.atomic import files_under, read_json
 from pipeline.store.entries import Entry, run_note
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.runs import StoredRun, checkpoint_step, find_run, job_named, run_id
+from pipeline.workflow.keeping import is_same_work
 from pipeline.workflow.variant import Variant
 
 
@@ -66,19 +67,20 @@ def _lasting_settings(job: Job) -> dict[str, Any]:
 
 def _check_start(variant: Variant, job: Job, run: StoredRun) -> None:
     """The model that both runs began with: it has the frozen weights, and the result must not misstate its origin."""
+    graph = variant.graph
     ours = job.inputs.get("parent")
     theirs = run.job.inputs.get("parent")
     if (ours, job.files) != (theirs, run.job.files):
         stored = theirs and Entry.of(STORE, theirs).job()
-        if ours and stored and variant.graph.jobs[ours.key].recipe == stored.recipe:
+        if ours and theirs and is_same_work(graph, graph.jobs[ours.key], Entry.of(STORE, theirs)):
             raise UserError(f"the code that made the model before {run.id} has changed. `keep: {job.stage}` keeps it.")
         began = f"from {run_id(theirs)}" if theirs and stored and stored.stage in stored.settings else "otherwise"
         raise UserError(
             f"{run.id} began {began}, and this config gives it another model. Undo that, or remove this key."
         )
     if not ours and not job.files and not variant.setup.tokenizer.learns:
-        stored = Entry.of(STORE, run.job.inputs["tokenizer"]).job()
-        if stored is None or stored.recipe != variant.graph.jobs[job.inputs["tokenizer"].key].recipe:
+        tokenizer = graph.jobs[job.inputs["tokenizer"].key]
+        if not is_same_work(graph, tokenizer, Entry.of(STORE, run.job.inputs["tokenizer"])):
             raise UserError(f"{run.id} had another tokenizer. Set it as it was.")
 
 
