@@ -9,7 +9,7 @@ import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.chats.packing import best_fit
 from pipeline.devices.runtime import Runtime
 from pipeline.devices.transfer import to_device

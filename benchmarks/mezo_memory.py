@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> dict[str, float]:
     from pipeline.config.families import model_settings
     from pipeline.config.tokenizers import tokenizer_settings
     from pipeline.config.training import PretrainSettings
-    from pipeline.data.batches import Batch
+    from pipeline.data.batch import Batch
     from pipeline.devices.runtime import Runtime
     from pipeline.models.base import build_model
     from pipeline.tokenization.base import Corpus, build_tokenizer

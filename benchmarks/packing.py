@@ -30,7 +30,8 @@ def step(results: Path, name: str, length: int) -> dict[str, object]:
 
     from pipeline.config.families import model_settings
     from pipeline.config.training import SftSettings
-    from pipeline.data.batches import Batch, PackedChats
+    from pipeline.data.batch import Batch
+    from pipeline.data.batches import PackedChats
     from pipeline.devices.runtime import Runtime
     from pipeline.models.base import ForwardOptions, build_model
     from pipeline.tokenization.base import load_tokenizer

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime, best_precision
 from pipeline.doctor.specimens import sample_tokens, tiny_model
 from pipeline.errors import UserError

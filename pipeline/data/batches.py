@@ -3,124 +3,23 @@
 import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
 from pipeline.config.training import SHORT_ROW
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import shuffled, stream_seed
 from pipeline.data.token_files import TokenStream
 from pipeline.tokenization.base import Ids, ids_of
 
-IGNORE = -100
 ORDER_BLOCK = 1024
 SORTED_BATCHES = 32
-Array = NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: Array
-    targets: Array
-    """The token after each input, or `IGNORE`."""
-    documents: Array | None = None
-    """A position sees only those with its own id. None lets it see the whole row."""
-    reference: NDArray[np.float32] | None = None
-    """For preference pairs, which are neighbouring rows: each row's log-probability under the starting model."""
-    advantages: NDArray[np.float32] | None = None
-    """For answers that the model wrote: that of each target, and 0 elsewhere."""
-    start_nll: NDArray[np.float32] | None = None
-    """And, for a KL penalty, each target's negative log-likelihood under the starting model."""
-
-    @classmethod
-    def blank(cls, rows: int, length: int, features: Sequence[int], *, documents: bool) -> "Batch":
-        """`features` is the shape of one token: empty for an id."""
-        shape, ids = (rows, length, *features), np.zeros((rows, length), dtype=np.int64) if documents else None
-        return cls(np.zeros(shape, dtype=np.int64), np.full(shape, IGNORE, dtype=np.int64), ids)
-
-    def put(self, row: int, start: int, tokens: Ids, trained: NDArray[np.bool_] | None = None) -> int:
-        """Write a sequence into a row, and return where it ends. This is the one place where targets are shifted."""
-        end = start + len(tokens) - 1
-        self.inputs[row, start:end] = tokens[:-1]
-        self.targets[row, start:end] = tokens[1:]
-        if trained is not None:
-            self.targets[row, start:end][~trained[1:]] = IGNORE
-        return end
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(*(None if array is None else array[rows] for array in vars(self).values()))  # type: ignore[arg-type]
-
-    def padded(self, rows: int) -> "Batch":
-        """With further rows that have no targets."""
-
-        def longer(name: str, array: Any) -> Any:
-            room = [(0, rows - len(self))] + [(0, 0)] * (array.ndim - 1)
-            return np.pad(array, room, constant_values=IGNORE if name == "targets" else 0)
-
-        return Batch(**{name: longer(name, array) for name, array in vars(self).items() if array is not None})
-
-    def widened(self, length: int) -> "Batch":
-        """With further columns that have no targets."""
-        if length == self.inputs.shape[1]:
-            return self
-
-        def wider(name: str, array: Any) -> Any:
-            room = [(0, 0), (0, length - array.shape[1])] + [(0, 0)] * (array.ndim - 2)
-            return np.pad(array, room, constant_values=IGNORE if name == "targets" else 0)
-
-        return replace(self, **{name: wider(name, array) for name, array in self._by_position.items()})
-
-    @property
-    def _by_position(self) -> dict[str, Any]:
-        return {name: array for name, array in vars(self).items() if array is not None and array.ndim > 1}
-
-    @property
-    def used(self) -> Array:
-        """The length of each row up to its last target. No target can see what follows."""
-        is_target = ids_of(self.targets, 2) != IGNORE
-        return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
-
-    def first_columns(self, count: int) -> "Batch":
-        return replace(self, **{name: array[:, :count] for name, array in self._by_position.items()})
-
-    def trimmed(self) -> "Batch":
-        """Without the last rows and columns that have no target."""
-        used = self.used
-        rows = int(np.flatnonzero(used).max(initial=0)) + 1
-        return self[: rows if self.reference is None else rows + rows % 2].first_columns(max(1, int(used.max())))
-
-    def cut(self, length: int) -> "Batch":
-        def shorter(array: Array) -> Array:
-            return array.reshape(-1, length, *array.shape[2:])
-
-        return Batch(
-            shorter(self.inputs), shorter(self.targets), None if self.documents is None else shorter(self.documents)
-        )
-
-    def split(self, tokens: int) -> list["Batch"]:
-        """Micro-batches of at most so many tokens, but of at least one row. A preference pair stays together."""
-        span = 1 if self.reference is None else 2
-        rows = span * max(1, tokens // (span * self.inputs.shape[1]))
-        return [self[start : start + rows] for start in range(0, len(self), rows)]
-
-    @property
-    def target_count(self) -> int:
-        return int((ids_of(self.targets, 2) != IGNORE).sum())
-
-    @property
-    def count(self) -> int:
-        """What the loss is a mean over: targets, or pairs."""
-        if self.reference is None:
-            return self.target_count
-        return int((ids_of(self.targets[::2], 2) != IGNORE).any(1).sum())
 
 
 class Rows(ABC):
@@ -267,7 +166,9 @@ class PreferencePairs(Rows):
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
         both = [2 * index + side for index in indices for side in (0, 1)]
         batch = self._rows.fetch(both, [0] * len(both), len(both))
-        return Batch(batch.inputs, batch.targets, None, self._reference[both]).padded(2 * rows)
+        return Batch(batch.inputs, batch.targets, None, {"reference": self._reference[both]}, self.span).padded(
+            2 * rows
+        )
 
 
 @lru_cache(maxsize=4)

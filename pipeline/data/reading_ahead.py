@@ -2,7 +2,8 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from pipeline.data.batches import Batch, Batches
+from pipeline.data.batch import Batch
+from pipeline.data.batches import Batches
 
 KEYED = False
 

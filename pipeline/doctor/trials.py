@@ -17,7 +17,7 @@ from torch import Tensor
 from pipeline.config.families import FAMILIES, FOREIGN_FAMILY, SAVED_FAMILIES, family
 from pipeline.config.own_code import load_object
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.distributed import ONE_PROCESS
 from pipeline.devices.runtime import Runtime, missing_compiler
 from pipeline.doctor.specimens import sample_tokens, tiny_foreign_model, tiny_model

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 
 from pipeline.config.families import FOREIGN_FAMILY
-from pipeline.data.batches import IGNORE, Batch
+from pipeline.data.batch import IGNORE, Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls

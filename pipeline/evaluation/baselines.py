@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from pipeline.config.families import FOREIGN_FAMILY
-from pipeline.data.batches import IGNORE, PackedChats
+from pipeline.data.batch import IGNORE
+from pipeline.data.batches import PackedChats
 from pipeline.data.seeding import stream_seed
 from pipeline.evaluation.answers import before_stop
 from pipeline.evaluation.held_out import evenly_spaced

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pipeline.data.batches import IGNORE, Batch, Rows, validation_batches
+from pipeline.data.batch import IGNORE, Batch
+from pipeline.data.batches import Rows, validation_batches
 from pipeline.errors import UserError
 from pipeline.evaluation.uncertainty import ratio_error
 from pipeline.models.base import ForwardOptions, LanguageModel

@@ -9,7 +9,8 @@ import numpy as np
 import regex
 
 from pipeline.config.outputs import AUTO_PROMPTS
-from pipeline.data.batches import IGNORE, PackedChats
+from pipeline.data.batch import IGNORE
+from pipeline.data.batches import PackedChats
 from pipeline.evaluation.held_out import HeldOut, evenly_spaced
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 
 from pipeline.config.outputs import SPLIT_OFF_SAMPLE, ScoringSettings
 from pipeline.config.rl import AnsweringSettings
-from pipeline.data.batches import IGNORE, PackedChats, TokenWindows
+from pipeline.data.batch import IGNORE
+from pipeline.data.batches import PackedChats, TokenWindows
 from pipeline.data.token_files import TokenStream
 from pipeline.evaluation import baselines
 from pipeline.evaluation.answers import answer_chats, exact_match

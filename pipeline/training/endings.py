@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.data.batches import IGNORE, Batch
+from pipeline.data.batch import IGNORE, Batch
 from pipeline.tokenization.base import ids_of
 from pipeline.training.checkpoints import History
 from pipeline.training.loop import Loop

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pipeline.data.batches import Batch, Batches
+from pipeline.data.batch import Batch
+from pipeline.data.batches import Batches
 from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import StoppedError, UserError

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +14,6 @@ from pipeline.errors import UserError
 from pipeline.models.base import IGNORE, ForwardOptions, LanguageModel, Losses
 
 
-class BatchTensors(NamedTuple):
-    """The arrays of a `Batch`, as tensors."""
-
-    tokens: Tensor
-    targets: Tensor
-    documents: Tensor | None
-    reference: Tensor | None
-    advantages: Tensor | None = None
-    start_nll: Tensor | None = None
-    places: Tensor | None = None
-    """Those of `Shaped`."""
-
-
 @dataclass(frozen=True)
 class Inputs:
     """One micro-batch, and how the back end wants the model to run on it."""
@@ -35,15 +22,29 @@ class Inputs:
     targets: Tensor
     """The token after each input, or `IGNORE`."""
     documents: Tensor | None
-    reference: Tensor | None
-    """In DPO, each row's log-probability under the starting model. A chosen row comes before its rejected one."""
     options: ForwardOptions
-    places: Tensor | None = None
-    """Where the back end has packed the rows of pairs. It never does for a loss of your own."""
-    advantages: Tensor | None = None
-    """In reinforcement learning, that of each target."""
-    start_nll: Tensor | None = None
-    """And under `rl.kl`, each target's negative log-likelihood under the starting model."""
+    extras: Mapping[str, Tensor]
+    """Those of the `Batch`."""
+
+    @property
+    def reference(self) -> Tensor | None:
+        """In DPO, each row's log-probability under the starting model. A chosen row comes before its rejected one."""
+        return self.extras.get("reference")
+
+    @property
+    def advantages(self) -> Tensor | None:
+        """In reinforcement learning, the advantage of each target."""
+        return self.extras.get("advantages")
+
+    @property
+    def start_nll(self) -> Tensor | None:
+        """Under `rl.kl`, each target's negative log-likelihood under the starting model."""
+        return self.extras.get("start_nll")
+
+    @property
+    def places(self) -> Tensor | None:
+        """Where each token went, if the back end has packed the rows of pairs. It never does for a user's loss."""
+        return self.extras.get("places")
 
     def run(self, model: LanguageModel) -> Losses:
         return model(self.tokens, self.documents, self.targets, self.options)
@@ -130,5 +131,8 @@ class Scorer(nn.Module):
         self.model = model
         self._objective = objective
 
-    def forward(self, batch: BatchTensors, options: ForwardOptions) -> Sums:
-        return self._objective.sums(self.model, Inputs(options=options, **batch._asdict()))
+    def forward(self, tensors: Mapping[str, Tensor], options: ForwardOptions) -> Sums:
+        """`tensors` are the `arrays` of a `Batch`."""
+        extras = dict(tensors)
+        inputs = Inputs(extras.pop("inputs"), extras.pop("targets"), extras.pop("documents", None), options, extras)
+        return self._objective.sums(self.model, inputs)

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from pipeline.config.rl import RlSettings
-from pipeline.data.batches import IGNORE, Batch, Rows
+from pipeline.data.batch import IGNORE, Batch
+from pipeline.data.batches import Rows
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.devices.transfer import to_device
@@ -106,7 +107,7 @@ def batch_of(lessons: Sequence[Lesson], rows: int, length: int, features: Sequen
         trained = np.arange(len(prompt) + len(answer)) >= len(prompt)
         end = batch.put(row, 0, np.concatenate([prompt, answer]), trained)
         advantages_BT[row, len(prompt) - 1 : end] = scale * advantage
-    return replace(batch, advantages=advantages_BT)
+    return batch.with_extras(advantages=advantages_BT)
 
 
 class Reinforcement(Supervision):
@@ -220,7 +221,7 @@ class Reinforcement(Supervision):
             length = self._spec.train.length
         lessons = sorted(lessons, key=lambda one: len(one.prompt) + len(one.answer))
         batch = batch_of(lessons, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
-        return replace(batch, start_nll=self._start_nll(self._start, batch, micro_tokens)) if self._start else batch
+        return batch.with_extras(start_nll=self._start_nll(self._start, batch, micro_tokens)) if self._start else batch
 
     def batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
         settings = self._settings

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.training.backends.base import Backend
 
 

@@ -1,5 +1,7 @@
 """Device placement without a GPU: any tensor that is left on the host fails an operation on the meta device."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.config.loading import read_config
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import build_model
 from pipeline.training.objectives import CROSS_ENTROPY, preference
@@ -36,7 +38,9 @@ class OneDevice(TorchDispatchMode):
 def step(model, row, optimizer, objective=CROSS_ENTROPY, reference=None):
     targets = row[:, 1:].copy()
     targets[:, :3] = -100
-    batch = Batch(row[:, :-1], targets, np.ones(targets.shape[:2], dtype=np.int64), reference)
+    batch = Batch(row[:, :-1], targets, np.ones(targets.shape[:2], dtype=np.int64))
+    if reference is not None:
+        batch = replace(batch, extras={"reference": reference}, rows_per_example=2)
     backend = backend_for(
         model, optimizer, runtime=Elsewhere(torch.device("meta"), "bf16", 1), micro_tokens=2048, objective=objective
     )

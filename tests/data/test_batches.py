@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data.batches import Batch, Batches, Rows, Share, TokenWindows, validation_batches
+from pipeline.data.batch import Batch
+from pipeline.data.batches import Batches, Rows, Share, TokenWindows, validation_batches
 from pipeline.data.documents import Document, write_documents
 from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.data.seeding import shuffled

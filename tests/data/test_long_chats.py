@@ -71,7 +71,7 @@ def test_only_the_step_with_the_long_row_is_wide_and_alike_in_every_process(proj
     whole = Batches(rows, 8, seed=0)
     shapes = choose_shapes(whole, 8 * 32, 2048, filled=True)
     micros = whole.batch(widths[0].index(256)).split(8 * 32)
-    assert sorted(shapes(micro).batch.inputs.shape for micro in micros) == [(1, 32)] * 7 + [(1, 256)]
+    assert sorted(shapes(micro).inputs.shape for micro in micros) == [(1, 32)] * 7 + [(1, 256)]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 
 from pipeline.config.families import FAMILIES
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.training.backends.torch_backend import TorchBackend
 from pipeline.training.optim.rules import optimizer_rules

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from pipeline.config.families import model_settings
 from pipeline.config.loading import RawConfig
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.errors import UserError
 from pipeline.export.packed import write_packed
 from pipeline.models.base import ForwardOptions, Role

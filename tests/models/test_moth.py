@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from pipeline.config.families import model_settings
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import ForwardOptions
 from pipeline.models.folders import Training, save_model

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.config.families import model_settings
 from pipeline.config.training import DpoSettings, PretrainSettings, SftSettings
-from pipeline.data.batches import Batch, Batches, PreferencePairs, Rows
+from pipeline.data.batch import Batch
+from pipeline.data.batches import Batches, PreferencePairs, Rows
 from pipeline.data.chats.packing import best_fit
 from pipeline.models import loss
 from pipeline.models.folders import SavedModel, Training
@@ -75,7 +76,7 @@ def test_an_epoch_has_few_shapes_and_little_padding(monkeypatch, stage, packs, m
     chats = Chats(4000, pack=packs and stage == "sft")
     rows = chats if stage == "sft" else PreferencePairs(chats, np.zeros(len(chats), dtype=np.float32))
     run = assembled(model, tokenizer, rows, accelerator())
-    given = [run.backend._shapes(run.batches.batch(step)).batch for step in range(run.schedule.steps)]
+    given = [run.backend._shapes(run.batches.batch(step)) for step in range(run.schedule.steps)]
     assert sum(batch.target_count for batch in given) == chats.all.target_count
     assert len({batch.inputs.shape for batch in given}) <= 8
     assert 1 - (chats.all.documents > 0).sum() / sum(batch.inputs.size for batch in given) < most_padding
@@ -90,7 +91,7 @@ def test_packed_pairs_give_the_update_of_one_answer_to_a_row(longest):
         run = assembled(*tiny("qwen3", max_seq_len=longest), pairs, runtime, optimizer="sgd", lr=0.1)
         batch = run.batches.batch(0)
         results.append((run.backend.update(0, batch, 1.0), run.backend.weights()))
-    assert run.backend._shapes(batch).batch.inputs.size < 0.3 * batch.inputs.size
+    assert run.backend._shapes(batch).inputs.size < 0.3 * batch.inputs.size
     assert_close(*results, atol=1e-4, rtol=1e-4)
 
 

@@ -9,7 +9,8 @@ import torch
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pipeline.data.batches import Batch, PackedChats, PreferencePairs
+from pipeline.data.batch import Batch
+from pipeline.data.batches import PackedChats, PreferencePairs
 from pipeline.data.shapes.columns import NoShapeError
 from pipeline.errors import UserError
 from pipeline.training.objectives import preference
@@ -38,7 +39,9 @@ def test_the_loss_and_the_step_equal_those_worked_out_from_the_logits(micro_pair
     expected = sum(-torch.log(1 / (1 + torch.exp(-0.3 * margin))) for margin in margins) / 2
     expected.backward()
     backend = backend_for(tiny("qwen3")[0], lr=1.0, objective=preference(0.3), micro_tokens=24 * micro_pairs)
-    figures = backend.update(0, Batch(rows[:, :-1].numpy(), targets, None, np.float32(reference)).padded(6), 1.0)
+    figures = backend.update(
+        0, Batch(rows[:, :-1].numpy(), targets, None, {"reference": np.float32(reference)}, 2).padded(6), 1.0
+    )
     assert float(figures["loss"]) == pytest.approx(expected.item(), rel=1e-5)
     assert float(figures["accuracy"]) == sum(bool(margin > 0) for margin in margins) / 2
     torch.testing.assert_close(
@@ -107,7 +110,7 @@ def test_dpo_follows_sft_with_the_reference_scored_once(finished, precision):
         torch.from_numpy(rows.targets),
     )
     expected = -torch.nn.functional.cross_entropy(logits.mT, targets, reduction="none").sum(1)
-    assert rows.reference == pytest.approx(expected.tolist(), abs=1e-3)
+    assert rows.extras["reference"] == pytest.approx(expected.tolist(), abs=1e-3)
     assert AutoTokenizer.from_pretrained(folder).decode(targets[1][targets[1] >= 0]) == "I will not say.<|im_end|>"
     finished.configure(dpo={"beta": 0.5}).build("dpo")
     assert len(list(finished.results.glob(".store/reference/*/done"))) == 1

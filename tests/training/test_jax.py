@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torchtitan.models.qwen3 import qwen3_configs
 from transformers import AutoModelForCausalLM
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.errors import UserError
 from pipeline.models.folders import load_model
 from pipeline.models.loss import logit_loss

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.errors import UserError
 from pipeline.models.base import Role
 from pipeline.training.backends.mezo import MezoBackend

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from pipeline.config.training import PretrainSettings
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import Role
 from pipeline.training.optim.lr_schedule import LrSchedule

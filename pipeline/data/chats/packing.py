@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import mix
 from pipeline.tokenization.chat import Rendered
 

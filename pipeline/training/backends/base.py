@@ -6,7 +6,7 @@ from typing import ClassVar, SupportsFloat
 
 from torch import Tensor
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel, Role

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.errors import needing_extra
@@ -25,7 +25,6 @@ from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import document_lengths
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.jax_devices import JaxRuntime, start_jax
-from pipeline.training.objectives import BatchTensors
 from pipeline.training.optim.rules import Rule
 
 with needing_extra("jax", "a jax device"):
@@ -105,16 +104,16 @@ class JaxBackend(Backend):
     def _array(self, tensor: Tensor) -> Any:
         return jax.device_put(tensor.detach().numpy().copy(), self._everywhere)
 
-    def _stacked(self, batch: Batch) -> BatchTensors:
+    def _stacked(self, batch: Batch) -> Arrays:
         """[micro-batches, rows, …], padded so that every device gets as many whole pairs or rows."""
-        unit = len(self._runtime.devices) * (1 if batch.reference is None else 2)
+        unit = len(self._runtime.devices) * batch.rows_per_example
         rows = unit * math.ceil(max(1, self._micro_tokens // batch.inputs.shape[1]) / unit)
-        padded = self._shapes(batch).batch.padded(rows * math.ceil(len(batch) / rows))
-        arrays = BatchTensors(*vars(padded).values())
+        padded = self._shapes(batch).padded(rows * math.ceil(len(batch) / rows))
+        arrays = padded.arrays()
         return jax.tree.map(lambda x: jax.device_put(x.reshape(-1, rows, *x.shape[1:]), self._by_rows), arrays)
 
     def _sums(
-        self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, key: Any, reach: int | None
+        self, weights: Arrays, buffers: Arrays, inputs: Arrays, key: Any, reach: int | None
     ) -> tuple[Any, Arrays]:
         env = torchax.default_env()
         state = {f"model.{name}": array for name, array in (weights | buffers).items()}
@@ -134,7 +133,7 @@ class JaxBackend(Backend):
         weights: Arrays,
         moments: Any,
         buffers: Arrays,
-        inputs: BatchTensors,
+        inputs: Arrays,
         share: Any,
         scale: Any,
         seed: Any,
@@ -142,11 +141,11 @@ class JaxBackend(Backend):
     ) -> tuple[Arrays, Any, Arrays]:
         self._start_training()
 
-        def accumulate(total: Arrays, micro: tuple[BatchTensors, Any]) -> tuple[Arrays, Arrays]:
+        def accumulate(total: Arrays, micro: tuple[Arrays, Any]) -> tuple[Arrays, Arrays]:
             gradients, sums = jax.grad(self._sums, has_aux=True)(weights, buffers, *micro, reach)
             return optax.tree.add(total, gradients), sums
 
-        keys = jax.random.split(jax.random.key(seed), len(inputs.tokens))
+        keys = jax.random.split(jax.random.key(seed), len(inputs["inputs"]))
         gradients, sums = jax.lax.scan(accumulate, optax.tree.zeros_like(weights), (inputs, keys))
         norm = optax.tree.norm(gradients) * share
         factor = share * (jnp.minimum(1, self._grad_clip / (norm + 1e-6)) if self._grad_clip else 1)
@@ -154,7 +153,7 @@ class JaxBackend(Backend):
         figures = {name: values.sum() * share for name, values in sums.items()} | {"grad_norm": norm}
         return optax.apply_updates(weights, optax.tree.scale(scale, updates)), moments, figures
 
-    def _scored(self, weights: Arrays, buffers: Arrays, inputs: BatchTensors, reach: int | None) -> Arrays:
+    def _scored(self, weights: Arrays, buffers: Arrays, inputs: Arrays, reach: int | None) -> Arrays:
         self._model.eval()
         return jax.lax.map(partial(self._sums, weights, buffers, key=jax.random.key(0), reach=reach), inputs)[1]
 

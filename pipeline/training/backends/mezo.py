@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime

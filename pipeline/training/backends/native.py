@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.own_code import load_object
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.native.library import Library, load_library
 from pipeline.devices.runtime import Runtime

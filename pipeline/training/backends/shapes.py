@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.data.batches import IGNORE, Array, Batch
+from pipeline.data.batch import IGNORE, Array, Batch
 
 MOST_SHAPES = 8
 ALIGNMENT = 8
@@ -35,14 +35,6 @@ def best_sizes(needed: Sequence[int], count: int) -> list[int]:
     return best[-1][1]
 
 
-@dataclass(frozen=True)
-class Shaped:
-    batch: Batch
-    """What the model is given."""
-    places_BT: Array | None = None
-    """Where rows were packed: the place that each of their tokens went to, and past the end for their padding."""
-
-
 def _first_fit(lengths: Array, rows: int, length: int) -> Array | None:
     """Where each sequence starts, counted through all rows. The longest are placed first."""
     filled = np.zeros(rows, dtype=np.int64)
@@ -56,7 +48,8 @@ def _first_fit(lengths: Array, rows: int, length: int) -> Array | None:
     return starts
 
 
-def _packed(batch: Batch, rows: int, length: int) -> Shaped | None:
+def _packed(batch: Batch, rows: int, length: int) -> Batch | None:
+    """The extra `places` has the place that each token went to, and one past the end for padding."""
     lengths_B = batch.used
     starts_B = _first_fit(lengths_B, rows, length)
     if starts_B is None:
@@ -71,10 +64,9 @@ def _packed(batch: Batch, rows: int, length: int) -> Shaped | None:
         return flat.reshape(rows, length, *values.shape[1:])
 
     documents = moved(1 + np.nonzero(real_BT)[0], 0)
-    return Shaped(
-        Batch(moved(batch.inputs[real_BT], 0), moved(batch.targets[real_BT], IGNORE), documents, batch.reference),
-        places_BT,
-    )
+    inputs = moved(batch.inputs[real_BT], 0)
+    targets = moved(batch.targets[real_BT], IGNORE)
+    return Batch(inputs, targets, documents, {**batch.extras, "places": places_BT})
 
 
 @dataclass(frozen=True)
@@ -96,17 +88,17 @@ class Shapes:
         # Other batches than these will come, and one that none of the sizes holds is mostly padding.
         return cls("packed", [*best_sizes(needed, MOST_SHAPES - 2), _aligned(1.25 * max(needed))], longest_row)
 
-    def __call__(self, batch: Batch) -> Shaped:
+    def __call__(self, batch: Batch) -> Batch:
         if self.kind == "trimmed":
-            return Shaped(batch.trimmed())
+            return batch.trimmed()
         if self.kind == "cut":
             at = bisect.bisect_left(self.sizes, batch.used.max())
-            return Shaped(batch.first_columns(self.sizes[at]) if at < len(self.sizes) else batch)
+            return batch.first_columns(self.sizes[at]) if at < len(self.sizes) else batch
         if self.kind == "packed":
             for size in self.sizes[bisect.bisect_left(self.sizes, batch.used.sum()) :]:
                 if found := _packed(batch, *_rows_for(size, self.longest_row)):
                     return found
-        return Shaped(batch)
+        return batch
 
 
 def _rows_for(tokens: int, longest_row: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.finding import ACCELERATORS
 from pipeline.machine import cache_folder

@@ -8,14 +8,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.transfer import to_device
 from pipeline.models.abilities import Tallying
 from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import Packing, document_lengths
 from pipeline.training.backends.base import Backend
-from pipeline.training.objectives import BatchTensors, Sums
+from pipeline.training.objectives import Sums
 from pipeline.training.optim.shards import own, share_of, whole
 
 
@@ -40,23 +40,16 @@ class TorchBase(Backend):
         return replace(self._scoring, seed=seed, tally=True, compiled=self._compiled)
 
     def _sums(self, micro: Batch, options: ForwardOptions, scorer: torch.nn.Module | None = None) -> Sums:
-        shaped = self._shapes(micro)
-        batch = shaped.batch
-        tokens, documents, *further = (
-            None if array is None else to_device(array, self._runtime.device)
-            for array in (
-                batch.inputs,
-                batch.documents,
-                batch.reference,
-                batch.advantages,
-                batch.start_nll,
-                shaped.places_BT,
-            )
-        )
-        assert tokens is not None
-        if documents is not None and batch.documents is not None:
-            options = replace(options, packing=Packing(documents, document_lengths(batch.documents, batch.used)))
-        tensors = BatchTensors(tokens, torch.tensor(batch.targets), documents, *further)
+        batch = self._shapes(micro)
+        device = self._runtime.device
+        # The targets stay on the host, where finding the ignored ones stalls no device.
+        tensors = {
+            name: torch.tensor(array) if name == "targets" else to_device(array, device)
+            for name, array in batch.arrays().items()
+        }
+        if batch.documents is not None:
+            lengths = document_lengths(batch.documents, batch.used)
+            options = replace(options, packing=Packing(tensors["documents"], lengths))
         with self._runtime.autocast():
             return (scorer or self._scorer)(tensors, options)
 

@@ -4,10 +4,9 @@ import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from pipeline.data.batches import Batch
+from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.devices.transfer import to_device
 from pipeline.models.base import ForwardOptions, LanguageModel
@@ -61,8 +60,7 @@ def measure(model: LanguageModel, runtime: Runtime, row: Batch, options: Forward
     was_training = model.training
     model.train()
     one = _kept_bytes(model, runtime, row, options)
-    twice = Batch(*(None if array is None else np.repeat(array, 2, axis=0) for array in vars(row).values()))  # type: ignore[arg-type]
-    two = _kept_bytes(model, runtime, twice, options)
+    two = _kept_bytes(model, runtime, row[[0, 0]], options)
     model.train(was_training)
 
     length = row.inputs.shape[1]

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from pipeline.config.model import ModelSettings
-from pipeline.data.batches import Batch, Rows
+from pipeline.data.batch import Batch
+from pipeline.data.batches import Rows
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.loss import ACCELERATOR_CHUNK, CPU_CHUNK

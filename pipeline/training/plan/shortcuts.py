@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from pipeline.config.training import SHORT_ROW, PretrainSettings, TrainSettings
-from pipeline.data.batches import IGNORE, Batches
+from pipeline.data.batch import IGNORE
+from pipeline.data.batches import Batches
 from pipeline.data.seeding import stream_seed
 from pipeline.models.base import LanguageModel, Role
 from pipeline.tokenization.base import ids_of
