@@ -35,8 +35,8 @@ def run(task: Task[DpoJobSettings]) -> dict[str, Any]:
 
     from pipeline.data.batches import PackedChats, PreferencePairs
     from pipeline.tokenization.base import ChatStyle
-    from pipeline.training.jobs import train_task
     from pipeline.training.objectives import preference
+    from pipeline.training.run import train_task
 
     pairs = task.input("pairs")
     reference = load_file(task.input("reference") / "reference.safetensors")

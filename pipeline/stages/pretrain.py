@@ -49,7 +49,7 @@ def run(task: Task[PretrainJobSettings]) -> dict[str, Any]:
     from pipeline.data.batches import TokenWindows
     from pipeline.data.token_files import TokenStream
     from pipeline.tokenization.base import load_tokenizer
-    from pipeline.training.jobs import train_task
+    from pipeline.training.run import train_task
 
     settings = task.settings
     tokenizer = load_tokenizer(task.input("tokenizer"))

@@ -47,8 +47,8 @@ def run(task: Task[ReferenceSettings]) -> dict[str, Any]:
     from pipeline.devices.runtime import Runtime
     from pipeline.evaluation.likelihood import log_probabilities
     from pipeline.models.folders import load_model
-    from pipeline.training.jobs import load_start
     from pipeline.training.reference import ReferenceScorer
+    from pipeline.training.start_model import load_start
 
     settings = task.settings
     folder = task.model("model")

@@ -89,8 +89,8 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     from pipeline.models.provenance import Training
     from pipeline.problems.attempts import Examiner
     from pipeline.tokenization.base import ChatStyle, load_tokenizer
-    from pipeline.training.jobs import train_task
     from pipeline.training.reinforcing import ProblemRows, Reinforcement, policy_gradient
+    from pipeline.training.run import train_task
 
     job = task.settings
     settings = job.rl

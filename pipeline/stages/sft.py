@@ -32,7 +32,7 @@ def plan(variant: Variant) -> list[Job]:
 def run(task: Task[SftJobSettings]) -> dict[str, Any]:
     from pipeline.data.batches import PackedChats
     from pipeline.tokenization.base import ChatStyle
-    from pipeline.training.jobs import train_task
+    from pipeline.training.run import train_task
 
     chats = task.input("chats")
     style = ChatStyle(**read_json(chats / "style.json"))

@@ -1,1 +1,1 @@
-"""The one training loop, with its optimisers, schedules, checkpoints and back ends."""
+"""The one trainer, with its optimisers, schedules, checkpoints and back ends."""

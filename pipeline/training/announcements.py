@@ -7,14 +7,11 @@ from typing import Any
 
 from pipeline.config.families import model_settings
 from pipeline.config.keys import split_values
-from pipeline.devices.runtime import Runtime
 from pipeline.models.base import Role
 from pipeline.store.atomic import read_note, write_json
-from pipeline.training.checkpoints import History
 from pipeline.training.clock import Clock
 from pipeline.training.manifest import run_flops
-from pipeline.training.plan.assembly import Assembly
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.trainer import Trainer
 from pipeline.workflow.screen import duration
 
 KEYED = False
@@ -25,9 +22,10 @@ MANY_EPOCHS = 10
 MUCH_WORSE = 0.05
 
 
-def announce_kernels(spec: TrainingSpec, run: Assembly, record: Path) -> None:
+def announce_kernels(trainer: Trainer, record: Path) -> None:
     """`record` tells the next attempt what this one ran."""
-    kernels = run.kernels
+    spec = trainer.spec
+    kernels = trainer.kernels
     if kernels.obstacle and spec.settings.kernels == "native":
         log.warning(f"Warning: despite {spec.stage}.kernels, training runs in PyTorch, because {kernels.obstacle}.")
     elif kernels.obstacle and spec.settings.compile is not True:
@@ -40,17 +38,19 @@ def announce_kernels(spec: TrainingSpec, run: Assembly, record: Path) -> None:
         write_json(record, {"name": kernels.name})
 
 
-def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> list[str]:
+def _repeating_config(trainer: Trainer) -> list[str]:
     """Lines to paste into a config."""
+    spec = trainer.spec
+    choices = trainer.choices
     rows = choices.global_batch // spec.distributed.world_size
-    micro = run.micro_rows
-    pace = run.schedule.pace
+    micro = trainer.micro_rows
+    pace = trainer.schedule.pace
     keys: dict[str, Any] = {"steps": pace.steps}
     if spec.chat is None:  # For chats, a number in place of `auto` would drop the long ones.
         keys["seq_len"] = spec.train.length
     keys |= {"batch_size": micro, "grad_accum": rows // micro} if rows % micro == 0 else {"batch_size": rows}
-    if run.kernels.backend.compiles and spec.settings.compile == "auto":
-        keys["compile"] = run.kernels.compiled
+    if trainer.kernels.backend.compiles and spec.settings.compile == "auto":
+        keys["compile"] = trainer.kernels.compiled
     keys["replans"] = pace.plans
     sections = {spec.stage: keys}
     if spec.fixed_keys is not None:
@@ -63,32 +63,40 @@ def _repeating_config(spec: TrainingSpec, choices: Choices, run: Assembly) -> li
     ]
 
 
-def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: Clock | None) -> None:
+def announce_start(trainer: Trainer, clock: Clock | None) -> None:
     """All processes call this together."""
-    schedule = run.schedule
+    spec = trainer.spec
+    runtime = trainer.runtime
+    schedule = trainer.schedule
+    if trainer.fitted != trainer.asked:
+        rows = f"{trainer.micro_rows} row{'s' * (trainer.micro_rows > 1)}"
+        checkpointing = ", with gradient checkpointing" if trainer.fitted.grad_checkpoint else ""
+        log.info(f"to fit the memory, a step runs {rows} at a time{checkpointing}. The global batch stays the same.")
     length = spec.train.length
-    sizes = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in run.model.parameter_counts().items())
+    sizes = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in trainer.model.parameter_counts().items())
     threads = f", {runtime.threads} thread{'s' * (runtime.threads > 1)}" if runtime.on_cpu else ""
     world_size = spec.distributed.world_size
     processes = f", in each of {world_size} processes" if world_size > 1 else ""
-    kernels = f", with {run.kernels.name}" if run.kernels.instructions else ", compiled" * run.kernels.compiled
+    kernels = (
+        f", with {trainer.kernels.name}" if trainer.kernels.instructions else ", compiled" * trainer.kernels.compiled
+    )
     log.debug(f"{sizes} on {runtime.name} in {runtime.precision}{kernels}{threads}{processes}")
 
     if clock and clock.spent_before:
         log.info(f"earlier attempts took {duration(clock.spent_before)} of the {duration(clock.budget)}")
     is_capped = schedule.steps == schedule.most_steps
-    origin = run.batches.origin
-    flops_left = run_flops(spec, run) * (1 - origin.step / schedule.steps)
+    origin = trainer.batches.origin
+    flops_left = run_flops(trainer) * (1 - origin.step / schedule.steps)
     seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_rate()
-    epochs = run.batches.epoch(schedule.steps)
+    epochs = trainer.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     passes = "1 epoch" if round(epochs, 3) == 1 else f"{epochs:.3g} epochs"
-    tokens = run.batches.tokens(schedule.steps)
-    log.debug(f"{steps} of {run.batches.size * spec.train.span} × {length} tokens: {tokens:,} tokens")
+    tokens = trainer.batches.tokens(schedule.steps)
+    log.debug(f"{steps} of {trainer.batches.size * spec.train.span} × {length} tokens: {tokens:,} tokens")
     if origin.step:
         log.info(f"goes on from step {origin.step:,} of {spec.settings.continue_from}")
     log.info(
-        f"{run.model.parameter_counts()['parameters']:,} parameters on {runtime.name}: "
+        f"{trainer.model.parameter_counts()['parameters']:,} parameters on {runtime.name}: "
         f"{steps}, {passes} over the data. "
         f"Expected time: about {duration(max(1, seconds))}"
     )
@@ -104,17 +112,22 @@ def announce_start(spec: TrainingSpec, run: Assembly, runtime: Runtime, clock: C
             f"Warning: {spec.stage}.warmup: {spec.settings.warmup} steps would reach into the decay of so short a "
             f"run, so it takes {schedule.rates.warmup}."
         )
-    if run.repetition.dropout:
-        log.debug(f"dropout is {run.repetition.dropout:g}, against memorising the text")
+    if trainer.repetition.dropout:
+        log.debug(f"dropout is {trainer.repetition.dropout:g}, against memorising the text")
     # Many epochs over a few chats are often right. The report warns if their validation loss rises.
-    is_guarded = run.repetition.dropout or (run.repetition.memory_steps and run.rules[Role.HEAD].weight_decay)
+    is_guarded = trainer.repetition.dropout or (
+        trainer.repetition.memory_steps and trainer.rules[Role.HEAD].weight_decay
+    )
     if spec.chat is None and epochs > MANY_EPOCHS and not is_guarded:
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 
 
-def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: History, clock: Clock | None) -> None:
+def announce_end(trainer: Trainer, clock: Clock | None) -> None:
+    spec = trainer.spec
+    choices = trainer.choices
+    history = trainer.history
     step = history.best["step"]
-    criterion = run.supervision.criterion
+    criterion = trainer.supervision.criterion
     if step == 0:
         log.warning(
             f"Warning: training never beat step 0 in {criterion.title}, so the saved model is the one it started from. "
@@ -132,7 +145,7 @@ def announce_end(spec: TrainingSpec, choices: Choices, run: Assembly, history: H
     seconds = clock.spent() if clock else history.seconds
     if clock:
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
-        log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(spec, choices, run)]))
+        log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(trainer)]))
     total = ", with the earlier run's steps" if choices.continued and not clock else ""
-    sample = ", on a sample of the held-out data" if run.schedule.eval_rows < len(spec.validation) else ""
+    sample = ", on a sample of the held-out data" if trainer.schedule.eval_rows < len(spec.validation) else ""
     log.info(f"finished in {duration(seconds)}{total}. Best {criterion.title} {best:.4f}, at step {step:,}{sample}")

@@ -6,7 +6,7 @@ The schedule, the data position and the random state are all functions of the se
 import json
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
-from pipeline.store.atomic import remove, replacing, sync, write_json
-from pipeline.store.entries import RUN_NOTE, STATE, is_sound
+from pipeline.store.atomic import read_json, remove, replacing, sync, write_json
+from pipeline.store.entries import RUN_NOTE, STATE, is_sound, run_note
 from pipeline.store.hashing import hash_file
 from pipeline.store.manifests import FORMAT_VERSION, check_version
 
@@ -43,14 +43,35 @@ class History:
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class RunNote:
+    """What a later run must know beside a checkpoint."""
+
+    steps: int
+    parameters: int
+    model: dict[str, Any]
+    global_batch: int
+    order_seed: int
+    epoch_rows: int
+    row_tokens: int
+    origin: tuple[int, int, int]
+    count_init: bool
+    eval_tokens: int
+    schedule: dict[str, Any]
+
+    @classmethod
+    def beside(cls, checkpoint: Path) -> "RunNote":
+        return cls(**read_json(run_note(checkpoint)))
+
+
 class Checkpoints:
     """Only the main process writes, and all read."""
 
     def __init__(
-        self, folder: Path, distributed: Distributed = ONE_PROCESS, note: Callable[[], dict[str, Any]] = dict
+        self, folder: Path, distributed: Distributed = ONE_PROCESS, note: Callable[[], RunNote] | None = None
     ) -> None:
         """`note` gives what another run must know, to go on from one of them."""
-        self._note = note
+        self._note = lambda: asdict(note()) if note else {}
         self._folder = folder
         self._aside = folder.parent / "best.safetensors"
         self._distributed = distributed

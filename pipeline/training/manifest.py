@@ -3,24 +3,24 @@
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.devices.runtime import Runtime
-from pipeline.training.checkpoints import History
-from pipeline.training.plan.assembly import Assembly
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.trainer import Trainer
 
 KEYED = False
 
 
-def run_flops(spec: TrainingSpec, run: Assembly) -> float:
-    per_token = run.shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length)
-    return per_token * run.batches.tokens(run.schedule.steps) * spec.backend.relative_work
+def run_flops(trainer: Trainer) -> float:
+    spec = trainer.spec
+    per_token = trainer.shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length)
+    return per_token * trainer.batches.tokens(trainer.schedule.steps) * spec.backend.relative_work
 
 
-def manifest_fields(
-    spec: TrainingSpec, choices: Choices, run: Assembly, runtime: Runtime, history: History
-) -> dict[str, Any]:
-    schedule = run.schedule
-    criterion = run.supervision.criterion.key
+def manifest_fields(trainer: Trainer) -> dict[str, Any]:
+    spec = trainer.spec
+    choices = trainer.choices
+    runtime = trainer.runtime
+    history = trainer.history
+    schedule = trainer.schedule
+    criterion = trainer.supervision.criterion.key
     continued = choices.continued and {"id": spec.settings.continue_from, "step": choices.continued.step}
     return {
         **({"continued_from": continued} if continued else {}),
@@ -29,27 +29,27 @@ def manifest_fields(
         "threads": runtime.threads,
         "processes": spec.distributed.world_size,
         "sharding": "fsdp" if spec.sharded else "ddp",
-        "compiled": run.kernels.compiled,
-        "kernels": "native" if run.kernels.instructions else spec.settings.backend(spec.device),
-        "instructions": run.kernels.instructions,
-        **run.model.parameter_counts(),
+        "compiled": trainer.kernels.compiled,
+        "kernels": "native" if trainer.kernels.instructions else spec.settings.backend(spec.device),
+        "instructions": trainer.kernels.instructions,
+        **trainer.model.parameter_counts(),
         "steps": schedule.steps,
-        "tokens": run.batches.tokens(schedule.steps),
-        "epochs": round(run.batches.epoch(schedule.steps), 4),
-        "flops": run_flops(spec, run),
+        "tokens": trainer.batches.tokens(schedule.steps),
+        "epochs": round(trainer.batches.epoch(schedule.steps), 4),
+        "flops": run_flops(trainer),
         "seconds": round(history.seconds, 2),
         "best_step": history.best["step"],
         f"best_{criterion}": history.best[criterion],
         "peak_memory_bytes": runtime.peak_memory(),
         "resolved": {
             **asdict(choices),
-            **asdict(run.shortcuts),
-            "dropout": run.repetition.dropout,
+            **asdict(trainer.shortcuts),
+            "dropout": trainer.repetition.dropout,
             "replans": schedule.pace.plans,
             "seq_len": spec.train.length,
             "schedule": asdict(schedule.rates),
             "eval_every": schedule.eval_every,
             "eval_tokens": schedule.eval_rows * spec.train.length,
-            "optimizer": {role.value: rule.describe() for role, rule in run.rules.items()},
+            "optimizer": {role.value: rule.describe() for role, rule in trainer.rules.items()},
         },
     }

@@ -16,7 +16,7 @@ from pipeline.store.manifests import read_versioned
 from pipeline.store.runs import StoredRun
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 from pipeline.training.checkpoints import read_checkpoint
-from pipeline.training.jobs import load_parent
+from pipeline.training.start_model import load_parent
 from pipeline.workflow.declarations import Pipeline, Task
 
 KEYED = False

@@ -22,7 +22,7 @@ from pipeline.models.hub.adopting import adopt
 from pipeline.models.hub.lora import load_with_lora
 from pipeline.tokenization.chat import render_parts
 from pipeline.training.backends.torch_backend import recomputed
-from pipeline.training.jobs import load_start
+from pipeline.training.start_model import load_start
 from tests.models.standins import TEMPLATES, stand_in
 from tests.models.test_fine_tuning import CLOSE, ROW, adopted, fine_tuning
 from tests.projects import pairs, write_jsonl

@@ -22,13 +22,13 @@ from pipeline.data.chats.packing import best_fit
 from pipeline.models import loss
 from pipeline.models.folders import SavedModel, Training
 from pipeline.tokenization.base import ChatStyle
+from pipeline.training import budget
 from pipeline.training.backends import loss_scale
 from pipeline.training.backends.shapes import best_sizes
 from pipeline.training.objectives import CROSS_ENTROPY, preference
-from pipeline.training.plan import budget
-from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.spec import TrainingSpec
 from pipeline.training.reference import ReferenceScorer
+from pipeline.training.trainer import Trainer
 from tests.devices.simulated import accelerator, on_an_accelerator
 from tests.models.families import CPU, backend_for, tiny, uneven_batch
 from tests.training.interruptions import at_step, crash, resumable, untimed
@@ -62,7 +62,7 @@ def assembled(model, tokenizer, rows, runtime, **keys):
     start = SavedModel(model, tokenizer, Training("sft", 1, 1, 1.0, 32, ChatStyle()))
     objective = preference(0.1) if is_paired else CROSS_ENTROPY
     spec = TrainingSpec("sft", stage, model.settings, tokenizer, rows, rows, 0, start, ChatStyle(), objective=objective)
-    return Assembly(spec, budget.choose(spec, runtime), runtime)
+    return Trainer(spec, budget.choose(spec, runtime), runtime)
 
 
 @pytest.mark.parametrize(

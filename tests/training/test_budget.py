@@ -124,9 +124,9 @@ def test_the_size_grows_with_the_time_until_the_text_limits_it(project, machine,
         (choices,) = raised.value.args
         return choices.model["layers"] * choices.model["width"] ** 2
 
-    monkeypatch.setattr("pipeline.training.run.Assembly", stop_there)
+    monkeypatch.setattr("pipeline.training.run.Trainer", stop_there)
     monkeypatch.setattr(
-        "pipeline.training.plan.budget.steps_that_fit", lambda spec, guess, *_: guess.total_rows / guess.global_batch
+        "pipeline.training.budget.steps_that_fit", lambda spec, guess, *_: guess.total_rows / guess.global_batch
     )
     monkeypatch.setattr(runtime.Runtime, "matrix_rate", lambda _: 2e11)
     limited = chosen(600)

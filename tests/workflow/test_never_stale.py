@@ -197,7 +197,7 @@ def test_a_key_that_does_nothing_is_accepted_with_a_warning(finished):
 def test_logging_code_and_a_new_setting_run_nothing(finished):
     code = finished.copy_code() / "pipeline"
     edit(code / "training/progress.py", "import ", "import os, ")
-    edit(code / "training/loop.py", "resuming from the checkpoint", "going on from the checkpoint")
+    edit(code / "training/trainer.py", "resuming from the checkpoint", "going on from the checkpoint")
     edit(code / "stages/tokens.py", '} tokens",', '} tokens were written",')
     edit(code / "store/atomic.py", "import ", "import sys, ")
     edit(code / "config/training.py", "    must_improve:", "    novelty: int = 3\n    must_improve:")

@@ -39,7 +39,7 @@ def test_nothing_runs_for_touched_files_comments_or_docstrings(finished):
 
 
 def test_comments_in_training_code_rerun_nothing(finished):
-    edit(finished.copy_code() / "pipeline/training/loop.py", '"""The one training loop', '# New.\n"""A loop')
+    edit(finished.copy_code() / "pipeline/training/trainer.py", '"""The one trainer', '# New.\n"""A loop')
     assert finished.snakemake().idle
 
 

@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config.training import SHORT_ROW, PretrainSettings, TrainSettings
+from pipeline.config.training import SHORT_ROW, PretrainSettings
 from pipeline.data.batch import IGNORE
 from pipeline.data.batches import Batches
 from pipeline.data.seeding import stream_seed
+from pipeline.errors import UserError
 from pipeline.models.base import LanguageModel, Role
 from pipeline.tokenization.base import ids_of
+from pipeline.training.plan.spec import Choices, TrainingSpec
 
 MOST_COUNTED = 2**22
 MOST_PAIRED_IDS = 4096
@@ -38,20 +40,20 @@ class Shortcuts:
     sampled_steps: int = 0
 
 
-def plan_shortcuts(
-    settings: TrainSettings,
-    steps: int,
-    rows: int,
-    length: int,
-    *,
-    new: bool,
-    can_count: bool,
-    many_shapes: bool,
-    sampling_pays: bool,
-) -> Shortcuts:
+def choose_shortcuts(spec: TrainingSpec, choices: Choices, *, can_count: bool) -> Shortcuts:
+    """`can_count` says that the model has an embedding and a head of its own."""
+    settings = spec.settings
     if not isinstance(settings, PretrainSettings):
         return Shortcuts()
-    tokens = steps * rows * length
+    new = spec.start is None
+    if settings.count_init is True and not (new and can_count):
+        raise UserError(f"{spec.stage}.count_init: needs a new model with an embedding and a head of its own")
+    steps = choices.steps
+    length = spec.train.length
+    tokens = steps * choices.global_batch * length
+    many_shapes = spec.backend.many_shapes
+    can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
+    sampling_pays = can_sample and choices.cpu and spec.tokenizer.vocab_size >= 2048
     short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
     short = settings.short_rows
     if short == "auto":
@@ -62,6 +64,8 @@ def plan_shortcuts(
         is_timed = new and tokens >= SHORTCUT_TOKENS[0] and bool(settings.minutes or settings.replans)
         sampled = 0.9 if (short_run or is_timed) and sampling_pays else 0.0
     counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
+    if choices.continued:
+        counted = choices.continued.count_init
     return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
 
 

@@ -1,5 +1,6 @@
 """What a stage asks to be trained, and what the run then chooses for itself."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +100,11 @@ class Choices:
         if values.get("continued"):
             values["continued"] = Continuation(**values["continued"])
         return cls(**values)
+
+    @property
+    def steps(self) -> int:
+        """As first planned."""
+        return math.ceil(self.total_rows / self.global_batch)
 
     @property
     def origin(self) -> Origin:

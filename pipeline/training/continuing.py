@@ -5,66 +5,26 @@ It is planned like any run of its total length, and enters that plan at the stor
 
 import logging
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
 
 from pipeline.config.families import model_settings
 from pipeline.data.batches import Origin
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
-from pipeline.store.atomic import link, read_json, remove, replacing
+from pipeline.store.atomic import link, remove, replacing
 from pipeline.store.entries import STATE, is_sound, run_note
 from pipeline.store.runs import StoredRun, checkpoint_step
-from pipeline.training.checkpoints import ORIGIN, read_history
+from pipeline.training.budget import plain_choices, steps_that_fit
+from pipeline.training.checkpoints import ORIGIN, RunNote, read_history
 from pipeline.training.clock import Clock
 from pipeline.training.optim.lr_schedule import LrSchedule
-from pipeline.training.plan.assembly import Assembly
-from pipeline.training.plan.budget import plain_choices, steps_that_fit
 from pipeline.training.plan.pace import Pace
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.spec import Choices, Continuation, TrainingSpec
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RunNote:
-    """What a later run must know beside a checkpoint."""
-
-    steps: int
-    parameters: int
-    model: dict[str, Any]
-    global_batch: int
-    order_seed: int
-    epoch_rows: int
-    row_tokens: int
-    origin: tuple[int, int, int]
-    count_init: bool
-    eval_tokens: int
-    schedule: dict[str, Any]
-
-    @classmethod
-    def of(cls, run: Assembly) -> "RunNote":
-        batches = run.batches
-        return cls(
-            steps=run.schedule.steps,
-            parameters=run.model.parameter_counts()["parameters"],
-            model=run.shape.dump(without={"size"}),
-            global_batch=batches.size,
-            order_seed=batches.seed,
-            epoch_rows=len(batches.rows),
-            row_tokens=batches.rows.length * batches.rows.span,
-            origin=batches.origin,
-            count_init=run.shortcuts.count_init,
-            eval_tokens=run.schedule.eval_rows * batches.rows.length,
-            schedule=asdict(run.schedule.rates),
-        )
-
-    @classmethod
-    def beside(cls, checkpoint: Path) -> "RunNote":
-        return cls(**read_json(run_note(checkpoint)))
 
 
 def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:

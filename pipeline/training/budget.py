@@ -13,12 +13,12 @@ from pipeline.errors import UserError
 from pipeline.training import clock
 from pipeline.training.backends.shapes import MOST_SHAPES
 from pipeline.training.clock import Clock
-from pipeline.training.plan.assembly import Assembly
 from pipeline.training.plan.micro_batch import fewest_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
 from pipeline.training.plan.size import ladder, nearest, shape_for_text
 from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.trainer import Trainer
 
 # A run repays a cold compilation from about this many FLOPs. A clock would make the choice, and so the bits, vary.
 # In bf16 a CPU takes up to a minute to compile, and then saves a quarter. In float32 it saves nothing.
@@ -113,7 +113,7 @@ def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) ->
 
 def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget: Clock) -> float:
     """Timed on a model that is then thrown away. The clock corrects what this gets wrong."""
-    trial = Assembly(replace(spec, start=copy.deepcopy(spec.start)), guess, runtime, counted_tokens=TRIAL_TOKENS)
+    trial = Trainer(replace(spec, start=copy.deepcopy(spec.start)), guess, runtime, counted_tokens=TRIAL_TOKENS)
     step = min(trial.schedule.steps - 1, trial.shortcuts.short_steps)
     seconds = min(LONGEST_MEASURING, MEASURING_SHARE * budget.budget)
     times: list[float] = []

@@ -8,10 +8,8 @@ import numpy as np
 
 from pipeline.data.batch import IGNORE, Batch
 from pipeline.tokenization.base import ids_of
-from pipeline.training.checkpoints import History
-from pipeline.training.loop import Loop
 from pipeline.training.objectives import CROSS_ENTROPY
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.trainer import Trainer
 
 KEYED = False
 
@@ -26,21 +24,23 @@ def _only(batch: Batch, ids: list[int]) -> Batch:
     return replace(batch, targets=targets)
 
 
-def chance_to_end(spec: TrainingSpec, loop: Loop, history: History) -> float | None:
+def eos_probability(trainer: Trainer) -> float | None:
     """The geometric mean of the end token's probability, where a held-out answer ends.
 
     All processes take part. It leaves the best weights in the back end.
     """
+    spec = trainer.spec
+    history = trainer.history
     if spec.chat is None or spec.objective is not CROSS_ENTROPY or not spec.tokenizer.has_text:
         return None
     stops = spec.tokenizer.stop_ids(chat=True)
-    batches = [_only(batch, stops) for batch in loop.validation()]
+    batches = [_only(batch, stops) for batch in trainer.validation_batches()]
     if not spec.distributed.any(any(batch.count for batch in batches))[0]:
         return None
     if history.best["step"] != history.step:
-        best = {f"model/{name}": weight for name, weight in loop.checkpoints.last_set_aside().items()}
-        loop.backend.restore(loop.backend.save() | best)
-    return math.exp(-loop.backend.evaluate(batches)["loss"])
+        best = {f"model/{name}": weight for name, weight in trainer.checkpoints.last_set_aside().items()}
+        trainer.backend.restore(trainer.backend.save() | best)
+    return math.exp(-trainer.backend.evaluate(batches)["loss"])
 
 
 def warn_of_endless_answers(stage: str, chance: float) -> None:

@@ -1,0 +1,59 @@
+"""Loads the model that a training stage starts from, with new adapters under LoRA."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from pipeline.config.families import LORA_MODULE
+from pipeline.config.jobs import TrainingJobSettings
+from pipeline.config.training import LoraSettings, TrainSettings
+from pipeline.data.seeding import stream_seed
+from pipeline.models.folders import SavedModel, load_model
+from pipeline.tokenization.base import load_tokenizer
+from pipeline.workflow.declarations import Task
+
+
+def load_start(
+    folder: Path,
+    changes: Mapping[str, Any],
+    settings: TrainSettings,
+    seed: int = 0,
+    base: str | None = None,
+    *,
+    chats: bool = False,
+    added_words: Sequence[int] = (),
+) -> SavedModel:
+    """With new adapters under LoRA, which name `base` as their base, and train the rows of the `added_words`."""
+    if isinstance(settings.lora, LoraSettings):
+        lora = importlib.import_module(LORA_MODULE)
+        seed = stream_seed(seed, "adapters")
+        return lora.load_with_lora(folder, changes, settings.lora, seed, base, chats=chats, added_words=added_words)
+    start = load_model(folder, changes, to_train=True)
+    if chats:
+        start.model.prepare_for_chats(start.tokenizer)
+        start.model.prepare_words(start.tokenizer, added_words)
+    return start
+
+
+def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
+    """The tokenizer's added tokens that the job trains on. Many models come with hundreds that no chat holds."""
+    added = list(load_tokenizer(task.model("parent")).added_words)
+    if not added or task.job.stage == "pretrain":
+        return added
+    found: set[int] = set()
+    for path in (path for name in task.job.inputs for path in task.input(name).glob("train*.safetensors")):
+        rows = load_file(path)
+        found.update(np.intersect1d(added, np.union1d(rows["inputs"], rows["targets"])).tolist())
+    return sorted(found)
+
+
+def load_parent(task: Task[TrainingJobSettings], *, chats: bool) -> SavedModel:
+    """The model that a job starts from, ready to train."""
+    job = task.settings
+    added = _added_words(task) if job.training.lora or chats else []
+    folder = task.model("parent")
+    return load_start(folder, job.model_changes, job.training, job.seed, job.base, chats=chats, added_words=added)
