@@ -53,40 +53,41 @@ use rule stage as tokens with:
         stage="tokens",
 
 
-# Find the preference pairs that DPO will hold out.
-use rule stage as held_out_pairs with:
+# Split the chats, pairs and problems, and keep held-out and benchmark prompts out of all training.
+use rule stage as holdout with:
     input:
-        pairs=stored("ingest", "download"),
+        records=stored("ingest", "download"),
     wildcard_constraints:
-        stage="held_out_pairs",
+        stage="holdout",
 
 
-# Clean and split the problems of reinforcement learning.
+# Write the problems of reinforcement learning.
 use rule stage as problems with:
     input:
         problems=stored("ingest", "download"),
+        holdout=stored("holdout"),
     wildcard_constraints:
         stage="problems",
 
 
-# Clean, split, render and pack the chats.
+# Render and pack the chats.
 use rule stage as chats with:
     input:
         chats=stored("ingest", "download"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         start=stored("adopt"),
-        held_out_elsewhere=stored("held_out_pairs", "problems"),
+        holdout=stored("holdout"),
         files=wiring.after_made_sources,
     wildcard_constraints:
         stage="chats",
 
 
-# Clean, split and render the preference pairs.
+# Render the preference pairs.
 use rule stage as preferences with:
     input:
         pairs=stored("ingest", "download"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         start=stored("adopt"),
-        held_out_elsewhere=stored("chats", "problems"),
+        holdout=stored("holdout"),
     wildcard_constraints:
         stage="preferences",

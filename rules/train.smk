@@ -45,7 +45,6 @@ use rule stage as rl with:
         parent=stored("sft", "dpo", "adopt"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         problems=stored("problems"),
-        held_out_elsewhere=stored("chats", "held_out_pairs"),
         check=cleared_by("exportable"),
     wildcard_constraints:
         stage="rl",

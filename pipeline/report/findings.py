@@ -11,7 +11,6 @@ from scipy.special import stdtrit
 
 from pipeline.config.families import FOREIGN_FAMILY
 from pipeline.config.measures import PERCENT, Estimate, estimate, written
-from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.report import caveats
 from pipeline.report.ranking import BITS_PER_BYTE, CHAT_LOSS, Ranking
 from pipeline.report.runs import Run
@@ -21,7 +20,7 @@ from pipeline.report.sharing import shareable_text
 OVERFIT, MANY_DROPPED, UNEQUAL_BUDGET = 0.05, 0.2, 1.1
 NEARLY_ALL_EQUAL = 0.95
 SPIKE_WINDOW = 8
-HELD_OUT_ELSEWHERE = Verdict.PROMPT_HELD_OUT_ELSEWHERE.reason
+HELD_OUT_ELSEWHERE = "prompt held out elsewhere"  # In the manifests of RL before 0.3.0.
 FEWEST_CONSTANT_MATCHES = 3
 """With fewer, the answers are free text, which is not meant to match exactly."""
 

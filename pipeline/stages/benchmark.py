@@ -10,8 +10,8 @@ from pipeline.config.measures import prompt_format, task_estimate
 from pipeline.config.outputs import LEAST_ANSWER_TOKENS, TaskSettings
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import MODEL_STAGES, generation_keys, loading_modules, reading, scored_models
-from pipeline.stages.planning.sources import SOURCE_STAGES, plan_sources, source_inputs
-from pipeline.stages.planning.tasks import EVAL_EXTRA, harness_names
+from pipeline.stages.planning.sources import SOURCE_STAGES, source_inputs
+from pipeline.stages.planning.tasks import EVAL_EXTRA, harness_names, task_sources
 from pipeline.store.atomic import write_readable_json
 from pipeline.store.jobs import Job
 from pipeline.workflow.declarations import Stage, Task
@@ -43,8 +43,8 @@ def plan(variant: Variant) -> list[Job]:
     if not config.eval.tasks:
         return []
     names = harness_names(config.eval)
-    own = tuple(source for source in config.eval.tasks if source.path not in names)
-    inputs = source_inputs("items", plan_sources(variant, own, "eval.tasks", "task"))
+    own = task_sources(variant)
+    inputs = source_inputs("items", own)
     if fetched := variant.job("fetch_tasks"):
         inputs["data"] = fetched.ref()
     max_tokens = max(config.eval.max_tokens, LEAST_ANSWER_TOKENS) if own else LEAST_ANSWER_TOKENS

@@ -1,28 +1,21 @@
-"""Cleans, splits, renders and packs the chats."""
+"""Renders and packs the chats."""
 
 import logging
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipeline.config.data import ChatSettings
+from pipeline.config.data_roles import CHATS
 from pipeline.config.jobs import ChatJobSettings, RowLengthSettings
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
-from pipeline.stages.planning.sources import (
-    SOURCE_STAGES,
-    PlannedSource,
-    benchmark_inputs,
-    numbered,
-    plan_sources,
-    required_files,
-    source_inputs,
-    source_parts,
-)
+from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs, role_parts, role_sources
+from pipeline.stages.planning.sources import SOURCE_STAGES, required_files
 from pipeline.store.atomic import write_json
 from pipeline.store.jobs import Job
 from pipeline.store.manifests import add_counts, describe_dropped
-from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
@@ -33,35 +26,23 @@ log = logging.getLogger("pipeline.stages")
 class ChatsSettings(ChatJobSettings):
     sft: RowLengthSettings
     weights: tuple[float, ...]
-    ranked: bool = False
-    """Runs are compared on its held-out chats, so their copies go even where duplicates are kept."""
-
-
-def _sources(variant: Variant) -> tuple[list[PlannedSource], list[PlannedSource]]:
-    data = variant.config.data
-    train = plan_sources(variant, data.chats, "data.chats", "chats")
-    return train, plan_sources(variant, data.chat_validation, "data.chat_validation", "chats")
 
 
 def plan(variant: Variant) -> list[Job]:
     data = variant.config.data
     if not data.has_chats:
         return []
-    train, named = _sources(variant)
+    train, named = role_sources(variant, CHATS)
     limits, inputs = rendering(variant)
-    inputs |= source_inputs("train", train) | source_inputs("validation", named)
-    inputs |= benchmark_inputs(variant, "chat_clean")
-    inputs |= numbered("held out elsewhere", [*variant.jobs("held_out_pairs"), *variant.jobs("problems")], "val.jsonl")
+    inputs |= role_inputs(variant, CHATS)
     rules = data.narrowed(ChatSettings)
     if named:
         rules = ChatSettings(seed=data.seed, include_reasoning=data.include_reasoning, chat_clean=data.chat_clean)
-    base = (variant.base or variant).config.data
     settings = ChatsSettings(
         data=rules,
         model=limits,
         sft=RowLengthSettings(seq_len=variant.config.sft.seq_len),
         weights=tuple(source.weight for source in train),
-        ranked=bool(named) and base.chat_clean.exact_duplicates and not data.chat_clean.exact_duplicates,
     )
     files = required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else {}
     return [variant.add("chats", settings, inputs=inputs, files=files, modules=[variant.setup.tokenizer.module])]
@@ -81,7 +62,7 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
         train, held_out, cleaned = spool_tokens(task.files["train.pt"], task.files["val.pt"], tokenizer, task.work)
         (task.out / HELD_OUT).touch()
     else:
-        selection = read_selection(task, data, ranked=settings.ranked)
+        selection = read_selection(task, data)
         train, held_out, cleaned = spool_chats(selection, tokenizer, task.work, reasons=data.include_reasoning)
         write_held_out(selection, task.out)
     limits = row_limits(task)
@@ -109,25 +90,20 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
     return {"counts": counts} if task.files else {"counts": counts, "source_counts": by_source}
 
 
-def _parts(variant: Variant) -> list[Part]:
-    train, named = _sources(variant)
-    return [*source_parts(train + named), Part(variant.jobs("chats")[0].entry_name)]
-
-
 STAGE = Stage(
     name="chats",
     title="Packing chats",
     settings=ChatsSettings,
     plan=plan,
     run=run,
-    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "held_out_pairs", "problems"),
-    side_edges=("held out elsewhere",),
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "holdout"),
+    side_edges=HOLDOUT_EDGES,
     publishes=Result(
         "chats",
         ("val.jsonl", "style.json"),
         further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors",
         needs="needs data.chats in the config",
-        parts=_parts,
+        parts=partial(role_parts, CHATS),
     ),
     estimate=estimates.indexing,
 )

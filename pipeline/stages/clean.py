@@ -9,8 +9,9 @@ from pipeline.config.data import OverlapSettings
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.sources import (
     SOURCE_STAGES,
-    benchmark_inputs,
+    benchmark_sources,
     shard_name,
+    source_inputs,
     source_parts,
     text_shards,
     text_sources,
@@ -51,7 +52,7 @@ def plan(variant: Variant) -> list[Job]:
     if split is None:
         return []
     data = CleanDataSettings(clean=_overlap_rules(variant))
-    shared = {"validation": split.ref("val.")} | benchmark_inputs(variant, "clean")
+    shared = {"validation": split.ref("val.")} | source_inputs("benchmark", benchmark_sources(variant, "clean"))
     return [
         variant.add(
             "clean",

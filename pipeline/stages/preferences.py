@@ -1,25 +1,20 @@
-"""Cleans, splits and renders the preference pairs."""
+"""Renders the preference pairs."""
 
 import logging
 import sys
+from functools import partial
 from typing import Any
 
 from pipeline.config.data import ChatSettings
+from pipeline.config.data_roles import PREFERENCES
 from pipeline.config.jobs import ChatJobSettings, RowLengthSettings
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
-from pipeline.stages.planning.sources import (
-    SOURCE_STAGES,
-    benchmark_inputs,
-    numbered,
-    pair_sources,
-    source_inputs,
-    source_parts,
-)
+from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs, role_parts
+from pipeline.stages.planning.sources import SOURCE_STAGES
 from pipeline.store.atomic import write_json
 from pipeline.store.jobs import Job
 from pipeline.store.manifests import add_counts, describe_dropped
-from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
@@ -36,8 +31,7 @@ def plan(variant: Variant) -> list[Job]:
     if not config.data.preferences:
         return []
     limits, inputs = rendering(variant)
-    inputs |= source_inputs("train", pair_sources(variant)) | benchmark_inputs(variant, "chat_clean")
-    inputs |= numbered("held out elsewhere", [*variant.jobs("chats"), *variant.jobs("problems")], "val.jsonl")
+    inputs |= role_inputs(variant, PREFERENCES)
     length = RowLengthSettings(seq_len=config.dpo.seq_len)
     settings = PreferencesSettings(data=config.data.narrowed(ChatSettings), model=limits, dpo=length)
     return [variant.add("preferences", settings, inputs=inputs, modules=[variant.setup.tokenizer.module])]
@@ -77,24 +71,20 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     return {"counts": counts, "source_counts": by_source}
 
 
-def _parts(variant: Variant) -> list[Part]:
-    return [*source_parts(pair_sources(variant)), Part(variant.jobs("preferences")[0].entry_name)]
-
-
 STAGE = Stage(
     name="preferences",
     title="Rendering pairs",
     settings=PreferencesSettings,
     plan=plan,
     run=run,
-    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "chats", "problems"),
-    side_edges=("held out elsewhere",),
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "holdout"),
+    side_edges=HOLDOUT_EDGES,
     publishes=Result(
         "preferences",
         ("style.json",),
         further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors",
         needs="needs data.preferences in the config",
-        parts=_parts,
+        parts=partial(role_parts, PREFERENCES),
     ),
     estimate=estimates.indexing,
 )

@@ -1,24 +1,19 @@
-"""Cleans and splits the problems of reinforcement learning."""
+"""Writes the problems of reinforcement learning, and checks that the rewards can judge them."""
 
 import json
 import logging
 import sys
+from functools import partial
 from typing import Any
 
 from pipeline.config.base import Settings, Unkeyed
 from pipeline.config.data import ChatSettings
+from pipeline.config.data_roles import PROBLEMS
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.sources import (
-    SOURCE_STAGES,
-    PlannedSource,
-    benchmark_inputs,
-    plan_sources,
-    source_inputs,
-    source_parts,
-)
+from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs, role_parts
+from pipeline.stages.planning.sources import SOURCE_STAGES
 from pipeline.store.jobs import Job
 from pipeline.store.manifests import add_counts, describe_dropped
-from pipeline.store.publishing import Part
 from pipeline.workflow.declarations import Result, Stage, Task
 from pipeline.workflow.runner import main
 from pipeline.workflow.variant import Variant
@@ -32,20 +27,11 @@ class ProblemsSettings(Settings):
     """Only to refuse unfit problems before any training. In the key, another reward would repeat the fine-tuning."""
 
 
-def _sources(variant: Variant) -> tuple[list[PlannedSource], list[PlannedSource]]:
-    data = variant.config.data
-    train = plan_sources(variant, data.problems, "data.problems", "problems")
-    return train, plan_sources(variant, data.problem_validation, "data.problem_validation", "problems")
-
-
 def plan(variant: Variant) -> list[Job]:
     config = variant.config
     if not config.data.problems:
         return []
-    train, named = _sources(variant)
-    inputs = (
-        source_inputs("train", train) | source_inputs("validation", named) | benchmark_inputs(variant, "chat_clean")
-    )
+    inputs = role_inputs(variant, PROBLEMS)
     settings = ProblemsSettings(data=config.data.narrowed(ChatSettings), rewards=tuple(config.rl.reward))
     return [variant.add("problems", settings, inputs=inputs)]
 
@@ -58,8 +44,6 @@ def run(task: Task[ProblemsSettings]) -> dict[str, Any]:
 
     settings = task.settings
     selection = read_selection(task, settings.data)
-    if selection.named:
-        selection.leave_out(selection.chats(Verdict.VALIDATION), settings.data.seed)
     by_source: list[dict[str, Any]] = [{"kept": 0, "dropped": dropped(own)} for own in selection.verdicts]
     by_source += [{"kept": 0, "dropped": {}} for _ in selection.named]
 
@@ -84,13 +68,9 @@ def run(task: Task[ProblemsSettings]) -> dict[str, Any]:
         f"{counts['train_problems']:,} problems, {counts['validation_problems']:,} held out"
         f"{describe_dropped(counts['dropped'])}"
     )
-    read = add_counts(task.manifest(name)["counts"] for name in task.job.inputs if not name.startswith("benchmark"))
+    sources = (name for name in task.job.inputs if name.startswith(("train/", "validation/")))
+    read = add_counts(task.manifest(name)["counts"] for name in sources)
     return {"counts": counts, "source_counts": by_source, "further_columns": list(read.get("unused_keys", {}))}
-
-
-def _parts(variant: Variant) -> list[Part]:
-    train, named = _sources(variant)
-    return [*source_parts(train + named), Part(variant.jobs("problems")[0].entry_name)]
 
 
 STAGE = Stage(
@@ -99,8 +79,14 @@ STAGE = Stage(
     settings=ProblemsSettings,
     plan=plan,
     run=run,
-    reads=SOURCE_STAGES,
-    publishes=Result("problems", ("train.jsonl", "val.jsonl"), needs="needs data.problems in the config", parts=_parts),
+    reads=(*SOURCE_STAGES, "holdout"),
+    side_edges=HOLDOUT_EDGES,
+    publishes=Result(
+        "problems",
+        ("train.jsonl", "val.jsonl"),
+        needs="needs data.problems in the config",
+        parts=partial(role_parts, PROBLEMS),
+    ),
     estimate=estimates.indexing,
 )
 

@@ -1,6 +1,5 @@
 """Trains on the rewards of the model's own answers, or goes on from the last checkpoint."""
 
-import itertools
 import logging
 import sys
 from functools import partial
@@ -13,7 +12,7 @@ from pipeline.stages.planning import estimates
 from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
 from pipeline.stages.planning.rewards import reward_modules, rl_settings
-from pipeline.stages.planning.sources import numbered
+from pipeline.stages.planning.roles import HOLDOUT_EDGES
 from pipeline.stages.planning.training import add_training, training_result
 from pipeline.store.jobs import Job
 from pipeline.store.manifests import add_counts, read_versioned
@@ -43,9 +42,7 @@ class RlJobSettings(TrainingJobSettings):
 def plan(variant: Variant) -> list[Job]:
     if "rl" not in variant.config.stages:
         return []
-    elsewhere = [*variant.jobs("chats"), *variant.jobs("held_out_pairs")]
-    inputs = {"problems": variant.jobs("problems")[0].ref(), **numbered("held out elsewhere", elsewhere, "val.jsonl")}
-    inputs["tokenizer"] = tokenizer_job(variant).ref()
+    inputs = {"problems": variant.jobs("problems")[0].ref(), "tokenizer": tokenizer_job(variant).ref()}
     data = variant.config.data
     own = {"data": data.narrowed(DataSeedSettings), "include_reasoning": data.include_reasoning}
     return [add_training(variant, "rl", inputs, reward_modules(variant), rl=rl_settings(variant), **own)]
@@ -53,14 +50,10 @@ def plan(variant: Variant) -> list[Job]:
 
 def _problems(task: Task[RlJobSettings], examiner: "Examiner") -> tuple[list["Posed"], list["Posed"], dict[str, int]]:
     """Those to train on, those that are held out, and how many were dropped, by reason."""
-    from pipeline.data.chats.jobs import HELD_OUT, held_out_elsewhere
-    from pipeline.data.chats.selection import share_prompts
-    from pipeline.data.cleaning.verdicts import Verdict
+    from pipeline.data.chats.jobs import HELD_OUT
     from pipeline.problems.sets import describe_faults, read_problems
 
-    problems = list(read_problems(task.input("problems") / "train.jsonl"))
-    shared = share_prompts((problem.chat for problem in problems), held_out_elsewhere(task), task.settings.data.seed)
-    train, faults = examiner.pose(itertools.compress(problems, ~shared))
+    train, faults = examiner.pose(read_problems(task.input("problems") / "train.jsonl"))
     held_out, held_faults = examiner.pose(read_problems(task.input("problems") / HELD_OUT))
     warnings = describe_faults(faults, len(train), "training") + describe_faults(
         held_faults, len(held_out), "held-out", 1
@@ -79,8 +72,6 @@ def _problems(task: Task[RlJobSettings], examiner: "Examiner") -> tuple[list["Po
     for warning in warnings:
         log.warning(f"Warning: {warning}")
     dropped = add_counts({fault: len(origins) for fault, origins in own.items()} for own in (faults, held_faults))
-    if shared.any():
-        dropped[Verdict.PROMPT_HELD_OUT_ELSEWHERE.reason] = int(shared.sum())
     return train, held_out, dropped
 
 
@@ -119,8 +110,8 @@ STAGE = Stage(
     settings=RlJobSettings,
     plan=plan,
     run=run,
-    reads=("sft", "dpo", "adopt", *TOKENIZER_STAGES, "problems", "chats", "held_out_pairs"),
-    side_edges=("held out elsewhere",),
+    reads=("sft", "dpo", "adopt", *TOKENIZER_STAGES, "problems"),
+    side_edges=HOLDOUT_EDGES,
     publishes=training_result("rl", "needs data.problems in the config"),
     check=check_continuation,
     trains=True,

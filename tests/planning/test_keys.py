@@ -26,7 +26,7 @@ AFTER_SFT = {"sft", "evaluate", "report", "export"}
         ({"pretrain": {"eval_every": 3}}, {"pretrain"} | AFTER_SFT),
         ({"seed": 1}, {"pretrain"} | AFTER_SFT),
         ({"data": {"text": {"path": "corpus/*.jsonl", "weight": 2}}}, {"pretrain"} | AFTER_SFT),
-        ({"data": {"chat_validation_fraction": 0.1}}, {"chats"} | AFTER_SFT),
+        ({"data": {"chat_validation_fraction": 0.1}}, {"holdout", "chats"} | AFTER_SFT),
         ({"sft": {"seq_len": 128}}, {"chats"} | AFTER_SFT),
         ({"eval": {"max_chats": 1}}, {"evaluate", "report"}),
         ({"model": {"grammar": {"mode": "balanced"}}}, {"evaluate", "report"}),

@@ -106,11 +106,10 @@ def test_no_stage_trains_on_a_prompt_that_another_holds_out(project, named):
     project.build("rl")
     train, held_out = (prompts(project.results / "problems" / name) for name in ("train.jsonl", "val.jsonl"))
     held_chats = prompts(project.results / "chats/val.jsonl")
-    assert len(train) + len(held_out) == 60 and train.isdisjoint(held_out)
-    assert project.json("chats/manifest.json")["counts"]["train_chats"] == 60 - len(held_out | held_chats)
-    manifest = project.json("rl/manifest.json")
-    assert manifest["problems"] == len(train - held_chats) < len(train)
-    assert manifest["dropped"] == {"prompt held out elsewhere": len(train & held_chats)}
+    assert train.isdisjoint(held_out | held_chats) and len(train | held_out | held_chats) == 60
+    assert project.json("chats/manifest.json")["counts"]["train_chats"] == len(train)
+    assert project.json("rl/manifest.json")["problems"] == len(train)
+    assert project.json("problems/manifest.json")["counts"]["dropped"]["prompt held out"] >= len(held_chats - held_out)
 
 
 def test_a_model_that_never_earns_anything_is_told_what_to_do(project, caplog):

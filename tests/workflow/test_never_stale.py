@@ -158,7 +158,7 @@ def test_no_prompt_that_one_stage_holds_out_is_trained_on_by_the_other(project):
     held_out = prompts(project, "chats", "val") | prompts(project, "preferences", "val")
     assert len(held_out) > 40
     assert not held_out & (prompts(project, "chats", "train") | prompts(project, "preferences", "train"))
-    assert project.json("chats/manifest.json")["counts"]["dropped"]["prompt held out elsewhere"] > 0
+    assert project.json("chats/manifest.json")["counts"]["dropped"]["prompt held out"] > 0
 
 
 GREEDY = """

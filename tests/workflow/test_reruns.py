@@ -65,7 +65,7 @@ def test_a_file_added_to_or_removed_from_a_glob_reruns_what_follows(finished):
 
 def test_the_chat_data_reruns_sft_but_not_the_tokenizer_or_pretraining(finished):
     write_jsonl(finished.folder / "chats.jsonl", questions(70))
-    assert finished.snakemake("-n").stages == {"ingest", "chats"} | AFTER_SFT
+    assert finished.snakemake("-n").stages == {"ingest", "holdout", "chats"} | AFTER_SFT
 
 
 def test_an_sft_setting_reruns_sft_and_changing_it_back_restores_the_result(finished):
@@ -133,7 +133,7 @@ def test_one_run_brings_every_result_up_to_date_when_only_an_early_one_is_missin
     assert finished.json("eval/metrics.json")["sft"]["chats_answered"] == 1
     assert (finished.results / "tokenizer" / "tokenizer.json").exists()
     assert finished.snakemake().idle
-    assert finished.snakemake("-n", "--forceall").stages == AFTER_TEXT
+    assert finished.snakemake("-n", "--forceall").stages == AFTER_TEXT | {"holdout"}
 
 
 def test_a_failed_retraining_keeps_the_previous_model(finished):

@@ -1,18 +1,16 @@
 """What the stages for chats, preference pairs and problems read of their task."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.data import ChatSettings
 from pipeline.config.families import saved_settings
 from pipeline.config.jobs import ChatJobSettings, RowLimitSettings
-from pipeline.data.chats.selection import Selection, select
+from pipeline.data.chats.selection import Selection
 from pipeline.data.cleaning.contamination import benchmark_texts
 from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.store.manifests import read_versioned
-from pipeline.tokenization.chat import Chat
 from pipeline.workflow.declarations import Task
 
 HELD_OUT = "val.jsonl"
@@ -27,19 +25,12 @@ def row_limits(task: Task[ChatJobSettings]) -> RowLimitSettings:
     return RowLimitSettings(max_seq_len=model.max_seq_len, can_pack=model.packs)
 
 
-def held_out_elsewhere(task: Task[Any]) -> Iterator[Chat]:
-    for path in task.input_files("held out elsewhere", HELD_OUT):
-        yield from map(json.loads, path.read_bytes().splitlines())
-
-
-def read_selection(task: Task[Any], data: ChatSettings, *, ranked: bool = False) -> Selection:
-    """Without the prompts of the inputs `held out elsewhere`."""
+def read_selection(task: Task[Any], data: ChatSettings) -> Selection:
+    """That of the holdout stage, less what overlaps the held-out records or a benchmark."""
     sources = task.input_files("train", "documents.parquet")
     named = task.input_files("validation", "documents.parquet")
-    benchmarks = benchmark_texts(task.input_files("benchmark", "documents.parquet"))
-    selection = select(sources, named, benchmarks, data, task.work, ranked=ranked)
-    if task.inputs("held out elsewhere"):
-        selection.leave_out(held_out_elsewhere(task), data.seed)
+    selection = Selection.load(sources, named, task.input("holdout") / task.job.inputs["holdout"].part)
+    selection.drop_overlaps(benchmark_texts(task.input_files("benchmark", "documents.parquet")), data.chat_clean)
     return selection
 
 

@@ -1,8 +1,8 @@
-"""Cleans the chats, and holds some out by a hash of their prompt."""
+"""Which records of a data role are trained on, which are held out, and why the others are dropped."""
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,17 +10,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from pipeline.config.data import ChatSettings
+from pipeline.config.data import ChatCleanSettings, ChatSettings
 from pipeline.data.cleaning.contamination import Contamination
 from pipeline.data.cleaning.fingerprints import Fingerprints
+from pipeline.data.cleaning.prompts import asks_any, is_stock, opening
 from pipeline.data.cleaning.verdicts import Verdict, judge
 from pipeline.data.documents import Document, read_batches, read_documents
-from pipeline.data.seeding import stream_seed
+from pipeline.data.seeding import Hashes, stream_seed
 from pipeline.tokenization.chat import Chat, Message
-
-# An opening that more chats have than both of these says nothing of what they ask.
-FEW_CHATS = 5
-STOCK_SHARE = 0.005
 
 
 def _prose(stored: str) -> str:
@@ -29,54 +26,54 @@ def _prose(stored: str) -> str:
     return "\n".join([message["content"] for message in messages if message["role"] != "system"] + calls)
 
 
-def _hash(messages: Iterable[Message], chat: Chat, salt: int) -> int:
-    words = " ".join(message["content"] for message in messages).casefold().split()
-    return xxhash.xxh3_64_intdigest((" ".join(words) or json.dumps(chat)).encode(), salt)
+def _ranks(chat: Chat, salt: int) -> tuple[int, int]:
+    """Seeded hashes of its opening, and of all that the assistant doesn't say."""
+
+    def rank(messages: list[Message]) -> int:
+        words = " ".join(message["content"] for message in messages).casefold().split()
+        return xxhash.xxh3_64_intdigest((" ".join(words) or json.dumps(chat)).encode(), salt)
+
+    return rank(opening(chat)), rank([message for message in chat["messages"] if message["role"] != "assistant"])
 
 
-def _prompt_hashes(chat: Chat, salt: int) -> tuple[int, int]:
-    """Of what the user says before the first answer, and of all that the assistant doesn't say."""
-    from_user = itertools.dropwhile(lambda message: message["role"] != "user", chat["messages"])
-    opening = itertools.takewhile(lambda message: message["role"] != "assistant", from_user)
-    whole = (message for message in chat["messages"] if message["role"] != "assistant")
-    return _hash(opening, chat, salt), _hash(whole, chat, salt)
-
-
-def prompt_hashes(chats: Iterable[Chat], seed: int) -> NDArray[np.uint64]:
-    """[chats, 2]"""
-    salt = stream_seed(seed, "held-out chats")
-    return np.fromiter((_prompt_hashes(chat, salt) for chat in chats), dtype=(np.uint64, 2))
-
-
-def _questions(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Chats that ask the same must be on one side. The opening tells, unless it is a greeting or a stock task."""
-    openings, wholes = hashes.T
-    _, group, sizes = np.unique(openings, return_inverse=True, return_counts=True)
-    return np.where(sizes[group] > max(FEW_CHATS, STOCK_SHARE * len(hashes)), wholes, openings)
-
-
-def share_prompts(chats: Iterable[Chat], held_out: Iterable[Chat], seed: int) -> NDArray[np.bool_]:
-    """For each chat, whether it asks what a held-out one does."""
-    return np.isin(_questions(prompt_hashes(chats, seed)), prompt_hashes(held_out, seed))
-
-
-def _hold_out(hashes: NDArray[np.uint64], data: ChatSettings) -> NDArray[np.bool_]:
+def _lowest(ranks: Hashes, data: ChatSettings) -> NDArray[np.bool_]:
     """The prompts below a fixed threshold, so that adding chats moves none across: at least one, and never all."""
-    prompts, counts = np.unique(hashes, return_counts=True)
+    prompts, counts = np.unique(ranks, return_counts=True)
     below = int(np.searchsorted(prompts, np.uint64(data.chat_validation_fraction * 2**64)))
     within_cap = int(np.searchsorted(np.cumsum(counts), data.max_validation_chats, side="right"))
-    return np.isin(hashes, prompts[: min(max(1, min(below, within_cap)), len(prompts) - 1)])
+    return np.isin(ranks, prompts[: min(max(1, min(below, within_cap)), len(prompts) - 1)])
 
 
 @dataclass(frozen=True)
 class Selection:
     sources: Sequence[Path]
     named: Sequence[Path]
+    """The user's own held-out records."""
     verdicts: list[NDArray[np.uint8]]
-    """Of each source's chats."""
+    """Of each source's records."""
+
+    @classmethod
+    def deduplicated(
+        cls, sources: Sequence[Path], named: Sequence[Path], rules: ChatCleanSettings, work: Path
+    ) -> "Selection":
+        work.mkdir(exist_ok=True)
+        prints = [
+            Fingerprints.write(work / str(index), read_batches(path), minhash=rules.near_duplicates, prose=_prose)
+            for index, path in enumerate([*sources, *named])
+        ]
+        return cls(sources, named, judge(prints[: len(sources)], prints[len(sources) :], rules, work))
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir()
+        for index, verdicts in enumerate(self.verdicts):
+            np.save(folder / f"{index}.npy", verdicts)
+
+    @classmethod
+    def load(cls, sources: Sequence[Path], named: Sequence[Path], folder: Path) -> "Selection":
+        return cls(sources, named, [np.load(folder / f"{index}.npy") for index in range(len(sources))])
 
     def documents(self, verdict: Verdict) -> Iterator[tuple[int, Document]]:
-        """With the index of the source. The user's own held-out chats follow the sources."""
+        """With the index of the source. The user's own held-out records follow the sources."""
         for index, (path, own) in enumerate(zip(self.sources, self.verdicts, strict=True)):
             for document in itertools.compress(read_documents(path), own == verdict):
                 yield index, document
@@ -87,46 +84,33 @@ class Selection:
     def chats(self, verdict: Verdict) -> Iterator[Chat]:
         return (json.loads(document.text) for _, document in self.documents(verdict))
 
-    def prompt_hashes(self, verdict: Verdict, seed: int) -> NDArray[np.uint64]:
-        return prompt_hashes(self.chats(verdict), seed)
+    def count(self, verdict: Verdict) -> int:
+        return sum(int((own == verdict).sum()) for own in self.verdicts)
 
-    def mark(self, chosen: NDArray[np.bool_], verdict: Verdict) -> None:
-        """`chosen` has a flag for each chat that is still meant for training."""
+    def _mark(self, chosen: NDArray[np.bool_], verdict: Verdict) -> None:
+        """`chosen` has a flag for each record that is still meant for training."""
         for own in self.verdicts:
             remaining = np.flatnonzero(own == Verdict.TRAIN)
             own[remaining[chosen[: len(remaining)]]] = verdict
             chosen = chosen[len(remaining) :]
 
-    def leave_out(self, held_out: Iterable[Chat], seed: int) -> None:
-        """Another stage holds these out, so this one must not train on their prompts."""
-        self.mark(share_prompts(self.chats(Verdict.TRAIN), held_out, seed), Verdict.PROMPT_HELD_OUT_ELSEWHERE)
+    def split_off_validation(self, data: ChatSettings) -> None:
+        salt = stream_seed(data.seed, "held-out chats")
+        ranks = np.fromiter((_ranks(chat, salt) for chat in self.chats(Verdict.TRAIN)), dtype=(np.uint64, 2))
+        if len(ranks):
+            openings, wholes = ranks.T
+            self._mark(_lowest(np.where(is_stock(openings), wholes, openings), data), Verdict.VALIDATION)
 
+    def drop_prompts(self, prompts: Hashes, verdict: Verdict, *, stock_too: bool = False) -> None:
+        if len(prompts):
+            self._mark(asks_any(self.chats(Verdict.TRAIN), prompts, stock_too=stock_too), verdict)
 
-def select(
-    sources: Sequence[Path],
-    named: Sequence[Path],
-    benchmarks: list[str],
-    data: ChatSettings,
-    work: Path,
-    *,
-    ranked: bool = False,
-) -> Selection:
-    """`ranked` is as in `judge`."""
-    rules = data.chat_clean
-    prints = [
-        Fingerprints.write(work / str(index), read_batches(path), minhash=rules.near_duplicates, prose=_prose)
-        for index, path in enumerate([*sources, *named])
-    ]
-    verdicts = judge(prints[: len(sources)], prints[len(sources) :], rules, work, ranked=ranked)
-    selection = Selection(sources, named, verdicts)
-    if not named and len(hashes := selection.prompt_hashes(Verdict.TRAIN, data.seed)):
-        selection.mark(_hold_out(_questions(hashes), data), Verdict.VALIDATION)
-    if rules.decontaminate or benchmarks:
-        held_out = [_prose(json.dumps(chat)) for chat in selection.chats(Verdict.VALIDATION)]
+    def drop_overlaps(self, benchmarks: list[str], rules: ChatCleanSettings) -> None:
+        """By shared n-grams with the held-out records and with benchmarks."""
+        if not (rules.decontaminate or benchmarks):
+            return
+        held_out = [_prose(document.text) for _, document in self.documents(Verdict.VALIDATION)]
         contamination = Contamination(held_out, benchmarks, rules)
-        for path, own in zip(sources, selection.verdicts, strict=True):
-            found = [
-                contamination.verdicts([_prose(document.text) for document in batch]) for batch in read_batches(path)
-            ]
-            np.copyto(own, np.concatenate(found), where=own == Verdict.TRAIN)
-    return selection
+        for path, own in zip(self.sources, self.verdicts, strict=True):
+            batches = ([_prose(document.text) for document in batch] for batch in read_batches(path))
+            np.copyto(own, np.concatenate(list(map(contamination.verdicts, batches))), where=own == Verdict.TRAIN)

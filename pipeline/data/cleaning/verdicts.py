@@ -34,7 +34,8 @@ class Verdict(IntEnum):
     NEAR_DUPLICATE = 5
     OVERLAPS_VALIDATION = 6
     OVERLAPS_BENCHMARK = 7
-    PROMPT_HELD_OUT_ELSEWHERE = 8
+    PROMPT_HELD_OUT = 8
+    BENCHMARK_PROMPT = 9
 
     @property
     def reason(self) -> str:

@@ -211,14 +211,10 @@ def validation_sources(variant: Variant) -> list[PlannedSource]:
     return plan_sources(variant, variant.config.data.validation, "data.validation", "validation")
 
 
-def pair_sources(variant: Variant) -> list[PlannedSource]:
-    return plan_sources(variant, variant.config.data.preferences, "data.preferences", "preferences")
-
-
-def benchmark_inputs(variant: Variant, section: str) -> dict[str, Ref]:
+def benchmark_sources(variant: Variant, section: str) -> list[PlannedSource]:
     """Of `data.clean` or `data.chat_clean`."""
     sources = getattr(variant.config.data, section).benchmarks
-    return source_inputs("benchmark", plan_sources(variant, sources, f"data.{section}.benchmarks", "benchmark"))
+    return plan_sources(variant, sources, f"data.{section}.benchmarks", "benchmark")
 
 
 def text_shards(variant: Variant) -> list[TextShard]:

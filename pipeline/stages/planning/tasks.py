@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 from pipeline.config.outputs import EvalSettings
+from pipeline.stages.planning.sources import PlannedSource, plan_sources
+from pipeline.workflow.variant import Variant
 
 EVAL_EXTRA = {"eval": "eval.tasks"}
 
@@ -11,3 +13,11 @@ EVAL_EXTRA = {"eval": "eval.tasks"}
 def harness_names(settings: EvalSettings) -> tuple[str, ...]:
     paths = (source.path for source in settings.tasks if source.path)
     return tuple(path for path in paths if re.fullmatch(r"[\w-]+", path) and not Path(path).exists())
+
+
+def task_sources(variant: Variant) -> list[PlannedSource]:
+    """The user's files under `eval.tasks`."""
+    settings = variant.config.eval
+    names = harness_names(settings)
+    files = tuple(source for source in settings.tasks if source.path not in names)
+    return plan_sources(variant, files, "eval.tasks", "task")

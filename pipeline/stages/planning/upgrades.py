@@ -56,6 +56,8 @@ def _with_open_shape(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
 
 def stored_values(job: Job, planned: Job) -> dict[str, Any]:
     values = merged(job.settings, job.options)
+    if job.stage == "chats":
+        values.pop("ranked", None)
     if job.version == FIRST_VERSION:
         values = _from_first_version(job, planned, values)
     return _with_open_shape(planned, values) if job.version in (FIRST_VERSION, "0.2.0") else values
