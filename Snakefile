@@ -17,25 +17,25 @@ sys.path.insert(0, str(home if (home / "pipeline").is_dir() else home.parents[1]
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.terminal.console import Console
 from pipeline.workflow.publish_rules import PublishRules
-from pipeline.workflow.wiring import Wiring
+from pipeline.workflow.snakemake_adapter import SnakemakeAdapter
 
 # The libraries stay until the end. Searching them for garbage would slow every run.
 gc.freeze()
 
-wiring = Wiring(the_pipeline(), workflow, config, checkpoints)
-Console(wiring, workflow).install()
-stored = wiring.stored
-cleared_by = wiring.cleared_by
-publishing = PublishRules(wiring)
+adapter = SnakemakeAdapter(the_pipeline(), workflow, config, checkpoints)
+Console(adapter, workflow).install()
+stored = adapter.stored
+preflight = adapter.preflight
+publishing = PublishRules(adapter)
 
-if wiring.is_whole_workflow:
+if adapter.is_whole_workflow:
 
     report: "rules/captions/workflow.rst"
 
 
 rule:
     name:
-        "all" if wiring.is_whole_workflow else "snakelm"
+        "all" if adapter.is_whole_workflow else "snakelm"
     input:
         "results/report.html",
 
@@ -54,8 +54,8 @@ include: "rules/publish.smk"
 
 
 onstart:
-    wiring.on_start()
+    adapter.on_start()
 
 
 onerror:
-    wiring.on_error()
+    adapter.on_error()

@@ -20,7 +20,7 @@ from pipeline.models.dense.network import Dense, stock_config
 from pipeline.models.dense.settings import DenseSettings
 from pipeline.models.packing import Packing
 from pipeline.training.backends.torch_backend import TorchBackend
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 
 BATCHES = 4
 GPT2_SMALL = DenseSettings(layers=12, width=768, intermediate_size=2048, tie_embeddings=True)
@@ -83,7 +83,7 @@ def _timed(size: Size, runtime: Runtime, work: Callable[[int], int], flops_per_t
 
 
 def _our_updates(size: Size, runtime: Runtime, compiled: bool) -> Callable[[int, Batch], object]:
-    rules = optimizer_rules(PretrainSettings(), size.model.width, size.step_tokens, 1000, "random")
+    rules = param_group_configs(PretrainSettings(), size.model.width, size.step_tokens, 1000, "random")
     model = Dense(size.model, size.vocabulary)
     backend = TorchBackend(
         model, rules, runtime, micro_tokens=size.micro_tokens, grad_clip=1, seed=0, compiled=compiled

@@ -12,7 +12,7 @@ from lm_eval.models.huggingface import HFLM
 
 import snakelm
 from pipeline.data.documents import Document
-from pipeline.data.shapes.examples import Examples
+from pipeline.data.schemas.examples import Examples
 from pipeline.evaluation.adapter import Adapter
 from pipeline.evaluation.tasks import file_tasks, run_tasks
 

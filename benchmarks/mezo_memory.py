@@ -32,14 +32,14 @@ def run(options: argparse.Namespace) -> dict[str, float]:
     from pipeline.tokenization.base import Corpus, build_tokenizer
     from pipeline.training.backends.mezo import MezoBackend
     from pipeline.training.backends.torch_backend import TorchBackend
-    from pipeline.training.optim.rules import optimizer_rules
+    from pipeline.training.optim.param_groups import param_group_configs
 
     runtime, settings = Runtime.start("cpu", "fp32"), PretrainSettings(**WAYS[options.way])
     tokenizer = build_tokenizer(tokenizer_settings({"kind": "bytes"}), Corpus(0, lambda _: iter([])))
     tokenizer.vocab_size, rows = IDS, np.random.default_rng(0).integers(IDS, size=(options.rows, LENGTH + 1))
     before, shape = psutil.Process().memory_info().rss, model_settings(json.loads(options.model))
     kind = MezoBackend if settings.optimizer == "mezo" else TorchBackend
-    rules, batch = optimizer_rules(settings, shape.width, rows.size, 3, "random"), Batch(rows[:, :-1], rows[:, 1:])
+    rules, batch = param_group_configs(settings, shape.width, rows.size, 3, "random"), Batch(rows[:, :-1], rows[:, 1:])
     backend = kind(build_model(shape, tokenizer), rules, runtime, micro_tokens=rows.size, grad_clip=1, seed=0)
     for step in range(3):
         backend.evaluate([batch]) if options.way == "inference" else backend.update(step, batch, 1.0)

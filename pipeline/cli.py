@@ -94,8 +94,8 @@ def _score(arguments: argparse.Namespace) -> None:
         reader = Reader(source, "validation", Path(work))
         ingest = Ingest(reader)
         scores = _load(arguments).score((document.text for document in ingest.documents(files)), arguments.seq_len)
-    if reader.remarks.skipped.counts:
-        print(f"snakelm: skipped {reader.remarks.skipped}", file=sys.stderr)
+    if reader.stats.skipped.counts:
+        print(f"snakelm: skipped {reader.stats.skipped}", file=sys.stderr)
     print(json.dumps(scores | {"dropped": ingest.counts(required=True)["dropped"]}))
 
 

@@ -1,7 +1,7 @@
 # Read local files into documents.
 use rule stage as ingest with:
     input:
-        files=wiring.after_made_sources,
+        files=adapter.after_made_sources,
     wildcard_constraints:
         stage="ingest",
 
@@ -38,7 +38,7 @@ use rule stage as tokenizer with:
     input:
         text=stored("clean"),
         start=stored("adopt"),
-        files=wiring.after_made_sources,
+        files=adapter.after_made_sources,
     wildcard_constraints:
         stage="tokenizer",
 
@@ -48,7 +48,7 @@ use rule stage as tokens with:
     input:
         documents=stored("clean", "split"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
-        files=wiring.after_made_sources,
+        files=adapter.after_made_sources,
     wildcard_constraints:
         stage="tokens",
 
@@ -77,7 +77,7 @@ use rule stage as chats with:
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         start=stored("adopt"),
         holdout=stored("holdout"),
-        files=wiring.after_made_sources,
+        files=adapter.after_made_sources,
     wildcard_constraints:
         stage="chats",
 

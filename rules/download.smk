@@ -21,7 +21,7 @@ use rule stage as fetch_hub with:
 use rule stage as download with:
     input:
         fetched=stored("list_hub", "fetch_hub"),
-        files=wiring.after_made_sources,
+        files=adapter.after_made_sources,
     wildcard_constraints:
         stage="download",
     localrule: True
@@ -37,7 +37,7 @@ use rule stage as fetch_tokenizer with:
 # Download or read the model of another tool that training starts from.
 use rule stage as adopt with:
     input:
-        files=wiring.after_made_sources,
+        files=adapter.after_made_sources,
     wildcard_constraints:
         stage="adopt",
     localrule: True

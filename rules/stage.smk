@@ -6,14 +6,14 @@ rule stage:
         "results/.store/{stage}/{key}/stage.log",
     wildcard_constraints:
         stage="(?!)",
-    priority: wiring.priority
+    priority: adapter.priority
     conda:
-        wiring.environment
-    threads: wiring.threads
+        adapter.environment
+    threads: adapter.threads
     resources:
-        **wiring.resources(),
+        **adapter.resources(),
     params:
-        command=wiring.command,
+        command=adapter.command,
     shell:
         "{params.command}"
 
@@ -21,7 +21,7 @@ rule stage:
 checkpoint made_sources:
     """Waits for the sources that rules of your own make, since a job's key holds their bytes."""
     input:
-        wiring.made_sources,
+        adapter.made_sources,
     output:
         ".snakemake/snakelm/sources-made",
     log:

@@ -4,7 +4,7 @@ use rule stage as pretrain with:
         tokens=stored("tokens"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         parent=stored("adopt"),
-        check=cleared_by("exportable"),
+        check=preflight("exportable"),
     wildcard_constraints:
         stage="pretrain",
 
@@ -14,7 +14,7 @@ use rule stage as sft with:
     input:
         parent=stored("pretrain", "adopt"),
         chats=stored("chats"),
-        check=cleared_by("exportable"),
+        check=preflight("exportable"),
     wildcard_constraints:
         stage="sft",
 
@@ -34,7 +34,7 @@ use rule stage as dpo with:
         parent=stored("sft", "adopt"),
         pairs=stored("preferences"),
         reference=stored("reference"),
-        check=cleared_by("exportable"),
+        check=preflight("exportable"),
     wildcard_constraints:
         stage="dpo",
 
@@ -45,6 +45,6 @@ use rule stage as rl with:
         parent=stored("sft", "dpo", "adopt"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         problems=stored("problems"),
-        check=cleared_by("exportable"),
+        check=preflight("exportable"),
     wildcard_constraints:
         stage="rl",

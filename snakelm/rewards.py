@@ -1,5 +1,5 @@
 """The built-in rewards, for your own to build on. See docs/rl.md."""
 
-from pipeline.problems.matching import exact, number
+from pipeline.rl.matching import exact, number
 
 __all__ = ["exact", "number"]

@@ -27,7 +27,7 @@ from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel
 from pipeline.models.folders import Training, load_model, save_model
 from pipeline.tokenization.base import Tokenizer
 from pipeline.training.backends.torch_backend import TorchBackend, recomputed
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 
 __all__ = ["FamilyContract", "sample_tokens", "tiny_model"]
 
@@ -151,7 +151,7 @@ class FamilyContract:
     def test_it_learns_a_sequence_and_generates_it_without_a_second_shift(self) -> None:
         model, tokenizer = self._tiny(randomised=False)
         row = sample_tokens(tokenizer, 33).numpy()
-        rules = optimizer_rules(PretrainSettings(optimizer="adamw", lr=5e-3), 64, 32, 60, "random")
+        rules = param_group_configs(PretrainSettings(optimizer="adamw", lr=5e-3), 64, 32, 60, "random")
         runtime = Runtime(torch.device(self.device), "fp32", 1)
         backend = TorchBackend(model, rules, runtime, micro_tokens=32, grad_clip=1, seed=0)
         for step in range(60):

@@ -179,7 +179,7 @@ def _order(seed: int, epoch: int, count: int, block: int) -> list[int]:
     return order
 
 
-class Share(NamedTuple):
+class DataParallelShard(NamedTuple):
     """Which of the processes this is. Each takes as many neighbouring rows of a batch, and reads no others."""
 
     rank: int = 0
@@ -193,7 +193,7 @@ class Share(NamedTuple):
         return batch.widened(rows.width(indices)) if rows.longest > rows.length else batch
 
 
-WHOLE = Share()
+WHOLE = DataParallelShard()
 
 
 @lru_cache(maxsize=4)
@@ -227,7 +227,7 @@ class Batches:
     """The rows of the whole run, where its length is given in epochs. The last batch is then short."""
     is_short: Callable[[int], bool] | None = None
     """Which steps have the same tokens cut into short rows, whose attention is cheap."""
-    share: Share = WHOLE
+    share: DataParallelShard = WHOLE
     by_length: bool = False
     """Whether rows of like length share a batch, so that little of it is padding."""
     origin: Origin = START
@@ -270,7 +270,7 @@ class Batches:
         return self.origin.tokens + (self._position(step) - self.origin.position) * self.rows.length * self.rows.span
 
 
-def validation_batches(rows: Rows, count: int, size: int, share: Share = WHOLE) -> Iterator[Batch]:
+def validation_batches(rows: Rows, count: int, size: int, share: DataParallelShard = WHOLE) -> Iterator[Batch]:
     """`count` of the rows, evenly spread and always the same. Each process gets `size` of them at a time."""
     indices = [index * len(rows) // count for index in range(count)]
     together = size * share.processes

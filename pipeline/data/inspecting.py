@@ -21,10 +21,10 @@ from pipeline.data.documents import Document
 from pipeline.data.reading.ingest import Ingest
 from pipeline.data.reading.listing import Listing, list_files
 from pipeline.data.reading.origins import Reader
-from pipeline.data.reading.remarks import Remarks
-from pipeline.data.shapes.columns import USUAL
-from pipeline.data.shapes.fields import plain_name
-from pipeline.data.shapes.problems import split_answer
+from pipeline.data.reading.read_stats import ReadStats
+from pipeline.data.schemas.columns import USUAL
+from pipeline.data.schemas.fields import plain_name
+from pipeline.data.schemas.problems import split_answer
 from pipeline.errors import UserError
 from pipeline.store.manifests import describe_dropped
 from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer, load_tokenizer
@@ -46,7 +46,7 @@ class Sample:
     listing: Listing
     documents: list[Document]
     counts: dict[str, Any]
-    remarks: Remarks
+    stats: ReadStats
     is_whole: bool
 
 
@@ -77,7 +77,7 @@ def _sample(source: Source, role: str, least: int, *, include_reasoning: bool) -
                 if len(documents) >= least and (len(documents) >= MOST_DOCUMENTS or time.monotonic() > end):
                     is_whole = False
                     break
-    return Sample(role, listing, documents, ingest.counts(required=is_whole), reader.remarks, is_whole)
+    return Sample(role, listing, documents, ingest.counts(required=is_whole), reader.stats, is_whole)
 
 
 def sample(source: Source, role: str | None, least: int, *, include_reasoning: bool) -> Sample:
@@ -98,13 +98,13 @@ def sample(source: Source, role: str | None, least: int, *, include_reasoning: b
             except UserError as error:
                 errors[other] = str(error)
             else:
-                if "question" not in found.remarks.shapes:  # Nearly any two columns pass for that.
+                if "question" not in found.stats.shapes:  # Nearly any two columns pass for that.
                     return found
         if "columns: {" not in errors["chats"] or errors["chats"] == errors["text"]:
             raise
         raise UserError(f"as text: {errors['text']}\nas chats: {errors['chats']}") from None
-    unused = set(map(plain_name, as_text.remarks.unused))
-    has_chats = bool(set(as_text.remarks.shapes) - {"text"})
+    unused = set(map(plain_name, as_text.stats.unused))
+    has_chats = bool(set(as_text.stats.shapes) - {"text"})
     has_chosen = has_chats or not unused.isdisjoint(USUAL["chosen"])
     if "chosen" in source.mapped or (has_chosen and not unused.isdisjoint(USUAL["rejected"])):
         return read_as("preferences")
@@ -195,7 +195,7 @@ def describe(
     found: Sample, source: Source, count: int, setup: Setup | None, *, include_reasoning: bool
 ) -> Iterator[str]:
     """The lines to print."""
-    remarks = found.remarks
+    stats = found.stats
     files = found.listing.files
     if files:
         names = ", ".join(itertools.islice(files, 3)) + (", …" if len(files) > 3 else "")
@@ -203,22 +203,22 @@ def describe(
     if found.listing.skipped.counts:
         yield f"Skipped:  {found.listing.skipped}"
     formats = Counter(str(format_in(source, name)) for name in files)
-    yield f"Format:   {_listed(remarks.formats if found.is_whole or len(files) < 2 else formats)}"
-    if remarks.encodings.counts:
-        yield f"Encoding: {_listed(remarks.encodings.counts)}"
-    elif not remarks.formats.keys().isdisjoint(("text", "code", "json", "jsonl", "csv", "tsv")):
+    yield f"Format:   {_listed(stats.formats if found.is_whole or len(files) < 2 else formats)}"
+    if stats.encodings.counts:
+        yield f"Encoding: {_listed(stats.encodings.counts)}"
+    elif not stats.formats.keys().isdisjoint(("text", "code", "json", "jsonl", "csv", "tsv")):
         yield "Encoding: ascii so far"
     role = "benchmark" if found.role == "task" else found.role
-    yield f"Shape:    {_listed(remarks.shapes) or 'plain text'}, as {role}"
+    yield f"Shape:    {_listed(stats.shapes) or 'plain text'}, as {role}"
     extent = "all" if found.is_whole else "the first"
     read = found.counts["records"]
     records = f"{extent} {read:,} records" if read != 1 else f"the {'only' if found.is_whole else 'first'} record"
     yield f"Read:     {records}{describe_dropped(found.counts['dropped'])}"
-    yield from (f"Note:     {note}" for note in remarks.notes())
+    yield from (f"Note:     {note}" for note in stats.notes())
     if not found.is_whole:
-        for name in itertools.islice(files, remarks.formats.total(), None):
-            remarks.note_file(name, format_in(source, name) or "")
-    yield from (f"Warning:  {warning}" for warning in remarks.warnings(found.role))
+        for name in itertools.islice(files, stats.formats.total(), None):
+            stats.note_file(name, format_in(source, name) or "")
+    yield from (f"Warning:  {warning}" for warning in stats.warnings(found.role))
     if count and found.role != "task":
         yield f"\nWhat is trained stands in {TRAINED.format(' ')}."
     yield from _examples(found, count, setup, include_reasoning=include_reasoning)

@@ -30,7 +30,7 @@ from pipeline.training.backends.base import Backend
 from pipeline.training.backends.native import NativeBackend
 from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import CROSS_ENTROPY
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 
 # The most that the loss and the gradient may be off, as shares of their size.
 TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (5e-3, 0.1), "fp16": (2e-3, 0.05)}
@@ -86,7 +86,7 @@ class Trials:
                 pass
         return kind(
             copy.deepcopy(model),
-            optimizer_rules(PretrainSettings(**keys), model.settings.width, tokens, 100, "trained"),
+            param_group_configs(PretrainSettings(**keys), model.settings.width, tokens, 100, "trained"),
             replace(self.runtime, precision=precision),
             micro_tokens=tokens,
             grad_clip=0,

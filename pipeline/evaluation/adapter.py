@@ -16,7 +16,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
 from pipeline.generation.batching import Request, generate_together
-from pipeline.generation.ledger import guide_for
+from pipeline.generation.constraints import constraints_for
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import answer_stops, chat_prompt, content_of
 from pipeline.models.folders import SavedModel
@@ -90,8 +90,8 @@ class _Answer:
         self.tokens = prompt[:0]
         self.ended = False
         stops = answer_stops(tokenizer) if chat else set(tokenizer.stop_ids(chat=saved.training.chat is not None))
-        guide = guide_for(saved, stops, prompt)
-        self.request = Request(prompt, stops, sampling, self._take, guide)
+        constraints = constraints_for(saved, stops, prompt)
+        self.request = Request(prompt, stops, sampling, self._take, constraints)
 
     def _take(self, token: Ids) -> bool:
         """A task may stop at a marker's spelling too. A chat model runs on, since it may still be reasoning."""

@@ -11,9 +11,9 @@ from pipeline.data.seeding import stream_seed
 from pipeline.evaluation.held_out import evenly_spaced
 from pipeline.evaluation.uncertainty import mean_with_error, seeded_sample
 from pipeline.models.folders import SavedModel
-from pipeline.problems.attempts import Attempt, Examiner
-from pipeline.problems.rewards import Rewards
-from pipeline.problems.sets import read_problems
+from pipeline.rl.problems import read_problems
+from pipeline.rl.rewards import Rewards
+from pipeline.rl.rollouts import Rollout, RolloutGenerator
 from pipeline.store.code import CodeIndex
 from pipeline.store.hashing import hash_value
 
@@ -25,7 +25,7 @@ def pass_at(k: int, answers: int, right: int) -> float:
     return 1 - math.comb(answers - right, k) / math.comb(answers, k)
 
 
-def _pass_rates(groups: Sequence[Sequence[Attempt]], rewards: Rewards) -> dict[str, float | None]:
+def _pass_rates(groups: Sequence[Sequence[Rollout]], rewards: Rewards) -> dict[str, float | None]:
     size = len(groups[0])
     counts = [sum(rewards.is_full(one.reward) for one in group) for group in groups]
     rates: dict[str, float | None] = {}
@@ -48,27 +48,27 @@ def score_problems(
     `most` caps the problems, and `most_sampled` those of them that pass@k is taken on.
     """
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
-    examiner = Examiner(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
-    posed, _ = examiner.pose(read_problems(path))
-    max_tokens = examiner.answer_limit(posed)
-    total = len(posed)
-    posed = [posed[index] for index in seeded_sample(total, most)]
-    greedy = [group[0] for group in examiner.attempts(saved.model, posed, max_tokens)]
+    generator = RolloutGenerator(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
+    prompts, _ = generator.tokenize(read_problems(path))
+    max_tokens = generator.answer_limit(prompts)
+    total = len(prompts)
+    prompts = [prompts[index] for index in seeded_sample(total, most)]
+    greedy = [group[0] for group in generator.rollouts(saved.model, prompts, max_tokens)]
     scores: dict[str, Any] = {
         **mean_with_error("reward", (one.reward for one in greedy)),
-        "problems": len(posed),
+        "problems": len(prompts),
         "reward_id": _identity(settings, max_tokens),
     }
     if len(settings.reward) > 1:
         parts = {name: mean_with_error("mean", (one.parts[name] for one in greedy)) for name in settings.reward}
         scores["rewards"] = {name: part["mean"] for name, part in parts.items()}
         scores["rewards_standard_error"] = {name: part["mean_standard_error"] for name, part in parts.items()}
-    some = seeded_sample(len(posed), most_sampled)
+    some = seeded_sample(len(prompts), most_sampled)
     seeds = [stream_seed(seed, "pass at k", index) for index in some]
-    groups = examiner.attempts(saved.model, [posed[index] for index in some], max_tokens, seeds)
-    scores |= _pass_rates(groups, examiner.rewards) | {"problems_sampled": len(some)}
+    groups = generator.rollouts(saved.model, [prompts[index] for index in some], max_tokens, seeds)
+    scores |= _pass_rates(groups, generator.rewards) | {"problems_sampled": len(some)}
     scores |= {f"{count}_out_of": total for count in ("problems", "problems_sampled") if scores[count] < total}
-    shown = [(posed[index].problem, greedy[index]) for index in evenly_spaced(len(posed), ANSWERS_SHOWN)]
+    shown = [(prompts[index].problem, greedy[index]) for index in evenly_spaced(len(prompts), ANSWERS_SHOWN)]
     return scores, [
         {
             "prompt": problem.prompt,
@@ -76,7 +76,7 @@ def score_problems(
             "answer": one.text,
             "ended": one.ended,
             "reward": one.reward,
-            "full_marks": examiner.rewards.is_full(one.reward),
+            "full_marks": generator.rewards.is_full(one.reward),
         }
         for problem, one in shown
     ]

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from pipeline.devices.runtime import free_memory
+from pipeline.generation.constraints import Constraints
 from pipeline.generation.decoding import generate, tokens_allowed
-from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.models.abilities import Batching
 from pipeline.models.base import LanguageModel
@@ -34,11 +34,11 @@ class Request:
     sampling: Sampling
     take: Callable[[Ids], bool]
     """Is given each new token, the stop token too, and returns whether it wants more."""
-    guide: Guide | None = None
+    constraints: Constraints | None = None
     counts: Counter[str] = field(default_factory=Counter)
 
     def alone(self, model: LanguageModel) -> Iterator[Ids]:
-        return generate(model, self.prompt, self.stops, self.sampling, self.guide, self.counts)
+        return generate(model, self.prompt, self.stops, self.sampling, self.constraints, self.counts)
 
 
 class _Row:
@@ -48,8 +48,8 @@ class _Row:
         self.sampler = Sampler(request.sampling, ids_of(request.prompt).tolist(), request.stops)
 
     def chooser(self) -> Sampler:
-        guide = self.request.guide
-        self.sampler.shifts_V = guide.shifts(self.left) if guide and self.left else None
+        constraints = self.request.constraints
+        self.sampler.shifts_V = constraints.shifts(self.left) if constraints and self.left else None
         return self.sampler
 
     def take(self, token: Ids) -> None:
@@ -57,8 +57,8 @@ class _Row:
         request.counts.update(passes=1)
         goes_on = request.take(token) and token.flat[0] not in request.stops
         self.left = self.left - 1 if goes_on else 0
-        if request.guide and self.left:
-            request.guide.take(token)
+        if request.constraints and self.left:
+            request.constraints.take(token)
 
 
 def _prompt_bytes(model: LanguageModel) -> int:

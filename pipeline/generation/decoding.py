@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pipeline.errors import UserError
-from pipeline.generation.ledger import Guide
+from pipeline.generation.constraints import Constraints
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.generation.spans import SpanBank
 from pipeline.models.base import LanguageModel
@@ -39,7 +39,7 @@ def generate(
     prompt: Ids,
     stops: Collection[int],
     sampling: Sampling,
-    guide: Guide | None = None,
+    constraints: Constraints | None = None,
     counts: Counter[str] | None = None,
 ) -> Iterator[Ids]:
     """Yields new tokens, the stop token too. It ends early where the model's context is full."""
@@ -61,15 +61,15 @@ def generate(
         scored = len(tokens) + len(draft)
         counts.update(passes=1, drafted=len(draft))
         for place, guess in enumerate([*draft, None], -len(draft) - 1):
-            sampler.shifts_V = guide.shifts(end - len(tokens)) if guide else None
+            sampler.shifts_V = constraints.shifts(end - len(tokens)) if constraints else None
             new = model.next_tokens(states_BT[:, place], fed_BT[:, place], [sampler]).numpy()
             tokens.append(_plain(new[0]))
             counts["accepted"] += tokens[-1] == guess
             yield new
             if new.flat[0] in stops:
                 return
-            if guide:
-                guide.take(new)
+            if constraints:
+                constraints.take(new)
             if tokens[-1] != guess:
                 break
         cache, cached = (cache, scored) if len(tokens) > scored else (before, cached)

@@ -11,8 +11,8 @@ import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.generation.batching import Request, generate_together
+from pipeline.generation.constraints import constraints_for
 from pipeline.generation.grammar import Syntax, read
-from pipeline.generation.ledger import guide_for
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import END_OF_TEXT, THINKING, THINKING_END, TURN_START, Ids, Tokenizer, ids_of
@@ -58,11 +58,11 @@ class Completion:
         self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
         self._hidden = list(tokenizer.hidden_ids())
         self._stops = answer_stops(tokenizer)
-        guide = guide_for(saved, self._stops, prompt)
+        constraints = constraints_for(saved, self._stops, prompt)
         self.counts: Counter[str] = Counter()
         self.finished = False
         """The model ended it, before any limit did."""
-        self.request = Request(prompt, self._stops, sampling, self._take, guide, self.counts)
+        self.request = Request(prompt, self._stops, sampling, self._take, constraints, self.counts)
         self._source = self.request.alone(saved.model)
 
     def _take(self, token: Ids) -> bool:

@@ -58,7 +58,7 @@ STAGE = Stage(
     plan=plan,
     run=run,
     reads=("adopt", "tokenizer", "fetch_tokenizer"),
-    clears="export",
+    preflight_for="export",
 )
 
 

@@ -61,11 +61,11 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
         + (f" and had the text of {conversion.reused:,} already" if conversion.reused else ""),
         extra=counted({"records": counts["records"], "bytes": size}, counts["dropped"]),
     )
-    if not settings.source.encoding and (guesses := reader.remarks.guesses()):
+    if not settings.source.encoding and (guesses := reader.stats.guesses()):
         log.info(f"{settings.label}: guessed the encoding of {guesses}. The source's 'encoding' overrides that.")
-    for note in reader.remarks.notes():
+    for note in reader.stats.notes():
         log.info(f"{settings.label}: {note}")
-    for warning in reader.remarks.warnings(settings.role):
+    for warning in reader.stats.warnings(settings.role):
         log.warning(f"Warning: {settings.label}: {warning}")
     if settings.role == "validation":
         counts["kept"] = written

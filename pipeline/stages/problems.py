@@ -39,8 +39,8 @@ def plan(variant: Variant) -> list[Job]:
 def run(task: Task[ProblemsSettings]) -> dict[str, Any]:
     from pipeline.data.chats.jobs import HELD_OUT, read_selection
     from pipeline.data.cleaning.verdicts import Verdict, dropped
-    from pipeline.problems.rewards import unfit
-    from pipeline.problems.sets import MOST_DROPPED, Faults, Problem, describe_faults
+    from pipeline.rl.problems import MOST_DROPPED, Faults, Problem, describe_faults
+    from pipeline.rl.rewards import unfit
 
     settings = task.settings
     selection = read_selection(task, settings.data)

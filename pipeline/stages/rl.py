@@ -21,7 +21,7 @@ from pipeline.workflow.declarations import Stage, Task
 from pipeline.workflow.variant import Variant
 
 if TYPE_CHECKING:
-    from pipeline.problems.attempts import Examiner, Posed
+    from pipeline.rl.rollouts import RolloutGenerator, TokenizedPrompt
 
 log = logging.getLogger("pipeline.stages")
 
@@ -48,13 +48,15 @@ def plan(variant: Variant) -> list[Job]:
     return [add_training(variant, "rl", inputs, reward_modules(variant), rl=rl_settings(variant), **own)]
 
 
-def _problems(task: Task[RlJobSettings], examiner: "Examiner") -> tuple[list["Posed"], list["Posed"], dict[str, int]]:
+def _problems(
+    task: Task[RlJobSettings], generator: "RolloutGenerator"
+) -> tuple[list["TokenizedPrompt"], list["TokenizedPrompt"], dict[str, int]]:
     """Those to train on, those that are held out, and how many were dropped, by reason."""
     from pipeline.data.chats.jobs import HELD_OUT
-    from pipeline.problems.sets import describe_faults, read_problems
+    from pipeline.rl.problems import describe_faults, read_problems
 
-    train, faults = examiner.pose(read_problems(task.input("problems") / "train.jsonl"))
-    held_out, held_faults = examiner.pose(read_problems(task.input("problems") / HELD_OUT))
+    train, faults = generator.tokenize(read_problems(task.input("problems") / "train.jsonl"))
+    held_out, held_faults = generator.tokenize(read_problems(task.input("problems") / HELD_OUT))
     warnings = describe_faults(faults, len(train), "training") + describe_faults(
         held_faults, len(held_out), "held-out", 1
     )
@@ -78,9 +80,9 @@ def _problems(task: Task[RlJobSettings], examiner: "Examiner") -> tuple[list["Po
 def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     from pipeline.config.families import saved_settings
     from pipeline.models.provenance import Training
-    from pipeline.problems.attempts import Examiner
+    from pipeline.rl.rollouts import RolloutGenerator
     from pipeline.tokenization.base import ChatStyle, load_tokenizer
-    from pipeline.training.reinforcing import ProblemRows, Reinforcement, policy_gradient
+    from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
     from pipeline.training.run import train_task
 
     job = task.settings
@@ -89,17 +91,19 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     saved = read_versioned(parent / "config.json", "snakelm")
     style = Training.read(saved["training"]).chat or ChatStyle(include_reasoning=job.include_reasoning)
     max_seq_len = saved_settings(saved["model"], parent).max_seq_len
-    examiner = Examiner(settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=style.include_reasoning)
-    train, held_out, dropped = _problems(task, examiner)
-    max_tokens = examiner.answer_limit(train)
-    length = min(examiner.longest, max(len(one.prompt) for one in train) + max_tokens)
+    generator = RolloutGenerator(
+        settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=style.include_reasoning
+    )
+    train, held_out, dropped = _problems(task, generator)
+    max_tokens = generator.answer_limit(train)
+    length = min(generator.longest, max(len(one.prompt) for one in train) + max_tokens)
     fields = train_task(
         task,
         ProblemRows(len(train), length, settings.group_size),
         ProblemRows(len(held_out), length, 1),
         chat=style,
         objective=policy_gradient(settings.kl, settings.temperature),
-        supervision=partial(Reinforcement, examiner, train, held_out, max_tokens),
+        supervision=partial(GrpoSupervision, generator, train, held_out, max_tokens),
     )
     return fields | {"max_tokens": max_tokens, "problems": len(train), "dropped": dropped}
 

@@ -11,8 +11,8 @@ from typing import Any
 from pipeline.store.atomic import read_note
 from pipeline.store.jobs import Job
 from pipeline.workflow.projects import OPTIONS_VARIABLE
+from pipeline.workflow.snakemake_adapter import SnakemakeAdapter
 from pipeline.workflow.variant import Variant
-from pipeline.workflow.wiring import Wiring
 
 REPORT = "results/report.html"
 
@@ -41,9 +41,9 @@ def words_to_try(variant: Variant, job: Job, model: str) -> list[str]:
 
 
 class Commands:
-    def __init__(self, workflow: Any, wiring: Wiring) -> None:
+    def __init__(self, workflow: Any, adapter: SnakemakeAdapter) -> None:
         self._workflow = workflow
-        self._wiring = wiring
+        self._adapter = adapter
         self._start = Path(workflow.rundir)
         # Snakemake's settings no longer tell what was typed from what a profile or a default gave.
         typed = os.environ.pop(OPTIONS_VARIABLE, None)
@@ -86,4 +86,4 @@ class Commands:
         settings = self._workflow.dag_settings
         targets = {*settings.targets, *settings.until, *settings.omit_from, "--until", "-U", "--omit-from", "-O", "--"}
         options = [word for word in self._options if word not in targets]
-        return self._line(*self._runner, *([] if self._wiring.is_whole_workflow else [REPORT]), *options)
+        return self._line(*self._runner, *([] if self._adapter.is_whole_workflow else [REPORT]), *options)

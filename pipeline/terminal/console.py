@@ -22,15 +22,15 @@ from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE, Job
 from pipeline.store.publishing import published
-from pipeline.terminal.board import Board
-from pipeline.terminal.channel import Channel
 from pipeline.terminal.commands import Commands
+from pipeline.terminal.event_pipe import EventPipe
+from pipeline.terminal.progress_display import ProgressDisplay
 from pipeline.terminal.stops import explain_failures, explain_interruption
 from pipeline.terminal.summary import Summary
 from pipeline.terminal.warnings import Warnings
 from pipeline.workflow.locations import workflow_folder
 from pipeline.workflow.screen import RED, SCREEN, say
-from pipeline.workflow.wiring import Wiring, date_of
+from pipeline.workflow.snakemake_adapter import SnakemakeAdapter, date_of
 
 # Only what is listed here is left out, so a message that a later Snakemake adds is shown.
 ROUTINE_EVENTS = {"workflow_started", "run_info", "resources_info", "job_started", "progress"}
@@ -62,16 +62,16 @@ def _event(record: logging.LogRecord) -> str | None:
 
 
 class Console(logging.Handler):
-    def __init__(self, wiring: Wiring, workflow: Any) -> None:
+    def __init__(self, adapter: SnakemakeAdapter, workflow: Any) -> None:
         super().__init__()
-        self._wiring = wiring
+        self._adapter = adapter
         self._workflow = workflow
-        self._commands = Commands(workflow, wiring)
+        self._commands = Commands(workflow, adapter)
         self._usual = next((handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None)
         """None where the user has chosen a logger plugin."""
         self._warnings = Warnings()
-        self._board = Board(self._warnings)
-        self._channel: Channel | None = None
+        self._display = ProgressDisplay(self._warnings)
+        self._pipe: EventPipe | None = None
         self._held: list[logging.LogRecord] = []
         self._began = time.monotonic()
         self._first_job_date = 1.0
@@ -95,7 +95,7 @@ class Console(logging.Handler):
         logger.addHandler(self)
         logging.raiseExceptions = False  # Or a full disk gives a traceback for each line of Snakemake's log.
         SCREEN.has_colour &= not self._workflow.output_settings.nocolor
-        self._wiring.redirection = self._redirection
+        self._adapter.redirection = self._redirection
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, self._interrupt)
@@ -103,12 +103,12 @@ class Console(logging.Handler):
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """Snakemake stops as for KeyboardInterrupt, but prints no traceback. A second Ctrl-C leaves it to finish."""
         if not self._interrupted:
-            self._interrupted = self._board.stopping = True
+            self._interrupted = self._display.stopping = True
             raise SystemExit(128 + number)
 
     @property
     def _runs_jobs(self) -> bool:
-        return self._wiring.placement.executes and not self._workflow.touch
+        return self._adapter.placement.executes and not self._workflow.touch
 
     @property
     def _is_brief(self) -> bool:
@@ -119,8 +119,8 @@ class Console(logging.Handler):
     def _redirection(self, key: str) -> str:
         if not self._is_brief:
             return ""
-        self._channel = self._channel or Channel(self._board.receive)
-        return self._channel.redirection(key)
+        self._pipe = self._pipe or EventPipe(self._display.receive)
+        return self._pipe.redirection(key)
 
     @cached_property
     def _our_rules(self) -> set[str]:
@@ -133,13 +133,13 @@ class Console(logging.Handler):
             with suppress(OSError):
                 (SCRATCH / "started").touch()
             self._first_job_date = date_of(SCRATCH / "started")
-        job = self._started[record.jobid] = self._wiring.asked.get(record.wildcards.get("key"))
+        job = self._started[record.jobid] = self._adapter.asked.get(record.wildcards.get("key"))
         if job and self._is_brief:
             # A checkpoint adds jobs, but all of a stage's at once.
             if not self._stage_sizes[job.stage]:
                 needed = self._workflow.dag.needrun_jobs(exclude_finished=False)
                 self._stage_sizes = Counter(one.wildcards_dict.get("stage") for one in needed if self._is_ours(one))
-            self._board.start(job, self._stage_sizes[job.stage])
+            self._display.start(job, self._stage_sizes[job.stage])
 
     def _is_ours(self, snakemake_job: Any) -> bool:
         return snakemake_job.rule.name in self._our_rules
@@ -152,7 +152,7 @@ class Console(logging.Handler):
         if date_of(Entry.of(STORE, job).no_retry) >= self._first_job_date:
             self._give_up(job)
         if self._is_brief:
-            self._board.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
+            self._display.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
 
     def _give_up(self, job: Job) -> None:
         """Snakemake would repeat a job that a user's mistake has ended, as it does one that was killed."""
@@ -212,13 +212,13 @@ class Console(logging.Handler):
 
     def _conclude(self) -> None:
         failed = [job for job in self._failed.values() if not Entry.of(STORE, job).done.exists()]
-        explain_failures(failed, self._wiring, self._commands, self._first_job_date)
-        if self._wiring.partial_report:
-            say(self._wiring.partial_report)
+        explain_failures(failed, self._adapter, self._commands, self._first_job_date)
+        if self._adapter.partial_report:
+            say(self._adapter.partial_report)
         if self._interrupted:
-            explain_interruption([job for job in self._started.values() if job], self._wiring, self._commands)
-        elif self._wiring.asked and (self._idle or (self._started and not any(self._workflow.dag.needrun_jobs()))):
-            summary = Summary(self._wiring, self._commands)
+            explain_interruption([job for job in self._started.values() if job], self._adapter, self._commands)
+        elif self._adapter.asked and (self._idle or (self._started and not any(self._workflow.dag.needrun_jobs()))):
+            summary = Summary(self._adapter, self._commands)
             if self._idle:
                 summary.of_idle_run()
             else:
@@ -228,8 +228,8 @@ class Console(logging.Handler):
         """Snakemake calls this at the end of every run, idle or not, and whichever handlers the Snakefile has."""
         if self._open:
             self._open = False
-            if self._channel:
-                self._channel.close()
+            if self._pipe:
+                self._pipe.close()
             SCREEN.show_status([])
             try:
                 if self._disk_is_full:

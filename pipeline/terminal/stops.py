@@ -9,23 +9,23 @@ from pipeline.store.runs import StoredRun, read_run
 from pipeline.terminal.commands import Commands, words_to_try
 from pipeline.workflow.job_output import job_name
 from pipeline.workflow.screen import RED, SCREEN, say
-from pipeline.workflow.wiring import Wiring, date_of
+from pipeline.workflow.snakemake_adapter import SnakemakeAdapter, date_of
 
 
-def _reason(job: Job, wiring: Wiring, since: float) -> str:
+def _reason(job: Job, adapter: SnakemakeAdapter, since: float) -> str:
     entry = Entry.of(STORE, job)
     if date_of(entry.error_file) >= since:
         return entry.error_file.read_text(encoding="utf-8") or DISK_FULL  # Or the message would have fitted.
-    if wiring.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
+    if adapter.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
         return f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
     return f"{job.stage} was killed, or could not start. Snakemake's log in .snakemake/log/ has its exit status."
 
 
-def explain_failures(failed: Sequence[Job], wiring: Wiring, commands: Commands, since: float) -> None:
+def explain_failures(failed: Sequence[Job], adapter: SnakemakeAdapter, commands: Commands, since: float) -> None:
     """Each reason once. `since` is when the run began, by the clock that dates the files."""
     by_reason: dict[str, list[Job]] = {}
     for job in failed:
-        by_reason.setdefault(_reason(job, wiring, since), []).append(job)
+        by_reason.setdefault(_reason(job, adapter, since), []).append(job)
     for reason, (job, *others) in by_reason.items():
         say(f"error: {reason}", RED)
         log = Entry.of(STORE, job).log
@@ -34,31 +34,31 @@ def explain_failures(failed: Sequence[Job], wiring: Wiring, commands: Commands, 
             SCREEN.print(f"In {job_name(job)}{more}. Its log: {commands.path(log)}")
 
 
-def _ways_on(run: StoredRun, wiring: Wiring, commands: Commands) -> Iterator[str]:
+def _ways_on(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands) -> Iterator[str]:
     job = run.job
     keys = f"{{continue_from: {run.id}, steps: {run.steps_to_finish}}}"
     finish = f"To finish {job.stage} early, with {run.steps_to_finish - run.steps:,} more steps"
-    if len(wiring.plan.runs) > 1 or job.run:
+    if len(adapter.plan.runs) > 1 or job.run:
         yield f"{finish}, give a config with only this run's settings these keys:"
         yield f"  {job.stage}: {keys}"
-    elif wiring.invocation.is_section:
+    elif adapter.invocation.is_section:
         yield f"{finish}, add these keys to the config:"
         yield f"  {job.stage}: {keys}"
     else:
         yield f"{finish}:"
         yield f"  {commands.with_config(f'{job.stage}={keys}')}"
-    variant = wiring.plan.variant_of(job)
+    variant = adapter.plan.variant_of(job)
     if not variant.setup.stand_in:
         yield "To try it as it is:"
         yield f"  {commands.in_working_directory(*words_to_try(variant, job, run.id))}"
 
 
-def explain_interruption(started: Sequence[Job], wiring: Wiring, commands: Commands) -> None:
+def explain_interruption(started: Sequence[Job], adapter: SnakemakeAdapter, commands: Commands) -> None:
     lines = ["", "Stopped. The stages that had finished are kept." if started else "Stopped."]
     saved = []
     for job in started:
         entry = Entry.of(STORE, job)
-        if wiring.pipeline.stages[job.stage].trains and not entry.done.exists():
+        if adapter.pipeline.stages[job.stage].trains and not entry.done.exists():
             if run := read_run(entry):
                 planned = f" of {run.planned_steps:,}" if run.planned_steps else ""
                 lines.append(f"{job_name(job)} is saved at step {run.steps:,}{planned}, as the run {run.id}.")
@@ -67,5 +67,5 @@ def explain_interruption(started: Sequence[Job], wiring: Wiring, commands: Comma
                 lines.append(f"{job_name(job)} had saved no step yet.")
     lines += ["To go on, repeat the command:", f"  {commands.again()}"]
     if saved and not saved[0].finished:
-        lines += _ways_on(saved[0], wiring, commands)
+        lines += _ways_on(saved[0], adapter, commands)
     SCREEN.print("\n".join(lines))

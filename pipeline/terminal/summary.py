@@ -13,7 +13,7 @@ from pipeline.terminal.warnings import Warnings
 from pipeline.workflow.job_output import job_name, stored_warnings
 from pipeline.workflow.results import SMOKE, Target, targets
 from pipeline.workflow.screen import SCREEN, YELLOW, duration
-from pipeline.workflow.wiring import Wiring
+from pipeline.workflow.snakemake_adapter import SnakemakeAdapter
 
 MOST_RUNS = 12
 Records = dict[str, dict[str, Any]]
@@ -22,17 +22,17 @@ Records = dict[str, dict[str, Any]]
 class Summary:
     """A run of the config is known by its prefix, the folder below `results/` that it is published in."""
 
-    def __init__(self, wiring: Wiring, commands: Commands) -> None:
-        self._wiring = wiring
+    def __init__(self, adapter: SnakemakeAdapter, commands: Commands) -> None:
+        self._adapter = adapter
         self._commands = commands
-        self._plan = wiring.plan
+        self._plan = adapter.plan
         self._plan.compare_with_store()
         records = published(STORE)
-        asked = {target.prefix for target in wiring.asked_results.values() if target.stage.trains}
+        asked = {target.prefix for target in adapter.asked_results.values() if target.stage.trains}
         self._is_smoke_test = asked == {SMOKE}
         self._home = SMOKE if self._is_smoke_test else ""
         self._current = {
-            prefix: [target for target in targets(wiring.pipeline, prefix) if self._is_current(target, records)]
+            prefix: [target for target in targets(adapter.pipeline, prefix) if self._is_current(target, records)]
             for prefix in self._plan.variants
             if prefix == self._home or prefix in asked - {SMOKE}
         }
@@ -79,12 +79,12 @@ class Summary:
 
     def _warnings(self, seen: Warnings) -> list[str]:
         """Also those of planning, and of the stages that did not have to run."""
-        for job in self._plan.graph.ancestors(self._wiring.asked).values():
+        for job in self._plan.graph.ancestors(self._adapter.asked).values():
             for text in stored_warnings(Entry.of(STORE, job)):
                 seen.add(job_name(job), text)
         of_jobs = seen.lines()
         # A job repeats what planning could foresee.
-        planned = (text for text in self._wiring.warnings if text.lower() not in " ".join(of_jobs).lower())
+        planned = (text for text in self._adapter.warnings if text.lower() not in " ".join(of_jobs).lower())
         return [*(f"snakelm: {text}" for text in planned), *of_jobs]
 
     @property

@@ -41,20 +41,20 @@ def announce_kernels(trainer: Trainer, record: Path) -> None:
 def _repeating_config(trainer: Trainer) -> list[str]:
     """Lines to paste into a config."""
     spec = trainer.spec
-    choices = trainer.choices
-    rows = choices.global_batch // spec.distributed.world_size
+    resolved = trainer.resolved
+    rows = resolved.global_batch // spec.distributed.world_size
     micro = trainer.micro_rows
-    pace = trainer.schedule.pace
-    keys: dict[str, Any] = {"steps": pace.steps}
+    step_budget = trainer.schedule.step_budget
+    keys: dict[str, Any] = {"steps": step_budget.steps}
     if spec.chat is None:  # For chats, a number in place of `auto` would drop the long ones.
         keys["seq_len"] = spec.train.length
     keys |= {"batch_size": micro, "grad_accum": rows // micro} if rows % micro == 0 else {"batch_size": rows}
     if trainer.kernels.backend.compiles and spec.settings.compile == "auto":
         keys["compile"] = trainer.kernels.compiled
-    keys["replans"] = pace.plans
+    keys["replans"] = step_budget.plans
     sections = {spec.stage: keys}
     if spec.fixed_keys is not None:
-        sections = {"model": split_values(model_settings(choices.model))[0], **sections}
+        sections = {"model": split_values(model_settings(resolved.model))[0], **sections}
     if spec.free_vocabulary:
         sections = {"tokenizer": {"vocab_size": spec.tokenizer.vocab_size}, **sections}
     return [
@@ -124,7 +124,7 @@ def announce_start(trainer: Trainer, clock: Clock | None) -> None:
 
 def announce_end(trainer: Trainer, clock: Clock | None) -> None:
     spec = trainer.spec
-    choices = trainer.choices
+    resolved = trainer.resolved
     history = trainer.history
     step = history.best["step"]
     criterion = trainer.supervision.criterion
@@ -135,7 +135,9 @@ def announce_end(trainer: Trainer, clock: Clock | None) -> None:
         )
     best = history.best[criterion.key]
     sign = -1 if criterion.higher_is_better else 1
-    inherited = (record.get(criterion.key, best) for record in history.records if record["step"] <= choices.origin.step)
+    inherited = (
+        record.get(criterion.key, best) for record in history.records if record["step"] <= resolved.origin.step
+    )
     earlier = min(inherited, key=lambda value: sign * value, default=best)
     if sign * (best - earlier) > MUCH_WORSE:
         log.warning(
@@ -146,6 +148,6 @@ def announce_end(trainer: Trainer, clock: Clock | None) -> None:
     if clock:
         chosen = f"for {spec.settings.minutes:g} minutes on this machine it chose the following."
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(trainer)]))
-    total = ", with the earlier run's steps" if choices.continued and not clock else ""
+    total = ", with the earlier run's steps" if resolved.continued and not clock else ""
     sample = ", on a sample of the held-out data" if trainer.schedule.eval_rows < len(spec.validation) else ""
     log.info(f"finished in {duration(seconds)}{total}. Best {criterion.title} {best:.4f}, at step {step:,}{sample}")

@@ -17,7 +17,7 @@ from pipeline.training.plan.micro_batch import fewest_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
 from pipeline.training.plan.size import ladder, nearest, shape_for_text
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.trainer import Trainer
 
 # A run repays a cold compilation from about this many FLOPs. A clock would make the choice, and so the bits, vary.
@@ -50,7 +50,9 @@ def _order_seed(spec: TrainingSpec) -> int | None:
     return stream_seed(spec.seed, "order after", before.step, before.tokens, repr(before.val_loss))
 
 
-def plain_choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int) -> Choices:
+def resolve_fixed(
+    spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int
+) -> ResolvedSettings:
     flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * rows * spec.train.length
     least = (COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS)[runtime.precision]
     if spec.chat and (spec.train.span > 1 or not shape.packs):
@@ -61,7 +63,7 @@ def plain_choices(spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, ba
     model = shape.dump(without={"size"})
     # An accelerator takes as much of a batch that the run chose as its memory holds.
     micro_rows = batch if spec.free_batch and runtime.free_memory() is not None else None
-    return Choices(
+    return ResolvedSettings(
         model, batch, rows, runtime.precision, compiles, runtime.on_cpu, micro_rows, order_seed=_order_seed(spec)
     )
 
@@ -100,7 +102,7 @@ def _row_flops(spec: TrainingSpec, shape: ModelSettings) -> float:
     return shape.flops_per_token(ids, spec.train.length) * spec.train.length
 
 
-def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) -> Choices:
+def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) -> ResolvedSettings:
     flops = rate * seconds
     free = runtime.distributed.broadcast(runtime.free_memory())
     shape = _size_for(spec, runtime, flops, free)
@@ -108,10 +110,10 @@ def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) ->
     rows = flops / _row_flops(spec, shape)
     most_steps = math.ceil(MOST_EPOCHS * len(spec.train) / batch) if _limits_epochs(spec, runtime) else None
     rows = min(rows, most_steps * batch) if most_steps else rows
-    return replace(plain_choices(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps)
+    return replace(resolve_fixed(spec, shape, runtime, batch, max(math.ceil(rows), 3 * batch)), most_steps=most_steps)
 
 
-def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget: Clock) -> float:
+def steps_that_fit(spec: TrainingSpec, guess: ResolvedSettings, runtime: Runtime, budget: Clock) -> float:
     """Timed on a model that is then thrown away. The clock corrects what this gets wrong."""
     trial = Trainer(replace(spec, start=copy.deepcopy(spec.start)), guess, runtime, counted_tokens=TRIAL_TOKENS)
     step = min(trial.schedule.steps - 1, trial.shortcuts.short_steps)
@@ -126,12 +128,12 @@ def steps_that_fit(spec: TrainingSpec, guess: Choices, runtime: Runtime, budget:
     return runtime.distributed.broadcast(0.95 * budget.left() / statistics.median(times[1:]))
 
 
-def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) -> Choices:
+def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) -> ResolvedSettings:
     settings = spec.settings
     if not budget:
         shape = shape_for_text(spec)
         rows = length_in_rows(spec, shape, spec.rows)
-        return plain_choices(spec, shape, runtime, spec.rows, rows)
+        return resolve_fixed(spec, shape, runtime, spec.rows, rows)
 
     seconds = max(1, runtime.distributed.broadcast(budget.left()))
     guess = _guess(spec, runtime, runtime.training_rate(), seconds)

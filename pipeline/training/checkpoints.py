@@ -39,7 +39,7 @@ class History:
     best: dict[str, Any] = field(default_factory=dict)
     """The record with the lowest validation loss."""
     plans: list[tuple[int, int]] = field(default_factory=list)
-    """Those of `Pace`, once a time budget has changed them."""
+    """Those of `StepBudget`, once a time budget has changed them."""
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 

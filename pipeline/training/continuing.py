@@ -16,13 +16,13 @@ from pipeline.errors import UserError
 from pipeline.store.atomic import link, remove, replacing
 from pipeline.store.entries import STATE, is_sound, run_note
 from pipeline.store.runs import StoredRun, checkpoint_step
-from pipeline.training.budget import plain_choices, steps_that_fit
+from pipeline.training.budget import resolve_fixed, steps_that_fit
 from pipeline.training.checkpoints import ORIGIN, RunNote, read_history
 from pipeline.training.clock import Clock
 from pipeline.training.optim.lr_schedule import LrSchedule
-from pipeline.training.plan.pace import Pace
 from pipeline.training.plan.schedule import length_in_rows
-from pipeline.training.plan.spec import Choices, Continuation, TrainingSpec
+from pipeline.training.plan.spec import Continuation, ResolvedSettings, TrainingSpec
+from pipeline.training.plan.step_budget import StepBudget
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +32,17 @@ def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:
     history = read_history(checkpoint)
     origin = Origin(*note.origin)
     rows = (history.step - origin.step) * note.global_batch
-    pace = Pace(history.plans or [(0, note.schedule["steps"])])
+    step_budget = StepBudget(history.plans or [(0, note.schedule["steps"])])
     return Continuation(
         step=history.step,
         position=origin.position + rows if note.epoch_rows == len(spec.train) else 0,
         tokens=origin.tokens + rows * note.row_tokens,
         count_init=note.count_init,
-        lr_scale=LrSchedule(**note.schedule)(pace.position(min(history.step, pace.steps - 1))),
+        lr_scale=LrSchedule(**note.schedule)(step_budget.position(min(history.step, step_budget.steps - 1))),
     )
 
 
-def _rows_left(spec: TrainingSpec, base: Choices, start: Continuation) -> int:
+def _rows_left(spec: TrainingSpec, base: ResolvedSettings, start: Continuation) -> int:
     """Of a length that counts from the start of the first run."""
     settings = spec.settings
     batch = base.global_batch
@@ -56,7 +56,7 @@ def _rows_left(spec: TrainingSpec, base: Choices, start: Continuation) -> int:
 def _is_before_decay(checkpoint: Path) -> bool:
     rates = LrSchedule(**RunNote.beside(checkpoint).schedule)
     history = read_history(checkpoint)
-    return Pace(history.plans or [(0, rates.steps)]).position(history.step - 1) < rates.decay_start
+    return StepBudget(history.plans or [(0, rates.steps)]).position(history.step - 1) < rates.decay_start
 
 
 def _take_over(checkpoint: Path, state: Path | None, work: Path) -> None:
@@ -69,9 +69,9 @@ def _take_over(checkpoint: Path, state: Path | None, work: Path) -> None:
                 link(path, scratch / path.name)
 
 
-def _warn_of_little_time(spec: TrainingSpec, earlier: StoredRun, choices: Choices) -> None:
-    start = choices.origin.step
-    steps = choices.total_rows // choices.global_batch
+def _warn_of_little_time(spec: TrainingSpec, earlier: StoredRun, resolved: ResolvedSettings) -> None:
+    start = resolved.origin.step
+    steps = resolved.total_rows // resolved.global_batch
     if spec.settings.minutes and earlier.finished and steps <= earlier.steps:
         needed = spec.settings.minutes * (earlier.steps - start) / (steps - start)
         log.warning(
@@ -80,9 +80,9 @@ def _warn_of_little_time(spec: TrainingSpec, earlier: StoredRun, choices: Choice
         )
 
 
-def continued_choices(
+def resolve_continued(
     spec: TrainingSpec, earlier: StoredRun, runtime: Runtime, budget: Clock | None, work: Path
-) -> Choices:
+) -> ResolvedSettings:
     """All processes call this together."""
     is_main = spec.distributed.is_main
     checkpoints: list[Path] = spec.distributed.broadcast(earlier.states())
@@ -92,7 +92,7 @@ def continued_choices(
     shape = spec.model if spec.fixed_keys is None else model_settings(note.model)
     batch = note.global_batch if spec.free_batch else spec.rows
     rows = length_in_rows(spec, shape, batch)
-    base = plain_choices(spec, shape, runtime, batch, rows)
+    base = resolve_fixed(spec, shape, runtime, batch, rows)
     timed_rows = batch * max(1, int(steps_that_fit(spec, base, runtime, budget))) if budget else None
 
     options = {}
@@ -100,7 +100,7 @@ def continued_choices(
         start = _continuation(spec, checkpoint)
         left = _rows_left(spec, base, start) if timed_rows is None else timed_rows
         if left > 0:
-            compiles = plain_choices(spec, shape, runtime, batch, left).compile
+            compiles = resolve_fixed(spec, shape, runtime, batch, left).compile
             options[checkpoint] = replace(base, total_rows=start.step * batch + left, compile=compiles, continued=start)
     if not options:
         raise earlier.too_short()

@@ -16,12 +16,12 @@ def run_flops(trainer: Trainer) -> float:
 
 def manifest_fields(trainer: Trainer) -> dict[str, Any]:
     spec = trainer.spec
-    choices = trainer.choices
+    resolved = trainer.resolved
     runtime = trainer.runtime
     history = trainer.history
     schedule = trainer.schedule
     criterion = trainer.supervision.criterion.key
-    continued = choices.continued and {"id": spec.settings.continue_from, "step": choices.continued.step}
+    continued = resolved.continued and {"id": spec.settings.continue_from, "step": resolved.continued.step}
     return {
         **({"continued_from": continued} if continued else {}),
         "device": runtime.name,
@@ -42,10 +42,10 @@ def manifest_fields(trainer: Trainer) -> dict[str, Any]:
         f"best_{criterion}": history.best[criterion],
         "peak_memory_bytes": runtime.peak_memory(),
         "resolved": {
-            **asdict(choices),
+            **asdict(resolved),
             **asdict(trainer.shortcuts),
             "dropout": trainer.repetition.dropout,
-            "replans": schedule.pace.plans,
+            "replans": schedule.step_budget.plans,
             "seq_len": spec.train.length,
             "schedule": asdict(schedule.rates),
             "eval_every": schedule.eval_every,

@@ -123,7 +123,7 @@ def own_objective(name: str, *, has_reference: bool) -> Objective:
     return Objective(sums, has_reference=has_reference)
 
 
-class Scorer(nn.Module):
+class ModelWithLoss(nn.Module):
     """The model and its objective as one module, for the wrappers that need a `forward`."""
 
     def __init__(self, model: LanguageModel, objective: Objective) -> None:

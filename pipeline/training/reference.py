@@ -11,7 +11,7 @@ from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import ROW_NLLS
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 from pipeline.training.plan.micro_batch import scoring_rows
 from pipeline.training.plan.shapes import choose_shapes, fills_rows
 
@@ -31,7 +31,7 @@ class ReferenceScorer:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
             filled = fills_rows(pairs.rows, model, ROW_NLLS, kind)
             shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, filled=filled)
-        rules = optimizer_rules(settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std)
+        rules = param_group_configs(settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std)
         self._backend = kind(
             model, rules, self.runtime, micro_tokens=tokens, grad_clip=0, seed=0, objective=ROW_NLLS, shapes=shapes
         )

@@ -16,12 +16,12 @@ from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training import announcements
 from pipeline.training.budget import choose
 from pipeline.training.clock import Clock
-from pipeline.training.continuing import continued_choices
+from pipeline.training.continuing import resolve_continued
 from pipeline.training.eos_check import eos_probability, warn_of_endless_answers
 from pipeline.training.manifest import manifest_fields
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
 from pipeline.training.plan.memory import advising_on_memory, check_room, host_memory
-from pipeline.training.plan.spec import Choices, Supervising, TrainingSpec
+from pipeline.training.plan.spec import ResolvedSettings, Supervising, TrainingSpec
 from pipeline.training.saving import save_weights
 from pipeline.training.start_model import load_parent
 from pipeline.training.trainer import Trainer
@@ -92,8 +92,8 @@ def _train(spec: TrainingSpec, task: Task[TrainingJobSettings]) -> dict[str, Any
         clock = Clock(60 * settings.minutes, work / "clock.json" if spec.distributed.is_main else None)
     tensorboard = task.store.parent / "tensorboard" / task.job.run / spec.stage if settings.tensorboard else None
     with advising_on_memory(spec.stage, settings, settings.batch_size), clock or nullcontext():
-        runtime, choices = _resolve(spec, task.threads, work / "choices.json", clock)
-        trainer = Trainer(spec, choices, runtime)
+        runtime, resolved = _resolve(spec, task.threads, work / "choices.json", clock)
+        trainer = Trainer(spec, resolved, runtime)
         announcements.announce_kernels(trainer, work / "kernels.json")
         announcements.announce_start(trainer, clock)
         with advising_on_memory(spec.stage, settings, trainer.micro_rows):
@@ -109,7 +109,7 @@ def _train(spec: TrainingSpec, task: Task[TrainingJobSettings]) -> dict[str, Any
     return manifest_fields(trainer) | {"chance_to_end": chance_to_end}
 
 
-def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None) -> tuple[Runtime, Choices]:
+def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None) -> tuple[Runtime, ResolvedSettings]:
     """Resolves every `auto`. A resumed run reads back from `record` what its first attempt chose."""
     recorded = spec.distributed.broadcast(read_note(record))
     precision = recorded.get("precision", spec.settings.precision)
@@ -123,14 +123,14 @@ def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None
         weight_bytes = 4 * spec.model.parameters(spec.tokenizer.vocab_size)
         check_room(spec.stage, "the model's weights", weight_bytes, host_memory(), "Use a smaller model.")
     if recorded:
-        choices = Choices.read(recorded)
+        resolved = ResolvedSettings.read(recorded)
     elif spec.earlier:
-        choices = continued_choices(spec, spec.earlier, runtime, clock, record.parent)
+        resolved = resolve_continued(spec, spec.earlier, runtime, clock, record.parent)
     else:
-        choices = choose(spec, runtime, clock)
+        resolved = choose(spec, runtime, clock)
     if spec.distributed.is_main:
-        write_json(record, asdict(choices))
-    return runtime, choices
+        write_json(record, asdict(resolved))
+    return runtime, resolved
 
 
 def _write_results(trainer: Trainer, out: Path, work: Path) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from pipeline.config.families import model_settings
 from pipeline.data.batch import Batch
-from pipeline.data.batches import START, WHOLE, Batches, Share, validation_batches
+from pipeline.data.batches import START, WHOLE, Batches, DataParallelShard, validation_batches
 from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
@@ -24,15 +24,15 @@ from pipeline.store.runs import METRICS
 from pipeline.training.backends.base import Backend
 from pipeline.training.checkpoints import Checkpoints, History, RunNote
 from pipeline.training.clock import Clock
-from pipeline.training.optim.rules import Rule, Start, forgetting, optimizer_rules
+from pipeline.training.optim.param_groups import ParamGroupConfig, Start, forgetting, param_group_configs
 from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.plan.micro_batch import MicroBatch, Workload, fit_micro_batch
-from pipeline.training.plan.pace import Pace
 from pipeline.training.plan.repetition import plan_repetition
 from pipeline.training.plan.schedule import plan_schedule
 from pipeline.training.plan.shapes import choose_shapes, fills_rows
 from pipeline.training.plan.shortcuts import MOST_COUNTED, Counts, bigram_weights, choose_shortcuts, token_matrices
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
+from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
 from pipeline.training.saving import save_weights
 from pipeline.training.signals import stop_requests
@@ -45,41 +45,41 @@ class Trainer:
     """Building one writes nothing to the disk, since a time budget builds throwaway ones to time a step."""
 
     def __init__(
-        self, spec: TrainingSpec, choices: Choices, runtime: Runtime, counted_tokens: int = MOST_COUNTED
+        self, spec: TrainingSpec, resolved: ResolvedSettings, runtime: Runtime, counted_tokens: int = MOST_COUNTED
     ) -> None:
         self.spec = spec
-        self.choices = choices
+        self.resolved = resolved
         self.runtime = runtime
         self._counted_tokens = counted_tokens
         settings = spec.settings
 
-        self.shape = spec.model if spec.start else model_settings(choices.model)
+        self.shape = spec.model if spec.start else model_settings(resolved.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
         self.model = spec.start.model if spec.start else build_model(self.shape, spec.tokenizer)
         self._token_matrices = token_matrices(self.model)
-        self.repetition = plan_repetition(settings, self.shape, spec.train, choices, new=spec.start is None)
+        self.repetition = plan_repetition(settings, self.shape, spec.train, resolved, new=spec.start is None)
         if self.repetition.dropout is not None:
             self.model.set_dropout(self.repetition.dropout)
         self.supervision = spec.supervision(spec, self.model, runtime) if spec.supervision else Supervision()
-        self.kernels = choose_kernels(spec, choices, self.model, runtime)
+        self.kernels = choose_kernels(spec, resolved, self.model, runtime)
 
-        self._pace = Pace(settings.replans or [(0, choices.steps)])
-        self.shortcuts = choose_shortcuts(spec, choices, can_count=self._token_matrices is not None)
+        self._step_budget = StepBudget(settings.replans or [(0, resolved.steps)])
+        self.shortcuts = choose_shortcuts(spec, resolved, can_count=self._token_matrices is not None)
         self._fills_rows = fills_rows(spec.train, self.model, spec.objective, spec.backend)
         self.batches = self._build_batches()
         self.rules = self._build_param_groups()
         self.schedule = plan_schedule(
             spec,
             self.shape,
-            self._pace,
-            choices,
+            self._step_budget,
+            resolved,
             self.rules[Role.HIDDEN].lr,
             self.repetition.decay_fraction,
             sampled=self.shortcuts.sampled_steps > 0,
         )
 
-        own_rows = math.ceil(choices.global_batch / spec.distributed.world_size)
-        self.asked = MicroBatch(min(own_rows, choices.micro_rows or settings.batch_size), settings.grad_checkpoint)
+        own_rows = math.ceil(resolved.global_batch / spec.distributed.world_size)
+        self.asked = MicroBatch(min(own_rows, resolved.micro_rows or settings.batch_size), settings.grad_checkpoint)
         self.fitted = fit_micro_batch(self.model, runtime, Workload.of(spec, self.kernels.backend), self.asked)
         self.micro_rows = self.fitted.rows
         self.backend = self._build_backend()
@@ -93,6 +93,9 @@ class Trainer:
         self._progress = Progress(work / METRICS, tensorboard) if distributed.is_main else NullProgress()
         with stop_requests() as stops, closing(self._progress), closing(ReadingAhead(self.batches)) as reader:
             self._start()
+            self._saved_at = time.monotonic()
+            self._busy_seconds = 0.0
+            self._speed_from_step = self.history.step
             while self.history.step < self.schedule.steps:
                 self._step(reader, stops)
         return self.history
@@ -152,9 +155,6 @@ class Trainer:
         self._progress.start(self.history.step, self.history.records)
         if not state:
             self._log_untrained_model()
-        self._saved_at = time.monotonic()
-        self._busy_seconds = 0.0
-        self._speed_from_step = self.history.step
 
     def _continue_from(self, state: Mapping[str, torch.Tensor]) -> None:
         """The earlier run's best weights, if they came along, compete on this run's validation rows."""
@@ -262,36 +262,38 @@ class Trainer:
             return
         distributed = self.spec.distributed
         step = self.history.step
-        steps = step + self._clock.steps_that_fit(self._pace.steps - step, self.schedule.eval_every)
+        steps = step + self._clock.steps_that_fit(self._step_budget.steps - step, self.schedule.eval_every)
         steps = min(steps, self.schedule.most_steps or steps)
-        changes = distributed.is_main and step > self.batches.origin.step and steps != self._pace.steps
+        changes = distributed.is_main and step > self.batches.origin.step and steps != self._step_budget.steps
         if distributed.any(changes)[0]:
-            self.history.plans = self._pace.replanned(step, distributed.broadcast(steps))
+            self.history.plans = self._step_budget.replanned(step, distributed.broadcast(steps))
             self._follow_plans()
 
     def _follow_plans(self) -> None:
-        self._pace.plans = self.history.plans or self._pace.plans
-        self._progress.plan(self._pace.steps, self.batches.tokens(self._pace.steps))
+        self._step_budget.plans = self.history.plans or self._step_budget.plans
+        self._progress.plan(self._step_budget.steps, self.batches.tokens(self._step_budget.steps))
 
     # The parts
 
     def _build_batches(self) -> Batches:
         spec = self.spec
-        choices = self.choices
-        pace = self._pace  # With `self` in the lambda, a throwaway trainer's memory would wait for the collector.
+        resolved = self.resolved
+        step_budget = (
+            self._step_budget
+        )  # With `self` in the lambda, a throwaway trainer's memory would wait for the collector.
         short_steps = self.shortcuts.short_steps
         return Batches(
             spec.train,
-            choices.global_batch,
-            spec.seed if choices.order_seed is None else choices.order_seed,
-            limit=None if spec.settings.minutes or spec.settings.replans else choices.last_position,
-            origin=choices.origin,
-            is_short=lambda step: pace.position(step) < short_steps,
-            share=Share(spec.distributed.rank, spec.distributed.world_size),
-            by_length=spec.chat is not None and not (choices.cpu or self._fills_rows or spec.supervision),
+            resolved.global_batch,
+            spec.seed if resolved.order_seed is None else resolved.order_seed,
+            limit=None if spec.settings.minutes or spec.settings.replans else resolved.last_position,
+            origin=resolved.origin,
+            is_short=lambda step: step_budget.position(step) < short_steps,
+            share=DataParallelShard(spec.distributed.rank, spec.distributed.world_size),
+            by_length=spec.chat is not None and not (resolved.cpu or self._fills_rows or spec.supervision),
         )
 
-    def _build_param_groups(self) -> dict[Role, Rule]:
+    def _build_param_groups(self) -> dict[Role, ParamGroupConfig]:
         spec = self.spec
         settings = spec.settings
         start: Start = "counted" if self.shortcuts.count_init else "random"
@@ -299,9 +301,11 @@ class Trainer:
             start = "trained"
         if spec.objective.has_reference:
             start = "tuned"
-        step_tokens = self.choices.global_batch * spec.train.length
+        step_tokens = self.resolved.global_batch * spec.train.length
         shape = self.shape
-        groups = optimizer_rules(settings, shape.width, step_tokens, self.choices.steps, start, shape.embedding_std)
+        groups = param_group_configs(
+            settings, shape.width, step_tokens, self.resolved.steps, start, shape.embedding_std
+        )
         if self.repetition.memory_steps and settings.optimizer == "muon" and settings.weight_decay == "auto":
             return forgetting(groups, self.repetition.memory_steps)
         return groups
@@ -326,14 +330,14 @@ class Trainer:
             shapes=shapes,
         )
         if sampled_steps := self.shortcuts.sampled_steps:
-            pace = self._pace
-            backend.sample_softmax(self._counts.draw_rates(), lambda step: pace.position(step) < sampled_steps)
+            step_budget = self._step_budget
+            backend.sample_softmax(self._counts.draw_rates(), lambda step: step_budget.position(step) < sampled_steps)
         return backend
 
     @cached_property
     def _counts(self) -> Counts:
         """Of the tokens in the run's first batches."""
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
-        limit = None if self.choices.continued else self.batches.limit
+        limit = None if self.resolved.continued else self.batches.limit
         whole = replace(self.batches, share=WHOLE, origin=START, limit=limit)
-        return Counts.of(whole, min(steps, self._pace.first_steps), self.spec.tokenizer.vocab_size)
+        return Counts.of(whole, min(steps, self._step_budget.first_steps), self.spec.tokenizer.vocab_size)

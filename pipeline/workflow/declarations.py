@@ -107,8 +107,8 @@ class Stage:
     side_edges: tuple[str, ...] = ()
     """Edges that don't say which work a job is, as they only guard it or follow from the others. `keep` skips them."""
     publishes: Result | None = None
-    clears: str | None = None
-    """A stage after training that it checks for. Where that is wanted or configured, all training waits for this."""
+    preflight_for: str | None = None
+    """The later stage whose failure it foresees. If that stage is wanted or configured, training waits for this one."""
     programs: Callable[[Job], Mapping[str, str]] = lambda job: {}
     """Those that a job needs on the PATH, and the setting that asks for each."""
     check: Callable[["Variant", Job], None] = lambda variant, job: None

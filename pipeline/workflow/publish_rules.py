@@ -18,23 +18,25 @@ from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE
 from pipeline.store.publishing import Publication, published
 from pipeline.workflow.results import Target, targets
-from pipeline.workflow.wiring import Wiring, date_of, fail, older_than, plain_errors, request_file
+from pipeline.workflow.snakemake_adapter import SnakemakeAdapter, date_of, fail, older_than, plain_errors, request_file
 
 
 class ResultRule:
     """The rule that publishes one target."""
 
-    def __init__(self, wiring: Wiring, target: Target, name: str, records: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, adapter: SnakemakeAdapter, target: Target, name: str, records: Callable[[], dict[str, Any]]
+    ) -> None:
         self.name = name
         self.target = target
-        self.setup = wiring.setups[target.prefix]
+        self.setup = adapter.setups[target.prefix]
         self.folders = target.folders(self.setup)
         self.manifest = target.path(target.manifest)
         self.log = str(SCRATCH / "logs" / f"{name}.log")
         self.aside = str(SCRATCH / "aside" / name)
         """Says that the user's edits and own files are safe. Snakemake deletes a job's outputs before it starts."""
         self.aside_log = str(SCRATCH / "logs" / f"{name}_aside.log")
-        self._wiring = wiring
+        self._adapter = adapter
         self._records = records
 
     def files(self, report: Callable[..., Any]) -> list[Any]:
@@ -50,20 +52,20 @@ class ResultRule:
 
     @property
     def _publication(self) -> Publication:
-        self._wiring.await_sources()
-        if self.target.name not in self._wiring.plan.publications:
+        self._adapter.await_sources()
+        if self.target.name not in self._adapter.plan.publications:
             fail(f"{self.target.path('')} {self.target.result.needs}")
-        return self._wiring.plan.publications[self.target.name]
+        return self._adapter.plan.publications[self.target.name]
 
     @cached_property
     def _is_current(self) -> bool:
-        unfinished = any(part.key in self._wiring.plan.pending for part in self._publication.parts)
+        unfinished = any(part.key in self._adapter.plan.pending for part in self._publication.parts)
         return not unfinished and self._publication.is_current(STORE, self._records())
 
     @cached_property
     def _request(self) -> str:
         publication = self._publication
-        jobs = self._wiring.plan.graph.ancestors(part.key for part in publication.parts).values()
+        jobs = self._adapter.plan.graph.ancestors(part.key for part in publication.parts).values()
         content = {
             "publication": asdict(publication),
             "folders": self.folders,
@@ -71,7 +73,7 @@ class ResultRule:
         }
         with plain_errors():
             path = request_file(content)
-            if self._wiring.placement.executes:
+            if self._adapter.placement.executes:
                 remove(Path(self.aside))  # That of a killed run.
             if self._is_current:
                 return ancient(str(path))
@@ -85,18 +87,18 @@ class ResultRule:
         return older_than(self._date if self._is_current else float("inf"), paths)
 
     def request(self, wildcards: Any) -> str:
-        self._wiring.asked_results[self.target.name] = self.target
+        self._adapter.asked_results[self.target.name] = self.target
         return self._request
 
     def stored(self, wildcards: Any) -> list[str]:
         """The jobs whose files it publishes."""
-        parts = [part for part in self._publication.parts if part.key not in self._wiring.plan.pruned]
+        parts = [part for part in self._publication.parts if part.key not in self._adapter.plan.pruned]
         return self._inputs([Entry(STORE / part.entry).done for part in parts])
 
     def made_from(self, wildcards: Any) -> list[str]:
         """The results before it."""
-        self._wiring.await_sources()
-        earlier = self._wiring.plan.publications.made_from.get(self.target.name, [])
+        self._adapter.await_sources()
+        earlier = self._adapter.plan.publications.made_from.get(self.target.name, [])
         return self._inputs([target.path(target.manifest) for target in earlier])
 
     def just_before(self, wildcards: Any) -> list[str]:
@@ -104,8 +106,8 @@ class ResultRule:
         return [ancient(str(path)) for path in [*self.stored(wildcards), *self.made_from(wildcards)]]
 
     def command(self, wildcards: Any, threads: int) -> str:
-        invocation = self._wiring.invocation_file
-        return f"{self._wiring.python('')} pipeline.workflow.publish_job {self._request} --invocation {invocation}"
+        invocation = self._adapter.invocation_file
+        return f"{self._adapter.python('')} pipeline.workflow.publish_job {self._request} --invocation {invocation}"
 
     def aside_command(self, wildcards: Any, threads: int) -> str:
         """In a first run there is nothing to keep, and the shell finds that out sooner than Python starts."""
@@ -115,17 +117,17 @@ class ResultRule:
 
 
 class PublishRules:
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, adapter: SnakemakeAdapter) -> None:
         self.results: list[ResultRule] = []
-        self._wiring = wiring
+        self._adapter = adapter
         self._refusals: dict[str, str] = {}
         taken: Counter[str] = Counter()
         records = cache(lambda: published(STORE))
-        for prefix, setup in wiring.setups.items():
-            for target in targets(wiring.pipeline, prefix):
+        for prefix, setup in adapter.setups.items():
+            for target in targets(adapter.pipeline, prefix):
                 name = "publish_" + re.sub(r"\W", "_", target.name)
                 # Experiments whose names differ only in punctuation are told apart by a number.
-                rule = ResultRule(wiring, target, f"{name}_{taken[name]}" if taken[name] else name, records)
+                rule = ResultRule(adapter, target, f"{name}_{taken[name]}" if taken[name] else name, records)
                 taken[name] += 1
                 self.results.append(rule)
                 self._refusals |= {target.path(file): needs for file, needs in target.result.lacks(setup).items()}
@@ -149,7 +151,7 @@ class PublishRules:
         return next(rule for rule, pattern in self._with_further_files.items() if re.fullmatch(pattern, path))
 
     def manifest_of_file(self, wildcards: Any) -> list[str]:
-        return [self._owner(wildcards.path).manifest, *self._wiring.await_sources()]
+        return [self._owner(wildcards.path).manifest, *self._adapter.await_sources()]
 
     def command_for_file(self, wildcards: Any, threads: int) -> str:
         return self._owner(wildcards.path).command(wildcards, threads)

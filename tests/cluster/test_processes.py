@@ -17,8 +17,8 @@ from pipeline.errors import UserError
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import publish
-from tests.problems.projects import with_problems
 from tests.projects import ROOT, Project, pairs, wait_for, write_jsonl
+from tests.rl.projects import with_problems
 from tests.training.interruptions import untimed
 
 STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_tokens": "all", "precision": "fp32"}

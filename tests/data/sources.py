@@ -8,7 +8,7 @@ from pipeline.config.data import Source
 from pipeline.data.reading.ingest import Ingest
 from pipeline.data.reading.listing import list_files
 from pipeline.data.reading.origins import Reader
-from pipeline.data.shapes.examples import Examples
+from pipeline.data.schemas.examples import Examples
 
 
 def read(path=None, role="validation", include_reasoning=False, **settings):
@@ -18,7 +18,7 @@ def read(path=None, role="validation", include_reasoning=False, **settings):
     with tempfile.TemporaryDirectory() as work:
         reader = Reader(source, role, Path(work))
         reading = Ingest(reader, include_reasoning=include_reasoning)
-        return list(reading.documents(files)), reading.counts(required=True) | reader.remote, reader.remarks
+        return list(reading.documents(files)), reading.counts(required=True) | reader.remote, reader.stats
 
 
 def ingest(path=None, **settings):

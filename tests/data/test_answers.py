@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from pipeline.data.shapes.problems import split_answer
+from pipeline.data.schemas.problems import split_answer
 from pipeline.errors import UserError
 from tests.data.sources import example, read, save, texts
-from tests.data.test_shapes import pasted, spelled
+from tests.data.test_schemas import pasted, spelled
 from tests.projects import write_jsonl
 
 ASKED = {"role": "user", "content": "Q"}
@@ -59,9 +59,9 @@ def test_sentences_that_the_model_of_a_problem_does_not_see_are_named(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [record | {"solution": "There are nine, as it says."}])
     (warning,) = read(path, role="problems")[2].warnings("problems")
     assert "doesn't see the text in setup;" in warning
-    (document,), _, remarks = read(path, role="problems", **pasted(warning))
+    (document,), _, stats = read(path, role="problems", **pasted(warning))
     assert json.loads(document.text)["messages"][0]["content"] == "A crate holds nine pears.\n\nQ"
-    assert not remarks.warnings("problems")
+    assert not stats.warnings("problems")
 
 
 @pytest.mark.parametrize(
@@ -125,9 +125,9 @@ CITIES = ["Rome", "Oslo", "Bern", "Riga"]
 
 
 def right_choices(path):
-    documents, _, remarks = read(path, role="task")
+    documents, _, stats = read(path, role="task")
     items = [json.loads(document.text) for document in documents]
-    return [item["choices"][item["answer"]] for item in items], remarks
+    return [item["choices"][item["answer"]] for item in items], stats
 
 
 @pytest.mark.parametrize(
@@ -144,9 +144,9 @@ def right_choices(path):
 )
 def test_the_whole_file_tells_how_answers_name_their_choices(tmp_path, questions, right, first):
     records = [{"question": "Q", "choices": choices, "answer": answer} for choices, answer in questions]
-    found, remarks = right_choices(write_jsonl(tmp_path / "a.jsonl", records))
+    found, stats = right_choices(write_jsonl(tmp_path / "a.jsonl", records))
     assert found == right
-    assert ("counting the choices from 1" in "".join(remarks.notes())) == first
+    assert ("counting the choices from 1" in "".join(stats.notes())) == first
 
 
 @pytest.mark.parametrize(

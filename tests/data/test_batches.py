@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.data.batch import Batch
-from pipeline.data.batches import Batches, Rows, Share, TokenWindows, validation_batches
+from pipeline.data.batches import Batches, DataParallelShard, Rows, TokenWindows, validation_batches
 from pipeline.data.documents import Document, write_documents
 from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.data.seeding import shuffled
@@ -105,7 +105,7 @@ def test_each_process_reads_only_its_own_rows_and_together_they_are_the_batch(co
     shares = [Numbered(count) for _ in range(processes)]
     shapes = set()
     for rank, rows in enumerate(shares):
-        share = Share(rank, processes)
+        share = DataParallelShard(rank, processes)
         batches = [Batches(rows, size, 0, share=share).batch(step), *validation_batches(rows, count, size, share)]
         shapes.add(tuple(map(len, batches)))
     assert sorted(index for rows in shares for index in rows.read) == sorted(whole.read)

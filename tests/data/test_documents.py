@@ -110,11 +110,11 @@ def test_an_archive_reads_like_its_folder_and_names_what_it_skips(tmp_path, monk
     monkeypatch.setattr(files, "HELD_IN_MEMORY", in_memory)
     content = zipped(MIXED) if name == "a.zip" else tarred(MIXED)
     path = save(tmp_path, name, zipped({"in.tgz": content}) if name == "nested.zip" else content)
-    documents, counts, remarks = read(path)
+    documents, counts, stats = read(path)
     assert [document.text for document in documents] == ["one", "two", "three", "four"]
     reasons = ["with only pictures, which need OCR", "binary", "JSON object without known keys", "unsupported .png"]
     assert counts["skipped_files"] == {"hidden": 2} | dict.fromkeys(reasons, 1)
-    assert "b/blank.pdf" in remarks.warnings("text")[0]
+    assert "b/blank.pdf" in stats.warnings("text")[0]
 
 
 def test_no_name_or_link_in_an_archive_reaches_outside(tmp_path):
@@ -179,8 +179,8 @@ def test_real_documents_match_their_expected_text_by_words(real_data):
 
 
 def test_real_pdfs_give_their_text_or_are_named(real_data):
-    documents, _, remarks = read(real_data / "documents" / "*.pdf")
-    assert remarks.skipped.examples == {
+    documents, _, stats = read(real_data / "documents" / "*.pdf")
+    assert stats.skipped.examples == {
         "with a password": ["password-protected.pdf"],
         "with only pictures, which need OCR": ["pictures-only.pdf"],
     }

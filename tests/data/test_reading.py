@@ -114,9 +114,9 @@ def test_tab_separated_text_may_start_with_a_quotation_mark(tmp_path):
 )
 def test_an_encoding_is_guessed_and_named_even_after_a_long_ascii_start(tmp_path, encoding, text):
     whole = "plain line\n" * 200_000 + text
-    documents, _, remarks = read(save(tmp_path, "a.txt", whole.encode(encoding)))
+    documents, _, stats = read(save(tmp_path, "a.txt", whole.encode(encoding)))
     assert [document.text for document in documents] == [whole]
-    assert text.encode(encoding).decode(remarks.guesses().removeprefix("a.txt as ")) == text
+    assert text.encode(encoding).decode(stats.guesses().removeprefix("a.txt as ")) == text
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])

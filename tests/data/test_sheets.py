@@ -127,9 +127,9 @@ def test_what_is_hidden_is_left_out_and_counted(tmp_path):
         book.copy_worksheet(sheet).sheet_state = state
     path = saved(book, tmp_path)
     assert pairs(path) == [("a", "A"), ("c", "C")]
-    _, counts, remarks = read(path, role="chats")
+    _, counts, stats = read(path, role="chats")
     assert (counts["dropped"], counts["skipped_files"]) == ({"hidden": 1}, {"hidden sheet": 2, "hidden column": 1})
-    assert "1 hidden column (a.xlsx [Sheet]: system)" in remarks.warnings("chats")[0]
+    assert "1 hidden column (a.xlsx [Sheet]: system)" in stats.warnings("chats")[0]
     assert pairs(path, columns={"system": "system"})[0] == ("Old", "a", "A")
 
 

@@ -14,10 +14,10 @@ from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel, Training
-from pipeline.problems.attempts import Examiner, Posed
+from pipeline.rl.rollouts import RolloutGenerator, TokenizedPrompt
 from pipeline.training.backends.torch_backend import TorchBackend
+from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
 from pipeline.training.plan.spec import TrainingSpec
-from pipeline.training.reinforcing import ProblemRows, Reinforcement, policy_gradient
 from tests.devices.second_device import DEVICE, second_device
 from tests.models.families import ARCHS, CPU, backend_for, tiny, tokens
 from tests.projects import stories
@@ -67,15 +67,15 @@ def test_scores_and_samples_are_those_of_the_cpu(arch):
 def test_a_step_of_reinforcement_learning_is_that_of_the_cpu(arch):
     model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=40)
     settings = RlSettings(group_size=3, batch_size=2, kl=0.1, temperature=0.7)
-    examiner = Examiner(settings, tokenizer, 40, reasons=False)
-    examiner.rewards.parts = lambda problem, answer, ended: {"exact": len(answer)}
-    posed = [Posed(None, tokens(tokenizer, length)[0].numpy()) for length in (9, 4)]
+    generator = RolloutGenerator(settings, tokenizer, 40, reasons=False)
+    generator.rewards.parts = lambda problem, answer, ended: {"exact": len(answer)}
+    prompts = [TokenizedPrompt(None, tokens(tokenizer, length)[0].numpy()) for length in (9, 4)]
     rows = ProblemRows(2, 20, 3)
     spec = TrainingSpec("rl", settings, model.settings, tokenizer, rows, rows, 0)
     results = []
     for runtime in (CPU, Runtime(DEVICE, "fp32", 1)):
         own = copy.deepcopy(model)
-        supervision = Reinforcement(examiner, posed, posed, 4, spec, own, runtime)
+        supervision = GrpoSupervision(generator, prompts, prompts, 4, spec, own, runtime)
         backend = backend_for(own, runtime=runtime, objective=policy_gradient(0.1, 0.7))
         batch, figures = supervision.batch(backend, 0, rows.fetch([0, 1], [0, 0], 2))
         results.append(figures | {name: float(value) for name, value in backend.update(0, batch, 1.0).items()})

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process
 
 from pipeline.config.generation import DebtLedgerSettings, SpanInferenceSettings
+from pipeline.generation.constraints import Constraints
 from pipeline.generation.decoding import generate
 from pipeline.generation.grammar import Syntax, read
-from pipeline.generation.ledger import Guide
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.generation.spans import SpanBank
 from pipeline.generation.text import Completion, summary, text_prompt
@@ -31,14 +31,14 @@ def test_span_inference_gives_the_same_tokens_in_fewer_passes(arch):
         prompt = tokens(tokenizer, 9).numpy()[0]
         ids = prompt.reshape(9, -1)[:3, 0]
         # Three tokens to choose from, so that spans come again and drafts both hold and fail.
-        guide = Guide(tokenizer, DebtLedgerSettings(), (), prompt)
-        guide.shifts = lambda _, size=tokenizer.vocab_size, ids=ids: torch.full((size,), -torch.inf).index_fill(
+        constraints = Constraints(tokenizer, DebtLedgerSettings(), (), prompt)
+        constraints.shifts = lambda _, size=tokenizer.vocab_size, ids=ids: torch.full((size,), -torch.inf).index_fill(
             0, torch.tensor(ids), 0
         )
         samplings = [Sampling(25, temperature, seed=3) for temperature in (0, 0.1, 0.5, 5)]
         outputs.append(
             [
-                np.concatenate(list(generate(model, prompt, (), one, guide, counts[enabled]))).tolist()
+                np.concatenate(list(generate(model, prompt, (), one, constraints, counts[enabled]))).tolist()
                 for one in samplings
             ]
         )
@@ -80,9 +80,9 @@ def test_the_machine_tracks_brackets_strings_and_fences(text, still_open, wrong)
 
 
 def shifts(tokenizer, prompt, remaining=50, **ledger):
-    values = Guide(tokenizer, DebtLedgerSettings(**ledger), [tokenizer.end_of_text], tokenizer.encode(prompt)).shifts(
-        remaining
-    )
+    values = Constraints(
+        tokenizer, DebtLedgerSettings(**ledger), [tokenizer.end_of_text], tokenizer.encode(prompt)
+    ).shifts(remaining)
     found = {text: float(values[tokenizer.encode(text)[0]]) for text in ("]", ")", "(", "a")}
     return list((found | {"end": float(values[tokenizer.end_of_text])}).values())
 

@@ -11,7 +11,7 @@ from pipeline.config.training import PretrainSettings
 from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.training.backends.torch_backend import TorchBackend
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 from snakelm.testing import sample_tokens, tiny_model
 
 # `make test-oldest` has no TorchTitan, which needs a newer torch. In CI its absence fails the tests instead.
@@ -32,7 +32,7 @@ tokens = sample_tokens
 
 
 def backend_for(model, optimizer="sgd", *, kind=TorchBackend, runtime=CPU, keys=None, lr="auto", **options):
-    rules = optimizer_rules(PretrainSettings(optimizer=optimizer, lr=lr, **keys or {}), 64, 2048, 10, "random")
+    rules = param_group_configs(PretrainSettings(optimizer=optimizer, lr=lr, **keys or {}), 64, 2048, 10, "random")
     return kind(model, rules, runtime, **{"micro_tokens": 64, "grad_clip": 0.0, "seed": 0} | options)
 
 

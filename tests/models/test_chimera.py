@@ -24,7 +24,7 @@ from pipeline.models.chimera.mlstm import mlstm_steps
 from pipeline.models.chimera.network import MIXERS, Chimera
 from pipeline.models.folders import Training, load_model, save_model
 from pipeline.training.backends.torch_backend import recomputed
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 from tests.models.families import backend_for, tiny, tokens
 
 
@@ -181,7 +181,7 @@ def test_the_special_initial_values_survive_and_never_decay():
     assert_close(torch.exp(-F.softplus(model.loop.dt_bias) * model.loop.A_log.exp()), torch.full((64,), 0.2**0.5))
     assert torch.equal(model.loop.B, torch.eye(64))
     assert torch.equal(model.loop.exit, torch.eye(64))
-    rules = optimizer_rules(PretrainSettings(optimizer="adamw"), 64, 256, 10, "random")
+    rules = param_group_configs(PretrainSettings(optimizer="adamw"), 64, 256, 10, "random")
     assert {rules[model.roles()[f"loop.{name}"]].weight_decay for name in ("dt_bias", "A_log", "B")} == {0}
     assert rules[Role.HIDDEN].weight_decay == 0.1
 

@@ -17,7 +17,7 @@ from pipeline.models.moth.network import Moth
 from pipeline.models.packing import Packing
 from pipeline.tokenization.ranks import RankTokenizer
 from pipeline.training.backends.torch_backend import TorchBackend
-from pipeline.training.optim.rules import optimizer_rules
+from pipeline.training.optim.param_groups import param_group_configs
 from tests.models.families import tiny, tokens
 
 
@@ -138,7 +138,7 @@ def test_blocks_of_queries_give_the_logits_and_gradients_of_one_also_with_a_cach
 def test_a_fresh_model_has_loss_ln_v_and_gradients_spread_one_layer_per_step():
     model, tokenizer = tiny("moth", randomised=False)
     row, start = tokens(tokenizer, 33).numpy(), {name: w.clone() for name, w in model.named_parameters()}
-    rules = optimizer_rules(PretrainSettings(optimizer="muon_sinkhorn"), 64, 32, 3, "random")
+    rules = param_group_configs(PretrainSettings(optimizer="muon_sinkhorn"), 64, 32, 3, "random")
     backend = TorchBackend(model, rules, Runtime(torch.device("cpu"), "fp32", 1), micro_tokens=32, grad_clip=1, seed=0)
     losses, moved = [], []
     for step in range(3):

@@ -16,7 +16,7 @@ from pipeline.models.native import Learning
 from pipeline.training.backends.native import give_gradients
 from pipeline.training.optim.native import Clipping, Updates
 from pipeline.training.optim.optimizers import build_optimizer, clip_gradients
-from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.param_groups import ParamGroupConfig
 from tests.models.families import CPU
 from tests.native.cpus import CPUS, library_for
 
@@ -196,7 +196,7 @@ def test_updates_and_clipping_are_those_of_pytorch(cpu, kind, dtype, error):
     theirs = torch.nn.ParameterDict({f"w{i}": torch.randn(shape) for i, shape in enumerate(shapes)})
     ours, start = copy.deepcopy(theirs), copy.deepcopy(theirs)
     ours.trained_parameters = lambda: dict(ours.items())
-    rule = Rule(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
+    rule = ParamGroupConfig(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
     updates = Updates(library_for(cpu), threads=2)
     clip = Clipping(updates, give_gradients(ours), 100.0)
     runtime = replace(CPU, precision="fp32" if dtype == 32 else "bf16")

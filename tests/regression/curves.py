@@ -7,8 +7,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from tests.problems.projects import with_problems
 from tests.projects import Project, pairs, write_jsonl
+from tests.rl.projects import with_problems
 
 RECORDED = Path(__file__).with_name("curves.json")
 STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_every": 4, "eval_tokens": 256}

@@ -14,7 +14,7 @@ from pipeline.errors import UserError
 from pipeline.training import clock
 from pipeline.training.backends.native import NativeBackend
 from pipeline.training.backends.torch_backend import TorchBackend
-from pipeline.training.plan.pace import Pace
+from pipeline.training.plan.step_budget import StepBudget
 from tests.projects import stories, write_jsonl
 from tests.training.interruptions import crash
 
@@ -136,8 +136,8 @@ def test_the_size_grows_with_the_time_until_the_text_limits_it(project, machine,
 
 
 def test_what_is_left_of_a_schedule_is_spread_over_the_steps_that_are_left():
-    pace = Pace([(0, 100), (40, 70), (60, 80)])
-    assert [pace.position(step) for step in (0, 40, 55, 60, 70, 80)] == [0, 40, 70, 80, 90, 100]
+    step_budget = StepBudget([(0, 100), (40, 70), (60, 80)])
+    assert [step_budget.position(step) for step in (0, 40, 55, 60, 70, 80)] == [0, 40, 70, 80, 90, 100]
 
 
 @pytest.mark.parametrize("replans", [[[1, 9]], [[0, 8]], [[0, 3], [5, 9]], [[0, 20], [9, 9]]])

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.data.batch import Batch
 from pipeline.data.batches import PackedChats, PreferencePairs
-from pipeline.data.shapes.columns import NoShapeError
+from pipeline.data.schemas.columns import NoShapeError
 from pipeline.errors import UserError
 from pipeline.training.objectives import preference
 from tests.data.sources import example

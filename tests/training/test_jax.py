@@ -24,8 +24,8 @@ from pipeline.training.backends.jax_devices import start_jax
 from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, uneven_batch
-from tests.problems.projects import with_problems
 from tests.projects import ROOT, Project, pairs, write_jsonl
+from tests.rl.projects import with_problems
 from tests.training.interruptions import at_step, crash, resumable, untimed
 
 

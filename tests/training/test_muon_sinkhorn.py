@@ -6,11 +6,11 @@ from pipeline.config.training import MuonSinkhornSettings, PretrainSettings
 from pipeline.models.base import Role
 from pipeline.training.optim.muon import Muon, newton_schulz
 from pipeline.training.optim.optimizers import build_optimizers
-from pipeline.training.optim.rules import Rule, optimizer_rules
+from pipeline.training.optim.param_groups import ParamGroupConfig, param_group_configs
 from pipeline.training.optim.sinkhorn import Sinkhorn
 from tests.models.families import ARCHS, CPU, tiny
 
-RULE = Rule("sinkhorn", 0.5, betas=(0.95, 0.0))
+RULE = ParamGroupConfig("sinkhorn", 0.5, betas=(0.95, 0.0))
 
 
 def plain_sinkhorn(weight, momentum, gradient):
@@ -57,7 +57,7 @@ def test_newton_schulz_takes_a_rank_one_matrix_to_0_6964():
 def muon_step(gradient, heads=None):
     weight = torch.zeros_like(gradient)
     weight.grad = gradient.clone()
-    Muon({"q": weight}, Rule("muon_rms", 1.0), torch.float32, heads).step(1.0)
+    Muon({"q": weight}, ParamGroupConfig("muon_rms", 1.0), torch.float32, heads).step(1.0)
     return weight
 
 
@@ -79,7 +79,7 @@ def test_every_family_takes_it_and_headwise_changes_only_the_queries(arch):
             weight.grad = torch.randn_like(weight)
         settings = PretrainSettings(optimizer="muon_sinkhorn", muon_sinkhorn={"headwise": headwise})
         with torch.no_grad():
-            for optimizer in build_optimizers(model, optimizer_rules(settings, 64, 1, 1, "random"), CPU):
+            for optimizer in build_optimizers(model, param_group_configs(settings, 64, 1, 1, "random"), CPU):
                 optimizer.step(1.0)
         assert not any(torch.equal(weight, before[name]) for name, weight in model.named_parameters())
         results.append(dict(model.named_parameters()))
@@ -88,7 +88,7 @@ def test_every_family_takes_it_and_headwise_changes_only_the_queries(arch):
 
 
 def test_the_tables_have_a_rate_of_their_own_and_even_passes_are_refused():
-    rules = optimizer_rules(
+    rules = param_group_configs(
         PretrainSettings(optimizer="muon_sinkhorn", engram_lr_mult=5, weight_decay=0.1), 64, 1, 1, "random"
     )
     assert (rules[Role.TABLE].lr, rules[Role.HEAD].lr) == pytest.approx((0.015, 0.003))

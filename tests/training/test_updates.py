@@ -13,7 +13,7 @@ from pipeline.models.base import Role
 from pipeline.training.optim.lr_schedule import LrSchedule
 from pipeline.training.optim.muon import Muon, orthogonalise
 from pipeline.training.optim.optimizers import AdamW, Sgd
-from pipeline.training.optim.rules import Rule, optimizer_rules
+from pipeline.training.optim.param_groups import ParamGroupConfig, param_group_configs
 from tests.models.families import backend_for, tiny, uneven_batch
 
 
@@ -67,13 +67,13 @@ def follow(ours, theirs, shape=(6, 4)):
 
 
 def test_adamw_and_sgd_equal_those_of_torch():
-    rule = Rule("adamw", 0.2, 0.1, (0.8, 0.9))
+    rule = ParamGroupConfig("adamw", 0.2, 0.1, (0.8, 0.9))
     assert_close(*follow(lambda w: AdamW(w, rule), lambda w: torch.optim.AdamW(w, 0.1, (0.8, 0.9), weight_decay=0.1)))
     assert_close(*follow(lambda w: Sgd(w, rule), lambda w: torch.optim.SGD(w, 0.1, weight_decay=0.1)))
 
 
 def test_muon_equals_that_of_torch():
-    rule = Rule("muon", 0.2, 0.1)
+    rule = ParamGroupConfig("muon", 0.2, 0.1)
     weights = follow(lambda w: Muon(w, rule, torch.bfloat16), lambda w: torch.optim.Muon(w, 0.1, 0.1, 0.9), (48, 16))
     assert_close(*weights, atol=5e-3, rtol=0)
 
@@ -98,7 +98,9 @@ def test_a_gradient_of_any_size_gives_a_bounded_update(size):
 def test_gains_never_decay_and_all_rates_scale_with_lr():
     for optimizer in ("adamw", "muon", "sgd"):
         low, high = (
-            optimizer_rules(PretrainSettings(optimizer=optimizer, lr=lr, weight_decay=0.2), 256, 4096, 100, "random")
+            param_group_configs(
+                PretrainSettings(optimizer=optimizer, lr=lr, weight_decay=0.2), 256, 4096, 100, "random"
+            )
             for lr in (0.01, 0.03)
         )
         assert (low[Role.HIDDEN].lr, low[Role.HIDDEN].weight_decay, low[Role.GAIN].weight_decay) == (0.01, 0.2, 0)

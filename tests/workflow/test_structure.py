@@ -30,8 +30,8 @@ def test_each_rule_says_what_its_stage_declares():
         for name, rule in written_rules().items()
     }
     assert written == {name: (set(stage.reads), stage.local, True) for name, stage in STAGES.items()}
-    checks = {name for name, stage in STAGES.items() if stage.clears}
-    waiting = {name for name, rule in written_rules().items() if edges(rule, "cleared_by") == checks}
+    checks = {name for name, stage in STAGES.items() if stage.preflight_for}
+    waiting = {name for name, rule in written_rules().items() if edges(rule, "preflight") == checks}
     assert waiting == {name for name, stage in STAGES.items() if stage.trains}
     assert {name for name, stage in STAGES.items() if stage.local} >= {
         "download",
@@ -54,7 +54,7 @@ def test_the_rule_graph_is_that_of_the_rules_text(project):
     names = dict(re.findall(r'(\d+)\[label = "(\w+)"', graph))
     drawn = {(names[start], names[end]) for start, end in re.findall(r"(\d+) -> (\d+)", graph)}
     drawn = {(start, end) for start, end in drawn if end in STAGES}
-    written = {(start, name) for name, rule in written_rules().items() for start in edges(rule, "stored|cleared_by")}
+    written = {(start, name) for name, rule in written_rules().items() for start in edges(rule, "stored|preflight")}
     assert set(STAGES) <= set(names.values())
     assert drawn <= written
     assert len(drawn) > 0.7 * len(written)

@@ -98,7 +98,8 @@ class Selection:
         salt = stream_seed(data.seed, "held-out chats")
         ranks = np.fromiter((_ranks(chat, salt) for chat in self.chats(Verdict.TRAIN)), dtype=(np.uint64, 2))
         if len(ranks):
-            openings, wholes = ranks.T
+            openings: Hashes = ranks[:, 0]
+            wholes: Hashes = ranks[:, 1]
             self._mark(_lowest(np.where(is_stock(openings), wholes, openings), data), Verdict.VALIDATION)
 
     def drop_prompts(self, prompts: Hashes, verdict: Verdict, *, stock_too: bool = False) -> None:

@@ -11,8 +11,8 @@ import regex
 import xxhash
 from numpy.typing import NDArray
 
+from pipeline.data.schemas.choices import Choices
 from pipeline.data.seeding import Hashes
-from pipeline.data.shapes.choices import Choices
 from pipeline.tokenization.chat import Chat, Message
 
 # An opening that more chats have than both of these, such as a greeting, says nothing of what they ask.

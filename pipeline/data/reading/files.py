@@ -13,7 +13,7 @@ from pipeline.config.data import Source
 from pipeline.config.file_types import ARCHIVES, format_in, format_of
 from pipeline.data.reading.archives import MAX_DEPTH, MEMBERS, Allowance, naming_damage
 from pipeline.data.reading.listing import reason_to_skip
-from pipeline.data.reading.remarks import FileTally
+from pipeline.data.reading.read_stats import FileTally
 from pipeline.data.reading.streams import is_packed, unpacked
 from pipeline.errors import UserError
 

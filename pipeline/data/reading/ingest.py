@@ -14,11 +14,11 @@ from pipeline.data.reading.origins import Reader
 from pipeline.data.reading.plain_text import cut
 from pipeline.data.reading.records import MAX_RECORD_CHARS, Origin, Record, SkippedError
 from pipeline.data.reading.streams import undecoded
-from pipeline.data.shapes.chats import DroppedError
-from pipeline.data.shapes.columns import NoShapeError
-from pipeline.data.shapes.examples import Examples, stored
-from pipeline.data.shapes.fields import Fields, all_text, as_json, has_content, plain_name
-from pipeline.data.shapes.problems import may_belong_to_prompt
+from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.schemas.columns import NoShapeError
+from pipeline.data.schemas.examples import Examples, stored
+from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, plain_name
+from pipeline.data.schemas.problems import may_belong_to_prompt
 from pipeline.errors import MalformedError, UserError
 from pipeline.tokenization.base import END_OF_TEXT
 
@@ -49,7 +49,7 @@ class Ingest:
         self._reader = reader
         self._source = reader.source
         self._role = reader.role
-        self._remarks = reader.remarks
+        self._stats = reader.stats
         self._include_reasoning = include_reasoning
         self._records = self._whole = self._documents = self._bytes = self._inline_markers = 0
         self._dropped: Counter[str] = Counter()
@@ -65,21 +65,21 @@ class Ingest:
             raise DroppedError("other category")
 
     def _note_unused(self, examples: Examples) -> None:
-        remarks = self._remarks
+        stats = self._stats
         for unused in examples.unused():
             if self._source.category_filter and plain_name(unused.key) == "category":
                 continue
-            remarks.leave(unused.key)
+            stats.leave(unused.key)
             if examples.is_dispensable(unused):
                 continue
-            remarks.unused_chars += sum(map(len, all_text(unused.value)))
-            if remarks.unused[unused.key] == 1:
+            stats.unused_chars += sum(map(len, all_text(unused.value)))
+            if stats.unused[unused.key] == 1:
                 if self._role == "problems":
                     if not may_belong_to_prompt(unused.key, unused.value):
                         continue
-                    remarks.unseen_text.append(unused.key)
-                known = remarks.remedies.get(unused.kind, (-1, ""))
-                remarks.remedies[unused.kind] = max(known, examples.remedy(unused))
+                    stats.unseen_text.append(unused.key)
+                known = stats.remedies.get(unused.kind, (-1, ""))
+                stats.remedies[unused.kind] = max(known, examples.remedy(unused))
 
     def _texts(self, record: Record, origin: Origin, examples: Examples) -> list[str]:
         value = record.value
@@ -117,7 +117,7 @@ class Ingest:
         text = value.get(text_key) if isinstance(value, dict) else None
         if not isinstance(text, str) or not text or text.isspace() or record.faults:
             return None
-        unused = self._remarks.unused
+        unused = self._stats.unused
         others = [key for key in value if key != text_key and has_content(value[key])]
         try:
             size = _checked_size(text)
@@ -127,9 +127,9 @@ class Ingest:
             return None
         for key in others:
             unused[key] += 1
-            self._remarks.unused_chars += sum(map(len, all_text(value[key])))
+            self._stats.unused_chars += sum(map(len, all_text(value[key])))
         self._records += 1
-        self._remarks.look_for_markers(text)
+        self._stats.look_for_markers(text)
         return Document(text, origin.name + record.place, size, True)
 
     def _surveyed(self, origin: Origin, examples: Examples) -> Iterator[Record]:
@@ -145,7 +145,7 @@ class Ingest:
 
         examples.survey(values())
         if examples.conventions.first_choice:
-            self._remarks.counted_from_one.append(origin.name)
+            self._stats.counted_from_one.append(origin.name)
         return itertools.chain(seen, origin.records)
 
     def _documents_of(self, origin: Origin, examples: Examples) -> Iterator[Document]:
@@ -182,7 +182,7 @@ class Ingest:
                     self._dropped["empty"] += 1
                     continue
                 if origin.format != "code":
-                    self._remarks.look_for_markers(text)
+                    self._stats.look_for_markers(text)
                 yield Document(text, origin.name + record.place, size, not record.continues)
 
     def _read(self, origin: Origin) -> Iterator[Document]:
@@ -195,14 +195,14 @@ class Ingest:
         try:
             documents = self._documents_of(origin, examples)
             first = list(itertools.islice(documents, 1))
-            self._remarks.formats[origin.format] += 1
-            self._remarks.shapes.update([examples.layout.shape] if examples.layout else [])
-            self._remarks.note_file(origin.name, origin.format)
+            self._stats.formats[origin.format] += 1
+            self._stats.shapes.update([examples.layout.shape] if examples.layout else [])
+            self._stats.note_file(origin.name, origin.format)
             yield from itertools.chain(first, documents)
         except SkippedError as reason:
             if self._records > before:
                 raise UserError(f"{origin.shown}: starts as text, and goes on as a {reason} file") from None
-            self._remarks.skipped.add(str(reason), origin.name)
+            self._stats.skipped.add(str(reason), origin.name)
             return
         if self._records == before:  # A file of white space alone.
             self._records += 1
@@ -252,13 +252,13 @@ class Ingest:
             yield from documents
 
     def _are_unused_harmless(self) -> bool:
-        remarks = self._remarks
-        if self._role == "problems" or not remarks.remedies.keys() <= {"column", "outside"}:
+        stats = self._stats
+        if self._role == "problems" or not stats.remedies.keys() <= {"column", "outside"}:
             return False
         named = self._source.mapped.keys()
-        if not remarks.remedies or any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
+        if not stats.remedies or any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
             return True
-        return remarks.shapes.keys() == {"text"} and remarks.unused_chars <= METADATA_SHARE * self._bytes
+        return stats.shapes.keys() == {"text"} and stats.unused_chars <= METADATA_SHARE * self._bytes
 
     def counts(self, *, required: bool) -> dict[str, Any]:
         """`records` are as in the files. `read` counts each piece of a cut document, and equals kept + dropped."""
@@ -267,14 +267,14 @@ class Ingest:
             if self._first_without_shape:
                 raise self._first_without_shape
             why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
-            why = "; ".join(filter(None, (why, str(self._remarks.skipped))))
+            why = "; ".join(filter(None, (why, str(self._stats.skipped))))
             if self._source.category_filter and not self._has_category:
                 why = "category_filter is set, and no record has a 'category'"
             name = without_secrets(self._source.path or label)
             raise UserError(f"{name}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})")
-        if required and self._columns_unseen and self._remarks.shapes:
+        if required and self._columns_unseen and self._stats.shapes:
             column = self._columns_unseen[0]
-            raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._remarks.unused)}".strip())
+            raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._stats.unused)}".strip())
         if self._inline_markers and self._source.separator == END_OF_TEXT:
             log.warning(
                 "Warning: %s: %s stands %d times inside a line, where it stays text",
@@ -282,10 +282,10 @@ class Ingest:
                 END_OF_TEXT,
                 self._inline_markers,
             )
-        self._remarks.are_unused_harmless = self._are_unused_harmless()
+        self._stats.are_unused_harmless = self._are_unused_harmless()
         read = self._documents + sum(dropped.values())
         counts = {"records": self._records, "read": read, "bytes_read": self._bytes, "dropped": dropped}
-        further = {"unused_keys": self._remarks.unused, "skipped_files": self._remarks.skipped.counts}
+        further = {"unused_keys": self._stats.unused, "skipped_files": self._stats.skipped.counts}
         return counts | {name: dict(found) for name, found in further.items() if found}
 
 

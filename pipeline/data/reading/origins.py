@@ -17,12 +17,12 @@ from pipeline.data.reading.files import File, with_random_access, without_archiv
 from pipeline.data.reading.hub_listing import HubListing
 from pipeline.data.reading.json_records import read_json
 from pipeline.data.reading.plain_text import read_text
+from pipeline.data.reading.read_stats import ReadStats
 from pipeline.data.reading.records import Origin, Record
-from pipeline.data.reading.remarks import Remarks
 from pipeline.data.reading.streams import from_chunks, read_lines, unpacked, without_fence
 from pipeline.data.reading.tables import read_delimited, read_parquet
-from pipeline.data.shapes import layouts
-from pipeline.data.shapes.fields import plain_name
+from pipeline.data.schemas import layouts
+from pipeline.data.schemas.fields import plain_name
 from pipeline.errors import MalformedError, UserError
 
 MAX_DOCUMENT_BYTES = 512 * 2**20
@@ -51,7 +51,7 @@ class Reader:
         """
         self.source = source
         self.role = role
-        self.remarks = Remarks()
+        self.stats = ReadStats()
         self.remote: dict[str, Any] = {}
         """What identifies remote data: its revision or its checksum."""
         self.conversion = Conversion(threads, cache)
@@ -73,7 +73,7 @@ class Reader:
                     yield from read_parquet(stream, file.shown)
                 return
             with file.open() as stream:
-                found = partial(self.remarks.encodings.add, name=file.name)
+                found = partial(self.stats.encodings.add, name=file.name)
                 lines = read_lines(unpacked(stream.read, file.shown), file.shown, self.source.encoding, found)
                 yield from self._parse(lines, file)
 
@@ -83,7 +83,7 @@ class Reader:
         lines = without_fence(lines)
         if file.format in ("json", "jsonl"):
             wraps = partial(layouts.wraps_records, role=self.role, mapped=self.source.mapped)
-            return read_json(lines, file.shown, wraps, self.remarks.leave_outside, expect_lines=file.format == "jsonl")
+            return read_json(lines, file.shown, wraps, self.stats.leave_outside, expect_lines=file.format == "jsonl")
         delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
         return read_delimited(lines, file.shown, delimiters=delimiters, is_header=self._is_header)
 
@@ -103,7 +103,7 @@ class Reader:
 
             named = [column for columns in self.source.mapped.values() for column in columns]
             as_text = self.role not in layouts.FINDERS and not self.source.mapped
-            return WorkbookReader(self._is_header, named, self.remarks, as_text=as_text).read(file)
+            return WorkbookReader(self._is_header, named, self.stats, as_text=as_text).read(file)
         return [Origin(file.name, file.shown, self._records(file), file.format, file.format in ("text", "code"))]
 
     def _in_order(self, files: Iterable[File]) -> Iterator[Origin]:
@@ -165,6 +165,6 @@ class Reader:
         elif source.hub:
             yield Origin(source.split, source.label, self._hub_records(), "hub")
         else:
-            unpack = partial(without_archives, source=source, role=self.role, skipped=self.remarks.skipped)
+            unpack = partial(without_archives, source=source, role=self.role, skipped=self.stats.skipped)
             with closing(self.conversion):
                 yield from self._in_order(file for outer in self._files(paths) for file in unpack(outer))

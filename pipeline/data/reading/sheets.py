@@ -9,13 +9,13 @@ from openpyxl.utils.cell import get_column_letter
 from pipeline.data.reading.converters import opened_zip
 from pipeline.data.reading.files import File, with_random_access
 from pipeline.data.reading.plain_text import read_text
+from pipeline.data.reading.read_stats import ReadStats
 from pipeline.data.reading.records import Origin, Record, SkippedError
-from pipeline.data.reading.remarks import Remarks
 from pipeline.data.reading.tables import HEADER_WITHIN, TableRow, find_header, first_full_row, read_table
 from pipeline.data.reading.xlsx import Sheet, Workbook
-from pipeline.data.shapes.chats import DroppedError
-from pipeline.data.shapes.columns import USUAL
-from pipeline.data.shapes.fields import plain_name
+from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.schemas.columns import USUAL
+from pipeline.data.schemas.fields import plain_name
 from pipeline.errors import MalformedError, UserError
 
 
@@ -52,12 +52,12 @@ def _as_text(rows: Iterator[TableRow]) -> Iterator[Record]:
 
 class WorkbookReader:
     def __init__(
-        self, is_header: Callable[[list[str]], bool], named: Collection[str], remarks: Remarks, *, as_text: bool
+        self, is_header: Callable[[list[str]], bool], named: Collection[str], stats: ReadStats, *, as_text: bool
     ) -> None:
         """`named` are the columns that the source names. They are read even if they are hidden."""
         self._is_header = is_header
         self._named = set(map(plain_name, named))
-        self._remarks = remarks
+        self._stats = stats
         self._as_text = as_text
 
     def _columns_to_leave_out(self, book: Workbook, sheet: Sheet, name: str, shown: str) -> set[int]:
@@ -75,7 +75,7 @@ class WorkbookReader:
                 f"{shown}: needs a column that is hidden ({', '.join(names)}). Unhide it, or name it under 'columns'."
             )
         for column_name in names:
-            self._remarks.skipped.add("hidden column", f"{name}: {column_name}")
+            self._stats.skipped.add("hidden column", f"{name}: {column_name}")
         return hidden
 
     def _open(self, book: Workbook, sheet: Sheet, name: str, shown: str) -> _OpenSheet:
@@ -96,7 +96,7 @@ class WorkbookReader:
         for sheet in book.sheets:
             place = f" [{sheet.title}]" if len(book.sheets) > 1 else ""
             if sheet.hidden:
-                self._remarks.skipped.add("hidden sheet", file.name + place)
+                self._stats.skipped.add("hidden sheet", file.name + place)
             else:
                 sheets.append(self._open(book, sheet, file.name + place, file.shown + place))
         has_table = any(one.header for one in sheets)
@@ -112,14 +112,14 @@ class WorkbookReader:
             elif as_text:
                 yield Origin(one.name, one.shown, _as_text(one.rows()), "xlsx", plain=True)
             else:
-                self._remarks.skipped.add("sheet without known columns", one.name)
+                self._stats.skipped.add("sheet without known columns", one.name)
 
     def read(self, file: File) -> Iterator[Origin]:
         with with_random_access(file) as stream:
             try:
                 book = Workbook(opened_zip(stream))
             except SkippedError as reason:
-                self._remarks.skipped.add(str(reason), file.name)
+                self._stats.skipped.add(str(reason), file.name)
             except Exception as error:
                 damage = Record("", MalformedError(f"cannot be read as XLSX: {error}"))
                 yield Origin(file.name, file.shown, iter([damage]), "xlsx")

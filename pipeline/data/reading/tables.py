@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.data.reading.records import MAX_RECORD_CHARS, Record
-from pipeline.data.shapes.chats import DroppedError
-from pipeline.data.shapes.columns import KNOWN_COLUMNS
+from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.schemas.columns import KNOWN_COLUMNS
 from pipeline.errors import MalformedError, UserError
 
 log = logging.getLogger(__name__)

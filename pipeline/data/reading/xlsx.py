@@ -20,7 +20,7 @@ from openpyxl.utils.escape import unescape
 
 from pipeline.data.reading.number_formats import BUILT_IN, as_shown, text_as_shown
 from pipeline.data.reading.tables import ERROR_CELL, TableRow
-from pipeline.data.shapes.chats import DroppedError
+from pipeline.data.schemas.chats import DroppedError
 
 UNCALCULATED = "with a formula that was never calculated"
 MAX_COLUMNS = 16_384

@@ -11,8 +11,8 @@ from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel, Role
 from pipeline.training.backends.shapes import Shapes
-from pipeline.training.objectives import CROSS_ENTROPY, Objective, Scorer
-from pipeline.training.optim.rules import Rule
+from pipeline.training.objectives import CROSS_ENTROPY, ModelWithLoss, Objective
+from pipeline.training.optim.param_groups import ParamGroupConfig
 
 
 class Backend(ABC):
@@ -39,7 +39,7 @@ class Backend(ABC):
     def __init__(
         self,
         model: LanguageModel,
-        rules: Mapping[Role, Rule],
+        rules: Mapping[Role, ParamGroupConfig],
         runtime: Runtime,
         *,
         micro_tokens: int,
@@ -53,7 +53,7 @@ class Backend(ABC):
     ) -> None:
         self._model = model
         self._objective = objective
-        self._scorer = Scorer(model, objective)
+        self._model_with_loss = ModelWithLoss(model, objective)
         self._rules = rules
         self._runtime = runtime
         self._micro_tokens = micro_tokens

@@ -25,7 +25,7 @@ from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import document_lengths
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.jax_devices import JaxRuntime, start_jax
-from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.param_groups import ParamGroupConfig
 
 with needing_extra("jax", "a jax device"):
     import jax
@@ -39,7 +39,7 @@ Arrays = dict[str, Any]
 SHORTEST_REACH = 128
 
 
-def _transform(rule: Rule) -> Any:
+def _transform(rule: ParamGroupConfig) -> Any:
     """The update at the peak rate."""
     scalings = []
     if rule.kind == "adamw":
@@ -125,7 +125,7 @@ class JaxBackend(Backend):
             jax.default_matmul_precision("default" if bf16 else "highest"),
         ):
             arguments = torch_view(inputs), replace(self._options, reach=reach)
-            sums = jax_view(torch.func.functional_call(self._scorer, torch_view(state), arguments))
+            sums = jax_view(torch.func.functional_call(self._model_with_loss, torch_view(state), arguments))
         return sums.pop("total"), sums
 
     def _stepped(

@@ -11,25 +11,29 @@ from torch import Tensor, nn
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import Role
-from pipeline.training.objectives import Scorer
+from pipeline.training.objectives import ModelWithLoss
 
 
-def tables(scorer: Scorer) -> dict[str, Tensor]:
-    roles = scorer.model.roles()
-    return {name: weight for name, weight in scorer.model.trained_parameters().items() if roles[name] == Role.TABLE}
+def tables(model_with_loss: ModelWithLoss) -> dict[str, Tensor]:
+    roles = model_with_loss.model.roles()
+    return {
+        name: weight for name, weight in model_with_loss.model.trained_parameters().items() if roles[name] == Role.TABLE
+    }
 
 
-def replicate(scorer: Scorer) -> nn.parallel.DistributedDataParallel:
+def replicate(model_with_loss: ModelWithLoss) -> nn.parallel.DistributedDataParallel:
     """NCCL cannot add sparse gradients, so the tables are left to `average_rows`."""
     wrapper = nn.parallel.DistributedDataParallel
     # All processes built the same model from the same seed, and each keeps tallies of its own in its buffers.
     is_renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters  # From torch 2.13 on.
     own_buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
     # DDP takes on the weights that need a gradient when it is built.
-    left_out = tables(scorer).values()
+    left_out = tables(model_with_loss).values()
     for table in left_out:
         table.requires_grad_(False)
-    replica = wrapper(scorer, init_sync=False, find_unused_parameters=scorer.model.skips_weights, **own_buffers)
+    replica = wrapper(
+        model_with_loss, init_sync=False, find_unused_parameters=model_with_loss.model.skips_weights, **own_buffers
+    )
     for table in left_out:
         table.requires_grad_(True)
     return replica
@@ -61,7 +65,7 @@ class _ReduceInBf16:
         output_tensor.copy_(reduced)
 
 
-def shard(scorer: Scorer, runtime: Runtime, *, bf16: bool) -> None:
+def shard(model_with_loss: ModelWithLoss, runtime: Runtime, *, bf16: bool) -> None:
     """Moves one block at a time from the host to the device, so that the whole model never has to fit there.
 
     With `bf16` the weights and the gradients travel in it. The shards stay in float32.
@@ -71,14 +75,14 @@ def shard(scorer: Scorer, runtime: Runtime, *, bf16: bool) -> None:
 
     mesh = init_device_mesh(runtime.device.type, (runtime.distributed.world_size,))
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32, cast_forward_inputs=False)
-    for module in (*scorer.model.blocks, scorer):
+    for module in (*model_with_loss.model.blocks, model_with_loss):
         sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
         if bf16:
             sharded.set_custom_reduce_scatter(_ReduceInBf16())
 
 
-def hold_back(scorer: Any, *, is_last: bool, is_only: bool) -> None:
+def hold_back(model_with_loss: Any, *, is_last: bool, is_only: bool) -> None:
     """Between the micro-batches of a step, each process keeps the whole weights and its whole gradients."""
-    scorer.set_requires_gradient_sync(is_last)
-    scorer.set_reshard_after_backward(is_last)
-    scorer.set_reshard_after_forward(is_only)
+    model_with_loss.set_requires_gradient_sync(is_last)
+    model_with_loss.set_reshard_after_backward(is_last)
+    model_with_loss.set_reshard_after_forward(is_only)

@@ -48,12 +48,14 @@ class TorchBackend(TorchBase):
         if self._sharded:
             # A reference was scored from float32 weights.
             parallel.shard(
-                self._scorer, runtime, bf16=runtime.precision == "bf16" and not self._objective.has_reference
+                self._model_with_loss, runtime, bf16=runtime.precision == "bf16" and not self._objective.has_reference
             )
         else:
             model.to(runtime.device)
         self._replica = (
-            parallel.replicate(self._scorer) if runtime.distributed.world_size > 1 and not self._sharded else None
+            parallel.replicate(self._model_with_loss)
+            if runtime.distributed.world_size > 1 and not self._sharded
+            else None
         )
         self._parameters = list(model.trained_parameters().values())
         self._optimizers = build_optimizers(model, self._rules, runtime)
@@ -68,7 +70,7 @@ class TorchBackend(TorchBase):
     def _exchanging(self, *, is_last: bool, is_only: bool) -> AbstractContextManager[None]:
         """The processes add up their gradients once a step."""
         if self._sharded:
-            parallel.hold_back(self._scorer, is_last=is_last, is_only=is_only)
+            parallel.hold_back(self._model_with_loss, is_last=is_last, is_only=is_only)
         return self._replica.no_sync() if self._replica and not is_last else nullcontext()
 
     def _accumulate(self, step: int, micros: dict[int, Batch], weight: float) -> list[Sums]:
@@ -94,7 +96,7 @@ class TorchBackend(TorchBase):
         parts = self._accumulate(step, micros, loss_scale * distributed.world_size / count)
         with torch.no_grad():
             if self._replica:
-                for table in parallel.tables(self._scorer).values():
+                for table in parallel.tables(self._model_with_loss).values():
                     parallel.average_rows(table, distributed)
             return parts, clip_gradients(self._parameters, self._grad_clip, loss_scale)
 
@@ -111,7 +113,7 @@ class TorchBackend(TorchBase):
             parts, norm = self._gradients(step, micros, count)
         with torch.no_grad():
             if self._sharded:
-                parallel.hold_back(self._scorer, is_last=True, is_only=True)
+                parallel.hold_back(self._model_with_loss, is_last=True, is_only=True)
             figures = {name: value / count for name, value in self._added(parts).items() if name != "total"}
             for optimizer in self._optimizers:
                 optimizer.step(scale)

@@ -39,7 +39,7 @@ class TorchBase(Backend):
         seed = None if self._objective.has_reference else stream_seed(self._seed, "pass", step, micro_batch)
         return replace(self._scoring, seed=seed, tally=True, compiled=self._compiled)
 
-    def _sums(self, micro: Batch, options: ForwardOptions, scorer: torch.nn.Module | None = None) -> Sums:
+    def _sums(self, micro: Batch, options: ForwardOptions, model_with_loss: torch.nn.Module | None = None) -> Sums:
         batch = self._shapes(micro)
         device = self._runtime.device
         # The targets stay on the host, where finding the ignored ones stalls no device.
@@ -51,7 +51,7 @@ class TorchBase(Backend):
             lengths = document_lengths(batch.documents, batch.used)
             options = replace(options, packing=Packing(tensors["documents"], lengths))
         with self._runtime.autocast():
-            return (scorer or self._scorer)(tensors, options)
+            return (model_with_loss or self._model_with_loss)(tensors, options)
 
     def _added(self, parts: list[Sums], dtype: torch.dtype = torch.float32) -> Sums:
         """Over the micro-batches of all processes."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
-from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.param_groups import ParamGroupConfig
 from pipeline.training.optim.shards import is_shard, own, share_of, whole
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -55,7 +55,7 @@ class Muon:
     def __init__(
         self,
         weights: Mapping[str, Tensor],
-        rule: Rule,
+        rule: ParamGroupConfig,
         dtype: torch.dtype,
         heads: Mapping[str, int] | None = None,
         distributed: Distributed = ONE_PROCESS,

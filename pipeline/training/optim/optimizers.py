@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel, Role
 from pipeline.training.optim.muon import Muon
-from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.param_groups import ParamGroupConfig
 from pipeline.training.optim.shards import own, whole
 from pipeline.training.optim.sinkhorn import Sinkhorn
 
@@ -31,7 +31,7 @@ def _with_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tenso
 class AdamW:
     """Through torch's functional form. `torch.optim.AdamW` would first import the compiler, for seconds."""
 
-    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
         self._weights = dict(weights)
         self._rule = rule
         self.state = {
@@ -61,7 +61,7 @@ class AdamW:
 
 
 class Sgd:
-    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
         self._weights = list(weights.values())
         self._rule = rule
         self.state: dict[str, Tensor] = {}
@@ -72,7 +72,9 @@ class Sgd:
             weight.mul_(1 - lr * self._rule.weight_decay).add_(gradient, alpha=-lr)
 
 
-def build_optimizer(weights: Mapping[str, Tensor], rule: Rule, runtime: Runtime, heads: Mapping[str, int]) -> Optimizer:
+def build_optimizer(
+    weights: Mapping[str, Tensor], rule: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
+) -> Optimizer:
     """`heads` are the model's `query_heads`."""
     if rule.kind in ("muon", "muon_rms"):
         return Muon(weights, rule, runtime.dtype, heads if rule.constants.headwise else None, runtime.distributed)
@@ -82,13 +84,13 @@ def build_optimizer(weights: Mapping[str, Tensor], rule: Rule, runtime: Runtime,
 
 def build_optimizers(
     model: LanguageModel,
-    rules: Mapping[Role, Rule],
+    rules: Mapping[Role, ParamGroupConfig],
     runtime: Runtime,
     build: Callable[..., Optimizer] = build_optimizer,
 ) -> list[Optimizer]:
     """One per distinct rule."""
     roles = model.roles()
-    groups: dict[Rule, dict[str, Tensor]] = {}
+    groups: dict[ParamGroupConfig, dict[str, Tensor]] = {}
     for name, weight in model.trained_parameters().items():
         groups.setdefault(rules[roles[name]], {})[name] = weight
     return [build(weights, rule, runtime, model.query_heads()) for rule, weights in groups.items()]

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.param_groups import ParamGroupConfig
 
 
 def balance(update_RC: Tensor, passes: int, eps: float) -> Tensor:
@@ -21,7 +21,7 @@ def balance(update_RC: Tensor, passes: int, eps: float) -> Tensor:
 
 
 class Sinkhorn:
-    def __init__(self, weights: Mapping[str, Tensor], rule: Rule) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
         self._weights = dict(weights)
         self._rule = rule
         self.state: dict[str, Tensor] = {}

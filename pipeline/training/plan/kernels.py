@@ -9,7 +9,7 @@ from pipeline.errors import UnavailableError
 from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import NATIVE
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _native(spec: TrainingSpec, model: LanguageModel, runtime: Runtime) -> Kerne
         return Kernels(spec.backend, obstacle=str(error))
 
 
-def choose_kernels(spec: TrainingSpec, choices: Choices, model: LanguageModel, runtime: Runtime) -> Kernels:
+def choose_kernels(spec: TrainingSpec, resolved: ResolvedSettings, model: LanguageModel, runtime: Runtime) -> Kernels:
     """All processes call this together, and take the native step only if each of them can."""
     settings = spec.settings
     kernels = Kernels(spec.backend)
@@ -49,7 +49,7 @@ def choose_kernels(spec: TrainingSpec, choices: Choices, model: LanguageModel, r
         if not spec.distributed.any(own.instructions is None)[0]:
             return own
         kernels = replace(kernels, obstacle=own.obstacle or "another process cannot run the native step")
-    if spec.backend.compiles and (choices.compile if settings.compile == "auto" else settings.compile):
+    if spec.backend.compiles and (resolved.compile if settings.compile == "auto" else settings.compile):
         dtypes = {runtime.dtype, *(weight.dtype for weight in model.blocks.parameters())}
         lacks = missing_compiler(runtime.device, dtypes)
         return replace(kernels, compiled=not lacks, compiling_lacks=lacks)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import PretrainSettings, TrainSettings
 from pipeline.data.batches import Rows
-from pipeline.training.plan.spec import Choices
+from pipeline.training.plan.spec import ResolvedSettings
 
 FORGETS_FROM_EPOCHS = 2  # Weight decay saved 0.001 at 2 epochs, and 0.021 at 4.
 SHORTEST_MEMORY = 40
@@ -42,13 +42,13 @@ def _dropout(settings: PretrainSettings, model: ModelSettings, epochs: float, to
 
 
 def plan_repetition(
-    settings: TrainSettings, model: ModelSettings, train: Rows, choices: Choices, *, new: bool
+    settings: TrainSettings, model: ModelSettings, train: Rows, resolved: ResolvedSettings, *, new: bool
 ) -> Repetition:
     if not isinstance(settings, PretrainSettings):
         return Repetition()
-    epochs = choices.last_position / len(train) if new else 0
+    epochs = resolved.last_position / len(train) if new else 0
     return Repetition(
-        memory_steps=max(SHORTEST_MEMORY, len(train) / choices.global_batch) if epochs > FORGETS_FROM_EPOCHS else None,
+        memory_steps=max(SHORTEST_MEMORY, len(train) / resolved.global_batch) if epochs > FORGETS_FROM_EPOCHS else None,
         dropout=_dropout(settings, model, epochs, len(train) * train.length),
         decay_fraction=0.8 if epochs >= LONG_DECAY_FROM_EPOCHS else 0.5,
     )

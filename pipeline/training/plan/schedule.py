@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings
 from pipeline.training.optim.lr_schedule import LrSchedule
-from pipeline.training.plan.pace import Pace
 from pipeline.training.plan.size import default_epochs
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
+from pipeline.training.plan.step_budget import StepBudget
 
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
@@ -19,7 +19,7 @@ SECONDS_PER_SAVED_PARAMETER = 2e-6  # Some 50 times what saving takes.
 @dataclass(frozen=True)
 class Schedule:
     stage: str
-    pace: Pace
+    step_budget: StepBudget
     lr: float
     rates: LrSchedule
     eval_every: int
@@ -34,19 +34,19 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        return self.pace.steps
+        return self.step_budget.steps
 
     def lr_scale(self, step: int) -> float:
-        return self.rates(self.pace.position(step))
+        return self.rates(self.step_budget.position(step))
 
     def snapshots_at(self, step: int) -> list[str]:
-        before, after = self.pace.position(step - 1), self.pace.position(step)
+        before, after = self.step_budget.position(step - 1), self.step_budget.position(step)
         return [name for position, names in self.snapshots.items() if before < position <= after for name in names]
 
     def keeps_state_at(self, step: int) -> bool:
         """Whether the decay begins there."""
         start = max(1, self.rates.decay_start)
-        return self.keeps_state and self.pace.position(step - 1) < start <= self.pace.position(step)
+        return self.keeps_state and self.step_budget.position(step - 1) < start <= self.step_budget.position(step)
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
@@ -74,8 +74,8 @@ def length_in_rows(spec: TrainingSpec, shape: ModelSettings, batch: int) -> int:
 def plan_schedule(
     spec: TrainingSpec,
     model: ModelSettings,
-    pace: Pace,
-    choices: Choices,
+    step_budget: StepBudget,
+    resolved: ResolvedSettings,
     lr: float,
     usual_decay: float,
     *,
@@ -83,8 +83,8 @@ def plan_schedule(
 ) -> Schedule:
     settings = spec.settings
     validation = spec.validation
-    steps = pace.first_steps
-    rows = choices.global_batch
+    steps = step_budget.first_steps
+    rows = resolved.global_batch
     if settings.warmup == "auto":
         warmup = model.warmup(steps, rows)
     else:
@@ -93,11 +93,11 @@ def plan_schedule(
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
     decay = usual_decay if settings.decay_fraction == "auto" else settings.decay_fraction
     rates = LrSchedule(settings.schedule, steps, warmup, decay, floor)
-    if continued := choices.continued:
+    if continued := resolved.continued:
         rates = replace(rates, warmup=min(warmup, steps // 2)).joined(continued.step, continued.lr_scale)
     snapshots: dict[int, list[str]] = {}
     for name, fraction in settings.snapshot_names.items():
-        snapshots.setdefault(max(choices.origin.step + 1, round(fraction * steps)), []).append(name)
+        snapshots.setdefault(max(resolved.origin.step + 1, round(fraction * steps)), []).append(name)
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
         share = VALIDATION_SHARE / 3 if sampled else VALIDATION_SHARE  # Its softmax is exact, and dearer.
@@ -112,7 +112,7 @@ def plan_schedule(
         checkpoint_seconds = min(checkpoint_seconds, max(cheap, 60 * settings.minutes / 10))
     return Schedule(
         stage=spec.stage,
-        pace=pace,
+        step_budget=step_budget,
         lr=lr,
         rates=rates,
         eval_every=eval_every,
@@ -121,6 +121,6 @@ def plan_schedule(
         log_every=settings.log_every,
         checkpoint_every=settings.checkpoint_every,
         checkpoint_seconds=checkpoint_seconds,
-        most_steps=choices.most_steps,
+        most_steps=resolved.most_steps,
         keeps_state=settings.keep_state,
     )

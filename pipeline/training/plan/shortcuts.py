@@ -21,7 +21,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError
 from pipeline.models.base import LanguageModel, Role
 from pipeline.tokenization.base import ids_of
-from pipeline.training.plan.spec import Choices, TrainingSpec
+from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
 
 MOST_COUNTED = 2**22
 MOST_PAIRED_IDS = 4096
@@ -40,7 +40,7 @@ class Shortcuts:
     sampled_steps: int = 0
 
 
-def choose_shortcuts(spec: TrainingSpec, choices: Choices, *, can_count: bool) -> Shortcuts:
+def choose_shortcuts(spec: TrainingSpec, resolved: ResolvedSettings, *, can_count: bool) -> Shortcuts:
     """`can_count` says that the model has an embedding and a head of its own."""
     settings = spec.settings
     if not isinstance(settings, PretrainSettings):
@@ -48,12 +48,12 @@ def choose_shortcuts(spec: TrainingSpec, choices: Choices, *, can_count: bool) -
     new = spec.start is None
     if settings.count_init is True and not (new and can_count):
         raise UserError(f"{spec.stage}.count_init: needs a new model with an embedding and a head of its own")
-    steps = choices.steps
+    steps = resolved.steps
     length = spec.train.length
-    tokens = steps * choices.global_batch * length
+    tokens = steps * resolved.global_batch * length
     many_shapes = spec.backend.many_shapes
     can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
-    sampling_pays = can_sample and choices.cpu and spec.tokenizer.vocab_size >= 2048
+    sampling_pays = can_sample and resolved.cpu and spec.tokenizer.vocab_size >= 2048
     short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
     short = settings.short_rows
     if short == "auto":
@@ -64,8 +64,8 @@ def choose_shortcuts(spec: TrainingSpec, choices: Choices, *, can_count: bool) -
         is_timed = new and tokens >= SHORTCUT_TOKENS[0] and bool(settings.minutes or settings.replans)
         sampled = 0.9 if (short_run or is_timed) and sampling_pays else 0.0
     counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
-    if choices.continued:
-        counted = choices.continued.count_init
+    if resolved.continued:
+        counted = resolved.continued.count_init
     return Shortcuts(counted, int(short * steps) if length % SHORT_ROW == 0 else 0, int(sampled * steps))
 
 

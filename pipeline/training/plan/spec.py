@@ -75,8 +75,8 @@ class Continuation:
 
 
 @dataclass(frozen=True)
-class Choices:
-    """A resumed run reads these back instead of choosing again."""
+class ResolvedSettings:
+    """What each `auto` became. A resumed run reads these back from `choices.json` instead of choosing again."""
 
     model: dict[str, Any]
     global_batch: int
@@ -95,7 +95,7 @@ class Choices:
     continued: Continuation | None = None
 
     @classmethod
-    def read(cls, saved: dict[str, Any]) -> "Choices":
+    def read(cls, saved: dict[str, Any]) -> "ResolvedSettings":
         values = dict(saved)
         if values.get("continued"):
             values["continued"] = Continuation(**values["continued"])

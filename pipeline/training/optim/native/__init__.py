@@ -14,7 +14,7 @@ from pipeline.devices.native.library import Library
 from pipeline.devices.runtime import Runtime
 from pipeline.training.optim.muon import LARGEST_FOR_QUINTICS, QUINTICS, Muon
 from pipeline.training.optim.optimizers import AdamW, Optimizer, build_optimizer
-from pipeline.training.optim.rules import Rule
+from pipeline.training.optim.param_groups import ParamGroupConfig
 
 SOURCE = Path(__file__).with_name("updates.cpp")
 STRETCH = 2**15
@@ -54,7 +54,7 @@ class Updates:
         self.library.call(name, self.threads, slots, len(slots), *arguments)
 
     def optimizer(
-        self, weights: Mapping[str, Tensor], rule: Rule, runtime: Runtime, heads: Mapping[str, int]
+        self, weights: Mapping[str, Tensor], rule: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
     ) -> Optimizer:
         """Like `build_optimizer`, which it leaves the other rules to, and Muon's work to share among processes."""
         if rule.kind == "adamw":
@@ -66,7 +66,9 @@ class Updates:
 
 
 class NativeMuon(Muon):
-    def __init__(self, updates: Updates, weights: Mapping[str, Tensor], rule: Rule, dtype: torch.dtype) -> None:
+    def __init__(
+        self, updates: Updates, weights: Mapping[str, Tensor], rule: ParamGroupConfig, dtype: torch.dtype
+    ) -> None:
         super().__init__(weights, rule, dtype)
         self._updates = updates
         groups = [
@@ -84,7 +86,7 @@ class NativeMuon(Muon):
 
 
 class NativeAdamW(AdamW):
-    def __init__(self, updates: Updates, weights: Mapping[str, Tensor], rule: Rule) -> None:
+    def __init__(self, updates: Updates, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
         super().__init__(weights, rule)
         self._updates = updates
         state = self.state

@@ -1,0 +1,161 @@
+"""Which column holds which part of an example: the one that `columns:` names, or else one of the usual names."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pipeline.config.base import suggestion
+from pipeline.data.schemas.content import joined, read_content, text_of
+from pipeline.data.schemas.fields import Fields, plain_name
+from pipeline.data.schemas.messages import REASONING_KEYS, TOOL_KEYS
+from pipeline.errors import MalformedError
+
+USUAL = {
+    "text": ("text", "content", "document", "body", "story", "article", "raw_content"),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
+    "answer": ("answer", "response", "output", "completion", "answers", "solution", "target"),
+    "system": ("system", "system_prompt", "systeminstruction", "system_instruction"),
+    "context": ("context", "passage", "paragraph"),
+    "reasoning": REASONING_KEYS,
+    "tools": TOOL_KEYS,
+    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
+    "choices": ("choices", "options", "endings"),
+}
+KNOWN_COLUMNS = {name for names in USUAL.values() for name in names}
+# Beside a `question`, these hold what it asks about. Beside another prompt they may as well hold the answer.
+CONTEXTS_OF_A_QUESTION = (*USUAL["context"], "body", "story", "article", "scenario", "background")
+Mapped = Mapping[str, tuple[str, ...]]
+"""By part, its columns."""
+
+
+class NoShapeError(Exception):
+    """A file's first record fits no shape, or several. `on_error` cannot skip that."""
+
+    def __init__(self, problem: str, proposal: Mapping[str, str] | None = None, *, ambiguous: bool = False) -> None:
+        super().__init__(problem)
+        self.proposal = proposal or {}
+        """Columns that would work, by part."""
+        self.ambiguous = ambiguous
+        """Some of its columns are known."""
+
+
+def columns_line(columns: Mapping[str, Any]) -> str:
+    """To paste into a source."""
+
+    def spelled(value: Any) -> str:
+        if not isinstance(value, str):
+            return spelled(value[0]) if len(value) == 1 else f"[{', '.join(map(spelled, value))}]"
+        is_plain = re.fullmatch(r"[A-Za-z_][\w.]*", value) and not re.fullmatch(
+            r"(?i)y|n|yes|no|on|off|true|false|null", value
+        )
+        return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+    return f"columns: {{{', '.join(f'{part}: {spelled(value)}' for part, value in columns.items())}}}"
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """How a file spells its answers, which no single record can tell."""
+
+    is_table: bool = False
+    """Its cells are all text, so a list is spelled out."""
+    first_choice: int = 0
+    """The number of the first choice."""
+    names_choices_by: Literal["place", "text"] | None = None
+    """What most of its answers give. None where they fit both alike."""
+
+
+class Row:
+    """A record, by the parts of an example."""
+
+    __slots__ = ("_free", "conventions", "fields", "mapped")
+
+    def __init__(
+        self,
+        fields: Fields,
+        mapped: Mapped,
+        free: dict[tuple[str, ...], list[str]] | None = None,
+        conventions: Conventions | None = None,
+    ) -> None:
+        """Records with the same keys can share `free`, which remembers that method's answers."""
+        self.fields = fields
+        self.mapped = mapped
+        self.conventions = conventions or Conventions()
+        self._free = {} if free is None else free
+
+    def is_claimed(self, name: str) -> bool:
+        return any(plain_name(column) == name for columns in self.mapped.values() for column in columns)
+
+    def free(self, names: tuple[str, ...]) -> list[str]:
+        """Those of these columns that the record has, and that stand for no part yet."""
+        found = self._free.get(names)
+        if found is None:
+            found = self._free[names] = [name for name in names if name in self.fields and not self.is_claimed(name)]
+        return found
+
+    def candidates(self, part: str, usual: tuple[str, ...] | None = None) -> list[str]:
+        """The column that the source names for this part, or else the free ones of its usual names."""
+        return [self.mapped[part][0]] if part in self.mapped else self.free(usual or USUAL[part])
+
+    def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
+        if part in self.mapped:
+            return plain_name(self.mapped[part][0]) if self.mapped[part] else None
+        if part == "context" and self.column("prompt") == "question":
+            usual = CONTEXTS_OF_A_QUESTION
+        names = self._free.get(usual or USUAL[part])
+        if names is None:
+            names = self.free(usual or USUAL[part])
+        return None if not names else names[0] if len(names) == 1 else self.fields.first(names)
+
+    def take_all(self, part: str, usual: tuple[str, ...] | None = None) -> list[Any]:
+        """A column that the record lacks gives None."""
+        if part in self.mapped:
+            return list(map(self.fields.follow, self.mapped[part]))
+        column = self.column(part, usual)
+        return [self.fields.take(column) if column else None]
+
+    def take(self, part: str, usual: tuple[str, ...] | None = None) -> Any:
+        if columns := self.mapped.get(part):
+            return self.fields.follow(columns[0])
+        return self.fields.take(self.column(part, usual))
+
+    def require(self, *parts: str) -> None:
+        for part in parts:
+            columns = self.mapped[part]
+            if not (self.fields.has(columns[0]) or any(map(self.fields.has, columns))):
+                keys = ", ".join(self.fields)
+                raise MalformedError(f"has no '{columns[0]}', unlike the file's first record. Its keys are: {keys}")
+
+    def check_mapped(self, *parts: str) -> None:
+        """Of a file's first record."""
+        for columns in filter(None, map(self.mapped.get, parts)):
+            if not any(map(self.fields.has, columns)):
+                known = [name for names in (*self.mapped.values(), USUAL["prompt"]) for name in names]
+                problem = f"has no column '{columns[0]}'. {suggestion(columns[0], self.fields)}".rstrip(". ")
+                raise NoShapeError(problem, ambiguous=any(map(self.fields.has, known)))
+
+    def text_in(self, value: Any, column: str) -> str:
+        if isinstance(value, str):
+            return value
+        content = read_content(value, self.fields, column, f"'{column}'")
+        if content.calls or content.replies or content.reasoning:
+            return text_of(value, column)
+        return joined(content.texts)
+
+    def text(self, part: str, usual: tuple[str, ...] | None = None) -> str:
+        """Several columns are paragraphs."""
+        column = self.column(part, usual)
+        if column is None:
+            return ""
+        values = self.take_all(part, usual)
+        if len(values) == 1 and isinstance(values[0], str):
+            return "" if values[0].isspace() else values[0]
+        return paragraphs(*(self.text_in(value, column) for value in values))
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(str.strip, texts))

@@ -1,0 +1,195 @@
+"""Finds the shape of a file's records, and the columns of their parts. The first record decides for all."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pipeline.data.schemas import chats, pairs, problems, tasks, texts
+from pipeline.data.schemas.choices import ANSWERS, has_choices
+from pipeline.data.schemas.columns import USUAL, Mapped, NoShapeError, Row
+from pipeline.data.schemas.fields import Fields, has_content, parsed, plain_name
+from pipeline.data.schemas.messages import as_messages, is_exchange, is_message
+from pipeline.data.schemas.proposals import propose
+
+# Where a record has several prompts or answers, these belong together.
+USUAL_PAIRS = [("instruction", "output"), ("instruction", "response"), ("prompt", "completion")]
+USUAL_PAIRS += [("prompt", "response"), ("question", "answer"), ("question", "response"), ("query", "response")]
+# Alone, such a column may as well hold a name.
+SPEAKER_PAIRS = [("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("human", "bot")]
+WRAPPERS = ("data", "train", "records", "rows", "items", "examples", "documents", "chats", "texts")
+NO_WRAPPERS = {"test", "validation", "val", "valid", "dev", "parts"}
+NO_WRAPPERS |= {name for part, names in USUAL.items() if part != "messages" for name in names}
+TASK_PROMPTS = ("query", "question", "prompt", "context", "ctx", "instruction", "problem", "input")
+# Beside a worked solution, the first of these with content has the answer to check. verl keeps it in `reward_model`.
+FINAL_ANSWERS = ["final_answer", "final answer", "finalanswer", "reward_model.ground_truth", "ground_truth"]
+FINAL_ANSWERS += ["expected_answer", "gold_answer", "golden_answers", "correct_answer", "short_answer"]
+FINAL_ANSWERS += ["answer", "answers", "possible_answers"]
+MINIMAL_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: str
+    adapter: Callable[[Row], Iterator[Any]]
+    columns: Mapped
+
+
+def _with(row: Row, **found: str) -> Mapped:
+    return {part: (column,) for part, column in found.items()} | dict(row.mapped)
+
+
+def _with_final_answer(row: Row) -> Row:
+    """For the roles that check an answer, and don't train on it."""
+    present = [name for name in FINAL_ANSWERS if row.fields.has(name) and not row.is_claimed(name)]
+    if "answer" in row.mapped or has_choices(row) or not present:
+        return row
+    final = max(present, key=lambda name: has_content(row.fields.follow(name)))
+    return Row(row.fields, {**row.mapped, "answer": (final,)})
+
+
+def _only(row: Row, found: list[dict[str, str]]) -> dict[str, str]:
+    keys = [plain_name(key) for key in row.fields]
+    twice = [name for name in found[0].values() if keys.count(name) > 1 and not row.is_claimed(name)]
+    if len(found) > 1 or twice:
+        raise NoShapeError("more than one column could hold the data", found[0], ambiguous=True)
+    return found[0]
+
+
+def _prompts_and_answers(row: Row) -> list[dict[str, str]]:
+    prompts = row.candidates("prompt")
+    answers = row.candidates("answer")
+    if "answer" not in row.mapped and has_choices(row):
+        answers = answers or row.free(ANSWERS)[:1]
+    both = [(prompt, answer) for prompt in prompts for answer in answers]
+    found = [pair for pair in USUAL_PAIRS if pair in both] or [pair for pair in both if pair[0] != "input"] or both
+    found = found or [pair for pair in SPEAKER_PAIRS if len(row.free(pair)) == len(pair)]
+    return [{"prompt": prompt, "answer": answer} for prompt, answer in found]
+
+
+def _message_columns(row: Row) -> list[str]:
+    if "prompt" in row.mapped and "messages" not in row.mapped:
+        return []
+    if names := row.candidates("messages"):
+        return names
+    if row.free(("contents",)) and _holds_messages(row, "contents"):
+        return ["contents"]
+    turns = parsed(row.fields.peek("data"))  # UltraChat's form.
+    are_texts = isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, str) for turn in turns)
+    return ["data"] if are_texts and not row.column("prompt") else []
+
+
+def _holds_messages(row: Row, column: str) -> bool:
+    entries = parsed(row.fields.peek(plain_name(column)))
+    return isinstance(entries, list) and any(is_message(entry) or is_exchange(entry) for entry in entries)
+
+
+def _is_squad(row: Row) -> bool:
+    inner = row.fields.peek("paragraphs")
+    return "qas" in row.fields or (isinstance(inner, list) and any(isinstance(p, dict) and "qas" in p for p in inner))
+
+
+def _chat_layout(row: Row) -> Layout | None:
+    if names := _message_columns(row):
+        found = _only(row, [{"messages": name} for name in names])
+        return Layout("messages", chats.from_messages, _with(row, **found))
+    if both := _prompts_and_answers(row):
+        return Layout("prompt and answer", chats.from_prompt_and_answer, _with(row, **_only(row, both)))
+    if "mapping" in row.fields and "current_node" in row.fields:
+        return Layout("ChatGPT's export", chats.from_chatgpt_export, row.mapped)
+    return Layout("SQuAD", chats.from_squad, row.mapped) if _is_squad(row) else None
+
+
+def _chats(row: Row) -> Layout:
+    if layout := _chat_layout(row):
+        return layout
+    listed = next((column for column in row.fields if _holds_messages(row, column)), None)
+    proposal = {"messages": listed} if listed else propose(row, "prompt", "answer")
+    raise NoShapeError("no chat format has these columns", proposal)
+
+
+def _text(row: Row) -> Layout:
+    names = row.candidates("text") if "text" in row.mapped or not row.mapped else []
+    if not names:
+        if layout := _chat_layout(row):
+            return layout
+        raise NoShapeError("cannot tell which column holds the text", propose(row, "text"))
+    rivals = [] if row.mapped else [{"messages": name} for name in row.free(USUAL["messages"])]
+    column = _only(row, [{"text": name} for name in names] + rivals)["text"]
+    value = row.fields.peek(plain_name(column))
+    if _holds_messages(row, column) and (isinstance(value, list) or plain_name(column) in USUAL["messages"]):
+        return Layout("messages", chats.from_messages, {"messages": (column,)})
+    return Layout("text", texts.from_text, _with(row, text=column))
+
+
+def _preferences(row: Row) -> Layout:
+    found = {side: names[0] for side in pairs.SIDES if (names := row.candidates(side))}
+    if list(found) == ["rejected"] and (usual := row.candidates("answer") or row.candidates("messages")):
+        found["chosen"] = usual[0]  # ms-swift adds the rejected answer to an ordinary chat.
+    if len(found) < len(pairs.SIDES):
+        proposal = propose(row, "prompt", *pairs.SIDES) or propose(row, *pairs.SIDES)
+        raise NoShapeError("needs 'chosen' and 'rejected'", proposal)
+    chosen = row.fields.peek(plain_name(found["chosen"]))
+    if not (row.column("prompt") or row.column("messages") or as_messages(chosen) or pairs.transcript(chosen)):
+        raise NoShapeError("has no prompt", propose(row, "prompt", *pairs.SIDES), ambiguous=True)
+    return Layout("preference pair", pairs.from_pair, _with(row, **found))
+
+
+def _task(row: Row) -> Layout:
+    for good, bad in MINIMAL_PAIRS:
+        if row.candidates("chosen", (good,)) and row.candidates("rejected", (bad,)):
+            return Layout("minimal pair", tasks.from_minimal_pair, _with(row, chosen=good, rejected=bad))
+    if not row.free(("gold",)):
+        row = _with_final_answer(row)
+    prompts = row.candidates("prompt", TASK_PROMPTS)
+    answers = row.candidates("answer", (*ANSWERS, *USUAL["answer"]))
+    if prompts and answers:
+        return Layout("question", tasks.from_question, _with(row, prompt=prompts[0], answer=answers[0]))
+    if _is_squad(row):
+        return Layout("SQuAD", tasks.from_squad_questions, row.mapped)
+    raise NoShapeError("is no benchmark item", propose(row, "prompt", "answer"))
+
+
+def _problems(row: Row) -> Layout:
+    row = _with_final_answer(row)
+    if not _chat_layout(row) and (prompts := row.candidates("prompt")):
+        layout = Layout("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
+    else:
+        layout = _chats(row)
+    return Layout(layout.shape, partial(problems.with_record, layout.adapter), layout.columns)
+
+
+CHAT_ROLES = ("chats", "problems")
+FINDERS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task}
+
+
+def for_role(mapped: Mapped, role: str) -> Mapped:
+    """The `text_column` of chats names their messages."""
+    if role not in CHAT_ROLES or "text" not in mapped:
+        return mapped
+    return {"messages" if part == "text" else part: columns for part, columns in mapped.items()}
+
+
+def find_layout(record: dict[str, Any], role: str, mapped: Mapped) -> Layout:
+    row = Row(Fields(record), for_role(mapped, role))
+    row.check_mapped("text", "messages", "prompt", "answer", "chosen", "rejected")
+    return FINDERS.get(role, _text)(row)
+
+
+def fits(record: dict[str, Any], role: str, mapped: Mapped) -> bool:
+    """Whether some of its columns are known, if not which to take."""
+    try:
+        find_layout(record, role, mapped)
+    except NoShapeError as error:
+        return error.ambiguous
+    return True
+
+
+def wraps_records(key: str, first: Any, role: str, mapped: Mapped) -> bool:
+    """Whether the list under this key, which starts with `first`, holds a file's records."""
+    name = plain_name(key)
+    if is_message(first) or name in NO_WRAPPERS or Row(Fields({}), mapped).is_claimed(name):
+        return False
+    if role in FINDERS and isinstance(first, str):
+        return False
+    return name in WRAPPERS or (isinstance(first, dict) and fits(first, role, mapped))

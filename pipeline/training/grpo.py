@@ -1,0 +1,260 @@
+"""Reinforcement learning: the model writes its batches, and learns from the answers that beat their group's mean.
+
+Each batch serves one update, so the ratio of GRPO (Shao et al.) is 1 and nothing is clipped. The loss is a mean over
+all tokens of a step's answers (Yu et al., DAPO).
+"""
+
+import logging
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from pipeline.config.rl import RlSettings
+from pipeline.data.batch import IGNORE, Batch
+from pipeline.data.batches import Rows
+from pipeline.data.seeding import stream_seed
+from pipeline.devices.runtime import Runtime
+from pipeline.devices.transfer import to_device
+from pipeline.models.base import ForwardOptions, LanguageModel, build_model
+from pipeline.rl.rollouts import Rollout, RolloutGenerator, TokenizedPrompt
+from pipeline.tokenization.base import Ids
+from pipeline.training.backends.base import Backend
+from pipeline.training.objectives import Inputs, Objective, Sums
+from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.supervision import Criterion, Supervision
+
+log = logging.getLogger(__name__)
+
+LENGTH_STEP = 16  # Off a CPU, each new shape has a cost.
+WATCHED_STEPS = 10
+NEARLY_ALL = 0.95
+
+
+def policy_gradient(kl_weight: float, temperature: float) -> Objective:
+    """Per token, −advantage · ratio + weight · KL · ratio, with Schulman's estimate of the KL.
+
+    `total` has the gradient of that at a ratio of 1, and changes with the weights as MeZO needs. `loss` has its value.
+    """
+
+    def sums(model: LanguageModel, inputs: Inputs) -> Sums:
+        assert inputs.advantages is not None, "answers come with their advantages"
+        nll_BT = replace(inputs, options=replace(inputs.options, temperature=temperature)).run(model).nll_BT
+        figures = {"total": (inputs.advantages * nll_BT).sum(), "loss": -inputs.advantages.sum()}
+        if inputs.start_nll is None:
+            return figures
+        gain_BT = inputs.start_nll - nll_BT  # log(p / p of the start), and 0 where there is no target.
+        kl = (torch.exp(-gain_BT) + gain_BT - 1).sum()
+        # The gradient of KL · ratio is the gain times that of log p.
+        total = figures["total"] + kl_weight * gain_BT.square().sum() / 2
+        return {"total": total, "loss": figures["loss"] + kl_weight * kl, "kl": kl}
+
+    return Objective(sums, "recomputed", has_reference=True)
+
+
+def advantages(rewards: Sequence[float], *, scaled: bool) -> list[float]:
+    if len(set(rewards)) == 1:
+        return [0.0] * len(rewards)
+    leads = np.array(rewards) - np.mean(rewards)
+    return list(leads / (np.std(rewards, ddof=1) + 1e-4) if scaled else leads)
+
+
+class ProblemRows(Rows):
+    """A row only names its problem, as the target, and its epoch. The answers are written when their step has come."""
+
+    def __init__(self, count: int, length: int, answers: int) -> None:
+        self._count = count
+        self.length = length
+        self.span = answers
+
+    def __len__(self) -> int:
+        return self._count
+
+    def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
+        batch = Batch.blank(rows, 1, (), documents=False)
+        batch.targets[: len(indices), 0] = indices
+        batch.inputs[: len(indices), 0] = epochs
+        return batch
+
+
+class TrainingSample(NamedTuple):
+    prompt: Ids
+    answer: Ids
+    advantage: float
+
+
+def samples_of(prompt: Ids, group: Sequence[Rollout], leads: Sequence[float], *, every: bool) -> list[TrainingSample]:
+    """Unless `every` answer is needed, equal ones become one, and those without an advantage are left out."""
+    if every:
+        return [TrainingSample(prompt, one.tokens, lead) for one, lead in zip(group, leads, strict=True)]
+    copies = Counter(map(id, group))
+    distinct = {
+        id(one): TrainingSample(prompt, one.tokens, lead * copies[id(one)])
+        for one, lead in zip(group, leads, strict=True)
+    }
+    return [sample for sample in distinct.values() if sample.advantage]
+
+
+def batch_of(samples: Sequence[TrainingSample], rows: int, length: int, features: Sequence[int], scale: float) -> Batch:
+    batch = Batch.blank(rows, length, features, documents=False)
+    advantages_BT = np.zeros((rows, length), dtype=np.float32)
+    for row, (prompt, answer, advantage) in enumerate(samples):
+        trained = np.arange(len(prompt) + len(answer)) >= len(prompt)
+        end = batch.put(row, 0, np.concatenate([prompt, answer]), trained)
+        advantages_BT[row, len(prompt) - 1 : end] = scale * advantage
+    return batch.with_extras(advantages=advantages_BT)
+
+
+class GrpoSupervision(Supervision):
+    criterion = Criterion("val_reward", "held-out reward", higher_is_better=True)
+
+    def __init__(
+        self,
+        generator: RolloutGenerator,
+        train: Sequence[TokenizedPrompt],
+        held_out: Sequence[TokenizedPrompt],
+        max_tokens: int,
+        spec: TrainingSpec,
+        model: LanguageModel,
+        runtime: Runtime,
+    ) -> None:
+        """Before a back end has taken the model."""
+        assert isinstance(spec.settings, RlSettings)
+        self._settings = spec.settings
+        self._generator = generator
+        self._train = train
+        self._held_out = held_out
+        self._max_tokens = max_tokens
+        self._spec = spec
+        self._runtime = runtime
+        self._model = model
+        writes_itself = spec.backend.updates_model and not spec.sharded and model.settings.portable() == model.settings
+        self._policy = model if writes_itself else self._copy()
+        self._start = self._copy() if self._settings.kl else None
+        self._recent: dict[int, dict[str, float]] | None = {}
+
+    def _copy(self) -> LanguageModel:
+        """One that can generate, in one process. It shares the frozen weights."""
+        model = self._model
+        if model.settings.portable() == model.settings:
+            copy = deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
+        else:
+            copy = build_model(model.settings.portable(), self._spec.tokenizer)
+            copy.load_state_dict(copy.import_weights(model.export_weights(model.state_dict())))
+        return copy.to(self._runtime.device).eval()
+
+    def _rollouts(
+        self, backend: Backend, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int] | None
+    ) -> list[list[Rollout]]:
+        policy = self._policy
+        if policy is not self._model:
+            policy.load_state_dict(policy.import_weights(self._model.export_weights(backend.weights())), strict=False)
+        # On a CPU, bf16 builds a kernel for each shape, and decoding has a new one at each token.
+        precision = nullcontext() if policy.device.type == "cpu" else self._runtime.autocast()
+        with precision, torch.compiler.set_stance("force_eager") if self._settings.compile is True else nullcontext():
+            return self._generator.rollouts(policy.eval(), prompts, self._max_tokens, seeds)
+
+    def _means(self, totals: dict[str, tuple[float, float]]) -> dict[str, float]:
+        """Of sums and their counts, over all processes."""
+        sums = torch.tensor(list(totals.values()), dtype=torch.float64)
+        self._runtime.distributed.all_reduce([sums])
+        return {name: total / max(1, count) for name, (total, count) in zip(totals, sums.tolist(), strict=True)}
+
+    def _totals(self, groups: Sequence[Sequence[Rollout]]) -> dict[str, tuple[float, float]]:
+        answers = [one for group in groups for one in group]
+        totals = {
+            "reward": sum(one.reward for one in answers),
+            "answer_tokens": sum(len(one.tokens) for one in answers),
+            "answers_ended": sum(one.ended for one in answers),
+        }
+        if len(names := self._settings.reward) > 1:
+            totals |= {f"reward_{name}": sum(one.parts[name] for one in answers) for name in names}
+        return {name: (total, len(answers)) for name, total in totals.items()}
+
+    def _watch(self, step: int, figures: dict[str, float]) -> None:
+        """Says once when the groups have nothing to teach."""
+        if self._recent is None:
+            return
+        self._recent[step] = figures
+        self._recent.pop(step - WATCHED_STEPS, None)
+        if len(self._recent) < min(WATCHED_STEPS, self._settings.steps or WATCHED_STEPS):
+            return
+        means = {name: statistics.fmean(one[name] for one in self._recent.values()) for name in figures}
+        if means["equal_groups"] < NEARLY_ALL:
+            return
+        self._recent = None
+        found = f"by step {step + 1}, {means['equal_groups']:.0%} of the groups had one reward for all their answers"
+        if means["reward"] >= NEARLY_ALL * self._generator.rewards.full_marks:
+            log.info(f"{found}, nearly always full marks. The model has little left to learn from these problems.")
+            return
+        cut = f" {1 - means['answers_ended']:.0%} of the answers were cut off: raise rl.max_tokens."
+        log.warning(
+            f"Warning: {found}, so the model can learn nothing yet.{cut if means['answers_ended'] < 0.5 else ''} "
+            "Fine-tune it on examples first (data.chats), add easier problems or a reward for part of an answer, or "
+            "raise rl.group_size or rl.temperature."
+        )
+
+    @torch.no_grad()
+    def _start_nll(self, start: LanguageModel, batch: Batch, micro_tokens: int) -> np.ndarray:
+        options = ForwardOptions(
+            "recomputed", few_shapes=not self._runtime.on_cpu, temperature=self._settings.temperature
+        )
+        parts = []
+        for micro in batch.split(micro_tokens):
+            with self._runtime.autocast():
+                losses = start(to_device(micro.inputs, start.device), None, torch.tensor(micro.targets), options)
+            parts.append(losses.nll_BT.float().cpu().numpy())
+        return np.concatenate(parts)
+
+    def _batch(self, samples: list[TrainingSample], tokens: int, micro_tokens: int) -> Batch:
+        """With one shape in all processes. The loss is divided by its targets, and was meant for all `tokens`."""
+        distributed = self._runtime.distributed
+        kept, tokens = distributed.sums([sum(len(one.answer) for one in samples), tokens])
+        longest = max((len(one.prompt) + len(one.answer) - 1 for one in samples), default=1)
+        rows, length = distributed.all_gather(torch.tensor([[len(samples), longest]])).amax(0).tolist()
+        if not self._runtime.on_cpu:
+            length = min(self._spec.train.length, length + -length % LENGTH_STEP)
+        if not self._spec.backend.many_shapes:
+            length = self._spec.train.length
+        samples = sorted(samples, key=lambda one: len(one.prompt) + len(one.answer))
+        batch = batch_of(samples, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
+        return batch.with_extras(start_nll=self._start_nll(self._start, batch, micro_tokens)) if self._start else batch
+
+    def batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
+        settings = self._settings
+        named = [
+            (int(index), int(epoch))
+            for index, epoch in zip(rows.targets[:, 0], rows.inputs[:, 0], strict=True)
+            if index != IGNORE
+        ]
+        prompts = [self._train[index] for index, _ in named]
+        groups = self._rollouts(
+            backend, prompts, [stream_seed(self._spec.seed, "answers", step, *one) for one in named]
+        )
+        every = bool(settings.kl or settings.objective or not self._spec.backend.many_shapes)
+        samples = []
+        equal = 0
+        for one, group in zip(prompts, groups, strict=True):
+            leads = advantages([rollout.reward for rollout in group], scaled=settings.scale_advantages)
+            equal += not any(leads)
+            samples += samples_of(one.prompt, group, leads, every=every)
+        if prompts and not samples:  # Every weight then has a gradient, if only of 0.
+            samples = [TrainingSample(prompts[0].prompt, groups[0][0].tokens, 0.0)]
+        totals = self._totals(groups)
+        tokens = int(totals["answer_tokens"][0])
+        totals["entropy"] = sum(one.entropy for group in groups for one in group), tokens
+        figures = self._means(totals | {"equal_groups": (equal, len(groups))})
+        self._watch(step, figures)
+        return self._batch(samples, tokens, backend.micro_tokens), figures
+
+    def validate(self, backend: Backend, rows: Iterable[Batch]) -> dict[str, float]:
+        """Of greedy answers."""
+        indices = np.concatenate([batch.targets[:, 0] for batch in rows])
+        prompts = [self._held_out[index] for index in indices if index != IGNORE]
+        return self._means(self._totals(self._rollouts(backend, prompts, None)))

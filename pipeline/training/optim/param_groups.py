@@ -1,0 +1,125 @@
+"""An optimiser choice as data: an update rule and its rates for each role. Each back end builds its own from it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from pipeline.config.training import MezoSettings, MuonSinkhornSettings, TrainSettings
+from pipeline.models.base import Role
+
+Start = Literal["random", "counted", "trained", "tuned"]
+"""Where the weights begin. The more they know already, the smaller the steps."""
+
+START_SCALES = {"trained": 0.3, "tuned": 0.03}
+# Without decay, Muon's weights grow through a long run. Short runs are best without it.
+DECAY_FROM_STEPS = 2000
+
+
+@dataclass(frozen=True)
+class ParamGroupConfig:
+    kind: Literal["muon", "muon_rms", "sinkhorn", "adamw", "sgd", "mezo"]
+    """`muon` scales a step by √max(1, rows / columns), and `muon_rms` to a fixed size per weight."""
+    lr: float
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.95)
+    """Muon's momentum is the first."""
+    eps: float = 1e-8
+    """AdamW's."""
+    constants: MuonSinkhornSettings = MuonSinkhornSettings()  # noqa: RUF009
+    mezo: MezoSettings = MezoSettings()  # noqa: RUF009
+
+    def describe(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("constants", "mezo")}
+
+
+def _muon_rules(
+    settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start
+) -> dict[Role, ParamGroupConfig]:
+    """Tuned at 2 layers of width 128, on 400,000 tokens of children's books in steps of 2,048, with one seed.
+
+    There, half of these rates cost 0.02 bits per byte. Weight decay, other momenta, NorMuon and input whitening
+    gained nothing. docs/performance.md checks the rates on a larger model.
+    """
+    usual = 0.02 * min(1.0, 256 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
+    lr = usual * START_SCALES.get(start, 1) if settings.lr == "auto" else settings.lr
+    long_decay = min(0.1, 2 / (lr * steps)) if steps >= DECAY_FROM_STEPS and start not in START_SCALES else 0.0
+    betas = (0.8, 0.99) if settings.betas == "auto" else settings.betas
+    embedding, head = (0.3, 1.2) if start == "random" else (0.04, 0.4)
+    scale = lr / usual * min(1.0, step_tokens / 2048) ** 0.5
+    return {
+        Role.HIDDEN: ParamGroupConfig(
+            "muon", lr, long_decay if settings.weight_decay == "auto" else settings.weight_decay
+        ),
+        Role.EMBEDDING: ParamGroupConfig("adamw", scale * embedding, 0.0, betas, 1e-10),
+        Role.HEAD: ParamGroupConfig("adamw", scale * head / max(width, 128), 0.0, betas, 1e-10),
+        # AdamW would do work for every row of a table at every step.
+        Role.TABLE: ParamGroupConfig("sinkhorn", lr),
+        Role.GAIN: ParamGroupConfig("adamw", 1.5 * lr, 0.0, betas, 1e-10),
+    }
+
+
+def forgetting(rules: dict[Role, ParamGroupConfig], steps: float) -> dict[Role, ParamGroupConfig]:
+    """With the weight decay under which an update fades within about so many steps at the peak rate.
+
+    In the trials of plan/repetition.py, decay of the embedding and the head saved 0.053 nats per character at 16
+    epochs, and three times as much of it gave 0.015 back. Averaging the weights added nothing to it.
+    """
+    strengths = {Role.HIDDEN: 0.7, Role.EMBEDDING: 1.0, Role.HEAD: 1.0}
+    return rules | {
+        role: replace(rules[role], weight_decay=strength / (rules[role].lr * steps))
+        for role, strength in strengths.items()
+    }
+
+
+def _muon_sinkhorn_rules(settings: TrainSettings, start: Start) -> dict[Role, ParamGroupConfig]:
+    """One rate for all, times a multiplier per group. Only Muon's weights decay."""
+    lr = {"trained": 3e-4, "tuned": 3e-5}.get(start, 3e-3) if settings.lr == "auto" else settings.lr
+    constants = settings.muon_sinkhorn
+    decay = 0.0 if settings.weight_decay == "auto" else settings.weight_decay
+    rows = ParamGroupConfig("sinkhorn", lr, 0.0, (constants.momentum, 0.0), constants=constants)
+    return {
+        Role.HIDDEN: replace(rows, kind="muon_rms", weight_decay=decay),
+        Role.EMBEDDING: replace(rows, lr=lr * constants.embedding_lr_mult),
+        Role.HEAD: replace(rows, lr=lr * constants.head_lr_mult),
+        Role.TABLE: rows,
+        Role.GAIN: ParamGroupConfig("adamw", lr, 0.0, (0.9, 0.95) if settings.betas == "auto" else settings.betas),
+    }
+
+
+def _plain_rules(
+    settings: TrainSettings, kind: Literal["adamw", "sgd"], width: int, start: Start
+) -> dict[Role, ParamGroupConfig]:
+    usual, decay = (0.1, 0.0) if kind == "sgd" else (min(3e-3, 0.5 / width), 0.1)
+    lr = usual * START_SCALES.get(start, 1) if settings.lr == "auto" else settings.lr
+    decay = decay if settings.weight_decay == "auto" else settings.weight_decay
+    betas = (0.9, 0.95) if settings.betas == "auto" else settings.betas
+    return {role: ParamGroupConfig(kind, lr, 0.0 if role == Role.GAIN else decay, betas) for role in Role}
+
+
+def _mezo_rules(settings: TrainSettings) -> dict[Role, ParamGroupConfig]:
+    lr = 1e-5 if settings.lr == "auto" else settings.lr
+    decay = 0.1 if settings.weight_decay == "auto" else settings.weight_decay
+    betas = settings.mezo.momentum, 0.0
+    return {
+        role: ParamGroupConfig("mezo", lr, 0.0 if role == Role.GAIN else decay, betas, mezo=settings.mezo)
+        for role in Role
+    }
+
+
+def param_group_configs(
+    settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start, embedding_std: float = 0.8
+) -> dict[Role, ParamGroupConfig]:
+    """`embedding_std` is the size that the family starts its embedding at."""
+    if settings.optimizer == "muon":
+        rules = _muon_rules(settings, width, step_tokens, steps, start)
+    elif settings.optimizer == "muon_sinkhorn":
+        rules = _muon_sinkhorn_rules(settings, start)
+    elif settings.optimizer == "mezo":
+        rules = _mezo_rules(settings)
+    else:
+        rules = _plain_rules(settings, settings.optimizer, width, start)
+    if settings.optimizer == "adamw":
+        # AdamW's steps have one size for all weights, so a large embedding needs a rate to match. It decays no faster.
+        rule = rules[Role.EMBEDDING]
+        factor = max(1.0, embedding_std / (0.04 if start == "random" else 0.3))
+        rules[Role.EMBEDDING] = replace(rule, lr=rule.lr * factor, weight_decay=rule.weight_decay / factor)
+    return rules | {Role.TABLE: replace(rules[Role.TABLE], lr=rules[Role.TABLE].lr * settings.engram_lr_mult)}

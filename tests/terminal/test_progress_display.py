@@ -1,0 +1,118 @@
+"""The board, given the events of jobs."""
+
+import re
+import subprocess
+
+import pytest
+
+from pipeline.store.jobs import Job
+from pipeline.terminal.event_pipe import EventPipe
+from pipeline.terminal.progress_display import ProgressDisplay
+from pipeline.terminal.warnings import Warnings
+from pipeline.workflow.job_output import counted
+from pipeline.workflow.screen import SCREEN
+from pipeline.workflow.snakemake_adapter import _gathered
+
+
+@pytest.fixture
+def warnings():
+    return Warnings()
+
+
+@pytest.fixture
+def display(monkeypatch, warnings):
+    monkeypatch.setattr(SCREEN, "is_terminal", False)
+    monkeypatch.setattr(SCREEN, "has_colour", False)
+    return ProgressDisplay(warnings)
+
+
+def start(display, stage, number=0, of=1, run=""):
+    """Returns a function that sends the job's events."""
+    job = Job(stage, f"{stage}{number}", "", {}, {}, {}, {}, {}, {}, run=run)
+    display.start(job, of)
+    return lambda kind, **fields: display.receive([{"key": job.key, "kind": kind, "counts": None, **fields}])
+
+
+def progress(step, left=600):
+    return {"step": step, "steps": 20_000, "figure": "loss 2.500", "seconds_left": left, "tokens_per_second": 12345.6}
+
+
+def test_many_shards_give_one_line_with_their_sums(display, capsys):
+    for number in range(200):
+        send = start(display, "clean", number, of=200)
+        send("info", text="10 documents", **counted({"documents": 10}, {"duplicate": number % 2}))
+        send("ended")
+    assert capsys.readouterr().err == "[clean] 200 jobs: 2,000 documents, dropped 100 duplicate\n"
+
+
+def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(display, warnings, capsys):
+    for number in range(100):
+        send = start(display, "sft", number, of=100, run=f"seed={number}")
+        send("info", text="it starts")
+        send("warning", text="Warning: alike")
+        send("warning", text=f"Warning: {number} epochs")
+        if number == 70:
+            send("warning", text="Warning: rare")
+        send("info", text=f"finished with {number}")
+        send("ended")
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) < 20
+    assert {"[seed=0 sft] finished with 0", "[seed=70 sft] Warning: rare"} < set(lines)
+    assert lines[-1] == "[sft] 100 jobs have ended. Their logs are in results/.store/sft/"
+    assert len(warnings.lines()) == 5
+    assert "97 more like this" in warnings.lines()[3]
+
+
+def test_planning_says_once_what_holds_for_many_experiments():
+    notices = [f"run{number} sft: will restart" for number in range(30)] + ["sft: is restored", "cleared the lock"]
+    assert list(_gathered(notices)) == ["run0 sft and 29 more: will restart", "sft: is restored", "cleared the lock"]
+
+
+def test_a_piped_run_shows_life_at_a_falling_rate(display, capsys, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("pipeline.terminal.progress_display.time.monotonic", lambda: now[0])
+    send = start(display, "pretrain")
+    for now[0] in range(0, 4 * 3600, 10):
+        send("progress", **progress(now[0]))
+    lines = capsys.readouterr().err.splitlines()
+    seconds = [int(re.search(r"step ([\d,]+) ", line)[1].replace(",", "")) for line in lines]
+    assert seconds == [30, 60, 120, 240, 480, 960, 1920, 3840, 7440, 11040]
+    assert lines[0] == "[pretrain] step 30 of 20,000, loss 2.500, 10 min left"
+
+
+@pytest.mark.parametrize("columns", [40, 50, 80, 160])
+def test_each_job_has_a_bar_that_fits_with_its_loss_and_its_time_left(display, capsys, monkeypatch, columns):
+    monkeypatch.setattr(SCREEN, "is_terminal", True)
+    monkeypatch.setattr(SCREEN, "_has_status", False)
+    monkeypatch.setattr(type(SCREEN), "_size", (columns, 24))
+    start(display, "pretrain", 0, of=2)("progress", **progress(5000))
+    send = start(display, "pretrain", 1, of=2, run="a-rather-long-name-of-an-experiment")
+    capsys.readouterr()
+    send("progress", **progress(10_000, left=30))
+    drawn = capsys.readouterr().err
+    assert drawn.endswith("\r\x1b[1A")  # Back to the first of the two.
+    first, second = re.sub(r"\x1b\[\d*[A-Z]|\r", "", drawn).split("\n")
+    assert re.match(r"\[pretrain\]  25% .*loss 2.500, 10 min left", first)
+    assert re.match(r"\[a-.*\]  50% .*loss 2.500, 30 s left", second)
+    assert max(len(first), len(second)) < columns
+
+
+def test_after_ctrl_c_only_a_real_failure_is_shown(display, capsys):
+    send = start(display, "pretrain")
+    send("explained error", text="held back for the end")
+    display.receive([{"kind": "output", "text": "a library's warning"}])
+    display.stopping = True
+    display.receive([{"kind": "output", "text": "KeyboardInterrupt"}])
+    send("error", text="Traceback: the peer has left")
+    send("explained error", text="the disk is full")
+    assert capsys.readouterr().err == "a library's warning\n[pretrain] the disk is full\n"
+
+
+def test_the_channel_tells_events_from_what_a_library_prints():
+    received = []
+    pipe = EventPipe(received.extend)
+    printed = r"""10%%\r100%%\nunfinished\036{"kind": "ended"}\nnot UTF-8: \377\nlast words"""
+    subprocess.run(f"{pipe.redirection('abc')} exec sh -c 'printf \"$0\" >&2' '{printed}'", shell=True, check=True)
+    pipe.close()
+    texts = [event.get("text", event["kind"]) for event in received]
+    assert texts == ["100%", "unfinished", "ended", "not UTF-8: \ufffd", "last words"]
