@@ -278,9 +278,8 @@ class Trainer:
     def _build_batches(self) -> Batches:
         spec = self.spec
         resolved = self.resolved
-        step_budget = (
-            self._step_budget
-        )  # With `self` in the lambda, a throwaway trainer's memory would wait for the collector.
+        # With `self` in the lambda, a throwaway trainer's memory would wait for the garbage collector.
+        step_budget = self._step_budget
         short_steps = self.shortcuts.short_steps
         return Batches(
             spec.train,

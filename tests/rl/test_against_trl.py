@@ -81,7 +81,7 @@ def test_a_step_has_the_loss_and_the_gradient_of_trl(tmp_path, monkeypatch, keys
 
     saved = adopt(str(tmp_path), chats=False)[0]
     generator = RolloutGenerator(settings, saved.tokenizer, 64, reasons=False)
-    monkeypatch.setattr(generator, "attempts", lambda *_: groups)
+    monkeypatch.setattr(generator, "rollouts", lambda *_: groups)
     rows = ProblemRows(len(PROMPTS), 32, GROUP)
     spec = TrainingSpec("rl", settings, saved.model.settings, saved.tokenizer, rows, rows, 0)
     prompts = [TokenizedPrompt(None, prompt) for prompt in prompts[::GROUP]]
