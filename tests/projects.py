@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -161,14 +161,32 @@ class Project:
         with chdir(self.folder):
             return Plan(the_pipeline(), read_config([Path("my.yaml")]), ["my.yaml"])
 
-    def build(self, result="report"):
-        """Run the jobs that a result needs in this process, and publish it and the results before it that are ready."""
+    def _needed(self, plan, result):
+        return plan.graph.ancestors(part.key for part in plan.publications[result].parts)
+
+    def pending(self, result="report"):
+        """The stages that have to run for a result, from the plan alone."""
         plan = self.plan()
+        return {job.stage for key, job in self._needed(plan, result).items() if key in plan.pending}
+
+    def build(self, result="report"):
+        """Run the jobs that a result needs in this process, and publish it and the results before it that are ready.
+
+        `computed` then has the stages that really ran, without those that reused stored work.
+        """
+        plan = self.plan()
+        self.computed = set()
+
+        def noting(task):
+            self.computed.add(task.job.stage)
+            return the_pipeline().stages[task.job.stage].run(task)
+
         with chdir(self.folder):
-            wanted = plan.graph.ancestors(part.key for part in plan.publications[result].parts)
+            wanted = self._needed(plan, result)
             for job in plan.graph.jobs.values():
                 if job.key in wanted and job.key in plan.pending:
-                    execute(the_pipeline().stages[job.stage], job, Entry.of(STORE.absolute(), job), 1)
+                    stage = replace(the_pipeline().stages[job.stage], run=noting)
+                    execute(stage, job, Entry.of(STORE.absolute(), job), 1)
             for publication in plan.publications.values():
                 if all(part.key in wanted for part in publication.parts):
                     publish(publication, STORE)

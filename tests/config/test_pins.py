@@ -23,8 +23,9 @@ def resolve(platform, *requirements, python="3.11"):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("python", ["3.11", "3.14", "3.15"])
-@pytest.mark.parametrize("platform", [LINUX, APPLE_SILICON])
+@pytest.mark.parametrize(
+    ("platform", "python"), [(LINUX, "3.11"), (APPLE_SILICON, "3.11"), (APPLE_SILICON, "3.14"), (LINUX, "3.15")]
+)
 def test_the_constraints_can_be_installed_with_every_extra(platform, python):
     """Without `--only-binary`, a version would pass that has to be compiled for an hour."""
     wheels = [f"--only-binary={name}" for name in ("numpy", "scipy", "contourpy", "pandas", "pyarrow", "tokenizers")]

@@ -98,11 +98,13 @@ def test_every_edit_outlasts_retraining_and_withdrawal(finished):
 
     target = "results/export/Modelfile"
     edited = [finished.results / "export" / "Modelfile", finished.results / "sft" / "model" / "README.md"]
-    finished.snakemake(target)
+    finished.build("export")
     for steps in (2, 3):
         for path in edited:
             path.write_text(f"Mine before {steps}")
-        output = finished.configure(sft={"steps": steps}).snakemake(target).output
+        finished.configure(sft={"steps": steps})
+        # Snakemake deletes its outputs before it publishes, so it has a way of its own to keep them.
+        output = finished.snakemake(target).output if steps == 3 else finished.build("export")
     assert "Modelfile was edited. Your version is kept as Modelfile.edited.2." in output
     for path in edited:
         path.write_text("Mine at last")
@@ -113,17 +115,17 @@ def test_every_edit_outlasts_retraining_and_withdrawal(finished):
 
 
 def test_a_sweep_withdraws_the_models_of_the_config_that_it_replaces(finished):
-    finished.configure(data={"chats": None}, sweep={"pretrain.steps": [2, 3]}).snakemake()
+    finished.configure(data={"chats": None}, sweep={"pretrain.steps": [2, 3]}).build()
     assert [name for name in ("pretrain", "sft", "eval") if (finished.results / name).exists()] == []
     assert finished.metrics("experiments/steps-3/pretrain")[-1]["step"] == 3
-    assert finished.snakemake().idle
+    assert finished.pending() == set()
 
 
 def test_an_experiment_without_cleaning_never_trains_on_what_all_are_ranked_on(project):
     write_jsonl(project.folder / "corpus" / "copies.jsonl", [{"text": text} for text in stories(200)])
     dirty = dict.fromkeys(("exact_duplicates", "near_duplicates", "decontaminate"), False)
     project.configure(experiments={"dirty": {"data": {"clean": dirty}}})
-    project.snakemake("results/experiments/dirty/pretrain/model")
+    project.build("experiments/dirty/pretrain")
     held_out = {one.text for one in read_documents(project.entry("split").out / "val.parquet")}
     trained = [one.text for one in read_documents(project.entry("dirty clean 0").out / "train.parquet")]
     assert held_out
@@ -132,10 +134,10 @@ def test_an_experiment_without_cleaning_never_trains_on_what_all_are_ranked_on(p
 
 
 def test_experiments_that_differ_only_in_how_they_run_each_run(finished):
-    compiled = finished.configure(experiments={"other": {"sft": {"compile": True}}}).snakemake("-n")
-    assert compiled.stages == {"sft", "evaluate", "report"}
-    result = finished.configure(experiments={"other": {"sft": {"compile": "auto"}, "device": "auto"}}).snakemake()
-    assert "[other pretrain] finished" in result.output
+    compiled = finished.configure(experiments={"other": {"sft": {"compile": True}}})
+    assert compiled.pending() == {"sft", "evaluate", "report"}
+    finished.configure(experiments={"other": {"sft": {"compile": "auto"}, "device": "auto"}})
+    assert "pretrain" in finished.build().computed
     with (finished.results / "tables" / "stages.csv").open(newline="") as file:
         assert [row["Run"] for row in csv.DictReader(file) if row["Stage"] == "pretrain"] == ["base", "other"]
 
@@ -154,7 +156,7 @@ def test_no_prompt_that_one_stage_holds_out_is_trained_on_by_the_other(project):
     preferred = [{"prompt": chat["question"], "chosen": chat["answer"], "rejected": "No."} for chat in chats[200:]]
     write_jsonl(project.folder / "pairs.jsonl", preferred)
     data = {"preferences": "pairs.jsonl", "chat_validation_fraction": 0.5, "max_validation_chats": 30}
-    project.configure(data=data).snakemake("results/preferences/train.safetensors")
+    project.configure(data=data).build("chats").build("preferences")
     held_out = prompts(project, "chats", "val") | prompts(project, "preferences", "val")
     assert len(held_out) > 40
     assert not held_out & (prompts(project, "chats", "train") | prompts(project, "preferences", "train"))

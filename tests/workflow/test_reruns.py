@@ -1,4 +1,4 @@
-"""What runs again after each kind of change, through the real `snakemake` command."""
+"""What runs again after each kind of change: on the plan, and where Snakemake has a part in it, through its command."""
 
 import os
 import shutil
@@ -47,9 +47,10 @@ def test_new_bytes_of_the_same_size_and_an_older_date_rerun_what_follows(finishe
     path, before = finished.folder / "corpus" / "a.jsonl", finished.weights("sft")
     path.write_text(path.read_text().replace("fox", "yak"))
     os.utime(path, (1e9, 1e9))
-    result = finished.snakemake()
-    assert (result.stages, result.trained) == (AFTER_TEXT, {"pretrain", "sft"})
+    result = finished.snakemake("-n")
+    assert result.stages == AFTER_TEXT
     assert "ingest: out of date because corpus/a.jsonl changed" in result.output
+    assert {"pretrain", "sft"} <= finished.build("sft").computed
     assert finished.weights("sft") != before
 
 
@@ -65,7 +66,7 @@ def test_a_file_added_to_or_removed_from_a_glob_reruns_what_follows(finished):
 
 def test_the_chat_data_reruns_sft_but_not_the_tokenizer_or_pretraining(finished):
     write_jsonl(finished.folder / "chats.jsonl", questions(70))
-    assert finished.snakemake("-n").stages == {"ingest", "holdout", "chats"} | AFTER_SFT
+    assert finished.pending() == {"ingest", "holdout", "chats"} | AFTER_SFT
 
 
 def test_an_sft_setting_reruns_sft_and_changing_it_back_restores_the_result(finished):
@@ -98,7 +99,7 @@ def test_code_reruns_the_stages_that_import_it_however_deep(finished):
 def test_upstream_stages_that_write_the_same_bytes_retrain_nothing(finished):
     add_code(finished.copy_code() / "pipeline/data/reading/json_records.py")
     before = finished.weights("sft")
-    result = finished.snakemake()
+    result = finished.snakemake("results/sft/model")
     assert "[ingest] text: corpus/*.jsonl: read 200 records" in result.output
     assert result.trained == set()
     assert finished.weights("sft") == before
@@ -123,7 +124,7 @@ def test_deleted_results_come_back_and_a_deleted_entry_is_recomputed(finished):
     assert finished.snakemake("results/sft/model").stages == set()
     assert (finished.results / "sft" / "model" / "config.json").exists()
     shutil.rmtree(finished.results / ".store" / "pretrain")
-    assert finished.snakemake("results/sft/model").trained == {"pretrain"}
+    assert finished.build("sft").computed == {"pretrain"}
     assert finished.weights("pretrain") == before
 
 

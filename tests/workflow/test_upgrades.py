@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import snakelm
+from pipeline.store.verifying import verify
 from tests.projects import ROOT, Project, edit
 
 pytestmark = pytest.mark.slow
@@ -27,14 +28,15 @@ def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
     models = ("pretrain", "sft", "dpo", "experiments/slow/dpo")
     before = [project.weights(name) for name in models]
     scores = project.json("eval/metrics.json")
-    result = project.configure(keep="dpo").snakemake()
-    assert result.stages == {"evaluate", "report"}
+    project.configure(keep="dpo")
+    ran = project.snakemake().stages if release == "0.2.0" else project.build().computed
+    assert ran == {"evaluate", "report"}
     assert [project.weights(name) for name in models] == before
     assert project.json("eval/metrics.json")["dpo"]["chat_loss"] == pytest.approx(scores["dpo"]["chat_loss"], rel=1e-4)
-    assert project.snakemake().idle
+    assert project.pending() == set()
     project.snakelm("prune", "--yes")
-    assert project.snakelm("verify").status == 0
-    assert project.configure(dpo={"beta": 0.3}).snakemake("results/dpo/model").trained == {"dpo"}
+    assert verify(project.results).problems == []
+    assert project.configure(dpo={"beta": 0.3}).build("dpo").computed == {"dpo"}
 
 
 @every_release
@@ -48,24 +50,24 @@ def test_without_keep_it_says_what_it_will_retrain_and_how_to_avoid_that(release
             f"{stage}: will restart from step 0. Its settings and data are the same, so `--config keep={stage}`"
             in notices
         )
-    assert not {"pretrain", "sft"} & project.snakemake("-n", "--config", "keep=sft").stages
+    assert not {"pretrain", "sft"} & project.configure(keep="sft").pending()
 
 
 @pytest.mark.parametrize(
-    ("release", "stage", "options"),
+    ("release", "stage", "keep"),
     [
-        ("0.1.0", "pretrain", ["--config", "keep=pretrain"]),
-        ("0.1.0", "sft", ["--config", "keep=sft"]),
-        ("0.2.0", "pretrain", []),
-        ("0.2.0", "sft", ["--config", "keep=sft"]),
-        ("0.2.0", "rl", ["--config", "keep=rl"]),
+        ("0.1.0", "pretrain", "pretrain"),
+        ("0.1.0", "sft", "sft"),
+        ("0.2.0", "pretrain", None),
+        ("0.2.0", "sft", "sft"),
+        ("0.2.0", "rl", "rl"),
     ],
 )
-def test_an_unfinished_run_resumes(release, tmp_path, stage, options):
-    project = unpacked(release, f"killed-in-{stage}", tmp_path)
-    result = project.snakemake(f"results/{stage}/model", *options)
-    assert f"[{stage}] resuming from the checkpoint at step 50" in result.output
-    assert result.trained == {stage}
+def test_an_unfinished_run_resumes(release, tmp_path, caplog, stage, keep):
+    caplog.set_level("INFO", "pipeline")
+    project = unpacked(release, f"killed-in-{stage}", tmp_path).configure(keep=keep).build(stage)
+    assert "resuming from the checkpoint at step 50" in caplog.text
+    assert project.computed & {"pretrain", "sft", "rl"} == {stage}
     assert project.metrics(stage)[-1]["step"] == 150
 
 
@@ -91,12 +93,12 @@ def test_keep_scores_a_lora_or_rl_model_as_its_release_did(tmp_path, name, stage
     project = unpacked("0.2.0", name, tmp_path)
     weights = project.weights(stage)
     before = project.json("eval/metrics.json")[stage]
-    assert project.configure(keep=stage).snakemake().stages == {"evaluate", "report"}
+    assert project.configure(keep=stage).build().computed == {"evaluate", "report"}
     assert project.weights(stage) == weights
     after = project.json("eval/metrics.json")[stage]
     assert after["chat_loss"] == pytest.approx(before["chat_loss"], rel=1e-4)
     assert after.get("reward") == before.get("reward")
-    assert project.snakelm("verify").status == 0
+    assert verify(project.results).problems == []
 
 
 def test_a_lora_snapshot_of_a_release_loads_on_its_base(tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def test_repair_lets_the_next_run_rebuild_damage_without_training(finished):
 @pytest.mark.slow
 def test_prune_lists_first_and_never_causes_training(finished):
     old = finished.json("sft/manifest.json")["key"]
-    finished.configure(sft={"steps": 2}).snakemake()
+    finished.configure(sft={"steps": 2}).build()
     assert f"sft/{old}" in finished.snakelm("prune").output
     assert (finished.results / ".store" / "sft" / old).exists()
     finished.snakelm("prune", "--yes", "--documents")
@@ -66,7 +66,7 @@ def test_prune_lists_first_and_never_causes_training(finished):
     assert {path.name for path in finished.results.rglob("*.parquet")} == {"val.parquet"}
     assert finished.snakemake().idle
     assert verify(finished.results).problems == []
-    assert finished.configure(eval={"max_chats": 1}).snakemake().stages == {"evaluate", "report"}
+    assert finished.configure(eval={"max_chats": 1}).pending() == {"evaluate", "report"}
     result = finished.configure(tokenizer={"sample_mb": 99}).snakemake("results/sft/model")
     assert "ingest" in result.stages
     assert result.trained == set()
