@@ -19,7 +19,7 @@ STOCK_IMPORTER = "pipeline.models.hub.adopting"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-class Layout(ABC):
+class FolderLayout(ABC):
     """How the project that a family comes from stores a model. Planning reads this, so it imports no torch."""
 
     module: str
@@ -43,11 +43,11 @@ class Layout(ABC):
         """What a model needs before it can be exported."""
 
 
-def layouts() -> dict[str, Layout]:
+def layouts() -> dict[str, FolderLayout]:
     return {name: load_object(path)() for name, path in LAYOUTS.items()}
 
 
-def layout_of(folder: Path) -> Layout | None:
+def layout_of(folder: Path) -> FolderLayout | None:
     config = read_note(folder / "config.json")
     if "snakelm" in config or "model_type" in config:
         return None

@@ -205,7 +205,7 @@ def _by_length(rows: Rows, indices: tuple[int, ...], size: int, seed: int) -> li
     return order
 
 
-class Origin(NamedTuple):
+class StartingPoint(NamedTuple):
     """The steps, the rows of this data and the tokens that earlier runs took."""
 
     step: int = 0
@@ -213,7 +213,7 @@ class Origin(NamedTuple):
     tokens: int = 0
 
 
-START = Origin()
+START = StartingPoint()
 
 
 @dataclass(frozen=True)
@@ -230,7 +230,7 @@ class Batches:
     share: DataParallelShard = WHOLE
     by_length: bool = False
     """Whether rows of like length share a batch, so that little of it is padding."""
-    origin: Origin = START
+    origin: StartingPoint = START
 
     def _drawn(self, epoch: int, at: int) -> int:
         return _order(self.seed, epoch, len(self.rows), at // ORDER_BLOCK)[at % ORDER_BLOCK]

@@ -9,7 +9,7 @@ import gguf
 
 from pipeline.errors import UserError
 from pipeline.export import gguf_template
-from pipeline.export.architectures.base import Architecture, Renderer
+from pipeline.export.architectures.base import Architecture, OllamaRenderer
 from pipeline.export.gguf_vocabulary import SWALLOWING_NAME, Vocabulary
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
@@ -134,7 +134,7 @@ class ServedTokenizer:
         return text.removeprefix(self.vocabulary.tokens[self._bos]) if self._adds_bos else text
 
     @property
-    def renderer(self) -> Renderer | None:
+    def renderer(self) -> OllamaRenderer | None:
         """Where Ollama insists on one of its own, that which writes a question as the chat template does."""
         for renderer in self.architecture.ollama.renderers:
             prompt = renderer.prompt.format(GREETING[0]["content"])

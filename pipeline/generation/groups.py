@@ -24,7 +24,7 @@ Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Group:
+class PromptGroup:
     prompt: Ids
     max_tokens: int
     seed: int
@@ -40,7 +40,7 @@ class Answer(NamedTuple):
 class _Answers:
     """As they grow. A is the axis of the answers, G of those that go on, and B of the rows."""
 
-    def __init__(self, groups: Sequence[Group], size: int, temperature: float, stops: Collection[int]) -> None:
+    def __init__(self, groups: Sequence[PromptGroup], size: int, temperature: float, stops: Collection[int]) -> None:
         self._temperature = temperature
         self._stops = list(stops)
         self._limits_A = np.repeat([group.max_tokens for group in groups], size)
@@ -109,7 +109,7 @@ class _Answers:
         return [Answer(tokens[:length], entropy) for tokens, length, entropy in ends]
 
 
-def _sample(model: LanguageModel, groups: Sequence[Group], size: int, answers: _Answers) -> None:
+def _sample(model: LanguageModel, groups: Sequence[PromptGroup], size: int, answers: _Answers) -> None:
     every_A = np.arange(len(groups) * size)
     fed_BT, padding_B = padded([group.prompt for group in groups])
     cache = model.padded_cache(padding_B.to(model.device)) if isinstance(model, Batching) else None
@@ -127,7 +127,7 @@ def _sample(model: LanguageModel, groups: Sequence[Group], size: int, answers: _
             answers.grow(model, deepcopy(cache), unread_1T.cpu(), answer, np.array([0]))
 
 
-def _batches(model: LanguageModel, groups: Sequence[Group], size: int) -> Iterator[list[int]]:
+def _batches(model: LanguageModel, groups: Sequence[PromptGroup], size: int) -> Iterator[list[int]]:
     """Prompts of like length share one, as far as the cache has room for all their answers."""
     _, most_tokens = batch_limits(model)
     most_new = max(group.max_tokens for group in groups)
@@ -143,7 +143,7 @@ def _batches(model: LanguageModel, groups: Sequence[Group], size: int) -> Iterat
 
 @torch.no_grad()
 def sample_groups(
-    model: LanguageModel, groups: Sequence[Group], size: int, temperature: float, stops: Collection[int]
+    model: LanguageModel, groups: Sequence[PromptGroup], size: int, temperature: float, stops: Collection[int]
 ) -> list[list[Answer]]:
     """`size` answers to each prompt. A temperature of 0 is greedy."""
     found: dict[int, list[Answer]] = {}

@@ -12,10 +12,10 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from pipeline.report.earlier import History
-from pipeline.report.ranking import Group
+from pipeline.report.earlier import EarlierRuns
+from pipeline.report.ranking import SeedGroup
 from pipeline.report.runs import Run
-from pipeline.report.scaling import Fit
+from pipeline.report.scaling import ScalingFit
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31", "#222222")
 OTHERS = "#b8c0c8"
@@ -86,7 +86,7 @@ def _reward_charts(lines: Sequence[tuple[str, Records]]) -> tuple[list[Markup], 
     return main, small
 
 
-def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], list[Markup]]:
+def stage_charts(groups: Sequence[SeedGroup], stage: str) -> tuple[list[Markup], list[Markup]]:
     """The validation curves, and the smaller ones. A stage that runs share is drawn once, in the best one's colour."""
     shown: dict[tuple[str, ...], tuple[str, Run]] = {}
     for place, group in enumerate(groups):
@@ -127,7 +127,7 @@ def stage_charts(groups: Sequence[Group], stage: str) -> tuple[list[Markup], lis
     return main, small
 
 
-def history_chart(history: History) -> Markup | None:
+def history_chart(history: EarlierRuns) -> Markup | None:
     """Of the runs whose losses compare with this one's."""
     others = [one.run for one in history.earlier if history.shares_axis(one)]
     if not others:
@@ -145,7 +145,7 @@ def history_chart(history: History) -> Markup | None:
     return drawn[0]
 
 
-def scaling_chart(fitted: Fit) -> Markup:
+def scaling_chart(fitted: ScalingFit) -> Markup:
     drawn: list[Markup] = []
     with _chart(drawn, "tokens", "bits per byte", (5.6, 3.4)) as axes:
         budgets = [point.tokens for point in fitted.points]

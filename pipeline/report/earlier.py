@@ -59,7 +59,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class History:
+class EarlierRuns:
     """Of one training stage."""
 
     this: Listed
@@ -131,7 +131,7 @@ def _closest(known: list[Figures], ours: Figures) -> Figures:
     return max(known, key=lambda theirs: sum(_compare(ours, theirs, key) for key in ours), default={})
 
 
-def histories(store: Path, runs: Sequence[Run]) -> dict[str, History]:
+def histories(store: Path, runs: Sequence[Run]) -> dict[str, EarlierRuns]:
     """By stage, beside the first of `runs`. None of them counts as an earlier one."""
     best = runs[0]
     evaluations = _evaluations(store)
@@ -149,5 +149,5 @@ def histories(store: Path, runs: Sequence[Run]) -> dict[str, History]:
             known = [scores for pair in evaluations if (scores := _scores(store, run, *pair))]
             scores = _closest(known, listed[0].figures if listed else {})
             listed.append(Listed(run, shareable_config(settings, text=True), _loss(store, run) | scores))
-        found[stage] = History(listed[0], listed[1:], len(others[MOST_LISTED:]))
+        found[stage] = EarlierRuns(listed[0], listed[1:], len(others[MOST_LISTED:]))
     return found

@@ -10,7 +10,7 @@ from pipeline.report.runs import Run
 
 
 @dataclass(frozen=True)
-class Measure:
+class RankingMetric:
     key: str
     label: str
     stage: str | None
@@ -27,15 +27,15 @@ class Measure:
         return found.value if found else None
 
 
-BITS_PER_BYTE = Measure("bits_per_byte", "bits per byte", "pretrain")
-CHAT_LOSS = Measure("chat_loss", "chat loss", None)
-TOKEN_LOSS = Measure("loss", "nats per token", None)
-PREFERENCE = Measure("preference_accuracy", "preference accuracy", None, -1)
-REWARD = Measure("reward", "reward", None, -1)
+BITS_PER_BYTE = RankingMetric("bits_per_byte", "bits per byte", "pretrain")
+CHAT_LOSS = RankingMetric("chat_loss", "chat loss", None)
+TOKEN_LOSS = RankingMetric("loss", "nats per token", None)
+PREFERENCE = RankingMetric("preference_accuracy", "preference accuracy", None, -1)
+REWARD = RankingMetric("reward", "reward", None, -1)
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     runs: list[Run]
     values: list[float]
 
@@ -58,8 +58,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Ranking:
-    measure: Measure
-    groups: list[Group]
+    measure: RankingMetric
+    groups: list[SeedGroup]
     """The best first."""
 
     @property
@@ -81,11 +81,11 @@ def rank(runs: Sequence[Run]) -> Ranking:
     measures = {"pretrain": BITS_PER_BYTE, "sft": CHAT_LOSS, "dpo": PREFERENCE, "rl": REWARD}
     known = {stage: one for stage, one in measures.items() if all(one.of(run) is not None for g in groups for run in g)}
     has_bits = all("bits_per_byte" in run.final for group in groups for run in group)
-    known = known or {"": Measure("bits_per_byte", "bits per byte", None) if has_bits else TOKEN_LOSS}
+    known = known or {"": RankingMetric("bits_per_byte", "bits per byte", None) if has_bits else TOKEN_LOSS}
 
     def differs(stage: str) -> bool:
         return len({frozenset(run.keys(stage) for run in group) for group in groups}) > 1
 
     measure = known[next(filter(differs, known), next(iter(known)))]
-    scored = [Group(group, [measure.of(run) or 0.0 for run in group]) for group in groups]
+    scored = [SeedGroup(group, [measure.of(run) or 0.0 for run in group]) for group in groups]
     return Ranking(measure, sorted(scored, key=lambda group: measure.sign * group.mean))

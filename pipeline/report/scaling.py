@@ -41,7 +41,7 @@ class Law(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fit:
+class ScalingFit:
     points: list[Point]
     law: Law
     resampled: list[Law]
@@ -79,7 +79,7 @@ def _solve(sizes: Floats, tokens: Floats, losses: Floats, starts: Sequence[Seque
     return Law(floor, by_size * float(sizes.min()) ** alpha, by_tokens * float(tokens.min()) ** beta, alpha, beta)
 
 
-def fit(points: Sequence[Point]) -> Fit:
+def fit(points: Sequence[Point]) -> ScalingFit:
     sizes, tokens, losses = (np.array([point[column] for point in points], dtype=np.float64) for column in range(3))
     counts = len({point[:2] for point in points}), len(set(sizes)), len(set(tokens))
     if counts[0] < LEAST_POINTS or min(counts[1:]) < LEAST_PER_AXIS:
@@ -96,4 +96,4 @@ def fit(points: Sequence[Point]) -> Fit:
     resampled = [
         _solve(sizes, tokens, fitted + random.choice(residuals, len(points)), [law[3:]]) for _ in range(RESAMPLES)
     ]
-    return Fit(list(points), law, resampled, float(np.sqrt(np.square(residuals).mean())))
+    return ScalingFit(list(points), law, resampled, float(np.sqrt(np.square(residuals).mean())))

@@ -11,11 +11,11 @@ from typing import Any
 import pandas as pd
 
 from pipeline.config.measures import Estimate, estimate, prompt_format
-from pipeline.report.earlier import History
+from pipeline.report.earlier import EarlierRuns
 from pipeline.report.findings import bytes_seen, flops
 from pipeline.report.ranking import BITS_PER_BYTE, Ranking
 from pipeline.report.runs import Run
-from pipeline.report.scaling import Fit
+from pipeline.report.scaling import ScalingFit
 from pipeline.store.jobs import Ref
 from pipeline.store.runs import StoredRun, run_id
 
@@ -140,7 +140,7 @@ def _state(run: StoredRun) -> str:
     return "finished" if run.finished else f"unfinished{planned}"
 
 
-def _listed(history: History) -> Iterable[dict[str, Any]]:
+def _listed(history: EarlierRuns) -> Iterable[dict[str, Any]]:
     labels = {"loss": "Loss", **SCORES}
     for one in (history.this, *history.earlier):
         run = one.run
@@ -160,7 +160,7 @@ def _listed(history: History) -> Iterable[dict[str, Any]]:
         }
 
 
-def history_table(history: History) -> pd.DataFrame:
+def history_table(history: EarlierRuns) -> pd.DataFrame:
     return table(_listed(history))
 
 
@@ -253,7 +253,7 @@ def _stages(runs: Sequence[Run]) -> pd.DataFrame:
     return stages.assign(Seconds=stages["Seconds"].map(math.ceil))
 
 
-def _scaling(fitted: Fit, budgets: Sequence[float]) -> Iterable[dict[str, Any]]:
+def _scaling(fitted: ScalingFit, budgets: Sequence[float]) -> Iterable[dict[str, Any]]:
     for budget in budgets or [factor * max(point.flops for point in fitted.points) for factor in (1, 3, 10)]:
         advice = fitted.advice(budget)
         names = {"Parameters": "parameters", "At least": "low", "At most": "high", "Tokens": "tokens"}
@@ -289,9 +289,9 @@ def _diagnostics(runs: Sequence[Run]) -> pd.DataFrame:
 def all_tables(
     runs: Sequence[Run],
     ranking: Ranking,
-    fitted: Fit | None,
+    fitted: ScalingFit | None,
     budgets: Sequence[float],
-    histories: Mapping[str, History],
+    histories: Mapping[str, EarlierRuns],
 ) -> dict[str, pd.DataFrame]:
     """By the name of each one's CSV file."""
     done = ranking.runs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pipeline.config.rl import AnsweringSettings
-from pipeline.generation.groups import Group, sample_groups
+from pipeline.generation.groups import PromptGroup, sample_groups
 from pipeline.generation.text import answer_stops, content_of
 from pipeline.models.base import LanguageModel
 from pipeline.rl.problems import Faults, Problem
@@ -100,7 +100,7 @@ class RolloutGenerator:
         Equal answers in a group are one object, which is rewarded once.
         """
         groups = [
-            Group(one.prompt, min(max_tokens, self.longest - len(one.prompt)), seeds[index] if seeds else 0)
+            PromptGroup(one.prompt, min(max_tokens, self.longest - len(one.prompt)), seeds[index] if seeds else 0)
             for index, one in enumerate(prompts)
         ]
         size, temperature = (self.settings.group_size, self.settings.temperature) if seeds else (1, 0.0)

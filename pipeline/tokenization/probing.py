@@ -14,7 +14,7 @@ ANSWERS = "answers"
 CONTENTS = {"system": "the system prompt", "user": "a user's message", "tool": "the replies of tools"}
 
 
-class Turn(NamedTuple):
+class ProbeTurn(NamedTuple):
     """A message without its words."""
 
     role: str
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     trained: bool = False
 
     @classmethod
-    def of(cls, message: Message) -> "Turn":
+    def of(cls, message: Message) -> "ProbeTurn":
         calls = len(message.get("tool_calls", []))
         return cls(
             message["role"], bool(message["content"]), bool(message.get("reasoning")), calls, is_trained(message)
@@ -35,7 +35,7 @@ def word(kind: str, turn: int = 0, call: int = 0) -> str:
     return f"Zq{kind}{turn}x{call}z"
 
 
-def specimen(*turns: Turn, tools: bool = False) -> Chat:
+def specimen(*turns: ProbeTurn, tools: bool = False) -> Chat:
     chat = Chat(messages=[])
     for index, turn in enumerate(turns):
         message = Message(role=turn.role, content=word("content", index) if turn.has_content else "")
@@ -51,11 +51,11 @@ def specimen(*turns: Turn, tools: bool = False) -> Chat:
     return chat
 
 
-USER = Turn("user")
-ANSWER = Turn("assistant", trained=True)
+USER = ProbeTurn("user")
+ANSWER = ProbeTurn("assistant", trained=True)
 PLAIN = specimen(USER, ANSWER)
 REASONED = specimen(USER, ANSWER._replace(reasons=True))
-CALLING = specimen(USER, Turn("assistant", False, calls=1, trained=True), Turn("tool"), ANSWER, tools=True)
+CALLING = specimen(USER, ProbeTurn("assistant", False, calls=1, trained=True), ProbeTurn("tool"), ANSWER, tools=True)
 CONTENT, REASONING = word("content", 1), word("reasoning", 1)
 
 
@@ -75,7 +75,7 @@ def fitted(jinja: Jinja, *, knows_think: bool) -> Jinja:
     )
 
 
-def left_out(exchanging: Exchanging, turns: tuple[Turn, ...], tools: bool) -> set[str]:
+def left_out(exchanging: Exchanging, turns: tuple[ProbeTurn, ...], tools: bool) -> set[str]:
     """What of such a chat is in no trained answer and in no prompt of one."""
     chat = specimen(*turns, tools=tools)
     exchanges = {index: exchanging(chat, index) for index, turn in enumerate(turns) if index and turn.trained}

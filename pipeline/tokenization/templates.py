@@ -19,7 +19,7 @@ from pipeline.tokenization.chat import Chat, Rendered, is_trained
 from pipeline.tokenization.exchanges import Exchange, exchange
 from pipeline.tokenization.frames import Frame
 from pipeline.tokenization.jinja import THINK_END, Jinja, RefusedChatError, with_fixed_date
-from pipeline.tokenization.probing import Turn
+from pipeline.tokenization.probing import ProbeTurn
 from pipeline.tokenization.stock import ESCAPE, Escaper, any_of, with_unescaping
 
 Span = tuple[int, int]
@@ -158,7 +158,7 @@ class ForeignTemplate:
         return np.array(self._encode(self._jinja.text(chat, len(chat["messages"]), prompt=True)).ids, dtype=np.int64)
 
     def left_out(self, chat: Chat, *, include_reasoning: bool) -> set[str]:
-        turns = (Turn.of(message) for message in chat["messages"])
+        turns = (ProbeTurn.of(message) for message in chat["messages"])
         shape = tuple(turn._replace(reasons=turn.reasons and include_reasoning) for turn in turns)
         return self._left_out(shape, bool(chat.get("tools")))
 
@@ -177,7 +177,11 @@ class ForeignTemplate:
     def markers(self) -> set[int]:
         """The added tokens that it writes."""
         found: set[int] = set()
-        for chat in (probing.specimen(Turn("system"), probing.USER, probing.ANSWER), probing.REASONED, probing.CALLING):
+        for chat in (
+            probing.specimen(ProbeTurn("system"), probing.USER, probing.ANSWER),
+            probing.REASONED,
+            probing.CALLING,
+        ):
             with suppress(RefusedChatError):
                 for text, _ in self._sequences(chat):
                     found.update(self._encode(text).ids)

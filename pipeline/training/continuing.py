@@ -10,7 +10,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from pipeline.config.families import model_settings
-from pipeline.data.batches import Origin
+from pipeline.data.batches import StartingPoint
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.store.atomic import link, remove, replacing
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:
     note = RunNote.beside(checkpoint)
     history = read_history(checkpoint)
-    origin = Origin(*note.origin)
+    origin = StartingPoint(*note.origin)
     rows = (history.step - origin.step) * note.global_batch
     step_budget = StepBudget(history.plans or [(0, note.schedule["steps"])])
     return Continuation(

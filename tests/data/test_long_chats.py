@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.data.batches import Batches, DataParallelShard, PackedChats
-from pipeline.data.chats.packing import Fit, RowLengths, arrange
+from pipeline.data.chats.packing import FittedChats, RowLengths, arrange
 from pipeline.errors import UserError
 from pipeline.training.plan.shapes import choose_shapes
 from tests.data.test_chats import MANY, packed, turns
@@ -54,7 +54,7 @@ def test_chats_that_mostly_exceed_the_context_name_one_that_holds_them(project):
 @given(st.lists(st.integers(2, 101), min_size=1, max_size=30), st.booleans())
 def test_every_chat_lands_once_in_a_row_that_holds_it(sizes, pack):
     lengths = np.array(sizes)
-    layout = arrange(Fit(lengths, lengths), np.arange(len(sizes)), RowLengths(16, 100), seed=0, pack=pack)
+    layout = arrange(FittedChats(lengths, lengths), np.arange(len(sizes)), RowLengths(16, 100), seed=0, pack=pack)
     assert sorted(chat for rows in layout.values() for row in rows for chat in row) == list(range(len(sizes)))
     assert set(layout) <= {16, 32, 64, 100}
     assert all(sum(sizes[chat] - 1 for chat in row) <= length for length, rows in layout.items() for row in rows)

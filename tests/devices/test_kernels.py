@@ -12,7 +12,7 @@ from pipeline.devices.runtime import Runtime
 from pipeline.doctor.specimens import tiny_foreign_model
 from pipeline.generation import batching
 from pipeline.generation.batching import continuations
-from pipeline.generation.groups import Group, sample_groups
+from pipeline.generation.groups import PromptGroup, sample_groups
 from pipeline.generation.sampling import Sampling
 from pipeline.models import kernels
 from pipeline.training.plan.kernels import choose_kernels
@@ -68,7 +68,7 @@ def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch,
 @pytest.mark.parametrize("arch", ["qwen3", "hub"])
 def test_rollouts_share_a_batch_as_far_as_the_free_memory_allows(monkeypatch, arch):
     model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=128)
-    groups = [Group(tokens(tokenizer, 40, story)[0].numpy(), 12, story) for story in range(8)]
+    groups = [PromptGroup(tokens(tokenizer, 40, story)[0].numpy(), 12, story) for story in range(8)]
     caches = []
     real = model.padded_cache
     monkeypatch.setattr(model, "padded_cache", lambda padding: caches.append(len(padding)) or real(padding))

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from pipeline.generation.batching import continuations
-from pipeline.generation.groups import Group, sample_groups
+from pipeline.generation.groups import PromptGroup, sample_groups
 from pipeline.generation.sampling import Sampling
 from pipeline.models.base import build_model
 from tests.models.families import ARCHS, tiny, tokens
@@ -24,7 +24,7 @@ def generating(arch):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_greedy_answers_are_those_of_ordinary_generation(arch):
     model, prompts = generating(arch)
-    found = sample_groups(model, [Group(prompt, 6, 0) for prompt in prompts], 1, 0.0, ())
+    found = sample_groups(model, [PromptGroup(prompt, 6, 0) for prompt in prompts], 1, 0.0, ())
     assert [one.tokens.tolist() for (one,) in found] == [
         one.tolist() for one in continuations(model, prompts, Sampling(6))
     ]
@@ -34,7 +34,7 @@ def test_greedy_answers_are_those_of_ordinary_generation(arch):
 def test_an_answer_that_shared_its_rows_is_the_one_that_it_would_be_alone(arch, monkeypatch):
     """At a low temperature the answers part at different tokens, and many ids stop them at different ones too."""
     model, prompts = generating(arch)
-    groups = [Group(prompt, 5 + index, index) for index, prompt in enumerate(prompts)]
+    groups = [PromptGroup(prompt, 5 + index, index) for index, prompt in enumerate(prompts)]
     stops = range(0, 10_000, 7)
     together = sample_groups(model, groups, 5, 0.3, stops)
     if hasattr(model, "padded_cache"):
@@ -53,7 +53,7 @@ def test_an_answer_that_shared_its_rows_is_the_one_that_it_would_be_alone(arch, 
 def test_pairs_of_tokens_come_with_the_chances_that_the_logits_give():
     model, (prompt, *_) = generating("qwen3")
     temperature = 0.25
-    groups = sample_groups(model, [Group(prompt, 2, seed) for seed in range(40)], 100, temperature, ())
+    groups = sample_groups(model, [PromptGroup(prompt, 2, seed) for seed in range(40)], 100, temperature, ())
     counts = Counter(tuple(one.tokens.tolist()) for answers in groups for one in answers)
     common = [pair for pair, _ in counts.most_common(12)]
     with torch.no_grad():

@@ -23,14 +23,14 @@ SHARD_TOKENS = 2**23
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittedChats:
     """Each chat cut after its last trained turn that fits. Length 0 means that none does."""
 
     lengths: Array
     targets: Array
 
 
-class Record(NamedTuple):
+class RenderedRecord(NamedTuple):
     source: int
     origin: str
     """The file and the line."""
@@ -40,7 +40,7 @@ class Record(NamedTuple):
 class Spool:
     """Rendered sequences in a file, with only their sizes in memory. Most chats are one sequence."""
 
-    def __init__(self, path: Path, chats: Iterable[Record]) -> None:
+    def __init__(self, path: Path, chats: Iterable[RenderedRecord]) -> None:
         self._path = path
         self._origins_path = path.with_name(f"{path.name}.origins")
         self.features: tuple[int, ...] = ()
@@ -77,11 +77,11 @@ class Spool:
         with self._origins_path.open() as lines:
             return list(map(json.loads, itertools.compress(lines, wanted)))
 
-    def fit(self, seq_len: int | None) -> Fit:
+    def fit(self, seq_len: int | None) -> FittedChats:
         """A row of `seq_len` positions holds one token more, since the last token is only a target."""
         chats, ends, targets = self._turns
         fitting = ends <= (np.inf if seq_len is None else seq_len + 1)
-        fit = Fit(np.zeros_like(self.lengths), np.zeros_like(self.lengths))
+        fit = FittedChats(np.zeros_like(self.lengths), np.zeros_like(self.lengths))
         np.maximum.at(fit.lengths, chats[fitting], ends[fitting])
         np.maximum.at(fit.targets, chats[fitting], targets[fitting])
         return fit
@@ -115,7 +115,7 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return rows
 
 
-Layout = dict[int, list[list[int]]]
+RowLayout = dict[int, list[list[int]]]
 """For each length of row, the sequences in each row of that length."""
 
 
@@ -133,7 +133,7 @@ class RowLengths:
         return min(length, self.limit)
 
 
-def arrange(fit: Fit, chats: Array, lengths: RowLengths, *, seed: int, pack: bool) -> Layout:
+def arrange(fit: FittedChats, chats: Array, lengths: RowLengths, *, seed: int, pack: bool) -> RowLayout:
     """A chat that exceeds the usual length gets a longer row to itself."""
     chats = chats[np.argsort(mix(np.arange(len(chats)), seed))]  # Neighbours in a file shouldn't share a row.
     is_long = fit.lengths[chats] - 1 > lengths.usual
@@ -146,13 +146,13 @@ def arrange(fit: Fit, chats: Array, lengths: RowLengths, *, seed: int, pack: boo
     return layout
 
 
-def write_rows(spool: Spool, fit: Fit, layout: Layout, usual: int, stem: Path) -> None:
+def write_rows(spool: Spool, fit: FittedChats, layout: RowLayout, usual: int, stem: Path) -> None:
     """The usual rows go to `<stem>.safetensors`, and longer ones to `<stem>-long<length>.safetensors`."""
     for length, rows in layout.items():
         _write_shards(spool, fit, rows, length, stem if length == usual else Path(f"{stem}-long{length}"))
 
 
-def _write_shards(spool: Spool, fit: Fit, rows: Sequence[Sequence[int]], seq_len: int, stem: Path) -> None:
+def _write_shards(spool: Spool, fit: FittedChats, rows: Sequence[Sequence[int]], seq_len: int, stem: Path) -> None:
     """To `<stem>.safetensors`, or to numbered shards."""
     per_shard = max(1, SHARD_TOKENS // (seq_len * math.prod(spool.features)))
     for shard, first in enumerate(range(0, len(rows), per_shard)):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.data.chats.lengths import warn_of_long
-from pipeline.data.chats.packing import Layout, Record, RowLengths, Spool, write_rows
+from pipeline.data.chats.packing import RenderedRecord, RowLayout, RowLengths, Spool, write_rows
 from pipeline.data.chats.rendering import Renderer, count_one
 from pipeline.data.documents import Document
 from pipeline.errors import UserError
@@ -17,14 +17,14 @@ Counts = Sequence[dict[str, dict[str, int]]]
 
 
 def spool_pairs(path: Path, pairs: Iterable[tuple[int, Document]], renderer: Renderer, counts: Counts) -> Spool:
-    def rendered() -> Iterator[Record]:
+    def rendered() -> Iterator[RenderedRecord]:
         for source, document in pairs:
             pair = json.loads(document.text)
             sides = renderer.render_pair(source, document.origin, pair, pair | {"messages": pair["rejected"]})
             if sides and np.array_equal(sides[0].tokens, sides[1].tokens):
                 count_one(counts[source], "dropped", "equal answers")
             else:
-                yield from (Record(source, document.origin, [side]) for side in sides)
+                yield from (RenderedRecord(source, document.origin, [side]) for side in sides)
 
     return Spool(path, rendered())
 
@@ -43,7 +43,7 @@ def write_pairs(spool: Spool, lengths: RowLengths, context: int, stem: Path, cou
         )
     for source in spool.sources[::2][~whole].tolist():
         count_one(counts[source], "dropped", "too long")
-    layout: Layout = {}
+    layout: RowLayout = {}
     for chosen in (2 * np.flatnonzero(whole)).tolist():
         length = lengths.holding(fit.lengths[chosen : chosen + 2].max())
         layout.setdefault(length, []).extend([[chosen], [chosen + 1]])

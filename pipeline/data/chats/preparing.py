@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.chats.lengths import warn_of_long
-from pipeline.data.chats.packing import Array, Fit, RowLengths, Spool, arrange, write_rows
+from pipeline.data.chats.packing import Array, FittedChats, RowLengths, Spool, arrange, write_rows
 from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
 
 
-def _weighted(spool: Spool, fit: Fit, weights: Sequence[float], seed: int) -> Array:
+def _weighted(spool: Spool, fit: FittedChats, weights: Sequence[float], seed: int) -> Array:
     """Each chat as often as its source's weight says. A fraction takes a seeded share of the source."""
     chosen = []
     for source, weight in enumerate(weights):

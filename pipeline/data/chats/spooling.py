@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.data.chats.packing import Record, Spool
+from pipeline.data.chats.packing import RenderedRecord, Spool
 from pipeline.data.chats.pretokenised import read_chat_tokens
 from pipeline.data.chats.rendering import Renderer
 from pipeline.data.chats.selection import Selection
@@ -21,9 +21,9 @@ class Spooled(NamedTuple):
 
 
 def spool_tokens(train_file: Path, held_out_file: Path, tokenizer: Tokenizer, work: Path) -> Spooled:
-    def records(path: Path) -> Iterator[Record]:
+    def records(path: Path) -> Iterator[RenderedRecord]:
         for number, chat in enumerate(read_chat_tokens(path, tokenizer.vocab_size), 1):
-            yield Record(0, f"{path.name} example {number}", [chat])
+            yield RenderedRecord(0, f"{path.name} example {number}", [chat])
 
     train, held_out = (Spool(work / path.name, records(path)) for path in (train_file, held_out_file))
     return Spooled(train, held_out, [{"read": len(train.lengths) + len(held_out.lengths)}])
@@ -33,10 +33,10 @@ def spool_chats(selection: Selection, tokenizer: Tokenizer, work: Path, *, reaso
     counts = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in selection.named]
     renderer = Renderer(tokenizer, counts, reasons=reasons)
 
-    def rendered(verdict: Verdict) -> Iterator[Record]:
+    def rendered(verdict: Verdict) -> Iterator[RenderedRecord]:
         for source, document in selection.documents(verdict):
             for parts in renderer.render(source, document.origin, json.loads(document.text)):
-                yield Record(source, document.origin, parts)
+                yield RenderedRecord(source, document.origin, parts)
 
     train = Spool(work / "train", rendered(Verdict.TRAIN))
     held_out = Spool(work / "val", rendered(Verdict.VALIDATION))

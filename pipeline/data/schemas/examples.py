@@ -10,7 +10,7 @@ from pipeline.data.schemas.chats import DroppedError
 from pipeline.data.schemas.choices import has_choices, survey_choices
 from pipeline.data.schemas.columns import USUAL, Conventions, Mapped, NoShapeError, Row, columns_line
 from pipeline.data.schemas.fields import Fields, all_text, as_json, kind_of, plain_name
-from pipeline.data.schemas.layouts import CHAT_ROLES, FINDERS, Layout, find_layout, for_role
+from pipeline.data.schemas.layouts import CHAT_ROLES, FINDERS, RecordSchema, find_layout, for_role
 from pipeline.data.schemas.texts import chat_as_text
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
@@ -47,7 +47,7 @@ class Examples:
         self._row = Row(Fields({}), {})
         self._keys: tuple[str, ...] = ()
         self._free: dict[tuple[str, ...], list[str]] = {}
-        self.layout: Layout | None = None
+        self.layout: RecordSchema | None = None
         self.conventions = Conventions(is_table=is_table)
 
     def survey(self, values: Iterable[Any]) -> None:
@@ -61,7 +61,7 @@ class Examples:
             rows = (Row(Fields(record), columns) for record in itertools.chain([first], records))
             self.conventions = survey_choices(rows, self.conventions)
 
-    def _find(self, record: dict[str, Any]) -> Layout:
+    def _find(self, record: dict[str, Any]) -> RecordSchema:
         try:
             return find_layout(record, self._role, self._mapped)
         except NoShapeError as error:

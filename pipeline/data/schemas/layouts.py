@@ -29,7 +29,7 @@ MINIMAL_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"))
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordSchema:
     shape: str
     adapter: Callable[[Row], Iterator[Any]]
     columns: Mapped
@@ -89,18 +89,18 @@ def _is_squad(row: Row) -> bool:
     return "qas" in row.fields or (isinstance(inner, list) and any(isinstance(p, dict) and "qas" in p for p in inner))
 
 
-def _chat_layout(row: Row) -> Layout | None:
+def _chat_layout(row: Row) -> RecordSchema | None:
     if names := _message_columns(row):
         found = _only(row, [{"messages": name} for name in names])
-        return Layout("messages", chats.from_messages, _with(row, **found))
+        return RecordSchema("messages", chats.from_messages, _with(row, **found))
     if both := _prompts_and_answers(row):
-        return Layout("prompt and answer", chats.from_prompt_and_answer, _with(row, **_only(row, both)))
+        return RecordSchema("prompt and answer", chats.from_prompt_and_answer, _with(row, **_only(row, both)))
     if "mapping" in row.fields and "current_node" in row.fields:
-        return Layout("ChatGPT's export", chats.from_chatgpt_export, row.mapped)
-    return Layout("SQuAD", chats.from_squad, row.mapped) if _is_squad(row) else None
+        return RecordSchema("ChatGPT's export", chats.from_chatgpt_export, row.mapped)
+    return RecordSchema("SQuAD", chats.from_squad, row.mapped) if _is_squad(row) else None
 
 
-def _chats(row: Row) -> Layout:
+def _chats(row: Row) -> RecordSchema:
     if layout := _chat_layout(row):
         return layout
     listed = next((column for column in row.fields if _holds_messages(row, column)), None)
@@ -108,7 +108,7 @@ def _chats(row: Row) -> Layout:
     raise NoShapeError("no chat format has these columns", proposal)
 
 
-def _text(row: Row) -> Layout:
+def _text(row: Row) -> RecordSchema:
     names = row.candidates("text") if "text" in row.mapped or not row.mapped else []
     if not names:
         if layout := _chat_layout(row):
@@ -118,11 +118,11 @@ def _text(row: Row) -> Layout:
     column = _only(row, [{"text": name} for name in names] + rivals)["text"]
     value = row.fields.peek(plain_name(column))
     if _holds_messages(row, column) and (isinstance(value, list) or plain_name(column) in USUAL["messages"]):
-        return Layout("messages", chats.from_messages, {"messages": (column,)})
-    return Layout("text", texts.from_text, _with(row, text=column))
+        return RecordSchema("messages", chats.from_messages, {"messages": (column,)})
+    return RecordSchema("text", texts.from_text, _with(row, text=column))
 
 
-def _preferences(row: Row) -> Layout:
+def _preferences(row: Row) -> RecordSchema:
     found = {side: names[0] for side in pairs.SIDES if (names := row.candidates(side))}
     if list(found) == ["rejected"] and (usual := row.candidates("answer") or row.candidates("messages")):
         found["chosen"] = usual[0]  # ms-swift adds the rejected answer to an ordinary chat.
@@ -132,31 +132,31 @@ def _preferences(row: Row) -> Layout:
     chosen = row.fields.peek(plain_name(found["chosen"]))
     if not (row.column("prompt") or row.column("messages") or as_messages(chosen) or pairs.transcript(chosen)):
         raise NoShapeError("has no prompt", propose(row, "prompt", *pairs.SIDES), ambiguous=True)
-    return Layout("preference pair", pairs.from_pair, _with(row, **found))
+    return RecordSchema("preference pair", pairs.from_pair, _with(row, **found))
 
 
-def _task(row: Row) -> Layout:
+def _task(row: Row) -> RecordSchema:
     for good, bad in MINIMAL_PAIRS:
         if row.candidates("chosen", (good,)) and row.candidates("rejected", (bad,)):
-            return Layout("minimal pair", tasks.from_minimal_pair, _with(row, chosen=good, rejected=bad))
+            return RecordSchema("minimal pair", tasks.from_minimal_pair, _with(row, chosen=good, rejected=bad))
     if not row.free(("gold",)):
         row = _with_final_answer(row)
     prompts = row.candidates("prompt", TASK_PROMPTS)
     answers = row.candidates("answer", (*ANSWERS, *USUAL["answer"]))
     if prompts and answers:
-        return Layout("question", tasks.from_question, _with(row, prompt=prompts[0], answer=answers[0]))
+        return RecordSchema("question", tasks.from_question, _with(row, prompt=prompts[0], answer=answers[0]))
     if _is_squad(row):
-        return Layout("SQuAD", tasks.from_squad_questions, row.mapped)
+        return RecordSchema("SQuAD", tasks.from_squad_questions, row.mapped)
     raise NoShapeError("is no benchmark item", propose(row, "prompt", "answer"))
 
 
-def _problems(row: Row) -> Layout:
+def _problems(row: Row) -> RecordSchema:
     row = _with_final_answer(row)
     if not _chat_layout(row) and (prompts := row.candidates("prompt")):
-        layout = Layout("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
+        layout = RecordSchema("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
     else:
         layout = _chats(row)
-    return Layout(layout.shape, partial(problems.with_record, layout.adapter), layout.columns)
+    return RecordSchema(layout.shape, partial(problems.with_record, layout.adapter), layout.columns)
 
 
 CHAT_ROLES = ("chats", "problems")
@@ -170,7 +170,7 @@ def for_role(mapped: Mapped, role: str) -> Mapped:
     return {"messages" if part == "text" else part: columns for part, columns in mapped.items()}
 
 
-def find_layout(record: dict[str, Any], role: str, mapped: Mapped) -> Layout:
+def find_layout(record: dict[str, Any], role: str, mapped: Mapped) -> RecordSchema:
     row = Row(Fields(record), for_role(mapped, role))
     row.check_mapped("text", "messages", "prompt", "answer", "chosen", "rejected")
     return FINDERS.get(role, _text)(row)

@@ -22,7 +22,7 @@ def all_but_every(period: int, layers: int) -> list[bool]:
 
 
 @dataclass(frozen=True)
-class Renderer:
+class OllamaRenderer:
     """A chat layout that is built into Ollama."""
 
     name: str
@@ -38,7 +38,7 @@ class InOllama:
 
     old_pattern: str | None = None
     """Before 0.30, it splits text by this pattern."""
-    renderers: tuple[Renderer, ...] = ()
+    renderers: tuple[OllamaRenderer, ...] = ()
     """It ignores the TEMPLATE, so one of these has to write the chats."""
 
 

@@ -5,17 +5,17 @@ from typing import Any
 
 import gguf
 
-from pipeline.export.architectures.base import Architecture, InOllama, Keys, Renderer
+from pipeline.export.architectures.base import Architecture, InOllama, Keys, OllamaRenderer
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 PROMPT = "<bos><|turn>user\n{}<turn|>\n<|turn>model\n"
 # With the usual parser, Ollama turns thinking on in the prompt, which the chat template doesn't.
 PARSER = "gemma4-no-thinking"
 RENDERERS = (
-    Renderer("gemma4-small", PROMPT, PARSER),
-    Renderer("gemma4-large", PROMPT + "<|channel>thought\n<channel|>", PARSER),
+    OllamaRenderer("gemma4-small", PROMPT, PARSER),
+    OllamaRenderer("gemma4-large", PROMPT + "<|channel>thought\n<channel|>", PARSER),
     # For a base model that was taught our layout, ChatML.
-    Renderer("qwen3-vl-instruct", "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", "passthrough"),
+    OllamaRenderer("qwen3-vl-instruct", "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", "passthrough"),
 )
 
 

@@ -18,7 +18,7 @@ from pipeline.models.hub.network import HubModel, has_plain_head
 from pipeline.models.hub.precision import widen_all_but_matrices
 from pipeline.models.hub.pretrained import from_pretrained, loading_options
 from pipeline.models.hub.settings import HubSettings
-from pipeline.models.hub.sources import Source, Sources, locate, naming_failure
+from pipeline.models.hub.sources import ModelSource, Sources, locate, naming_failure
 from pipeline.models.hub.trials import abilities
 from pipeline.models.provenance import Lineage
 from pipeline.store.atomic import read_json
@@ -52,7 +52,7 @@ def adopt_tokenizer(name: str) -> Tokenizer:
         return _tokenizer(locate(name), [], chats=True)
 
 
-def _licence(source: Source) -> dict[str, Any]:
+def _licence(source: ModelSource) -> dict[str, Any]:
     """From the metadata of its card, where it has one."""
     try:
         card = source.file("README.md")

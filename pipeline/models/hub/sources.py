@@ -15,7 +15,7 @@ from pipeline.machine import is_out_of_memory
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-class Source(NamedTuple):
+class ModelSource(NamedTuple):
     location: str
     commit: str | None = None
     """None for a folder."""
@@ -31,28 +31,28 @@ class Source(NamedTuple):
 
 
 class Sources(NamedTuple):
-    named: Source
-    weights: Source
+    named: ModelSource
+    weights: ModelSource
     adapter: Path | None = None
 
-    def first_with(self, name: str) -> Source:
+    def first_with(self, name: str) -> ModelSource:
         """An adapter's own files, such as a tokenizer with more tokens, replace those of its base."""
         return self.named if self.adapter and self.named.file(name) else self.weights
 
 
-def _pinned(name: str) -> Source:
+def _pinned(name: str) -> ModelSource:
     """A branch can move, so all files come from the commit that it has now."""
     if Path(name).is_dir():
-        return Source(name)
+        return ModelSource(name)
     location, _, revision = name.partition("@")
     try:
         config = hf_hub_download(location, "config.json", revision=revision or None)
     except EntryNotFoundError:
-        adapter = Source(location, revision or "main").file(ADAPTER_CONFIG)
+        adapter = ModelSource(location, revision or "main").file(ADAPTER_CONFIG)
         if adapter is None:
             raise
         config = str(adapter)
-    return Source(location, Path(config).parent.name)
+    return ModelSource(location, Path(config).parent.name)
 
 
 def locate(name: str) -> Sources:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.config.foreign import Layout
+from pipeline.config.foreign import FolderLayout
 from pipeline.config.loading import RawConfig
 from pipeline.config.model import ModelSettings
 from pipeline.errors import UserError
@@ -24,7 +24,7 @@ def upstream_config(settings: Mapping[str, Any], vocab_size: int) -> dict[str, A
     return {"vocab_size": vocab_size} | {key: settings[RENAMED.get(key, key)] for key in KEYS}
 
 
-class TinyAgentLayout(Layout):
+class TinyAgentLayout(FolderLayout):
     module = "pipeline.models.moth.upstream"
     files = (TOKENIZER, "base/config.json", "base/model.safetensors")
 

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
-from pipeline.data.batches import START, Origin, Rows
+from pipeline.data.batches import START, Rows, StartingPoint
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel
@@ -107,9 +107,9 @@ class ResolvedSettings:
         return math.ceil(self.total_rows / self.global_batch)
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> StartingPoint:
         start = self.continued
-        return Origin(start.step, start.position, start.tokens) if start else START
+        return StartingPoint(start.step, start.position, start.tokens) if start else START
 
     @property
     def last_position(self) -> int:

@@ -31,7 +31,7 @@ class Parameter(ctypes.Structure):
     _fields_ = [("values", c_void_p), ("gradient", c_void_p), ("rows", c_int32), ("columns", c_int32)]
 
 
-class Batch(ctypes.Structure):
+class NativeBatch(ctypes.Structure):
     _fields_ = [
         *((name, c_void_p) for name in ("tokens", "targets", "documents", "draw_rates", "losses")),
         ("rows", c_int32),
@@ -118,7 +118,7 @@ class DenseStep(NativeStep):
         losses_BT = np.zeros((rows, length), np.float32)
         given = {"tokens": tokens_BT, "targets": targets_BT, "documents": documents_BT}
         arrays = {name: np.ascontiguousarray(ids, np.int64) for name, ids in given.items() if ids is not None}
-        batch = Batch(
+        batch = NativeBatch(
             **{name: ids.ctypes.data for name, ids in arrays.items()},
             losses=losses_BT.ctypes.data,
             rows=rows,
