@@ -130,7 +130,7 @@ def _project(folder: Path) -> Path:
 
 
 def _runs(arguments: argparse.Namespace) -> None:
-    from pipeline.config.training import STAGES
+    from pipeline.config.training_stages import STAGES
     from pipeline.store.jobs import STORE
     from pipeline.store.runs import stored_runs
     from pipeline.workflow.run_table import as_lines, as_records

@@ -9,7 +9,7 @@ from typing import Any
 from pipeline.config.base import flattened, merged, nested
 from pipeline.config.data import as_list
 from pipeline.config.loading import WHOLE_VALUES, RawConfig
-from pipeline.config.training import STAGES
+from pipeline.config.training_stages import STAGES
 from pipeline.config.urls import without_secrets
 from pipeline.errors import UserError
 

@@ -1,5 +1,7 @@
 """The keys that stand here for those of other projects, such as TRL and axolotl."""
 
+from pipeline.config.training_stages import STAGES
+
 KEYED = False
 
 # By our key, with a remark where its meaning differs.
@@ -62,7 +64,7 @@ ELSEWHERE = {
 
 def replacement(key: object, section: str) -> str | None:
     """As a sentence. The key may be written as a flag. `section` is the one that it stands in."""
-    stage = section if section in ("pretrain", "dpo", "rl") else "sft"
+    stage = section if section in STAGES else "sft"
     in_stage = {f"{stage}.{ours}": names for ours, names in IN_A_TRAINING_STAGE.items()}
     name = str(key).lstrip("-").replace("-", "_")
     found = next((ours for ours, names in (in_stage | ELSEWHERE).items() if name in names), None)

@@ -27,7 +27,8 @@ from pipeline.config.smoke import SmokeSettings, as_section
 from pipeline.config.support import check_stage
 from pipeline.config.tokenizer_base import TokenizerSettings
 from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
-from pipeline.config.training import STAGES, DpoSettings, PretrainSettings, SftSettings, TrainSettings, with_defaults
+from pipeline.config.training import DpoSettings, PretrainSettings, SftSettings, TrainSettings, with_defaults
+from pipeline.config.training_stages import STAGES, TRAINING_STAGES, TrainingStage
 
 KEYED = False
 
@@ -211,10 +212,16 @@ class Config(Settings):
     @property
     def stages(self) -> dict[str, TrainSettings]:
         """The training stages that run, in order."""
-        data = self.data
-        has_data = {"pretrain": True, "sft": data.has_chats, "dpo": data.preferences, "rl": data.problems}
+
+        def has_data(stage: TrainingStage) -> bool:
+            return any(getattr(self.data, key) for key in (stage.data_key, stage.token_key) if key)
+
         first = max((index for index, name in enumerate(STAGES) if getattr(self, name).init), default=0)
-        return {name: getattr(self, name) for name in STAGES[first:] if has_data[name]}
+        return {
+            name: getattr(self, name)
+            for name in STAGES[first:]
+            if name == "pretrain" or has_data(TRAINING_STAGES[name])
+        }
 
     @property
     def world(self) -> int:

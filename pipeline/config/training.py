@@ -18,6 +18,7 @@ from pydantic import (
 from pipeline.config.base import Auto, BadKeyError, Execution, Settings, Unkeyed
 from pipeline.config.data import Strings
 from pipeline.config.model import ModelSettings
+from pipeline.config.training_stages import TRAINING_STAGES
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -27,14 +28,12 @@ SHORT_ROW = 32
 LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
-STAGES = ("pretrain", "sft", "dpo", "rl")
-LORA_RATES = {"pretrain": 2e-4, "sft": 2e-4, "dpo": 2e-5, "rl": 1e-4}
 
 
 def with_defaults(stage: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A family's defaults under the user's keys. Its rate goes only with its own optimiser."""
     if given.get("lora") not in (None, False):
-        defaults = {**defaults, "optimizer": "adamw", "lr": LORA_RATES[stage], "save_precision": "start"}
+        defaults = {**defaults, "optimizer": "adamw", "lr": TRAINING_STAGES[stage].lora_lr, "save_precision": "start"}
     left_out = set(LENGTH_KEYS) if any(key in given for key in LENGTH_KEYS) else set()
     if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
         left_out.add("lr")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.measures import Estimate, estimate
+from pipeline.config.training_stages import TRAINING_STAGES
 from pipeline.report.runs import Run
 from pipeline.report.sharing import shareable_config
 from pipeline.store.atomic import read_note
@@ -21,12 +22,7 @@ from pipeline.workflow.run_table import differing_settings
 MOST_LISTED = 8
 HELD_OUT_FILES = {"validation": "", "chats": "val", "pairs": "val", "reference": ""}
 """By the edge of a training job: how the files begin that its validation loss is taken on."""
-SHOWN_SCORES = {
-    "pretrain": ("bits_per_byte",),
-    "sft": ("exact_match", "token_f1"),
-    "dpo": ("preference_accuracy",),
-    "rl": ("reward",),
-}
+SHOWN_SCORES = {name: stage.scores for name, stage in TRAINING_STAGES.items()}
 
 
 @dataclass(frozen=True)

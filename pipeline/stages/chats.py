@@ -83,9 +83,10 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
     rows = f"{counts['rows'] - counts['long_rows']:,} rows of {lengths.usual} tokens"
     if counts["long_rows"]:
         rows += f" and {counts['long_rows']:,} longer"
+    shortened = f", {counts['cut']:,} shortened to fit" if counts["cut"] else ""
     log.info(
         f"{counts['train_chats']:,} chats in {rows}, "
-        f"{counts['validation_chats']:,} held out, {counts['cut']:,} cut at a turn{describe_dropped(counts['dropped'])}"
+        f"{counts['validation_chats']:,} held out{shortened}{describe_dropped(counts['dropped'])}"
     )
     return {"counts": counts} if task.files else {"counts": counts, "source_counts": by_source}
 

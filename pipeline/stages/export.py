@@ -9,6 +9,7 @@ from pipeline.config.base import Settings
 from pipeline.config.foreign import layouts
 from pipeline.config.outputs import ExportSettings
 from pipeline.config.setup import Setup
+from pipeline.config.training_stages import STAGES
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import loading_modules, model_folder, model_parts, models_before, reading
 from pipeline.store.atomic import files_under
@@ -84,7 +85,7 @@ STAGE = Stage(
     settings=ExportJobSettings,
     plan=plan,
     run=run,
-    reads=("pretrain", "sft", "dpo", "rl"),
+    reads=STAGES,
     publishes=Result(
         "export",
         lambda setup: [file for files in _formats(setup).values() for file in files],

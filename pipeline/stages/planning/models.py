@@ -10,6 +10,7 @@ from pipeline.config.keys import split_values
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import SAVED_CODE
 from pipeline.config.setup import Setup
+from pipeline.config.training_stages import STAGES
 from pipeline.data.reading.listing import visible_files
 from pipeline.errors import UserError
 from pipeline.store.jobs import STORE, Job, Ref
@@ -18,7 +19,7 @@ from pipeline.workflow.variant import Variant
 
 START = "start"
 TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")
-MODEL_STAGES = ("adopt", "pretrain", "sft", "dpo", "rl")
+MODEL_STAGES = ("adopt", *STAGES)
 
 
 def model_folder(setup: Setup, name: str, *, whole: bool = True) -> list[str]:

@@ -11,6 +11,7 @@ from pipeline.config.keys import without_unkeyed
 from pipeline.config.own_code import module_of
 from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
+from pipeline.config.training_stages import TRAINING_STAGES
 from pipeline.stages.planning.models import (
     START,
     loading_modules,
@@ -24,8 +25,6 @@ from pipeline.store.jobs import Job, Ref
 from pipeline.training.backends.registry import BACKENDS, NATIVE
 from pipeline.workflow.declarations import Result
 from pipeline.workflow.variant import Variant
-
-SOURCES = {"pretrain": "text", "sft": "chats", "dpo": "preferences", "rl": "problems"}
 
 
 def training_result(stage: str, needs: str) -> Result:
@@ -83,7 +82,7 @@ def _new_model(variant: Variant) -> dict[str, Any]:
 
 
 def _hub_datasets(variant: Variant, stage: str) -> tuple[str, ...]:
-    names = (source.hub for source in getattr(variant.config.data, SOURCES[stage]))
+    names = (source.hub for source in getattr(variant.config.data, TRAINING_STAGES[stage].data_key))
     return tuple(name for name in names if name and not Path(name).expanduser().is_dir())
 
 

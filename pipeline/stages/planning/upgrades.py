@@ -6,7 +6,7 @@ from pipeline.config.base import merged
 from pipeline.config.families import model_settings
 from pipeline.config.keys import without_unkeyed
 from pipeline.config.model import ModelSettings
-from pipeline.config.training import STAGES
+from pipeline.config.training_stages import STAGES
 from pipeline.store.jobs import FIRST_VERSION, Job
 
 
