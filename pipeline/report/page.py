@@ -22,7 +22,7 @@ def shown(value: Any) -> str:
     return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.Fit | None, str | None]:
+def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.ScalingFit | None, str | None]:
     """The fit, or why there is none. Runs of one size or one budget were not meant for one."""
     if len({point.parameters for point in points}) < 2 or len({point.tokens for point in points}) < 2:
         return None, None
