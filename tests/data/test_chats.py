@@ -200,7 +200,7 @@ def test_a_weight_repeats_a_source_after_the_split(project):
 
 def test_near_duplicate_chats_go_only_when_asked(project):
     question = " ".join(f"word{number}" for number in range(100))
-    records = [*MANY, turns(question, "a"), turns(question + "!", "a")]
+    records = [*MANY, turns(question, "a"), turns(question + " more", "a")]
     assert packed(project, records, seq_len=1024)[2]["dropped"] == {}
     assert packed(project, records, {"chat_clean": {"near_duplicates": True}})[2]["dropped"] == {"near duplicate": 1}
 

@@ -196,7 +196,7 @@ def test_the_config_that_init_writes_trains_on_one_s_own_files(tmp_path):
     texts = stories(400)
     for number in range(20):
         (tmp_path / "mine" / "my-texts" / f"{number}.txt").write_text("\n\n".join(texts[number::20]))
-    edit(tmp_path / "mine" / "config" / "my.yaml", "minutes: 5", "minutes: 0.1")
+    edit(tmp_path / "mine" / "config" / "my.yaml", "minutes: 5", "minutes: 0.25")
     output = shell(place, f"{command} --cores 1").output
     assert "read 20 records" in output
     assert "Model: results/pretrain/model\nReport: results/report.html\n" in output

@@ -74,13 +74,13 @@ def test_long_packed_rows_attend_in_bands_and_cut_rows_keep_their_loss():
     batch.targets[:, 350:] = -100
     expected = losses(backend_for(tiny("qwen3")[0], micro_tokens=800), 2, lambda _: batch)
     backend = on_jax(tiny("qwen3")[0], micro_tokens=800, shapes=Shapes("cut", [64, 360]))
-    assert (_reach(batch), backend._stacked(batch).tokens.shape) == (128, (1, 2, 360))
+    assert (_reach(batch), backend._stacked(batch)["inputs"].shape) == (128, (1, 2, 360))
     assert losses(backend, 2, lambda _: batch) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_step_shards_the_batch_and_donates_the_old_state():
     backend = on_jax(tiny("qwen3")[0], "adamw")
-    assert {shard.data.shape for shard in backend._stacked(packed(0)).tokens.addressable_shards} == {(1, 2, 16)}
+    assert {shard.data.shape for shard in backend._stacked(packed(0))["inputs"].addressable_shards} == {(1, 2, 16)}
     old = jax.tree.leaves((backend._weights, backend._moments))
     backend.update(0, packed(0), 1.0)
     assert all(array.is_deleted() for array in old)
@@ -124,7 +124,11 @@ def test_dropout_follows_the_step_and_dpo_runs_too():
 
     def scored(step):
         return (
-            dataclasses.replace(uneven_batch(step)[1:], reference=np.float32([-12, -65, -90])).padded(4)[:2].padded(4)
+            dataclasses.replace(
+                uneven_batch(step)[1:], extras={"reference": np.float32([-12, -65, -90])}, rows_per_example=2
+            )
+            .padded(4)[:2]
+            .padded(4)
         )
 
     ours, theirs = (make(tiny("qwen3")[0], objective=preference(0.1)) for make in (backend_for, on_jax))

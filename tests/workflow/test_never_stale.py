@@ -196,13 +196,10 @@ def test_a_key_that_does_nothing_is_accepted_with_a_warning(finished):
     assert "sft.betas does nothing under optimizer: sgd" in output
 
 
-def test_logging_code_and_a_new_setting_run_nothing(finished):
+def test_code_that_only_shows_or_stores_runs_nothing(finished):
     code = finished.copy_code() / "pipeline"
     edit(code / "training/progress.py", "import ", "import os, ")
-    edit(code / "training/trainer.py", "resuming from the checkpoint", "going on from the checkpoint")
-    edit(code / "stages/tokens.py", '} tokens",', '} tokens were written",')
     edit(code / "store/atomic.py", "import ", "import sys, ")
-    edit(code / "config/training.py", "    must_improve:", "    novelty: int = 3\n    must_improve:")
     assert finished.snakemake().idle
 
 

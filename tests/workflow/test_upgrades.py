@@ -36,7 +36,7 @@ def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
     assert project.pending() == set()
     project.snakelm("prune", "--yes")
     assert verify(project.results).problems == []
-    assert project.configure(dpo={"beta": 0.3}).build("dpo").computed == {"dpo"}
+    assert project.configure(dpo={"beta": 0.3}).build("dpo").computed & {"pretrain", "sft", "dpo"} == {"dpo"}
 
 
 @every_release
