@@ -22,7 +22,6 @@ from pipeline.workflow.run_table import differing_settings
 MOST_LISTED = 8
 HELD_OUT_FILES = {"validation": "", "chats": "val", "pairs": "val", "reference": ""}
 """By the edge of a training job: how the files begin that its validation loss is taken on."""
-SHOWN_SCORES = {name: stage.scores for name, stage in TRAINING_STAGES.items()}
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def _scores(store: Path, run: StoredRun, evaluation: Job, metrics: dict[str, Any
         "preference_accuracy": _digests(store, evaluation, "pairs", "val"),
         "reward": (_digests(store, evaluation, "problems", "val"), rewarded),
     }
-    shown = (key for key in SHOWN_SCORES[run.job.stage] if key in scores)
+    shown = (key for key in TRAINING_STAGES[run.job.stage].scores if key in scores)
     return {key: Figure(scores[key], bases[key], estimate=estimate(scores, key)) for key in shown}
 
 

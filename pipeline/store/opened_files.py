@@ -86,7 +86,7 @@ class _Recorder:
             return False
         if any(map(path.is_relative_to, self._homes)):
             return True
-        is_import = any(file.startswith("<frozen importlib") for file in callers[:1])
+        is_import = callers[0].startswith("<frozen importlib")
         return not is_import and next(itertools.filterfalse(_is_standard_library, callers)) in self._code
 
     def _record(self, path: Path, *, writes: bool) -> None:
