@@ -15,9 +15,9 @@ sys.path[:] = [folder for folder in sys.path if Path(folder) != home]
 sys.path.insert(0, str(home if (home / "pipeline").is_dir() else home.parents[1]))
 
 from pipeline.stages.planning.registry import the_pipeline
-from pipeline.terminal.console import Console
-from pipeline.workflow.publish_rules import PublishRules
-from pipeline.workflow.snakemake_adapter import SnakemakeAdapter
+from pipeline.engine.console.console import Console
+from pipeline.engine.snakemake.publish_rules import PublishRules
+from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 
 # The libraries stay until the end. Searching them for garbage would slow every run.
 gc.freeze()

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import snakelm
 from benchmarks.gpu_tasks import stock_continuations
-from pipeline.data.reading.synthetic import generate
+from pipeline.data.sources.synthetic import generate
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import text_prompt

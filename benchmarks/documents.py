@@ -14,7 +14,7 @@ from html import escape
 from pathlib import Path
 
 from benchmarks.running import command, measure
-from pipeline.data.reading.synthetic import generate
+from pipeline.data.sources.synthetic import generate
 
 STORIES_PER_FILE = 40
 

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    from pipeline.workflow.projects import init
+    from pipeline.engine.snakemake.projects import init
 
     init(arguments.folder)
 
 
 def _run(options: list[str]) -> None:
-    from pipeline.workflow.projects import run
+    from pipeline.engine.snakemake.projects import run
 
     run(options)
 
@@ -73,9 +73,9 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
+    from pipeline.engine.jobs.partial_report import compare_finished_runs
+    from pipeline.engine.planning.cleanup import last_plan
     from pipeline.stages.planning.registry import the_pipeline
-    from pipeline.workflow.cleanup import last_plan
-    from pipeline.workflow.partial import compare_finished_runs
 
     with chdir(_project(arguments.folder)):
         print(compare_finished_runs(last_plan(the_pipeline(), [])))
@@ -83,9 +83,9 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _score(arguments: argparse.Namespace) -> None:
     from pipeline.config.loading import RawConfig
-    from pipeline.data.reading.ingest import Ingest
-    from pipeline.data.reading.listing import list_files
-    from pipeline.data.reading.origins import Reader
+    from pipeline.data.sources.ingest import Ingest
+    from pipeline.data.sources.listing import list_files
+    from pipeline.data.sources.origins import Reader
 
     values = {"path": arguments.file, "text_column": arguments.text_column, "encoding": arguments.encoding}
     (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm score"}).validate().data.text
@@ -131,9 +131,9 @@ def _project(folder: Path) -> Path:
 
 def _runs(arguments: argparse.Namespace) -> None:
     from pipeline.config.training_stages import STAGES
+    from pipeline.engine.planning.run_table import as_lines, as_records
     from pipeline.store.jobs import STORE
     from pipeline.store.runs import stored_runs
-    from pipeline.workflow.run_table import as_lines, as_records
 
     runs = stored_runs(_project(arguments.folder) / STORE, STAGES)
     if arguments.json:
@@ -160,8 +160,8 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> None:
+    from pipeline.engine.planning.cleanup import last_plan, prunable, prune_all
     from pipeline.stages.planning.registry import the_pipeline
-    from pipeline.workflow.cleanup import last_plan, prunable, prune_all
 
     configfiles = [path.absolute() for path in arguments.configfile]
     with chdir(_project(arguments.folder)):

@@ -7,9 +7,9 @@ from snakelm.package import find_our_pipeline
 
 find_our_pipeline()
 
+from pipeline.engine.locations import workflow_folder  # noqa: E402
 from pipeline.errors import UserError  # noqa: E402
 from pipeline.version import VERSION  # noqa: E402
-from pipeline.workflow.locations import workflow_folder  # noqa: E402
 from snakelm import rewards  # noqa: E402
 
 if TYPE_CHECKING:

@@ -15,13 +15,13 @@ import pytest
 import yaml
 
 from pipeline.config.loading import override, read_config
-from pipeline.data.reading.synthetic import generate
+from pipeline.data.sources.synthetic import generate
+from pipeline.engine.jobs.runner import execute
+from pipeline.engine.planning.plan import Plan
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import publish
-from pipeline.workflow.plan import Plan
-from pipeline.workflow.runner import execute
 
 ROOT = Path(__file__).resolve().parents[1]
 LOGS = ".snakemake/log/*.log"

@@ -18,13 +18,13 @@ from pipeline.config.file_types import format_in, unsupported
 from pipeline.config.setup import Setup
 from pipeline.config.tokenizers import BytesSettings
 from pipeline.data.documents import Document
-from pipeline.data.reading.ingest import Ingest
-from pipeline.data.reading.listing import Listing, list_files
-from pipeline.data.reading.origins import Reader
-from pipeline.data.reading.read_stats import ReadStats
+from pipeline.data.formats.read_stats import ReadStats
 from pipeline.data.schemas.columns import USUAL
 from pipeline.data.schemas.fields import plain_name
 from pipeline.data.schemas.problems import split_answer
+from pipeline.data.sources.ingest import Ingest
+from pipeline.data.sources.listing import Listing, list_files
+from pipeline.data.sources.origins import Reader
 from pipeline.errors import UserError
 from pipeline.store.manifests import describe_dropped
 from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer, load_tokenizer

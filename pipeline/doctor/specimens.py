@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.config.families import model_settings
 from pipeline.config.own_code import admit_modules
 from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
-from pipeline.data.reading.synthetic import generate
+from pipeline.data.sources.synthetic import generate
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from pipeline.config.measures import Estimate, estimate
 from pipeline.config.training_stages import TRAINING_STAGES
+from pipeline.engine.planning.results import SMOKE
+from pipeline.engine.planning.run_table import differing_settings
 from pipeline.report.runs import Run
 from pipeline.report.sharing import shareable_config
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import RUN_NOTE, Entry, all_entries
 from pipeline.store.jobs import Job
 from pipeline.store.runs import StoredRun, stored_runs
-from pipeline.workflow.results import SMOKE
-from pipeline.workflow.run_table import differing_settings
 
 MOST_LISTED = 8
 HELD_OUT_FILES = {"validation": "", "chats": "val", "pairs": "val", "reference": ""}

@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import Any
 
 from pipeline.config.jobs import RunOutlineSettings
+from pipeline.engine.planning.declarations import Task
 from pipeline.report.sharing import shareable_text
 from pipeline.store.atomic import read_json
 from pipeline.store.jobs import Ref
 from pipeline.store.manifests import add_counts, counts_by_source
 from pipeline.store.runs import run_id
-from pipeline.workflow.declarations import Task
 
 
 @dataclass

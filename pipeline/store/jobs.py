@@ -47,7 +47,7 @@ class Job:
     keyed: dict[str, Any] = field(default_factory=dict)
     """The settings that are in the key. Under `compared` are the unkeyed ones that an experiment compares."""
     modules: list[str] = field(default_factory=list)
-    """Where `code` begins."""
+    """Where `code` begins. The first is the stage's own module."""
     search_path: list[str] = field(default_factory=list)
     """The folders of the user's own modules."""
     extras: dict[str, str] = field(default_factory=dict)

@@ -7,12 +7,12 @@ from typing import Any
 
 from pipeline.config.families import model_settings
 from pipeline.config.keys import split_values
+from pipeline.engine.screen import duration
 from pipeline.models.base import Role
 from pipeline.store.atomic import read_note, write_json
 from pipeline.training.clock import Clock
 from pipeline.training.manifest import run_flops
 from pipeline.training.trainer import Trainer
-from pipeline.workflow.screen import duration
 
 KEYED = False
 

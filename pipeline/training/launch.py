@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pipeline.devices.native.library import load_ahead
+from pipeline.engine.jobs.gpus import claim_gpus
+from pipeline.engine.jobs.job_output import forget_failure, log_only_errors, record_failure
+from pipeline.engine.jobs.planned_code import planned_code
+from pipeline.engine.jobs.runner import OWN_STEP_VARIABLE, CommandLine, run_job, task_of
+from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.errors import StoppedError, UserError
 from pipeline.store.code import ROOT
 from pipeline.store.jobs import Job
 from pipeline.training.clock import note_start
-from pipeline.workflow.declarations import Stage, Task
-from pipeline.workflow.gpus import claim_gpus
-from pipeline.workflow.job_output import forget_failure, log_only_errors, record_failure
-from pipeline.workflow.planned_code import planned_code
-from pipeline.workflow.runner import OWN_STEP_VARIABLE, CommandLine, run_job, task_of
 
 if TYPE_CHECKING:
     from pipeline.devices.distributed import Distributed
@@ -139,7 +139,7 @@ def main(stage: Stage) -> int:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             entry.folder.mkdir(parents=True, exist_ok=True)
             forget_failure(entry)
-            status = _launch(job, [f"pipeline.stages.{stage.name}", *command.words], command.threads)
+            status = _launch(job, [job.modules[0], *command.words], command.threads)
             if status is not None:
                 return status
         _build_native_step(job)

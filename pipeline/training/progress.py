@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pipeline.engine.jobs.job_output import send
+from pipeline.engine.screen import duration
 from pipeline.errors import needing_extra
 from pipeline.store.atomic import remove
-from pipeline.workflow.job_output import send
-from pipeline.workflow.screen import duration
 
 KEYED = False
 

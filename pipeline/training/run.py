@@ -9,6 +9,7 @@ from pipeline.config.jobs import TrainingJobSettings
 from pipeline.data.batches import Rows
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
+from pipeline.engine.planning.declarations import Task
 from pipeline.errors import UserError
 from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.store.runs import METRICS, find_run
@@ -25,7 +26,6 @@ from pipeline.training.plan.spec import ResolvedSettings, Supervising, TrainingS
 from pipeline.training.saving import save_weights
 from pipeline.training.start_model import load_parent
 from pipeline.training.trainer import Trainer
-from pipeline.workflow.declarations import Task
 
 
 def train_task(

@@ -12,9 +12,9 @@ from pipeline.config.families import LORA_MODULE
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import LoraSettings, TrainSettings
 from pipeline.data.seeding import stream_seed
+from pipeline.engine.planning.declarations import Task
 from pipeline.models.folders import SavedModel, load_model
 from pipeline.tokenization.base import load_tokenizer
-from pipeline.workflow.declarations import Task
 
 
 def load_start(

@@ -9,6 +9,7 @@ from typing import cast
 from pipeline.config.families import saved_settings
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.model import ModelSettings
+from pipeline.engine.planning.declarations import Pipeline, Task
 from pipeline.models.base import build_model
 from pipeline.models.folders import Training, naming_damage, save_model
 from pipeline.store.atomic import read_json
@@ -17,7 +18,6 @@ from pipeline.store.runs import StoredRun
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 from pipeline.training.checkpoints import read_checkpoint
 from pipeline.training.start_model import load_parent
-from pipeline.workflow.declarations import Pipeline, Task
 
 KEYED = False
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from pipeline.workflow import cluster
+from pipeline.engine.snakemake import cluster
 from tests.cluster.one_node import beside_slurm
 from tests.projects import ROOT, Project
 

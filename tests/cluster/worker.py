@@ -9,5 +9,5 @@ from pipeline.training.launch import main
 if __name__ == "__main__":
     for path in sys.argv[1:]:
         sys.argv[1:] = [path]
-        if main(importlib.import_module(f"pipeline.stages.{Path(path).parents[1].name}").STAGE):
+        if main(importlib.import_module(f"pipeline.stages.train.{Path(path).parents[1].name}").STAGE):
             sys.exit(1)

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from pipeline.config.data import Source
-from pipeline.data.reading.ingest import Ingest
-from pipeline.data.reading.listing import list_files
-from pipeline.data.reading.origins import Reader
 from pipeline.data.schemas.examples import Examples
+from pipeline.data.sources.ingest import Ingest
+from pipeline.data.sources.listing import list_files
+from pipeline.data.sources.origins import Reader
 
 
 def read(path=None, role="validation", include_reasoning=False, **settings):

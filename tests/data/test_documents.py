@@ -10,10 +10,10 @@ import pytest
 
 from benchmarks.documents import docx, epub, pdf, zipped
 from pipeline.config.data import Source
-from pipeline.data.reading import files
-from pipeline.data.reading.ingest import Ingest
-from pipeline.data.reading.listing import list_files
-from pipeline.data.reading.origins import Reader
+from pipeline.data.sources import files
+from pipeline.data.sources.ingest import Ingest
+from pipeline.data.sources.listing import list_files
+from pipeline.data.sources.origins import Reader
 from pipeline.errors import UserError
 from tests.data.sources import chats, ingest, read, save, texts
 

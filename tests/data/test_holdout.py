@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from pipeline.data.cleaning.prompts import asks_any, held_out_hashes, normal_form
 from pipeline.data.cleaning.verdicts import Verdict
+from pipeline.engine.jobs.runner import execute
 from pipeline.errors import UserError
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
-from pipeline.workflow.runner import execute
 from tests.projects import Project, write_jsonl
 
 INPUTS = Path(__file__).with_name("misread")

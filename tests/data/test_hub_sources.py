@@ -19,10 +19,10 @@ import pytest
 from huggingface_hub import constants
 
 from pipeline.data.documents import read_documents
+from pipeline.engine.planning.reasons import explain
 from pipeline.errors import UserError
 from pipeline.store.atomic import read_json, write_json
 from pipeline.store.jobs import FIRST_VERSION
-from pipeline.workflow.reasons import explain
 from tests.data.hub_server import NAME, RETRY_AFTER, Hub
 from tests.data.sources import chats, ingest, texts
 from tests.projects import Project, pairs, questions, stories, wait_for, write_jsonl

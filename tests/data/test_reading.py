@@ -12,8 +12,8 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data.reading import json_records, json_values
-from pipeline.data.reading.plain_text import cut
+from pipeline.data.formats import json_records, json_values
+from pipeline.data.formats.plain_text import cut
 from pipeline.errors import UserError
 from tests.data.sources import ingest, read, save, texts
 

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from pipeline.data.reading import urls
+from pipeline.data.sources import urls
 from pipeline.errors import UserError
 from tests.data.sources import ingest, texts
 from tests.projects import stories, write_jsonl

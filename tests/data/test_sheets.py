@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 from openpyxl.utils.datetime import MAC_EPOCH
 
-from pipeline.data.reading.number_formats import as_shown, text_as_shown
+from pipeline.data.formats.number_formats import as_shown, text_as_shown
 from pipeline.errors import UserError
 from tests.data.sources import chats, ingest, read, texts
 

@@ -82,7 +82,7 @@ import atexit, json, os, sys, time
 if "pipeline.doctor.survey" in sys.orig_argv:
     from tests.devices.simulated import cuda_cards
     cuda_cards(setattr, 2)
-elif "pipeline.stages.pretrain" in sys.orig_argv:
+elif "pipeline.stages.train.pretrain" in sys.orig_argv:
     started = time.time()
     def note():
         with open("cards.jsonl", "a") as file:
@@ -127,7 +127,7 @@ def test_an_absent_device_is_named_before_the_first_job(project, device, message
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("torchtitan"), reason="without the extra, the run asks for that first")
 def test_a_family_that_needs_linux_says_so_on_a_mac(project, tmp_path):
-    site = "import pipeline.workflow.placement as one, types; one.sys = types.SimpleNamespace(platform='darwin')"
+    site = "import pipeline.engine.snakemake.placement as it, types; it.sys = types.SimpleNamespace(platform='darwin')"
     project.configure(model={"arch": "torchtitan"})
     refused = project.snakemake("--dry-run", check=False, env=with_site(tmp_path, site))
     assert "torchtitan trains only on Linux. TorchTitan imports Triton" in refused.output

@@ -11,12 +11,12 @@ from lm_eval.models.huggingface import HFLM
 
 import snakelm
 from pipeline.data.documents import Document
+from pipeline.engine.console.scores import Evaluation
 from pipeline.errors import MalformedError, UserError
 from pipeline.evaluation.adapter import Adapter
 from pipeline.evaluation.tasks import file_tasks, harness_tasks, run_tasks
 from pipeline.evaluation.uncertainty import seeded_sample
 from pipeline.report.caveats import of_benchmarks
-from pipeline.terminal.scores import Evaluation
 from pipeline.tokenization.base import THINKING, THINKING_END, TURN_END
 from tests.data.sources import example
 from tests.generation.test_chat import saved, scripted

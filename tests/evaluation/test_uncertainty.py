@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.config.measures import estimate
+from pipeline.engine.console.scores import Evaluation
 from pipeline.evaluation import held_out, suite
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.evaluation.uncertainty import mean_with_error, ratio_error, seeded_sample
-from pipeline.terminal.scores import Evaluation
 from tests.generation.test_chat import saved
 from tests.projects import stories, write_jsonl
 

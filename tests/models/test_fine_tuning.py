@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.config.training import LoraSettings
+from pipeline.engine.planning.cleanup import prunable
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
 from pipeline.models.card import model_card
@@ -24,7 +25,6 @@ from pipeline.models.hub.lora import load_with_lora
 from pipeline.models.hub.markers import ANSWER, QUESTION
 from pipeline.models.hub.precision import rounded
 from pipeline.tokenization.chat import render_parts
-from pipeline.workflow.cleanup import prunable
 from tests.models.standins import STAND_INS, TEMPLATES, stand_in
 from tests.projects import write_jsonl
 

@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.config.data import Source
-from pipeline.data.reading.listing import list_files
+from pipeline.data.sources.listing import list_files
 from pipeline.errors import UserError
 
 

@@ -50,7 +50,7 @@ import inspect, sys
 from pathlib import Path
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.store.entries import Entry
-from pipeline.workflow.runner import task_of
+from pipeline.engine.jobs.runner import task_of
 
 entry = Entry(Path(sys.argv[1]))
 job = entry.job()

@@ -5,13 +5,13 @@ import subprocess
 
 import pytest
 
+from pipeline.engine.console.event_pipe import EventPipe
+from pipeline.engine.console.progress_display import ProgressDisplay
+from pipeline.engine.console.warnings import Warnings
+from pipeline.engine.jobs.job_output import counted
+from pipeline.engine.screen import SCREEN
+from pipeline.engine.snakemake.adapter import _gathered
 from pipeline.store.jobs import Job
-from pipeline.terminal.event_pipe import EventPipe
-from pipeline.terminal.progress_display import ProgressDisplay
-from pipeline.terminal.warnings import Warnings
-from pipeline.workflow.job_output import counted
-from pipeline.workflow.screen import SCREEN
-from pipeline.workflow.snakemake_adapter import _gathered
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_planning_says_once_what_holds_for_many_experiments():
 
 def test_a_piped_run_shows_life_at_a_falling_rate(display, capsys, monkeypatch):
     now = [0]
-    monkeypatch.setattr("pipeline.terminal.progress_display.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("pipeline.engine.console.progress_display.time.monotonic", lambda: now[0])
     send = start(display, "pretrain")
     for now[0] in range(0, 4 * 3600, 10):
         send("progress", **progress(now[0]))

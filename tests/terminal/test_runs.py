@@ -146,7 +146,7 @@ def starts(module):
 
 
 def test_ctrl_c_while_a_stage_starts_is_no_error(project):
-    output = Terminal(project.folder, RUN).interrupt(starts("pipeline.stages.ingest"))
+    output = Terminal(project.folder, RUN).interrupt(starts("pipeline.stages.data.ingest"))
     assert f"To go on, repeat the command:\n  {RUN}" in output
 
 

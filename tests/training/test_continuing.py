@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 
 import snakelm
 from pipeline.data.batches import Batches
+from pipeline.engine.planning.cleanup import prunable, prune_all
+from pipeline.engine.planning.reasons import explain
 from pipeline.errors import StoppedError, UserError
 from pipeline.store.jobs import STORE
 from pipeline.store.runs import checkpoint_step, find_run, run_id
 from pipeline.store.verifying import verify
 from pipeline.training.checkpoints import read_checkpoint
-from pipeline.workflow.cleanup import prunable, prune_all
-from pipeline.workflow.reasons import explain
 from tests.projects import Project, pairs, stories, write_jsonl
 from tests.training.interruptions import at_step, crash, resumable, stop, untimed
 

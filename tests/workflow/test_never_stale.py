@@ -57,11 +57,11 @@ def test_code_that_derives_a_shape_or_gives_a_default_is_in_the_key(finished, fi
 
 
 def test_code_that_is_edited_during_a_run_is_never_stored_under_the_old_key(finished):
-    stage = finished.copy_code() / "pipeline" / "stages" / "sft.py"
+    stage = finished.copy_code() / "pipeline" / "stages" / "train" / "sft.py"
     with while_pretraining(finished, "results/sft/model") as run:
         edit(stage, 'of(chats, "train")', 'of(chats, "val")')
     assert run.returncode != 0
-    assert "the code in pipeline/stages/sft.py changed while the run was under way" in run.output
+    assert "the code in pipeline/stages/train/sft.py changed while the run was under way" in run.output
     assert "[sft] finished" not in run.output
     edit(stage, 'of(chats, "val")', 'of(chats, "train")')
     assert finished.snakemake("results/sft/model").trained == {"sft"}

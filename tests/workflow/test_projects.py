@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pipeline.workflow import projects
+from pipeline.engine.snakemake import projects
 from tests.projects import ROOT
 
 SLURM = str(ROOT / "profiles" / "slurm")

@@ -97,7 +97,7 @@ def test_code_reruns_the_stages_that_import_it_however_deep(finished):
 
 
 def test_upstream_stages_that_write_the_same_bytes_retrain_nothing(finished):
-    add_code(finished.copy_code() / "pipeline/data/reading/json_records.py")
+    add_code(finished.copy_code() / "pipeline/data/formats/json_records.py")
     before = finished.weights("sft")
     result = finished.snakemake("results/sft/model")
     assert "[ingest] text: corpus/*.jsonl: read 200 records" in result.output

@@ -100,7 +100,7 @@ def test_a_job_that_leaves_without_python_s_exit_handlers_says_that_it_ended(pro
     """The downloads do, and would else be shown at work until the run's end."""
     job = next(job for job in project.plan().slots.values() if job.stage == "ingest")
     job.write(project.folder / "job.json")
-    script = "import os; from pipeline.stages.ingest import STAGE, main; os._exit(main(STAGE))"
+    script = "import os; from pipeline.stages.data.ingest import STAGE, main; os._exit(main(STAGE))"
     command = [sys.executable, "-c", script, "job.json"]
     result = project._call(command, check=True, env=os.environ | {"SNAKELM_EVENTS": job.key})
     assert '"kind": "ended"' in result.output

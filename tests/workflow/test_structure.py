@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import store, workflow
+from pipeline import engine, store
 from pipeline.stages.planning.registry import the_pipeline
 from tests.projects import ROOT, pairs, write_jsonl
 
@@ -60,10 +60,10 @@ def test_the_rule_graph_is_that_of_the_rules_text(project):
     assert len(drawn) > 0.7 * len(written)
 
 
-def test_the_workflow_package_names_no_stage():
+def test_the_engine_names_no_stage():
     """`report` and `split` are also words of Snakemake and of Python."""
     quoted = "|".join(STAGES.keys() - {"report"})
-    files = [path for package in (store, workflow) for path in Path(package.__file__).parent.rglob("*.py")]
+    files = [path for package in (store, engine) for path in Path(package.__file__).parent.rglob("*.py")]
     assert len(files) > 20
     assert [path.name for path in files if re.search(rf"""["'/]({quoted})["'/]""", path.read_text())] == []
 
@@ -75,14 +75,15 @@ def test_nothing_reads_the_command_line_behind_snakemake_s_back():
 
 def test_reading_the_snakefile_imports_nothing_heavy():
     script = (
-        "import sys, snakelm, snakelm.settings, pipeline.workflow.publish_rules, pipeline.terminal.console\n"
+        "import sys, snakelm, snakelm.settings\n"
+        "import pipeline.engine.console.console, pipeline.engine.snakemake.publish_rules\n"
         "from pipeline.stages.planning.registry import the_pipeline\n"
         "from pipeline.config.families import SAVED_FAMILIES, family\n"
         "the_pipeline(), [family(arch, SAVED_FAMILIES) for arch in SAVED_FAMILIES]\n"
         "print(*sys.modules)"
     )
     imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert "pipeline.stages.sft" in imported
+    assert "pipeline.stages.train.sft" in imported
     assert not imported & {"torch", "numpy", "pyarrow", "datasets", "tokenizers", "transformers", "matplotlib"}
 
 

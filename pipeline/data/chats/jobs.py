@@ -10,8 +10,8 @@ from pipeline.config.jobs import ChatJobSettings, RowLimitSettings
 from pipeline.data.chats.selection import Selection
 from pipeline.data.cleaning.contamination import benchmark_texts
 from pipeline.data.cleaning.verdicts import Verdict
+from pipeline.engine.planning.declarations import Task
 from pipeline.store.manifests import read_versioned
-from pipeline.workflow.declarations import Task
 
 HELD_OUT = "val.jsonl"
 

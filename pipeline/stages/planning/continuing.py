@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import flattened
+from pipeline.engine.planning.keeping import is_same_work
+from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
 from pipeline.store.atomic import files_under, read_json
 from pipeline.store.entries import Entry, run_note
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.runs import StoredRun, checkpoint_step, find_run, job_named, run_id
-from pipeline.workflow.keeping import is_same_work
-from pipeline.workflow.variant import Variant
 
 
 def _refusal(variant: Variant, stage: str, problem: object) -> UserError:

@@ -7,11 +7,11 @@ from pipeline.config.families import saved_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import AUTO_PROMPTS, SPLIT_OFF_SAMPLE
 from pipeline.config.training import TOKENS_PER_PARAMETER
+from pipeline.engine.planning.declarations import Needs
+from pipeline.engine.planning.variant import Variant
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job
-from pipeline.workflow.declarations import Needs
-from pipeline.workflow.variant import Variant
 
 USUAL_VOCAB_SIZE = 32_768
 USUAL_LENGTH = 512

@@ -11,11 +11,11 @@ from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import SAVED_CODE
 from pipeline.config.setup import Setup
 from pipeline.config.training_stages import STAGES
-from pipeline.data.reading.listing import visible_files
+from pipeline.data.sources.listing import visible_files
+from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
 from pipeline.store.jobs import STORE, Job, Ref
 from pipeline.store.publishing import Part
-from pipeline.workflow.variant import Variant
 
 START = "start"
 TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")

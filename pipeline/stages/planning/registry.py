@@ -4,14 +4,13 @@ import importlib
 import pkgutil
 from functools import cache
 
+from pipeline import stages
+from pipeline.engine.planning.declarations import Pipeline
 from pipeline.stages.planning.upgrades import stored_values
-from pipeline.workflow.declarations import Pipeline
-
-PACKAGE = "pipeline.stages"
 
 
 @cache
 def the_pipeline() -> Pipeline:
-    modules = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
-    names = [f"{PACKAGE}.{module.name}" for module in modules if not module.ispkg]
-    return Pipeline((importlib.import_module(name).STAGE for name in names), stored_values)
+    found = pkgutil.walk_packages(stages.__path__, f"{stages.__name__}.")
+    modules = [importlib.import_module(module.name) for module in found]
+    return Pipeline({module.__name__: module.STAGE for module in modules if hasattr(module, "STAGE")}, stored_values)

@@ -6,8 +6,8 @@ from typing import Any
 
 from pipeline.config.own_code import check_exists, module_of
 from pipeline.config.rl import RlSettings
+from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
-from pipeline.workflow.variant import Variant
 
 
 def _schema(given: dict[str, Any] | str, where: str) -> Any:

@@ -1,6 +1,7 @@
 """What the stage that prepares a data role reads and publishes."""
 
 from pipeline.config.data_roles import DataRole
+from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning.sources import (
     PlannedSource,
     benchmark_sources,
@@ -10,7 +11,6 @@ from pipeline.stages.planning.sources import (
 )
 from pipeline.store.jobs import Ref
 from pipeline.store.publishing import Part
-from pipeline.workflow.variant import Variant
 
 # `keep` holds on to a role's result when another role changes. Releases before 0.3.0 had the second edge instead.
 HOLDOUT_EDGES = ("holdout", "held out elsewhere")

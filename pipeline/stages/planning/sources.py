@@ -12,12 +12,12 @@ from pipeline.config.data import Source
 from pipeline.config.file_types import COMPRESSIONS, format_in, unsupported
 from pipeline.config.jobs import HubJobSettings, HubShareSettings, Role, SourceJobSettings
 from pipeline.config.urls import url_variable, without_secrets
-from pipeline.data.reading.listing import list_files, visible_files
+from pipeline.data.sources.listing import list_files, visible_files
+from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
 from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import Job, Ref
 from pipeline.store.publishing import Part
-from pipeline.workflow.variant import Variant
 
 SOURCE_STAGES = ("ingest", "download")
 HUB_JOBS = 4

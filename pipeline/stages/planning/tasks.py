@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from pipeline.config.outputs import EvalSettings
+from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning.sources import PlannedSource, plan_sources
-from pipeline.workflow.variant import Variant
 
 EVAL_EXTRA = {"eval": "eval.tasks"}
 

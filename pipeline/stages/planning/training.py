@@ -12,6 +12,8 @@ from pipeline.config.own_code import module_of
 from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
 from pipeline.config.training_stages import TRAINING_STAGES
+from pipeline.engine.planning.declarations import Result
+from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning.models import (
     START,
     loading_modules,
@@ -23,8 +25,6 @@ from pipeline.stages.planning.models import (
 )
 from pipeline.store.jobs import Job, Ref
 from pipeline.training.backends.registry import BACKENDS, NATIVE
-from pipeline.workflow.declarations import Result
-from pipeline.workflow.variant import Variant
 
 
 def training_result(stage: str, needs: str) -> Result:

@@ -1,1 +1,0 @@
-"""From files, URLs and the Hub to documents and chats."""

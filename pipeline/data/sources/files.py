@@ -1,0 +1,67 @@
+"""A source's files, wherever each lies: on disk, behind a URL or in an archive."""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import IO
+
+from pipeline.config.data import Source
+from pipeline.config.file_types import ARCHIVES, format_in, format_of
+from pipeline.data.formats.read_stats import FileTally
+from pipeline.data.formats.streams import is_packed, unpacked
+from pipeline.data.sources.archives import MAX_DEPTH, MEMBERS, Allowance, naming_damage
+from pipeline.data.sources.listing import reason_to_skip
+from pipeline.errors import UserError
+
+HELD_IN_MEMORY = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    shown: str
+    format: str
+    open: Callable[[], IO[bytes]]
+    fleeting: bool = False
+    """It must be read before the next one is asked for. Such a stream cannot seek."""
+
+
+@contextmanager
+def with_random_access(file: File, *, unpack: bool = True) -> Iterator[IO[bytes]]:
+    """For the formats that are read from their end."""
+    with file.open() as stream:
+        if not file.fleeting and not (unpack and is_packed(stream)):
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(unpacked(stream.read, file.shown) if unpack else stream, copy)
+            copy.seek(0)
+            yield copy
+
+
+def without_archives(
+    file: File, source: Source, role: str, skipped: FileTally, allowance: Allowance | None = None, depth: int = 1
+) -> Iterator[File]:
+    """The file itself, or the files in it."""
+    if file.format not in ARCHIVES:
+        yield file
+        return
+    if depth > MAX_DEPTH:
+        raise UserError(f"{file.shown}: archives may lie only {MAX_DEPTH} deep. Unpack the outer ones yourself.")
+    with naming_damage(file.shown), with_random_access(file, unpack=False) as stream:
+        allowance = allowance or Allowance(stream, file.shown)
+        for member in MEMBERS[file.format](stream, file.shown, allowance):
+            name = f"{file.name}/{member.name}"
+            kind = format_of(member.name) if source.format in ARCHIVES else format_in(source, member.name)
+            reason = reason_to_skip(member.name, kind, source, role) or member.obstacle
+            if reason or not member.size:
+                skipped.add(reason or "empty", name)
+                continue
+            fleeting = member.size > HELD_IN_MEMORY
+            content = member.open if fleeting else partial(io.BytesIO, member.open().read())
+            inner = File(name, f"{file.shown}/{member.name}", kind or "", content, fleeting)
+            yield from without_archives(inner, source, role, skipped, allowance, depth + 1)

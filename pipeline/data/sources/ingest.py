@@ -1,0 +1,314 @@
+"""Reads one source into documents, and accounts for every record."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.base import suggestion
+from pipeline.config.urls import without_secrets
+from pipeline.data.documents import Document
+from pipeline.data.formats.plain_text import cut
+from pipeline.data.formats.records import MAX_RECORD_CHARS, Origin, Record, SkippedError
+from pipeline.data.formats.streams import undecoded
+from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.schemas.columns import NoShapeError
+from pipeline.data.schemas.examples import Examples, stored
+from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, plain_name
+from pipeline.data.schemas.problems import may_belong_to_prompt
+from pipeline.data.sources.origins import Reader
+from pipeline.errors import MalformedError, UserError
+from pipeline.tokenization.base import END_OF_TEXT
+
+log = logging.getLogger(__name__)
+
+HUGE_CHARS = 50_000
+PIECE_CHARS = 6_000
+BYTES_PER_TOKEN = 4
+SKIPS_SHOWN = 5
+METADATA_SHARE = 0.2
+RECORDS_SURVEYED = 5_000
+NEED_RECORDS = {"chats": "chats", "preferences": "preferences", "problems": "problems", "task": "tasks"}
+
+
+def _checked_size(text: str) -> int:
+    if len(text) > 2 * MAX_RECORD_CHARS:
+        raise MalformedError(f"exceeds the limit of {MAX_RECORD_CHARS // 2**20} Mi characters")
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        raise MalformedError(undecoded(text, error.start)) from None
+
+
+class Ingest:
+    """The reader has the source's role. Only text is cut into pieces."""
+
+    def __init__(self, reader: Reader, *, include_reasoning: bool = False) -> None:
+        self._reader = reader
+        self._source = reader.source
+        self._role = reader.role
+        self._stats = reader.stats
+        self._include_reasoning = include_reasoning
+        self._records = self._whole = self._documents = self._bytes = self._inline_markers = 0
+        self._dropped: Counter[str] = Counter()
+        self._has_category = False
+        self._first_without_shape: UserError | None = None
+        self._columns_unseen = [column for columns in self._source.mapped.values() for column in columns]
+
+    def _filter(self, value: Any) -> None:
+        category = Fields(value).peek("category") if isinstance(value, dict) else None
+        self._has_category |= category is not None
+        names = [name.casefold() for name in all_text(str(category) if isinstance(category, int) else category)]
+        if not any(entry.casefold() in name for entry in self._source.category_filter for name in names):
+            raise DroppedError("other category")
+
+    def _note_unused(self, examples: Examples) -> None:
+        stats = self._stats
+        for unused in examples.unused():
+            if self._source.category_filter and plain_name(unused.key) == "category":
+                continue
+            stats.leave(unused.key)
+            if examples.is_dispensable(unused):
+                continue
+            stats.unused_chars += sum(map(len, all_text(unused.value)))
+            if stats.unused[unused.key] == 1:
+                if self._role == "problems":
+                    if not may_belong_to_prompt(unused.key, unused.value):
+                        continue
+                    stats.unseen_text.append(unused.key)
+                known = stats.remedies.get(unused.kind, (-1, ""))
+                stats.remedies[unused.kind] = max(known, examples.remedy(unused))
+
+    def _texts(self, record: Record, origin: Origin, examples: Examples) -> list[str]:
+        value = record.value
+        if isinstance(value, MalformedError | DroppedError):
+            raise value
+        if self._source.category_filter:
+            self._filter(value)
+        if origin.plain:
+            if self._role in NEED_RECORDS:
+                raise UserError(
+                    f"{origin.shown}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, TSV, XLSX "
+                    "or Parquet"
+                )
+            self._inline_markers += value.count(END_OF_TEXT) if origin.format == "text" else 0
+            return [value]
+        if self._role == "benchmark" and not self._source.mapped:
+            return [as_json(list(all_text(value)))]
+        texts = list(map(stored, examples.read(value, record.faults)))
+        if not examples.is_all_used():
+            self._note_unused(examples)
+        if self._columns_unseen:
+            self._columns_unseen = [column for column in self._columns_unseen if not examples.has(column)]
+        return texts or [""]
+
+    def _skip(self, problem: str) -> None:
+        if self._source.on_error == "stop":
+            raise UserError(f"{problem}. Mend it, or set on_error: skip on this source.") from None
+        self._dropped["malformed"] += 1
+        if self._dropped["malformed"] <= SKIPS_SHOWN:
+            log.info("skipped %s", problem)
+
+    def _usual_text(self, record: Record, origin: Origin, text_key: str) -> Document | None:
+        """The fast way for nearly all of a large corpus: a sound text, beside keys that were named before."""
+        value = record.value
+        text = value.get(text_key) if isinstance(value, dict) else None
+        if not isinstance(text, str) or not text or text.isspace() or record.faults:
+            return None
+        unused = self._stats.unused
+        others = [key for key in value if key != text_key and has_content(value[key])]
+        try:
+            size = _checked_size(text)
+        except MalformedError:
+            return None
+        if not all(map(unused.__contains__, others)):
+            return None
+        for key in others:
+            unused[key] += 1
+            self._stats.unused_chars += sum(map(len, all_text(value[key])))
+        self._records += 1
+        self._stats.look_for_markers(text)
+        return Document(text, origin.name + record.place, size, True)
+
+    def _surveyed(self, origin: Origin, examples: Examples) -> Iterator[Record]:
+        """Its records, after `examples` has looked at as many of the first as it needs."""
+        if origin.plain:
+            return origin.records
+        seen: list[Record] = []
+
+        def values() -> Iterator[Any]:
+            for record in itertools.islice(origin.records, RECORDS_SURVEYED):
+                seen.append(record)
+                yield record.value
+
+        examples.survey(values())
+        if examples.conventions.first_choice:
+            self._stats.counted_from_one.append(origin.name)
+        return itertools.chain(seen, origin.records)
+
+    def _documents_of(self, origin: Origin, examples: Examples) -> Iterator[Document]:
+        records = self._surveyed(origin, examples)
+        continued = False
+        text_key = None
+        for record in records:
+            if text_key and (document := self._usual_text(record, origin, text_key)):
+                yield document
+                continue
+            is_fault = isinstance(record.value, MalformedError)
+            self._records += is_fault or not continued
+            continued = continued if is_fault else record.continues
+            try:
+                texts = self._texts(record, origin, examples)
+                sizes = list(map(_checked_size, texts))
+            except MalformedError as error:
+                self._skip(f"{origin.shown}{record.place}: {error}")
+                continue
+            except DroppedError as reason:
+                self._dropped[str(reason)] += 1
+                continue
+            except NoShapeError as error:
+                refusal = UserError(f"{origin.shown}{record.place}: {error}")
+                if origin.format != "json" or error.ambiguous or next(records, None):
+                    raise refusal from None
+                self._records -= 1
+                self._first_without_shape = self._first_without_shape or refusal
+                raise SkippedError("JSON object without known keys") from None
+            if examples.layout and examples.layout.shape == "text" and not self._source.category_filter:
+                text_key = examples.text_key()
+            for text, size in zip(texts, sizes, strict=True):
+                if not text or text.isspace():
+                    self._dropped["empty"] += 1
+                    continue
+                if origin.format != "code":
+                    self._stats.look_for_markers(text)
+                yield Document(text, origin.name + record.place, size, not record.continues)
+
+    def _read(self, origin: Origin) -> Iterator[Document]:
+        """Whole documents, but for long plain text, which comes in parts."""
+        is_table = origin.format in ("csv", "tsv", "xlsx")
+        examples = Examples(
+            self._role, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
+        )
+        before = self._records
+        try:
+            documents = self._documents_of(origin, examples)
+            first = list(itertools.islice(documents, 1))
+            self._stats.formats[origin.format] += 1
+            self._stats.shapes.update([examples.layout.shape] if examples.layout else [])
+            self._stats.note_file(origin.name, origin.format)
+            yield from itertools.chain(first, documents)
+        except SkippedError as reason:
+            if self._records > before:
+                raise UserError(f"{origin.shown}: starts as text, and goes on as a {reason} file") from None
+            self._stats.skipped.add(str(reason), origin.name)
+            return
+        if self._records == before:  # A file of white space alone.
+            self._records += 1
+            self._dropped["empty"] += 1
+
+    def _capped(self, documents: Iterable[Document]) -> Iterator[Document]:
+        source = self._source
+        for document in documents:
+            self._whole += document.ends
+            self._documents += 1
+            self._bytes += document.size
+            if source.max_tokens and self._bytes >= BYTES_PER_TOKEN * source.max_tokens:
+                yield document._replace(ends=True)
+                return
+            yield document
+            if self._whole == source.max_documents:
+                return
+
+    def _pieces(self, documents: Iterable[Document]) -> Iterator[Document]:
+        """Training reads consecutive pieces as the one text that they were, so cutting costs no context."""
+        rest: Document | None = None
+        for part in documents:
+            document = part._replace(text=rest.text + part.text, origin=rest.origin) if rest else part
+            if rest is None and document.ends and len(document.text) <= HUGE_CHARS:
+                yield document
+                continue
+            pieces = _as_pieces(document, PIECE_CHARS)
+            rest = None if document.ends else pieces.pop()
+            yield from pieces
+        if rest:
+            yield rest._replace(ends=True)
+
+    def documents(self, files: Mapping[str, Path], *, alone: bool = True) -> Generator[Document]:
+        """`alone` says that these are all the files of their source."""
+        read = (document for origin in self._reader.origins(files) for document in self._read(origin))
+        if self._role != "text":
+            yield from self._capped(_joined(read))
+            return
+        documents = self._capped(self._pieces(read))
+        first, second = next(documents, None), next(documents, None)
+        if first and not second and alone:  # Even a short lone document has to give a validation split.
+            pieces = _as_pieces(first, max(200, len(first.text) // 20))
+            self._documents = len(pieces)
+            yield from pieces
+        else:
+            yield from (document for document in (first, second) if document)
+            yield from documents
+
+    def _are_unused_harmless(self) -> bool:
+        stats = self._stats
+        if self._role == "problems" or not stats.remedies.keys() <= {"column", "outside"}:
+            return False
+        named = self._source.mapped.keys()
+        if not stats.remedies or any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
+            return True
+        return stats.shapes.keys() == {"text"} and stats.unused_chars <= METADATA_SHARE * self._bytes
+
+    def counts(self, *, required: bool) -> dict[str, Any]:
+        """`records` are as in the files. `read` counts each piece of a cut document, and equals kept + dropped."""
+        label, dropped = self._source.label, dict(self._dropped)
+        if required and not self._documents:
+            if self._first_without_shape:
+                raise self._first_without_shape
+            why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+            why = "; ".join(filter(None, (why, str(self._stats.skipped))))
+            if self._source.category_filter and not self._has_category:
+                why = "category_filter is set, and no record has a 'category'"
+            name = without_secrets(self._source.path or label)
+            raise UserError(f"{name}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})")
+        if required and self._columns_unseen and self._stats.shapes:
+            column = self._columns_unseen[0]
+            raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._stats.unused)}".strip())
+        if self._inline_markers and self._source.separator == END_OF_TEXT:
+            log.warning(
+                "Warning: %s: %s stands %d times inside a line, where it stays text",
+                label,
+                END_OF_TEXT,
+                self._inline_markers,
+            )
+        self._stats.are_unused_harmless = self._are_unused_harmless()
+        read = self._documents + sum(dropped.values())
+        counts = {"records": self._records, "read": read, "bytes_read": self._bytes, "dropped": dropped}
+        further = {"unused_keys": self._stats.unused, "skipped_files": self._stats.skipped.counts}
+        return counts | {name: dict(found) for name, found in further.items() if found}
+
+
+def _as_pieces(document: Document, size: int) -> list[Document]:
+    texts = cut(document.text, size)
+    last = len(texts) - 1
+    return [
+        Document(text, document.origin, len(text.encode()), document.ends and i == last) for i, text in enumerate(texts)
+    ]
+
+
+def _joined(parts: Iterable[Document]) -> Iterator[Document]:
+    held: list[Document] = []
+    for part in parts:
+        if part.ends and not held and part.size <= MAX_RECORD_CHARS:
+            yield part
+            continue
+        held.append(part)
+        size = sum(one.size for one in held)
+        if size > MAX_RECORD_CHARS:
+            raise UserError(
+                f"{held[0].origin}: a held-out document exceeds the limit of {MAX_RECORD_CHARS // 2**20} MiB"
+            )
+        if part.ends:
+            yield Document("".join(one.text for one in held), held[0].origin, size, True)
+            held = []

@@ -1,0 +1,170 @@
+"""Opens each kind of source as a sequence of files of records."""
+
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from pipeline.config.data import Source
+from pipeline.config.file_types import DOCUMENTS, format_in
+from pipeline.data.formats.conversion import Conversion
+from pipeline.data.formats.json_records import read_json
+from pipeline.data.formats.plain_text import read_text
+from pipeline.data.formats.read_stats import ReadStats
+from pipeline.data.formats.records import Origin, Record
+from pipeline.data.formats.streams import from_chunks, read_lines, unpacked, without_fence
+from pipeline.data.formats.tables import read_delimited, read_parquet
+from pipeline.data.schemas import layouts
+from pipeline.data.schemas.fields import plain_name
+from pipeline.data.sources import synthetic
+from pipeline.data.sources.archives import naming_damage
+from pipeline.data.sources.files import File, with_random_access, without_archives
+from pipeline.data.sources.hub_listing import HubListing
+from pipeline.errors import MalformedError, UserError
+
+MAX_DOCUMENT_BYTES = 512 * 2**20
+# Files that wait for each converter, and the bytes of them all.
+FILES_AHEAD = 8
+BYTES_AHEAD = 128 * 2**20
+
+
+def _opened(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+class Reader:
+    def __init__(
+        self,
+        source: Source,
+        role: str,
+        work: Path,
+        threads: int = 1,
+        cache: Path | None = None,
+        fetched: Sequence[Path] = (),
+    ) -> None:
+        """The texts of converted documents are kept in `cache`.
+
+        For a Hub data set, `fetched` has the folder of its listing, and then those with shards.
+        """
+        self.source = source
+        self.role = role
+        self.stats = ReadStats()
+        self.remote: dict[str, Any] = {}
+        """What identifies remote data: its revision or its checksum."""
+        self.conversion = Conversion(threads, cache)
+        self._work = work
+        self._fetched = fetched
+        self._ahead = FILES_AHEAD * threads if threads > 1 else 0
+
+    def _is_header(self, cells: list[str]) -> bool:
+        named = {plain_name(column) for columns in self.source.mapped.values() for column in columns}
+        named |= {column.partition(".")[0] for column in named}
+        if named and named.isdisjoint(map(plain_name, cells)):
+            return False
+        return layouts.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
+
+    def _records(self, file: File) -> Iterator[Record]:
+        with naming_damage(file.shown):
+            if file.format == "parquet":
+                with with_random_access(file) as stream:
+                    yield from read_parquet(stream, file.shown)
+                return
+            with file.open() as stream:
+                found = partial(self.stats.encodings.add, name=file.name)
+                lines = read_lines(unpacked(stream.read, file.shown), file.shown, self.source.encoding, found)
+                yield from self._parse(lines, file)
+
+    def _parse(self, lines: Iterator[str], file: File) -> Iterator[Record]:
+        if file.format in ("text", "code"):
+            return read_text(lines, self.source.separator if file.format == "text" else None)
+        lines = without_fence(lines)
+        if file.format in ("json", "jsonl"):
+            wraps = partial(layouts.wraps_records, role=self.role, mapped=self.source.mapped)
+            return read_json(lines, file.shown, wraps, self.stats.leave_outside, expect_lines=file.format == "jsonl")
+        delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
+        return read_delimited(lines, file.shown, delimiters=delimiters, is_header=self._is_header)
+
+    def _converted(self, file: File) -> tuple[Origin, int]:
+        """Its conversion starts now. Also returns the file's size."""
+        with naming_damage(file.shown), file.open() as stream:
+            data = unpacked(stream.read, file.shown).read(MAX_DOCUMENT_BYTES + 1)
+        text: Callable[[], Any] = partial(MalformedError, f"exceeds the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
+        if len(data) <= MAX_DOCUMENT_BYTES:
+            text = self.conversion.start(file.format, data, self.source.encoding, file.shown)
+        records = (Record("", wait()) for wait in [text])
+        return Origin(file.name, file.shown, records, file.format, plain=True), len(data)
+
+    def _origins_of(self, file: File) -> Iterable[Origin]:
+        if file.format == "xlsx":
+            from pipeline.data.sources.sheets import WorkbookReader
+
+            named = [column for columns in self.source.mapped.values() for column in columns]
+            as_text = self.role not in layouts.FINDERS and not self.source.mapped
+            return WorkbookReader(self._is_header, named, self.stats, as_text=as_text).read(file)
+        return [Origin(file.name, file.shown, self._records(file), file.format, file.format in ("text", "code"))]
+
+    def _in_order(self, files: Iterable[File]) -> Iterator[Origin]:
+        """While one is read, those after it are converted."""
+        waiting: deque[tuple[Iterable[Origin], int]] = deque()
+        for file in files:
+            if file.format in DOCUMENTS:
+                origin, size = self._converted(file)
+                waiting.append(([origin], size))
+            else:
+                waiting.append((self._origins_of(file), BYTES_AHEAD if file.fleeting else 0))
+            while len(waiting) > self._ahead or sum(size for _, size in waiting) >= BYTES_AHEAD:
+                yield from waiting.popleft()[0]
+        for origins, _ in waiting:
+            yield from origins
+
+    def _download(self) -> IO[bytes]:
+        from pipeline.data.sources.urls import download
+
+        source = self.source
+
+        def chunks() -> Iterator[bytes]:
+            is_page = format_in(source, source.label) == "html"
+            self.remote["sha256"] = yield from download(source.url or "", source.label, is_page=is_page)
+
+        def checked() -> Iterator[bytes]:
+            with tempfile.TemporaryFile(dir=self._work) as copy:  # Nothing is parsed before all has been checked.
+                copy.writelines(chunks())
+                if (found := self.remote["sha256"]) != (source.sha256 or "").lower():
+                    raise UserError(f"{source.label}: has sha256 {found}, but the config gives {source.sha256}")
+                copy.seek(0)
+                yield from iter(partial(copy.read, 2**20), b"")
+
+        return from_chunks(checked() if source.sha256 else chunks())
+
+    def _hub_records(self) -> Iterator[Record]:
+        from pipeline.data.sources.hub import read_folder, read_hub
+        from pipeline.data.sources.hub_lookup import list_hub
+
+        if (folder := Path(self.source.hub or "").expanduser()).is_dir():
+            return read_folder(self.source, folder, self._work)
+        listing = HubListing.read(self._fetched[0]) if self._fetched else list_hub(self.source)
+        self.remote["revision"] = listing.commit
+        return read_hub(self.source, listing, self._fetched[1:], self._work / listing.commit)
+
+    def _files(self, paths: Mapping[str, Path]) -> Iterator[File]:
+        source = self.source
+        if source.url:
+            kind = format_in(source, source.label) or ""
+            yield File(source.label.rpartition("/")[2], source.label, kind, self._download, fleeting=True)
+        for name, path in paths.items():
+            yield File(name, str(path), format_in(source, name) or "", partial(_opened, path))
+
+    def origins(self, paths: Mapping[str, Path]) -> Iterator[Origin]:
+        source = self.source
+        if source.synthetic:
+            records = synthetic.generate(source.synthetic, source.max_documents)
+            yield Origin(source.label, source.label, records, "synthetic")
+        elif source.hub:
+            yield Origin(source.split, source.label, self._hub_records(), "hub")
+        else:
+            unpack = partial(without_archives, source=source, role=self.role, skipped=self.stats.skipped)
+            with closing(self.conversion):
+                yield from self._in_order(file for outer in self._files(paths) for file in unpack(outer))

@@ -1,0 +1,71 @@
+"""The last lines of a run that ended early."""
+
+from collections.abc import Iterator, Sequence
+
+from pipeline.engine.console.commands import Commands, words_to_try
+from pipeline.engine.jobs.job_output import job_name
+from pipeline.engine.screen import RED, SCREEN, say
+from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
+from pipeline.machine import DISK_FULL
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE, Job
+from pipeline.store.runs import StoredRun, read_run
+
+
+def _reason(job: Job, adapter: SnakemakeAdapter, since: float) -> str:
+    entry = Entry.of(STORE, job)
+    if date_of(entry.error_file) >= since:
+        return entry.error_file.read_text(encoding="utf-8") or DISK_FULL  # Or the message would have fitted.
+    if adapter.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
+        return f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
+    return f"{job.stage} was killed, or could not start. Snakemake's log in .snakemake/log/ has its exit status."
+
+
+def explain_failures(failed: Sequence[Job], adapter: SnakemakeAdapter, commands: Commands, since: float) -> None:
+    """Each reason once. `since` is when the run began, by the clock that dates the files."""
+    by_reason: dict[str, list[Job]] = {}
+    for job in failed:
+        by_reason.setdefault(_reason(job, adapter, since), []).append(job)
+    for reason, (job, *others) in by_reason.items():
+        say(f"error: {reason}", RED)
+        log = Entry.of(STORE, job).log
+        more = f" and {len(others):,} more" if others else ""
+        if log.exists():
+            SCREEN.print(f"In {job_name(job)}{more}. Its log: {commands.path(log)}")
+
+
+def _ways_on(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands) -> Iterator[str]:
+    job = run.job
+    keys = f"{{continue_from: {run.id}, steps: {run.steps_to_finish}}}"
+    finish = f"To finish {job.stage} early, with {run.steps_to_finish - run.steps:,} more steps"
+    if len(adapter.plan.runs) > 1 or job.run:
+        yield f"{finish}, give a config with only this run's settings these keys:"
+        yield f"  {job.stage}: {keys}"
+    elif adapter.invocation.is_section:
+        yield f"{finish}, add these keys to the config:"
+        yield f"  {job.stage}: {keys}"
+    else:
+        yield f"{finish}:"
+        yield f"  {commands.with_config(f'{job.stage}={keys}')}"
+    variant = adapter.plan.variant_of(job)
+    if not variant.setup.stand_in:
+        yield "To try it as it is:"
+        yield f"  {commands.in_working_directory(*words_to_try(variant, job, run.id))}"
+
+
+def explain_interruption(started: Sequence[Job], adapter: SnakemakeAdapter, commands: Commands) -> None:
+    lines = ["", "Stopped. The stages that had finished are kept." if started else "Stopped."]
+    saved = []
+    for job in started:
+        entry = Entry.of(STORE, job)
+        if adapter.pipeline.stages[job.stage].trains and not entry.done.exists():
+            if run := read_run(entry):
+                planned = f" of {run.planned_steps:,}" if run.planned_steps else ""
+                lines.append(f"{job_name(job)} is saved at step {run.steps:,}{planned}, as the run {run.id}.")
+                saved.append(run)
+            else:
+                lines.append(f"{job_name(job)} had saved no step yet.")
+    lines += ["To go on, repeat the command:", f"  {commands.again()}"]
+    if saved and not saved[0].finished:
+        lines += _ways_on(saved[0], adapter, commands)
+    SCREEN.print("\n".join(lines))

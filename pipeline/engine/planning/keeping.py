@@ -1,0 +1,114 @@
+"""Finds stored jobs of other code that did the same work as planned ones: to keep them, or to resume them."""
+
+from pydantic import ValidationError
+
+from pipeline.config.base import Settings
+from pipeline.config.keys import execution_values, keyed_values
+from pipeline.engine.planning.graph import Graph, main_inputs
+from pipeline.store.entries import Entry, all_entries
+from pipeline.store.jobs import STORE, Job
+from pipeline.store.publishing import published
+from pipeline.store.runs import continued_job
+from pipeline.version import VERSION
+
+
+def stored_settings(graph: Graph, stored: Job, planned: Job) -> Settings | None:
+    """None if today's stage cannot take them."""
+    try:
+        values = graph.pipeline.stored_values(stored, planned)
+        return graph.pipeline.stages[stored.stage].settings.model_validate(values)
+    except (ValidationError, KeyError):
+        return None
+
+
+def _has_same_settings(graph: Graph, planned: Job, stored: Job) -> bool:
+    settings = stored_settings(graph, stored, planned)
+    if settings is None:
+        return False
+    found = keyed_values(settings)
+    if compared := planned.keyed.get("compared"):
+        found["compared"] = {key: execution_values(settings).get(key) for key in compared}
+    elif stored.version == VERSION and "compared" in stored.keyed:
+        return False
+    return found == planned.keyed
+
+
+def is_same_work(graph: Graph, planned: Job, entry: Entry) -> bool:
+    """The same settings on the same files, all the way back. A setting that was added since counts at its default."""
+
+    def compare() -> bool:
+        stored = entry.job()
+        if stored is None or stored.stage != planned.stage:
+            return False
+        if stored.version == VERSION and stored.recipe == planned.recipe:
+            return True
+        stage = graph.pipeline.stages[planned.stage]
+        ours = main_inputs(stage, planned.inputs)
+        theirs = main_inputs(stage, stored.inputs)
+        return (
+            stored.files == planned.files
+            and {name: ref.part for name, ref in ours.items()} == {name: ref.part for name, ref in theirs.items()}
+            and _has_same_settings(graph, planned, stored)
+            and all(is_same_work(graph, graph.jobs[ours[name].key], Entry.of(STORE, theirs[name])) for name in ours)
+        )
+
+    return graph.once(("same work", planned.recipe, entry.folder), compare)
+
+
+def _entries(graph: Graph, stage: str) -> list[Entry]:
+    return graph.once(("entries", stage), lambda: all_entries(STORE, stage))
+
+
+def _best_match(graph: Graph, job: Job) -> Entry | None:
+    """A finished one first; then that of today's code, the published one, and the newest."""
+    shown = graph.once("shown", lambda: {name for one in published(STORE).values() for name in one["entries"]})
+
+    def rank(entry: Entry) -> tuple[bool, bool, bool, float]:
+        key = entry.folder.name
+        return (
+            entry.manifest_file.exists(),
+            key == job.key,
+            f"{job.stage}/{key}" in shown,
+            entry.job_file.stat().st_mtime,
+        )
+
+    usable = (entry for entry in _entries(graph, job.stage) if entry.manifest_file.exists() or entry.checkpoints)
+    return max((entry for entry in usable if is_same_work(graph, job, entry)), key=rank, default=None)
+
+
+def _keep_lineage(graph: Graph, job: Job, entry: Entry, kept_keys: dict[str, str]) -> None:
+    stored = entry.job()
+    if stored is None or job.recipe in kept_keys:
+        return
+    if entry.manifest_file.exists():
+        kept_keys[job.recipe] = stored.key
+    for name in job.inputs.keys() & stored.inputs.keys():
+        _keep_lineage(graph, graph.jobs[job.inputs[name].key], Entry.of(STORE, stored.inputs[name]), kept_keys)
+
+
+def keep(graph: Graph, training: list[Job], kept_keys: dict[str, str]) -> Job | None:
+    """Keeps the last of these jobs that the store has, and all that it was made from. Returns that job.
+
+    Of one that has yet to go on from a stored run, it keeps what that run was made from.
+    """
+    for job in reversed(training):
+        if entry := _best_match(graph, job):
+            _keep_lineage(graph, job, entry, kept_keys)
+            return job
+        if earlier := continued_job(STORE, job):
+            for name in job.inputs.keys() & earlier.inputs.keys():
+                planned, entry = graph.jobs[job.inputs[name].key], Entry.of(STORE, earlier.inputs[name])
+                if is_same_work(graph, planned, entry):
+                    _keep_lineage(graph, planned, entry, kept_keys)
+    return None
+
+
+def unfinished_match(graph: Graph, job: Job, *, any_code: bool) -> str | None:
+    """The key of a job to resume. That of another version is resumed, and one of edited code only if `any_code`."""
+    if Entry.of(STORE, job).checkpoints:
+        return None
+    for entry in _entries(graph, job.stage):
+        stored = entry.job() if entry.checkpoints else None
+        if stored and (any_code or stored.version != VERSION) and is_same_work(graph, job, entry):
+            return stored.key
+    return None

@@ -1,0 +1,176 @@
+"""The plan of a working directory: the config's jobs, compared with what the store holds. It changes nothing there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pipeline.config.experiments import BASE, expand, smoke
+from pipeline.config.keys import unused_keys
+from pipeline.config.loading import RawConfig
+from pipeline.engine.planning import keeping
+from pipeline.engine.planning.declarations import Pipeline
+from pipeline.engine.planning.graph import Graph
+from pipeline.engine.planning.results import SMOKE, Publications, experiment_prefix
+from pipeline.engine.planning.variant import Variant
+from pipeline.errors import UserError
+from pipeline.store.code import CodeIndex
+from pipeline.store.entries import Entry
+from pipeline.store.hashing import HashCache
+from pipeline.store.jobs import SCRATCH, STORE, Job
+from pipeline.store.opened_files import changed_files
+from pipeline.store.runs import continued_id
+
+
+@contextmanager
+def in_experiment(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"in the experiment {name}: {error}") from None
+
+
+class Plan:
+    def __init__(self, pipeline: Pipeline, raw: RawConfig, configfiles: Sequence[str] = ()) -> None:
+        hashes = HashCache(SCRATCH)
+        code = CodeIndex()
+        self._walk(Graph(pipeline, hashes, code, {}), raw, configfiles)
+        self.config = self.main.config
+        if self.config.keep:
+            kept_keys: dict[str, str] = {}
+            walked = 0
+            notices = self._keep(self.config.keep, kept_keys)
+            # One stored job can stand in for two planned ones, and what follows them then has another recipe.
+            while len(kept_keys) > walked:
+                walked = len(kept_keys)
+                self._walk(Graph(pipeline, hashes, code, dict(kept_keys)), raw, configfiles)
+                notices = self._keep(self.config.keep, kept_keys)
+            self.graph.notices += notices
+        hashes.save()
+        code.save()
+        self.pending: set[str] = set()
+        """The keys of the jobs that have to run."""
+        self.pruned: set[str] = set()
+        """The keys of the jobs whose files were pruned and aren't needed."""
+        self.compare_with_store()
+        self._find_checkpoints()
+        self.publications = Publications(self.variants)
+
+    def _walk(self, graph: Graph, raw: RawConfig, configfiles: Sequence[str]) -> None:
+        self.graph = graph
+        self.main = Variant(graph, raw)
+        self.variants = {"": self.main}
+        """By the folder below `results/` that each is published in."""
+        self.main.plan()
+        self.runs = {} if self.main.config.sweep else {BASE: self.main}
+        """What is compared. A sweep takes the place of the base."""
+        for experiment in expand(raw):
+            with in_experiment(experiment.name):
+                variant = Variant(graph, experiment.raw, experiment.name, self.main, experiment.changes)
+                variant.plan()
+            self.runs[experiment.name] = variant
+            self.variants[experiment_prefix(experiment.name)] = variant
+        self.main.runs = self.runs
+        self.main.configfiles = list(configfiles)
+        for stage in graph.pipeline.stages:
+            self.main.jobs(stage)
+        # A job that several variants share has the slot of the first.
+        self._slot_keys = {job.slot: key for key, job in graph.jobs.items()}
+        self.variants[SMOKE] = Variant(graph, smoke(raw), SMOKE.rstrip("/"))
+        self.variants[SMOKE].configfiles = list(configfiles)
+        self.variants[SMOKE].plan()
+        for stage in graph.pipeline.stages:
+            self.variants[SMOKE].jobs(stage)
+
+    def _kept_training(self, variant: Variant) -> list[Job]:
+        names = [name for name, stage in self.graph.pipeline.stages.items() if stage.trains]
+        wanted = names[: names.index(self.config.keep) + 1] if self.config.keep else []
+        return [job for name, job in variant.training.items() if name in wanted]
+
+    def _keep(self, stage: str, kept_keys: dict[str, str]) -> list[str]:
+        """Adds to `kept_keys`, and returns notices."""
+        variants = dict.fromkeys([self.main, *self.runs.values()])
+        if not any(stage in variant.training for variant in variants):
+            raise UserError(f"keep: this config has no {stage} stage")
+        notices = []
+        for variant in variants:
+            training = self._kept_training(variant)
+            found = keeping.keep(self.graph, training, kept_keys)
+            if training and found is not training[-1] and not training[-1].kept and variant in self.runs.values():
+                notices.append(
+                    f"keep: the store has no {training[-1].slot} model of these settings and data, so it is trained"
+                )
+        return notices
+
+    def _find_checkpoints(self) -> None:
+        for variant in dict.fromkeys([self.main, *self.runs.values()]):
+            for job in variant.training.values():
+                if job.key in self.pending:
+                    earlier = keeping.unfinished_match(self.graph, job, any_code=job in self._kept_training(variant))
+                    self.graph.jobs[job.key] = replace(job, resumes=earlier)
+
+    def _is_outdated(self, job: Job, outdated: set[str]) -> bool:
+        """A key fixes how an input is made, not its bytes: a download or a GPU run can differ when it is repeated."""
+        entry = Entry.of(STORE, job)
+        if not entry.manifest_file.exists() or not (entry.done.exists() or entry.freed):
+            return True
+        if job.kept:
+            return False
+        manifest = entry.manifest()
+        if manifest["code"] != job.code or changed_files(manifest.get("opened", {}), self.graph.hashes):
+            return True
+        return any(
+            ref.key in outdated or Entry.of(STORE, ref).digest(ref.part) != manifest["inputs"][name]["sha256"]
+            for name, ref in job.inputs.items()
+        )
+
+    def compare_with_store(self) -> None:
+        jobs = self.graph.jobs
+        self.pending = set()
+        for job in jobs.values():
+            if self._is_outdated(job, self.pending):
+                self.pending.add(job.key)
+        # A pruned job runs again only for a job that has to read its files.
+        freed = {key for key, job in jobs.items() if Entry.of(STORE, job).freed}
+        for job in reversed(jobs.values()):
+            if job.key in self.pending and not job.reads_manifests:
+                self.pending |= {ref.key for ref in job.inputs.values()} & freed
+        self.pruned = freed - self.pending
+
+    @property
+    def slots(self) -> dict[str, Job]:
+        """The jobs of all runs, by their places in the workflow."""
+        return {slot: self.graph.jobs[key] for slot, key in self._slot_keys.items()}
+
+    def variant_of(self, job: Job) -> Variant:
+        return self.variants.get(experiment_prefix(job.run)) or self.variants[SMOKE if job.run else ""]
+
+    def check(self, job: Job) -> None:
+        self.graph.pipeline.stages[job.stage].check(self.variant_of(job), job)
+
+    def warnings(self) -> list[str]:
+        """Of settings that cannot be meant. Every release accepts what an earlier one did, so they are no errors."""
+        unused: dict[str, str] = {}
+        used = set()  # A key of the base may serve only one of its experiments.
+        for variant in self.runs.values():
+            conditions = dict(unused_keys(variant.config))
+            for key in variant.raw.given_keys:
+                where = f"{variant.raw.place(key)}: {key}"
+                if key in conditions:
+                    unused[where] = conditions[key]
+                else:
+                    used.add(where)
+        warnings = [f"warning: {where} does nothing {when}" for where, when in unused.items() if where not in used]
+        warnings += [f"warning: {text}" for variant in self.runs.values() for text in variant.config.warnings()]
+        if any("seed" in run.changes and any(map(continued_id, run.training.values())) for run in self.runs.values()):
+            warnings.append(
+                "warning: a continued run has the weights and the row order of the stored one, so its seed changes "
+                "only dropout and sampling. The spread over such seeds understates the noise."
+            )
+        first_with: dict[tuple[str, ...], str] = {}
+        for name, variant in self.runs.items():
+            first = first_with.setdefault(tuple(part.key for parts in variant.results.values() for part in parts), name)
+            if first != name:
+                warnings.append(
+                    f"warning: the runs {first} and {name} differ in nothing that has an effect, so they are one"
+                )
+        return warnings

@@ -1,0 +1,70 @@
+"""From Snakemake's `config` to ours."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from snakemake.utils import update_config
+
+from pipeline.config.loading import RawConfig, read_config, refuse_untyped_schema
+from pipeline.engine.locations import DEFAULT_CONFIG, workflow_folder
+from pipeline.engine.planning.graph import portable
+from pipeline.errors import UserError
+from pipeline.store.jobs import STORE
+from pipeline.store.publishing import published
+
+
+@dataclass(frozen=True)
+class Invocation:
+    raw: RawConfig
+    configfiles: list[str]
+    """Those that the user named."""
+    record: dict[str, Any]
+    """What `snakelm prune` and `snakelm report` need to plan the same again."""
+    default: Path | None = None
+    """The file that stands in where the user gave no config."""
+    is_section: bool = False
+    """It is a part of Snakemake's config, or made by Python code, so `--config` doesn't reach its keys."""
+
+    def refuse_to_replace(self) -> None:
+        """A forgotten --configfile must not put the demo in the place of the user's model."""
+        if self.default is None:
+            return
+        for record in published(STORE).values():
+            files = record["configfiles"]
+            if files and [Path(file).resolve() for file in files] != [self.default.resolve()]:
+                raise UserError(
+                    f"results/ was made with --configfile {shlex.join(files)}, and this run has none. To go on with "
+                    "it, repeat the command with:\n"
+                    f"  --configfile {shlex.join(str(Path(file).absolute()) for file in files)}\n"
+                    f"To replace it on purpose, pass --configfile {shlex.quote(str(self.default))}."
+                )
+
+
+def read_invocation(workflow: Any, config: dict[str, Any]) -> Invocation:
+    """Where `config` is just what its files say, those are read again, for their line numbers and their numbers."""
+    on_command_line = [portable(Path(file)) for file in workflow.overwrite_configfiles]
+    in_snakefile = [name for file in workflow.configfiles if (name := portable(Path(file))) not in on_command_line]
+    files = list(dict.fromkeys([*in_snakefile, *on_command_line]))
+    overrides = dict(workflow.config_settings.config or {})
+    refuse_untyped_schema(overrides)
+    of_files: dict[str, Any] = {}
+    for values in [*(yaml.safe_load(Path(file).read_bytes()) or {} for file in files), overrides]:
+        update_config(of_files, values)
+
+    if not config or config == of_files:
+        # --configfile replaces the demo. Snakemake's `configfile:` would merge the two.
+        default = None if files else DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else workflow_folder() / DEFAULT_CONFIG
+        read = [portable(default)] if default else files
+        raw = read_config(list(map(Path, read)), overrides)
+        return Invocation(raw, files, {"configfiles": read, "overrides": overrides}, default)
+
+    # A module was given one section of them, or Python code made the config.
+    if section := next((name for name, values in of_files.items() if values == config), None):
+        raw = read_config(list(map(Path, files)), overrides).section(section)
+    else:
+        raw = read_config([], json.loads(json.dumps(config, default=str)), "the Snakefile's config")
+    return Invocation(raw, files, {"configfiles": [], "overrides": raw.values}, is_section=True)

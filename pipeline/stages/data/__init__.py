@@ -1,0 +1,1 @@
+"""The stages of `rules/data.smk`, which turn sources into what training reads."""

@@ -1,0 +1,114 @@
+"""Renders and packs the chats."""
+
+import logging
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pipeline.config.data import ChatSettings
+from pipeline.config.data_roles import CHATS
+from pipeline.config.jobs import ChatJobSettings, RowLengthSettings
+from pipeline.engine.jobs.runner import main
+from pipeline.engine.planning.declarations import Result, Stage, Task
+from pipeline.engine.planning.variant import Variant
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
+from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs, role_parts, role_sources
+from pipeline.stages.planning.sources import SOURCE_STAGES, required_files
+from pipeline.store.atomic import write_json
+from pipeline.store.jobs import Job
+from pipeline.store.manifests import add_counts, describe_dropped
+
+log = logging.getLogger("pipeline.stages")
+
+
+class ChatsSettings(ChatJobSettings):
+    sft: RowLengthSettings
+    weights: tuple[float, ...]
+
+
+def plan(variant: Variant) -> list[Job]:
+    data = variant.config.data
+    if not data.has_chats:
+        return []
+    train, named = role_sources(variant, CHATS)
+    limits, inputs = rendering(variant)
+    inputs |= role_inputs(variant, CHATS)
+    rules = data.narrowed(ChatSettings)
+    if named:
+        rules = ChatSettings(seed=data.seed, include_reasoning=data.include_reasoning, chat_clean=data.chat_clean)
+    settings = ChatsSettings(
+        data=rules,
+        model=limits,
+        sft=RowLengthSettings(seq_len=variant.config.sft.seq_len),
+        weights=tuple(source.weight for source in train),
+    )
+    files = required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else {}
+    return [variant.add("chats", settings, inputs=inputs, files=files, modules=[variant.setup.tokenizer.module])]
+
+
+def run(task: Task[ChatsSettings]) -> dict[str, Any]:
+    from pipeline.data.chats.jobs import HELD_OUT, read_selection, row_limits, write_held_out
+    from pipeline.data.chats.lengths import choose_lengths
+    from pipeline.data.chats.preparing import account, name_long_chats, write_training, write_validation
+    from pipeline.data.chats.spooling import spool_chats, spool_tokens
+    from pipeline.tokenization.base import load_tokenizer
+
+    settings = task.settings
+    data = settings.data
+    tokenizer = load_tokenizer(task.input("tokenizer"))
+    if task.files:
+        train, held_out, cleaned = spool_tokens(task.files["train.pt"], task.files["val.pt"], tokenizer, task.work)
+        (task.out / HELD_OUT).touch()
+    else:
+        selection = read_selection(task, data)
+        train, held_out, cleaned = spool_chats(selection, tokenizer, task.work, reasons=data.include_reasoning)
+        write_held_out(selection, task.out)
+    limits = row_limits(task)
+    context = limits.max_seq_len
+    lengths = choose_lengths(train, settings.sft.seq_len, context)
+    # A set that the user named is scored whole, whatever the limit on training rows.
+    held_lengths = replace(lengths, limit=context) if task.inputs("validation") else lengths
+    name_long_chats(train, lengths.limit, context, "chat")
+    name_long_chats(held_out, held_lengths.limit, context, "held-out chat")
+    packed = write_validation(held_out, held_lengths, task.out, seed=data.seed, pack=limits.can_pack)
+    packed |= write_training(train, settings.weights or [1.0], lengths, task.out, seed=data.seed, pack=limits.can_pack)
+    write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
+    by_source = [
+        add_counts([own, account(train, lengths.limit, source), account(held_out, held_lengths.limit, source)])
+        for source, own in enumerate(cleaned)
+    ]
+    counts = add_counts([*by_source, packed])
+    rows = f"{counts['rows'] - counts['long_rows']:,} rows of {lengths.usual} tokens"
+    if counts["long_rows"]:
+        rows += f" and {counts['long_rows']:,} longer"
+    shortened = f", {counts['cut']:,} shortened to fit" if counts["cut"] else ""
+    log.info(
+        f"{counts['train_chats']:,} chats in {rows}, "
+        f"{counts['validation_chats']:,} held out{shortened}{describe_dropped(counts['dropped'])}"
+    )
+    return {"counts": counts} if task.files else {"counts": counts, "source_counts": by_source}
+
+
+STAGE = Stage(
+    name="chats",
+    title="Packing chats",
+    settings=ChatsSettings,
+    plan=plan,
+    run=run,
+    reads=(*SOURCE_STAGES, *TOKENIZER_STAGES, "adopt", "holdout"),
+    side_edges=HOLDOUT_EDGES,
+    publishes=Result(
+        "chats",
+        ("val.jsonl", "style.json"),
+        further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors",
+        needs="needs data.chats in the config",
+        parts=partial(role_parts, CHATS),
+    ),
+    estimate=estimates.indexing,
+)
+
+
+if __name__ == "__main__":
+    sys.exit(main(STAGE))

@@ -1,0 +1,116 @@
+"""Trains or reads the tokenizer, or takes that of the model that training starts from."""
+
+import logging
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, SerializeAsAny
+
+from pipeline.config.base import Settings, Unkeyed
+from pipeline.config.data import DataSeedSettings
+from pipeline.config.keys import split_values
+from pipeline.config.tokenizer_base import TokenizerSettings
+from pipeline.config.tokenizers import saved_tokenizer_settings
+from pipeline.data.sources.listing import visible_files
+from pipeline.engine.jobs.runner import main
+from pipeline.engine.planning.declarations import Result, Stage, Task
+from pipeline.engine.planning.variant import Variant
+from pipeline.machine import available_cpus
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.continuing import continued, learned_tokenizer
+from pipeline.stages.planning.models import start_files
+from pipeline.stages.planning.sources import numbered, required_files
+from pipeline.store.jobs import Job
+
+log = logging.getLogger("pipeline.stages")
+
+
+class TokenizerJobSettings(Settings):
+    tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(saved_tokenizer_settings)] | None = None
+    """None takes a saved one: that of the input `start`, or that among the user's files."""
+    data: DataSeedSettings = DataSeedSettings()
+    learned_with: dict[str, Any] | None = None
+    """The keys of the saved one, where it is that of a run that is continued."""
+    most_ids: int | None = None
+    """Under `size: auto`."""
+    path: Unkeyed[str | None] = None
+    """Where a local tokenizer lies. Its name in the key is `local`."""
+
+
+def _saved_one(variant: Variant) -> dict[str, Any] | None:
+    if adopted := variant.job("adopt"):
+        return {"inputs": {"start": adopted.ref("model/")}}
+    if variant.setup.start:
+        files = start_files(variant).items()
+        return {"files": {name: path for name, path in files if "token" in name or "template" in name}}
+    if (tokens := variant.config.data.tokens) and variant.setup.tokenizer.kept_with_tokens:
+        return {"files": required_files(tokens.home, "data.tokens", variant.setup.tokenizer.files)}
+    return None
+
+
+def plan(variant: Variant) -> list[Job]:
+    config = variant.config
+    tokenizer = config.tokenizer
+    modules = [variant.setup.tokenizer.module]
+    if stand_in := variant.setup.stand_in:
+        variant.graph.notices.append("data.tokens: has no tokenizer, which generation and bits per byte would need")
+        return [variant.add("tokenizer", TokenizerJobSettings(tokenizer=stand_in), modules=modules)]
+    if saved := _saved_one(variant):
+        return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
+    if tokenizer.learns and (earlier := continued(variant, "pretrain")):
+        keys = split_values(tokenizer)[0]
+        files = learned_tokenizer(variant, earlier, keys)
+        return [variant.add("tokenizer", TokenizerJobSettings(learned_with=keys), files=files, modules=modules)]
+    if tokenizer.learns:
+        minutes = config.pretrain.minutes if variant.setup.model.size == "auto" else None
+        settings = TokenizerJobSettings(
+            tokenizer=tokenizer,
+            data=config.data.narrowed(DataSeedSettings),
+            most_ids=tokenizer.most_ids(minutes) if minutes else None,
+        )
+        return [variant.add("tokenizer", settings, inputs=numbered("train", variant.jobs("clean")), modules=modules)]
+    if tokenizer.location and (path := Path(os.path.expanduser(tokenizer.location))).exists():
+        files = {name: file for name, file in visible_files(path).items() if path.is_file() or "token" in name}
+        settings = TokenizerJobSettings(tokenizer=tokenizer.model_copy(update={"name": "local"}), path=str(path))
+        return [variant.add("tokenizer", settings, files=files, modules=modules)]
+    stage = "fetch_tokenizer" if tokenizer.location else "tokenizer"
+    return [variant.add(stage, TokenizerJobSettings(tokenizer=tokenizer), slot="tokenizer", modules=modules)]
+
+
+def run(task: Task[TokenizerJobSettings]) -> dict[str, Any]:
+    from pipeline.data.sampling import corpus_of
+    from pipeline.tokenization.base import build_tokenizer, load_tokenizer
+
+    settings = task.settings
+    if settings.tokenizer:
+        shards = task.input_files("train", "train.parquet")
+        corpus = corpus_of(shards, settings.data.seed, min(task.threads, available_cpus()))
+        located = settings.tokenizer.model_copy(update={"name": settings.path} if settings.path else {})
+        tokenizer = build_tokenizer(located, replace(corpus, most_ids=settings.most_ids))
+    elif "start" in task.job.inputs:
+        tokenizer = load_tokenizer(task.model("start"))
+    else:
+        tokenizer = load_tokenizer(task.files["tokenizer_config.json"].parent)
+    tokenizer.save(task.out)
+    log.info(f"a vocabulary of {tokenizer.vocab_size:,}")
+    return {"counts": {"vocab_size": tokenizer.vocab_size}}
+
+
+STAGE = Stage(
+    name="tokenizer",
+    title="Tokenizer",
+    settings=TokenizerJobSettings,
+    plan=plan,
+    run=run,
+    reads=("clean", "adopt"),
+    publishes=Result("tokenizer", lambda setup: ("./", *setup.tokenizer.files)),
+    threads=None,
+    estimate=estimates.streaming,
+)
+
+
+if __name__ == "__main__":
+    sys.exit(main(STAGE))

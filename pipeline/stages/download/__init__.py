@@ -1,0 +1,1 @@
+"""The stages of `rules/download.smk`, which need a network."""

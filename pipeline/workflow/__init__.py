@@ -1,3 +1,0 @@
-"""A walk over the declarations of the stages: keys, reasons and resources. It names no stage."""
-
-KEYED = False
