@@ -1,4 +1,4 @@
-"""The built-in rewards, for your own to build on. See docs/rl.md."""
+"""The built-in rewards, for your own to build on. See docs/post-training.md."""
 
 from pipeline.rl.matching import exact, number
 
