@@ -33,12 +33,17 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the contract of the model families runs, such as cuda")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "end_to_end: runs jobs through Snakemake, each in a process; implies slow")
+
+
 def pytest_collection_modifyitems(items):
     """Also slow: the tests that take whole stages, and a shared test's cases for the two largest families."""
     for item in items:
         arguments = item.callspec.params.values() if hasattr(item, "callspec") else []
         is_large = any(isinstance(value, str) and value in ("chimera", "torchtitan") for value in arguments)
-        if is_large or {"finished_once", "precision"} & set(item.fixturenames):
+        takes_stages = {"finished_once", "precision"} & set(item.fixturenames)
+        if is_large or takes_stages or item.get_closest_marker("end_to_end"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -1,30 +1,39 @@
 """A user's working directory, run through the real `snakemake` command or, for speed, in this process."""
 
+import io
 import json
+import logging
 import os
 import re
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import chdir
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
 
+from pipeline import cli
 from pipeline.config.loading import override, read_config
 from pipeline.data.sources.synthetic import generate
+from pipeline.engine.jobs.job_output import job_name, record_failure
 from pipeline.engine.jobs.runner import execute
 from pipeline.engine.planning.plan import Plan
+from pipeline.engine.planning.reasons import explain
+from pipeline.errors import UserError
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.store.entries import Entry
+from pipeline.store.history import remember
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import publish
 
 ROOT = Path(__file__).resolve().parents[1]
 LOGS = ".snakemake/log/*.log"
+INVOCATION = {"configfiles": ["my.yaml"], "overrides": {}}
 TINY = {
     "device": "cpu",
     "data": {"text": "corpus/*.jsonl", "chats": "chats.jsonl"},
@@ -78,6 +87,46 @@ def needs_program(*names):
     return shutil.which(names[0])
 
 
+@contextmanager
+def captured_output():
+    """Collects what is printed to standard output and standard error, in order."""
+    output = io.StringIO()
+    try:
+        with redirect_stdout(output), redirect_stderr(output):
+            yield output
+    finally:
+        print(output.getvalue(), end="")  # For pytest's report of a failure.
+
+
+@contextmanager
+def printed_log(prefix=""):
+    """Prints the log lines that a terminal would show. They still reach `caplog`."""
+    logger = logging.getLogger("pipeline")
+    level = logger.level
+    handler = logging.StreamHandler()
+    handler.setLevel(logging.INFO)
+    handler.setFormatter(logging.Formatter("%(prefix)s%(message)s", defaults={"prefix": prefix}))
+    logger.addHandler(handler)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def exit_status(main):
+    """Calls a program's `main`, and handles `sys.exit` as the interpreter does."""
+    try:
+        main()
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
+            return 1
+        return stop.code or 0
+    return 0
+
+
 @dataclass
 class Result:
     status: int
@@ -99,6 +148,13 @@ class Result:
     @property
     def idle(self):
         return "Nothing to be done" in self.output
+
+
+def _needed_jobs(plan, results):
+    """Each comes after its inputs."""
+    parts = [part for result in results or ["report"] for part in plan.publications[result].parts]
+    needed = plan.graph.ancestors(part.key for part in parts)
+    return [job for key, job in plan.graph.jobs.items() if key in needed]
 
 
 class Project:
@@ -154,43 +210,95 @@ class Project:
     def snakemake(self, *arguments, check=True, configfile=True, **options):
         return self._call(self.command(*arguments, configfile=configfile), check, **options)
 
-    def snakelm(self, *arguments, check=True):
-        return self._call([sys.executable, "-P", "-m", "pipeline.cli", *arguments], check)
+    def dry_run(self, *arguments, check=True, **options):
+        """`snakemake --dry-run`, for what only Snakemake's own graph of jobs shows."""
+        return self.snakemake(*arguments, "--dry-run", check=check, **options)
+
+    def snakelm(self, *arguments, check=True, typed=b""):
+        """The `snakelm` command, in this process. `typed` is its standard input."""
+        assert arguments[0] != "run", "`snakelm run` would replace this process with Snakemake"
+        with (
+            chdir(self.folder),
+            patch("sys.argv", ["snakelm", *map(str, arguments)]),
+            patch("sys.stdin", io.TextIOWrapper(io.BytesIO(typed), encoding="utf-8")),
+            patch("logging.basicConfig"),
+            captured_output() as output,
+            printed_log(),
+        ):
+            status = exit_status(cli.main)
+        assert not check or status == 0, output.getvalue()
+        return Result(status, output.getvalue())
 
     def plan(self):
         with chdir(self.folder):
             return Plan(the_pipeline(), read_config([Path("my.yaml")]), ["my.yaml"])
 
-    def _needed(self, plan, result):
-        return plan.graph.ancestors(part.key for part in plan.publications[result].parts)
-
-    def pending(self, result="report"):
-        """The stages that have to run for a result, from the plan alone."""
+    def pending(self, *results):
+        """The stages that have to run for these results, by default for the report. Nothing is run."""
         plan = self.plan()
-        return {job.stage for key, job in self._needed(plan, result).items() if key in plan.pending}
+        return {job.stage for job in _needed_jobs(plan, results) if job.key in plan.pending}
 
-    def build(self, result="report"):
-        """Run the jobs that a result needs in this process, and publish it and the results before it that are ready.
+    def notices(self):
+        """What a run prints before its first job: the config's warnings, and why stages are out of date."""
+        plan = self.plan()
+        with chdir(self.folder):
+            return "\n".join([*plan.graph.notices, *plan.warnings(), *explain(plan)])
 
-        `computed` then has the stages that really ran, without those that reused stored work.
+    def refusal(self, *results):
+        """The error that stops a run before any job starts. The test fails if there is none."""
+        with pytest.raises(UserError) as refused, chdir(self.folder):
+            plan = self.plan()
+            for job in _needed_jobs(plan, results):
+                if job.key in plan.pending:
+                    plan.check(job)
+        return str(refused.value)
+
+    def build(self, *results, keep_going=False):
+        """Runs the jobs that these results need in this process, and publishes them and the results before them.
+
+        A result is named as under `results/`: "report" (the default), "data", "sft", "experiments/NAME/pretrain" or
+        "smoke/report". Afterwards `computed` has the stages that really ran, without those that reused stored work,
+        and `output` has the lines that the jobs printed. A job's `UserError` is raised, unless `keep_going` is set.
         """
         plan = self.plan()
+        jobs = _needed_jobs(plan, results)
         self.computed = set()
-
-        def noting(task):
-            self.computed.add(task.job.stage)
-            return the_pipeline().stages[task.job.stage].run(task)
-
-        with chdir(self.folder):
-            wanted = self._needed(plan, result)
-            for job in plan.graph.jobs.values():
-                if job.key in wanted and job.key in plan.pending:
-                    stage = replace(the_pipeline().stages[job.stage], run=noting)
-                    execute(stage, job, Entry.of(STORE.absolute(), job), 1)
-            for publication in plan.publications.values():
-                if all(part.key in wanted for part in publication.parts):
-                    publish(publication, STORE)
+        failed = set()
+        with chdir(self.folder), captured_output() as output:
+            try:
+                for job in jobs:
+                    lacks_input = any(ref.key in failed for ref in job.inputs.values())
+                    if job.key in plan.pending and (lacks_input or not self._run_job(job, keep_going)):
+                        failed.add(job.key)
+                finished = {job.key: job for job in jobs if job.key not in failed}
+                for publication in plan.publications.values():
+                    if all(part.key in finished for part in publication.parts):
+                        publish(publication, STORE)
+                remember(STORE, INVOCATION, {job.slot: key for key, job in finished.items()})
+            finally:
+                self.output = output.getvalue()
         return self
+
+    def _run_job(self, job, keep_going):
+        """Returns whether it succeeded."""
+        stage = the_pipeline().stages[job.stage]
+        entry = Entry.of(STORE.absolute(), job)
+
+        def run(task):
+            self.computed.add(job.stage)
+            return stage.run(task)
+
+        entry.folder.mkdir(parents=True, exist_ok=True)
+        remember(STORE, INVOCATION, {job.slot: job.key})
+        with printed_log(f"[{job_name(job)}] "):
+            try:
+                execute(replace(stage, run=run), job, entry, 1)
+            except UserError as error:
+                if not keep_going:
+                    raise
+                record_failure(entry, error)
+                return False
+        return True
 
     def entry(self, slot):
         return Entry.of(self.folder / STORE, self.plan().slots[slot])
