@@ -68,7 +68,7 @@ class ChatTemplate(Protocol):
     def left_out(self, chat: Any, *, include_reasoning: bool) -> set[str]:
         """What of a chat that it can render is lost, such as "the tools"."""
 
-    def parts(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
+    def split_reasoning(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
         """Of an answer as the model writes it: the reasoning, if there is any, and the content.
 
         `prompt` is the end of the text before it, which may have opened the reasoning. None stands for a usual one.

@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from pipeline.tokenization.chat import Chat, Message
-from pipeline.tokenization.jinja import THINK, THINK_END, Jinja
+from pipeline.tokenization.jinja import THINK, THINK_END, TemplateRenderer
 
 PLACE = "\ufdd1"
 UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
@@ -30,7 +30,7 @@ def _with(chat: Chat, turn: int, message: Message) -> Chat:
     return {**chat, "messages": [*chat["messages"][:turn], message, *chat["messages"][turn + 1 :]]}
 
 
-def _after_the_question(jinja: Jinja, chat: Chat, turn: int) -> tuple[str, str]:
+def _after_the_question(jinja: TemplateRenderer, chat: Chat, turn: int) -> tuple[str, str]:
     """The end of the prompt, and of the chat with its answer. A template may write all before that differently."""
     question = chat["messages"][turn - 1]
     text = question["content"].rstrip()
@@ -39,7 +39,7 @@ def _after_the_question(jinja: Jinja, chat: Chat, turn: int) -> tuple[str, str]:
     return cue.rpartition(PLACE)[2], jinja.text(marked, turn + 1).rpartition(PLACE)[2]
 
 
-def exchange(jinja: Jinja, chat: Chat, turn: int) -> Exchange:
+def exchange(jinja: TemplateRenderer, chat: Chat, turn: int) -> Exchange:
     """`turn` is the index of an assistant's message that follows another message."""
     message = chat["messages"][turn]
     reasoning = message.get("reasoning", "")

@@ -47,7 +47,7 @@ class Frame:
             return False
         return opening in text or (opening.startswith(text) and text.startswith(UNIT.findall(opening)[0]))
 
-    def parts(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
+    def split_reasoning(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
         """The reasoning, if there is any, and the content, which is empty if the reasoning never closes.
 
         While `growing`, what may belong to the frame waits.

@@ -47,7 +47,7 @@ def in_one(templates: str | Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Jinja:
+class TemplateRenderer:
     template: str
     names: Mapping[str, str]
     """Variables such as `bos_token`."""

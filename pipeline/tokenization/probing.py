@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipeline.tokenization.chat import Chat, Message, is_trained
 from pipeline.tokenization.exchanges import Exchange
-from pipeline.tokenization.jinja import Jinja, RefusedChatError
+from pipeline.tokenization.jinja import RefusedChatError
 
 Exchanging = Callable[[Chat, int], Exchange]
 CALLS = "tool calls"
@@ -59,14 +59,14 @@ CALLING = specimen(USER, ProbeTurn("assistant", False, calls=1, trained=True), P
 CONTENT, REASONING = word("content", 1), word("reasoning", 1)
 
 
-def _writes(jinja: Jinja, chat: Chat, text: str) -> bool:
+def _writes(jinja: TemplateRenderer, chat: Chat, text: str) -> bool:
     try:
         return text in jinja.text(chat, len(chat["messages"]))
     except RefusedChatError:
         return False
 
 
-def fitted(jinja: Jinja, *, knows_think: bool) -> Jinja:
+def fitted(jinja: TemplateRenderer, *, knows_think: bool) -> TemplateRenderer:
     """Gives the template its reasoning and its tool calls in the form that it takes."""
     return replace(
         jinja,

@@ -18,7 +18,7 @@ from pipeline.tokenization.base import Ids
 from pipeline.tokenization.chat import Chat, Rendered, is_trained
 from pipeline.tokenization.exchanges import Exchange, exchange
 from pipeline.tokenization.frames import Frame
-from pipeline.tokenization.jinja import THINK_END, Jinja, RefusedChatError, with_fixed_date
+from pipeline.tokenization.jinja import THINK_END, RefusedChatError, TemplateRenderer, with_fixed_date
 from pipeline.tokenization.probing import ProbeTurn
 from pipeline.tokenization.stock import ESCAPE, Escaper, any_of, with_unescaping
 
@@ -42,7 +42,7 @@ class ForeignTemplate:
         self.text = with_fixed_date(template)
 
     @cached_property
-    def _jinja(self) -> Jinja:
+    def _jinja(self) -> TemplateRenderer:
         return probing.fitted(Jinja(self.text, self._names), knows_think=self._knows_think)
 
     @cached_property
@@ -166,8 +166,8 @@ class ForeignTemplate:
     def _frame(self) -> Frame:
         return Frame.of(self._exchange, knows_think=self._knows_think)
 
-    def parts(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
-        return self._frame.parts(text, prompt, growing=growing)
+    def split_reasoning(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
+        return self._frame.split_reasoning(text, prompt, growing=growing)
 
     def turn_ends(self) -> list[int]:
         """The special token that ends an assistant's turn, if one does."""
