@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest $(WORKERS)
 # The slow tests that lean most on other libraries.
 LIBRARY_TESTS := tests/data/test_hub_sources.py tests/devices tests/evaluation/test_tasks.py \
 	tests/models/test_brought.py tests/models/test_fine_tuning.py tests/models/test_hub.py \
-	tests/models/test_recent_models.py tests/tokenization tests/workflow/test_upgrades.py
+	tests/models/test_recent_models.py tests/tokenization tests/engine/test_upgrades.py
 # The tests start hundreds of processes, which would each compile snakelm anew.
 unexport PYTHONDONTWRITEBYTECODE
 

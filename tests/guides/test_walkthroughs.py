@@ -10,7 +10,7 @@ import openpyxl
 import pytest
 
 import snakelm
-from tests.cluster.one_node import WITHOUT_ACCOUNTING, beside_slurm
+from tests.engine.slurm import WITHOUT_ACCOUNTING, beside_slurm
 from tests.export.servers import Ollama
 from tests.guides.pages import GUIDES, TYPED_INTO_CHAT, Reader
 from tests.projects import ROOT, Project, edit, stories

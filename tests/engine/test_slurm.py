@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pipeline.engine.snakemake import cluster
-from tests.cluster.one_node import beside_slurm
+from tests.engine.slurm import beside_slurm
 from tests.projects import ROOT, Project
 
 PROFILE = ["--profile", str(ROOT / "profiles" / "slurm"), "--slurm-status-command", "squeue"]

@@ -83,7 +83,7 @@ def test_two_processes_give_the_losses_of_one(tmp_path, case):
                 "--nproc-per-node=2",
             ]
             subprocess.run(
-                [*torchrun, ROOT / "tests/cluster/worker.py", *files],
+                [*torchrun, ROOT / "tests/training/distributed_worker.py", *files],
                 check=True,
                 env=os.environ | {"PYTHONPATH": str(ROOT)},
             )
@@ -114,7 +114,9 @@ def test_two_processes_sample_and_learn_what_one_does(tmp_path, keys):
 @pytest.mark.slow
 def test_processes_share_out_muon_and_fsdp_sends_bf16_once_a_step():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    output = subprocess.check_output([*torchrun, "--nproc-per-node=2", "-m", "tests.cluster.traffic"], cwd=ROOT)
+    output = subprocess.check_output(
+        [*torchrun, "--nproc-per-node=2", "-m", "tests.training.distributed_traffic"], cwd=ROOT
+    )
     one, ddp, fsdp = json.loads(output.splitlines()[-1]).values()
     assert (one["matrices"], ddp["matrices"], fsdp["matrices"]) == (14, 7, 7)
     # Two blocks and the rest, over four micro-batches.
