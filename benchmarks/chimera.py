@@ -24,7 +24,7 @@ from pipeline.models.chimera.memory import Memory
 from pipeline.models.chimera.mlstm import mlstm_chunks, mlstm_steps
 from pipeline.models.chimera.network import MIXERS
 from pipeline.models.chimera.span_knot import summary_chunks, summary_steps
-from pipeline.models.folders import Training, load_model, save_model
+from pipeline.models.folders import TrainingInfo, load_model, save_model
 from pipeline.tokenization.base import Corpus, build_tokenizer
 
 LENGTH, TURNS = 256, 7
@@ -90,7 +90,9 @@ def mixers(settings, rows: int) -> None:
 def packing(settings, folder: Path) -> None:
     tokenizer = build_tokenizer(tokenizer_settings({"kind": "bytes"}), Corpus(0, lambda _: iter([])))
     model = build_model(settings, tokenizer).eval()
-    save_model(folder / "float", model, model.state_dict(), tokenizer, Training("pretrain", 0, 0, 0.0, LENGTH, None))
+    save_model(
+        folder / "float", model, model.state_dict(), tokenizer, TrainingInfo("pretrain", 0, 0, 0.0, LENGTH, None)
+    )
     write_packed(folder / "float", folder / "packed")
     packed = sum(tensor.nbytes for name, tensor in model.packed_weights().items() if name not in model.state_dict())
     whole, small = ((folder / name / "model.safetensors").stat().st_size / 1e6 for name in ("float", "packed"))

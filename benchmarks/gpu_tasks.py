@@ -78,7 +78,7 @@ def _timed(size: Size, runtime: Runtime, work: Callable[[int], int], flops_per_t
         ends.append(time.perf_counter())
     speed = sum(tokens[2:]) / (ends[-1] - ends[2])
     figures = {"speed": speed, "peak_memory": runtime.peak_memory(), "first_step": ends[1] - ends[0]}
-    rate = runtime.matrix_rate(size.seconds / 10)
+    rate = runtime.matmul_flops(size.seconds / 10)
     return figures | {"rate": rate, "share": speed * flops_per_token / rate}
 
 

@@ -34,14 +34,14 @@ def run(options: argparse.Namespace) -> dict[str, float]:
     update(0)
     first, steps = time.monotonic() - started, 0
     update(1)
-    rate, started = runtime.matrix_rate(0.5), time.monotonic()
+    rate, started = runtime.matmul_flops(0.5), time.monotonic()
     while time.monotonic() - started < options.seconds:
         update(2 + steps)
         steps += 1
     speed = parts.batches.tokens(steps) / (time.monotonic() - started)
     flops = model.flops_per_token(tokenizer.vocab_size, rows.length)
     figures = {"tokens_per_second": speed, "first_step": first, "peak_memory": runtime.peak_memory()}
-    return figures | {"flops_per_token": flops, "matrix_rate": max(rate, runtime.matrix_rate(0.5))}
+    return figures | {"flops_per_token": flops, "matmul_flops": max(rate, runtime.matmul_flops(0.5))}
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def main() -> None:
         return statistics.median(run[key] for run in runs[label])
 
     shipped, tuned = (median(label, "tokens_per_second") for label in list(CONTENDERS)[:2])
-    rate, flops = median("snakelm", "matrix_rate"), median("snakelm", "flops_per_token")
+    rate, flops = median("snakelm", "matmul_flops"), median("snakelm", "flops_per_token")
     print(f"Matrix rate: {rate / 1e9:.0f} GFLOP/s. Medians of {options.repeats}:")
     print(f"{'':36}tokens/s  ÷ shipped  ÷ tuned  of rate  peak MB  first step cold, warm (s)")
     for label, own in runs.items():

@@ -18,13 +18,13 @@ from torch.testing import assert_close
 from pipeline.config.training import PretrainSettings
 from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime, best_precision
-from pipeline.doctor.specimens import sample_tokens, tiny_model
+from pipeline.doctor.tiny_models import sample_tokens, tiny_model
 from pipeline.errors import UserError
 from pipeline.generation.batching import continuations
 from pipeline.generation.decoding import generate
 from pipeline.generation.sampling import Sampling
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel
-from pipeline.models.folders import Training, load_model, save_model
+from pipeline.models.folders import TrainingInfo, load_model, save_model
 from pipeline.tokenization.base import Tokenizer
 from pipeline.training.backends.torch_backend import TorchBackend, recomputed
 from pipeline.training.optim.param_groups import param_group_configs
@@ -94,7 +94,7 @@ class FamilyContract:
 
     def test_a_saved_and_moved_folder_gives_the_same_logits(self, tmp_path: Path) -> None:
         model, tokenizer = self._tiny()
-        training = Training("pretrain", 1, 1, 1.0, 32, None)
+        training = TrainingInfo("pretrain", 1, 1, 1.0, 32, None)
         save_model(tmp_path / "here", model, model.trained_state(), tokenizer, training)
         torch.manual_seed(1)
         saved = load_model(Path(shutil.move(tmp_path / "here", tmp_path / "there")), to_train=True)

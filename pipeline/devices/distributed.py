@@ -69,7 +69,7 @@ class Distributed:
         self.all_reduce([whole])
         return whole
 
-    def shared_out(self, work: Callable[[Tensor], Tensor], items: Tensor, dtype: torch.dtype) -> Tensor:
+    def map_sharded(self, work: Callable[[Tensor], Tensor], items: Tensor, dtype: torch.dtype) -> Tensor:
         """`work` on `items`, of which each process takes a slice. The result has their shape, in `dtype`."""
         if self.world_size == 1:
             return work(items)

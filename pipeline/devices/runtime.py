@@ -154,7 +154,7 @@ class Runtime:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
-    def matrix_rate(self, seconds: float = 0.1) -> float:
+    def matmul_flops(self, seconds: float = 0.1) -> float:
         """FLOP per second of large matrix products, at best."""
         size = 768 if self.device.type == "cpu" else 4096
         matrix = torch.ones(size, size, dtype=self.dtype, device=self.device)
@@ -166,10 +166,10 @@ class Runtime:
             times.append(time.perf_counter() - start)
         return 2 * size**3 / min(times)
 
-    def training_rate(self) -> float:
+    def training_flops(self) -> float:
         """FLOP per second of a training step over all processes, roughly. They all call this together."""
         share = 0.7 if self.on_cpu else 0.25
-        return self.distributed.broadcast(self.matrix_rate()) * self.distributed.world_size * share
+        return self.distributed.broadcast(self.matmul_flops()) * self.distributed.world_size * share
 
     def free_memory(self) -> int | None:
         return free_memory(self.device)

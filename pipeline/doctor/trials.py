@@ -20,7 +20,7 @@ from pipeline.config.training import PretrainSettings
 from pipeline.data.batch import Batch
 from pipeline.devices.distributed import ONE_PROCESS
 from pipeline.devices.runtime import Runtime, missing_compiler
-from pipeline.doctor.specimens import sample_tokens, tiny_foreign_model, tiny_model
+from pipeline.doctor.tiny_models import sample_tokens, tiny_hub_model, tiny_model
 from pipeline.errors import UnavailableError, UserError
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
@@ -125,7 +125,7 @@ class Trials:
 
     def of_family(self, arch: str) -> str:
         try:
-            model, tokenizer = tiny_model({"arch": arch, "size": "micro"}) if arch in FAMILIES else tiny_foreign_model()
+            model, tokenizer = tiny_model({"arch": arch, "size": "micro"}) if arch in FAMILIES else tiny_hub_model()
         except UserError:
             if extra := family(arch, SAVED_FAMILIES).extra:
                 return f"left out: it needs the extra '{extra}', on Linux"
@@ -144,7 +144,7 @@ class Trials:
         model, tokenizer = tiny_model(shape, randomised=False)
         tokens = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(rows, length + 1))
         backend = self._backend(model, self.runtime.precision, rows * length)
-        rate = self.runtime.matrix_rate(0.5)
+        rate = self.runtime.matmul_flops(0.5)
         times = []
         for step in range(5):
             started = time.perf_counter()
@@ -152,7 +152,7 @@ class Trials:
             self.runtime.synchronize()
             times.append(time.perf_counter() - started)
         speed = rows * length / min(times)
-        rate = max(rate, self.runtime.matrix_rate(0.5))
+        rate = max(rate, self.runtime.matmul_flops(0.5))
         share = speed * model.settings.flops_per_token(tokenizer.vocab_size, length) / rate
         code = (
             "the native step" if isinstance(backend, NativeBackend) else "compiled" if self.compiled else "uncompiled"

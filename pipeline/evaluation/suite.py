@@ -23,7 +23,7 @@ from pipeline.evaluation.rewarding import score_problems
 from pipeline.evaluation.samples import Prompt, given_prompt, held_out_prompts, sample
 from pipeline.evaluation.uncertainty import mean_with_error, ratio_error, seeded_sample
 from pipeline.generation.text import summary
-from pipeline.models.abilities import Diagnosing
+from pipeline.models.abilities import SupportsDiagnostics
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import NO_TEXT, ChatStyle, Tokenizer, ids_of
 from pipeline.training.objectives import wins
@@ -175,7 +175,7 @@ class Suite:
                 prompted, held_out.problems, self._answering, settings.max_problems, self._most_sampled, self._seed
             )
             scores |= rewards
-        if isinstance(saved.model, Diagnosing) and (
+        if isinstance(saved.model, SupportsDiagnostics) and (
             held_out.documents or held_out.tokens or held_out.chats or held_out.pairs
         ):
             scores["diagnostics"] = saved.model.diagnose(lambda: self._some_loss(saved))

@@ -12,7 +12,7 @@ from pipeline.devices.runtime import free_memory
 from pipeline.generation.constraints import Constraints
 from pipeline.generation.decoding import generate, tokens_allowed
 from pipeline.generation.sampling import Sampler, Sampling
-from pipeline.models.abilities import Batching
+from pipeline.models.abilities import SupportsBatchedDecoding
 from pipeline.models.base import LanguageModel
 from pipeline.models.sizes import vocab_size_of
 from pipeline.tokenization.base import Ids, ids_of
@@ -98,7 +98,7 @@ def padded(prompts: Sequence[Ids]) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _decode(model: LanguageModel, rows: list[_Row]) -> bool:
     """Returns whether the model can."""
-    if len(rows) == 1 or model.settings.span_inference.enabled or not isinstance(model, Batching):
+    if len(rows) == 1 or model.settings.span_inference.enabled or not isinstance(model, SupportsBatchedDecoding):
         return False
     fed_BT, padding_B = padded([row.request.prompt for row in rows])
     cache = model.padded_cache(padding_B.to(model.device))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.generation.batching import ENDED_SHARE, batch_limits, padded
-from pipeline.models.abilities import Batching
+from pipeline.models.abilities import SupportsBatchedDecoding
 from pipeline.models.base import LanguageModel
 from pipeline.tokenization.base import Ids
 
@@ -112,7 +112,7 @@ class _Answers:
 def _sample(model: LanguageModel, groups: Sequence[PromptGroup], size: int, answers: _Answers) -> None:
     every_A = np.arange(len(groups) * size)
     fed_BT, padding_B = padded([group.prompt for group in groups])
-    cache = model.padded_cache(padding_B.to(model.device)) if isinstance(model, Batching) else None
+    cache = model.padded_cache(padding_B.to(model.device)) if isinstance(model, SupportsBatchedDecoding) else None
     if cache is not None:
         answers.grow(model, cache, fed_BT, every_A, every_A // size)
         return

@@ -12,7 +12,7 @@ Figures = dict[str, dict[str, dict[str, float]]]
 
 
 @runtime_checkable
-class Tallying(Protocol):
+class SupportsTallies(Protocol):
     """It counts something during a step, such as the load of its experts, and acts on that afterwards."""
 
     def tallies(self) -> list[Tensor]:
@@ -23,7 +23,7 @@ class Tallying(Protocol):
 
 
 @runtime_checkable
-class Batching(Protocol):
+class SupportsBatchedDecoding(Protocol):
     """It decodes prompts of different lengths together. They are padded at their start, so that they end together."""
 
     def padded_cache(self, padding_B: Tensor) -> Any:
@@ -45,12 +45,12 @@ class Ternary(Protocol):
 
 
 @runtime_checkable
-class Calibrating(Protocol):
+class SupportsCalibration(Protocol):
     def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ModelSettings:
         """The settings to save with these weights. `rows` are tokens and targets of the validation data."""
 
 
 @runtime_checkable
-class Diagnosing(Protocol):
+class SupportsDiagnostics(Protocol):
     def diagnose(self, loss: Callable[[], float]) -> Figures:
         """Tables of its own for the report. `loss` scores some held-out data with the model as it is."""

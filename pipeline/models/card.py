@@ -4,13 +4,13 @@ import yaml
 
 from pipeline.config.own_code import is_own
 from pipeline.models.base import LanguageModel
-from pipeline.models.provenance import Training
+from pipeline.models.provenance import TrainingInfo
 from pipeline.tokenization.base import NO_TEXT
 
 KEYED = False
 
 
-def _metadata(training: Training, *, stock: bool) -> str:
+def _metadata(training: TrainingInfo, *, stock: bool) -> str:
     lineage = training.lineage
     fields = {
         "library_name": "transformers" if stock else None,
@@ -23,7 +23,7 @@ def _metadata(training: Training, *, stock: bool) -> str:
     return yaml.safe_dump({key: value for key, value in fields.items() if value}, sort_keys=False)
 
 
-def model_card(model: LanguageModel, training: Training, *, stock: bool, has_text: bool) -> str:
+def model_card(model: LanguageModel, training: TrainingInfo, *, stock: bool, has_text: bool) -> str:
     settings = model.settings
     flags = ("--chat " if training.chat else "") + ("--trust-remote-code " if is_own(settings.arch) else "")
     kind = "chat model" if training.chat else "base model"

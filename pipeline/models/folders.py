@@ -21,13 +21,13 @@ from pipeline.errors import UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.models.card import model_card
-from pipeline.models.provenance import Training
+from pipeline.models.provenance import TrainingInfo
 from pipeline.store.atomic import read_note, replacing, write_json
 from pipeline.store.bases import base_places
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
 from pipeline.tokenization.base import Tokenizer, ids_of, load_tokenizer
 
-__all__ = ["SavedModel", "Training", "load_model", "naming_damage", "save_model"]
+__all__ = ["SavedModel", "TrainingInfo", "load_model", "naming_damage", "save_model"]
 
 
 def precision_name(dtype: torch.dtype) -> str:
@@ -38,10 +38,10 @@ def precision_name(dtype: torch.dtype) -> str:
 class SavedModel:
     model: LanguageModel
     tokenizer: Tokenizer
-    training: Training
+    training: TrainingInfo
 
 
-def _generation_config(folder: Path, tokenizer: Tokenizer, training: Training) -> dict[str, Any]:
+def _generation_config(folder: Path, tokenizer: Tokenizer, training: TrainingInfo) -> dict[str, Any]:
     """With the sampling defaults that the model has written there, which are its base's."""
     stops = tokenizer.stop_ids(chat=training.chat is not None)
     # `generate` hides the padding token in a prompt, so that cannot be the one that starts each prompt.
@@ -54,7 +54,7 @@ def save_model(
     model: LanguageModel,
     weights: Mapping[str, Tensor],
     tokenizer: Tokenizer,
-    training: Training,
+    training: TrainingInfo,
     settings: ModelSettings | None = None,
     *,
     whole: bool = True,
@@ -130,5 +130,5 @@ def load_model(
         settings = changed_model(saved_settings(ours["model"], folder), changes or {})
         settings = settings if to_train else settings.portable()
         model = build(settings) if build else _built(folder, settings, tokenizer, adapter)
-        training = Training.read(ours["training"])
+        training = TrainingInfo.read(ours["training"])
     return SavedModel(model.eval(), tokenizer, training)

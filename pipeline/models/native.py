@@ -16,7 +16,7 @@ Ids = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Learning:
+class BackwardOptions:
     """What makes a pass one of training."""
 
     weight: float
@@ -42,6 +42,6 @@ class NativeStep(ABC):
 
     @abstractmethod
     def run(
-        self, tokens_BT: Ids, documents_BT: Ids | None, targets_BT: Ids, learning: Learning | None = None
+        self, tokens_BT: Ids, documents_BT: Ids | None, targets_BT: Ids, learning: BackwardOptions | None = None
     ) -> NDArray[np.float32]:
         """The loss of each target, and 0 where there is none. In training it overwrites every gradient."""

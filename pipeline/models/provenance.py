@@ -21,7 +21,7 @@ class Lineage:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingInfo:
     """What a folder says of how its weights came about."""
 
     stage: str
@@ -37,6 +37,6 @@ class Training:
     lineage: Lineage = field(default_factory=Lineage)
 
     @classmethod
-    def read(cls, saved: Mapping[str, Any]) -> "Training":
+    def read(cls, saved: Mapping[str, Any]) -> "TrainingInfo":
         chat = ChatStyle(**saved["chat"]) if saved["chat"] else None
         return cls(**{**saved, "chat": chat, "lineage": Lineage(**saved.get("lineage", {}))})

@@ -87,7 +87,7 @@ def announce_start(trainer: Trainer, clock: Clock | None) -> None:
     is_capped = schedule.steps == schedule.most_steps
     origin = trainer.batches.origin
     flops_left = run_flops(trainer) * (1 - origin.step / schedule.steps)
-    seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_rate()
+    seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_flops()
     epochs = trainer.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     passes = "1 epoch" if round(epochs, 3) == 1 else f"{epochs:.3g} epochs"

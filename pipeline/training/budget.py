@@ -136,7 +136,7 @@ def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) ->
         return resolve_fixed(spec, shape, runtime, spec.rows, rows)
 
     seconds = max(1, runtime.distributed.broadcast(budget.left()))
-    guess = _guess(spec, runtime, runtime.training_rate(), seconds)
+    guess = _guess(spec, runtime, runtime.training_flops(), seconds)
     steps = steps_that_fit(spec, guess, runtime, budget)
     if runtime.on_cpu and not guess.compile and steps >= 1:
         # CPUs differ widely in the share of their matrix rate that a step reaches.

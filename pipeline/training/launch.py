@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.devices.native.library import load_ahead
+from pipeline.devices.native.library import load_in_background
 from pipeline.engine.jobs.gpus import claim_gpus
 from pipeline.engine.jobs.job_output import forget_failure, log_only_errors, record_failure
 from pipeline.engine.jobs.planned_code import planned_code
@@ -126,7 +126,7 @@ def _build_native_step(job: Job) -> None:
     """The compiler takes seconds, which pass while PyTorch is imported."""
     sources = [ROOT / name for name in job.code if name.endswith(".cpp")]
     if sources and job.options["device"] in ("auto", "cpu") and job.options[job.stage]["kernels"] != "torch":
-        load_ahead(sources)
+        load_in_background(sources)
 
 
 def main(stage: Stage) -> int:

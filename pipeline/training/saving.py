@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batches import validation_batches
-from pipeline.models.abilities import Calibrating
+from pipeline.models.abilities import SupportsCalibration
 from pipeline.models.base import LanguageModel
-from pipeline.models.folders import Training, save_model
+from pipeline.models.folders import TrainingInfo, save_model
 from pipeline.models.provenance import Lineage
 from pipeline.training.plan.spec import TrainingSpec
 
 CALIBRATION_ROWS = 32
 
 
-def _provenance(spec: TrainingSpec, record: dict[str, Any]) -> Training:
+def _provenance(spec: TrainingSpec, record: dict[str, Any]) -> TrainingInfo:
     start = spec.start
     seq_len = start.training.seq_len if start and spec.chat else spec.train.length
     precision: str = spec.settings.save_precision
     if precision == "start":
         precision = start.training.precision if start else "fp32"
     lineage = (start.training.lineage if start else Lineage()).trained_on(spec.datasets)
-    return Training(
+    return TrainingInfo(
         spec.stage, record["step"], record["tokens"], record.get("val_loss"), seq_len, spec.chat, precision, lineage
     )
 
@@ -39,7 +39,7 @@ def save_weights(
 ) -> None:
     """`record` is the metrics record of their step. A folder that isn't `whole` may leave frozen weights out."""
     settings = model.settings
-    if isinstance(model, Calibrating) and not spec.supervision:  # RL has no rows to calibrate on.
+    if isinstance(model, SupportsCalibration) and not spec.supervision:  # RL has no rows to calibrate on.
         batches = validation_batches(spec.validation, min(len(spec.validation), CALIBRATION_ROWS), 1)
         rows = ((torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)) for batch in batches)
         settings = model.calibrated(weights, rows)

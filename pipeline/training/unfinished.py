@@ -11,7 +11,7 @@ from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.model import ModelSettings
 from pipeline.engine.planning.declarations import Pipeline, Task
 from pipeline.models.base import build_model
-from pipeline.models.folders import Training, naming_damage, save_model
+from pipeline.models.folders import TrainingInfo, naming_damage, save_model
 from pipeline.store.atomic import read_json
 from pipeline.store.manifests import read_versioned
 from pipeline.store.runs import StoredRun
@@ -25,7 +25,7 @@ KEYED = False
 def _chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
     """That of its data. Problems have none, so reinforcement learning takes its start's, or else the config's."""
     if "problems" in task.job.inputs:
-        start = Training.read(read_versioned(task.model("parent") / "config.json", "snakelm")["training"])
+        start = TrainingInfo.read(read_versioned(task.model("parent") / "config.json", "snakelm")["training"])
         return start.chat or ChatStyle(include_reasoning=task.job.settings["include_reasoning"])
     styles = (task.input(name) / "style.json" for name in task.job.inputs)
     return next((ChatStyle(**read_json(path)) for path in styles if path.exists()), None)
@@ -46,7 +46,7 @@ def _write_checkpoint(run: StoredRun, task: Task[TrainingJobSettings], shape: Mo
     length = job.training.seq_len
     window = length if chat is None and isinstance(length, int) else start.training.seq_len
     weights = {name.removeprefix("model/"): tensor for name, tensor in state.items() if name.startswith("model/")}
-    training = Training(run.job.stage, history.step, history.records[-1]["tokens"], None, window, chat)
+    training = TrainingInfo(run.job.stage, history.step, history.records[-1]["tokens"], None, window, chat)
     save_model(folder, model, weights, tokenizer, training)
 
 

@@ -25,7 +25,7 @@ class Accelerator(Runtime):
     def free_memory(self):
         return int(self.memory)
 
-    def matrix_rate(self, seconds=0.1):
+    def matmul_flops(self, seconds=0.1):
         return self.rate
 
 

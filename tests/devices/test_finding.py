@@ -12,7 +12,7 @@ import torch
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.finding import pick_device
 from pipeline.devices.runtime import Runtime, has_bf16, missing_compiler
-from pipeline.doctor.survey import survey
+from pipeline.devices.survey import survey
 from pipeline.errors import UserError
 from tests.devices.simulated import cuda_cards
 from tests.projects import ROOT
@@ -79,7 +79,7 @@ def test_a_mac_s_cpu_takes_float32_although_it_has_bf16_instructions(monkeypatch
 # Planning's look at the machine finds two cards. A job notes which it was given, and when, and computes on the CPU.
 TWO_CARDS = """
 import atexit, json, os, sys, time
-if "pipeline.doctor.survey" in sys.orig_argv:
+if "pipeline.devices.survey" in sys.orig_argv:
     from tests.devices.simulated import cuda_cards
     cuda_cards(setattr, 2)
 elif "pipeline.stages.train.pretrain" in sys.orig_argv:

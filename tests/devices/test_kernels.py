@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from pipeline.config.training import SftSettings
 from pipeline.devices.runtime import Runtime
-from pipeline.doctor.specimens import tiny_foreign_model
+from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.generation import batching
 from pipeline.generation.batching import continuations
 from pipeline.generation.groups import PromptGroup, sample_groups
@@ -46,7 +46,7 @@ def test_a_t4_does_not_compile_a_model_with_bf16_weights(monkeypatch, capability
     ("arch", "prompts"), [("qwen3", 1), ("qwen3", 3), ("moth", 1), ("moth", 3), ("hub", 1), ("hub", 3)]
 )
 def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch, prompts):
-    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=128)
+    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=128)
     monkeypatch.setattr("pipeline.models.dense.step.Step.suits", lambda model: False)  # It is for a CPU alone.
     given = [tokens(tokenizer, 50 + length, length)[0].numpy() for length in range(prompts)]
     expected = continuations(model, given, Sampling(30))
@@ -67,7 +67,7 @@ def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch,
 
 @pytest.mark.parametrize("arch", ["qwen3", "hub"])
 def test_rollouts_share_a_batch_as_far_as_the_free_memory_allows(monkeypatch, arch):
-    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=128)
+    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=128)
     groups = [PromptGroup(tokens(tokenizer, 40, story)[0].numpy(), 12, story) for story in range(8)]
     caches = []
     real = model.padded_cache

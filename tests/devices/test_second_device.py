@@ -8,12 +8,12 @@ import torch
 
 from pipeline.config.rl import RlSettings
 from pipeline.devices.runtime import Runtime
-from pipeline.doctor.specimens import tiny_foreign_model
+from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.doctor.trials import Trials
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
-from pipeline.models.folders import SavedModel, Training
+from pipeline.models.folders import SavedModel, TrainingInfo
 from pipeline.rl.rollouts import RolloutGenerator, TokenizedPrompt
 from pipeline.training.backends.torch_backend import TorchBackend
 from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
@@ -52,11 +52,11 @@ def test_the_doctor_s_trial_passes(arch):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [*ARCHS, "hub"])
 def test_scores_and_samples_are_those_of_the_cpu(arch):
-    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=40)
+    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=40)
     prompts = [tokens(tokenizer, length)[0].numpy() for length in (38, 2, 9)]
     results = []
     for one in (model, copy.deepcopy(model).to(DEVICE)):
-        saved = SavedModel(one, tokenizer, Training("pretrain", 1, 1, 1.0, 20, None))
+        saved = SavedModel(one, tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 20, None))
         made = [*continuations(one, prompts, Sampling(5, 1.0)), *continuations(one, prompts[1:2], Sampling(3))]
         results.append((score_texts(saved, stories(2))["loss"], np.concatenate(made).tolist()))
     assert results[1] == (pytest.approx(results[0][0]), results[0][1])
@@ -65,7 +65,7 @@ def test_scores_and_samples_are_those_of_the_cpu(arch):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["qwen3", "moth", "luna", "hub"])
 def test_a_step_of_reinforcement_learning_is_that_of_the_cpu(arch):
-    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=40)
+    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=40)
     settings = RlSettings(group_size=3, batch_size=2, kl=0.1, temperature=0.7)
     generator = RolloutGenerator(settings, tokenizer, 40, reasons=False)
     generator.rewards.parts = lambda problem, answer, ended: {"exact": len(answer)}

@@ -9,7 +9,7 @@ import snakelm
 from pipeline.config.loading import read_assignments
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
-from pipeline.models.folders import SavedModel, Training
+from pipeline.models.folders import SavedModel, TrainingInfo
 from pipeline.tokenization.base import THINKING, THINKING_END, TOOL_CALL, TURN_END, ChatStyle
 from snakelm.api import Model
 from tests.models.families import ARCHS, tiny
@@ -17,7 +17,7 @@ from tests.projects import ROOT
 
 
 def saved(arch="qwen3", **keys):
-    return SavedModel(*tiny(arch, **keys), Training("sft", 0, 0, 1.0, 32, ChatStyle()))
+    return SavedModel(*tiny(arch, **keys), TrainingInfo("sft", 0, 0, 1.0, 32, ChatStyle()))
 
 
 def scripted(monkeypatch, *parts):

@@ -15,12 +15,12 @@ from pipeline.generation.grammar import Syntax, read
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.generation.spans import SpanBank
 from pipeline.generation.text import Completion, summary, text_prompt
-from pipeline.models.folders import SavedModel, Training
+from pipeline.models.folders import SavedModel, TrainingInfo
 from tests.models.families import ARCHS, tiny, tokens
 
 
 def saved(arch="qwen3", **keys):
-    return SavedModel(*tiny(arch, **keys), Training("pretrain", 0, 0, 1.0, 32, None))
+    return SavedModel(*tiny(arch, **keys), TrainingInfo("pretrain", 0, 0, 1.0, 32, None))
 
 
 @pytest.mark.parametrize("arch", ARCHS)

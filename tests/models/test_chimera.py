@@ -22,7 +22,7 @@ from pipeline.models.chimera.bitlinear import BitLinear, pack, ternarise, unpack
 from pipeline.models.chimera.memory import Memory, gradient_factors, recall
 from pipeline.models.chimera.mlstm import mlstm_steps
 from pipeline.models.chimera.network import MIXERS, Chimera
-from pipeline.models.folders import Training, load_model, save_model
+from pipeline.models.folders import TrainingInfo, load_model, save_model
 from pipeline.training.backends.torch_backend import recomputed
 from pipeline.training.optim.param_groups import param_group_configs
 from tests.models.families import backend_for, tiny, tokens
@@ -157,7 +157,7 @@ def test_packing_follows_the_specified_bits():
 
 def test_the_packed_export_gives_the_same_logits_and_refuses_code_11(tmp_path):
     model, tokenizer = tiny("chimera", intermediate_size=130)
-    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
+    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 32, None))
     write_packed(tmp_path / "model", tmp_path / "packed")
     row, file = tokens(tokenizer, 80), tmp_path / "packed" / "model.safetensors"
     assert_close(load_model(tmp_path / "packed").model.logits(row), model.logits(row), atol=2e-5, rtol=1e-5)

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.models import loss
-from pipeline.models.folders import Training, save_model
+from pipeline.models.folders import TrainingInfo, save_model
 from pipeline.models.loss import head_loss
 from pipeline.tokenization.chat import render_prompt
 from tests.models.families import tiny, tokens
@@ -17,7 +17,7 @@ from tests.models.families import tiny, tokens
 )
 def test_transformers_gives_the_same_ids_logits_and_gradients(tmp_path, arch, keys):
     model, tokenizer = tiny(arch, **keys)
-    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
+    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 32, None))
     theirs, found = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert type(theirs).__name__.lower() == f"{arch}forcausallm"
     assert not any(found.values())

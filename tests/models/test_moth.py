@@ -10,7 +10,7 @@ from pipeline.config.training import PretrainSettings
 from pipeline.data.batch import Batch
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import ForwardOptions
-from pipeline.models.folders import Training, save_model
+from pipeline.models.folders import TrainingInfo, save_model
 from pipeline.models.moth import attention, flex
 from pipeline.models.moth.engram import compressed_ids
 from pipeline.models.moth.network import Moth
@@ -79,7 +79,7 @@ def packed():
 
 def test_the_saved_tensors_follow_the_equations(packed, tmp_path):
     model, tokenizer, row, documents = packed
-    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
+    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 32, None))
     saved = load_file(tmp_path / "model" / "model.safetensors")
     expected = reference_logits(saved, model.settings, row[0], documents[0])
     assert_close(model.logits(row, documents)[0], expected, atol=5e-5, rtol=1e-4)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pipeline.doctor.specimens import tiny_foreign_model
+from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.models import kernels, packing
 from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import Band, Packing, document_lengths
@@ -90,7 +90,7 @@ class Largest(TorchDispatchMode):
 
 @pytest.mark.parametrize("arch", ["qwen3", "luna", "moth", "hub"])
 def test_long_rows_cost_what_their_chats_cost_and_give_each_the_same_loss(arch):
-    model, tokenizer = tiny_foreign_model() if arch == "hub" else tiny(arch, max_seq_len=2048)
+    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=2048)
     row = tokens(tokenizer, 65)
     inputs, targets = (torch.cat([part] * 32, dim=1) for part in (row[:, :-1], row[:, 1:]))
     ids = torch.from_numpy(np.repeat(np.arange(48), [100, 19, 9] * 16))[None]

@@ -8,7 +8,7 @@ from pipeline.config.families import model_settings
 from pipeline.config.loading import RawConfig
 from pipeline.errors import UserError
 from pipeline.models.dense.network import Dense
-from pipeline.models.folders import Training, load_model, save_model
+from pipeline.models.folders import TrainingInfo, load_model, save_model
 from pipeline.models.titan.network import Titan
 from pipeline.models.titan.settings import FLAVORS
 from tests.models.families import tiny, tokens
@@ -37,7 +37,7 @@ def test_each_flavour_has_the_shapes_of_torchtitan_s_own_preset(flavor):
 
 def test_its_logits_equal_those_of_its_export_in_transformers_and_in_the_dense_decoder(tmp_path):
     model, tokenizer = tiny("torchtitan", layers=2)
-    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, Training("pretrain", 1, 1, 1.0, 32, None))
+    save_model(tmp_path / "model", model, model.state_dict(), tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 32, None))
     row, theirs, ours = (
         tokens(tokenizer, 50),
         AutoModelForCausalLM.from_pretrained(tmp_path / "model"),

@@ -12,7 +12,7 @@ from pipeline.config.families import model_settings
 from pipeline.errors import UserError
 from pipeline.models.dense.native import DenseStep
 from pipeline.models.dense.network import Dense
-from pipeline.models.native import Learning
+from pipeline.models.native import BackwardOptions
 from pipeline.training.backends.native import give_gradients
 from pipeline.training.optim.native import Clipping, Updates
 from pipeline.training.optim.optimizers import build_optimizer, clip_gradients
@@ -92,9 +92,9 @@ def test_losses_and_gradients_are_those_of_autograd_for_any_shape_mask_and_optio
             batch = random_batch(rng, model)
             losses, expected = autograd(model, batch, 0.01)
             np.testing.assert_allclose(step.run(*batch), losses, atol=1e-4)
-            np.testing.assert_allclose(step.run(*batch, Learning(0.01)), losses, atol=1e-4)
+            np.testing.assert_allclose(step.run(*batch, BackwardOptions(0.01)), losses, atol=1e-4)
             assert worst_error(gradients(model), expected) < 1e-4, seed
-        rounded = native(model, cpu, bf16=True, **threads).run(*batch, Learning(0.01))
+        rounded = native(model, cpu, bf16=True, **threads).run(*batch, BackwardOptions(0.01))
         assert 0 < np.abs(rounded - losses).max() < 0.3
         assert joint_error(gradients(model), expected) < 0.05, seed
 
@@ -105,7 +105,7 @@ def test_the_bits_depend_on_the_workers_and_not_on_the_threads_that_run_them():
     tokens, targets = rng.integers(3, size=(2, 9, 100))
     results = []
     for threads in (1, 3, 3, 5):
-        native(model, workers=3, threads=threads).run(tokens, None, targets, Learning(1, seed=5))
+        native(model, workers=3, threads=threads).run(tokens, None, targets, BackwardOptions(1, seed=5))
         results.append(gradients(model))
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], rtol=0, atol=0)
@@ -142,7 +142,7 @@ def test_dropout_drops_its_share_in_training_alone_and_the_gradient_follows_it()
     batch = (rng.integers(3, size=(5, 90)), None, rng.integers(3, size=(5, 90)))
     step = native(model, workers=2)
     np.testing.assert_allclose(step.run(*batch), autograd(model.eval(), batch, 1)[0], atol=1e-4)
-    found = step.run(*batch, Learning(1, seed=77))
+    found = step.run(*batch, BackwardOptions(1, seed=77))
     for layer, block in enumerate(model.blocks):
         block.dropout = CountedDropout(0.25, 77, 2 * layer)
     model.input_dropout = CountedDropout(0.25, 77, 4)
@@ -160,13 +160,13 @@ def test_a_sampled_softmax_is_exact_when_all_ids_are_drawn_and_else_right_on_ave
     batch = (rng.integers(50, size=(2, 40)), None, rng.integers(50, size=(2, 40)))
     losses, expected = autograd(model, batch, 1)
     step = native(model)
-    step.run(*batch, Learning(1, 0, torch.ones(1100)))
+    step.run(*batch, BackwardOptions(1, 0, torch.ones(1100)))
     assert worst_error(gradients(model), expected) < 1e-4
 
     rates = torch.linspace(0.6, 0.1, 1100)
     totals, head = [], 0
     for seed in range(200):
-        totals.append(np.exp(step.run(*batch, Learning(1, seed, rates))))
+        totals.append(np.exp(step.run(*batch, BackwardOptions(1, seed, rates))))
         head += model.head_VD.grad / 200
     assert np.std(totals, axis=0).min() > 0
     np.testing.assert_allclose(np.mean(totals, axis=0), np.exp(losses), rtol=0.05)
@@ -182,9 +182,9 @@ def test_an_unknown_id_and_too_long_a_row_are_refused_and_no_targets_give_no_gra
             step.run(tokens, None, targets)
     with pytest.raises(UserError, match="max_seq_len of 8"):
         step.run(np.ones((1, 9), np.int64), None, np.ones((1, 9), np.int64))
-    step.run(ids, None, ids, Learning(1))
+    step.run(ids, None, ids, BackwardOptions(1))
     for rows in (1, 0):
-        assert not step.run(ids[:rows], None, -100 * ids[:rows], Learning(1)).any()
+        assert not step.run(ids[:rows], None, -100 * ids[:rows], BackwardOptions(1)).any()
         assert not any(one.any() for one in gradients(model).values())
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from pipeline.doctor.specimens import tiny_model
+from pipeline.doctor.tiny_models import tiny_model
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, content_of
-from pipeline.models.folders import SavedModel, Training
+from pipeline.models.folders import SavedModel, TrainingInfo
 from pipeline.tokenization import foreign
 from pipeline.tokenization.base import THINKING, THINKING_END, ChatStyle
 from tests.models.standins import RECENT, STAND_INS, TEMPLATES, trl_template
@@ -29,7 +29,9 @@ LAYOUTS = [
 def answers(tokenizer, written, monkeypatch):
     """What rewards, scores and a chat take for the answer, if the model writes these tokens."""
     monkeypatch.setattr("pipeline.generation.batching.generate", lambda *_: iter(np.array(written)[:, None]))
-    saved = SavedModel(tiny_model({"size": "micro"})[0], tokenizer, Training("sft", 1, 1, None, 32, ChatStyle(True)))
+    saved = SavedModel(
+        tiny_model({"size": "micro"})[0], tokenizer, TrainingInfo("sft", 1, 1, None, 32, ChatStyle(True))
+    )
     saved.model.settings = saved.model.settings.model_copy(update={"max_seq_len": 2048})
     prompt = chat_prompt(saved, {"messages": [{"role": "user", "content": "2 + 2?"}]})
     conversation = Conversation(saved, Sampling())

@@ -20,7 +20,7 @@ from pipeline.data.batch import Batch
 from pipeline.data.batches import Batches, PreferencePairs, Rows
 from pipeline.data.chats.packing import best_fit
 from pipeline.models import loss
-from pipeline.models.folders import SavedModel, Training
+from pipeline.models.folders import SavedModel, TrainingInfo
 from pipeline.tokenization.base import ChatStyle
 from pipeline.training import budget
 from pipeline.training.backends import loss_scale
@@ -59,7 +59,7 @@ class Chats(Rows):
 def assembled(model, tokenizer, rows, runtime, **keys):
     is_paired = rows.span > 1
     stage = (DpoSettings if is_paired else SftSettings)(epochs=1, **keys)
-    start = SavedModel(model, tokenizer, Training("sft", 1, 1, 1.0, 32, ChatStyle()))
+    start = SavedModel(model, tokenizer, TrainingInfo("sft", 1, 1, 1.0, 32, ChatStyle()))
     objective = preference(0.1) if is_paired else CROSS_ENTROPY
     spec = TrainingSpec("sft", stage, model.settings, tokenizer, rows, rows, 0, start, ChatStyle(), objective=objective)
     return Trainer(spec, budget.choose(spec, runtime), runtime)
@@ -231,7 +231,7 @@ def planned(tokens, minutes, arch="qwen3", keys=None, **card):
     stage = PretrainSettings(minutes=minutes)
     spec = TrainingSpec("pretrain", stage, model, tiny(arch)[1], Text(tokens), Text(1e4), 0, free_batch=True)
     choices = budget._guess(
-        replace(spec, fixed_keys={"arch": arch} | (keys or {})), runtime, runtime.training_rate(), 60 * minutes
+        replace(spec, fixed_keys={"arch": arch} | (keys or {})), runtime, runtime.training_flops(), 60 * minutes
     )
     return choices, model_settings(choices.model)
 

@@ -42,7 +42,7 @@ def machine(monkeypatch, caplog):
     simulated = Machine()
     monkeypatch.setattr(clock, "now", lambda: simulated.seconds)
     monkeypatch.delenv(clock.STARTED_VARIABLE, raising=False)
-    monkeypatch.setattr(runtime.Runtime, "matrix_rate", lambda _: 1e9)
+    monkeypatch.setattr(runtime.Runtime, "matmul_flops", lambda _: 1e9)
     for kind in (NativeBackend, TorchBackend):
         monkeypatch.setattr(kind, "update", simulated.stepping(kind.update))
     return simulated
@@ -128,7 +128,7 @@ def test_the_size_grows_with_the_time_until_the_text_limits_it(project, machine,
     monkeypatch.setattr(
         "pipeline.training.budget.steps_that_fit", lambda spec, guess, *_: guess.total_rows / guess.global_batch
     )
-    monkeypatch.setattr(runtime.Runtime, "matrix_rate", lambda _: 2e11)
+    monkeypatch.setattr(runtime.Runtime, "matmul_flops", lambda _: 2e11)
     limited = chosen(600)
     write_jsonl(project.folder / "corpus" / "c.jsonl", [{"text": text} for text in stories(3000)])
     sizes = [chosen(minutes) for minutes in (0.1, 1, 600, 60_000)]

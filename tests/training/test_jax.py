@@ -16,11 +16,11 @@ from torchtitan.models.qwen3 import qwen3_configs
 from transformers import AutoModelForCausalLM
 
 from pipeline.data.batch import Batch
+from pipeline.devices.jax_devices import start_jax
 from pipeline.errors import UserError
 from pipeline.models.folders import load_model
 from pipeline.models.loss import logit_loss
 from pipeline.training.backends.jax_backend import JaxBackend, _reach
-from pipeline.training.backends.jax_devices import start_jax
 from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import preference
 from tests.models.families import backend_for, tiny, uneven_batch

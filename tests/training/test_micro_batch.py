@@ -9,7 +9,7 @@ import pytest
 from torch.testing import assert_close
 
 from pipeline.data.batches import PreferencePairs
-from pipeline.doctor.specimens import tiny_foreign_model
+from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.errors import UserError
 from pipeline.models.hub.network import HubModel
 from pipeline.training.backends.torch_backend import TorchBackend
@@ -22,7 +22,7 @@ from tests.training.test_accelerators import Chats, assembled
 def specimen(kind):
     if kind in ("qwen3", "moth", "chimera"):
         return tiny(kind)
-    model, tokenizer = tiny_foreign_model()
+    model, tokenizer = tiny_hub_model()
     if kind == "lora":
         peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules="all-linear"), model.inner)
     return HubModel(model.settings, model.inner, plain_head=kind != "held logits"), tokenizer

@@ -86,7 +86,7 @@ def load_library(sources: Iterable[Path], target: tuple[str, ...] = (OWN_CPU,)) 
         return _load(tuple(sorted(source.resolve() for source in sources)), target)
 
 
-def load_ahead(sources: Sequence[Path]) -> None:
+def load_in_background(sources: Sequence[Path]) -> None:
     """In the background. Whoever needs the library hears of a failure."""
 
     def load() -> None:

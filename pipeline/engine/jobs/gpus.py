@@ -44,7 +44,7 @@ class Survey:
 @cache
 def survey(device: str) -> Survey:
     """Raises `UserError` for a device that is absent or unusable. torch is imported in a process of its own."""
-    command = [sys.executable, "-P", "-m", "pipeline.doctor.survey", device]
+    command = [sys.executable, "-P", "-m", "pipeline.devices.survey", device]
     done = subprocess.run(
         command, env=os.environ | {"PYTHONPATH": python_path()}, capture_output=True, text=True, check=False
     )

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from yaml import YAMLError
 
 from pipeline.config.foreign import own_base
-from pipeline.models.folders import SavedModel, Training, load_model, precision_name
+from pipeline.models.folders import SavedModel, TrainingInfo, load_model, precision_name
 from pipeline.models.hub.fast_kernels import advice_on_kernels
 from pipeline.models.hub.markers import add_rows, prepare_markers
 from pipeline.models.hub.merging import with_adapter
@@ -109,6 +109,6 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, str | None]:
     )
     chat = ChatStyle() if tokenizer.template else None
     window = min(LONGEST_WINDOW, settings.max_seq_len)
-    training = Training("start", 0, 0, None, window, chat, precision, _lineage(sources))
+    training = TrainingInfo("start", 0, 0, None, window, chat, precision, _lineage(sources))
     model = HubModel(settings, inner, plain_head=has_plain_head(settings)).eval()
     return SavedModel(model, tokenizer, training), sources.named.commit or sources.weights.commit

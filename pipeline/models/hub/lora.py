@@ -22,7 +22,7 @@ from pipeline.config.training import LoraSettings
 from pipeline.devices.runtime import DTYPES
 from pipeline.errors import UserError
 from pipeline.models.base import Role, in_dtype
-from pipeline.models.folders import SavedModel, Training, load_model
+from pipeline.models.folders import SavedModel, TrainingInfo, load_model
 from pipeline.models.hub.merging import is_tied, merged, with_adapter
 from pipeline.models.hub.network import PREFIX, HubModel, has_plain_head
 from pipeline.models.hub.parts import has_towers, text_modules
@@ -211,6 +211,6 @@ def load_merged(folder: Path, settings: ModelSettings, adapter: Path | None) -> 
     """A snapshot, or a folder with another's `adapter`, which is rounded to the precision that the folder has."""
     model = stock_model(folder)
     if adapter:
-        precision = Training.read(read_json(folder / "config.json")["snakelm"]["training"]).precision
+        precision = TrainingInfo.read(read_json(folder / "config.json")["snakelm"]["training"]).precision
         model = with_adapter(model, adapter, DTYPES[precision]).float()
     return HubModel(settings, model, plain_head=has_plain_head(settings))

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from pipeline.errors import UserError
 from pipeline.models.base import write_tensors
-from pipeline.models.folders import SavedModel, Training, naming_damage
+from pipeline.models.folders import SavedModel, TrainingInfo, naming_damage
 from pipeline.models.moth.layout import TOKENIZER, TinyAgentLayout, upstream_config
 from pipeline.models.moth.network import Moth
 from pipeline.store.atomic import read_json, write_json
@@ -69,7 +69,7 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, None]:
         drawn = {key: tensor for key, tensor in model.state_dict().items() if _is_drawn(key)}
         model.load_state_dict(drawn | model.import_weights(saved))
     style = ChatStyle() if TURN_END in tokenizer.special_ids else None
-    training = Training("start", 0, 0, None, min(WINDOW, settings.max_seq_len), style)
+    training = TrainingInfo("start", 0, 0, None, min(WINDOW, settings.max_seq_len), style)
     return SavedModel(model.eval(), tokenizer, training), None
 
 

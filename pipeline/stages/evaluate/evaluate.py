@@ -150,7 +150,7 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     from pipeline.devices.runtime import Runtime
     from pipeline.evaluation.held_out import HeldOut
     from pipeline.evaluation.suite import Suite
-    from pipeline.models.folders import Training, load_model
+    from pipeline.models.folders import TrainingInfo, load_model
     from pipeline.report import caveats
 
     settings = task.settings
@@ -164,7 +164,7 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     if general := task.input_files("validation", "documents.parquet"):
         paths["documents"] = _joined(general, task.work / "val.parquet")
     last = [folder for name, folder in folders.items() if "/" not in name][-1]
-    style = Training.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
+    style = TrainingInfo.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
     # Answers get the room that they had in training.
     answering = settings.rl and settings.rl.model_copy(update={"max_tokens": task.manifest("model/rl")["max_tokens"]})
     chat_count = task.manifest("chats")["counts"]["validation_chats"] if "chats" in inputs else None

@@ -79,7 +79,7 @@ def _problems(
 
 def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     from pipeline.config.families import saved_settings
-    from pipeline.models.provenance import Training
+    from pipeline.models.provenance import TrainingInfo
     from pipeline.rl.rollouts import RolloutGenerator
     from pipeline.tokenization.base import ChatStyle, load_tokenizer
     from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
@@ -89,7 +89,7 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     settings = job.rl
     parent = task.model("parent")
     saved = read_versioned(parent / "config.json", "snakelm")
-    style = Training.read(saved["training"]).chat or ChatStyle(include_reasoning=job.include_reasoning)
+    style = TrainingInfo.read(saved["training"]).chat or ChatStyle(include_reasoning=job.include_reasoning)
     max_seq_len = saved_settings(saved["model"], parent).max_seq_len
     generator = RolloutGenerator(
         settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=style.include_reasoning

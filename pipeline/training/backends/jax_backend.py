@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
+from pipeline.devices.jax_devices import JaxRuntime, start_jax
 from pipeline.errors import needing_extra
 from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import document_lengths
 from pipeline.training.backends.base import Backend
-from pipeline.training.backends.jax_devices import JaxRuntime, start_jax
 from pipeline.training.optim.param_groups import ParamGroupConfig
 
 with needing_extra("jax", "a jax device"):

@@ -14,9 +14,9 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.native.library import Library, load_library
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UnavailableError
-from pipeline.models.abilities import Tallying
+from pipeline.models.abilities import SupportsTallies
 from pipeline.models.base import ForwardOptions, LanguageModel
-from pipeline.models.native import Learning, NativeStep
+from pipeline.models.native import BackwardOptions, NativeStep
 from pipeline.training.backends.torch_base import TorchBase
 from pipeline.training.optim.native import SOURCE, Clipping, Updates
 from pipeline.training.optim.optimizers import build_optimizers
@@ -74,7 +74,9 @@ def _agrees(model: LanguageModel, length: int) -> bool:
         tokens, targets = torch.randint(TRIAL_IDS, (2, 1, size), generator=generator)
         losses = twin(tokens, documents, targets, ForwardOptions("fused", seed=0))
         expected = [losses.nll_BT, *torch.autograd.grad(losses.total, weights, materialize_grads=True)]
-        nll = step.run(tokens.numpy(), None if documents is None else documents.numpy(), targets.numpy(), Learning(1))
+        nll = step.run(
+            tokens.numpy(), None if documents is None else documents.numpy(), targets.numpy(), BackwardOptions(1)
+        )
         found: list[Any] = [torch.from_numpy(nll), *(weight.grad for weight in weights)]
         close = ((a - b).norm() <= TRIAL_TOLERANCE * b.norm() + 1e-6 for a, b in zip(found, expected, strict=True))
         if losses.extras or not all(close):
@@ -104,7 +106,7 @@ class NativeBackend(TorchBase):
         """
         step_of(model).check_parts(model)
         instructions = library_of(model).instructions
-        if isinstance(model, Tallying) or not _agrees(model, length):
+        if isinstance(model, SupportsTallies) or not _agrees(model, length):
             raise UnavailableError("the model's code was changed, and computes something else than the native step")
         return instructions
 
@@ -120,7 +122,7 @@ class NativeBackend(TorchBase):
         self._clip = Clipping(updates, self._gradients, self._grad_clip)
         self._optimizers = build_optimizers(model, self._rules, self._runtime, updates.optimizer)
 
-    def _own_loss(self, batch: Batch, learning: Learning | None = None) -> float:
+    def _own_loss(self, batch: Batch, learning: BackwardOptions | None = None) -> float:
         """Summed over this process's rows."""
         return float(self._step.run(batch.inputs, batch.documents, batch.targets, learning).sum(dtype=np.float64))
 
@@ -134,7 +136,7 @@ class NativeBackend(TorchBase):
         distributed = self._runtime.distributed
         count = max(1, *distributed.sums([batch.count]))
         seed = stream_seed(self._seed, "native", step, distributed.rank) % 2**32
-        loss = self._over_processes(self._own_loss(batch, Learning(1 / count, seed, self._draw_rates(step))))
+        loss = self._over_processes(self._own_loss(batch, BackwardOptions(1 / count, seed, self._draw_rates(step))))
         distributed.all_reduce([self._gradients])
         norm = self._clip()
         for optimizer in self._optimizers:

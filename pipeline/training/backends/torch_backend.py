@@ -14,7 +14,7 @@ from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.finding import ACCELERATORS
 from pipeline.machine import cache_folder
-from pipeline.models.abilities import Tallying
+from pipeline.models.abilities import SupportsTallies
 from pipeline.training.backends import parallel
 from pipeline.training.backends.loss_scale import LossScale
 from pipeline.training.backends.torch_base import TorchBase
@@ -107,7 +107,7 @@ class TorchBackend(TorchBase):
         parts, norm = self._gradients(step, micros, count)
         while self._loss_scale and self._loss_scale.asks_again(float(norm)):
             self._model.zero_grad()
-            if isinstance(self._model, Tallying):
+            if isinstance(self._model, SupportsTallies):
                 for tally in self._model.tallies():
                     tally.zero_()
             parts, norm = self._gradients(step, micros, count)

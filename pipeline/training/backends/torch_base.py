@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.transfer import to_device
-from pipeline.models.abilities import Tallying
+from pipeline.models.abilities import SupportsTallies
 from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import Packing, document_lengths
 from pipeline.training.backends.base import Backend
@@ -63,7 +63,7 @@ class TorchBase(Backend):
         return dict(zip(parts[0], sums, strict=True))
 
     def _after_update(self) -> dict[str, Tensor]:
-        if not isinstance(self._model, Tallying):
+        if not isinstance(self._model, SupportsTallies):
             return {}
         self._runtime.distributed.all_reduce(self._model.tallies())
         return self._model.after_update()

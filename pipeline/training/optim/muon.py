@@ -95,7 +95,7 @@ class Muon:
             for first in range(0, len(stack), at_once):
                 part = whole(nesterov[first : first + at_once])
                 matrices = part.view(-1, rows // blocks, columns)
-                direction = self._distributed.shared_out(self._direction, matrices, self._dtype)
+                direction = self._distributed.map_sharded(self._direction, matrices, self._dtype)
                 updates = share_of(direction.to(part.dtype).contiguous().view_as(part), nesterov)
                 for weight, update in zip(stack[first : first + at_once], updates, strict=True):
                     if self._rule.weight_decay:

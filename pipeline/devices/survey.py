@@ -10,7 +10,7 @@ from pipeline.errors import UserError
 
 def survey(device: str) -> dict[str, Any]:
     if device.startswith("jax:"):
-        from pipeline.training.backends.jax_devices import start_jax
+        from pipeline.devices.jax_devices import start_jax
 
         start_jax(device, "auto", 1)
         return {"kind": "jax", "count": 0, "notice": None}

@@ -34,9 +34,9 @@ class JaxRuntime(Runtime):
     def on_cpu(self) -> bool:
         return self.platform == "cpu"
 
-    def matrix_rate(self, seconds: float = 0.1) -> float:
+    def matmul_flops(self, seconds: float = 0.1) -> float:
         if self.on_cpu:
-            return super().matrix_rate(seconds)
+            return super().matmul_flops(seconds)
         matrix = jnp.ones((4096, 4096), jnp.bfloat16, device=self.devices[0])
         (matrix @ matrix).block_until_ready()
         started = time.perf_counter()

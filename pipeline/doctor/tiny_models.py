@@ -35,7 +35,7 @@ def tiny_model(keys: Mapping[str, Any], *, randomised: bool = True) -> tuple[Lan
     return model.eval(), tokenizer
 
 
-def tiny_foreign_model() -> tuple[LanguageModel, Tokenizer]:
+def tiny_hub_model() -> tuple[LanguageModel, Tokenizer]:
     """One of `transformers`' own, with grouped heads, as `init` brings it."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
