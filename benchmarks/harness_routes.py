@@ -12,14 +12,14 @@ from lm_eval.models.huggingface import HFLM
 
 import snakelm
 from pipeline.data.documents import Document
-from pipeline.data.schemas.examples import Examples
+from pipeline.data.schemas.parser import RecordParser
 from pipeline.evaluation.adapter import Adapter
 from pipeline.evaluation.tasks import file_tasks, run_tasks
 
 
 def documents(path: Path) -> list[Document]:
     return [
-        Document(json.dumps(*Examples("task", {}).read(json.loads(line))), path.name, 0, True)
+        Document(json.dumps(*RecordParser("task", {}).read(json.loads(line))), path.name, 0, True)
         for line in path.read_bytes().splitlines()
     ]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pipeline.config.syllables import SyllableSettings
 from pipeline.tokenization.base import Corpus, build_tokenizer
-from pipeline.tokenization.syllables import syllabify
+from pipeline.tokenization.syllabification import syllabify
 
 
 def _texts(corpus: Path) -> list[str]:

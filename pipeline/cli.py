@@ -83,15 +83,15 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _score(arguments: argparse.Namespace) -> None:
     from pipeline.config.loading import RawConfig
-    from pipeline.data.sources.ingest import Ingest
+    from pipeline.data.ingest import Ingest
+    from pipeline.data.reader import SourceReader
     from pipeline.data.sources.listing import list_files
-    from pipeline.data.sources.origins import Reader
 
     values = {"path": arguments.file, "text_column": arguments.text_column, "encoding": arguments.encoding}
     (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm score"}).validate().data.text
     files = {} if source.url else list_files(source, "FILE").files
     with tempfile.TemporaryDirectory() as work:
-        reader = Reader(source, "validation", Path(work))
+        reader = SourceReader(source, "validation", Path(work))
         ingest = Ingest(reader)
         scores = _load(arguments).score((document.text for document in ingest.documents(files)), arguments.seq_len)
     if reader.stats.skipped.counts:

@@ -45,7 +45,7 @@ class BytesSettings(TokenizerSettings):
 class TiktokenSettings(TokenizerSettings):
     """A tiktoken encoding, with our markers added after its ids."""
 
-    module = "pipeline.tokenization.named"
+    module = "pipeline.tokenization.tiktoken_encodings"
 
     kind: Literal["tiktoken"] = "tiktoken"
     name: str = "gpt2"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.tokenization.base import Ids, ids_of
+from pipeline.tokenization.base import TokenIds, token_ids_of
 
 IGNORE = -100
 Array = NDArray[np.int64]
@@ -32,7 +32,7 @@ class Batch:
         document_ids = np.zeros((rows, length), dtype=np.int64) if documents else None
         return cls(np.zeros(shape, dtype=np.int64), np.full(shape, IGNORE, dtype=np.int64), document_ids)
 
-    def put(self, row: int, start: int, tokens: Ids, trained: NDArray[np.bool_] | None = None) -> int:
+    def put(self, row: int, start: int, tokens: TokenIds, trained: NDArray[np.bool_] | None = None) -> int:
         """Writes a sequence into a row, and returns where it ends. This is the one place where targets are shifted."""
         end = start + len(tokens) - 1
         self.inputs[row, start:end] = tokens[:-1]
@@ -83,7 +83,7 @@ class Batch:
     @property
     def used(self) -> Array:
         """The length of each row up to its last target. No target can see what follows."""
-        is_target = ids_of(self.targets, 2) != IGNORE
+        is_target = token_ids_of(self.targets, 2) != IGNORE
         return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
 
     def trimmed(self) -> "Batch":
@@ -101,14 +101,14 @@ class Batch:
 
     @property
     def target_count(self) -> int:
-        return int((ids_of(self.targets, 2) != IGNORE).sum())
+        return int((token_ids_of(self.targets, 2) != IGNORE).sum())
 
     @property
     def count(self) -> int:
         """What the loss is a mean over: the targets, or the examples where one has several rows."""
         if self.rows_per_example == 1:
             return self.target_count
-        return int((ids_of(self.targets[:: self.rows_per_example], 2) != IGNORE).any(1).sum())
+        return int((token_ids_of(self.targets[:: self.rows_per_example], 2) != IGNORE).any(1).sum())
 
 
 def _padded(array: NDArray[Any], axis: int, size: int, padding: int) -> NDArray[Any]:

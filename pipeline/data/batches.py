@@ -16,7 +16,7 @@ from pipeline.config.training import SHORT_ROW
 from pipeline.data.batch import Batch
 from pipeline.data.seeding import shuffled, stream_seed
 from pipeline.data.token_files import TokenStream
-from pipeline.tokenization.base import Ids, ids_of
+from pipeline.tokenization.base import TokenIds, token_ids_of
 
 ORDER_BLOCK = 1024
 SORTED_BATCHES = 32
@@ -87,10 +87,10 @@ class TokenWindows(Rows):
                 if batch.documents is not None:
                     batch.documents[row, start:] = number
         if batch.documents is not None:
-            batch.documents[:] += np.cumsum(ids_of(batch.inputs, 2) == self._separator, axis=1)
+            batch.documents[:] += np.cumsum(token_ids_of(batch.inputs, 2) == self._separator, axis=1)
         return batch
 
-    def _pieces(self, index: int, epoch: int) -> list[Ids]:
+    def _pieces(self, index: int, epoch: int) -> list[TokenIds]:
         """One, except that the first window of a later pass holds what the moved cuts leave at the two ends."""
         source = bisect.bisect_right(self._starts, index) - 1
         stream = self._streams[source]

@@ -18,17 +18,17 @@ from pipeline.config.file_types import format_in, unsupported
 from pipeline.config.setup import Setup
 from pipeline.config.tokenizers import BytesSettings
 from pipeline.data.documents import Document
-from pipeline.data.formats.read_stats import ReadStats
-from pipeline.data.schemas.columns import USUAL
-from pipeline.data.schemas.fields import plain_name
+from pipeline.data.ingest import Ingest
+from pipeline.data.read_stats import ReadStats
+from pipeline.data.reader import SourceReader
+from pipeline.data.schemas.columns import STANDARD_COLUMNS
+from pipeline.data.schemas.fields import normalize_key
 from pipeline.data.schemas.problems import split_answer
-from pipeline.data.sources.ingest import Ingest
 from pipeline.data.sources.listing import Listing, list_files
-from pipeline.data.sources.origins import Reader
 from pipeline.errors import UserError
 from pipeline.store.manifests import describe_dropped
 from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer, load_tokenizer
-from pipeline.tokenization.chat import Rendered, render_parts, render_prompt
+from pipeline.tokenization.chat import TokenizedChat, render_parts, render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
 MOST_DOCUMENTS = 500
@@ -67,7 +67,7 @@ def _sample(source: Source, role: str, least: int, *, include_reasoning: bool) -
     documents = []
     is_whole = True
     with tempfile.TemporaryDirectory() as work:
-        reader = Reader(source, role, Path(work))
+        reader = SourceReader(source, role, Path(work))
         ingest = Ingest(reader, include_reasoning=include_reasoning)
         end = None
         with closing(ingest.documents(listing.files, alone=False)) as found:
@@ -98,15 +98,15 @@ def sample(source: Source, role: str | None, least: int, *, include_reasoning: b
             except UserError as error:
                 errors[other] = str(error)
             else:
-                if "question" not in found.stats.shapes:  # Nearly any two columns pass for that.
+                if "question" not in found.stats.schemas:  # Nearly any two columns pass for that.
                     return found
         if "columns: {" not in errors["chats"] or errors["chats"] == errors["text"]:
             raise
         raise UserError(f"as text: {errors['text']}\nas chats: {errors['chats']}") from None
-    unused = set(map(plain_name, as_text.stats.unused))
-    has_chats = bool(set(as_text.stats.shapes) - {"text"})
-    has_chosen = has_chats or not unused.isdisjoint(USUAL["chosen"])
-    if "chosen" in source.mapped or (has_chosen and not unused.isdisjoint(USUAL["rejected"])):
+    unused = set(map(normalize_key, as_text.stats.unused))
+    has_chats = bool(set(as_text.stats.schemas) - {"text"})
+    has_chosen = has_chats or not unused.isdisjoint(STANDARD_COLUMNS["chosen"])
+    if "chosen" in source.mapped or (has_chosen and not unused.isdisjoint(STANDARD_COLUMNS["rejected"])):
         return read_as("preferences")
     return read_as("chats") if has_chats else as_text
 
@@ -130,7 +130,7 @@ def _shortened(text: str) -> str:
     )
 
 
-def _sequence(tokenizer: Tokenizer, rendered: Rendered) -> str:
+def _sequence(tokenizer: Tokenizer, rendered: TokenizedChat) -> str:
     pieces = []
     for is_trained, run in itertools.groupby(range(len(rendered.tokens)), rendered.trained.__getitem__):
         text = _shortened(tokenizer.decode(rendered.tokens[list(run)]))
@@ -209,7 +209,7 @@ def describe(
     elif not stats.formats.keys().isdisjoint(("text", "code", "json", "jsonl", "csv", "tsv")):
         yield "Encoding: ascii so far"
     role = "benchmark" if found.role == "task" else found.role
-    yield f"Shape:    {_listed(stats.shapes) or 'plain text'}, as {role}"
+    yield f"Shape:    {_listed(stats.schemas) or 'plain text'}, as {role}"
     extent = "all" if found.is_whole else "the first"
     read = found.counts["records"]
     records = f"{extent} {read:,} records" if read != 1 else f"the {'only' if found.is_whole else 'first'} record"

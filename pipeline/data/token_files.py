@@ -15,7 +15,7 @@ import numpy as np
 
 from pipeline.data.documents import Document, read_batches
 from pipeline.errors import UserError
-from pipeline.tokenization.base import END_OF_TEXT, Ids, Tokenizer
+from pipeline.tokenization.base import END_OF_TEXT, TokenIds, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _BLOCK_TOKENS = 2**21
 _MOST_OPEN_SHARDS = 32  # Of each source. macOS allows a process 256 files.
 
 
-def _encode(tokenizer: Tokenizer, batch: list[Document]) -> Ids:
+def _encode(tokenizer: Tokenizer, batch: list[Document]) -> TokenIds:
     end, parts = tokenizer.marker(END_OF_TEXT), []
     for document in batch:
         parts += [tokenizer.encode(document.text), end] if document.ends else [tokenizer.encode(document.text)]
@@ -33,7 +33,7 @@ def _encode(tokenizer: Tokenizer, batch: list[Document]) -> Ids:
 def write_tokens(documents: Path, tokenizer: Tokenizer, target: Path, threads: int) -> dict[str, int]:
     """The encoders release the interpreter lock, so threads share the work. The order stays the file's."""
     counts = {"tokens": 0, "bytes": 0}
-    pending: deque[Future[Ids]] = deque()
+    pending: deque[Future[TokenIds]] = deque()
     with target.open("wb") as file, ThreadPoolExecutor(threads) as pool:
 
         def drain(to: int) -> None:
@@ -50,7 +50,7 @@ def write_tokens(documents: Path, tokenizer: Tokenizer, target: Path, threads: i
     return counts
 
 
-def _blocks(path: Path, dtype: np.dtype[Any], count: int) -> Iterator[tuple[int, Ids]]:
+def _blocks(path: Path, dtype: np.dtype[Any], count: int) -> Iterator[tuple[int, TokenIds]]:
     """Each with the index of its first token."""
     with path.open("rb") as file:
         for start in range(0, count, _BLOCK_TOKENS):
@@ -84,7 +84,7 @@ class TokenStream:
     def __init__(self, paths: Sequence[Path], tokenizer: Tokenizer) -> None:
         self._paths = paths
         self._dtype = tokenizer.dtype
-        self._arranged = tokenizer.arranged
+        self._arranged = tokenizer.to_model_order
         self.features: tuple[int, ...] = self._dtype.shape
         self._starts = [0, *accumulate(path.stat().st_size // self._dtype.itemsize for path in paths)]
         self._open: dict[int, int] = {}
@@ -101,7 +101,7 @@ class TokenStream:
         with self._paths[shard].open("rb") as file:
             return os.pread(file.fileno(), count, offset)
 
-    def read(self, start: int, stop: int) -> Ids:
+    def read(self, start: int, stop: int) -> TokenIds:
         size = self._dtype.itemsize
         content = bytearray()
         while start < min(stop, len(self)):

@@ -25,7 +25,7 @@ from pipeline.errors import UnavailableError, UserError
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
 from pipeline.models.base import LanguageModel
-from pipeline.tokenization.base import Ids
+from pipeline.tokenization.base import TokenIds
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.native import NativeBackend
 from pipeline.training.backends.registry import BACKENDS
@@ -48,7 +48,7 @@ class TrialError(Exception):
     """The device computed something else than the CPU."""
 
 
-def _batch(chats: Sequence[Ids], *, packs: bool) -> Batch:
+def _batch(chats: Sequence[TokenIds], *, packs: bool) -> Batch:
     batch = Batch.blank(1 if packs else len(chats), ROW, chats[0].shape[1:], documents=packs)
     end = 0
     for number, chat in enumerate(chats):
@@ -59,7 +59,7 @@ def _batch(chats: Sequence[Ids], *, packs: bool) -> Batch:
     return batch
 
 
-def _plain_gradient(model: LanguageModel, chats: Sequence[Ids]) -> tuple[float, Tensor]:
+def _plain_gradient(model: LanguageModel, chats: Sequence[TokenIds]) -> tuple[float, Tensor]:
     """The mean loss and its gradient on the CPU in float32, with each chat alone and no fused operation."""
     passes = [model(row[:, :-1], None, row[:, 1:]) for row in (torch.from_numpy(chat)[None] for chat in chats)]
     count = sum(len(chat) - 1 for chat in chats)
@@ -116,7 +116,7 @@ class Trials:
             raise TrialError(f"training doesn't lower the loss: {losses}")
         return f"loss {losses[0]:.2f} to {losses[-1]:.2f}"
 
-    def _decode(self, model: LanguageModel, text: Ids) -> None:
+    def _decode(self, model: LanguageModel, text: TokenIds) -> None:
         prompts = [text[:length] for length in PROMPT_LENGTHS]
         alone = [continuations(model, [prompt], Sampling(6))[0] for prompt in prompts]
         together = continuations(copy.deepcopy(model).to(self.runtime.device), prompts, Sampling(6))

@@ -21,7 +21,7 @@ from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import answer_stops, chat_prompt, content_of
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import read_json
-from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
+from pipeline.tokenization.base import END_OF_TEXT, TokenIds, token_ids_of
 from pipeline.tokenization.chat import Chat, Message
 from pipeline.tokenization.jinja import RefusedChatError
 
@@ -35,7 +35,7 @@ USUAL_TOP_K = 50
 FOLLOWED_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
 IDLE_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "length_penalty": 1, "use_cache": True}
 
-Window = tuple[Ids, int]
+Window = tuple[TokenIds, int]
 """Tokens, and how many of the last are scored."""
 
 
@@ -51,7 +51,7 @@ def generation_options(task: str | None, given: Mapping[str, Any]) -> dict[str, 
     return {key: value for key, value in options.items() if value is not None}
 
 
-def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], Ids], Ids]:
+def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], TokenIds], TokenIds]:
     """The tokenizer's `encode`, and what stands in place of an empty context.
 
     Unlike ours, the tokenizer that is read from the saved files takes a marker's spelling for that marker.
@@ -63,7 +63,7 @@ def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], Ids], I
             return saved.tokenizer.encode, saved.tokenizer.marker(END_OF_TEXT)
         stock = tokenizers.Tokenizer.from_file(str(Path(folder) / "tokenizer.json"))
 
-    def encode(text: str) -> Ids:
+    def encode(text: str) -> TokenIds:
         return np.array(stock.encode(text, add_special_tokens=False).ids, dtype=np.int64)
 
     return encode, np.array([stock.token_to_id(config.get("bos_token") or config["eos_token"])], dtype=np.int64)
@@ -72,7 +72,7 @@ def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], Ids], I
 class ChatPrompt(str):
     """The harness passes a prompt on as text. This one keeps its tokens, so that a marker's spelling stays text."""
 
-    tokens: Ids
+    tokens: TokenIds
 
 
 def _without_system_turn(messages: list[Message]) -> list[Message]:
@@ -82,7 +82,9 @@ def _without_system_turn(messages: list[Message]) -> list[Message]:
 
 
 class _Answer:
-    def __init__(self, saved: SavedModel, prompt: Ids, sampling: Sampling, until: Sequence[str], *, chat: bool) -> None:
+    def __init__(
+        self, saved: SavedModel, prompt: TokenIds, sampling: Sampling, until: Sequence[str], *, chat: bool
+    ) -> None:
         tokenizer = saved.tokenizer
         self._tokenizer = tokenizer
         self._until = [stop for stop in until if stop]
@@ -93,7 +95,7 @@ class _Answer:
         constraints = constraints_for(saved, stops, prompt)
         self.request = Request(prompt, stops, sampling, self._take, constraints)
 
-    def _take(self, token: Ids) -> bool:
+    def _take(self, token: TokenIds) -> bool:
         """A task may stop at a marker's spelling too. A chat model runs on, since it may still be reasoning."""
         self.tokens = np.concatenate([self.tokens, token])
         self.ended = token.flat[0] in self.request.stops
@@ -110,7 +112,7 @@ class _Answer:
             answer = self.tokens[:-1] if self.ended else self.tokens
             shown = content_of(self._tokenizer, answer, self.request.prompt).lstrip()
         else:
-            shown = self._tokenizer.decode(self.tokens[~np.isin(ids_of(self.tokens), hidden)])
+            shown = self._tokenizer.decode(self.tokens[~np.isin(token_ids_of(self.tokens), hidden)])
         return str(postprocess_generated_text(shown, self._until, None))
 
 
@@ -141,12 +143,12 @@ class Adapter(LM):  # type: ignore[misc]
         if read > self.trained_len:
             self.past_trained.add(item)
 
-    def _starts_with_prefix(self, tokens: Ids) -> bool:
+    def _starts_with_prefix(self, tokens: TokenIds) -> bool:
         return np.array_equal(tokens[:1], self._prefix)
 
-    def _encode(self, text: str) -> Ids:
+    def _encode(self, text: str) -> TokenIds:
         tokens = self._bare(text)
-        return tokens if self._starts_with_prefix(tokens) else np.concatenate([self._saved.tokenizer.lead(), tokens])
+        return tokens if self._starts_with_prefix(tokens) else np.concatenate([self._saved.tokenizer.bos_ids(), tokens])
 
     def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> ChatPrompt:
         """Without `add_generation_prompt`, the last message is the start of the answer."""
@@ -164,13 +166,13 @@ class Adapter(LM):  # type: ignore[misc]
         prompt.tokens = tokens
         return prompt
 
-    def _prompt(self, text: str) -> Ids:
+    def _prompt(self, text: str) -> TokenIds:
         if isinstance(text, ChatPrompt):
             return text.tokens
         tokens = self._encode(text)
         return tokens if len(tokens) else self._prefix
 
-    def _pair(self, context: str, continuation: str) -> tuple[Ids, Ids]:
+    def _pair(self, context: str, continuation: str) -> tuple[TokenIds, TokenIds]:
         """A space at the context's end goes with the continuation."""
         if not context:
             after = self._bare(continuation)
@@ -181,7 +183,7 @@ class Adapter(LM):  # type: ignore[misc]
             after = self._bare(context[len(stem) :] + continuation)
         return self._prompt(stem), after
 
-    def _windows(self, before: Ids, after: Ids) -> list[Window]:
+    def _windows(self, before: TokenIds, after: TokenIds) -> list[Window]:
         """Each token of `after` is scored once. The last window reaches back as far as it can."""
         tokens = np.concatenate([before, after])
         windows = []
@@ -195,11 +197,11 @@ class Adapter(LM):  # type: ignore[misc]
         model = self._saved.model
         parts = (torch.from_numpy(part.inputs).to(model.device) for part in batch.split(CPU_BATCH_TOKENS))
         likeliest = torch.cat([model.logits(tokens_BT).argmax(-1) for tokens_BT in parts]).cpu().numpy()
-        targets = ids_of(batch.targets, 2)
+        targets = token_ids_of(batch.targets, 2)
         return list(map(bool, ((likeliest == targets) | (targets == IGNORE)).all(1)))
 
     @torch.inference_mode()
-    def _score(self, pairs: Sequence[tuple[Ids, Ids]], *, checks_greedy: bool) -> list[tuple[float, bool]]:
+    def _score(self, pairs: Sequence[tuple[TokenIds, TokenIds]], *, checks_greedy: bool) -> list[tuple[float, bool]]:
         model = self._saved.model
         windows = [(owner, *window) for owner, pair in enumerate(pairs) for window in self._windows(*pair)]
         sequences = [tokens for _, tokens, _ in windows]
@@ -225,7 +227,7 @@ class Adapter(LM):  # type: ignore[misc]
             self._record(request, min(len(tokens), self.seq_len), cut=False)
         return [score for score, _ in self._score(pairs, checks_greedy=False)]
 
-    def _answer(self, request: Any, prompt: Ids, options: Mapping[str, Any], draw: int) -> _Answer:
+    def _answer(self, request: Any, prompt: TokenIds, options: Mapping[str, Any], draw: int) -> _Answer:
         """The harness leaves a prompt only what the longest answer doesn't need. Here it keeps half the window.
 
         A chat's prompt stays whole if it fits, since a cut would break its template.
@@ -261,5 +263,5 @@ class Adapter(LM):  # type: ignore[misc]
             self._record(request, kept + len(answer.tokens) - 1, cut=kept < whole or ran_out)
             if answer.chat and not answer.ended and not answer.has_stop():
                 self.unended.add((request.task_name, request.doc_id))
-        hidden = list(self._saved.tokenizer.hidden_ids())
+        hidden = list(self._saved.tokenizer.all_special_ids())
         return [answer.text(hidden) for *_, answer in asked]

@@ -10,8 +10,8 @@ import regex
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, content_of
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import Ids, Tokenizer, ids_of
-from pipeline.tokenization.chat import Chat, Message, body, is_trained, render_parts
+from pipeline.tokenization.base import TokenIds, Tokenizer, token_ids_of
+from pipeline.tokenization.chat import Chat, Message, is_trained, message_pieces, render_parts
 from pipeline.tokenization.jinja import RefusedChatError
 
 UNSPACED = "".join(rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"))
@@ -34,12 +34,12 @@ def token_f1(given: str, reference: str) -> float:
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
-def before_stop(tokenizer: Tokenizer, answer: Ids) -> Ids:
-    stops = np.flatnonzero(np.isin(ids_of(answer), tokenizer.stop_ids(chat=True)))
+def before_stop(tokenizer: Tokenizer, answer: TokenIds) -> TokenIds:
+    stops = np.flatnonzero(np.isin(token_ids_of(answer), tokenizer.stop_ids(chat=True)))
     return answer[: stops.min(initial=len(answer))]
 
 
-def _written(tokenizer: Tokenizer, chat: Chat, turn: int, *, reasons: bool) -> Ids:
+def _written(tokenizer: Tokenizer, chat: Chat, turn: int, *, reasons: bool) -> TokenIds:
     """The answer at `turn` as the model should write it, without the token that ends it."""
     earlier: list[Message] = [{**message, "weight": 0} for message in chat["messages"][:turn]]
     alone: Chat = {**chat, "messages": [*earlier, chat["messages"][turn]]}
@@ -60,7 +60,7 @@ def _question(saved: SavedModel, chat: Chat, max_tokens: int) -> tuple[str, str,
         prompt = chat_prompt(saved, context)
         if len(prompt) + len(written) <= saved.model.settings.max_seq_len:
             sampling = Sampling(max_tokens=max(max_tokens, ANSWER_ROOM * len(written) + 1))
-            plain = "".join(body(chat["messages"][turn]))
+            plain = "".join(message_pieces(chat["messages"][turn]))
             reference = content_of(tokenizer, written, prompt) if tokenizer.template else plain
             return chat["messages"][turn - 1]["content"], reference, Completion(saved, prompt, sampling)
     return None

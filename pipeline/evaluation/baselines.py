@@ -20,7 +20,7 @@ from pipeline.evaluation.likelihood import score_documents
 from pipeline.generation.text import content_of
 from pipeline.models.base import build_model
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import Ids, Tokenizer, ids_of
+from pipeline.tokenization.base import TokenIds, Tokenizer, token_ids_of
 
 XZ_DICTIONARY = (2**12, 2**26)
 """The least that LZMA takes, and that of `xz -9`."""
@@ -39,7 +39,7 @@ def xz_bits_per_byte(texts: Iterable[bytes], size: int) -> float:
     return 8 * compressed / size
 
 
-def _first_tokens(documents: Iterable[tuple[Ids, int]], count: int) -> Iterator[tuple[Ids, int]]:
+def _first_tokens(documents: Iterable[tuple[TokenIds, int]], count: int) -> Iterator[tuple[TokenIds, int]]:
     for tokens, size in documents:
         yield tokens[:count], size
         count -= len(tokens)
@@ -47,7 +47,7 @@ def _first_tokens(documents: Iterable[tuple[Ids, int]], count: int) -> Iterator[
             return
 
 
-def untrained_loss(saved: SavedModel, documents: Iterable[tuple[Ids, int]], seq_len: int, seed: int) -> float:
+def untrained_loss(saved: SavedModel, documents: Iterable[tuple[TokenIds, int]], seq_len: int, seed: int) -> float:
     """Nats per token of the model's shape with new weights. An even guess stands in where snakelm didn't build it."""
     if saved.model.settings.arch == FOREIGN_FAMILY:
         return math.log(saved.tokenizer.vocab_size)
@@ -58,12 +58,12 @@ def untrained_loss(saved: SavedModel, documents: Iterable[tuple[Ids, int]], seq_
     return float(score_documents(untrained, _first_tokens(documents, UNTRAINED_TOKENS), seq_len)["loss"])
 
 
-def _last_answers(rows: PackedChats, index: int) -> Iterator[Ids]:
+def _last_answers(rows: PackedChats, index: int) -> Iterator[TokenIds]:
     """The last run of trained tokens of each chat in a row."""
     row = rows.fetch([index], [0], 1)
     assert row.documents is not None
     targets, chats = row.targets[0], row.documents[0]
-    trained = np.flatnonzero(ids_of(targets) != IGNORE)
+    trained = np.flatnonzero(token_ids_of(targets) != IGNORE)
     turns = np.split(trained, np.flatnonzero(np.diff(trained) > 1) + 1)
     yield from {chats[turn[0]]: targets[turn] for turn in turns if len(turn)}.values()
 

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.data.documents import Document, read_documents
 from pipeline.data.token_files import TokenStream
 from pipeline.evaluation.uncertainty import seeded_sample
-from pipeline.tokenization.base import Ids, Tokenizer, ids_of
+from pipeline.tokenization.base import TokenIds, Tokenizer, token_ids_of
 from pipeline.tokenization.chat import Chat
 
 BLOCK_TOKENS = 2**20
@@ -37,16 +37,16 @@ def held_out_chats(folder: Path) -> list[Chat]:
     return list(map(json.loads, (folder / "val.jsonl").read_bytes().splitlines()))
 
 
-def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[Ids]:
+def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[TokenIds]:
     stream = TokenStream([path], tokenizer)
     start = 0
     while start < len(stream):
         tokens = stream.read(start, start + BLOCK_TOKENS)
-        pieces = np.split(tokens, np.flatnonzero(ids_of(tokens[1:]) == tokenizer.end_of_text) + 1)
+        pieces = np.split(tokens, np.flatnonzero(token_ids_of(tokens[1:]) == tokenizer.end_of_text) + 1)
         if len(pieces) > 1 and start + len(tokens) < len(stream):
             pieces.pop()  # It goes on beyond this block, and so opens the next.
         start += sum(map(len, pieces))
-        documents = (piece[ids_of(piece) != tokenizer.end_of_text] for piece in pieces)
+        documents = (piece[token_ids_of(piece) != tokenizer.end_of_text] for piece in pieces)
         yield from filter(len, documents)
 
 
@@ -65,7 +65,7 @@ class HeldOut:
     def _all_documents(self) -> Iterable[Document]:
         return read_documents(self.documents) if self.documents else ()
 
-    def _all_tokens(self, tokenizer: Tokenizer) -> Iterable[Ids]:
+    def _all_tokens(self, tokenizer: Tokenizer) -> Iterable[TokenIds]:
         return _token_documents(self.tokens, tokenizer) if self.tokens and not self.documents else ()
 
     def document_count(self, tokenizer: Tokenizer) -> int:
@@ -76,7 +76,7 @@ class HeldOut:
         yield from (one.text.encode() for one in _sampled(self._all_documents, most))
         yield from map(tokenizer.decode_bytes, _sampled(lambda: self._all_tokens(tokenizer), most))
 
-    def encoded(self, tokenizer: Tokenizer, most: int | None) -> Iterator[tuple[Ids, int]]:
+    def encoded(self, tokenizer: Tokenizer, most: int | None) -> Iterator[tuple[TokenIds, int]]:
         """The same documents, as their tokens and their sizes in bytes."""
         for one in _sampled(self._all_documents, most):
             yield tokenizer.encode(one.text), one.size

@@ -17,7 +17,7 @@ from pipeline.evaluation.uncertainty import ratio_error
 from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.folders import SavedModel
 from pipeline.models.packing import Packing, document_lengths, rounded_up
-from pipeline.tokenization.base import END_OF_TEXT, Ids, ids_of
+from pipeline.tokenization.base import END_OF_TEXT, TokenIds, token_ids_of
 
 CPU_BATCH_TOKENS = 4096
 ACCELERATOR_BATCH_VALUES = 2**24
@@ -54,7 +54,7 @@ def row_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
 
 
 def batched(
-    model: LanguageModel, sequences: Sequence[Ids], firsts: Sequence[int] | None = None
+    model: LanguageModel, sequences: Sequence[TokenIds], firsts: Sequence[int] | None = None
 ) -> Iterator[tuple[list[int], Batch]]:
     """Sequences of like length share a batch, which may have further rows. `firsts` are their first targets."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
@@ -73,7 +73,7 @@ def batched(
         yield chosen, batch
 
 
-def _sequence_nlls(model: LanguageModel, sequences: Sequence[Ids]) -> NDArray[np.float64]:
+def _sequence_nlls(model: LanguageModel, sequences: Sequence[TokenIds]) -> NDArray[np.float64]:
     nlls = np.zeros(len(sequences))
     for chosen, batch in batched(model, sequences):
         nlls[chosen] = row_nlls(model, batch)[: len(chosen)]
@@ -104,7 +104,7 @@ def _text_scores(nats: list[float], lengths: list[int], owners: list[int], sizes
 
 
 def score_documents(
-    saved: SavedModel, documents: Iterable[tuple[Ids, int]], seq_len: int | None = None
+    saved: SavedModel, documents: Iterable[tuple[TokenIds, int]], seq_len: int | None = None
 ) -> dict[str, Any]:
     """Each document, given as its tokens and its size in bytes, is scored alone after the end-of-text token.
 
@@ -119,7 +119,7 @@ def score_documents(
     owners: list[int] = []
     lengths: list[int] = []
 
-    def windows() -> Iterator[Ids]:
+    def windows() -> Iterator[TokenIds]:
         for tokens, size in documents:
             sizes.append(size)
             whole = np.concatenate([saved.tokenizer.marker(END_OF_TEXT), tokens])
@@ -152,7 +152,7 @@ def sequence_losses(
     nats = []
     targets = []
     for batch in _in_order(model, rows, min(len(rows), most_rows or len(rows))):
-        is_target_BT = ids_of(batch.targets, 2) != IGNORE
+        is_target_BT = token_ids_of(batch.targets, 2) != IGNORE
         row_B1 = np.arange(len(batch))[:, None]
         # No row holds more chats than positions, so each chat of the batch gets its own number.
         chat_BT = row_B1 * (is_target_BT.shape[1] + 1) + (0 if batch.documents is None else batch.documents)

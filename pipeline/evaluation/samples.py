@@ -15,7 +15,7 @@ from pipeline.evaluation.held_out import HeldOut, evenly_spaced
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import Ids, ids_of
+from pipeline.tokenization.base import TokenIds, token_ids_of
 from pipeline.tokenization.chat import Chat
 
 TEMPERATURE = 0.7
@@ -28,13 +28,13 @@ PLACEHOLDER = "placeholder"
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    asked: Ids | None = None
+    asked: TokenIds | None = None
     """Its tokens as a user's message."""
-    opened: Ids | None = None
+    opened: TokenIds | None = None
     """Its tokens as the start of a document."""
 
 
-def _as_message(saved: SavedModel, text: str) -> Ids:
+def _as_message(saved: SavedModel, text: str) -> TokenIds:
     return chat_prompt(saved, Chat(messages=[{"role": "user", "content": text}]))
 
 
@@ -64,7 +64,7 @@ def _questions(saved: SavedModel, folder: Path) -> list[Prompt]:
     prompts = {}
     for index in evenly_spaced(len(rows), AUTO_PROMPTS):
         row = rows.fetch([index], [0], 1)
-        tokens = row.inputs[0, : np.argmax(ids_of(row.targets[0]) != IGNORE) + 1]
+        tokens = row.inputs[0, : np.argmax(token_ids_of(row.targets[0]) != IGNORE) + 1]
         text = saved.tokenizer.decode(tokens).removeprefix(before).removesuffix(after)
         prompts[text] = Prompt(text, asked=tokens)
     return list(prompts.values())

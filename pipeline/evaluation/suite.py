@@ -25,7 +25,7 @@ from pipeline.evaluation.uncertainty import mean_with_error, ratio_error, seeded
 from pipeline.generation.text import summary
 from pipeline.models.abilities import SupportsDiagnostics
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import NO_TEXT, ChatStyle, Tokenizer, ids_of
+from pipeline.tokenization.base import NO_TEXT, ChatStyle, Tokenizer, token_ids_of
 from pipeline.training.objectives import wins
 
 ANSWERS_SHOWN = 8
@@ -47,7 +47,7 @@ def trained_pieces(tokenizer: Tokenizer, chats: Path) -> list[tuple[str, bool]]:
     row = PackedChats.of(chats, "val").fetch([0], [0], 1)
     length = int((row.documents[0] == 1).sum()) if row.documents is not None else 0
     tokens = np.concatenate([row.inputs[0, :length], row.targets[0, length - 1 : length]])
-    trained = np.concatenate([[False], ids_of(row.targets[0, :length]) != IGNORE])
+    trained = np.concatenate([[False], token_ids_of(row.targets[0, :length]) != IGNORE])
     cuts = np.flatnonzero(np.diff(trained)) + 1
     return [
         (tokenizer.decode(run), bool(trained[at])) for at, run in zip([0, *cuts], np.split(tokens, cuts), strict=True)

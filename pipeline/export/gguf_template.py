@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from pipeline.tokenization.stock import ESCAPE
+from pipeline.tokenization.transformers_files import ESCAPE
 
 # What a template may read of a message that is not the assistant's, besides its role and content.
 OTHER_KEYS = ("name", "tool_call_id")

@@ -14,7 +14,7 @@ from pipeline.export.gguf_vocabulary import SWALLOWING_NAME, Vocabulary
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 from pipeline.tokenization.chat import Chat, Message, render_prompt
-from pipeline.tokenization.jinja import Jinja
+from pipeline.tokenization.jinja import TemplateRenderer
 
 GREETING = [Message(role="user", content="Hello there")]
 TURNS = [*GREETING, Message(role="assistant", content="Good day."), Message(role="user", content="Who are you?")]
@@ -40,7 +40,7 @@ class ServedTokenizer:
         config = read_json(folder / "tokenizer_config.json")
         self._names = {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str)}
         self.stops = self._tokenizer.stop_ids(chat=chat is not None)
-        lead = self._tokenizer.lead().tolist()
+        lead = self._tokenizer.bos_ids().tolist()
         named = self.vocabulary.ids.get(self._names.get("bos_token", ""), self._tokenizer.end_of_text)
         self._bos: int = lead[0] if lead else named
         # A server puts the BOS before chats too, and takes it out of what the template wrote.
@@ -122,7 +122,7 @@ class ServedTokenizer:
         return [self._bos] * self._adds_bos + self.vocabulary.encode(text)
 
     def _render(self, template: str, messages: list[Message], *, prompt: bool) -> str:
-        text = Jinja(template, self._names).text(Chat(messages=messages), len(messages), prompt=prompt)
+        text = TemplateRenderer(template, self._names).text(Chat(messages=messages), len(messages), prompt=prompt)
         return self._without_bos(text)
 
     def rendered(self, messages: list[Message], *, prompt: bool) -> str:

@@ -9,8 +9,8 @@ import gguf
 import tokenizers
 
 from pipeline.errors import UserError
-from pipeline.tokenization.ranks import PATTERNS, unspell
-from pipeline.tokenization.stock import UNESCAPE
+from pipeline.tokenization.ranks import PATTERNS, token_to_bytes
+from pipeline.tokenization.transformers_files import UNESCAPE
 
 # tiktoken's own spelling of GPT-2's pattern, as `RankTokenizer` saves it.
 TIKTOKEN_GPT2 = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++\z|\s+(?!\S)|\s"
@@ -166,7 +166,7 @@ class Vocabulary:
             if self.is_marker(index):
                 pieces.append(token.encode())
             elif self.pattern:
-                pieces.append(unspell(token))
+                pieces.append(token_to_bytes(token))
             elif byte := BYTE.fullmatch(token):
                 pieces.append(bytes.fromhex(byte[1]))
             else:

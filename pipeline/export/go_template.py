@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from pipeline.export.chat_layout import END, START, SYSTEM, TOOLS, Case, ChatLayout
-from pipeline.tokenization.stock import ESCAPE
+from pipeline.tokenization.transformers_files import ESCAPE
 
 CONDITIONS = ("$instructed", "$.Tools", "eq $index $last")
 """One for each field of a `Case`."""

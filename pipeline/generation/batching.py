@@ -15,7 +15,7 @@ from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.models.abilities import SupportsBatchedDecoding
 from pipeline.models.base import LanguageModel
 from pipeline.models.sizes import vocab_size_of
-from pipeline.tokenization.base import Ids, ids_of
+from pipeline.tokenization.base import TokenIds, token_ids_of
 
 # Of one batch: the rows, and the bytes of their keys and values.
 CPU_ROWS = 64
@@ -29,15 +29,15 @@ ENDED_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Ids
+    prompt: TokenIds
     stops: Collection[int]
     sampling: Sampling
-    take: Callable[[Ids], bool]
+    take: Callable[[TokenIds], bool]
     """Is given each new token, the stop token too, and returns whether it wants more."""
     constraints: Constraints | None = None
     counts: Counter[str] = field(default_factory=Counter)
 
-    def alone(self, model: LanguageModel) -> Iterator[Ids]:
+    def alone(self, model: LanguageModel) -> Iterator[TokenIds]:
         return generate(model, self.prompt, self.stops, self.sampling, self.constraints, self.counts)
 
 
@@ -45,14 +45,14 @@ class _Row:
     def __init__(self, model: LanguageModel, request: Request) -> None:
         self.request = request
         self.left = tokens_allowed(model, request.prompt, request.sampling)
-        self.sampler = Sampler(request.sampling, ids_of(request.prompt).tolist(), request.stops)
+        self.sampler = Sampler(request.sampling, token_ids_of(request.prompt).tolist(), request.stops)
 
     def chooser(self) -> Sampler:
         constraints = self.request.constraints
         self.sampler.shifts_V = constraints.shifts(self.left) if constraints and self.left else None
         return self.sampler
 
-    def take(self, token: Ids) -> None:
+    def take(self, token: TokenIds) -> None:
         request = self.request
         request.counts.update(passes=1)
         goes_on = request.take(token) and token.flat[0] not in request.stops
@@ -89,7 +89,7 @@ def _batches(model: LanguageModel, rows: Sequence[_Row]) -> Iterator[list[_Row]]
         yield batch
 
 
-def padded(prompts: Sequence[Ids]) -> tuple[torch.Tensor, torch.Tensor]:
+def padded(prompts: Sequence[TokenIds]) -> tuple[torch.Tensor, torch.Tensor]:
     """With copies of each prompt's first token, since a token may be a row of features."""
     padding = max(map(len, prompts)) - np.array([len(prompt) for prompt in prompts])
     rows = [np.concatenate([one[:1].repeat(count, 0), one]) for one, count in zip(prompts, padding, strict=True)]
@@ -130,11 +130,11 @@ def generate_together(model: LanguageModel, requests: Sequence[Request]) -> None
                     break
 
 
-def continuations(model: LanguageModel, prompts: Sequence[Ids], sampling: Sampling) -> list[Ids]:
+def continuations(model: LanguageModel, prompts: Sequence[TokenIds], sampling: Sampling) -> list[TokenIds]:
     """The new tokens of each prompt, with no stop token."""
-    made: list[list[Ids]] = [[prompt[:0]] for prompt in prompts]
+    made: list[list[TokenIds]] = [[prompt[:0]] for prompt in prompts]
 
-    def take(index: int, token: Ids) -> bool:
+    def take(index: int, token: TokenIds) -> bool:
         made[index].append(token)
         return True
 

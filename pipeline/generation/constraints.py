@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.config.generation import DebtLedgerSettings
 from pipeline.generation.grammar import SYNTAX, Syntax, read
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import Ids, Tokenizer
+from pipeline.tokenization.base import TokenIds, Tokenizer
 
 _ORDINARY = re.compile(b"[^" + re.escape(SYNTAX) + b"]+")
 
@@ -18,19 +18,21 @@ _ORDINARY = re.compile(b"[^" + re.escape(SYNTAX) + b"]+")
 @lru_cache(maxsize=2)
 def _patterns(tokenizer: Tokenizer) -> tuple[list[bytes], Tensor]:
     """Tokens that differ only in their ordinary text act alike, so a few hundred patterns stand for all."""
-    hidden, found = tokenizer.hidden_ids(), dict[bytes, int]()
+    hidden, found = tokenizer.all_special_ids(), dict[bytes, int]()
     spelled = (b"x" if id_ in hidden else tokenizer.piece(id_) for id_ in range(tokenizer.vocab_size))
     places = [found.setdefault(_ORDINARY.sub(b"x", piece), len(found)) for piece in spelled]
     return list(found), torch.tensor(places)
 
 
 class Constraints:
-    def __init__(self, tokenizer: Tokenizer, ledger: DebtLedgerSettings, stops: Collection[int], prompt: Ids) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, ledger: DebtLedgerSettings, stops: Collection[int], prompt: TokenIds
+    ) -> None:
         self._tokenizer, self._ledger, self._stops = tokenizer, ledger, list(stops)
         self.syntax = Syntax()
         self.take(prompt)
 
-    def take(self, tokens: Ids) -> None:
+    def take(self, tokens: TokenIds) -> None:
         self.syntax = read(self.syntax, self._tokenizer.decode_bytes(tokens)).after
 
     def _shift(self, pattern: bytes, remaining: int) -> float:
@@ -54,7 +56,7 @@ class Constraints:
         return shifts_V
 
 
-def constraints_for(saved: SavedModel, stops: Collection[int], prompt: Ids) -> Constraints | None:
+def constraints_for(saved: SavedModel, stops: Collection[int], prompt: TokenIds) -> Constraints | None:
     """None unless the model's settings ask for steering."""
     settings = saved.model.settings
     steers = settings.grammar.enabled and settings.grammar.mode == "balanced"

@@ -7,7 +7,7 @@ from pipeline.errors import UserError
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import Ids
+from pipeline.tokenization.base import TokenIds
 from pipeline.tokenization.chat import Chat, Message
 
 
@@ -21,7 +21,7 @@ class Conversation:
     def reset(self) -> None:
         self.messages = []
 
-    def _prompt(self, messages: list[Message]) -> Ids:
+    def _prompt(self, messages: list[Message]) -> TokenIds:
         """The latest turns that leave room for an answer."""
         longest = self._saved.model.settings.max_seq_len
         room, fitting = longest - min(self._sampling.max_tokens, longest // 2), None

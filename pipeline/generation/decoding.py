@@ -17,16 +17,16 @@ from pipeline.generation.constraints import Constraints
 from pipeline.generation.sampling import Sampler, Sampling
 from pipeline.generation.spans import SpanBank
 from pipeline.models.base import LanguageModel
-from pipeline.tokenization.base import Ids, ids_of
+from pipeline.tokenization.base import TokenIds, token_ids_of
 
 MOST_REPLAYED = 16
 
 
-def _plain(token: Ids) -> Any:
+def _plain(token: TokenIds) -> Any:
     return tuple(token.tolist()) if token.ndim else int(token)
 
 
-def tokens_allowed(model: LanguageModel, prompt: Ids, sampling: Sampling) -> int:
+def tokens_allowed(model: LanguageModel, prompt: TokenIds, sampling: Sampling) -> int:
     longest = model.settings.max_seq_len
     if len(prompt) > longest:
         raise UserError(f"the prompt has {len(prompt)} tokens, and the model takes at most {longest}")
@@ -36,16 +36,16 @@ def tokens_allowed(model: LanguageModel, prompt: Ids, sampling: Sampling) -> int
 @torch.inference_mode()
 def generate(
     model: LanguageModel,
-    prompt: Ids,
+    prompt: TokenIds,
     stops: Collection[int],
     sampling: Sampling,
     constraints: Constraints | None = None,
     counts: Counter[str] | None = None,
-) -> Iterator[Ids]:
+) -> Iterator[TokenIds]:
     """Yields new tokens, the stop token too. It ends early where the model's context is full."""
     counts = Counter() if counts is None else counts
     end = len(prompt) + tokens_allowed(model, prompt, sampling)
-    sampler, spans = Sampler(sampling, ids_of(prompt).tolist(), stops), model.settings.span_inference
+    sampler, spans = Sampler(sampling, token_ids_of(prompt).tolist(), stops), model.settings.span_inference
     given = torch.from_numpy(prompt.astype(np.int64))
     tokens, bank = [_plain(token) for token in prompt], SpanBank[Any](spans)
     cache, unread, chosen = model.prefill(given.to(model.device)[None])

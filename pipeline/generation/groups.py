@@ -17,7 +17,7 @@ from torch import Tensor
 from pipeline.generation.batching import ENDED_SHARE, batch_limits, padded
 from pipeline.models.abilities import SupportsBatchedDecoding
 from pipeline.models.base import LanguageModel
-from pipeline.tokenization.base import Ids
+from pipeline.tokenization.base import TokenIds
 
 MOST_ROWS = 512
 Indices = NDArray[np.intp]
@@ -25,13 +25,13 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class PromptGroup:
-    prompt: Ids
+    prompt: TokenIds
     max_tokens: int
     seed: int
 
 
 class Answer(NamedTuple):
-    tokens: Ids
+    tokens: TokenIds
     """With the stop token, if it came."""
     entropy: float
     """Of the choices, summed over its tokens."""

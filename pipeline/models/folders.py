@@ -25,7 +25,7 @@ from pipeline.models.provenance import TrainingInfo
 from pipeline.store.atomic import read_note, replacing, write_json
 from pipeline.store.bases import base_places
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
-from pipeline.tokenization.base import Tokenizer, ids_of, load_tokenizer
+from pipeline.tokenization.base import Tokenizer, load_tokenizer, token_ids_of
 
 __all__ = ["SavedModel", "TrainingInfo", "load_model", "naming_damage", "save_model"]
 
@@ -45,7 +45,7 @@ def _generation_config(folder: Path, tokenizer: Tokenizer, training: TrainingInf
     """With the sampling defaults that the model has written there, which are its base's."""
     stops = tokenizer.stop_ids(chat=training.chat is not None)
     # `generate` hides the padding token in a prompt, so that cannot be the one that starts each prompt.
-    padding = stops[0] if tokenizer.end_of_text in ids_of(tokenizer.lead()) else tokenizer.end_of_text
+    padding = stops[0] if tokenizer.end_of_text in token_ids_of(tokenizer.bos_ids()) else tokenizer.end_of_text
     return {"pad_token_id": padding, **read_note(folder / "generation_config.json"), "eos_token_id": stops}
 
 

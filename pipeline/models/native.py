@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.devices.native.library import Library
 from pipeline.models.base import LanguageModel
 
-Ids = NDArray[np.int64]
+TokenIds = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class NativeStep(ABC):
 
     @abstractmethod
     def run(
-        self, tokens_BT: Ids, documents_BT: Ids | None, targets_BT: Ids, learning: BackwardOptions | None = None
+        self,
+        tokens_BT: TokenIds,
+        documents_BT: TokenIds | None,
+        targets_BT: TokenIds,
+        learning: BackwardOptions | None = None,
     ) -> NDArray[np.float32]:
         """The loss of each target, and 0 where there is none. In training it overwrites every gradient."""

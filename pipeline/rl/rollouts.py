@@ -12,7 +12,7 @@ from pipeline.generation.text import answer_stops, content_of
 from pipeline.models.base import LanguageModel
 from pipeline.rl.problems import Faults, Problem
 from pipeline.rl.rewards import Rewards, unfit
-from pipeline.tokenization.base import Ids, Tokenizer
+from pipeline.tokenization.base import TokenIds, Tokenizer
 from pipeline.tokenization.chat import render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
@@ -24,12 +24,12 @@ SAMPLED_ANSWERS, ANSWER_QUANTILE, ANSWER_MARGIN = 2000, 0.99, 1.5
 @dataclass(frozen=True)
 class TokenizedPrompt:
     problem: Problem
-    prompt: Ids
+    prompt: TokenIds
 
 
 @dataclass(frozen=True)
 class Rollout:
-    tokens: Ids
+    tokens: TokenIds
     """With the token that ended it."""
     text: str
     ended: bool
@@ -82,7 +82,7 @@ class RolloutGenerator:
             return needed + ROOM_TO_REASON
         return needed if list(self.settings.reward) == ["exact"] else max(needed, ROOM_TO_EXPLAIN)
 
-    def _rollout(self, prompts: TokenizedPrompt, tokens: Ids, entropy: float) -> Rollout:
+    def _rollout(self, prompts: TokenizedPrompt, tokens: TokenIds, entropy: float) -> Rollout:
         ended = tokens[-1:].flat[0] in self._stops
         text = content_of(self._tokenizer, tokens[:-1] if ended else tokens, prompts.prompt)
         parts = self.rewards.parts(prompts.problem, text, ended)

@@ -14,7 +14,7 @@ from pipeline.config.tokenizer_base import TokenizerSettings
 from pipeline.config.tokenizers import SAVED_TOKENIZERS
 from pipeline.store.manifests import read_versioned
 
-Ids = NDArray[np.integer[Any]]
+TokenIds = NDArray[np.integer[Any]]
 """[n] ids, or [n, features] rows whose first feature is the id."""
 
 END_OF_TEXT = "<|endoftext|>"
@@ -29,7 +29,7 @@ NO_TEXT = (
 )
 
 
-def ids_of(tokens: Ids, axes: int = 1) -> Ids:
+def token_ids_of(tokens: TokenIds, axes: int = 1) -> TokenIds:
     """The ids alone, of tokens that are laid out along so many axes."""
     return tokens if tokens.ndim == axes else tokens[..., 0]
 
@@ -63,7 +63,7 @@ class ChatTemplate(Protocol):
     def render(self, chat: Any, *, include_reasoning: bool) -> list[Any]:
         """As `chat.render_parts`."""
 
-    def render_prompt(self, chat: Any, *, include_reasoning: bool) -> Ids: ...
+    def render_prompt(self, chat: Any, *, include_reasoning: bool) -> TokenIds: ...
 
     def left_out(self, chat: Any, *, include_reasoning: bool) -> set[str]:
         """What of a chat that it can render is lost, such as "the tools"."""
@@ -88,16 +88,16 @@ class Tokenizer(ABC):
     """The ids of the tokens that were added to the learnt vocabulary, and are no markers."""
 
     @abstractmethod
-    def encode(self, text: str) -> Ids: ...
+    def encode(self, text: str) -> TokenIds: ...
 
     @abstractmethod
-    def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
+    def decode_bytes(self, tokens: TokenIds | Sequence[int]) -> bytes:
         """Markers decode to their spelling."""
 
     @abstractmethod
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None: ...
 
-    def marker(self, name: str) -> Ids:
+    def marker(self, name: str) -> TokenIds:
         """One marker as a sequence of one token."""
         return np.array([self.special_ids[name]], dtype=np.int64)
 
@@ -105,19 +105,19 @@ class Tokenizer(ABC):
         """The tokens that end an answer or a document, the usual one first."""
         return [self.special_ids[marker] for marker in ((TURN_END, END_OF_TEXT) if chat else (END_OF_TEXT,))]
 
-    def lead(self) -> Ids:
+    def bos_ids(self) -> TokenIds:
         """What `transformers` puts before a text with this tokenizer."""
         return self.marker(END_OF_TEXT)[:0]
 
-    def chat_lead(self) -> Ids:
+    def chat_bos_ids(self) -> TokenIds:
         """What stands before a chat in our layout."""
         return self.marker(END_OF_TEXT)[:0]
 
-    def encode_in_chat(self, text: str) -> Ids:
+    def encode_in_chat(self, text: str) -> TokenIds:
         """Text between two markers. Some tokenizers spell the start of a whole text differently."""
         return self.encode(text)
 
-    def hidden_ids(self) -> set[int]:
+    def all_special_ids(self) -> set[int]:
         """The tokens that are no text."""
         return set(self.special_ids.values())
 
@@ -125,7 +125,7 @@ class Tokenizer(ABC):
         """What one id spells."""
         return self.decode_bytes([index])
 
-    def check(self, tokens: Ids) -> Fault | None:
+    def check(self, tokens: TokenIds) -> Fault | None:
         """The first token of a file that this tokenizer cannot have made."""
         index = int(np.argmax(tokens >= self.vocab_size))
         if tokens[index] < self.vocab_size:
@@ -133,15 +133,15 @@ class Tokenizer(ABC):
         lacks = f"which the tokenizer of {self.vocab_size} ids lacks. Name the tokenizer that made the file."
         return Fault(index, f"has id {tokens[index]}, {lacks}")
 
-    def arranged(self, tokens: Ids) -> Ids:
+    def to_model_order(self, tokens: TokenIds) -> TokenIds:
         """From the form in a token file to the one that a model takes."""
         return tokens
 
-    def file_facts(self) -> dict[str, Any]:
+    def token_file_metadata(self) -> dict[str, Any]:
         """What a `config.json` beside its token files says, if their format has one."""
         return {}
 
-    def decode(self, tokens: Ids | Sequence[int]) -> str:
+    def decode(self, tokens: TokenIds | Sequence[int]) -> str:
         return self.decode_bytes(tokens).decode(errors="replace")
 
     @property

@@ -9,7 +9,7 @@ import regex
 
 from pipeline.config.tokenizers import BpeSettings
 from pipeline.tokenization.base import MARKERS, Corpus
-from pipeline.tokenization.ranks import PATTERNS, RankTokenizer, load, unspell
+from pipeline.tokenization.ranks import PATTERNS, RankTokenizer, load, token_to_bytes
 
 __all__ = ["build", "load"]
 
@@ -90,7 +90,7 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
         show_progress=False,
     )
     learner.train_from_iterator(corpus.sample(sample_bytes), trainer)
-    ranks = {unspell(token): rank for token, rank in learner.get_vocab().items()}
+    ranks = {token_to_bytes(token): rank for token, rank in learner.get_vocab().items()}
     spare = range(len(ranks), size - len(MARKERS))
     if settings.fill:
         ranks |= {b"\xff%d" % rank: rank for rank in spare}  # No UTF-8 holds that byte.

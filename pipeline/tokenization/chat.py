@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.tokenization import base
-from pipeline.tokenization.base import Ids, Tokenizer
+from pipeline.tokenization.base import TokenIds, Tokenizer
 
 
 class Message(TypedDict):
@@ -38,8 +38,8 @@ class Marker(str):
 
 
 @dataclass(frozen=True)
-class Rendered:
-    tokens: Ids
+class TokenizedChat:
+    tokens: TokenIds
     trained: NDArray[np.bool_]
     """Whether each token is a target."""
     ends: list[int]
@@ -50,7 +50,7 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
-def body(message: Message, include_reasoning: bool = False) -> Iterator[str]:
+def message_pieces(message: Message, include_reasoning: bool = False) -> Iterator[str]:
     """The pieces between a turn's header and its end token."""
     if include_reasoning and message.get("reasoning"):
         yield from (Marker(base.THINKING), message["reasoning"], Marker(base.THINKING_END))
@@ -64,7 +64,7 @@ def body(message: Message, include_reasoning: bool = False) -> Iterator[str]:
         )
 
 
-def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[Ids, int]:
+def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[TokenIds, int]:
     """A turn up to its end token, and the length of its header."""
     header = tokenizer.encode_in_chat(f"{role}\n")
     # Other tools encode all text between two markers as one string, so the header joins the text after it.
@@ -83,16 +83,17 @@ def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[Ids, int]
     ), 1 + shared
 
 
-def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Rendered:
+def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> TokenizedChat:
     """In our own layout."""
     turns = [
-        (message["role"], list(body(message, include_reasoning)), is_trained(message)) for message in chat["messages"]
+        (message["role"], list(message_pieces(message, include_reasoning)), is_trained(message))
+        for message in chat["messages"]
     ]
     if chat.get("tools"):
         tools = json.dumps(chat["tools"], ensure_ascii=False)
         turns.insert(0, ("system", [Marker(base.TOOLS), tools, Marker(base.TOOLS_END)], False))
     newline = tokenizer.encode_in_chat("\n")
-    tokens = [tokenizer.chat_lead()]
+    tokens = [tokenizer.chat_bos_ids()]
     length = len(tokens[0])
     trained = [np.zeros(length, dtype=bool)]
     ends = []
@@ -105,17 +106,17 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
         tokens += [turn, newline]
         trained.append(mask)
         length += len(mask)
-    return Rendered(np.concatenate(tokens), np.concatenate(trained), ends)
+    return TokenizedChat(np.concatenate(tokens), np.concatenate(trained), ends)
 
 
-def render_parts(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> list[Rendered]:
+def render_parts(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> list[TokenizedChat]:
     """In the tokenizer's layout. One that rewrites earlier turns needs several sequences for a chat."""
     if tokenizer.template:
         return tokenizer.template.render(chat, include_reasoning=include_reasoning)
     return [render(tokenizer, chat, include_reasoning=include_reasoning)]
 
 
-def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> Ids:
+def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> TokenIds:
     """The chat, and the header of the assistant's next turn."""
     if tokenizer.template:
         return tokenizer.template.render_prompt(chat, include_reasoning=include_reasoning)

@@ -11,11 +11,11 @@ import tokenizers
 
 from pipeline.errors import UserError
 from pipeline.store.manifests import read_versioned
-from pipeline.tokenization.base import END_OF_TEXT, MARKERS, TURN_END, ChatStyle, Ids
+from pipeline.tokenization.base import END_OF_TEXT, MARKERS, TURN_END, ChatStyle, TokenIds
 from pipeline.tokenization.hub import HubTokenizer, add_markers
 from pipeline.tokenization.jinja import in_one
-from pipeline.tokenization.stock import escapable, save_stock, with_unescaping
 from pipeline.tokenization.templates import ForeignTemplate
+from pipeline.tokenization.transformers_files import escapable, save_for_transformers, with_unescaping
 
 KIND = "foreign"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -23,7 +23,7 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 
 
 @dataclass(frozen=True)
-class Facts:
+class ForeignMetadata:
     names: dict[str, str]
     """Such as `eos_token`, as the tokenizer had them."""
     separator: str
@@ -52,7 +52,7 @@ class ForeignTokenizer(HubTokenizer):
     def __init__(
         self,
         inner: tokenizers.Tokenizer,
-        facts: Facts,
+        facts: ForeignMetadata,
         template: str | None,
         processor: Mapping[str, bytes] | None = None,
     ) -> None:
@@ -76,12 +76,12 @@ class ForeignTokenizer(HubTokenizer):
         ours = [self.special_ids[TURN_END]] if chat and not self.template and TURN_END in self.special_ids else []
         return list(dict.fromkeys([*ours, *self._facts.stops, self.end_of_text]))
 
-    def lead(self) -> Ids:
+    def bos_ids(self) -> TokenIds:
         encoding = self._inner.encode("a")
         return np.array(encoding.ids[: encoding.special_tokens_mask.index(0)], dtype=np.int64)
 
-    def chat_lead(self) -> Ids:
-        return self.lead() if self._facts.leads_chats else super().chat_lead()
+    def chat_bos_ids(self) -> TokenIds:
+        return self.bos_ids() if self._facts.leads_chats else super().chat_bos_ids()
 
     def chat_markers(self) -> set[int]:
         """The tokens that frame its chats."""
@@ -101,10 +101,10 @@ class ForeignTokenizer(HubTokenizer):
         names |= {"eos_token": TURN_END} if chat and not self.template else {}
         ours = {"kind": KIND, "facts": asdict(self._facts)}
         template = self.template.text if self.template else None
-        lead = self.decode(self.chat_lead())
+        lead = self.decode(self.chat_bos_ids())
         description = json.loads(self._original.to_str())
         markers = escapable(_as_words(description, self.added_words))
-        save_stock(folder, description, ours, chat, names, template, lead, markers)
+        save_for_transformers(folder, description, ours, chat, names, template, lead, markers)
         for name, content in self._processor.items():
             (folder / name).write_bytes(content)
 
@@ -151,7 +151,7 @@ def adopt(
     ends = [] if theirs.eos_token_id is None else [theirs.eos_token_id]
     if template:
         ends = ForeignTemplate(template, inner.to_str(), names, trains_spacing=True).turn_ends() + ends
-    facts = Facts(
+    facts = ForeignMetadata(
         names,
         separator,
         [*ends, *stops],
@@ -164,7 +164,7 @@ def adopt(
 
 
 def load(folder: Path) -> ForeignTokenizer:
-    facts = Facts(**read_versioned(folder / "tokenizer_config.json", "snakelm")["facts"])
+    facts = ForeignMetadata(**read_versioned(folder / "tokenizer_config.json", "snakelm")["facts"])
     template = (folder / "chat_template.jinja").read_text(encoding="utf-8") if facts.own_template else None
     processor = {name: (folder / name).read_bytes() for name in PROCESSOR_FILES if (folder / name).is_file()}
     return ForeignTokenizer(tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), facts, template, processor)

@@ -10,9 +10,9 @@ import tokenizers
 
 from pipeline.config.tokenizers import HubTokenizerSettings
 from pipeline.errors import UserError
-from pipeline.tokenization.base import MARKERS, TURN_END, ChatStyle, Corpus, Ids, Tokenizer
-from pipeline.tokenization.ranks import unspell
-from pipeline.tokenization.stock import Escaper, save_stock, with_unescaping
+from pipeline.tokenization.base import MARKERS, TURN_END, ChatStyle, Corpus, TokenIds, Tokenizer
+from pipeline.tokenization.ranks import token_to_bytes
+from pipeline.tokenization.transformers_files import Escaper, save_for_transformers, with_unescaping
 
 
 class HubTokenizer(Tokenizer):
@@ -23,11 +23,11 @@ class HubTokenizer(Tokenizer):
         self.special_ids = {token: index for index, token in self._added.items() if token in MARKERS}
         self.vocab_size = max(inner.get_vocab().values()) + 1
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         # Only the batch call lets other threads run.
         return np.array(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, dtype=np.int64)
 
-    def marker(self, name: str) -> Ids:
+    def marker(self, name: str) -> TokenIds:
         if name not in self.special_ids:
             raise UserError(
                 f"the model has no id for {name}, since it was taken in by a run without chats. "
@@ -40,24 +40,25 @@ class HubTokenizer(Tokenizer):
         description = self._inner.to_str()
         return tokenizers.Tokenizer.from_str(description), Escaper(json.loads(description))
 
-    def encode_in_chat(self, text: str) -> Ids:
+    def encode_in_chat(self, text: str) -> TokenIds:
         inner, escape = self._finding_markers
         ids = inner.encode(TURN_END + escape(text) + TURN_END, add_special_tokens=False).ids
         return np.array(ids[1:-1], dtype=np.int64)
 
-    def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
+    def decode_bytes(self, tokens: TokenIds | Sequence[int]) -> bytes:
         ids = np.asarray(tokens).tolist()
         if not isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel):
             return str(self._inner.decode(ids, skip_special_tokens=False)).encode()
         return b"".join(
-            self._added[i].encode() if i in self._added else unspell(self._inner.id_to_token(i) or "") for i in ids
+            self._added[i].encode() if i in self._added else token_to_bytes(self._inner.id_to_token(i) or "")
+            for i in ids
         )
 
-    def hidden_ids(self) -> set[int]:
+    def all_special_ids(self) -> set[int]:
         return {index for index, token in self._inner.get_added_tokens_decoder().items() if token.special}
 
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
-        save_stock(folder, json.loads(self._inner.to_str()), {"kind": "hub"}, chat)
+        save_for_transformers(folder, json.loads(self._inner.to_str()), {"kind": "hub"}, chat)
 
 
 def add_markers(inner: tokenizers.Tokenizer, markers: Sequence[str]) -> None:

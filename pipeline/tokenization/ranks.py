@@ -10,8 +10,8 @@ import tiktoken
 
 from pipeline.store.atomic import read_json
 from pipeline.store.manifests import read_versioned
-from pipeline.tokenization.base import MARKERS, ChatStyle, Ids, Tokenizer
-from pipeline.tokenization.stock import UNESCAPE, save_stock
+from pipeline.tokenization.base import MARKERS, ChatStyle, TokenIds, Tokenizer
+from pipeline.tokenization.transformers_files import UNESCAPE, save_for_transformers
 
 # Qwen's patterns give each digit a token of its own, and llama.cpp knows them.
 # Qwen3.5's also keeps combining marks, such as the vowels of Hindi and Thai, in their words.
@@ -43,7 +43,7 @@ def spell(token: bytes) -> str:
     return token.decode("latin-1").translate(_CHARACTERS)
 
 
-def unspell(spelling: str) -> bytes:
+def token_to_bytes(spelling: str) -> bytes:
     return spelling.translate(_BYTES).encode("latin-1")
 
 
@@ -64,14 +64,14 @@ class RankTokenizer(Tokenizer):
         )
         self._known = {*ranks.values(), *self.special_ids.values()}
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         if len(text) > _LONGEST_RUN and _LONG_RUN.search(text):
             return np.concatenate(
                 [self.encode(text[at : at + _LONGEST_RUN]) for at in range(0, len(text), _LONGEST_RUN)]
             )
         return self._encoding.encode_to_numpy(text, disallowed_special=())
 
-    def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
+    def decode_bytes(self, tokens: TokenIds | Sequence[int]) -> bytes:
         # Some encodings leave ids unused, and a model can still sample those.
         return self._encoding.decode_bytes([token for token in np.asarray(tokens).tolist() if token in self._known])
 
@@ -101,12 +101,14 @@ class RankTokenizer(Tokenizer):
             "decoder": byte_level,
             "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab | specials, "merges": self._merges()},
         }
-        save_stock(folder, description, {"kind": self._kind, "pattern": self._pattern}, chat)
+        save_for_transformers(folder, description, {"kind": self._kind, "pattern": self._pattern}, chat)
 
 
 def load(folder: Path) -> RankTokenizer:
     ours = read_versioned(folder / "tokenizer_config.json", "snakelm")
     description = read_json(folder / "tokenizer.json")
     specials = {token["content"]: token["id"] for token in description["added_tokens"]}
-    ranks = {unspell(token): rank for token, rank in description["model"]["vocab"].items() if token not in specials}
+    ranks = {
+        token_to_bytes(token): rank for token, rank in description["model"]["vocab"].items() if token not in specials
+    }
     return RankTokenizer(ours["kind"], ranks, ours["pattern"], specials)

@@ -16,9 +16,9 @@ from pipeline.config.syllables import FEATURES, SMALL_SIZES, SyllableSettings
 from pipeline.store.atomic import read_json, write_json
 from pipeline.store.hashing import hash_value
 from pipeline.store.manifests import FORMAT_VERSION
-from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, Ids
+from pipeline.tokenization.base import MARKERS, ChatStyle, Corpus, TokenIds
+from pipeline.tokenization.syllabification import parts, syllabify
 from pipeline.tokenization.syllable_ids import RowTokenizer
-from pipeline.tokenization.syllables import parts, syllabify
 
 SYLLABLE, ONSET, NUCLEUS, CODA, POSITION, CASE, KIND, SPACE_BEFORE, WORD_END = range(9)
 LETTERS, DIGIT, PUNCTUATION, WHITESPACE, OTHER_BYTE, SPECIAL = range(6)
@@ -77,7 +77,7 @@ class SyllableTokenizer(RowTokenizer):
         self._rows = self.table.tolist()
         self._units, self._spaced = _Cache(self._unit), _Cache(lambda text: self._stretch(f" {text}"))
 
-    def marker(self, name: str) -> Ids:
+    def marker(self, name: str) -> TokenIds:
         return self.table[[self.special_ids[name]]]
 
     def _word(self, word: str) -> list[list[int]]:
@@ -109,11 +109,11 @@ class SyllableTokenizer(RowTokenizer):
     def _stretch(self, text: str) -> bytes:
         return b"".join(map(self._units.__getitem__, _UNITS.findall(text)))
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str) -> TokenIds:
         first, *rest = text.split(" ")
         return np.frombuffer(self._stretch(first) + b"".join(map(self._spaced.__getitem__, rest)), dtype=self.dtype)
 
-    def decode_bytes(self, tokens: Ids | Sequence[int]) -> bytes:
+    def decode_bytes(self, tokens: TokenIds | Sequence[int]) -> bytes:
         rows = np.asarray(tokens).reshape(-1, len(FEATURES))[:, [SYLLABLE, CASE, SPACE_BEFORE]].tolist()
         cases = (bytes, bytes.capitalize, bytes.upper)
         return b"".join(b" " * space + cases[case](self.pieces[index]) for index, case, space in rows)
@@ -127,8 +127,8 @@ class SyllableTokenizer(RowTokenizer):
             folder / "tokenizer_config.json", {"snakelm": {"format_version": FORMAT_VERSION, "kind": "syllable"}}
         )
 
-    def file_facts(self) -> dict[str, Any]:
-        return super().file_facts() | {"tokenizer_sha256": hash_value(self._description)}
+    def token_file_metadata(self) -> dict[str, Any]:
+        return super().token_file_metadata() | {"tokenizer_sha256": hash_value(self._description)}
 
 
 def _commonest(counts: Counter[str], most: int) -> list[str]:

@@ -10,7 +10,7 @@ from pipeline.config.syllables import FEATURES, VOCABULARIES, Feature, SyllableI
 from pipeline.errors import UserError
 from pipeline.store.atomic import write_json
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
-from pipeline.tokenization.base import NO_TEXT, ChatStyle, Corpus, Fault, Ids, Tokenizer
+from pipeline.tokenization.base import NO_TEXT, ChatStyle, Corpus, Fault, TokenIds, Tokenizer
 
 
 class RowTokenizer(Tokenizer):
@@ -26,10 +26,10 @@ class RowTokenizer(Tokenizer):
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(("<i4", (len(FEATURES),)))
 
-    def arranged(self, tokens: Ids) -> Ids:
+    def to_model_order(self, tokens: TokenIds) -> TokenIds:
         return tokens[:, [self.columns.index(name) for name in FEATURES]]
 
-    def check(self, tokens: Ids) -> Fault | None:
+    def check(self, tokens: TokenIds) -> Fault | None:
         outside = np.argwhere((tokens < 0) | (tokens >= [self.sizes[name] for name in self.columns]))
         if not len(outside):
             return None
@@ -42,7 +42,7 @@ class RowTokenizer(Tokenizer):
             f"{self.sizes[name] - 1}. The columns there range over {ranges}. {self.remedy}",
         )
 
-    def file_facts(self) -> dict[str, Any]:
+    def token_file_metadata(self) -> dict[str, Any]:
         sizes = {key: self.sizes[name] for key, name in VOCABULARIES.items()}
         return {"vocab_sizes": sizes, "n_features": len(FEATURES), "feature_names": self.columns, "dtype": "int32"}
 
@@ -62,14 +62,14 @@ class SyllableIds(RowTokenizer):
     def encode(self, text: str) -> NoReturn:
         raise UserError(NO_TEXT)
 
-    def decode_bytes(self, tokens: Ids | Sequence[int]) -> NoReturn:
+    def decode_bytes(self, tokens: TokenIds | Sequence[int]) -> NoReturn:
         raise UserError(NO_TEXT)
 
     def marker(self, name: str) -> NoReturn:
         raise UserError(NO_TEXT)
 
-    def file_facts(self) -> dict[str, Any]:
-        return super().file_facts() | {"feature_sizes": self.sizes}
+    def token_file_metadata(self) -> dict[str, Any]:
+        return super().token_file_metadata() | {"feature_sizes": self.sizes}
 
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None:
         ours = {"format_version": FORMAT_VERSION, **self._settings.dump()}

@@ -14,13 +14,13 @@ import numpy as np
 import tokenizers
 
 from pipeline.tokenization import probing
-from pipeline.tokenization.base import Ids
-from pipeline.tokenization.chat import Chat, Rendered, is_trained
+from pipeline.tokenization.base import TokenIds
+from pipeline.tokenization.chat import Chat, TokenizedChat, is_trained
 from pipeline.tokenization.exchanges import Exchange, exchange
-from pipeline.tokenization.frames import Frame
 from pipeline.tokenization.jinja import THINK_END, RefusedChatError, TemplateRenderer, with_fixed_date
 from pipeline.tokenization.probing import ProbeTurn
-from pipeline.tokenization.stock import ESCAPE, Escaper, any_of, with_unescaping
+from pipeline.tokenization.reasoning import Frame
+from pipeline.tokenization.transformers_files import ESCAPE, Escaper, any_of, with_unescaping
 
 Span = tuple[int, int]
 """The characters of an answer."""
@@ -43,7 +43,7 @@ class ForeignTemplate:
 
     @cached_property
     def _jinja(self) -> TemplateRenderer:
-        return probing.fitted(Jinja(self.text, self._names), knows_think=self._knows_think)
+        return probing.fitted(TemplateRenderer(self.text, self._names), knows_think=self._knows_think)
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
@@ -133,7 +133,7 @@ class ForeignTemplate:
             spans.append((len(prompt), len(text)))
         yield text, spans
 
-    def _rendered(self, text: str, spans: list[Span]) -> Rendered:
+    def _rendered(self, text: str, spans: list[Span]) -> TokenizedChat:
         """A token that spans a prompt's end counts as the answer's."""
         encoding = self._encode(text)
         starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
@@ -144,16 +144,16 @@ class ForeignTemplate:
             if len(own):
                 trained[own[0] : own[-1] + 1] = True
                 ends.append(int(own[-1]) + 1)
-        return Rendered(np.array(encoding.ids, dtype=np.int64), trained, ends)
+        return TokenizedChat(np.array(encoding.ids, dtype=np.int64), trained, ends)
 
-    def render(self, chat: Chat, *, include_reasoning: bool) -> list[Rendered]:
+    def render(self, chat: Chat, *, include_reasoning: bool) -> list[TokenizedChat]:
         chat = self._prepared(chat, include_reasoning=include_reasoning)
         parts = [self._rendered(text, spans) for text, spans in self._sequences(chat)]
         if lost := self.left_out(chat, include_reasoning=include_reasoning) & {probing.CALLS, probing.ANSWERS}:
             raise RefusedChatError(f"a chat has {min(lost)}, which the model's chat template leaves out")
         return parts
 
-    def render_prompt(self, chat: Chat, *, include_reasoning: bool) -> Ids:
+    def render_prompt(self, chat: Chat, *, include_reasoning: bool) -> TokenIds:
         chat = self._prepared(chat, include_reasoning=include_reasoning)
         return np.array(self._encode(self._jinja.text(chat, len(chat["messages"]), prompt=True)).ids, dtype=np.int64)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.data.batch import IGNORE, Batch
-from pipeline.tokenization.base import ids_of
+from pipeline.tokenization.base import token_ids_of
 from pipeline.training.objectives import CROSS_ENTROPY
 from pipeline.training.trainer import Trainer
 
@@ -20,7 +20,7 @@ LEAST_CHANCE = 0.1
 
 def _only(batch: Batch, ids: list[int]) -> Batch:
     targets = batch.targets.copy()
-    targets[~np.isin(ids_of(targets, 2), ids)] = IGNORE
+    targets[~np.isin(token_ids_of(targets, 2), ids)] = IGNORE
     return replace(batch, targets=targets)
 
 

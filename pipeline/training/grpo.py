@@ -24,7 +24,7 @@ from pipeline.devices.runtime import Runtime
 from pipeline.devices.transfer import to_device
 from pipeline.models.base import ForwardOptions, LanguageModel, build_model
 from pipeline.rl.rollouts import Rollout, RolloutGenerator, TokenizedPrompt
-from pipeline.tokenization.base import Ids
+from pipeline.tokenization.base import TokenIds
 from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import Inputs, Objective, Sums
 from pipeline.training.plan.spec import TrainingSpec
@@ -84,12 +84,14 @@ class ProblemRows(Rows):
 
 
 class TrainingSample(NamedTuple):
-    prompt: Ids
-    answer: Ids
+    prompt: TokenIds
+    answer: TokenIds
     advantage: float
 
 
-def samples_of(prompt: Ids, group: Sequence[Rollout], leads: Sequence[float], *, every: bool) -> list[TrainingSample]:
+def samples_of(
+    prompt: TokenIds, group: Sequence[Rollout], leads: Sequence[float], *, every: bool
+) -> list[TrainingSample]:
     """Unless `every` answer is needed, equal ones become one, and those without an advantage are left out."""
     if every:
         return [TrainingSample(prompt, one.tokens, lead) for one, lead in zip(group, leads, strict=True)]

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from pipeline.config.data import Source
-from pipeline.data.schemas.examples import Examples
-from pipeline.data.sources.ingest import Ingest
+from pipeline.data.ingest import Ingest
+from pipeline.data.reader import SourceReader
+from pipeline.data.schemas.parser import RecordParser
 from pipeline.data.sources.listing import list_files
-from pipeline.data.sources.origins import Reader
 
 
 def read(path=None, role="validation", include_reasoning=False, **settings):
@@ -16,7 +16,7 @@ def read(path=None, role="validation", include_reasoning=False, **settings):
     source = Source(path=path and str(path), **settings)
     files = list_files(source, "data.text", role).files if source.path and not source.url else {}
     with tempfile.TemporaryDirectory() as work:
-        reader = Reader(source, role, Path(work))
+        reader = SourceReader(source, role, Path(work))
         reading = Ingest(reader, include_reasoning=include_reasoning)
         return list(reading.documents(files)), reading.counts(required=True) | reader.remote, reader.stats
 
@@ -27,7 +27,7 @@ def ingest(path=None, **settings):
 
 def example(record, role):
     """The one example of a record."""
-    (found,) = Examples(role, {}).read(record)
+    (found,) = RecordParser(role, {}).read(record)
     return found
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from benchmarks.documents import docx, epub, pdf, zipped
 from pipeline.config.data import Source
+from pipeline.data.ingest import Ingest
+from pipeline.data.reader import SourceReader
 from pipeline.data.sources import files
-from pipeline.data.sources.ingest import Ingest
 from pipeline.data.sources.listing import list_files
-from pipeline.data.sources.origins import Reader
 from pipeline.errors import UserError
 from tests.data.sources import chats, ingest, read, save, texts
 
@@ -151,7 +151,7 @@ def test_archives_past_a_limit_or_damaged_are_refused(tmp_path):
 def test_many_files_are_converted_side_by_side_in_order_and_only_once(tmp_path):
     def run():
         source = Source(path=str(tmp_path / "in"))
-        reader = Reader(source, "text", tmp_path, threads=2, cache=tmp_path / "cache")
+        reader = SourceReader(source, "text", tmp_path, threads=2, cache=tmp_path / "cache")
         found = [document.text for document in Ingest(reader).documents(list_files(source, "text").files)]
         return found, reader.conversion.converted
 

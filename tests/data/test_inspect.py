@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.documents import docx, pdf
 from pipeline import cli
-from pipeline.data.sources.ingest import Ingest
+from pipeline.data.ingest import Ingest
 from tests.data.test_schemas import FILES
 from tests.models.foreign import HEADERS, foreign_folder
 from tests.projects import ROOT, stories, write_jsonl

@@ -116,7 +116,7 @@ def test_an_encoding_is_guessed_and_named_even_after_a_long_ascii_start(tmp_path
     whole = "plain line\n" * 200_000 + text
     documents, _, stats = read(save(tmp_path, "a.txt", whole.encode(encoding)))
     assert [document.text for document in documents] == [whole]
-    assert text.encode(encoding).decode(stats.guesses().removeprefix("a.txt as ")) == text
+    assert text.encode(encoding).decode(stats.guessed_encodings().removeprefix("a.txt as ")) == text
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])

@@ -69,7 +69,7 @@ def test_a_base_model_with_sentence_pieces_gets_our_layout_and_one_start_token(p
     with llama_server(project.results / "export" / "model.gguf") as ask:
         ids = ask("tokenize", content=ask("apply-template", messages=messages)["prompt"], add_special=True)["tokens"]
     assert ids == chat_prompt(saved, {"messages": messages}).tolist()
-    assert ids.count(saved.tokenizer.lead()[0]) == 1
+    assert ids.count(saved.tokenizer.bos_ids()[0]) == 1
 
 
 @pytest.mark.slow

@@ -225,7 +225,7 @@ def test_added_tokens_are_trained_as_their_ids_and_their_rows_move_under_lora(pr
     messages = [asked, {"role": "assistant", "content": "<YES>[NO]zorblax"}]
     [rendered] = render_parts(ours, {"messages": messages})
     assert [one for one in rendered.tokens if one in (*words, end)] == [words[0], end, *words, end]
-    assert not ours.hidden_ids() & set(words)
+    assert not ours.all_special_ids() & set(words)
     saved = AutoTokenizer.from_pretrained(project.results / "sft/model")
     assert saved.decode(words, skip_special_tokens=True) == "zorblax"
     if base:

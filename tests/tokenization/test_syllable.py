@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from benchmarks.syllables import agreement
 from pipeline.config.syllables import SyllableSettings
 from pipeline.tokenization.base import MARKERS, Corpus, build_tokenizer, load_tokenizer
-from pipeline.tokenization.syllables import syllabify
+from pipeline.tokenization.syllabification import syllabify
 
 
 @pytest.fixture(scope="module")

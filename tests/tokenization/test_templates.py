@@ -165,15 +165,15 @@ def test_an_answer_streams_without_its_frame_and_never_takes_a_word_back(family)
     part = render_parts(ours, CHATS["reasoning"], include_reasoning=True)[-1]
     answer = runs(part.tokens, part.trained)[-1][1]
     text = ours.decode(answer[: answer.index(ours.stop_ids(chat=True)[0])])
-    whole = "\n\n".join(ours.template.parts(text))
+    whole = "\n\n".join(ours.template.split_reasoning(text))
     assert whole == ("Hm\n\nLà" if name in (*REASONING_KEY, "smollm3") else "Là")
     for end in range(len(text)):
-        assert whole.startswith("\n\n".join(ours.template.parts(text[:end], growing=True)))
+        assert whole.startswith("\n\n".join(ours.template.split_reasoning(text[:end], growing=True)))
 
 
 def test_the_markers_in_a_users_text_stay_text(family):
     _, theirs, ours, _ = family
-    special = ours.hidden_ids()
+    special = ours.all_special_ids()
     hostile = "".join(theirs.convert_ids_to_tokens(sorted(special)))
     [plain], [attacked] = (
         render_parts(ours, {"messages": [said("user", text), said("assistant", text)]}) for text in ("Hi", hostile)

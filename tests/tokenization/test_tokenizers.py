@@ -13,7 +13,7 @@ from pipeline.data.token_files import TokenStream, write_tokens
 from pipeline.errors import UserError
 from pipeline.tokenization.base import MARKERS, Corpus, build_tokenizer, load_tokenizer
 from pipeline.tokenization.bpe import vocabulary_for
-from pipeline.tokenization.ranks import RankTokenizer, unspell
+from pipeline.tokenization.ranks import RankTokenizer, token_to_bytes
 from tests.projects import stories
 
 WORDS = st.sampled_from([*stories(1)[0].split(), " ", "  ", "\n", "\r\n", "'s", "12", "é", "🙂", "<|", "|>"])
@@ -117,7 +117,7 @@ def test_a_named_encoding_keeps_its_pattern_and_its_special_ids(name, tmp_path, 
     from tiktoken_ext import openai_public
 
     gpt2 = hub_reference("openai-community/gpt2")
-    ranks = {unspell(token): rank for token, rank in gpt2.get_vocab().items() if rank < 50_256}
+    ranks = {token_to_bytes(token): rank for token, rank in gpt2.get_vocab().items() if rank < 50_256}
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: ranks)
     monkeypatch.setattr(tiktoken.registry, "ENCODINGS", {})
     build(kind="tiktoken", name=name).save(tmp_path)

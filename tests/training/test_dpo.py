@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.data.batch import Batch
 from pipeline.data.batches import PackedChats, PreferencePairs
-from pipeline.data.schemas.columns import NoShapeError
+from pipeline.data.schemas.columns import UnknownSchemaError
 from pipeline.errors import UserError
 from pipeline.training.objectives import preference
 from tests.data.sources import example
@@ -76,7 +76,7 @@ def test_shared_turns_are_context_and_a_broken_pair_is_named():
         ({"prompt": "Hi", "chosen": "Yes"}, "needs 'chosen' and 'rejected'"),
         ({"chosen": "a", "rejected": "b"}, "no prompt"),
     ):
-        with pytest.raises(NoShapeError, match=message):
+        with pytest.raises(UnknownSchemaError, match=message):
             pair_of(record)
 
 

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from pipeline.data.batch import Batch
 from pipeline.data.seeding import mix
-from pipeline.tokenization.chat import Rendered
+from pipeline.tokenization.chat import TokenizedChat
 
 Array = NDArray[np.int64]
 SHARD_TOKENS = 2**23
@@ -34,7 +34,7 @@ class RenderedRecord(NamedTuple):
     source: int
     origin: str
     """The file and the line."""
-    sequences: Sequence[Rendered]
+    sequences: Sequence[TokenizedChat]
 
 
 class Spool:

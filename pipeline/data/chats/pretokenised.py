@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.tokenization.chat import Rendered
+from pipeline.tokenization.chat import TokenizedChat
 
 
-def read_chat_tokens(path: Path, vocab_size: int) -> Iterator[Rendered]:
+def read_chat_tokens(path: Path, vocab_size: int) -> Iterator[TokenizedChat]:
     import torch
 
     try:
@@ -40,4 +40,4 @@ def read_chat_tokens(path: Path, vocab_size: int) -> Iterator[Rendered]:
             )
         trained = mask.astype(bool)
         trained[:1] = False  # Nothing predicts the first token.
-        yield Rendered(ids, trained, (np.flatnonzero(trained & ~np.append(trained[1:], False)) + 1).tolist())
+        yield TokenizedChat(ids, trained, (np.flatnonzero(trained & ~np.append(trained[1:], False)) + 1).tolist())

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.tokenization.base import Tokenizer
-from pipeline.tokenization.chat import Chat, Rendered, render_parts
+from pipeline.tokenization.chat import Chat, TokenizedChat, render_parts
 from pipeline.tokenization.jinja import RefusedChatError
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Renderer:
         self._faults[fault] += 1
         self._first.setdefault(fault, where)
 
-    def render(self, source: int, origin: str, *sides: Chat) -> list[list[Rendered]]:
+    def render(self, source: int, origin: str, *sides: Chat) -> list[list[TokenizedChat]]:
         """The parts of each side of one record, or nothing if it is refused."""
         self._seen += 1
         try:
@@ -50,7 +50,7 @@ class Renderer:
                 self._note(source, "left_out", name, origin)
         return rendered
 
-    def render_pair(self, source: int, origin: str, chosen: Chat, rejected: Chat) -> list[Rendered]:
+    def render_pair(self, source: int, origin: str, chosen: Chat, rejected: Chat) -> list[TokenizedChat]:
         """A side is one sequence. Where the template splits it, that is the one with its first answer."""
         sides = self.render(source, origin, chosen, rejected)
         if any(len(parts) > 1 for parts in sides):

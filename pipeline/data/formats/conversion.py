@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.data.formats import converters, markup, streams
-from pipeline.data.formats.records import SkippedError
+from pipeline.data.records import SkippedError
 from pipeline.errors import MalformedError, UserError
 from pipeline.store.atomic import read_note, write_json
 from pipeline.store.hashing import hash_value

@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from pipeline.data.formats import markup
-from pipeline.data.formats.records import MAX_EXPANSION, SkippedError, most_unpacked
 from pipeline.data.formats.streams import OLD_OFFICE, read_lines, unpacked
+from pipeline.data.records import MAX_EXPANSION, SkippedError, most_unpacked
 from pipeline.errors import MalformedError
 
 LIBRARIES = ("pypdfium2", "mammoth", "lxml", "chardet")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.data.formats.json_values import TOO_DEEP, TOO_LONG, read_values
-from pipeline.data.formats.records import MAX_NESTING, MAX_RECORD_CHARS, Record
+from pipeline.data.records import MAX_NESTING, MAX_RECORD_CHARS, Record
 from pipeline.errors import MalformedError
 
 

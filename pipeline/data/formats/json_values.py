@@ -8,7 +8,7 @@ from typing import Any
 
 import ijson
 
-from pipeline.data.formats.records import MAX_NESTING, MAX_RECORD_CHARS, Record
+from pipeline.data.records import MAX_NESTING, MAX_RECORD_CHARS, Record
 from pipeline.errors import MalformedError, UserError
 
 SLICE = 2**16

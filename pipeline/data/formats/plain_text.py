@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from pipeline.data.formats.records import Record
 from pipeline.data.formats.streams import BLOCK, UNDECODED, undecoded
+from pipeline.data.records import Record
 from pipeline.errors import MalformedError
 
 _BREAKS = (re.compile(r"\n[ \t]*\n+"), re.compile(r"\n"), re.compile(r"[.!?。]\s"), re.compile(r"\s"))

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import zstandard
 
-from pipeline.data.formats.records import MAX_EXPANSION, MAX_RECORD_CHARS, SkippedError, most_unpacked
+from pipeline.data.records import MAX_EXPANSION, MAX_RECORD_CHARS, SkippedError, most_unpacked
 from pipeline.errors import UserError
 
 BLOCK = 2**20

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.formats.records import MAX_RECORD_CHARS, Record
+from pipeline.data.records import MAX_RECORD_CHARS, Record
 from pipeline.data.schemas.chats import DroppedError
 from pipeline.data.schemas.columns import KNOWN_COLUMNS
 from pipeline.errors import MalformedError, UserError

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from pipeline.config.base import suggestion
 from pipeline.data.schemas.content import joined, read_content, text_of
-from pipeline.data.schemas.fields import Fields, plain_name
+from pipeline.data.schemas.fields import Fields, normalize_key
 from pipeline.data.schemas.messages import REASONING_KEYS, TOOL_KEYS
 from pipeline.errors import MalformedError
 
-USUAL = {
+STANDARD_COLUMNS = {
     "text": ("text", "content", "document", "body", "story", "article", "raw_content"),
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input"),
@@ -25,14 +25,14 @@ USUAL = {
     "rejected": ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages"),
     "choices": ("choices", "options", "endings"),
 }
-KNOWN_COLUMNS = {name for names in USUAL.values() for name in names}
+KNOWN_COLUMNS = {name for names in STANDARD_COLUMNS.values() for name in names}
 # Beside a `question`, these hold what it asks about. Beside another prompt they may as well hold the answer.
-CONTEXTS_OF_A_QUESTION = (*USUAL["context"], "body", "story", "article", "scenario", "background")
+CONTEXTS_OF_A_QUESTION = (*STANDARD_COLUMNS["context"], "body", "story", "article", "scenario", "background")
 Mapped = Mapping[str, tuple[str, ...]]
 """By part, its columns."""
 
 
-class NoShapeError(Exception):
+class UnknownSchemaError(Exception):
     """A file's first record fits no shape, or several. `on_error` cannot skip that."""
 
     def __init__(self, problem: str, proposal: Mapping[str, str] | None = None, *, ambiguous: bool = False) -> None:
@@ -88,7 +88,7 @@ class Row:
         self._free = {} if free is None else free
 
     def is_claimed(self, name: str) -> bool:
-        return any(plain_name(column) == name for columns in self.mapped.values() for column in columns)
+        return any(normalize_key(column) == name for columns in self.mapped.values() for column in columns)
 
     def free(self, names: tuple[str, ...]) -> list[str]:
         """Those of these columns that the record has, and that stand for no part yet."""
@@ -99,16 +99,16 @@ class Row:
 
     def candidates(self, part: str, usual: tuple[str, ...] | None = None) -> list[str]:
         """The column that the source names for this part, or else the free ones of its usual names."""
-        return [self.mapped[part][0]] if part in self.mapped else self.free(usual or USUAL[part])
+        return [self.mapped[part][0]] if part in self.mapped else self.free(usual or STANDARD_COLUMNS[part])
 
     def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
         if part in self.mapped:
-            return plain_name(self.mapped[part][0]) if self.mapped[part] else None
+            return normalize_key(self.mapped[part][0]) if self.mapped[part] else None
         if part == "context" and self.column("prompt") == "question":
             usual = CONTEXTS_OF_A_QUESTION
-        names = self._free.get(usual or USUAL[part])
+        names = self._free.get(usual or STANDARD_COLUMNS[part])
         if names is None:
-            names = self.free(usual or USUAL[part])
+            names = self.free(usual or STANDARD_COLUMNS[part])
         return None if not names else names[0] if len(names) == 1 else self.fields.first(names)
 
     def take_all(self, part: str, usual: tuple[str, ...] | None = None) -> list[Any]:
@@ -134,9 +134,9 @@ class Row:
         """Of a file's first record."""
         for columns in filter(None, map(self.mapped.get, parts)):
             if not any(map(self.fields.has, columns)):
-                known = [name for names in (*self.mapped.values(), USUAL["prompt"]) for name in names]
+                known = [name for names in (*self.mapped.values(), STANDARD_COLUMNS["prompt"]) for name in names]
                 problem = f"has no column '{columns[0]}'. {suggestion(columns[0], self.fields)}".rstrip(". ")
-                raise NoShapeError(problem, ambiguous=any(map(self.fields.has, known)))
+                raise UnknownSchemaError(problem, ambiguous=any(map(self.fields.has, known)))
 
     def text_in(self, value: Any, column: str) -> str:
         if isinstance(value, str):

@@ -15,13 +15,13 @@ _OPENS_A_VALUE = re.compile(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""")
 
 
 @lru_cache(maxsize=4096)
-def plain_name(key: str) -> str:
+def normalize_key(key: str) -> str:
     return key.strip().lower()
 
 
 @lru_cache(maxsize=1024)
 def _by_plain_name(keys: tuple[str, ...]) -> dict[str, str]:
-    return {plain_name(key): key for key in reversed(keys)}
+    return {normalize_key(key): key for key in reversed(keys)}
 
 
 def has_content(value: Any) -> bool:
@@ -142,14 +142,14 @@ class Fields:
 
     def has(self, column: str) -> bool:
         """With dots, a column that the user named may lie in an inner object."""
-        if column in self._keys or (name := plain_name(column)) in self._keys:
+        if column in self._keys or (name := normalize_key(column)) in self._keys:
             return True
         outer, _, rest = name.partition(".")
         return isinstance(values := parsed(self.peek(outer)), dict) and Fields(values).has(rest)
 
     def follow(self, column: str) -> Any:
         """Takes such a column."""
-        name = column if column in self._keys else plain_name(column)
+        name = column if column in self._keys else normalize_key(column)
         if name in self._keys or not self.has(name):
             return self.take(name)
         outer, _, rest = name.partition(".")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.data.schemas.content import Call, joined, optional_text, read_calls, read_content, text_of
-from pipeline.data.schemas.fields import Fields, has_content, kind_of, parsed, plain_name, structure
+from pipeline.data.schemas.fields import Fields, has_content, kind_of, normalize_key, parsed, structure
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat, Message
 
@@ -49,14 +49,14 @@ def flag(value: Any) -> bool | None:
 def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return any(plain_name(key) in ROLE_KEYS and plain_name(str(item)) in ROLES for key, item in value.items())
+    return any(normalize_key(key) in ROLE_KEYS and normalize_key(str(item)) in ROLES for key, item in value.items())
 
 
 def is_exchange(value: Any) -> bool:
     """Such as `{"human": …, "assistant": …}`."""
     if not isinstance(value, dict):
         return False
-    names = set(map(plain_name, value))
+    names = set(map(normalize_key, value))
     has_both = not names.isdisjoint(EXCHANGE_PROMPTS) and not names.isdisjoint(EXCHANGE_ANSWERS)
     return has_both and names.isdisjoint(ROLE_KEYS)
 
@@ -81,10 +81,10 @@ def _speaker(message: Fields, what: str) -> str:
     speaker = message.take(*ROLE_KEYS)
     if isinstance(speaker, dict):
         speaker = message.inner(speaker, "author").take("role")
-    if plain_name(str(speaker)) not in ROLES:
+    if normalize_key(str(speaker)) not in ROLES:
         found = f"the unknown role '{speaker}'" if speaker else "no 'role' or 'from'"
         raise MalformedError(f"{what} has {found}. The roles are system, user, assistant and tool")
-    return plain_name(speaker)
+    return normalize_key(speaker)
 
 
 def _is_trained(message: Fields, what: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.schemas.chats import add_context, answer_turns, finished, prompt_turns
-from pipeline.data.schemas.columns import USUAL, Row
+from pipeline.data.schemas.columns import STANDARD_COLUMNS, Row
 from pipeline.data.schemas.messages import ROLES, Turn, read_turns
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Message, is_trained
@@ -60,7 +60,9 @@ def _before(row: Row, shared: list[Turn], sides: list[list[Turn]]) -> list[Turn]
 
 def _side(row: Row, name: str) -> list[Turn]:
     value = row.take(name)
-    if row.column(name) in USUAL["messages"] and (turns := read_turns(value, row.fields, row.column(name) or "")):
+    if row.column(name) in STANDARD_COLUMNS["messages"] and (
+        turns := read_turns(value, row.fields, row.column(name) or "")
+    ):
         return turns
     return transcript(value) or answer_turns(row, value, row.column(name) or "")
 

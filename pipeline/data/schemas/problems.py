@@ -7,9 +7,9 @@ from typing import Any
 from pipeline.data.schemas.chats import answer_turns, finished, prompt_turns
 from pipeline.data.schemas.choices import alternatives, read_choices
 from pipeline.data.schemas.columns import Row
-from pipeline.data.schemas.fields import plain_name
+from pipeline.data.schemas.fields import normalize_key
 from pipeline.data.schemas.messages import as_messages
-from pipeline.tokenization.chat import Chat, body
+from pipeline.tokenization.chat import Chat, message_pieces
 
 WRITTEN_OUT = ("response", "output", "completion", "solution")
 """A list in one of these columns is one answer's lines. In any other, each entry is a right answer."""
@@ -36,7 +36,7 @@ def _right_answers(row: Row) -> list[str]:
 
 
 def with_record(adapter: Callable[[Row], Iterator[Any]], row: Row) -> Iterator[dict[str, Any]]:
-    record = {key.strip(): row.fields.peek(plain_name(key)) for key in row.fields}
+    record = {key.strip(): row.fields.peek(normalize_key(key)) for key in row.fields}
     for chat in adapter(row):
         problem = chat | {"record": record}
         messages = problem["messages"]
@@ -60,6 +60,6 @@ def may_belong_to_prompt(column: str, value: Any) -> bool:
 def split_answer(stored: dict[str, Any]) -> tuple[Chat, str | None]:
     """The chat up to its last answer, and that answer."""
     messages = list(stored["messages"])
-    answer = "".join(body(messages.pop())) if messages[-1]["role"] == "assistant" else ""
+    answer = "".join(message_pieces(messages.pop())) if messages[-1]["role"] == "assistant" else ""
     chat = Chat(messages=messages, tools=stored["tools"]) if "tools" in stored else Chat(messages=messages)
     return chat, answer if answer.strip() else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.schemas.columns import Row
-from pipeline.data.schemas.fields import Fields, all_text, plain_name
+from pipeline.data.schemas.fields import Fields, all_text, normalize_key
 
 _REPLY = re.compile(r"(?:^|[\W_])(?:answer|reply|response|output|target|summary|translation)s?(?:$|[\W_])")
 _LABEL = re.compile(
@@ -15,14 +15,14 @@ _LABEL = re.compile(
 
 def _size(column: str, value: Any) -> int:
     """The length of its text. An id or a number has none."""
-    if plain_name(column).endswith("id") or re.fullmatch(r"[-+\d.]+", str(value)):
+    if normalize_key(column).endswith("id") or re.fullmatch(r"[-+\d.]+", str(value)):
         return 0
     return sum(map(len, all_text(value)))
 
 
 def _sizes(fields: Fields, *, inside_objects: bool) -> Iterator[tuple[str, int]]:
     for column in fields:
-        value = fields.peek(plain_name(column))
+        value = fields.peek(normalize_key(column))
         if isinstance(value, dict) and inside_objects:
             inner = _sizes(Fields(value), inside_objects=True)
             yield from ((f"{column}.{name}", size) for name, size in inner)
@@ -31,29 +31,29 @@ def _sizes(fields: Fields, *, inside_objects: bool) -> Iterator[tuple[str, int]]
 
 
 def _free_sizes(row: Row, found: dict[str, str], *, inside_objects: bool) -> dict[str, int]:
-    taken = set(map(plain_name, found.values()))
+    taken = set(map(normalize_key, found.values()))
     return {
         column: size
         for column, size in _sizes(row.fields, inside_objects=inside_objects)
-        if taken.isdisjoint((plain_name(column), plain_name(column).partition(".")[0]))
-        and not row.is_claimed(plain_name(column))
+        if taken.isdisjoint((normalize_key(column), normalize_key(column).partition(".")[0]))
+        and not row.is_claimed(normalize_key(column))
     }
 
 
 def _answer(row: Row, found: dict[str, str]) -> str | None:
     """The column that its name or its value marks as the answer, wherever it stands."""
     sizes = _free_sizes(row, found, inside_objects=False)
-    objects = [column for column in sizes if isinstance(row.fields.peek(plain_name(column)), dict)]
+    objects = [column for column in sizes if isinstance(row.fields.peek(normalize_key(column)), dict)]
     texts = [column for column in sizes if sizes[column] and column not in objects]
     prompts_needed = int("prompt" not in found)
     if not texts and prompts_needed:  # Both lie in an object.
         return None
-    if replies := [column for column in sizes if _REPLY.search(plain_name(column))]:
+    if replies := [column for column in sizes if _REPLY.search(normalize_key(column))]:
         return max(replies, key=sizes.__getitem__)
-    labels = [column for column in sizes if _LABEL.search(plain_name(column))]
+    labels = [column for column in sizes if _LABEL.search(normalize_key(column))]
     if len([column for column in texts if column not in labels]) > prompts_needed:
         return None
-    numbers = [column for column in sizes if not sizes[column] and not plain_name(column).endswith("id")]
+    numbers = [column for column in sizes if not sizes[column] and not normalize_key(column).endswith("id")]
     return next(iter(objects + labels + numbers), None)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.data.schemas.columns import Row, paragraphs
 from pipeline.data.schemas.fields import as_json, has_content
 from pipeline.errors import MalformedError
-from pipeline.tokenization.chat import Chat, Marker, body
+from pipeline.tokenization.chat import Chat, Marker, message_pieces
 
 
 def _documents(value: Any, column: str) -> list[str]:
@@ -36,6 +36,6 @@ def chat_as_text(chat: Chat, *, include_reasoning: bool) -> str:
     for message in chat["messages"]:
         if include_reasoning:
             turns.append(("reasoning", message.get("reasoning", "")))
-        pieces = (piece for piece in body(message) if piece and not isinstance(piece, Marker))
+        pieces = (piece for piece in message_pieces(message) if piece and not isinstance(piece, Marker))
         turns.append((message["role"], "\n".join(pieces)))
     return "\n\n".join(f"{role}: {text}" for role, text in turns if text.strip())

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from pipeline.data.formats.records import MAX_EXPANSION, most_unpacked
 from pipeline.data.formats.streams import unpacked
+from pipeline.data.records import MAX_EXPANSION, most_unpacked
 from pipeline.errors import UserError
 
 MAX_DEPTH = 3

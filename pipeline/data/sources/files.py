@@ -11,8 +11,8 @@ from typing import IO
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import ARCHIVES, format_in, format_of
-from pipeline.data.formats.read_stats import FileTally
 from pipeline.data.formats.streams import is_packed, unpacked
+from pipeline.data.read_stats import FileTally
 from pipeline.data.sources.archives import MAX_DEPTH, MEMBERS, Allowance, naming_damage
 from pipeline.data.sources.listing import reason_to_skip
 from pipeline.errors import UserError

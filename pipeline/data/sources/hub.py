@@ -15,8 +15,8 @@ import huggingface_hub
 import pyarrow as pa
 
 from pipeline.config.data import Source
-from pipeline.data.formats.records import Record
 from pipeline.data.formats.tables import arrow_record
+from pipeline.data.records import Record
 from pipeline.data.sources.hub_client import reading, retrying
 from pipeline.data.sources.hub_listing import HubListing, shard_file
 from pipeline.data.sources.hub_lookup import load_builder, url_of

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 
-from pipeline.data.formats.records import Record
+from pipeline.data.records import Record
 
 WORDS = {
     "name": [

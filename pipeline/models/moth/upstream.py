@@ -16,7 +16,7 @@ from pipeline.models.moth.layout import TOKENIZER, TinyAgentLayout, upstream_con
 from pipeline.models.moth.network import Moth
 from pipeline.store.atomic import read_json, write_json
 from pipeline.tokenization.base import END_OF_TEXT, THINKING, THINKING_END, TURN_END, TURN_START, ChatStyle
-from pipeline.tokenization.foreign import Facts, ForeignTokenizer
+from pipeline.tokenization.foreign import ForeignMetadata, ForeignTokenizer
 
 WINDOW = 2048
 SEPARATORS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
@@ -45,7 +45,7 @@ def _tokenizer(path: Path, vocab_size: int) -> ForeignTokenizer:
     has_turns = TURN_START in added and TURN_END in added
     end = TURN_END if has_turns else separator
     aliases = {ours: theirs for ours, theirs in ALIASES.items() if theirs in added}
-    facts = Facts({"eos_token": end}, separator, [added[end]], True, aliases, vocab_size)
+    facts = ForeignMetadata({"eos_token": end}, separator, [added[end]], True, aliases, vocab_size)
     return ForeignTokenizer(inner, facts, f"{{%- set has_turns = {json.dumps(has_turns)} -%}}\n{TEMPLATE}")
 
 

@@ -42,13 +42,13 @@ def _with_secrets(settings: SourceJobSettings) -> Source:
 
 def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
     from pipeline.data.documents import write_documents
-    from pipeline.data.sources.ingest import Ingest
-    from pipeline.data.sources.origins import Reader
+    from pipeline.data.ingest import Ingest
+    from pipeline.data.reader import SourceReader
 
     settings = task.settings
     threads = min(task.threads, available_cpus())
     converted = Entry(task.store / CONVERTED).out
-    reader = Reader(_with_secrets(settings), settings.role, task.work, threads, converted, task.inputs("fetched"))
+    reader = SourceReader(_with_secrets(settings), settings.role, task.work, threads, converted, task.inputs("fetched"))
     ingest = Ingest(reader, include_reasoning=settings.include_reasoning)
     written, size = write_documents(task.out / "documents.parquet", ingest.documents(task.files, alone=settings.alone))
     counts = ingest.counts(required=settings.alone)
@@ -61,7 +61,7 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
         + (f" and had the text of {conversion.reused:,} already" if conversion.reused else ""),
         extra=counted({"records": counts["records"], "bytes": size}, counts["dropped"]),
     )
-    if not settings.source.encoding and (guesses := reader.stats.guesses()):
+    if not settings.source.encoding and (guesses := reader.stats.guessed_encodings()):
         log.info(f"{settings.label}: guessed the encoding of {guesses}. The source's 'encoding' overrides that.")
     for note in reader.stats.notes():
         log.info(f"{settings.label}: {note}")

@@ -86,7 +86,7 @@ def run(task: Task[TokensSettings]) -> dict[str, Any]:
         extra=counted({"tokens": counts["tokens"]}),
     )
     record = {"counts": counts, "dtype": tokenizer.dtype.base.name, "vocab_size": tokenizer.vocab_size}
-    if facts := tokenizer.file_facts():
+    if facts := tokenizer.token_file_metadata():
         record["folder_config"] = facts | {
             f"{task.settings.side}_{name}": counts[name] for name in ("tokens", "bytes") if name in counts
         }

@@ -20,7 +20,7 @@ from pipeline.data.batches import Batches
 from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError
 from pipeline.models.base import LanguageModel, Role
-from pipeline.tokenization.base import ids_of
+from pipeline.tokenization.base import token_ids_of
 from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
 
 MOST_COUNTED = 2**22
@@ -78,8 +78,8 @@ class Counts:
     @classmethod
     def of(cls, batches: Batches, steps: int, vocab_size: int) -> "Counts":
         seen = [batches.batch(step) for step in range(steps)]
-        inputs = np.concatenate([ids_of(batch.inputs, 2).ravel() for batch in seen])
-        targets = np.concatenate([ids_of(batch.targets, 2).ravel() for batch in seen])
+        inputs = np.concatenate([token_ids_of(batch.inputs, 2).ravel() for batch in seen])
+        targets = np.concatenate([token_ids_of(batch.targets, 2).ravel() for batch in seen])
         inputs_N, targets_N = (torch.from_numpy(ids[targets != IGNORE]) for ids in (inputs, targets))
         frequency_V = torch.bincount(targets_N, minlength=vocab_size) + 1.0
         return cls(inputs_N, targets_N, frequency_V / frequency_V.sum())

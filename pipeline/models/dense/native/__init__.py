@@ -14,7 +14,7 @@ from pipeline.devices.native.library import Library
 from pipeline.errors import UnavailableError
 from pipeline.models.attention import check_length
 from pipeline.models.dense.settings import DenseSettings
-from pipeline.models.native import BackwardOptions, Ids, NativeStep
+from pipeline.models.native import BackwardOptions, NativeStep, TokenIds
 from pipeline.models.norms import EPS
 
 
@@ -111,7 +111,11 @@ class DenseStep(NativeStep):
         weakref.finalize(self, library.call, "decoder_delete", self._decoder)
 
     def run(
-        self, tokens_BT: Ids, documents_BT: Ids | None, targets_BT: Ids, learning: BackwardOptions | None = None
+        self,
+        tokens_BT: TokenIds,
+        documents_BT: TokenIds | None,
+        targets_BT: TokenIds,
+        learning: BackwardOptions | None = None,
     ) -> NDArray[np.float32]:
         rows, length = tokens_BT.shape
         check_length(length, len(self._turns))

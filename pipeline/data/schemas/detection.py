@@ -7,8 +7,8 @@ from typing import Any
 
 from pipeline.data.schemas import chats, pairs, problems, tasks, texts
 from pipeline.data.schemas.choices import ANSWERS, has_choices
-from pipeline.data.schemas.columns import USUAL, Mapped, NoShapeError, Row
-from pipeline.data.schemas.fields import Fields, has_content, parsed, plain_name
+from pipeline.data.schemas.columns import STANDARD_COLUMNS, Mapped, Row, UnknownSchemaError
+from pipeline.data.schemas.fields import Fields, has_content, normalize_key, parsed
 from pipeline.data.schemas.messages import as_messages, is_exchange, is_message
 from pipeline.data.schemas.proposals import propose
 
@@ -19,7 +19,7 @@ USUAL_PAIRS += [("prompt", "response"), ("question", "answer"), ("question", "re
 SPEAKER_PAIRS = [("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("human", "bot")]
 WRAPPERS = ("data", "train", "records", "rows", "items", "examples", "documents", "chats", "texts")
 NO_WRAPPERS = {"test", "validation", "val", "valid", "dev", "parts"}
-NO_WRAPPERS |= {name for part, names in USUAL.items() if part != "messages" for name in names}
+NO_WRAPPERS |= {name for part, names in STANDARD_COLUMNS.items() if part != "messages" for name in names}
 TASK_PROMPTS = ("query", "question", "prompt", "context", "ctx", "instruction", "problem", "input")
 # Beside a worked solution, the first of these with content has the answer to check. verl keeps it in `reward_model`.
 FINAL_ANSWERS = ["final_answer", "final answer", "finalanswer", "reward_model.ground_truth", "ground_truth"]
@@ -49,10 +49,10 @@ def _with_final_answer(row: Row) -> Row:
 
 
 def _only(row: Row, found: list[dict[str, str]]) -> dict[str, str]:
-    keys = [plain_name(key) for key in row.fields]
+    keys = [normalize_key(key) for key in row.fields]
     twice = [name for name in found[0].values() if keys.count(name) > 1 and not row.is_claimed(name)]
     if len(found) > 1 or twice:
-        raise NoShapeError("more than one column could hold the data", found[0], ambiguous=True)
+        raise UnknownSchemaError("more than one column could hold the data", found[0], ambiguous=True)
     return found[0]
 
 
@@ -80,7 +80,7 @@ def _message_columns(row: Row) -> list[str]:
 
 
 def _holds_messages(row: Row, column: str) -> bool:
-    entries = parsed(row.fields.peek(plain_name(column)))
+    entries = parsed(row.fields.peek(normalize_key(column)))
     return isinstance(entries, list) and any(is_message(entry) or is_exchange(entry) for entry in entries)
 
 
@@ -105,7 +105,7 @@ def _chats(row: Row) -> RecordSchema:
         return layout
     listed = next((column for column in row.fields if _holds_messages(row, column)), None)
     proposal = {"messages": listed} if listed else propose(row, "prompt", "answer")
-    raise NoShapeError("no chat format has these columns", proposal)
+    raise UnknownSchemaError("no chat format has these columns", proposal)
 
 
 def _text(row: Row) -> RecordSchema:
@@ -113,11 +113,13 @@ def _text(row: Row) -> RecordSchema:
     if not names:
         if layout := _chat_layout(row):
             return layout
-        raise NoShapeError("cannot tell which column holds the text", propose(row, "text"))
-    rivals = [] if row.mapped else [{"messages": name} for name in row.free(USUAL["messages"])]
+        raise UnknownSchemaError("cannot tell which column holds the text", propose(row, "text"))
+    rivals = [] if row.mapped else [{"messages": name} for name in row.free(STANDARD_COLUMNS["messages"])]
     column = _only(row, [{"text": name} for name in names] + rivals)["text"]
-    value = row.fields.peek(plain_name(column))
-    if _holds_messages(row, column) and (isinstance(value, list) or plain_name(column) in USUAL["messages"]):
+    value = row.fields.peek(normalize_key(column))
+    if _holds_messages(row, column) and (
+        isinstance(value, list) or normalize_key(column) in STANDARD_COLUMNS["messages"]
+    ):
         return RecordSchema("messages", chats.from_messages, {"messages": (column,)})
     return RecordSchema("text", texts.from_text, _with(row, text=column))
 
@@ -128,10 +130,10 @@ def _preferences(row: Row) -> RecordSchema:
         found["chosen"] = usual[0]  # ms-swift adds the rejected answer to an ordinary chat.
     if len(found) < len(pairs.SIDES):
         proposal = propose(row, "prompt", *pairs.SIDES) or propose(row, *pairs.SIDES)
-        raise NoShapeError("needs 'chosen' and 'rejected'", proposal)
-    chosen = row.fields.peek(plain_name(found["chosen"]))
+        raise UnknownSchemaError("needs 'chosen' and 'rejected'", proposal)
+    chosen = row.fields.peek(normalize_key(found["chosen"]))
     if not (row.column("prompt") or row.column("messages") or as_messages(chosen) or pairs.transcript(chosen)):
-        raise NoShapeError("has no prompt", propose(row, "prompt", *pairs.SIDES), ambiguous=True)
+        raise UnknownSchemaError("has no prompt", propose(row, "prompt", *pairs.SIDES), ambiguous=True)
     return RecordSchema("preference pair", pairs.from_pair, _with(row, **found))
 
 
@@ -142,12 +144,12 @@ def _task(row: Row) -> RecordSchema:
     if not row.free(("gold",)):
         row = _with_final_answer(row)
     prompts = row.candidates("prompt", TASK_PROMPTS)
-    answers = row.candidates("answer", (*ANSWERS, *USUAL["answer"]))
+    answers = row.candidates("answer", (*ANSWERS, *STANDARD_COLUMNS["answer"]))
     if prompts and answers:
         return RecordSchema("question", tasks.from_question, _with(row, prompt=prompts[0], answer=answers[0]))
     if _is_squad(row):
         return RecordSchema("SQuAD", tasks.from_squad_questions, row.mapped)
-    raise NoShapeError("is no benchmark item", propose(row, "prompt", "answer"))
+    raise UnknownSchemaError("is no benchmark item", propose(row, "prompt", "answer"))
 
 
 def _problems(row: Row) -> RecordSchema:
@@ -180,14 +182,14 @@ def fits(record: dict[str, Any], role: str, mapped: Mapped) -> bool:
     """Whether some of its columns are known, if not which to take."""
     try:
         find_layout(record, role, mapped)
-    except NoShapeError as error:
+    except UnknownSchemaError as error:
         return error.ambiguous
     return True
 
 
 def wraps_records(key: str, first: Any, role: str, mapped: Mapped) -> bool:
     """Whether the list under this key, which starts with `first`, holds a file's records."""
-    name = plain_name(key)
+    name = normalize_key(key)
     if is_message(first) or name in NO_WRAPPERS or Row(Fields({}), mapped).is_claimed(name):
         return False
     if role in FINDERS and isinstance(first, str):

@@ -11,14 +11,14 @@ from pipeline.config.base import suggestion
 from pipeline.config.urls import without_secrets
 from pipeline.data.documents import Document
 from pipeline.data.formats.plain_text import cut
-from pipeline.data.formats.records import MAX_RECORD_CHARS, Origin, Record, SkippedError
 from pipeline.data.formats.streams import undecoded
+from pipeline.data.reader import SourceReader
+from pipeline.data.records import MAX_RECORD_CHARS, Origin, Record, SkippedError
 from pipeline.data.schemas.chats import DroppedError
-from pipeline.data.schemas.columns import NoShapeError
-from pipeline.data.schemas.examples import Examples, stored
-from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, plain_name
+from pipeline.data.schemas.columns import UnknownSchemaError
+from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, normalize_key
+from pipeline.data.schemas.parser import RecordParser, stored
 from pipeline.data.schemas.problems import may_belong_to_prompt
-from pipeline.data.sources.origins import Reader
 from pipeline.errors import MalformedError, UserError
 from pipeline.tokenization.base import END_OF_TEXT
 
@@ -45,7 +45,7 @@ def _checked_size(text: str) -> int:
 class Ingest:
     """The reader has the source's role. Only text is cut into pieces."""
 
-    def __init__(self, reader: Reader, *, include_reasoning: bool = False) -> None:
+    def __init__(self, reader: SourceReader, *, include_reasoning: bool = False) -> None:
         self._reader = reader
         self._source = reader.source
         self._role = reader.role
@@ -64,10 +64,10 @@ class Ingest:
         if not any(entry.casefold() in name for entry in self._source.category_filter for name in names):
             raise DroppedError("other category")
 
-    def _note_unused(self, examples: Examples) -> None:
+    def _note_unused(self, examples: RecordParser) -> None:
         stats = self._stats
         for unused in examples.unused():
-            if self._source.category_filter and plain_name(unused.key) == "category":
+            if self._source.category_filter and normalize_key(unused.key) == "category":
                 continue
             stats.leave(unused.key)
             if examples.is_dispensable(unused):
@@ -81,7 +81,7 @@ class Ingest:
                 known = stats.remedies.get(unused.kind, (-1, ""))
                 stats.remedies[unused.kind] = max(known, examples.remedy(unused))
 
-    def _texts(self, record: Record, origin: Origin, examples: Examples) -> list[str]:
+    def _texts(self, record: Record, origin: Origin, examples: RecordParser) -> list[str]:
         value = record.value
         if isinstance(value, MalformedError | DroppedError):
             raise value
@@ -132,7 +132,7 @@ class Ingest:
         self._stats.look_for_markers(text)
         return Document(text, origin.name + record.place, size, True)
 
-    def _surveyed(self, origin: Origin, examples: Examples) -> Iterator[Record]:
+    def _surveyed(self, origin: Origin, examples: RecordParser) -> Iterator[Record]:
         """Its records, after `examples` has looked at as many of the first as it needs."""
         if origin.plain:
             return origin.records
@@ -148,7 +148,7 @@ class Ingest:
             self._stats.counted_from_one.append(origin.name)
         return itertools.chain(seen, origin.records)
 
-    def _documents_of(self, origin: Origin, examples: Examples) -> Iterator[Document]:
+    def _documents_of(self, origin: Origin, examples: RecordParser) -> Iterator[Document]:
         records = self._surveyed(origin, examples)
         continued = False
         text_key = None
@@ -168,7 +168,7 @@ class Ingest:
             except DroppedError as reason:
                 self._dropped[str(reason)] += 1
                 continue
-            except NoShapeError as error:
+            except UnknownSchemaError as error:
                 refusal = UserError(f"{origin.shown}{record.place}: {error}")
                 if origin.format != "json" or error.ambiguous or next(records, None):
                     raise refusal from None
@@ -188,7 +188,7 @@ class Ingest:
     def _read(self, origin: Origin) -> Iterator[Document]:
         """Whole documents, but for long plain text, which comes in parts."""
         is_table = origin.format in ("csv", "tsv", "xlsx")
-        examples = Examples(
+        examples = RecordParser(
             self._role, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
         )
         before = self._records
@@ -196,7 +196,7 @@ class Ingest:
             documents = self._documents_of(origin, examples)
             first = list(itertools.islice(documents, 1))
             self._stats.formats[origin.format] += 1
-            self._stats.shapes.update([examples.layout.shape] if examples.layout else [])
+            self._stats.schemas.update([examples.layout.shape] if examples.layout else [])
             self._stats.note_file(origin.name, origin.format)
             yield from itertools.chain(first, documents)
         except SkippedError as reason:
@@ -258,7 +258,7 @@ class Ingest:
         named = self._source.mapped.keys()
         if not stats.remedies or any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
             return True
-        return stats.shapes.keys() == {"text"} and stats.unused_chars <= METADATA_SHARE * self._bytes
+        return stats.schemas.keys() == {"text"} and stats.unused_chars <= METADATA_SHARE * self._bytes
 
     def counts(self, *, required: bool) -> dict[str, Any]:
         """`records` are as in the files. `read` counts each piece of a cut document, and equals kept + dropped."""
@@ -272,7 +272,7 @@ class Ingest:
                 why = "category_filter is set, and no record has a 'category'"
             name = without_secrets(self._source.path or label)
             raise UserError(f"{name}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})")
-        if required and self._columns_unseen and self._stats.shapes:
+        if required and self._columns_unseen and self._stats.schemas:
             column = self._columns_unseen[0]
             raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._stats.unused)}".strip())
         if self._inline_markers and self._source.separator == END_OF_TEXT:

@@ -42,7 +42,7 @@ class FileTally:
 class ReadStats:
     formats: Counter[str] = field(default_factory=Counter)
     encodings: FileTally = field(default_factory=FileTally)
-    shapes: Counter[str] = field(default_factory=Counter)
+    schemas: Counter[str] = field(default_factory=Counter)
     skipped: FileTally = field(default_factory=FileTally)
     splits: FileTally = field(default_factory=FileTally)
     """The data files, as `held out` or `other` by their names."""
@@ -84,7 +84,7 @@ class ReadStats:
         if ("<" in start or "INST]" in start) and _MARKER.search(start):
             self.markers.update(set(_MARKER.findall(text)))
 
-    def guesses(self) -> str:
+    def guessed_encodings(self) -> str:
         """The files that are not in UTF-8."""
         encodings = self.encodings
         others = [name for name in encodings.counts if name not in ("ascii", "utf-8", "utf-8-sig")]

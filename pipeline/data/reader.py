@@ -13,12 +13,12 @@ from pipeline.config.file_types import DOCUMENTS, format_in
 from pipeline.data.formats.conversion import Conversion
 from pipeline.data.formats.json_records import read_json
 from pipeline.data.formats.plain_text import read_text
-from pipeline.data.formats.read_stats import ReadStats
-from pipeline.data.formats.records import Origin, Record
 from pipeline.data.formats.streams import from_chunks, read_lines, unpacked, without_fence
 from pipeline.data.formats.tables import read_delimited, read_parquet
-from pipeline.data.schemas import layouts
-from pipeline.data.schemas.fields import plain_name
+from pipeline.data.read_stats import ReadStats
+from pipeline.data.records import Origin, Record
+from pipeline.data.schemas import detection
+from pipeline.data.schemas.fields import normalize_key
 from pipeline.data.sources import synthetic
 from pipeline.data.sources.archives import naming_damage
 from pipeline.data.sources.files import File, with_random_access, without_archives
@@ -35,7 +35,7 @@ def _opened(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-class Reader:
+class SourceReader:
     def __init__(
         self,
         source: Source,
@@ -60,11 +60,11 @@ class Reader:
         self._ahead = FILES_AHEAD * threads if threads > 1 else 0
 
     def _is_header(self, cells: list[str]) -> bool:
-        named = {plain_name(column) for columns in self.source.mapped.values() for column in columns}
+        named = {normalize_key(column) for columns in self.source.mapped.values() for column in columns}
         named |= {column.partition(".")[0] for column in named}
-        if named and named.isdisjoint(map(plain_name, cells)):
+        if named and named.isdisjoint(map(normalize_key, cells)):
             return False
-        return layouts.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
+        return detection.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
 
     def _records(self, file: File) -> Iterator[Record]:
         with naming_damage(file.shown):
@@ -82,7 +82,7 @@ class Reader:
             return read_text(lines, self.source.separator if file.format == "text" else None)
         lines = without_fence(lines)
         if file.format in ("json", "jsonl"):
-            wraps = partial(layouts.wraps_records, role=self.role, mapped=self.source.mapped)
+            wraps = partial(detection.wraps_records, role=self.role, mapped=self.source.mapped)
             return read_json(lines, file.shown, wraps, self.stats.leave_outside, expect_lines=file.format == "jsonl")
         delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
         return read_delimited(lines, file.shown, delimiters=delimiters, is_header=self._is_header)
@@ -99,10 +99,10 @@ class Reader:
 
     def _origins_of(self, file: File) -> Iterable[Origin]:
         if file.format == "xlsx":
-            from pipeline.data.sources.sheets import WorkbookReader
+            from pipeline.data.formats.sheets import WorkbookReader
 
             named = [column for columns in self.source.mapped.values() for column in columns]
-            as_text = self.role not in layouts.FINDERS and not self.source.mapped
+            as_text = self.role not in detection.FINDERS and not self.source.mapped
             return WorkbookReader(self._is_header, named, self.stats, as_text=as_text).read(file)
         return [Origin(file.name, file.shown, self._records(file), file.format, file.format in ("text", "code"))]
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, cast
 
 from pipeline.data.schemas.chats import DroppedError
 from pipeline.data.schemas.choices import has_choices, survey_choices
-from pipeline.data.schemas.columns import USUAL, Conventions, Mapped, NoShapeError, Row, columns_line
-from pipeline.data.schemas.fields import Fields, all_text, as_json, kind_of, plain_name
-from pipeline.data.schemas.layouts import CHAT_ROLES, FINDERS, RecordSchema, find_layout, for_role
+from pipeline.data.schemas.columns import STANDARD_COLUMNS, Conventions, Mapped, Row, UnknownSchemaError, columns_line
+from pipeline.data.schemas.detection import CHAT_ROLES, FINDERS, RecordSchema, find_layout, for_role
+from pipeline.data.schemas.fields import Fields, all_text, as_json, kind_of, normalize_key
 from pipeline.data.schemas.texts import chat_as_text
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
@@ -39,7 +39,7 @@ def _as_record(value: Any, role: str) -> dict[str, Any]:
     return {"text": value}
 
 
-class Examples:
+class RecordParser:
     def __init__(self, role: str, mapped: Mapped, *, include_reasoning: bool = False, is_table: bool = False) -> None:
         self._role = role
         self._mapped = for_role(mapped, role)
@@ -56,7 +56,7 @@ class Examples:
         first = next(records, None)
         if first is None or not has_choices(Row(Fields(first), self._mapped)):
             return
-        with suppress(NoShapeError):  # Reading the record reports it.
+        with suppress(UnknownSchemaError):  # Reading the record reports it.
             columns = find_layout(first, self._role, self._mapped).columns
             rows = (Row(Fields(record), columns) for record in itertools.chain([first], records))
             self.conventions = survey_choices(rows, self.conventions)
@@ -64,15 +64,15 @@ class Examples:
     def _find(self, record: dict[str, Any]) -> RecordSchema:
         try:
             return find_layout(record, self._role, self._mapped)
-        except NoShapeError as error:
+        except UnknownSchemaError as error:
             problem = str(error) if str(error).endswith("?") else f"{error}."
             message = f"{problem} Its columns are: {', '.join(record) or '(none)'}."
             if error.proposal:
-                spelled = {plain_name(key): key for key in record}
+                spelled = {normalize_key(key): key for key in record}
                 proposal = {part: spelled.get(name, name) for part, name in error.proposal.items()}
                 line = columns_line({**proposal, **self._mapped})
                 message += f" Say which is which in the source, as in:\n  {line}"
-            raise NoShapeError(message, error.proposal, ambiguous=error.ambiguous) from None
+            raise UnknownSchemaError(message, error.proposal, ambiguous=error.ambiguous) from None
 
     def read(self, value: Any, faults: Mapping[str, str] | None = None) -> list[Any]:
         """Texts, chats, pairs or items, by the role. One that is blank is None.
@@ -110,7 +110,7 @@ class Examples:
         """Where a record's text is just one of its values, the key of that."""
         columns = self._row.mapped.get("text", ())
         return next(
-            (key for key in self._keys if len(columns) == 1 and plain_name(key) == plain_name(columns[0])), None
+            (key for key in self._keys if len(columns) == 1 and normalize_key(key) == normalize_key(columns[0])), None
         )
 
     def has(self, column: str) -> bool:
@@ -129,10 +129,10 @@ class Examples:
 
     def is_dispensable(self, unused: Unused) -> bool:
         """An id, a third answer beside a preference pair, or anything beside a minimal pair, which has no context."""
-        name = plain_name(unused.key)
+        name = normalize_key(unused.key)
         if _ID.search(name) or (self.layout and self.layout.shape == "minimal pair"):
             return True
-        return self._role == "preferences" and name in USUAL["answer"]
+        return self._role == "preferences" and name in STANDARD_COLUMNS["answer"]
 
     def remedy(self, unused: Unused) -> tuple[int, str]:
         """How much text it has, and the way to use it."""

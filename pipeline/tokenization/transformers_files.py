@@ -49,7 +49,7 @@ class Escaper:
         return self._markers.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
 
 
-def save_stock(
+def save_for_transformers(
     folder: Path,
     description: dict[str, Any],
     ours: dict[str, Any],

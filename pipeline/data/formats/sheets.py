@@ -8,13 +8,13 @@ from openpyxl.utils.cell import get_column_letter
 
 from pipeline.data.formats.converters import opened_zip
 from pipeline.data.formats.plain_text import read_text
-from pipeline.data.formats.read_stats import ReadStats
-from pipeline.data.formats.records import Origin, Record, SkippedError
 from pipeline.data.formats.tables import HEADER_WITHIN, TableRow, find_header, first_full_row, read_table
 from pipeline.data.formats.xlsx import Sheet, Workbook
+from pipeline.data.read_stats import ReadStats
+from pipeline.data.records import Origin, Record, SkippedError
 from pipeline.data.schemas.chats import DroppedError
-from pipeline.data.schemas.columns import USUAL
-from pipeline.data.schemas.fields import plain_name
+from pipeline.data.schemas.columns import STANDARD_COLUMNS
+from pipeline.data.schemas.fields import normalize_key
 from pipeline.data.sources.files import File, with_random_access
 from pipeline.errors import MalformedError, UserError
 
@@ -56,7 +56,7 @@ class WorkbookReader:
     ) -> None:
         """`named` are the columns that the source names. They are read even if they are hidden."""
         self._is_header = is_header
-        self._named = set(map(plain_name, named))
+        self._named = set(map(normalize_key, named))
         self._stats = stats
         self._as_text = as_text
 
@@ -67,7 +67,7 @@ class WorkbookReader:
         head = list(itertools.islice(book.rows(sheet, set()), HEADER_WITHIN))
         header = find_header(head, self._is_header)
         titles = dict(enumerate(header.cells if header else ()))
-        hidden -= {column for column, title in titles.items() if plain_name(title) in self._named}
+        hidden -= {column for column, title in titles.items() if normalize_key(title) in self._named}
         filled = sorted({column for row in head for column, text in enumerate(row.cells) if text} & hidden)
         names = [titles.get(column) or get_column_letter(column + 1) for column in filled]
         if header and not self._is_header([title for column, title in titles.items() if column not in hidden]):
@@ -101,8 +101,8 @@ class WorkbookReader:
                 sheets.append(self._open(book, sheet, file.name + place, file.shown + place))
         has_table = any(one.header for one in sheets)
         # Beside a table of documents, other sheets hold notes about it.
-        columns = {plain_name(cell) for one in sheets if one.header for cell in one.header.cells}
-        as_text = self._as_text and columns.isdisjoint(USUAL["text"])
+        columns = {normalize_key(cell) for one in sheets if one.header for cell in one.header.cells}
+        as_text = self._as_text and columns.isdisjoint(STANDARD_COLUMNS["text"])
         for one in sheets:
             if not one.head:
                 continue
