@@ -10,6 +10,7 @@ from pipeline.export.gguf_network import Network
 from pipeline.export.gguf_tokenizer import ServedTokenizer
 from pipeline.export.modelfile import USUAL_CONTEXT, Modelfile
 from pipeline.export.sampling import ServedSampling
+from pipeline.models.provenance import TrainingInfo
 from pipeline.store.manifests import read_versioned
 from pipeline.tokenization.base import ChatStyle
 
@@ -34,14 +35,17 @@ def check(model: Path | str, tokenizer_folder: Path, chat: ChatStyle | None, lor
 
 
 def write_served(folder: Path, gguf: Path, modelfile: Path, kind: str, threads: int = 1, seq_len: int = 0) -> None:
-    """`seq_len` is that of the last training. The folder knows only that of pretraining."""
-    training = read_versioned(folder / "config.json", "snakelm")["training"]
+    """Writes a model folder as a GGUF file of the type `kind`, and its Modelfile.
+
+    The context that they set holds the longest rows that the model was trained on. An older folder doesn't record their
+    length, so the caller passes that of the last stage as `seq_len`.
+    """
+    training = TrainingInfo.read(read_versioned(folder / "config.json", "snakelm")["training"])
     network = Network(folder)
-    chat = ChatStyle(**training["chat"]) if training["chat"] else None
-    tokenizer = ServedTokenizer(folder, chat, network.architecture, network.vocab_size)
+    tokenizer = ServedTokenizer(folder, training.chat, network.architecture, network.vocab_size)
     sampling = ServedSampling.read(folder)
     for_ollama = Modelfile(tokenizer)
     caveats = _warn(network, tokenizer, for_ollama)
-    context = min(network.context, max(USUAL_CONTEXT, training["seq_len"], seq_len))
+    context = min(network.context, max(USUAL_CONTEXT, training.seq_len, training.longest_seq_len, seq_len))
     write_gguf(folder, network, tokenizer.fields() | sampling.fields(context), gguf, kind, threads)
     modelfile.write_text(for_ollama.text(gguf.name, context, sampling, caveats), encoding="utf-8")

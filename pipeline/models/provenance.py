@@ -1,4 +1,4 @@
-"""The `training` section of a model folder's config."""
+"""The `training` section of a model folder's `config.json`: how its weights were made."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,11 @@ from pipeline.tokenization.base import ChatStyle
 
 @dataclass(frozen=True)
 class Lineage:
-    """What a model was made from, as the Hub names it."""
+    """The base model and the data sets that a model was made from, by their names on the Hub."""
 
     base_model: str | None = None
     licence: dict[str, Any] = field(default_factory=dict)
-    """The base model's, under the keys of a model card."""
+    """The base model's licence, under the keys of a model card."""
     datasets: list[str] = field(default_factory=list)
 
     def trained_on(self, datasets: Iterable[str]) -> "Lineage":
@@ -22,19 +22,21 @@ class Lineage:
 
 @dataclass(frozen=True)
 class TrainingInfo:
-    """What a folder says of how its weights came about."""
+    """The stage and step at which a folder's weights were saved, and what they were trained on."""
 
     stage: str
     step: int
     tokens: int
     val_loss: float | None
-    """None for a model that came from elsewhere, or was chosen by its reward."""
+    """None for a model that was trained elsewhere, or was chosen by its reward."""
     seq_len: int
     """The pretraining length: the default window for scoring."""
     chat: ChatStyle | None
     precision: str = "fp32"
-    """Of the weights that it came with, or was saved in."""
+    """The precision in which the weights are stored."""
     lineage: Lineage = field(default_factory=Lineage)
+    longest_seq_len: int = 0
+    """The length of the longest rows in any stage of its training. 0 where that is unknown, as in older folders."""
 
     @classmethod
     def read(cls, saved: Mapping[str, Any]) -> "TrainingInfo":
