@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pipeline.tokenization.chat import Chat, Message, is_trained
 from pipeline.tokenization.exchanges import Exchange
-from pipeline.tokenization.jinja import RefusedChatError
+from pipeline.tokenization.jinja import RefusedChatError, TemplateRenderer
 
 Exchanging = Callable[[Chat, int], Exchange]
 CALLS = "tool calls"
