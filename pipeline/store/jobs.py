@@ -16,6 +16,12 @@ KEY_LENGTH = 16
 FIRST_VERSION = "0.1.0"
 
 
+def portable(path: Path) -> str:
+    """The path relative to the working directory if it lies inside it, so that the project can be moved."""
+    path = path.absolute()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 @dataclass(frozen=True)
 class Ref:
     """The outputs of an earlier job whose names start with `part`."""

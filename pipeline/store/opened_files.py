@@ -19,6 +19,7 @@ from typing import Any
 from pipeline.store.atomic import read_note, write_json
 from pipeline.store.code import is_installed, is_ours
 from pipeline.store.hashing import HashCache, hash_value
+from pipeline.store.jobs import portable
 
 NOTE = "opened.json"
 """In a job's `work/`, so that checkpoints are known by the files that they were made from."""
@@ -90,7 +91,7 @@ class _Recorder:
         return not is_import and next(itertools.filterfalse(_is_standard_library, callers)) in self._code
 
     def _record(self, path: Path, *, writes: bool) -> None:
-        name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        name = portable(path)
         if not _may_be_data(path, name):
             return
         is_new = path not in self._settled

@@ -16,9 +16,9 @@ from pipeline.store.publishing import Part, publish
 
 
 def _failure(plan: Plan, run: Variant) -> str | None:
-    stages = plan.graph.pipeline.stages
-    last = [name for name in run.results if (result := stages[name].publishes) and result.concludes]
-    jobs = plan.graph.ancestors(part.key for name in last for part in run.results[name]).values()
+    stages = plan.pipeline.stages
+    final_results = [result for result in run.results.values() if result.concludes]
+    jobs = plan.graph.ancestors(part.key for result in final_results for part in result.parts).values()
     pending = [job for job in jobs if job.key in plan.pending]
     for job in pending:
         error = Entry.of(STORE, job).error_file
@@ -35,7 +35,7 @@ def compare_finished_runs(plan: Plan) -> str:
     finished = len(plan.runs) - len(plan.main.failures)
     if not finished:
         raise UserError("no run has finished yet, so there is nothing to report")
-    for stage in plan.graph.pipeline.stages.values():
+    for stage in plan.pipeline.stages.values():
         if stage.compares and stage.plan and stage.publishes:
             (job,) = stage.plan(plan.main)
             job_file = Entry.of(STORE, job).job_file

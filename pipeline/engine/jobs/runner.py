@@ -94,7 +94,8 @@ def _read_same_bytes(stage: Stage, earlier: Entry, digests: dict[str, str]) -> b
     if stored is None:
         return False
     inputs = {
-        name: (Entry.of(earlier.folder.parents[1], ref), ref) for name, ref in main_inputs(stage, stored.inputs).items()
+        name: (Entry.of(earlier.folder.parents[1], ref), ref)
+        for name, ref in main_inputs(stored.inputs, stage.side_edges).items()
     }
     return all(
         entry.manifest_file.exists() and entry.digest(ref.part) == digests.get(name)

@@ -48,7 +48,7 @@ def prunable(plan: Plan, *, documents: bool = False, states: bool = False) -> li
     # Documents may go only once every job that reads them has finished.
     readers = [job for job in jobs if job.key in plan.pending and not job.reads_manifests]
     awaited = plan.pending | {ref.key for job in readers for ref in job.inputs.values()}
-    spent = [job for job in jobs if plan.graph.pipeline.stages[job.stage].intermediate and job.key not in awaited]
+    spent = [job for job in jobs if plan.pipeline.stages[job.stage].intermediate and job.key not in awaited]
     to_continue = {name for key, name in continued.items() if key in plan.pending}
     intermediate = {job.entry_name for job in spent} if documents else set()
     return find_prunable(STORE, needed, intermediate, to_continue, states=states)

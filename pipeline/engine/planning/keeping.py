@@ -1,4 +1,7 @@
-"""Finds stored jobs of other code that did the same work as planned ones: to keep them, or to resume them."""
+"""Matches planned jobs with stored jobs that had the same settings and data but different code.
+
+`keep:` uses such a job's result instead of training again, and an upgrade resumes from its checkpoints.
+"""
 
 from pydantic import ValidationError
 
@@ -13,10 +16,10 @@ from pipeline.version import VERSION
 
 
 def stored_settings(graph: Graph, stored: Job, planned: Job) -> Settings | None:
-    """None if today's stage cannot take them."""
+    """The stored job's settings in today's settings class, or None if they don't fit it."""
     try:
-        values = graph.pipeline.stored_values(stored, planned)
-        return graph.pipeline.stages[stored.stage].settings.model_validate(values)
+        values = graph.upgrade_settings(stored, planned)
+        return graph.job_types[stored.stage].settings.model_validate(values)
     except (ValidationError, KeyError):
         return None
 
@@ -34,7 +37,10 @@ def _has_same_settings(graph: Graph, planned: Job, stored: Job) -> bool:
 
 
 def is_same_work(graph: Graph, planned: Job, entry: Entry) -> bool:
-    """The same settings on the same files, all the way back. A setting that was added since counts at its default."""
+    """Whether the stored job and all jobs upstream of it had the settings and files of the planned ones.
+
+    Code is not compared. A setting that the stored job's release didn't have counts as its default.
+    """
 
     def compare() -> bool:
         stored = entry.job()
@@ -42,9 +48,9 @@ def is_same_work(graph: Graph, planned: Job, entry: Entry) -> bool:
             return False
         if stored.version == VERSION and stored.recipe == planned.recipe:
             return True
-        stage = graph.pipeline.stages[planned.stage]
-        ours = main_inputs(stage, planned.inputs)
-        theirs = main_inputs(stage, stored.inputs)
+        side_edges = graph.job_types[planned.stage].side_edges
+        ours = main_inputs(planned.inputs, side_edges)
+        theirs = main_inputs(stored.inputs, side_edges)
         return (
             stored.files == planned.files
             and {name: ref.part for name, ref in ours.items()} == {name: ref.part for name, ref in theirs.items()}
@@ -60,15 +66,17 @@ def _entries(graph: Graph, stage: str) -> list[Entry]:
 
 
 def _best_match(graph: Graph, job: Job) -> Entry | None:
-    """A finished one first; then that of today's code, the published one, and the newest."""
-    shown = graph.once("shown", lambda: {name for one in published(STORE).values() for name in one["entries"]})
+    """Of the matching entries, prefers a finished one, then one of today's code, the published one, and the newest."""
+    published_entries = graph.once(
+        "published entries", lambda: {name for one in published(STORE).values() for name in one["entries"]}
+    )
 
     def rank(entry: Entry) -> tuple[bool, bool, bool, float]:
         key = entry.folder.name
         return (
             entry.manifest_file.exists(),
             key == job.key,
-            f"{job.stage}/{key}" in shown,
+            f"{job.stage}/{key}" in published_entries,
             entry.job_file.stat().st_mtime,
         )
 
@@ -87,9 +95,10 @@ def _keep_lineage(graph: Graph, job: Job, entry: Entry, kept_keys: dict[str, str
 
 
 def keep(graph: Graph, training: list[Job], kept_keys: dict[str, str]) -> Job | None:
-    """Keeps the last of these jobs that the store has, and all that it was made from. Returns that job.
+    """Finds the last of these training jobs that has a match in the store, and returns it.
 
-    Of one that has yet to go on from a stored run, it keeps what that run was made from.
+    The match and all jobs upstream of it are added to `kept_keys`. For a job that will continue a stored run
+    (`continue_from`), the inputs of that run are added.
     """
     for job in reversed(training):
         if entry := _best_match(graph, job):
@@ -104,7 +113,10 @@ def keep(graph: Graph, training: list[Job], kept_keys: dict[str, str]) -> Job | 
 
 
 def unfinished_match(graph: Graph, job: Job, *, any_code: bool) -> str | None:
-    """The key of a job to resume. That of another version is resumed, and one of edited code only if `any_code`."""
+    """The key of an unfinished stored job whose checkpoints `job` can resume from, if there is one.
+
+    A job of another release qualifies. A job of this release with edited code qualifies only if `any_code` is set.
+    """
     if Entry.of(STORE, job).checkpoints:
         return None
     for entry in _entries(graph, job.stage):

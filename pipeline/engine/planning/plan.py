@@ -1,8 +1,9 @@
-"""The plan of a working directory: the config's jobs, compared with what the store holds. It changes nothing there."""
+"""Plans the jobs of a config, and compares them with the store to find those that must run. It writes no results."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from pipeline.config.experiments import BASE, expand, smoke
 from pipeline.config.keys import unused_keys
@@ -10,8 +11,8 @@ from pipeline.config.loading import RawConfig
 from pipeline.engine.planning import keeping
 from pipeline.engine.planning.declarations import Pipeline
 from pipeline.engine.planning.graph import Graph
-from pipeline.engine.planning.results import SMOKE, Publications, experiment_prefix
-from pipeline.engine.planning.variant import Variant
+from pipeline.engine.planning.results import SMOKE, Publications, experiment_prefix, published_parts
+from pipeline.engine.planning.variant import PlannedResult, Variant
 from pipeline.errors import UserError
 from pipeline.store.code import CodeIndex
 from pipeline.store.entries import Entry
@@ -30,19 +31,23 @@ def in_experiment(name: str) -> Iterator[None]:
 
 
 class Plan:
+    """The jobs of the main config, of its experiments and of its smoke test, and what each of them publishes."""
+
     def __init__(self, pipeline: Pipeline, raw: RawConfig, configfiles: Sequence[str] = ()) -> None:
+        self.pipeline = pipeline
         hashes = HashCache(SCRATCH)
         code = CodeIndex()
-        self._walk(Graph(pipeline, hashes, code, {}), raw, configfiles)
+        new_graph = partial(Graph, pipeline.job_types, pipeline.upgrade_settings, hashes, code)
+        self._plan_variants(new_graph({}), raw)
         self.config = self.main.config
         if self.config.keep:
             kept_keys: dict[str, str] = {}
-            walked = 0
+            applied = 0
             notices = self._keep(self.config.keep, kept_keys)
-            # One stored job can stand in for two planned ones, and what follows them then has another recipe.
-            while len(kept_keys) > walked:
-                walked = len(kept_keys)
-                self._walk(Graph(pipeline, hashes, code, dict(kept_keys)), raw, configfiles)
+            # Keeping a job changes the keys downstream of it, and can reveal further matches. Plan until none is new.
+            while len(kept_keys) > applied:
+                applied = len(kept_keys)
+                self._plan_variants(new_graph(dict(kept_keys)), raw)
                 notices = self._keep(self.config.keep, kept_keys)
             self.graph.notices += notices
         hashes.save()
@@ -50,44 +55,52 @@ class Plan:
         self.pending: set[str] = set()
         """The keys of the jobs that have to run."""
         self.pruned: set[str] = set()
-        """The keys of the jobs whose files were pruned and aren't needed."""
+        """The keys of the jobs whose files were pruned, and which no pending job reads."""
         self.compare_with_store()
         self._find_checkpoints()
-        self.publications = Publications(self.variants)
+        self.publications = Publications(pipeline, self.variants, configfiles)
 
-    def _walk(self, graph: Graph, raw: RawConfig, configfiles: Sequence[str]) -> None:
+    def _plan_variants(self, graph: Graph, raw: RawConfig) -> None:
         self.graph = graph
-        self.main = Variant(graph, raw)
+        planners = self.pipeline.planners
+        self.main = Variant(graph, planners, raw)
         self.variants = {"": self.main}
         """By the folder below `results/` that each is published in."""
-        self.main.plan()
+        self._plan_results(self.main)
         self.runs = {} if self.main.config.sweep else {BASE: self.main}
-        """What is compared. A sweep takes the place of the base."""
+        """The variants that the report compares, by name. With a sweep, the main config is not one of them."""
         for experiment in expand(raw):
             with in_experiment(experiment.name):
-                variant = Variant(graph, experiment.raw, experiment.name, self.main, experiment.changes)
-                variant.plan()
+                variant = Variant(graph, planners, experiment.raw, experiment.name, self.main, experiment.changes)
+                self._plan_results(variant)
             self.runs[experiment.name] = variant
             self.variants[experiment_prefix(experiment.name)] = variant
         self.main.runs = self.runs
-        self.main.configfiles = list(configfiles)
-        for stage in graph.pipeline.stages:
+        for stage in planners:
             self.main.jobs(stage)
         # A job that several variants share has the slot of the first.
         self._slot_keys = {job.slot: key for key, job in graph.jobs.items()}
-        self.variants[SMOKE] = Variant(graph, smoke(raw), SMOKE.rstrip("/"))
-        self.variants[SMOKE].configfiles = list(configfiles)
-        self.variants[SMOKE].plan()
-        for stage in graph.pipeline.stages:
+        self.variants[SMOKE] = Variant(graph, planners, smoke(raw), SMOKE.rstrip("/"))
+        self._plan_results(self.variants[SMOKE])
+        for stage in planners:
             self.variants[SMOKE].jobs(stage)
 
+    def _plan_results(self, variant: Variant) -> None:
+        """Plans every stage except the report, which needs all variants to be planned first."""
+        for stage in self.pipeline.stages.values():
+            if stage.compares:
+                continue
+            parts = published_parts(stage, variant)
+            if parts and (result := stage.publishes):
+                variant.results[stage.name] = PlannedResult(result.name, stage.title, result.concludes, parts)
+
     def _kept_training(self, variant: Variant) -> list[Job]:
-        names = [name for name, stage in self.graph.pipeline.stages.items() if stage.trains]
+        names = [name for name, stage in self.pipeline.stages.items() if stage.trains]
         wanted = names[: names.index(self.config.keep) + 1] if self.config.keep else []
         return [job for name, job in variant.training.items() if name in wanted]
 
     def _keep(self, stage: str, kept_keys: dict[str, str]) -> list[str]:
-        """Adds to `kept_keys`, and returns notices."""
+        """Adds the stored jobs that `keep: stage` retains to `kept_keys`. Returns a notice for each missing model."""
         variants = dict.fromkeys([self.main, *self.runs.values()])
         if not any(stage in variant.training for variant in variants):
             raise UserError(f"keep: this config has no {stage} stage")
@@ -109,7 +122,11 @@ class Plan:
                     self.graph.jobs[job.key] = replace(job, resumes=earlier)
 
     def _is_outdated(self, job: Job, outdated: set[str]) -> bool:
-        """A key fixes how an input is made, not its bytes: a download or a GPU run can differ when it is repeated."""
+        """Whether a job must run, given the keys of the upstream jobs that must.
+
+        A finished job is also compared by its inputs' bytes, since a repeated download or GPU run has the same key as
+        before but may give different bytes.
+        """
         entry = Entry.of(STORE, job)
         if not entry.manifest_file.exists() or not (entry.done.exists() or entry.freed):
             return True
@@ -138,17 +155,17 @@ class Plan:
 
     @property
     def slots(self) -> dict[str, Job]:
-        """The jobs of all runs, by their places in the workflow."""
+        """The jobs of the main config and its experiments, by `Job.slot`."""
         return {slot: self.graph.jobs[key] for slot, key in self._slot_keys.items()}
 
     def variant_of(self, job: Job) -> Variant:
         return self.variants.get(experiment_prefix(job.run)) or self.variants[SMOKE if job.run else ""]
 
     def check(self, job: Job) -> None:
-        self.graph.pipeline.stages[job.stage].check(self.variant_of(job), job)
+        self.pipeline.stages[job.stage].check(self.variant_of(job), job)
 
     def warnings(self) -> list[str]:
-        """Of settings that cannot be meant. Every release accepts what an earlier one did, so they are no errors."""
+        """Warnings about settings that are probably mistakes. They aren't errors, since earlier releases accepted them."""
         unused: dict[str, str] = {}
         used = set()  # A key of the base may serve only one of its experiments.
         for variant in self.runs.values():
@@ -168,7 +185,8 @@ class Plan:
             )
         first_with: dict[tuple[str, ...], str] = {}
         for name, variant in self.runs.items():
-            first = first_with.setdefault(tuple(part.key for parts in variant.results.values() for part in parts), name)
+            keys = tuple(part.key for result in variant.results.values() for part in result.parts)
+            first = first_with.setdefault(keys, name)
             if first != name:
                 warnings.append(
                     f"warning: the runs {first} and {name} differ in nothing that has an effect, so they are one"

@@ -95,7 +95,7 @@ def explain(plan: Plan) -> list[str]:
     read = {ref.key for job in plan.slots.values() for ref in job.inputs.values()}
     for slot, job in plan.slots.items():
         key = job.key
-        stage = plan.graph.pipeline.stages[job.stage]
+        stage = plan.pipeline.stages[job.stage]
         if slot not in last:
             is_source = (stage.local or not stage.reads) and not job.inputs and key in read
             if last and is_source and key in plan.pending:

@@ -1,6 +1,6 @@
 """What a config publishes under `results/`: the paths that its rules declare, and the entries behind them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -10,7 +10,7 @@ from pipeline.engine.planning.declarations import Pipeline, Result, Stage
 from pipeline.engine.planning.variant import Variant
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
-from pipeline.store.publishing import Publication, record_name
+from pipeline.store.publishing import Part, Publication, record_name
 
 SMOKE = "smoke/"
 EXPERIMENTS = "experiments/"
@@ -70,13 +70,24 @@ def targets(pipeline: Pipeline, prefix: str) -> Iterator[Target]:
             yield Target(prefix, stage, result)
 
 
-class Publications(dict[str, Publication]):
-    """By the names of the targets that have jobs."""
+def published_parts(stage: Stage, variant: Variant) -> list[Part]:
+    """Plans the stage's jobs, and returns the stored files that it publishes."""
+    jobs = variant.jobs(stage.name)
+    if stage.publishes is None or not jobs:
+        return []
+    if stage.publishes.parts:
+        return stage.publishes.parts(variant)
+    return [Part(job.entry_name) for job in jobs]
 
-    def __init__(self, variants: Mapping[str, Variant]) -> None:
+
+class Publications(dict[str, Publication]):
+    """What to publish for each target that has jobs, by the target's name."""
+
+    def __init__(self, pipeline: Pipeline, variants: Mapping[str, Variant], configfiles: Sequence[str]) -> None:
         self._variants = variants
+        self._configfiles = list(configfiles)
         self._graph = variants[""].graph
-        self._targets = {prefix: list(targets(self._graph.pipeline, prefix)) for prefix in variants}
+        self._targets = {prefix: list(targets(pipeline, prefix)) for prefix in variants}
         self._lineage: dict[str, set[str]] = {}
         self.made_from: dict[str, list[Target]] = {}
         """Publishing a result first publishes these."""
@@ -89,7 +100,7 @@ class Publications(dict[str, Publication]):
 
     def _add(self, target: Target) -> None:
         variant = self._variants[target.prefix]
-        parts = variant.parts(target.stage.name)
+        parts = published_parts(target.stage, variant)
         if not parts:
             return
         jobs = self._graph.ancestors(part.key for part in parts)
@@ -104,7 +115,7 @@ class Publications(dict[str, Publication]):
             parts,
             target.manifest,
             notes={"kept_despite_changes_in": kept} if kept else {},
-            configfiles=[] if target.prefix == SMOKE else self._variants[""].configfiles,
+            configfiles=[] if target.prefix == SMOKE else self._configfiles,
             marks=["beside a sweep"] if beside_sweep else [],
         )
 

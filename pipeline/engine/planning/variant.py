@@ -1,55 +1,71 @@
-"""One run of a config: the config itself, an experiment, or the smoke test. A stage's `plan` is given one."""
+"""A variant is one complete config to plan jobs for: the main config, one of its experiments, or its smoke test."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.config.base import Settings, flattened
 from pipeline.config.experiments import BASE
 from pipeline.config.keys import execution_values
 from pipeline.config.loading import RawConfig
 from pipeline.config.setup import read_setup
+from pipeline.config.training_stages import TRAINING_STAGES
 from pipeline.engine.planning.graph import Graph
 from pipeline.store.jobs import Job, Ref
 from pipeline.store.publishing import Part
 
+Planner = Callable[["Variant"], list[Job]]
+
+
+class PlannedResult(NamedTuple):
+    """The stored files that a variant will publish as one result. `Result` and `Stage` describe the other fields."""
+
+    name: str
+    title: str
+    concludes: bool
+    parts: list[Part]
+
 
 class Variant:
+    """The argument of a stage's `plan`, which reads `config`, gets its inputs from `jobs`, and calls `add`."""
+
     def __init__(
         self,
         graph: Graph,
+        planners: Mapping[str, Planner | None],
         raw: RawConfig,
         name: str = "",
         base: "Variant | None" = None,
         changes: Mapping[str, Any] | None = None,
     ) -> None:
-        """An experiment has a `name`, a `base` that it is compared with, and its own `changes` by dotted key."""
+        """An experiment has a `name`, the `base` that it is compared with, and its `changes` to it by dotted key."""
         self.graph = graph
+        self.planners = planners
+        """The `plan` function of every stage, in the pipeline's order."""
         self.raw = raw
         self.name = name
         self.base = base
         self.changes = dict(changes or {})
         self.setup = read_setup(raw)
         self.config = self.setup.config
-        self.results: dict[str, list[Part]] = {}
-        """By the stage that publishes each."""
+        self.results: dict[str, PlannedResult] = {}
+        """By the name of the stage that publishes each. It is filled before the report is planned."""
         self.runs = {BASE: self}
-        """For a stage that compares: the runs to cover."""
+        """The variants that this variant's report compares, by name."""
         self.failures: dict[str, str] = {}
-        """Those of them that have no results, and what became of each."""
-        self.configfiles: list[str] = []
+        """The names of the `runs` that have no results, each with the reason."""
         self._jobs: dict[str, list[Job]] = {}
 
     def jobs(self, stage: str) -> list[Job]:
-        """A stage is planned when it is first asked for."""
+        """The jobs of a stage. The first call plans them."""
         if stage not in self._jobs:
-            plan = self.graph.pipeline.stages[stage].plan
+            plan = self.planners[stage]
             self._jobs[stage] = plan(self) if plan else []
         return self._jobs[stage]
 
     def job(self, stage: str) -> Job | None:
-        """Of a stage that has at most one."""
+        """The job of a stage that has at most one."""
         return next(iter(self.jobs(stage)), None)
 
     @cached_property
@@ -59,25 +75,14 @@ class Variant:
 
     @property
     def training(self) -> dict[str, Job]:
-        """The training jobs, in order."""
-        names = [name for name, stage in self.graph.pipeline.stages.items() if stage.trains]
-        return {name: job for name in names if (job := self.job(name))}
-
-    def plan(self) -> None:
-        """Every stage but those that compare, which need all runs first."""
-        for stage in self.graph.pipeline.stages.values():
-            if not stage.compares and (parts := self.parts(stage.name)):
-                self.results[stage.name] = parts
-
-    def parts(self, stage: str) -> list[Part]:
-        result = self.graph.pipeline.stages[stage].publishes
-        jobs = self.jobs(stage)
-        if result is None or not jobs:
-            return []
-        return result.parts(self) if result.parts else [Part(job.entry_name) for job in jobs]
+        """The job of each training stage that has one, in the order in which they run."""
+        return {name: job for name in TRAINING_STAGES if (job := self.job(name))}
 
     def _compared(self, settings: Settings) -> dict[str, Any]:
-        """Without these in its key, an experiment with another device would be shown the base's run."""
+        """The unkeyed settings that this experiment changes, such as `device`.
+
+        They enter its jobs' keys. Otherwise it would share the base's jobs, and there would be nothing to compare.
+        """
         if self.base is None:
             return {}
         values = execution_values(settings)
@@ -94,10 +99,22 @@ class Variant:
         modules: Iterable[str] = (),
         extras: Mapping[str, str] | None = None,
     ) -> Job:
-        """`files` are the user's. `modules` are those that the stage imports by name, such as the family's."""
-        slot = " ".join(filter(None, (self.name, slot or stage)))
-        declaration = self.graph.pipeline.stages[stage]
-        further = {"run": self.name, "slot": slot, "extras": dict(extras or {})}
+        """Adds one job of `stage` to the graph, and returns it.
+
+        slot: a name that tells the job from the stage's other jobs and survives a change of key. The terminal shows it.
+        inputs: the outputs of other jobs that it reads, by the names that `Task.input` takes.
+        files: the user's files that it reads, by names that don't depend on where they lie. Their bytes are in the key.
+        modules: the modules that it imports dynamically, such as the model family's. Their code is in the key.
+        extras: the optional dependency groups that it needs, each with the config key that makes it necessary.
+        """
         return self.graph.add(
-            declaration, settings, inputs or {}, files or {}, modules, self._compared(settings), **further
+            stage,
+            settings,
+            inputs or {},
+            files or {},
+            modules,
+            self._compared(settings),
+            run=self.name,
+            slot=" ".join(filter(None, (self.name, slot or stage))),
+            extras=dict(extras or {}),
         )

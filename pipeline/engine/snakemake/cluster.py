@@ -28,7 +28,7 @@ def _has_gpus(partition: str | None) -> bool:
 
 
 def _takes_gpus(plan: Plan, job: Job) -> bool:
-    if not plan.graph.pipeline.stages[job.stage].gpu:
+    if not plan.pipeline.stages[job.stage].gpu:
         return False
     device = job.options["device"]
     if device == "auto":
@@ -37,12 +37,12 @@ def _takes_gpus(plan: Plan, job: Job) -> bool:
 
 
 def needs(plan: Plan, job: Job, attempt: int, *, on_gpu: bool) -> Needs:
-    estimate = plan.graph.pipeline.stages[job.stage].estimate(job, plan.variant_of(job), on_gpu)
+    estimate = plan.pipeline.stages[job.stage].estimate(job, plan.variant_of(job), on_gpu)
     return Needs(*(math.ceil(amount * GROWTH ** min(attempt - 1, MOST_GROWTH)) for amount in estimate))
 
 
 def request(plan: Plan, job: Job, attempt: int, *, on_slurm: bool) -> dict[str, Any]:
-    stage = plan.graph.pipeline.stages[job.stage]
+    stage = plan.pipeline.stages[job.stage]
     cluster = plan.config.cluster
     gpu = _takes_gpus(plan, job)
     count = job.options.get("processes", 1)

@@ -11,9 +11,8 @@ from snakemake.utils import update_config
 
 from pipeline.config.loading import RawConfig, read_config, refuse_untyped_schema
 from pipeline.engine.locations import DEFAULT_CONFIG, workflow_folder
-from pipeline.engine.planning.graph import portable
 from pipeline.errors import UserError
-from pipeline.store.jobs import STORE
+from pipeline.store.jobs import STORE, portable
 from pipeline.store.publishing import published
 
 
