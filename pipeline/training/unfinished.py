@@ -58,7 +58,9 @@ def checkpoint_folder(run: StoredRun, pipeline: Pipeline) -> Iterator[Path]:
         with naming_damage(run.entry.work):
             shape = read_json(run.entry.work / "choices.json")["model"]
             model = saved_settings(shape, run.entry.work)  # Before any code that the run names is imported.
-            settings = pipeline.stages[run.job.stage].settings.model_validate(pipeline.stored_values(run.job, run.job))
+            settings = pipeline.stages[run.job.stage].settings.model_validate(
+                pipeline.upgrade_settings(run.job, run.job)
+            )
             task = Task(run.job, settings, run.entry.folder.parents[1], run.entry.out, run.entry.work, 1)
             _write_checkpoint(run, cast(Task[TrainingJobSettings], task), model, folder)
         yield folder

@@ -55,10 +55,9 @@ def _inputs(variant: Variant, prefix: str) -> tuple[dict[str, Ref], dict[str, st
     jobs = variant.graph.ancestors(job.key for stage in _READS for job in variant.jobs(stage))
     inputs: dict[str, Ref] = {}
     sources: dict[str, str] = {}
-    for stage, parts in variant.results.items():
-        result = variant.graph.pipeline.stages[stage].publishes
-        if result and all(part.key in jobs for part in parts):
-            for number, part in enumerate(parts):
+    for result in variant.results.values():
+        if all(part.key in jobs for part in result.parts):
+            for number, part in enumerate(result.parts):
                 name = f"{prefix}/{result.name}/{number}"
                 inputs[name] = jobs[part.key].ref("" if result.concludes and not part.source else "metrics.jsonl")
                 if part.source:
@@ -78,13 +77,13 @@ def plan(variant: Variant) -> list[Job]:
         inputs |= own
         shown = shareable_config(differing, text=report.include_text)
         runs.append(RunOutlineSettings(name=name, settings=shown, sources=sources, failure=failure))
-    stages = variant.graph.pipeline.stages
+    results = [result for run in variant.runs.values() for result in run.results.values()]
     config = {key: value for key, value in variant.raw.values.items() if key != "custom"}
     settings = ReportJobSettings(
         report=report,
         runs=tuple(runs),
-        stages=tuple(stages),
-        titles={stage.publishes.name: stage.title for stage in stages.values() if stage.publishes},
+        stages=tuple(variant.planners),
+        titles={result.name: result.title for result in results},
         config=shareable_config(config, text=report.include_text),
         lists_earlier=not variant.name,  # The smoke test compares with nothing.
     )

@@ -119,5 +119,5 @@ def add_training(
         modules.append(module_of(settings.objective))
     if settings.tensorboard:
         extras["tensorboard"] = f"{stage}.tensorboard"
-    kind = variant.graph.pipeline.stages[stage].settings
+    kind = variant.graph.job_types[stage].settings
     return variant.add(stage, kind(**values), modules=[*modules, *own_modules], extras=extras, **sources)
