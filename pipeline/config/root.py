@@ -214,7 +214,7 @@ class Config(Settings):
         """The training stages that run, in order."""
 
         def has_data(stage: TrainingStage) -> bool:
-            return any(getattr(self.data, key) for key in (stage.data_key, stage.token_key) if key)
+            return bool(getattr(self.data, stage.role)) or (stage.role == "chats" and self.data.has_chats)
 
         first = max((index for index, name in enumerate(STAGES) if getattr(self, name).init), default=0)
         return {

@@ -82,7 +82,7 @@ def _new_model(variant: Variant) -> dict[str, Any]:
 
 
 def _hub_datasets(variant: Variant, stage: str) -> tuple[str, ...]:
-    names = (source.hub for source in getattr(variant.config.data, TRAINING_STAGES[stage].data_key))
+    names = (source.hub for source in getattr(variant.config.data, TRAINING_STAGES[stage].role))
     return tuple(name for name in names if name and not Path(name).expanduser().is_dir())
 
 
