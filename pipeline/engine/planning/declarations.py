@@ -127,7 +127,7 @@ class Stage:
     publishes: Result | None = None
     """None if the stage's files are read only by other stages."""
     preflight_for: str | None = None
-    """Makes this stage an early check for a later one. If the later stage is going to run, training waits for the check.
+    """Makes this stage an early check for a later one. If the later stage is going to run, training waits for it.
 
     For example, `exportable` confirms that a model can be exported before hours are spent on training it.
     """

@@ -165,7 +165,7 @@ class Plan:
         self.pipeline.stages[job.stage].check(self.variant_of(job), job)
 
     def warnings(self) -> list[str]:
-        """Warnings about settings that are probably mistakes. They aren't errors, since earlier releases accepted them."""
+        """Warnings about settings that are probably mistakes. Earlier releases accepted them, so they still run."""
         unused: dict[str, str] = {}
         used = set()  # A key of the base may serve only one of its experiments.
         for variant in self.runs.values():
