@@ -29,8 +29,8 @@ def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
     from pipeline.models.folders import load_model
     from pipeline.models.hub.lora import load_with_lora
     from pipeline.tokenization.base import ChatStyle
-    from pipeline.training.budget import choose
-    from pipeline.training.plan.spec import TrainingSpec
+    from pipeline.training.budget import resolve_settings
+    from pipeline.training.spec import TrainingSpec
     from pipeline.training.trainer import Trainer
 
     runtime, rows, folder = (
@@ -41,7 +41,7 @@ def ours(options: argparse.Namespace, results: Path) -> dict[str, float]:
     start = load_with_lora(folder, {}, LoraSettings(), 0, None) if options.lora else load_model(folder)
     settings = SftSettings(optimizer="adamw", lr=2e-5, batch_size=options.rows)
     spec = TrainingSpec("sft", settings, start.model.settings, start.tokenizer, rows, rows, 0, start, ChatStyle())
-    run = Trainer(spec, choose(spec, runtime), runtime)
+    run = Trainer(spec, resolve_settings(spec, runtime), runtime)
     ends = []
     for step in range(options.steps + 1):
         float(run.backend.update(step, run.batches.batch(step), 1.0)["loss"])

@@ -11,8 +11,8 @@ from pipeline.data.batches import TokenWindows
 from pipeline.data.token_files import TokenStream
 from pipeline.machine import available_cpus
 from pipeline.tokenization.base import load_tokenizer
-from pipeline.training.budget import choose
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.budget import resolve_settings
+from pipeline.training.spec import TrainingSpec
 from pipeline.training.trainer import Trainer
 
 
@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> dict[str, float]:
     model = model_settings(json.loads(options.model))
     spec = TrainingSpec("pretrain", settings, model, tokenizer, rows, rows, 0, device=options.device)
     runtime = spec.backend.start(options.device, options.precision, available_cpus(), spec.distributed)
-    parts = Trainer(spec, choose(spec, runtime), runtime)
+    parts = Trainer(spec, resolve_settings(spec, runtime), runtime)
 
     def update(step: int) -> None:
         float(parts.backend.update(step, parts.batches.batch(step), parts.schedule.lr_scale(step))["loss"])

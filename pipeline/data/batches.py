@@ -22,7 +22,7 @@ ORDER_BLOCK = 1024
 SORTED_BATCHES = 32
 
 
-class Rows(ABC):
+class RowDataset(ABC):
     """Rows that are addressed by index."""
 
     length: int
@@ -52,7 +52,7 @@ class Rows(ABC):
         return self.length
 
 
-class TokenWindows(Rows):
+class TokenWindows(RowDataset):
     """Consecutive windows that share one token, so that every token but a source's first is a target once.
 
     A source with weight w fills w times its own number of places in an epoch. Where that is no whole
@@ -106,7 +106,7 @@ class TokenWindows(Rows):
         return [piece for piece in pieces if len(piece) > 1]
 
 
-class PackedChats(Rows):
+class PackedChats(RowDataset):
     def __init__(self, paths: Sequence[Path]) -> None:
         files = (safe_open(path, "np") for path in paths)
         self._files = sorted(files, key=lambda file: file.get_slice("inputs").get_shape()[1])
@@ -145,12 +145,12 @@ class PackedChats(Rows):
         return batch
 
 
-class PreferencePairs(Rows):
+class PreferencePairs(RowDataset):
     """Each index gives the chosen answer's row, and then the rejected one's."""
 
     span = 2
 
-    def __init__(self, rows: Rows, reference: NDArray[np.float32]) -> None:
+    def __init__(self, rows: RowDataset, reference: NDArray[np.float32]) -> None:
         self.length, self._rows, self._reference = rows.length, rows, reference
 
     def __len__(self) -> int:
@@ -185,7 +185,7 @@ class DataParallelShard(NamedTuple):
     rank: int = 0
     processes: int = 1
 
-    def fetch(self, rows: Rows, indices: Sequence[int], epochs: Sequence[int], size: int) -> Batch:
+    def fetch(self, rows: RowDataset, indices: Sequence[int], epochs: Sequence[int], size: int) -> Batch:
         each = -(-size // self.processes)
         own = slice(self.rank * each, (self.rank + 1) * each)
         batch = rows.fetch(indices[own], epochs[own], each)
@@ -197,7 +197,7 @@ WHOLE = DataParallelShard()
 
 
 @lru_cache(maxsize=4)
-def _by_length(rows: Rows, indices: tuple[int, ...], size: int, seed: int) -> list[int]:
+def _by_length(rows: RowDataset, indices: tuple[int, ...], size: int, seed: int) -> list[int]:
     """The same rows as batches of like length, in a shuffled order."""
     lengths = [rows.fetch([index], [0], 1).used.max() for index in indices]
     batches = np.array(indices)[np.argsort(lengths, kind="stable")].reshape(-1, size)
@@ -220,7 +220,7 @@ START = StartingPoint()
 class Batches:
     """Each epoch visits every row once, in an order of its own. A batch may span two epochs."""
 
-    rows: Rows
+    rows: RowDataset
     size: int
     seed: int
     limit: int | None = None
@@ -270,7 +270,7 @@ class Batches:
         return self.origin.tokens + (self._position(step) - self.origin.position) * self.rows.length * self.rows.span
 
 
-def validation_batches(rows: Rows, count: int, size: int, share: DataParallelShard = WHOLE) -> Iterator[Batch]:
+def validation_batches(rows: RowDataset, count: int, size: int, share: DataParallelShard = WHOLE) -> Iterator[Batch]:
     """`count` of the rows, evenly spread and always the same. Each process gets `size` of them at a time."""
     indices = [index * len(rows) // count for index in range(count)]
     together = size * share.processes

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pipeline.data.batch import IGNORE, Batch
-from pipeline.data.batches import Rows, validation_batches
+from pipeline.data.batches import RowDataset, validation_batches
 from pipeline.errors import UserError
 from pipeline.evaluation.uncertainty import ratio_error
 from pipeline.models.base import ForwardOptions, LanguageModel
@@ -139,14 +139,14 @@ def score_texts(saved: SavedModel, texts: Iterable[str], seq_len: int | None = N
     return score_documents(saved, ((saved.tokenizer.encode(text), len(text.encode())) for text in texts), seq_len)
 
 
-def _in_order(model: LanguageModel, rows: Rows, count: int) -> Iterator[Batch]:
+def _in_order(model: LanguageModel, rows: RowDataset, count: int) -> Iterator[Batch]:
     tokens = _batch_tokens(model)
     for batch in validation_batches(rows, count, max(1, min(count, tokens // rows.length))):
         yield from batch.split(tokens)  # One with a long row is wider.
 
 
 def sequence_losses(
-    model: LanguageModel, rows: Rows, most_rows: int | None = None
+    model: LanguageModel, rows: RowDataset, most_rows: int | None = None
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """The nats and the trained tokens of each chat in the rows, or of each row where they hold no chats."""
     nats = []
@@ -163,13 +163,13 @@ def sequence_losses(
     return np.concatenate(nats, dtype=np.float64), np.concatenate(targets)
 
 
-def mean_loss(model: LanguageModel, rows: Rows, most_rows: int | None = None) -> float:
+def mean_loss(model: LanguageModel, rows: RowDataset, most_rows: int | None = None) -> float:
     """Nats per trained token."""
     nats, targets = sequence_losses(model, rows, most_rows)
     return float(nats.sum() / targets.sum())
 
 
-def log_probabilities(model: LanguageModel, rows: Rows) -> NDArray[np.float32]:
+def log_probabilities(model: LanguageModel, rows: RowDataset) -> NDArray[np.float32]:
     """Of each row's trained tokens."""
     nlls = [row_nlls(model, replace(batch, documents=None)) for batch in _in_order(model, rows, len(rows))]
     return -np.concatenate(nlls)[: len(rows)].astype(np.float32)

@@ -17,7 +17,7 @@ from pipeline.training.plan.micro_batch import fewest_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
 from pipeline.training.plan.size import ladder, nearest, shape_for_text
-from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
+from pipeline.training.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.trainer import Trainer
 
 # A run repays a cold compilation from about this many FLOPs. A clock would make the choice, and so the bits, vary.
@@ -121,14 +121,14 @@ def steps_that_fit(spec: TrainingSpec, guess: ResolvedSettings, runtime: Runtime
     times: list[float] = []
     while runtime.distributed.broadcast(len(times) < 3 or sum(times[1:]) < seconds):
         started = clock.now()
-        batch, _ = trial.supervision.batch(trial.backend, step, trial.batches.batch(step))
+        batch, _ = trial.supervision.prepare_batch(trial.backend, step, trial.batches.batch(step))
         float(trial.backend.update(step, batch, 0.01)["grad_norm"])
         times.append(clock.now() - started)
     # The first compiles and allocates.
     return runtime.distributed.broadcast(0.95 * budget.left() / statistics.median(times[1:]))
 
 
-def choose(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) -> ResolvedSettings:
+def resolve_settings(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) -> ResolvedSettings:
     settings = spec.settings
     if not budget:
         shape = shape_for_text(spec)

@@ -21,8 +21,8 @@ from pipeline.training.checkpoints import ORIGIN, RunNote, read_history
 from pipeline.training.clock import Clock
 from pipeline.training.optim.lr_schedule import LrSchedule
 from pipeline.training.plan.schedule import length_in_rows
-from pipeline.training.plan.spec import Continuation, ResolvedSettings, TrainingSpec
 from pipeline.training.plan.step_budget import StepBudget
+from pipeline.training.spec import Continuation, ResolvedSettings, TrainingSpec
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ import torch
 
 from pipeline.config.rl import RlSettings
 from pipeline.data.batch import IGNORE, Batch
-from pipeline.data.batches import Rows
+from pipeline.data.batches import RowDataset
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.devices.transfer import to_device
@@ -27,8 +27,8 @@ from pipeline.rl.rollouts import Rollout, RolloutGenerator, TokenizedPrompt
 from pipeline.tokenization.base import TokenIds
 from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import Inputs, Objective, Sums
-from pipeline.training.plan.spec import TrainingSpec
-from pipeline.training.supervision import Criterion, Supervision
+from pipeline.training.spec import TrainingSpec
+from pipeline.training.supervision import BestModelMetric, Supervision
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def advantages(rewards: Sequence[float], *, scaled: bool) -> list[float]:
     return list(leads / (np.std(rewards, ddof=1) + 1e-4) if scaled else leads)
 
 
-class ProblemRows(Rows):
+class ProblemDataset(RowDataset):
     """A row only names its problem, as the target, and its epoch. The answers are written when their step has come."""
 
     def __init__(self, count: int, length: int, answers: int) -> None:
@@ -114,7 +114,7 @@ def batch_of(samples: Sequence[TrainingSample], rows: int, length: int, features
 
 
 class GrpoSupervision(Supervision):
-    criterion = Criterion("val_reward", "held-out reward", higher_is_better=True)
+    criterion = BestModelMetric("val_reward", "held-out reward", higher_is_better=True)
 
     def __init__(
         self,
@@ -228,7 +228,7 @@ class GrpoSupervision(Supervision):
         batch = batch_of(samples, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
         return batch.with_extras(start_nll=self._start_nll(self._start, batch, micro_tokens)) if self._start else batch
 
-    def batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
+    def prepare_batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
         settings = self._settings
         named = [
             (int(index), int(epoch))

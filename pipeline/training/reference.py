@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
-from pipeline.data.batches import Batches, PreferencePairs, Rows, validation_batches
+from pipeline.data.batches import Batches, PreferencePairs, RowDataset, validation_batches
 from pipeline.devices.distributed import ONE_PROCESS
 from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
@@ -16,12 +16,14 @@ from pipeline.training.plan.micro_batch import scoring_rows
 from pipeline.training.plan.shapes import choose_shapes, fills_rows
 
 
-def _unscored(rows: Rows) -> PreferencePairs:
+def _unscored(rows: RowDataset) -> PreferencePairs:
     return PreferencePairs(rows, np.zeros(len(rows), dtype=np.float32))
 
 
 class ReferenceScorer:
-    def __init__(self, model: LanguageModel, settings: TrainSettings, device: str, threads: int, train: Rows) -> None:
+    def __init__(
+        self, model: LanguageModel, settings: TrainSettings, device: str, threads: int, train: RowDataset
+    ) -> None:
         kind: type[Backend] = load_object(BACKENDS[settings.backend(device)])
         self.runtime = kind.start(device, settings.precision, threads, ONE_PROCESS)
         self._pairs_per_batch = scoring_rows("dpo", model, self.runtime, kind, _unscored(train), settings.batch_size)
@@ -36,7 +38,7 @@ class ReferenceScorer:
             model, rules, self.runtime, micro_tokens=tokens, grad_clip=0, seed=0, objective=ROW_NLLS, shapes=shapes
         )
 
-    def log_probabilities(self, rows: Rows) -> NDArray[np.float32]:
+    def log_probabilities(self, rows: RowDataset) -> NDArray[np.float32]:
         """Of each row's trained tokens."""
         pairs = _unscored(rows)
         batches = validation_batches(pairs, len(pairs), self._pairs_per_batch)

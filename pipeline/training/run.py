@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.jobs import TrainingJobSettings
-from pipeline.data.batches import Rows
+from pipeline.data.batches import RowDataset
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.engine.planning.declarations import Task
@@ -15,23 +15,23 @@ from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.store.runs import METRICS, find_run
 from pipeline.tokenization.base import ChatStyle, Tokenizer
 from pipeline.training import announcements
-from pipeline.training.budget import choose
+from pipeline.training.budget import resolve_settings
 from pipeline.training.clock import Clock
 from pipeline.training.continuing import resolve_continued
 from pipeline.training.eos_check import eos_probability, warn_of_endless_answers
 from pipeline.training.manifest import manifest_fields
 from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
 from pipeline.training.plan.memory import advising_on_memory, check_room, host_memory
-from pipeline.training.plan.spec import ResolvedSettings, Supervising, TrainingSpec
 from pipeline.training.saving import save_weights
+from pipeline.training.spec import ResolvedSettings, Supervising, TrainingSpec
 from pipeline.training.start_model import load_parent
 from pipeline.training.trainer import Trainer
 
 
 def train_task(
     task: Task[TrainingJobSettings],
-    rows: Rows,
-    validation: Rows,
+    rows: RowDataset,
+    validation: RowDataset,
     *,
     tokenizer: Tokenizer | None = None,
     chat: ChatStyle | None = None,
@@ -127,7 +127,7 @@ def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None
     elif spec.earlier:
         resolved = resolve_continued(spec, spec.earlier, runtime, clock, record.parent)
     else:
-        resolved = choose(spec, runtime, clock)
+        resolved = resolve_settings(spec, runtime, clock)
     if spec.distributed.is_main:
         write_json(record, asdict(resolved))
     return runtime, resolved

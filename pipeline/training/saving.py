@@ -11,7 +11,7 @@ from pipeline.models.abilities import SupportsCalibration
 from pipeline.models.base import LanguageModel
 from pipeline.models.folders import TrainingInfo, save_model
 from pipeline.models.provenance import Lineage
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.spec import TrainingSpec
 
 CALIBRATION_ROWS = 32
 

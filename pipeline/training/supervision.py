@@ -10,7 +10,7 @@ from pipeline.training.backends.base import Backend
 
 
 @dataclass(frozen=True)
-class Criterion:
+class BestModelMetric:
     """The figure of a validation by which the best weights are chosen."""
 
     key: str
@@ -28,9 +28,9 @@ class Criterion:
 class Supervision:
     """All processes call each method together."""
 
-    criterion = Criterion("val_loss", "validation loss")
+    criterion = BestModelMetric("val_loss", "validation loss")
 
-    def batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
+    def prepare_batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
         """What the update that follows `step` finished ones learns from, and figures to log with it."""
         return rows, {}
 

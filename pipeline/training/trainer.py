@@ -14,8 +14,8 @@ import torch
 
 from pipeline.config.families import model_settings
 from pipeline.data.batch import Batch
+from pipeline.data.batch_prefetcher import Prefetcher
 from pipeline.data.batches import START, WHOLE, Batches, DataParallelShard, validation_batches
-from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import StoppedError, UserError
@@ -31,11 +31,11 @@ from pipeline.training.plan.repetition import plan_repetition
 from pipeline.training.plan.schedule import plan_schedule
 from pipeline.training.plan.shapes import choose_shapes, fills_rows
 from pipeline.training.plan.shortcuts import MOST_COUNTED, Counts, bigram_weights, choose_shortcuts, token_matrices
-from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
 from pipeline.training.saving import save_weights
 from pipeline.training.signals import stop_requests
+from pipeline.training.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.supervision import Supervision
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Trainer:
         self._clock = clock
         self.checkpoints = Checkpoints(work / "checkpoints", distributed, self._run_note)
         self._progress = Progress(work / METRICS, tensorboard) if distributed.is_main else NullProgress()
-        with stop_requests() as stops, closing(self._progress), closing(ReadingAhead(self.batches)) as reader:
+        with stop_requests() as stops, closing(self._progress), closing(Prefetcher(self.batches)) as reader:
             self._start()
             self._saved_at = time.monotonic()
             self._busy_seconds = 0.0
@@ -100,14 +100,14 @@ class Trainer:
                 self._step(reader, stops)
         return self.history
 
-    def _step(self, reader: ReadingAhead, stops: list[str]) -> None:
+    def _step(self, reader: Prefetcher, stops: list[str]) -> None:
         history = self.history
         schedule = self.schedule
         started = time.monotonic()
         self._keep_to_the_clock()
 
         lr_scale = schedule.lr_scale(history.step)
-        batch, batch_metrics = self.supervision.batch(self.backend, history.step, reader.batch(history.step))
+        batch, batch_metrics = self.supervision.prepare_batch(self.backend, history.step, reader.batch(history.step))
         metrics = self.backend.update(history.step, batch, lr_scale)
         step = history.step = history.step + 1
         self._progress.tick()
@@ -171,7 +171,7 @@ class Trainer:
     def _log_untrained_model(self) -> None:
         """The record of step 0. `count_init` sets its weights only afterwards."""
         started = time.monotonic()
-        batch, batch_metrics = self.supervision.batch(self.backend, 0, self.batches.batch(0))
+        batch, batch_metrics = self.supervision.prepare_batch(self.backend, 0, self.batches.batch(0))
         values = self._finite({"loss": self.backend.evaluate([batch])["loss"], **batch_metrics})
         self._log(values | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}, started, validates=True)
         if self.shortcuts.count_init and self._token_matrices:

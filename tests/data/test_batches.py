@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.data.batch import Batch
-from pipeline.data.batches import Batches, DataParallelShard, Rows, TokenWindows, validation_batches
+from pipeline.data.batch_prefetcher import Prefetcher
+from pipeline.data.batches import Batches, DataParallelShard, RowDataset, TokenWindows, validation_batches
 from pipeline.data.documents import Document, write_documents
-from pipeline.data.reading_ahead import ReadingAhead
 from pipeline.data.seeding import shuffled
 from pipeline.data.token_files import TokenStream, write_tokens
 from tests.projects import wait_for
@@ -83,7 +83,7 @@ def test_an_end_token_follows_each_document_but_no_inner_piece(tmp_path, tokeniz
     assert tokenizer.decode(np.fromfile(tmp_path / "tokens", "<u2")) == expected
 
 
-class Numbered(Rows):
+class Numbered(RowDataset):
     length = 1
 
     def __init__(self, count):
@@ -114,7 +114,7 @@ def test_each_process_reads_only_its_own_rows_and_together_they_are_the_batch(co
 
 def test_the_next_batch_is_read_before_it_is_asked_for_and_cut_only_then():
     rows, short = Numbered(9), []
-    with closing(ReadingAhead(Batches(rows, 3, 0, is_short=short.append))) as reader:
+    with closing(Prefetcher(Batches(rows, 3, 0, is_short=short.append))) as reader:
         first = reader.batch(0)
         wait_for(lambda: len(rows.read) == 6)
         assert short == [0]

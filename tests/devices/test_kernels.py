@@ -16,7 +16,7 @@ from pipeline.generation.groups import PromptGroup, sample_groups
 from pipeline.generation.sampling import Sampling
 from pipeline.models import kernels
 from pipeline.training.plan.kernels import choose_kernels
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.spec import TrainingSpec
 from tests.devices.simulated import PeakMemory, cuda_cards
 from tests.models.families import tiny, tokens
 

@@ -16,8 +16,8 @@ from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel, TrainingInfo
 from pipeline.rl.rollouts import RolloutGenerator, TokenizedPrompt
 from pipeline.training.backends.torch_backend import TorchBackend
-from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.grpo import GrpoSupervision, ProblemDataset, policy_gradient
+from pipeline.training.spec import TrainingSpec
 from tests.devices.second_device import DEVICE, second_device
 from tests.models.families import ARCHS, CPU, backend_for, tiny, tokens
 from tests.projects import stories
@@ -70,14 +70,14 @@ def test_a_step_of_reinforcement_learning_is_that_of_the_cpu(arch):
     generator = RolloutGenerator(settings, tokenizer, 40, reasons=False)
     generator.rewards.parts = lambda problem, answer, ended: {"exact": len(answer)}
     prompts = [TokenizedPrompt(None, tokens(tokenizer, length)[0].numpy()) for length in (9, 4)]
-    rows = ProblemRows(2, 20, 3)
+    rows = ProblemDataset(2, 20, 3)
     spec = TrainingSpec("rl", settings, model.settings, tokenizer, rows, rows, 0)
     results = []
     for runtime in (CPU, Runtime(DEVICE, "fp32", 1)):
         own = copy.deepcopy(model)
         supervision = GrpoSupervision(generator, prompts, prompts, 4, spec, own, runtime)
         backend = backend_for(own, runtime=runtime, objective=policy_gradient(0.1, 0.7))
-        batch, figures = supervision.batch(backend, 0, rows.fetch([0, 1], [0, 0], 2))
+        batch, figures = supervision.prepare_batch(backend, 0, rows.fetch([0, 1], [0, 0], 2))
         results.append(figures | {name: float(value) for name, value in backend.update(0, batch, 1.0).items()})
     assert results[1] == pytest.approx(results[0], rel=1e-3, abs=1e-5)
     assert results[0]["grad_norm"] > 0

@@ -13,7 +13,7 @@ from pipeline.errors import UserError
 from pipeline.models.dense.native import DenseStep
 from pipeline.models.dense.network import Dense
 from pipeline.models.native import BackwardOptions
-from pipeline.training.backends.native import give_gradients
+from pipeline.training.backends.native import allocate_gradients
 from pipeline.training.optim.native import Clipping, Updates
 from pipeline.training.optim.optimizers import build_optimizer, clip_gradients
 from pipeline.training.optim.param_groups import ParamGroupConfig
@@ -52,7 +52,7 @@ def random_batch(rng, model):
 
 
 def native(model, cpu="own", workers=1, threads=1, bf16=False):
-    give_gradients(model)
+    allocate_gradients(model)
     return DenseStep(model, library_for(cpu), workers=workers, threads=threads, bf16=bf16)
 
 
@@ -198,7 +198,7 @@ def test_updates_and_clipping_are_those_of_pytorch(cpu, kind, dtype, error):
     ours.trained_parameters = lambda: dict(ours.items())
     rule = ParamGroupConfig(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
     updates = Updates(library_for(cpu), threads=2)
-    clip = Clipping(updates, give_gradients(ours), 100.0)
+    clip = Clipping(updates, allocate_gradients(ours), 100.0)
     runtime = replace(CPU, precision="fp32" if dtype == 32 else "bf16")
     optimizers = updates.optimizer(ours, rule, runtime, {}), build_optimizer(theirs, rule, CPU, {})
     for size, scale in ((1.0, 1.0), (0.1, 0.5), (3.0, 0.7)):

@@ -6,8 +6,8 @@ import torch
 from pipeline.config.rl import RlSettings
 from pipeline.models.hub.adopting import adopt
 from pipeline.rl.rollouts import Rollout, RolloutGenerator, TokenizedPrompt
-from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.grpo import GrpoSupervision, ProblemDataset, policy_gradient
+from pipeline.training.spec import TrainingSpec
 from tests.models.families import CPU, backend_for
 from tests.models.foreign import foreign_folder
 
@@ -82,13 +82,13 @@ def test_a_step_has_the_loss_and_the_gradient_of_trl(tmp_path, monkeypatch, keys
     saved = adopt(str(tmp_path), chats=False)[0]
     generator = RolloutGenerator(settings, saved.tokenizer, 64, reasons=False)
     monkeypatch.setattr(generator, "rollouts", lambda *_: groups)
-    rows = ProblemRows(len(PROMPTS), 32, GROUP)
+    rows = ProblemDataset(len(PROMPTS), 32, GROUP)
     spec = TrainingSpec("rl", settings, saved.model.settings, saved.tokenizer, rows, rows, 0)
     prompts = [TokenizedPrompt(None, prompt) for prompt in prompts[::GROUP]]
     supervision = GrpoSupervision(generator, prompts, [], 6, spec, saved.model, CPU)
     move(saved.model)
     backend = backend_for(saved.model, lr=1.0, objective=policy_gradient(settings.kl, settings.temperature))
-    batch, figures = supervision.batch(backend, 0, rows.fetch([0, 1, 2], [0] * 3, 3))
+    batch, figures = supervision.prepare_batch(backend, 0, rows.fetch([0, 1, 2], [0] * 3, 3))
     assert len(batch) == len(answers) if settings.kl else len(batch) <= 2 * GROUP
     assert figures["equal_groups"] >= 1 / 3
     assert float(backend.update(0, batch, 1.0)["loss"]) == pytest.approx(loss, abs=1e-5)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pipeline.config.families import model_settings
 from pipeline.config.training import DpoSettings, PretrainSettings, SftSettings
 from pipeline.data.batch import Batch
-from pipeline.data.batches import Batches, PreferencePairs, Rows
+from pipeline.data.batches import Batches, PreferencePairs, RowDataset
 from pipeline.data.chats.packing import best_fit
 from pipeline.models import loss
 from pipeline.models.folders import SavedModel, TrainingInfo
@@ -26,15 +26,15 @@ from pipeline.training import budget
 from pipeline.training.backends import loss_scale
 from pipeline.training.backends.shapes import best_sizes
 from pipeline.training.objectives import CROSS_ENTROPY, preference
-from pipeline.training.plan.spec import TrainingSpec
 from pipeline.training.reference import ReferenceScorer
+from pipeline.training.spec import TrainingSpec
 from pipeline.training.trainer import Trainer
 from tests.devices.simulated import accelerator, on_an_accelerator
 from tests.models.families import CPU, backend_for, tiny, uneven_batch
 from tests.training.interruptions import at_step, crash, resumable, untimed
 
 
-class Chats(Rows):
+class Chats(RowDataset):
     """Random tokens, in chats of log-normal lengths whose second half is trained."""
 
     def __init__(self, count, length=256, *, pack=False):
@@ -62,7 +62,7 @@ def assembled(model, tokenizer, rows, runtime, **keys):
     start = SavedModel(model, tokenizer, TrainingInfo("sft", 1, 1, 1.0, 32, ChatStyle()))
     objective = preference(0.1) if is_paired else CROSS_ENTROPY
     spec = TrainingSpec("sft", stage, model.settings, tokenizer, rows, rows, 0, start, ChatStyle(), objective=objective)
-    return Trainer(spec, budget.choose(spec, runtime), runtime)
+    return Trainer(spec, budget.resolve_settings(spec, runtime), runtime)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_fp16_on_an_accelerator_resumes_exactly_with_its_scale(tmp_path, monkeyp
     assert straight.json("pretrain/manifest.json")["precision"] == "fp16"
 
 
-class Text(Rows):
+class Text(RowDataset):
     length = 256
 
     def __init__(self, tokens):

@@ -82,7 +82,7 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     from pipeline.models.provenance import TrainingInfo
     from pipeline.rl.rollouts import RolloutGenerator
     from pipeline.tokenization.base import ChatStyle, load_tokenizer
-    from pipeline.training.grpo import GrpoSupervision, ProblemRows, policy_gradient
+    from pipeline.training.grpo import GrpoSupervision, ProblemDataset, policy_gradient
     from pipeline.training.run import train_task
 
     job = task.settings
@@ -99,8 +99,8 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     length = min(generator.longest, max(len(one.prompt) for one in train) + max_tokens)
     fields = train_task(
         task,
-        ProblemRows(len(train), length, settings.group_size),
-        ProblemRows(len(held_out), length, 1),
+        ProblemDataset(len(train), length, settings.group_size),
+        ProblemDataset(len(held_out), length, 1),
         chat=style,
         objective=policy_gradient(settings.kl, settings.temperature),
         supervision=partial(GrpoSupervision, generator, train, held_out, max_tokens),

@@ -41,7 +41,7 @@ def library_of(model: LanguageModel) -> Library:
     return load_library((step_of(model).source, SOURCE))
 
 
-def give_gradients(model: LanguageModel) -> Tensor:
+def allocate_gradients(model: LanguageModel) -> Tensor:
     """Returns the one tensor of which they are all parts."""
     weights = list(model.trained_parameters().values())
     sizes = [weight.numel() + -weight.numel() % ALIGNMENT for weight in weights]
@@ -67,7 +67,7 @@ def _agrees(model: LanguageModel, length: int) -> bool:
     generator = torch.Generator().manual_seed(0)
     twin = _scrambled_copy(model, generator)
     weights = list(twin.trained_parameters().values())
-    give_gradients(twin)
+    allocate_gradients(twin)
     step = step_of(model)(twin, library_of(model), workers=1, threads=1, bf16=False)
     # A whole row finds a change of the positions or of the mask, and a short one of the borders between documents.
     for size, documents in ((length, None), (min(length, 12), torch.arange(min(length, 12))[None] // 5)):
@@ -114,7 +114,7 @@ class NativeBackend(TorchBase):
         model = self._model
         threads = self._runtime.threads
         library = library_of(model)
-        self._gradients = give_gradients(model)
+        self._gradients = allocate_gradients(model)
         workers = workers_for(len(self._gradients), threads)
         bf16 = self._runtime.precision == "bf16"
         self._step = step_of(model)(model, library, workers=workers, threads=threads, bf16=bf16)

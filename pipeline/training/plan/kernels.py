@@ -9,7 +9,7 @@ from pipeline.errors import UnavailableError
 from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import NATIVE
-from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
+from pipeline.training.spec import ResolvedSettings, TrainingSpec
 
 
 @dataclass(frozen=True)

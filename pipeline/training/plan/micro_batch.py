@@ -9,7 +9,7 @@ import torch
 
 from pipeline.config.model import ModelSettings
 from pipeline.data.batch import Batch
-from pipeline.data.batches import Rows
+from pipeline.data.batches import RowDataset
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.loss import ACCELERATOR_CHUNK, CPU_CHUNK
@@ -18,7 +18,7 @@ from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import ROW_NLLS, Objective
 from pipeline.training.plan.activations import Activations, measure
 from pipeline.training.plan.memory import check_room, host_memory
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.spec import TrainingSpec
 
 # Bytes for each trained weight, beside itself: its gradient, two moments, and the optimiser's work.
 STATE_BYTES = 16
@@ -170,7 +170,7 @@ def fit_micro_batch(model: LanguageModel, runtime: Runtime, work: Workload, aske
 
 
 def scoring_rows(
-    stage: str, model: LanguageModel, runtime: Runtime, backend: type[Backend], rows: Rows, asked: int
+    stage: str, model: LanguageModel, runtime: Runtime, backend: type[Backend], rows: RowDataset, asked: int
 ) -> int:
     """How many of these stored rows can be scored at once, without gradients."""
     work = Workload(

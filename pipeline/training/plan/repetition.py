@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import PretrainSettings, TrainSettings
-from pipeline.data.batches import Rows
-from pipeline.training.plan.spec import ResolvedSettings
+from pipeline.data.batches import RowDataset
+from pipeline.training.spec import ResolvedSettings
 
 FORGETS_FROM_EPOCHS = 2  # Weight decay saved 0.001 at 2 epochs, and 0.021 at 4.
 SHORTEST_MEMORY = 40
@@ -42,7 +42,7 @@ def _dropout(settings: PretrainSettings, model: ModelSettings, epochs: float, to
 
 
 def plan_repetition(
-    settings: TrainSettings, model: ModelSettings, train: Rows, resolved: ResolvedSettings, *, new: bool
+    settings: TrainSettings, model: ModelSettings, train: RowDataset, resolved: ResolvedSettings, *, new: bool
 ) -> Repetition:
     if not isinstance(settings, PretrainSettings):
         return Repetition()

@@ -7,8 +7,8 @@ from pipeline.config.model import ModelSettings
 from pipeline.config.training import TOKENS_PER_PARAMETER, PretrainSettings
 from pipeline.training.optim.lr_schedule import LrSchedule
 from pipeline.training.plan.size import default_epochs
-from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.plan.step_budget import StepBudget
+from pipeline.training.spec import ResolvedSettings, TrainingSpec
 
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.

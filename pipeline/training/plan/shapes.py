@@ -1,6 +1,6 @@
 """Chooses the shapes of a run's micro-batches, from a sample of its own."""
 
-from pipeline.data.batches import Batches, Rows
+from pipeline.data.batches import Batches, RowDataset
 from pipeline.models.base import LanguageModel
 from pipeline.training.backends.base import Backend
 from pipeline.training.backends.shapes import Shapes
@@ -9,7 +9,7 @@ from pipeline.training.objectives import Objective
 SAMPLED_MICRO_BATCHES = 128
 
 
-def fills_rows(rows: Rows, model: LanguageModel, objective: Objective, backend: type[Backend]) -> bool:
+def fills_rows(rows: RowDataset, model: LanguageModel, objective: Objective, backend: type[Backend]) -> bool:
     """Whether several chats or answers share a row. A loss of the user's own finds each answer in its own."""
     packs_pairs = model.runs_documents_apart and backend.many_shapes and objective.loss_form == "recomputed"
     return model.settings.packs and (rows.span == 1 or packs_pairs)

@@ -21,7 +21,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError
 from pipeline.models.base import LanguageModel, Role
 from pipeline.tokenization.base import token_ids_of
-from pipeline.training.plan.spec import ResolvedSettings, TrainingSpec
+from pipeline.training.spec import ResolvedSettings, TrainingSpec
 
 MOST_COUNTED = 2**22
 MOST_PAIRED_IDS = 4096

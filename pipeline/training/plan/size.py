@@ -5,7 +5,7 @@ import math
 from pipeline.config.base import merged
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
-from pipeline.training.plan.spec import TrainingSpec
+from pipeline.training.spec import TrainingSpec
 
 PARAMETERS_PER_TOKEN = 2.0
 """Of the blocks. docs/training.md has the trials."""

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
-from pipeline.data.batches import START, Rows, StartingPoint
+from pipeline.data.batches import START, RowDataset, StartingPoint
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel
@@ -27,8 +27,8 @@ class TrainingSpec:
     settings: TrainSettings
     model: ModelSettings
     tokenizer: Tokenizer
-    train: Rows
-    validation: Rows
+    train: RowDataset
+    validation: RowDataset
     seed: int
     start: SavedModel | None = None
     """The model to start from. Without one, the weights are new."""

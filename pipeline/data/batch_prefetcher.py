@@ -8,7 +8,7 @@ from pipeline.data.batches import Batches
 KEYED = False
 
 
-class ReadingAhead:
+class Prefetcher:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self._reader = ThreadPoolExecutor(1)
