@@ -15,7 +15,7 @@ sys.path[:] = [folder for folder in sys.path if Path(folder) != home]
 sys.path.insert(0, str(home if (home / "pipeline").is_dir() else home.parents[1]))
 
 from pipeline.stages.planning.registry import the_pipeline
-from pipeline.engine.console.console import Console
+from pipeline.engine.console.handler import ConsoleHandler
 from pipeline.engine.snakemake.publish_rules import PublishRules
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 
@@ -23,7 +23,7 @@ from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 gc.freeze()
 
 adapter = SnakemakeAdapter(the_pipeline(), workflow, config, checkpoints)
-Console(adapter, workflow).install()
+ConsoleHandler(adapter, workflow).install()
 stored = adapter.stored
 preflight = adapter.preflight
 publishing = PublishRules(adapter)

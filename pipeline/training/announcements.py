@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.config.families import model_settings
 from pipeline.config.keys import split_values
-from pipeline.engine.screen import duration
+from pipeline.engine.terminal import duration
 from pipeline.models.base import Role
 from pipeline.store.atomic import read_note, write_json
 from pipeline.training.clock import Clock

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.engine.jobs.job_output import send
-from pipeline.engine.screen import duration
+from pipeline.engine.terminal import duration
 from pipeline.errors import needing_extra
 from pipeline.store.atomic import remove
 

@@ -9,8 +9,8 @@ from pipeline.engine.console.event_pipe import EventPipe
 from pipeline.engine.console.progress_display import ProgressDisplay
 from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.jobs.job_output import counted
-from pipeline.engine.screen import SCREEN
 from pipeline.engine.snakemake.adapter import _gathered
+from pipeline.engine.terminal import SCREEN
 from pipeline.store.jobs import Job
 
 

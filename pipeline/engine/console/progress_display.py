@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.jobs.job_output import job_name
-from pipeline.engine.screen import RED, SCREEN, YELLOW, duration
+from pipeline.engine.terminal import RED, SCREEN, YELLOW, duration
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.manifests import add_counts, describe_dropped
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.engine.console.commands import Commands, words_to_try
 from pipeline.engine.jobs.job_output import job_name
-from pipeline.engine.screen import RED, SCREEN, say
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
+from pipeline.engine.terminal import RED, SCREEN, say
 from pipeline.machine import DISK_FULL
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job

@@ -8,8 +8,8 @@ from pipeline.engine.console.scores import Evaluation, Score
 from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.jobs.job_output import job_name, stored_warnings
 from pipeline.engine.planning.results import SMOKE, Target, targets
-from pipeline.engine.screen import SCREEN, YELLOW, duration
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
+from pipeline.engine.terminal import SCREEN, YELLOW, duration
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import published

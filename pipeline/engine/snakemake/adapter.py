@@ -36,13 +36,13 @@ from pipeline.engine.planning import reasons
 from pipeline.engine.planning.declarations import Pipeline
 from pipeline.engine.planning.plan import Plan, in_experiment
 from pipeline.engine.planning.results import SMOKE, Target, experiment_prefix, targets
-from pipeline.engine.screen import RED, YELLOW, say
 from pipeline.engine.snakemake import cluster
 from pipeline.engine.snakemake.invocation import read_invocation
 from pipeline.engine.snakemake.made_sources import made_sources, named_paths
 from pipeline.engine.snakemake.placement import Placement
 from pipeline.engine.snakemake.processes import claim_folder, forward_signals
 from pipeline.engine.snakemake.wanted import is_wanted
+from pipeline.engine.terminal import RED, YELLOW, say
 from pipeline.errors import UserError, needing_extra
 from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.atomic import remove, write_json

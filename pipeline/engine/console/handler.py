@@ -25,8 +25,8 @@ from pipeline.engine.console.stops import explain_failures, explain_interruption
 from pipeline.engine.console.summary import Summary
 from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.locations import workflow_folder
-from pipeline.engine.screen import RED, SCREEN, say
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
+from pipeline.engine.terminal import RED, SCREEN, say
 from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE, Job
@@ -61,7 +61,7 @@ def _event(record: logging.LogRecord) -> str | None:
     return getattr(record, "event", None)
 
 
-class Console(logging.Handler):
+class ConsoleHandler(logging.Handler):
     def __init__(self, adapter: SnakemakeAdapter, workflow: Any) -> None:
         super().__init__()
         self._adapter = adapter
