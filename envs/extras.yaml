@@ -33,6 +33,7 @@ dependencies:
       - regex==2026.12.23
       - rensa==0.5.0
       - requests==2.34.2
+      - rich==15.0.0
       - safetensors==0.8.0
       - scipy==1.17.1
       - tensorboard==2.22.0
@@ -41,7 +42,6 @@ dependencies:
       - torch==2.13.0
       - torchax==0.0.14.dev20261026
       - torchtitan==0.3.0
-      - tqdm==4.70.2
       - transformers==5.24.1
       - triton==3.7.1; sys_platform == 'linux'
       - xlfmt==0.1.0

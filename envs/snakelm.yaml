@@ -30,12 +30,12 @@ dependencies:
       - regex==2026.12.23
       - rensa==0.5.0
       - requests==2.34.2
+      - rich==15.0.0
       - safetensors==0.8.0
       - scipy==1.17.1
       - tiktoken==0.14.0
       - tokenizers==0.23.3
       - torch==2.13.0
-      - tqdm==4.70.2
       - transformers==5.24.1
       - xlfmt==0.1.0
       - xxhash==4.1.0

@@ -1,29 +1,42 @@
-"""The board, given the events of jobs."""
+"""What the terminal shows, given the events of jobs."""
 
+import io
+import os
 import re
 import subprocess
+import sys
 
 import pytest
 
+from pipeline.engine import terminal
 from pipeline.engine.console.event_pipe import EventPipe
 from pipeline.engine.console.progress_display import ProgressDisplay
-from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.jobs.job_output import counted
 from pipeline.engine.snakemake.adapter import _gathered
-from pipeline.engine.terminal import SCREEN
 from pipeline.store.jobs import Job
 
 
 @pytest.fixture
-def warnings():
-    return Warnings()
+def display():
+    return ProgressDisplay()
 
 
 @pytest.fixture
-def display(monkeypatch, warnings):
-    monkeypatch.setattr(SCREEN, "is_terminal", False)
-    monkeypatch.setattr(SCREEN, "has_colour", False)
-    return ProgressDisplay(warnings)
+def on_terminal(monkeypatch):
+    """Returns a function that makes standard error a terminal of the given width, and returns a display for it."""
+
+    def display(columns):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setenv("COLUMNS", str(columns))
+        monkeypatch.setattr(terminal, "CONSOLE", terminal.stderr_console())
+        return ProgressDisplay()
+
+    return display
+
+
+def without_escape_codes(text):
+    return re.sub(r"\x1b\[[?\d;]*[A-Za-z]|\r", "", text)
 
 
 def start(display, stage, number=0, of=1, run=""):
@@ -45,7 +58,7 @@ def test_many_shards_give_one_line_with_their_sums(display, capsys):
     assert capsys.readouterr().err == "[clean] 200 jobs: 2,000 documents, dropped 100 duplicate\n"
 
 
-def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(display, warnings, capsys):
+def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(display, capsys):
     for number in range(100):
         send = start(display, "sft", number, of=100, run=f"seed={number}")
         send("info", text="it starts")
@@ -59,8 +72,8 @@ def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(display, 
     assert len(lines) < 20
     assert {"[seed=0 sft] finished with 0", "[seed=70 sft] Warning: rare"} < set(lines)
     assert lines[-1] == "[sft] 100 jobs have ended. Their logs are in results/.store/sft/"
-    assert len(warnings.lines()) == 5
-    assert "97 more like this" in warnings.lines()[3]
+    assert len(display.warnings.lines()) == 5
+    assert "97 more like this" in display.warnings.lines()[3]
 
 
 def test_planning_says_once_what_holds_for_many_experiments():
@@ -68,7 +81,7 @@ def test_planning_says_once_what_holds_for_many_experiments():
     assert list(_gathered(notices)) == ["run0 sft and 29 more: will restart", "sft: is restored", "cleared the lock"]
 
 
-def test_a_piped_run_shows_life_at_a_falling_rate(display, capsys, monkeypatch):
+def test_a_piped_run_prints_progress_at_a_falling_rate(display, capsys, monkeypatch):
     now = [0]
     monkeypatch.setattr("pipeline.engine.console.progress_display.time.monotonic", lambda: now[0])
     send = start(display, "pretrain")
@@ -81,20 +94,63 @@ def test_a_piped_run_shows_life_at_a_falling_rate(display, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("columns", [40, 50, 80, 160])
-def test_each_job_has_a_bar_that_fits_with_its_loss_and_its_time_left(display, capsys, monkeypatch, columns):
-    monkeypatch.setattr(SCREEN, "is_terminal", True)
-    monkeypatch.setattr(SCREEN, "_has_status", False)
-    monkeypatch.setattr(type(SCREEN), "_size", (columns, 24))
+def test_each_job_has_a_bar_that_fits_with_its_loss_and_its_time_left(on_terminal, capsys, columns):
+    display = on_terminal(columns)
     start(display, "pretrain", 0, of=2)("progress", **progress(5000))
     send = start(display, "pretrain", 1, of=2, run="a-rather-long-name-of-an-experiment")
     capsys.readouterr()
     send("progress", **progress(10_000, left=30))
-    drawn = capsys.readouterr().err
-    assert drawn.endswith("\r\x1b[1A")  # Back to the first of the two.
-    first, second = re.sub(r"\x1b\[\d*[A-Z]|\r", "", drawn).split("\n")
-    assert re.match(r"\[pretrain\]  25% .*loss 2.500, 10 min left", first)
-    assert re.match(r"\[a-.*\]  50% .*loss 2.500, 30 s left", second)
+    first, second = without_escape_codes(capsys.readouterr().err).split("\n")
+    assert re.match(r"\[pretr.*\]  25% .*loss 2.500, 10 min left", first)
+    assert re.match(r"\[a-.*\]  50% ━.*loss 2.500, 30 s left", second)
+    assert ("12,346 tokens/s" in first) == (columns == 160)
     assert max(len(first), len(second)) < columns
+
+
+def test_no_bar_is_drawn_while_a_rule_of_the_user_writes_to_the_terminal(on_terminal, capsys):
+    display = on_terminal(80)
+    send = start(display, "pretrain")
+    send("progress", **progress(5000))
+    assert "25%" in capsys.readouterr().err
+    display.foreign_jobs.add(7)
+    with display.without_bars():
+        assert capsys.readouterr().err == "\r\x1b[2K"
+    send("progress", **progress(10_000))
+    assert capsys.readouterr().err == ""
+
+
+def test_text_is_not_markup_and_only_prose_is_wrapped(on_terminal, capsys):
+    on_terminal(20)
+    path = "results/a/path/that/is/too/long"
+    terminal.show(f"[bold]1[/] :smile: is in {path}\n  snakelm chat {path} --top-k 3")
+    assert capsys.readouterr().err == f"[bold]1[/] :smile:\n  is in\n  {path}\n  snakelm chat {path} --top-k 3\n"
+
+
+def test_piped_output_is_one_plain_line_per_event(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setattr(terminal, "CONSOLE", terminal.stderr_console())
+    text = "Warning: [red]" + " word" * 100
+    send = start(ProgressDisplay(), "pretrain")
+    send("progress", **progress(5000))
+    send("warning", text=text)
+    assert capsys.readouterr().err == f"[pretrain] {text}\n"
+
+
+def test_a_run_outlasts_the_reader_of_its_output(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", pipe)
+        terminal.say("nobody reads this")
+
+
+def test_a_table_aligns_wide_characters_and_keeps_every_cell_whole():
+    rows = [["日本語", "1,000", "[red]x[/] " * 30 + ":smile:"], ["b", "2", ""]]
+    assert terminal.table_lines(["id", "steps", "note"], rows, right_aligned=["steps"]) == [
+        "id      steps  note",
+        f"日本語  1,000  {rows[0][2]}",
+        "b           2",
+    ]
 
 
 def test_after_ctrl_c_only_a_real_failure_is_shown(display, capsys):
@@ -108,7 +164,7 @@ def test_after_ctrl_c_only_a_real_failure_is_shown(display, capsys):
     assert capsys.readouterr().err == "a library's warning\n[pretrain] the disk is full\n"
 
 
-def test_the_channel_tells_events_from_what_a_library_prints():
+def test_the_event_pipe_tells_events_from_what_a_library_prints():
     received = []
     pipe = EventPipe(received.extend)
     printed = r"""10%%\r100%%\nunfinished\036{"kind": "ended"}\nnot UTF-8: \377\nlast words"""

@@ -23,10 +23,9 @@ from pipeline.engine.console.event_pipe import EventPipe
 from pipeline.engine.console.progress_display import ProgressDisplay
 from pipeline.engine.console.stops import explain_failures, explain_interruption
 from pipeline.engine.console.summary import Summary
-from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.locations import workflow_folder
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
-from pipeline.engine.terminal import RED, SCREEN, say
+from pipeline.engine.terminal import CONSOLE, ERROR, say
 from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE, Job
@@ -69,8 +68,7 @@ class ConsoleHandler(logging.Handler):
         self._commands = Commands(workflow, adapter)
         self._usual = next((handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None)
         """None where the user has chosen a logger plugin."""
-        self._warnings = Warnings()
-        self._display = ProgressDisplay(self._warnings)
+        self._display = ProgressDisplay()
         self._pipe: EventPipe | None = None
         self._held: list[logging.LogRecord] = []
         self._began = time.monotonic()
@@ -94,7 +92,7 @@ class ConsoleHandler(logging.Handler):
             logger.removeHandler(self._usual)
         logger.addHandler(self)
         logging.raiseExceptions = False  # Or a full disk gives a traceback for each line of Snakemake's log.
-        SCREEN.has_colour &= not self._workflow.output_settings.nocolor
+        CONSOLE.no_color |= self._workflow.output_settings.nocolor
         self._adapter.redirection = self._redirection
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -152,7 +150,7 @@ class ConsoleHandler(logging.Handler):
         if date_of(Entry.of(STORE, job).no_retry) >= self._first_job_date:
             self._give_up(job)
         if self._is_brief:
-            self._display.fail(job, others_go_on=self._workflow.execution_settings.keep_going)
+            self._display.fail(job, keep_going=self._workflow.execution_settings.keep_going)
 
     def _give_up(self, job: Job) -> None:
         """Snakemake would repeat a job that a user's mistake has ended, as it does one that was killed."""
@@ -162,8 +160,12 @@ class ConsoleHandler(logging.Handler):
 
     def _follow(self, record: Any) -> None:
         event = _event(record)
+        if event in ("job_finished", "job_error"):
+            self._display.foreign_jobs.discard(record.job_id if event == "job_finished" else record.jobid)
         if event == "job_info" and record.rule_name in self._our_rules:
             self._start(record)
+        elif event == "job_info":
+            self._display.foreign_jobs.add(record.jobid)
         elif event == "job_error" and self._started.get(record.jobid, False) is None:
             self._publishing_failed = True  # The job has said why.
         elif event == "job_error" and not self._interrupted:
@@ -192,7 +194,7 @@ class ConsoleHandler(logging.Handler):
 
     def _pass_on(self, *records: logging.LogRecord) -> None:
         if self._usual:
-            with SCREEN.cleared():
+            with self._display.without_bars():
                 for record in records:
                     self._usual.handle(record)
 
@@ -222,7 +224,7 @@ class ConsoleHandler(logging.Handler):
             if self._idle:
                 summary.of_idle_run()
             else:
-                summary.of_run(time.monotonic() - self._began, self._published_before, self._warnings)
+                summary.of_run(time.monotonic() - self._began, self._published_before, self._display.warnings)
 
     def close(self) -> None:
         """Snakemake calls this at the end of every run, idle or not, and whichever handlers the Snakefile has."""
@@ -230,10 +232,10 @@ class ConsoleHandler(logging.Handler):
             self._open = False
             if self._pipe:
                 self._pipe.close()
-            SCREEN.show_status([])
+            self._display.close()
             try:
                 if self._disk_is_full:
-                    say(f"error: {DISK_FULL}", RED)
+                    say(f"error: {DISK_FULL}", ERROR)
                 elif self._runs_jobs:
                     self._conclude()
             except Exception:  # Snakemake would drop it in silence.

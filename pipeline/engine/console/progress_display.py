@@ -1,178 +1,254 @@
-"""Shows the jobs at work, in about one line per stage."""
+"""Shows what the running jobs report: their log lines, their warnings, and a progress bar for each that trains."""
 
+import re
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tqdm import tqdm
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
-from pipeline.engine.console.warnings import Warnings
+from pipeline.engine import terminal
 from pipeline.engine.jobs.job_output import job_name
-from pipeline.engine.terminal import RED, SCREEN, YELLOW, duration
+from pipeline.engine.terminal import ERROR, WARNING, duration, show
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.manifests import add_counts, describe_dropped
 
-FEW_JOBS = 3
-"""A stage with more shows the sums of their counts, and of the other lines only each job's last."""
-MOST_LINES = 12
-"""Of such a stage."""
-FIRST_SIGN_OF_LIFE = 30
-LONGEST_SILENCE = 3600
-NARROWEST_BAR = 5
-WIDEST_BAR = 40
+MAX_JOBS_SHOWN_IN_FULL = 3
+"""A stage with more jobs is summarised: it shows the sums of their counts, and only the last line of each job."""
+MAX_SUMMARISED_LINES = 12
+MAX_SIMILAR_WARNINGS = 3
+FIRST_HEARTBEAT_SECONDS = 30
+MAX_HEARTBEAT_SECONDS = 3600
+BAR_WIDTH = 40
+MIN_BAR_WIDTH = 5
+
+
+class Warnings:
+    """The warnings of a run. Those that differ only in their numbers, as shards' do, are limited and counted."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, dict[str, str]] = defaultdict(dict)
+        """Each group maps similar texts to the job that first gave each."""
+
+    def add(self, job: str, text: str) -> bool:
+        """Returns whether the warning should be printed."""
+        group = self._groups[re.sub(r"\d[\d,.]*", "0", text)]
+        if text in group:
+            return False
+        group[text] = job
+        return len(group) <= MAX_SIMILAR_WARNINGS
+
+    def lines(self) -> list[str]:
+        lines = []
+        for group in self._groups.values():
+            lines += [f"[{job}] {text}" for text, job in list(group.items())[:MAX_SIMILAR_WARNINGS]]
+            if len(group) > MAX_SIMILAR_WARNINGS:
+                lines[-1] += f" ({len(group) - MAX_SIMILAR_WARNINGS:,} more like this are in the stage's logs.)"
+        return lines
 
 
 @dataclass
-class _Stage:
+class _StageProgress:
     name: str
     jobs: int
-    seconds: float = 0
-    """For which any of them was at work."""
     ended: int = 0
+    busy_seconds: float = 0
+    next_heartbeat: float = FIRST_HEARTBEAT_SECONDS
     counts: list[dict[str, Any]] = field(default_factory=list)
-    shown: set[str] = field(default_factory=set)
-    withheld: bool = False
-    next_sign_of_life: float = FIRST_SIGN_OF_LIFE
+    shown_lines: set[str] = field(default_factory=set)
+    has_hidden_lines: bool = False
 
     @property
-    def is_crowded(self) -> bool:
-        return self.jobs > FEW_JOBS
+    def is_summarised(self) -> bool:
+        return self.jobs > MAX_JOBS_SHOWN_IN_FULL
 
-    def total(self) -> str:
+    def summary(self) -> str:
         counts = add_counts(self.counts)
         dropped = describe_dropped(counts.pop("dropped", {}))
         sums = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-        logs = f". Their logs are in {STORE / self.name}/" if self.withheld else ""
-        return f"[{self.name}] {self.jobs:,} jobs{f': {sums}{dropped}' if sums else ' have ended'}{logs}"
+        line = f"[{self.name}] {self.jobs:,} jobs"
+        line += f": {sums}{dropped}" if sums else " have ended"
+        if self.has_hidden_lines:
+            line += f". Their logs are in {STORE / self.name}/"
+        return line
 
 
 @dataclass
-class _Running:
+class _JobProgress:
     name: str
-    stage: _Stage
+    stage: _StageProgress
     started: float
     last_line: str = ""
-    progress: dict[str, Any] | None = None
+    training: dict[str, Any] | None = None
+    """The last progress event, which only a training job sends."""
 
     @property
-    def _place(self) -> list[str]:
-        return [f"{self.stage.ended:,} of {self.stage.jobs:,} jobs done"] if self.stage.is_crowded else []
-
-    @staticmethod
-    def _outlook(progress: dict[str, Any]) -> list[str]:
-        left = progress["seconds_left"]
-        return [progress["figure"]] + ([] if left is None else [f"{duration(left)} left"])
+    def _jobs_done(self) -> list[str]:
+        return [f"{self.stage.ended:,} of {self.stage.jobs:,} jobs done"] if self.stage.is_summarised else []
 
     def line(self) -> str:
-        if progress := self.progress:
-            facts = [f"step {progress['step']:,} of {progress['steps']:,}", *self._outlook(progress)]
+        """The job's state as plain text."""
+        if self.training:
+            facts = [_step(self.training), *_loss_and_time_left(self.training)]
         else:
-            facts = [f"at work for {duration(time.monotonic() - self.started)}"]
-        return f"[{self.name}] {', '.join(facts + self._place)}"
+            facts = [f"running for {duration(time.monotonic() - self.started)}"]
+        return f"[{self.name}] {', '.join(facts + self._jobs_done)}"
 
-    def status(self, width: int) -> str:
-        """Where room is short, the loss and the time left are the last to go."""
-        if not (progress := self.progress):
-            return self.line()
-        step, steps = progress["step"], progress["steps"]
-        share = f"{100 * step // max(1, steps):3d}%"
-        outlook = ", ".join(self._outlook(progress))
-        speed = [f"{speed:,.0f} tokens/s"] if (speed := progress["tokens_per_second"]) else []
-        further = [f"step {step:,} of {steps:,}", *self._place, *speed]
-        for count in range(len(further), -1, -1):
-            facts = ", ".join([outlook, *further[:count]])
-            room = min(WIDEST_BAR, width - len(f"[{self.name}] {share} || {facts}"))
-            if room >= (3 * NARROWEST_BAR if count else NARROWEST_BAR):
-                bar = tqdm.format_meter(step, steps, 0, bar_format=f"{{bar:{room}}}", ascii=not SCREEN.has_unicode)
-                return f"[{self.name}] {share} |{bar}| {facts}"
-        room = max(1, width - len(f"[] {share} {outlook}"))
-        return f"[{self.name[:room]}] {share} {outlook}"
+    def bar(self, width: int) -> RenderableType:
+        """One line. In a narrow terminal the step and the speed go first, then the bar and the name get shorter."""
+        if not self.training:
+            return Text(self.line(), no_wrap=True, overflow="crop")
+        step = self.training["step"]
+        steps = max(1, self.training["steps"])
+        percent = f"{100 * step // steps:3d}%"
+        facts = ", ".join(_loss_and_time_left(self.training))
+        for detail in [_step(self.training), *self._jobs_done, *_speed(self.training)]:
+            if len(f"[{self.name}] {percent}  {facts}, {detail}") + 3 * MIN_BAR_WIDTH <= width:
+                facts += f", {detail}"
+        name = self.name[: max(1, width - len(f"[] {percent}  {facts}") - MIN_BAR_WIDTH)]
+        left = f"[{name}] {percent}"
+        bar_width = min(BAR_WIDTH, max(1, width - len(f"{left}  {facts}")))
+        row = Table.grid(padding=(0, 1))
+        row.add_row(left, ProgressBar(steps, step, bar_width), facts)
+        return row
+
+
+def _step(training: dict[str, Any]) -> str:
+    return f"step {training['step']:,} of {training['steps']:,}"
+
+
+def _loss_and_time_left(training: dict[str, Any]) -> list[str]:
+    seconds = training["seconds_left"]
+    return [training["figure"]] if seconds is None else [training["figure"], f"{duration(seconds)} left"]
+
+
+def _speed(training: dict[str, Any]) -> list[str]:
+    speed = training["tokens_per_second"]
+    return [f"{speed:,.0f} tokens/s"] if speed else []
 
 
 class ProgressDisplay:
-    def __init__(self, warnings: Warnings) -> None:
+    """Snakemake's threads report the start and failure of jobs, and the `EventPipe`'s thread delivers their events."""
+
+    def __init__(self) -> None:
+        self.warnings = Warnings()
         self.stopping = False
-        """After Ctrl-C. What libraries print then is their own complaint about it."""
-        self._warnings = warnings
-        self._stages: dict[str, _Stage] = {}
-        self._jobs: dict[str, _Running] = {}
-        self._running: dict[str, _Running] = {}
-        self._last_look = 0.0
+        """Set by Ctrl-C. From then on, what libraries print is only their reaction to it, and is dropped."""
+        self.foreign_jobs: set[int] = set()
+        """The running jobs of the user's own rules. They write straight to the terminal, so no bars are drawn."""
+        self._stages: dict[str, _StageProgress] = {}
+        self._jobs: dict[str, _JobProgress] = {}
+        self._running: dict[str, _JobProgress] = {}
+        self._last_update = 0.0
         self._lock = threading.Lock()
+        self._live = Live(console=terminal.CONSOLE, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
 
-    def start(self, job: Job, jobs_of_its_stage: int) -> None:
+    def start(self, job: Job, jobs_in_stage: int) -> None:
         with self._lock:
-            stage = self._stages.setdefault(job.stage, _Stage(job.stage, jobs_of_its_stage))
-            stage.jobs = jobs_of_its_stage
-            if job.key in self._jobs and job.key not in self._running:  # Snakemake tries it again.
+            stage = self._stages.setdefault(job.stage, _StageProgress(job.stage, jobs_in_stage))
+            stage.jobs = jobs_in_stage
+            is_retry = job.key in self._jobs and job.key not in self._running
+            if is_retry:
                 stage.ended -= 1
-            self._jobs[job.key] = self._running[job.key] = _Running(job_name(job), stage, time.monotonic())
+            self._jobs[job.key] = self._running[job.key] = _JobProgress(job_name(job), stage, time.monotonic())
 
-    def fail(self, job: Job, *, others_go_on: bool) -> None:
+    def fail(self, job: Job, *, keep_going: bool) -> None:
         with self._lock:
             self._jobs[job.key].last_line = ""
             self._end(job.key)
-            if others_go_on or self._running:
-                SCREEN.print(f"[{job_name(job)}] failed. The reason follows when the other jobs have ended.", RED)
+            if keep_going or self._running:
+                show(f"[{job_name(job)}] failed. The reason follows when the other jobs have ended.", ERROR)
 
-    def _end(self, key: str) -> None:
-        if not (job := self._running.pop(key, None)) or self.stopping:
-            return
-        stage = job.stage
-        stage.ended += 1
-        if job.last_line and job.last_line not in stage.shown:
-            if len(stage.shown) < MOST_LINES:
-                stage.shown.add(job.last_line)
-                SCREEN.print(f"[{job.name}] {job.last_line}")
+    def receive(self, events: list[dict[str, Any]]) -> None:
+        """Prints the events, and updates the bars. It is called several times a second, with or without events."""
+        with self._lock:
+            for event in events:
+                if job := self._jobs.get(event.get("key", "")):
+                    self._handle(job, event)
+                elif "text" in event and not self.stopping:  # What a library printed. It may have colours.
+                    terminal.CONSOLE.print(Text.from_ansi(event["text"]), soft_wrap=True)
+            if not terminal.CONSOLE.is_interactive or self.foreign_jobs:
+                self._print_heartbeats()
+            elif self.stopping:
+                self._draw([Text("Stopping. Training jobs save a checkpoint first.")])
             else:
-                stage.withheld = True
-        if stage.ended == stage.jobs and (stage.counts or stage.withheld):
-            SCREEN.print(stage.total())
+                width = terminal.CONSOLE.width - len("^C")  # The terminal echoes Ctrl-C behind the last bar.
+                self._draw([job.bar(width) for job in self._running.values()])
+            self._last_update = time.monotonic()
 
-    def _take(self, job: _Running, event: dict[str, Any]) -> None:
+    @contextmanager
+    def without_bars(self) -> Iterator[None]:
+        """Erases the bars, so that Snakemake can print. The next `receive` draws them again."""
+        with self._lock:
+            self._draw([])
+            yield
+
+    def close(self) -> None:
+        with self.without_bars():
+            self._live.stop()
+
+    def _draw(self, lines: list[RenderableType]) -> None:
+        if lines and not self._live.is_started:
+            self._live.start()
+            terminal.CONSOLE.show_cursor()  # rich hides it, and it would stay hidden if the run were killed.
+        if self._live.is_started:
+            self._live.update(Group(*lines), refresh=True)
+
+    def _handle(self, job: _JobProgress, event: dict[str, Any]) -> None:
         match event["kind"]:
             case "progress":
-                job.progress = event
+                job.training = event
             case "ended":
                 self._end(event["key"])
-            case "info" if not job.stage.is_crowded:
-                if (line := f"[{job.name}] {event['text']}") not in job.stage.shown:
-                    job.stage.shown.add(line)
-                    SCREEN.print(line)
+            case "info" if not job.stage.is_summarised:
+                line = f"[{job.name}] {event['text']}"
+                if line not in job.stage.shown_lines:
+                    job.stage.shown_lines.add(line)
+                    show(line)
             case "info" if event["counts"]:
                 job.stage.counts.append(event["counts"])
             case "info":
                 job.last_line = event["text"]
             case "warning":
-                if self._warnings.add(job.name, event["text"]):
-                    SCREEN.print(f"[{job.name}] {event['text']}", YELLOW)
-            # A run ends with the errors that need no traceback, unless Ctrl-C ends it. That causes the others.
-            case kind if self.stopping == (kind == "explained error"):
-                SCREEN.print(f"[{job.name}] {event['text'].rstrip()}", RED)
+                if self.warnings.add(job.name, event["text"]):
+                    show(f"[{job.name}] {event['text']}", WARNING)
+            case "explained error":
+                if self.stopping:  # Otherwise it is printed at the end of the run.
+                    show(f"[{job.name}] {event['text'].rstrip()}", ERROR)
+            case _:
+                if not self.stopping:  # A traceback after Ctrl-C is caused by it.
+                    show(f"[{job.name}] {event['text'].rstrip()}", ERROR)
 
-    def _show_life(self) -> None:
-        """Without a terminal: a line whenever a stage's time has doubled."""
-        now = time.monotonic()
-        for job in {job.stage.name: job for job in reversed(self._running.values())}.values():
-            stage = job.stage
-            stage.seconds += now - max(self._last_look, job.started)
-            if stage.seconds >= stage.next_sign_of_life:
-                stage.next_sign_of_life = stage.seconds + min(stage.seconds, LONGEST_SILENCE)
-                SCREEN.print(job.line())
-        self._last_look = now
-
-    def receive(self, events: list[dict[str, Any]]) -> None:
-        with self._lock:
-            for event in events:
-                if job := self._jobs.get(event.get("key", "")):
-                    self._take(job, event)
-                elif "text" in event and not self.stopping:
-                    with SCREEN.cleared():
-                        SCREEN.write(event["text"] + "\n")
-            if not SCREEN.is_terminal:
-                self._show_life()
-            elif self.stopping:
-                SCREEN.show_status([lambda width: "Stopping. A job that trains saves first."])
+    def _end(self, key: str) -> None:
+        job = self._running.pop(key, None)
+        if job is None or self.stopping:
+            return
+        stage = job.stage
+        stage.ended += 1
+        if job.last_line and job.last_line not in stage.shown_lines:
+            if len(stage.shown_lines) < MAX_SUMMARISED_LINES:
+                stage.shown_lines.add(job.last_line)
+                show(f"[{job.name}] {job.last_line}")
             else:
-                SCREEN.show_status([job.status for job in self._running.values()])
+                stage.has_hidden_lines = True
+        if stage.ended == stage.jobs and (stage.counts or stage.has_hidden_lines):
+            show(stage.summary())
+
+    def _print_heartbeats(self) -> None:
+        """In place of bars: one line for a stage whenever the time that it has run has doubled."""
+        now = time.monotonic()
+        oldest_jobs = {job.stage.name: job for job in reversed(self._running.values())}
+        for job in oldest_jobs.values():
+            stage = job.stage
+            stage.busy_seconds += now - max(self._last_update, job.started)
+            if stage.busy_seconds >= stage.next_heartbeat:
+                stage.next_heartbeat = stage.busy_seconds + min(stage.busy_seconds, MAX_HEARTBEAT_SECONDS)
+                show(job.line())

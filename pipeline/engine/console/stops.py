@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pipeline.engine.console.commands import Commands, words_to_try
 from pipeline.engine.jobs.job_output import job_name
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
-from pipeline.engine.terminal import RED, SCREEN, say
+from pipeline.engine.terminal import ERROR, say, show
 from pipeline.machine import DISK_FULL
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job
@@ -27,11 +27,11 @@ def explain_failures(failed: Sequence[Job], adapter: SnakemakeAdapter, commands:
     for job in failed:
         by_reason.setdefault(_reason(job, adapter, since), []).append(job)
     for reason, (job, *others) in by_reason.items():
-        say(f"error: {reason}", RED)
+        say(f"error: {reason}", ERROR)
         log = Entry.of(STORE, job).log
         more = f" and {len(others):,} more" if others else ""
         if log.exists():
-            SCREEN.print(f"In {job_name(job)}{more}. Its log: {commands.path(log)}")
+            show(f"In {job_name(job)}{more}. Its log: {commands.path(log)}")
 
 
 def _ways_on(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands) -> Iterator[str]:
@@ -68,4 +68,4 @@ def explain_interruption(started: Sequence[Job], adapter: SnakemakeAdapter, comm
     lines += ["To go on, repeat the command:", f"  {commands.again()}"]
     if saved and not saved[0].finished:
         lines += _ways_on(saved[0], adapter, commands)
-    SCREEN.print("\n".join(lines))
+    show("\n".join(lines))

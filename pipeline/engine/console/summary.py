@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.engine.console.commands import Commands, words_to_try
+from pipeline.engine.console.progress_display import Warnings
 from pipeline.engine.console.scores import Evaluation, Score
-from pipeline.engine.console.warnings import Warnings
 from pipeline.engine.jobs.job_output import job_name, stored_warnings
 from pipeline.engine.planning.results import SMOKE, Target, targets
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
-from pipeline.engine.terminal import SCREEN, YELLOW, duration
+from pipeline.engine.terminal import WARNING, duration, show
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
 from pipeline.store.publishing import published
@@ -120,7 +120,7 @@ class Summary:
 
     def of_idle_run(self) -> None:
         if lines := [*self._places(), *self._next()]:
-            SCREEN.print("\n".join(lines))
+            show("\n".join(lines))
 
     def of_run(self, seconds: float, before: Records, seen: Warnings) -> None:
         """`before` is what was published when the run began."""
@@ -131,7 +131,7 @@ class Summary:
             lines += self._one_run(self._prefixes[0], before)
         if any("±" in line for line in lines):
             lines.append("± is the standard error.")
-        SCREEN.print("\n".join(lines))
+        show("\n".join(lines))
         for line in self._warnings(seen):
-            SCREEN.print(line, YELLOW)
+            show(line, WARNING)
         self.of_idle_run()

@@ -42,7 +42,7 @@ from pipeline.engine.snakemake.made_sources import made_sources, named_paths
 from pipeline.engine.snakemake.placement import Placement
 from pipeline.engine.snakemake.processes import claim_folder, forward_signals
 from pipeline.engine.snakemake.wanted import is_wanted
-from pipeline.engine.terminal import RED, YELLOW, say
+from pipeline.engine.terminal import ERROR, WARNING, say
 from pipeline.errors import UserError, needing_extra
 from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.atomic import remove, write_json
@@ -59,7 +59,7 @@ InputFunction = Callable[[Any], list[str]]
 
 def fail(message: str) -> NoReturn:
     """It prints first: after a checkpoint, Snakemake catches the exit and drops its message."""
-    say(f"error: {message}", RED)
+    say(f"error: {message}", ERROR)
     sys.exit(1)
 
 
@@ -157,7 +157,7 @@ class SnakemakeAdapter:
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
-            say(text, YELLOW)
+            say(text, WARNING)
 
     @property
     def _own_rules(self) -> list[Any]:
