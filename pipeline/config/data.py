@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import unquote, urlsplit
 
 from pydantic import (
@@ -11,12 +11,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    create_model,
     field_serializer,
     field_validator,
     model_validator,
 )
 
 from pipeline.config.base import BadKeyError, Settings, Unkeyed
+from pipeline.config.data_roles import DATA_ROLES, SOURCE_KEYS, TRAINED_CHAT_ROLES
 from pipeline.config.urls import is_ambiguous, split_url, without_secrets
 
 Format = Literal[
@@ -282,23 +284,23 @@ TokenFiles = Annotated[
 ]
 
 
-class SourceLists(Settings):
+if TYPE_CHECKING:
+
+    class _RoleSources(Settings):
+        def __getattr__(self, role: str) -> tuple[Source, ...]: ...
+
+else:
+    # A field for each data role: `text`, `validation`, `chats` and so on.
+    _RoleSources = create_model(
+        "_RoleSources",
+        __base__=Settings,
+        **{name: (Sources, Field((), description=DATA_ROLES[name].description)) for name in SOURCE_KEYS},
+    )
+
+
+class SourceLists(_RoleSources):
     """Where the data comes from."""
 
-    text: Sources = ()
-    """Pretraining text: one source or a list."""
-    validation: Sources = ()
-    """Validation text. Without it, documents are split off `text`. Beside `sft.init` it measures forgetting."""
-    chats: Sources = ()
-    """Chats for fine-tuning: one source or a list."""
-    chat_validation: Sources = ()
-    """Held-out chats. Without them, chats are split off by a hash of the prompt."""
-    preferences: Sources = ()
-    """Pairs of a `chosen` and a `rejected` answer, for DPO. They are cleaned and split like the chats."""
-    problems: Sources = ()
-    """Prompts for reinforcement learning, with the answers that its reward needs. Read and split like the chats."""
-    problem_validation: Sources = ()
-    """Held-out problems. Without them, problems are split off by a hash of the prompt."""
     tokens: TokenFiles = None
     """Instead of `text`: a folder of uint16 token files, or the two as `{train: …, val: …}`."""
     chat_tokens: str | None = None
@@ -315,18 +317,17 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key, rival in (("tokens", "text"), ("chat_tokens", "chats")):
-            if getattr(self, key) and getattr(self, rival):
-                raise BadKeyError(key, f"replaces data.{rival}; give only one of them")
         if self.validation and self.tokens:
             raise BadKeyError("validation", "needs data.text: data.tokens has a validation file of its own")
-        if self.chat_validation and not self.chats:
-            raise BadKeyError("chat_validation", "needs data.chats")
-        if self.problem_validation and not self.problems:
-            raise BadKeyError("problem_validation", "needs data.problems")
-        for key in ("validation", "chat_validation", "preferences", "problems", "problem_validation"):
-            if any(source.weight != 1 for source in getattr(self, key)):
-                raise BadKeyError(key, "takes no weight: each record counts once")
+        for role in map(DATA_ROLES.__getitem__, SOURCE_KEYS):
+            sources = getattr(self, role.name)
+            if sources and role.token_key and getattr(self, role.token_key):
+                raise BadKeyError(role.token_key, f"replaces {role.key}; give only one of them")
+            if not role.weighted and any(source.weight != 1 for source in sources):
+                raise BadKeyError(role.name, "takes no weight: each record counts once")
+        for role in TRAINED_CHAT_ROLES:
+            if role.validation_key and getattr(self, role.validation_key) and not getattr(self, role.name):
+                raise BadKeyError(role.validation_key, f"needs {role.key}")
         return self
 
     def unused(self) -> dict[str, str]:
@@ -336,11 +337,11 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
             unused |= dict.fromkeys(("validation_fraction", "max_validation_mb"), condition)
         if not self.text:
             unused["clean"] = "without data.text"
-        splits_problems = self.problems and not self.problem_validation
-        if (self.chat_validation or not self.chats) and not (self.preferences or splits_problems):
-            condition = "beside data.chat_validation" if self.chats else "without data.chats"
+        given = [role for role in TRAINED_CHAT_ROLES if getattr(self, role.name)]
+        if all(role.validation_key and getattr(self, role.validation_key) for role in given):
+            condition = f"beside data.{given[0].validation_key}" if given else "without data.chats"
             unused |= dict.fromkeys(("chat_validation_fraction", "max_validation_chats"), condition)
-        if not (self.chats or self.preferences or self.problems):
+        if not given:
             unused["chat_clean"] = "without data.chats"
         return unused
 
@@ -350,4 +351,5 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
 
     @property
     def teaches_answers(self) -> bool:
-        return self.has_chats or bool(self.preferences or self.problems)
+        """Whether the run trains on prompts and answers, so that the model needs a chat template."""
+        return any(role.is_given(self) for role in TRAINED_CHAT_ROLES)

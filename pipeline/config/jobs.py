@@ -1,21 +1,20 @@
 """The settings that the jobs of several stages share. Their keys are spelled as in the config."""
 
-from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, SerializeAsAny
 
 from pipeline.config.base import Auto, Execution, Settings, Unkeyed
 from pipeline.config.data import ChatSettings, Source
+from pipeline.config.data_roles import Schema
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import TrainSettings
 
-Role = Literal["text", "validation", "chats", "preferences", "problems", "benchmark", "task"]
-
 
 class SourceJobSettings(Settings):
-    role: Role
+    role: Schema
+    """The record schema of the source's data role."""
     source: Source
     alone: bool
     """One job reads the whole source."""
@@ -65,9 +64,9 @@ class TrainingJobSettings(OnDeviceSettings):
     sharding: Execution[Literal["ddp", "fsdp"]] = "ddp"
 
     @property
-    @abstractmethod
     def training(self) -> TrainSettings:
-        """The stage's own section."""
+        """The stage's own section of the config, which a subclass adds as a field with the stage's name."""
+        return next(value for _, value in self if isinstance(value, TrainSettings))
 
 
 class RowLengthSettings(Settings):

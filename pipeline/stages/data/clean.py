@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.config.base import Settings, Unkeyed
 from pipeline.config.data import OverlapSettings
+from pipeline.config.data_roles import TEXT_BENCHMARKS
 from pipeline.engine.jobs.job_output import counted
 from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Result, Stage, Task
@@ -13,7 +14,7 @@ from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.sources import (
     SOURCE_STAGES,
-    benchmark_sources,
+    plan_sources,
     shard_name,
     source_inputs,
     source_parts,
@@ -52,7 +53,7 @@ def plan(variant: Variant) -> list[Job]:
     if split is None:
         return []
     data = CleanDataSettings(clean=_overlap_rules(variant))
-    shared = {"validation": split.ref("val.")} | source_inputs("benchmark", benchmark_sources(variant, "clean"))
+    shared = {"validation": split.ref("val.")} | source_inputs("benchmark", plan_sources(variant, TEXT_BENCHMARKS))
     return [
         variant.add(
             "clean",

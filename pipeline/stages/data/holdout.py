@@ -7,14 +7,14 @@ from typing import Any
 
 from pipeline.config.base import Settings
 from pipeline.config.data import ChatSettings
-from pipeline.config.data_roles import DATA_ROLES
+from pipeline.config.data_roles import CHAT_BENCHMARKS, TEXT_BENCHMARKS, TRAINED_CHAT_ROLES
 from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.roles import role_sources
-from pipeline.stages.planning.sources import SOURCE_STAGES, benchmark_sources, source_inputs
+from pipeline.stages.planning.sources import SOURCE_STAGES, plan_sources, source_inputs
 from pipeline.stages.planning.tasks import task_sources
 from pipeline.store.jobs import Job
 
@@ -26,11 +26,13 @@ class HoldoutSettings(Settings):
 
 def plan(variant: Variant) -> list[Job]:
     data = variant.config.data
-    roles = [role for role in DATA_ROLES if getattr(data, role.name)]
+    roles = [role for role in TRAINED_CHAT_ROLES if getattr(data, role.name)]
     if not roles:
         return []
     inputs = source_inputs("tasks", task_sources(variant))
-    inputs |= source_inputs("benchmark", benchmark_sources(variant, "clean") + benchmark_sources(variant, "chat_clean"))
+    inputs |= source_inputs(
+        "benchmark", plan_sources(variant, TEXT_BENCHMARKS) + plan_sources(variant, CHAT_BENCHMARKS)
+    )
     for role in roles:
         train, named = role_sources(variant, role)
         inputs |= source_inputs(f"train/{role.name}", train) | source_inputs(f"validation/{role.name}", named)

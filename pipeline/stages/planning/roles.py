@@ -1,10 +1,9 @@
 """What the stage that prepares a data role reads and publishes."""
 
-from pipeline.config.data_roles import DataRole
+from pipeline.config.data_roles import CHAT_BENCHMARKS, DataRole
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning.sources import (
     PlannedSource,
-    benchmark_sources,
     plan_sources,
     source_inputs,
     source_parts,
@@ -18,17 +17,13 @@ HOLDOUT_EDGES = ("holdout", "held out elsewhere")
 
 def role_sources(variant: Variant, role: DataRole) -> tuple[list[PlannedSource], list[PlannedSource]]:
     """Those to train on, and the held-out ones that the user named."""
-
-    def sources(key: str) -> list[PlannedSource]:
-        return plan_sources(variant, getattr(variant.config.data, key), f"data.{key}", role.name)
-
-    return sources(role.name), sources(role.validation_key) if role.validation_key else []
+    return plan_sources(variant, role), plan_sources(variant, role.validation) if role.validation else []
 
 
 def role_inputs(variant: Variant, role: DataRole) -> dict[str, Ref]:
     train, named = role_sources(variant, role)
     inputs = source_inputs("train", train) | source_inputs("validation", named)
-    inputs |= source_inputs("benchmark", benchmark_sources(variant, "chat_clean"))
+    inputs |= source_inputs("benchmark", plan_sources(variant, CHAT_BENCHMARKS))
     if train:
         inputs["holdout"] = variant.jobs("holdout")[0].ref(f"{role.name}/")
     return inputs

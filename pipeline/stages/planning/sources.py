@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.data import Source
+from pipeline.config.data_roles import DATA_ROLES, TEXT, DataRole
 from pipeline.config.file_types import COMPRESSIONS, format_in, unsupported
-from pipeline.config.jobs import HubJobSettings, HubShareSettings, Role, SourceJobSettings
+from pipeline.config.jobs import HubJobSettings, HubShareSettings, SourceJobSettings
 from pipeline.config.urls import url_variable, without_secrets
 from pipeline.data.sources.listing import list_files, visible_files
 from pipeline.engine.planning.variant import Variant
@@ -129,7 +130,8 @@ def _fetching(variant: Variant, source: Source, label: str, *, capped: bool) -> 
     return [listing, *shares]
 
 
-def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: str) -> PlannedSource:
+def _plan_source(variant: Variant, source: Source, role: DataRole, label: str) -> PlannedSource:
+    key = role.key
     shard_bytes = variant.config.data.shard_mb * 1e6
     cap = min(4.0 * (source.max_tokens or math.inf), 2000.0 * (source.max_documents or math.inf))
     stage = "download" if source.url or source.hub else "ingest"
@@ -137,13 +139,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     remote_bytes = 0.0
     origin: dict[str, Any] = {}
     inputs: dict[str, Ref] = {}
-    reasons = variant.config.data.include_reasoning and role in (
-        "text",
-        "validation",
-        "chats",
-        "preferences",
-        "problems",
-    )
+    include_reasoning = variant.config.data.include_reasoning and role.schema not in ("task", "benchmark")
     skipped: dict[str, int] = {}
     if source.url:
         if not format_in(source, source.label):
@@ -162,7 +158,7 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
         origin["hub"] = source.hub
         inputs = numbered("fetched", _fetching(variant, source, label, capped=cap < math.inf))
     elif source.path:
-        listing = list_files(source, key, role)
+        listing = list_files(source, key, role.schema)
         skipped = dict(listing.skipped.counts)
         if skipped:
             notice = f"{key}: {source.path}: reads {len(listing.files)}, skips {listing.skipped}"
@@ -171,15 +167,15 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
         if source.sha256 and [hashes.hash(path) for path in listing.files.values()] != [source.sha256.lower()]:
             raise UserError(f"{key}: {source.path} is not one file with the sha256 that the config gives")
         # A cap counts across files, so one job must read them all.
-        groups = _groups(listing.files, shard_bytes if cap == math.inf and role == "text" else math.inf)
+        groups = _groups(listing.files, shard_bytes if cap == math.inf and role is TEXT else math.inf)
 
     jobs = []
     for index, group in enumerate(groups):
         settings = SourceJobSettings(
-            role=role,
+            role=role.schema,
             source=source,
             alone=len(groups) == 1,
-            include_reasoning=reasons,
+            include_reasoning=include_reasoning,
             label=label,
             skipped={} if index else skipped,
             **origin,
@@ -189,32 +185,29 @@ def _plan_source(variant: Variant, source: Source, key: str, role: Role, label: 
     return PlannedSource(label, source.weight, jobs, [max(1, math.ceil(size / shard_bytes)) for size in sizes])
 
 
-def plan_sources(variant: Variant, sources: tuple[Source, ...], key: str, role: Role) -> list[PlannedSource]:
+def plan_sources(variant: Variant, role: DataRole, sources: tuple[Source, ...] | None = None) -> list[PlannedSource]:
+    """Adds the jobs that read a role's sources, or only the given ones of them."""
+    chosen = role.sources(variant.config) if sources is None else sources
+
     def plan() -> list[PlannedSource]:
         planned: list[PlannedSource] = []
-        for index, source in enumerate(sources):
-            label = f"{key.removeprefix('data.')}: {source.label}"
+        for index, source in enumerate(chosen):
+            label = f"{role.key.removeprefix('data.')}: {source.label}"
             if any(other.label == label for other in planned):
                 label = _slot(label, index)
-            planned.append(_plan_source(variant, source, key, role, label))
+            planned.append(_plan_source(variant, source, role, label))
         return planned
 
     data = variant.config.data
-    return variant.graph.once((sources, key, role, data.shard_mb, data.include_reasoning), plan)
+    return variant.graph.once((chosen, role, data.shard_mb, data.include_reasoning), plan)
 
 
 def text_sources(variant: Variant) -> list[PlannedSource]:
-    return plan_sources(variant, variant.config.data.text, "data.text", "text")
+    return plan_sources(variant, TEXT)
 
 
 def validation_sources(variant: Variant) -> list[PlannedSource]:
-    return plan_sources(variant, variant.config.data.validation, "data.validation", "validation")
-
-
-def benchmark_sources(variant: Variant, section: str) -> list[PlannedSource]:
-    """Of `data.clean` or `data.chat_clean`."""
-    sources = getattr(variant.config.data, section).benchmarks
-    return plan_sources(variant, sources, f"data.{section}.benchmarks", "benchmark")
+    return plan_sources(variant, DATA_ROLES["validation"])
 
 
 def text_shards(variant: Variant) -> list[TextShard]:

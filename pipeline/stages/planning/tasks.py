@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from pipeline.config.data_roles import TASKS
 from pipeline.config.outputs import EvalSettings
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning.sources import PlannedSource, plan_sources
@@ -20,4 +21,4 @@ def task_sources(variant: Variant) -> list[PlannedSource]:
     settings = variant.config.eval
     names = harness_names(settings)
     files = tuple(source for source in settings.tasks if source.path not in names)
-    return plan_sources(variant, files, "eval.tasks", "task")
+    return plan_sources(variant, TASKS, files)
