@@ -10,11 +10,10 @@ from typing import Any
 from pipeline.config.base import suggestion
 from pipeline.config.urls import without_secrets
 from pipeline.data.documents import Document
-from pipeline.data.formats.plain_text import cut
-from pipeline.data.formats.streams import undecoded
+from pipeline.data.formats.text_encoding import describe_undecodable
+from pipeline.data.pieces import cut_document, cut_long_documents, join_parts
 from pipeline.data.reader import SourceReader
-from pipeline.data.records import MAX_RECORD_CHARS, Origin, Record, SkippedError
-from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.records import MAX_RECORD_CHARS, DroppedError, Record, RecordStream, SkippedError
 from pipeline.data.schemas.columns import UnknownSchemaError
 from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, normalize_key
 from pipeline.data.schemas.parser import RecordParser, stored
@@ -24,8 +23,6 @@ from pipeline.tokenization.base import END_OF_TEXT
 
 log = logging.getLogger(__name__)
 
-HUGE_CHARS = 50_000
-PIECE_CHARS = 6_000
 BYTES_PER_TOKEN = 4
 SKIPS_SHOWN = 5
 METADATA_SHARE = 0.2
@@ -39,7 +36,7 @@ def _checked_size(text: str) -> int:
     try:
         return len(text) if text.isascii() else len(text.encode())
     except UnicodeEncodeError as error:
-        raise MalformedError(undecoded(text, error.start)) from None
+        raise MalformedError(describe_undecodable(text, error.start)) from None
 
 
 class Ingest:
@@ -81,23 +78,23 @@ class Ingest:
                 known = stats.remedies.get(unused.kind, (-1, ""))
                 stats.remedies[unused.kind] = max(known, examples.remedy(unused))
 
-    def _texts(self, record: Record, origin: Origin, examples: RecordParser) -> list[str]:
+    def _texts(self, record: Record, stream: RecordStream, examples: RecordParser) -> list[str]:
         value = record.value
         if isinstance(value, MalformedError | DroppedError):
             raise value
         if self._source.category_filter:
             self._filter(value)
-        if origin.plain:
+        if stream.is_plain_text:
             if self._role in NEED_RECORDS:
                 raise UserError(
-                    f"{origin.shown}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, TSV, XLSX "
-                    "or Parquet"
+                    f"{stream.display_name}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, "
+                    "TSV, XLSX or Parquet"
                 )
-            self._inline_markers += value.count(END_OF_TEXT) if origin.format == "text" else 0
+            self._inline_markers += value.count(END_OF_TEXT) if stream.format == "text" else 0
             return [value]
         if self._role == "benchmark" and not self._source.mapped:
             return [as_json(list(all_text(value)))]
-        texts = list(map(stored, examples.read(value, record.faults)))
+        texts = list(map(stored, examples.read(value, record.bad_cells)))
         if not examples.is_all_used():
             self._note_unused(examples)
         if self._columns_unseen:
@@ -111,11 +108,11 @@ class Ingest:
         if self._dropped["malformed"] <= SKIPS_SHOWN:
             log.info("skipped %s", problem)
 
-    def _usual_text(self, record: Record, origin: Origin, text_key: str) -> Document | None:
+    def _usual_text(self, record: Record, stream: RecordStream, text_key: str) -> Document | None:
         """The fast way for nearly all of a large corpus: a sound text, beside keys that were named before."""
         value = record.value
         text = value.get(text_key) if isinstance(value, dict) else None
-        if not isinstance(text, str) or not text or text.isspace() or record.faults:
+        if not isinstance(text, str) or not text or text.isspace() or record.bad_cells:
             return None
         unused = self._stats.unused
         others = [key for key in value if key != text_key and has_content(value[key])]
@@ -130,47 +127,47 @@ class Ingest:
             self._stats.unused_chars += sum(map(len, all_text(value[key])))
         self._records += 1
         self._stats.look_for_markers(text)
-        return Document(text, origin.name + record.place, size, True)
+        return Document(text, stream.name + record.location, size, True)
 
-    def _surveyed(self, origin: Origin, examples: RecordParser) -> Iterator[Record]:
+    def _surveyed(self, stream: RecordStream, examples: RecordParser) -> Iterator[Record]:
         """Its records, after `examples` has looked at as many of the first as it needs."""
-        if origin.plain:
-            return origin.records
+        if stream.is_plain_text:
+            return stream.records
         seen: list[Record] = []
 
         def values() -> Iterator[Any]:
-            for record in itertools.islice(origin.records, RECORDS_SURVEYED):
+            for record in itertools.islice(stream.records, RECORDS_SURVEYED):
                 seen.append(record)
                 yield record.value
 
         examples.survey(values())
         if examples.conventions.first_choice:
-            self._stats.counted_from_one.append(origin.name)
-        return itertools.chain(seen, origin.records)
+            self._stats.counted_from_one.append(stream.name)
+        return itertools.chain(seen, stream.records)
 
-    def _documents_of(self, origin: Origin, examples: RecordParser) -> Iterator[Document]:
-        records = self._surveyed(origin, examples)
+    def _documents_of(self, stream: RecordStream, examples: RecordParser) -> Iterator[Document]:
+        records = self._surveyed(stream, examples)
         continued = False
         text_key = None
         for record in records:
-            if text_key and (document := self._usual_text(record, origin, text_key)):
+            if text_key and (document := self._usual_text(record, stream, text_key)):
                 yield document
                 continue
             is_fault = isinstance(record.value, MalformedError)
             self._records += is_fault or not continued
             continued = continued if is_fault else record.continues
             try:
-                texts = self._texts(record, origin, examples)
+                texts = self._texts(record, stream, examples)
                 sizes = list(map(_checked_size, texts))
             except MalformedError as error:
-                self._skip(f"{origin.shown}{record.place}: {error}")
+                self._skip(f"{stream.display_name}{record.location}: {error}")
                 continue
             except DroppedError as reason:
                 self._dropped[str(reason)] += 1
                 continue
             except UnknownSchemaError as error:
-                refusal = UserError(f"{origin.shown}{record.place}: {error}")
-                if origin.format != "json" or error.ambiguous or next(records, None):
+                refusal = UserError(f"{stream.display_name}{record.location}: {error}")
+                if stream.format != "json" or error.ambiguous or next(records, None):
                     raise refusal from None
                 self._records -= 1
                 self._first_without_shape = self._first_without_shape or refusal
@@ -181,28 +178,28 @@ class Ingest:
                 if not text or text.isspace():
                     self._dropped["empty"] += 1
                     continue
-                if origin.format != "code":
+                if stream.format != "code":
                     self._stats.look_for_markers(text)
-                yield Document(text, origin.name + record.place, size, not record.continues)
+                yield Document(text, stream.name + record.location, size, not record.continues)
 
-    def _read(self, origin: Origin) -> Iterator[Document]:
+    def _read(self, stream: RecordStream) -> Iterator[Document]:
         """Whole documents, but for long plain text, which comes in parts."""
-        is_table = origin.format in ("csv", "tsv", "xlsx")
+        is_table = stream.format in ("csv", "tsv", "xlsx")
         examples = RecordParser(
             self._role, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
         )
         before = self._records
         try:
-            documents = self._documents_of(origin, examples)
+            documents = self._documents_of(stream, examples)
             first = list(itertools.islice(documents, 1))
-            self._stats.formats[origin.format] += 1
+            self._stats.formats[stream.format] += 1
             self._stats.schemas.update([examples.layout.shape] if examples.layout else [])
-            self._stats.note_file(origin.name, origin.format)
+            self._stats.note_file(stream.name, stream.format)
             yield from itertools.chain(first, documents)
         except SkippedError as reason:
             if self._records > before:
-                raise UserError(f"{origin.shown}: starts as text, and goes on as a {reason} file") from None
-            self._stats.skipped.add(str(reason), origin.name)
+                raise UserError(f"{stream.display_name}: starts as text, and goes on as a {reason} file") from None
+            self._stats.skipped.add(str(reason), stream.name)
             return
         if self._records == before:  # A file of white space alone.
             self._records += 1
@@ -221,30 +218,16 @@ class Ingest:
             if self._whole == source.max_documents:
                 return
 
-    def _pieces(self, documents: Iterable[Document]) -> Iterator[Document]:
-        """Training reads consecutive pieces as the one text that they were, so cutting costs no context."""
-        rest: Document | None = None
-        for part in documents:
-            document = part._replace(text=rest.text + part.text, origin=rest.origin) if rest else part
-            if rest is None and document.ends and len(document.text) <= HUGE_CHARS:
-                yield document
-                continue
-            pieces = _as_pieces(document, PIECE_CHARS)
-            rest = None if document.ends else pieces.pop()
-            yield from pieces
-        if rest:
-            yield rest._replace(ends=True)
-
     def documents(self, files: Mapping[str, Path], *, alone: bool = True) -> Generator[Document]:
         """`alone` says that these are all the files of their source."""
-        read = (document for origin in self._reader.origins(files) for document in self._read(origin))
+        read = (document for stream in self._reader.streams(files) for document in self._read(stream))
         if self._role != "text":
-            yield from self._capped(_joined(read))
+            yield from self._capped(join_parts(read))
             return
-        documents = self._capped(self._pieces(read))
+        documents = self._capped(cut_long_documents(read))
         first, second = next(documents, None), next(documents, None)
         if first and not second and alone:  # Even a short lone document has to give a validation split.
-            pieces = _as_pieces(first, max(200, len(first.text) // 20))
+            pieces = cut_document(first, max(200, len(first.text) // 20))
             self._documents = len(pieces)
             yield from pieces
         else:
@@ -287,28 +270,3 @@ class Ingest:
         counts = {"records": self._records, "read": read, "bytes_read": self._bytes, "dropped": dropped}
         further = {"unused_keys": self._stats.unused, "skipped_files": self._stats.skipped.counts}
         return counts | {name: dict(found) for name, found in further.items() if found}
-
-
-def _as_pieces(document: Document, size: int) -> list[Document]:
-    texts = cut(document.text, size)
-    last = len(texts) - 1
-    return [
-        Document(text, document.origin, len(text.encode()), document.ends and i == last) for i, text in enumerate(texts)
-    ]
-
-
-def _joined(parts: Iterable[Document]) -> Iterator[Document]:
-    held: list[Document] = []
-    for part in parts:
-        if part.ends and not held and part.size <= MAX_RECORD_CHARS:
-            yield part
-            continue
-        held.append(part)
-        size = sum(one.size for one in held)
-        if size > MAX_RECORD_CHARS:
-            raise UserError(
-                f"{held[0].origin}: a held-out document exceeds the limit of {MAX_RECORD_CHARS // 2**20} MiB"
-            )
-        if part.ends:
-            yield Document("".join(one.text for one in held), held[0].origin, size, True)
-            held = []

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.data.records import NAMES_SHOWN, FileTally
 from pipeline.data.schemas.fields import all_text, has_content
 
-EXAMPLES = 3
 KEYS_SHOWN = 30
 MAX_KEYS = 1000
 # Those of ChatML, Llama, Gemma, Phi and Zephyr.
@@ -17,25 +17,6 @@ _MARKER = re.compile(
 _HELD_OUT = re.compile(r"(?:^|[\W_])(?:val|valid|validation|dev|test|eval)(?:[\W_\d]|$)", re.IGNORECASE)
 DATA_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
 KEYS_TO_HOLD_OUT = {"text": "data.validation", "chats": "data.chat_validation", "problems": "data.problem_validation"}
-
-
-@dataclass
-class FileTally:
-    """Files by reason, with the first few names of each."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, list[str]] = field(default_factory=dict)
-
-    def add(self, reason: str, name: str) -> None:
-        self.counts[reason] += 1
-        if self.counts[reason] <= EXAMPLES:
-            self.examples.setdefault(reason, []).append(name)
-
-    def names(self, reason: str) -> str:
-        return ", ".join(self.examples[reason]) + (", …" if self.counts[reason] > EXAMPLES else "")
-
-    def __str__(self) -> str:
-        return "; ".join(f"{count:,} {reason} ({self.names(reason)})" for reason, count in sorted(self.counts.items()))
 
 
 @dataclass
@@ -101,7 +82,7 @@ class ReadStats:
         if self.unused and self.are_unused_harmless:
             found.append(self._unused_keys())
         if files := self.counted_from_one:
-            names = ", ".join(files[:EXAMPLES]) + (", …" if len(files) > EXAMPLES else "")
+            names = ", ".join(files[:NAMES_SHOWN]) + (", …" if len(files) > NAMES_SHOWN else "")
             found.append(f"the answers in {names} are read as counting the choices from 1, which fits more of them")
         return found
 

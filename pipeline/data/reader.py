@@ -10,14 +10,18 @@ from typing import IO, Any
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import DOCUMENTS, format_in
+from pipeline.data.formats.compression import decompressed, from_chunks
 from pipeline.data.formats.conversion import Conversion
+from pipeline.data.formats.delimited import read_delimited
 from pipeline.data.formats.json_records import read_json
+from pipeline.data.formats.parquet import read_parquet
 from pipeline.data.formats.plain_text import read_text
-from pipeline.data.formats.streams import from_chunks, read_lines, unpacked, without_fence
-from pipeline.data.formats.tables import read_delimited, read_parquet
+from pipeline.data.formats.tables import ExpectedColumns
+from pipeline.data.formats.text_encoding import read_lines, without_code_fence
 from pipeline.data.read_stats import ReadStats
-from pipeline.data.records import Origin, Record
+from pipeline.data.records import Record, RecordStream
 from pipeline.data.schemas import detection
+from pipeline.data.schemas.columns import KNOWN_COLUMNS, STANDARD_COLUMNS
 from pipeline.data.schemas.fields import normalize_key
 from pipeline.data.sources import synthetic
 from pipeline.data.sources.archives import naming_damage
@@ -55,70 +59,84 @@ class SourceReader:
         self.remote: dict[str, Any] = {}
         """What identifies remote data: its revision or its checksum."""
         self.conversion = Conversion(threads, cache)
+        requested = {normalize_key(column) for columns in source.mapped.values() for column in columns}
+        self._expected = ExpectedColumns(self._is_header, KNOWN_COLUMNS, STANDARD_COLUMNS["text"], requested)
         self._work = work
         self._fetched = fetched
         self._ahead = FILES_AHEAD * threads if threads > 1 else 0
 
     def _is_header(self, cells: list[str]) -> bool:
-        named = {normalize_key(column) for columns in self.source.mapped.values() for column in columns}
-        named |= {column.partition(".")[0] for column in named}
+        requested = self._expected.requested
+        named = {*requested, *(column.partition(".")[0] for column in requested)}
         if named and named.isdisjoint(map(normalize_key, cells)):
             return False
         return detection.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
 
     def _records(self, file: File) -> Iterator[Record]:
-        with naming_damage(file.shown):
+        with naming_damage(file.display_name):
             if file.format == "parquet":
                 with with_random_access(file) as stream:
-                    yield from read_parquet(stream, file.shown)
+                    yield from read_parquet(stream, file.display_name)
                 return
             with file.open() as stream:
                 found = partial(self.stats.encodings.add, name=file.name)
-                lines = read_lines(unpacked(stream.read, file.shown), file.shown, self.source.encoding, found)
+                lines = read_lines(
+                    decompressed(stream.read, file.display_name), file.display_name, self.source.encoding, found
+                )
                 yield from self._parse(lines, file)
 
     def _parse(self, lines: Iterator[str], file: File) -> Iterator[Record]:
         if file.format in ("text", "code"):
             return read_text(lines, self.source.separator if file.format == "text" else None)
-        lines = without_fence(lines)
+        lines = without_code_fence(lines)
         if file.format in ("json", "jsonl"):
             wraps = partial(detection.wraps_records, role=self.role, mapped=self.source.mapped)
-            return read_json(lines, file.shown, wraps, self.stats.leave_outside, expect_lines=file.format == "jsonl")
+            return read_json(
+                lines, file.display_name, wraps, self.stats.leave_outside, expect_lines=file.format == "jsonl"
+            )
         delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
-        return read_delimited(lines, file.shown, delimiters=delimiters, is_header=self._is_header)
+        return read_delimited(lines, file.display_name, delimiters=delimiters, expected=self._expected)
 
-    def _converted(self, file: File) -> tuple[Origin, int]:
+    def _converted(self, file: File) -> tuple[RecordStream, int]:
         """Its conversion starts now. Also returns the file's size."""
-        with naming_damage(file.shown), file.open() as stream:
-            data = unpacked(stream.read, file.shown).read(MAX_DOCUMENT_BYTES + 1)
+        with naming_damage(file.display_name), file.open() as stream:
+            data = decompressed(stream.read, file.display_name).read(MAX_DOCUMENT_BYTES + 1)
         text: Callable[[], Any] = partial(MalformedError, f"exceeds the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
         if len(data) <= MAX_DOCUMENT_BYTES:
-            text = self.conversion.start(file.format, data, self.source.encoding, file.shown)
+            text = self.conversion.start(file.format, data, self.source.encoding, file.display_name)
         records = (Record("", wait()) for wait in [text])
-        return Origin(file.name, file.shown, records, file.format, plain=True), len(data)
+        return RecordStream(file.name, file.display_name, records, file.format, is_plain_text=True), len(data)
 
-    def _origins_of(self, file: File) -> Iterable[Origin]:
+    def _sheets(self, file: File) -> Iterator[RecordStream]:
+        from pipeline.data.formats.sheets import WorkbookReader
+
+        as_text = self.role not in detection.FINDERS and not self.source.mapped
+        workbook = WorkbookReader(self._expected, self.stats.skipped, as_text=as_text)
+        with with_random_access(file) as stream:
+            yield from workbook.read(stream, file.name, file.display_name)
+
+    def _streams_of(self, file: File) -> Iterable[RecordStream]:
         if file.format == "xlsx":
-            from pipeline.data.formats.sheets import WorkbookReader
+            return self._sheets(file)
+        return [
+            RecordStream(
+                file.name, file.display_name, self._records(file), file.format, file.format in ("text", "code")
+            )
+        ]
 
-            named = [column for columns in self.source.mapped.values() for column in columns]
-            as_text = self.role not in detection.FINDERS and not self.source.mapped
-            return WorkbookReader(self._is_header, named, self.stats, as_text=as_text).read(file)
-        return [Origin(file.name, file.shown, self._records(file), file.format, file.format in ("text", "code"))]
-
-    def _in_order(self, files: Iterable[File]) -> Iterator[Origin]:
+    def _in_order(self, files: Iterable[File]) -> Iterator[RecordStream]:
         """While one is read, those after it are converted."""
-        waiting: deque[tuple[Iterable[Origin], int]] = deque()
+        waiting: deque[tuple[Iterable[RecordStream], int]] = deque()
         for file in files:
             if file.format in DOCUMENTS:
-                origin, size = self._converted(file)
-                waiting.append(([origin], size))
+                converted, size = self._converted(file)
+                waiting.append(([converted], size))
             else:
-                waiting.append((self._origins_of(file), BYTES_AHEAD if file.fleeting else 0))
+                waiting.append((self._streams_of(file), BYTES_AHEAD if file.is_one_pass else 0))
             while len(waiting) > self._ahead or sum(size for _, size in waiting) >= BYTES_AHEAD:
                 yield from waiting.popleft()[0]
-        for origins, _ in waiting:
-            yield from origins
+        for streams, _ in waiting:
+            yield from streams
 
     def _download(self) -> IO[bytes]:
         from pipeline.data.sources.urls import download
@@ -153,17 +171,17 @@ class SourceReader:
         source = self.source
         if source.url:
             kind = format_in(source, source.label) or ""
-            yield File(source.label.rpartition("/")[2], source.label, kind, self._download, fleeting=True)
+            yield File(source.label.rpartition("/")[2], source.label, kind, self._download, is_one_pass=True)
         for name, path in paths.items():
             yield File(name, str(path), format_in(source, name) or "", partial(_opened, path))
 
-    def origins(self, paths: Mapping[str, Path]) -> Iterator[Origin]:
+    def streams(self, paths: Mapping[str, Path]) -> Iterator[RecordStream]:
         source = self.source
         if source.synthetic:
             records = synthetic.generate(source.synthetic, source.max_documents)
-            yield Origin(source.label, source.label, records, "synthetic")
+            yield RecordStream(source.label, source.label, records, "synthetic")
         elif source.hub:
-            yield Origin(source.split, source.label, self._hub_records(), "hub")
+            yield RecordStream(source.split, source.label, self._hub_records(), "hub")
         else:
             unpack = partial(without_archives, source=source, role=self.role, skipped=self.stats.skipped)
             with closing(self.conversion):

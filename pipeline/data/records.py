@@ -1,45 +1,77 @@
-"""What every reader yields, and the limits that they all keep."""
+"""What the sources, formats and schemas share: the record, the ways to leave data out, and the size limits."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_NESTING = 100
 MAX_EXPANSION = 300
-"""Of decompressed to compressed size, beyond the first `MAX_RECORD_CHARS` bytes. Text reaches about 5."""
+"""The largest compression ratio that is accepted, to stop decompression bombs. Ordinary text reaches about 5."""
+NAMES_SHOWN = 3
 
 
-def most_unpacked(size: int) -> int:
-    """The bytes that a compressed file or an archive of this size may give."""
-    return MAX_RECORD_CHARS + MAX_EXPANSION * size
+def max_decompressed_bytes(compressed_bytes: int) -> int:
+    return MAX_RECORD_CHARS + MAX_EXPANSION * compressed_bytes
 
 
 class SkippedError(Exception):
-    """A whole file has no text to read. The message is the reason that is counted."""
+    """A whole file has no text to read. The message is the reason under which it is counted."""
+
+
+class DroppedError(Exception):
+    """A valid record must not be trained on. The message is the reason under which it is counted."""
+
+
+class JsonNumber(float):
+    """A JSON number that remembers how the file spells it, so that the answer `3.10` is not trained as `3.1`."""
+
+    __slots__ = ("spelling",)
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 @dataclass(slots=True)
 class Record:
-    place: str
+    location: str
     """What follows the file's name in a message: `:12` for a line, or ` row 12`."""
     value: Any
-    """Plain text, a record's columns, or a `MalformedError` or `DroppedError`."""
+    """Plain text, a dictionary of columns, or the `MalformedError` or `DroppedError` that says why there is neither."""
     continues: bool = False
-    """The next record is more of the same plain text."""
-    faults: dict[str, str] | None = None
-    """By column, why its cell has no value. The record is dropped for that reason if it needs the column."""
+    """Whether the next record holds more of the same plain text."""
+    bad_cells: dict[str, str] | None = None
+    """For each column whose cell has no usable value, the reason. The record is dropped if it needs that column."""
 
 
 @dataclass(frozen=True)
-class Origin:
-    """One file's records, or one sheet's."""
+class RecordStream:
+    """The records of one file, or of one sheet of a workbook."""
 
     name: str
-    """As stored with each document: no absolute path."""
-    shown: str
-    """As messages name it."""
+    """The name that is stored with each document. It holds no absolute path."""
+    display_name: str
+    """The name in messages."""
     records: Iterator[Record]
     format: str
-    plain: bool = False
-    """The records are plain text."""
+    is_plain_text: bool = False
+
+
+@dataclass
+class FileTally:
+    """Counts files by a reason, such as why they were skipped, and keeps the first few names for each reason."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, reason: str, name: str) -> None:
+        self.counts[reason] += 1
+        if self.counts[reason] <= NAMES_SHOWN:
+            self.examples.setdefault(reason, []).append(name)
+
+    def names(self, reason: str) -> str:
+        return ", ".join(self.examples[reason]) + (", …" if self.counts[reason] > NAMES_SHOWN else "")
+
+    def __str__(self) -> str:
+        return "; ".join(f"{count:,} {reason} ({self.names(reason)})" for reason, count in sorted(self.counts.items()))

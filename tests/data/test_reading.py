@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.data.formats import json_records, json_values
-from pipeline.data.formats.plain_text import cut
+from pipeline.data.pieces import cut_text
 from pipeline.errors import UserError
 from tests.data.sources import ingest, read, save, texts
 
@@ -264,7 +264,7 @@ def test_a_huge_document_is_cut_at_paragraph_ends_and_loses_nothing(tmp_path):
 
 @given(st.text(alphabet="ab \n.", max_size=400), st.integers(2, 40))
 def test_pieces_join_to_their_text(text, size):
-    pieces = cut(text, size)
+    pieces = cut_text(text, size)
     assert "".join(pieces) == text
     assert max(map(len, pieces)) <= 2 * size
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from pipeline.data.formats import converters, markup, streams
+from pipeline.data.formats import converters, markup, text_encoding
 from pipeline.data.records import SkippedError
 from pipeline.errors import MalformedError, UserError
 from pipeline.store.atomic import read_note, write_json
@@ -21,7 +21,7 @@ from pipeline.store.hashing import hash_value
 # Starting a worker takes as long as converting about so many files.
 CONVERTED_ALONE = 8
 _CODE = hashlib.sha256(
-    b"".join(Path(module.__file__ or "").read_bytes() for module in (converters, markup, streams))
+    b"".join(Path(module.__file__ or "").read_bytes() for module in (converters, markup, text_encoding))
 ).hexdigest()
 Outcome = dict[str, str]
 """One of `text`, `skipped` and `malformed`."""
@@ -78,7 +78,9 @@ class Conversion:
             self._pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"), _end_with_the_parent)
         return self._pool.submit(_convert, kind, data, encoding, _CODE).result
 
-    def start(self, kind: str, data: bytes, encoding: str | None, shown: str) -> Callable[[], str | MalformedError]:
+    def start(
+        self, kind: str, data: bytes, encoding: str | None, display_name: str
+    ) -> Callable[[], str | MalformedError]:
         """Returns a function that waits for the text. That raises for a file that has none."""
         key = hash_value([_version(), kind, encoding, hashlib.sha256(data).hexdigest()])
         path = self._folder and self._folder / key[:2] / f"{key[2:32]}.json"
@@ -90,7 +92,7 @@ class Conversion:
             try:
                 outcome = wait()
             except BrokenProcessPool:
-                raise UserError(f"{shown}: its converter crashed, or that of a file just after it") from None
+                raise UserError(f"{display_name}: its converter crashed, or that of a file just after it") from None
             if path and not known and "malformed" not in outcome:
                 with suppress(OSError):
                     write_json(path, outcome)

@@ -10,8 +10,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from pipeline.data.formats import markup
-from pipeline.data.formats.streams import OLD_OFFICE, read_lines, unpacked
-from pipeline.data.records import MAX_EXPANSION, SkippedError, most_unpacked
+from pipeline.data.formats.compression import decompressed
+from pipeline.data.formats.text_encoding import OLD_OFFICE, read_lines
+from pipeline.data.records import MAX_EXPANSION, SkippedError, max_decompressed_bytes
 from pipeline.errors import MalformedError
 
 LIBRARIES = ("pypdfium2", "mammoth", "lxml", "chardet")
@@ -29,7 +30,7 @@ def opened_zip(file: Any) -> zipfile.ZipFile:
         raise SkippedError(f"{LOCKED}, or in Office's old format")
     size = file.seek(0, io.SEEK_END)
     archive = zipfile.ZipFile(file)
-    if sum(member.file_size for member in archive.infolist()) > most_unpacked(size):
+    if sum(member.file_size for member in archive.infolist()) > max_decompressed_bytes(size):
         raise MalformedError(f"unpacks to over {MAX_EXPANSION} times its size")
     return archive
 
@@ -83,7 +84,7 @@ def from_docx(data: bytes, encoding: str | None) -> str:
 
 
 def _decoded(data: bytes, encoding: str | None) -> str:
-    return "".join(read_lines(unpacked(io.BytesIO(data).read, "it"), "it", encoding))
+    return "".join(read_lines(decompressed(io.BytesIO(data).read, "it"), "it", encoding))
 
 
 def from_epub(data: bytes, encoding: str | None) -> str:

@@ -1,205 +1,152 @@
-"""Tables: rows under a header, from CSV, TSV or a sheet; and Parquet."""
+"""Turns the rows of a CSV file or a sheet into records: finds the header, and drops totals and footers."""
 
-import csv
 import itertools
 import logging
 import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from pipeline.data.records import MAX_RECORD_CHARS, Record
-from pipeline.data.schemas.chats import DroppedError
-from pipeline.data.schemas.columns import KNOWN_COLUMNS
+from pipeline.data.records import DroppedError, Record
 from pipeline.errors import MalformedError, UserError
 
 log = logging.getLogger(__name__)
 
 HEADER_WITHIN = 30
-SAMPLE_LINES = 1000
+"""The header must be among this many first rows."""
 ERROR_CELL = "with an error cell"
-# What a spreadsheet saves to CSV for a formula that failed.
-_ERRORS: tuple[str, ...] = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
-_ERRORS += ("#NV", "#WERT!", "#BEZUG!", "#ZAHL!", "#VALEUR!", "#NOM?", "#¡VALOR!", "#¡REF!", "#¡DIV/0!", "#N/D")
-# Exports write ="01067" so that a spreadsheet shows the text, with its zero.
-_TEXT_FORMULA = re.compile(r'="([^"]*)"')
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-MAX_ROW_GROUP_BYTES = 8 * 2**30
+_TOTAL_LABEL = re.compile(
+    r"((?P<partial>sub-? ?totals?|zwischensumme|sous-total|小[計计])|(grand )?(totals?|sum)|total g[eé]n[eé]ral"
+    r"|total[ei]|totaal|suma|summe|gesamt(summe|ergebnis)?|итого|всего|[合総總总][計计])( \(.*\))? ?[:：]?",
+    re.IGNORECASE,
+)
+# A number with any currency or short unit, or a formula that was never calculated.
+_AMOUNT = re.compile(r"([A-Z]{1,3})?\W*\d[\d\W]*[^\W\d]{0,3}|=.*")
+_FOOTER_LABEL = re.compile(
+    r"[*©]|.{1,30}:$|(source|notes?|page|last updated|updated|generated|exported|printed|created|prepared)\b",
+    re.IGNORECASE,
+)
 
-csv.field_size_limit(MAX_RECORD_CHARS)
+
+@dataclass(frozen=True)
+class ExpectedColumns:
+    """What the caller knows about a table's columns, by which its header is recognised. Names are in lower case."""
+
+    is_header: Callable[[list[str]], bool]
+    """Whether records with these columns could be read."""
+    standard: Collection[str]
+    """The names that need no `columns:` setting, such as `question`."""
+    text: Collection[str]
+    """The standard names of a column that holds documents."""
+    requested: Collection[str]
+    """The names in the source's `columns:` setting."""
 
 
 class TableRow(NamedTuple):
     line: int
-    """Where it starts, from 1."""
+    """The line or row on which it starts, counted from 1."""
     cells: list[str]
     problem: MalformedError | DroppedError | None = None
-    faults: Mapping[int, str] = {}
-    """By column, why a cell has no value to train on."""
+    bad_cells: Mapping[int, str] = {}
+    """For each column whose cell has no usable value, the reason."""
+
+    @property
+    def filled(self) -> list[str]:
+        """The cells that are not blank, without the spaces around them."""
+        return list(filter(None, map(str.strip, self.cells)))
 
     @property
     def width(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+        return len(self.filled)
 
 
-def _has_several_known_names(names: list[str], is_header: Callable[[list[str]], bool]) -> bool:
-    """No data row is likely to, whatever stands above it."""
-    return sum(name.lower() in KNOWN_COLUMNS or is_header([name]) for name in names) > 1
+def _has_several_known_names(names: list[str], expected: ExpectedColumns) -> bool:
+    return sum(name.lower() in expected.standard or expected.is_header([name]) for name in names) > 1
 
 
-def find_header(head: list[TableRow], is_header: Callable[[list[str]], bool]) -> TableRow | None:
-    """The first row with known columns. A title above it may be a column's name too, but has only one cell."""
+def find_header(head: list[TableRow], expected: ExpectedColumns) -> TableRow | None:
+    """The first row with known column names. A row of several cells beats a title that is such a name too."""
     found = []
     for above, row in itertools.pairwise([TableRow(0, []), *head]):
-        # In a table with an unknown header, a cell such as `story` is data and no column's name.
+        # Inside a table with an unknown header, one cell such as `story` is data and not a column name.
         continues_a_table = above.line == row.line - 1 and above.width >= row.width > 1
         names = [cell.strip() for cell in row.cells]
-        if is_header(names) and (not continues_a_table or _has_several_known_names(names, is_header)):
+        if expected.is_header(names) and (not continues_a_table or _has_several_known_names(names, expected)):
             found.append(row)
     return max(found, key=lambda row: row.width > 1, default=None)
 
 
 def first_full_row(head: list[TableRow]) -> TableRow:
-    """The likely header where no column is known, so that the error can list its columns."""
+    """The likely header of a table without known column names, so that the error can list its columns."""
     usual = statistics.median_high([row.width for row in head if row.width] or [0])
     return next(row for row in head if row.width >= usual)
 
 
 def _column_names(header: TableRow, name: str) -> list[str]:
-    names = [cell.strip() for cell in header.cells]
-    named = list(filter(None, names))
+    named = header.filled
     if len(set(named)) < len(named):
-        raise UserError(f"{name}:{header.line}: a column's name stands twice among: {', '.join(named)}. Rename one.")
-    return names
+        raise UserError(f"{name}:{header.line}: two columns have the same name: {', '.join(named)}. Rename one.")
+    return [cell.strip() for cell in header.cells]
 
 
-def _is_total(cells: list[str]) -> bool:
-    """The word "Total", and beside it only numbers."""
-    label, *others = (cell.strip() for cell in cells if cell.strip())
-    are_numbers = all(re.fullmatch(r"\W*\d[\d\W]*", cell) for cell in others)
-    return bool(_TOTAL.fullmatch(label) and others and are_numbers)
+def _is_total(row: TableRow) -> bool:
+    """Whether a row has a label such as "Total", and otherwise only amounts."""
+    label = next(filter(None, map(str.strip, row.cells)), "")
+    return bool(_TOTAL_LABEL.fullmatch(label)) and row.width > 1 and all(map(_AMOUNT.fullmatch, row.filled[1:]))
+
+
+def _is_footer(row: TableRow) -> bool:
+    """Whether a row below a total is a remark, such as "Source: our survey"."""
+    return row.width == 1 or (row.width > 1 and bool(_FOOTER_LABEL.match(row.filled[0])))
+
+
+def _ends_a_block(total: TableRow, below: deque[TableRow]) -> bool:
+    """Whether a row sums those above it, given the next two rows. Amid other data, "total" may be a record's text."""
+    label = _TOTAL_LABEL.fullmatch(total.filled[0])
+    if len(below) < 2 or (label and label["partial"]):
+        return True
+    return below[0].line > total.line + 1 or _is_total(below[0]) or _is_footer(below[0])
 
 
 def _body(rows: Iterable[TableRow], header: TableRow) -> Iterator[TableRow]:
-    """The rows below the header that aren't blank. A last one that sums the others is marked as dropped."""
-    last = None
-    for row in rows:
-        if row.line > header.line and (row.problem or any(map(str.strip, row.cells))):
-            if last:
-                yield last
-            last = row
-    if last:
-        yield last._replace(problem=DroppedError("row of totals")) if last.width and _is_total(last.cells) else last
+    """The rows below the header that are not blank. Totals, and the footer lines below them, are marked as dropped."""
+    remaining = (row for row in rows if row.line > header.line and (row.problem or any(map(str.strip, row.cells))))
+    yield from itertools.islice(remaining, 1)  # The first row has nothing above it to sum.
+    ahead: deque[TableRow] = deque()
+    is_below_total = False
+    while row := (ahead.popleft() if ahead else next(remaining, None)):
+        if _is_total(row):
+            ahead += itertools.islice(remaining, 2 - len(ahead))
+            is_below_total = _ends_a_block(row, ahead)
+            reason = "row of totals"
+        else:
+            is_below_total = is_below_total and _is_footer(row)
+            reason = "footer"
+        yield row._relocation(problem=DroppedError(reason)) if is_below_total else row
 
 
 def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter: str | None = None) -> Iterator[Record]:
-    """A record for each row below the header. Where there is a `delimiter`, a cell beyond the header is a fault."""
+    """Yields a record for each row below the header. With a `delimiter`, a row with extra cells is malformed."""
     if header.line > 1:
-        log.info("%s: the header is on line %d, and what stands above it is no data", name, header.line)
+        log.info("%s: the header is on line %d, so the lines above it are not read as data", name, header.line)
     names = _column_names(header, name)
     keys = [column or f"column {number}" for number, column in enumerate(names, 1)]
     repeated = [column.casefold() for column in names if column]
     for row in _body(rows, header):
-        place = f":{row.line}"
-        filled = [cell for cell in row.cells if cell.strip()]
+        location = f":{row.line}"
+        filled = row.filled
         if row.problem:
-            yield Record(place, row.problem)
-        elif len(filled) == len(repeated) > 1 and [cell.strip().casefold() for cell in filled] == repeated:
-            yield Record(place, DroppedError("repeated header"))
+            yield Record(location, row.problem)
+        elif len(filled) == len(repeated) > 1 and [cell.casefold() for cell in filled] == repeated:
+            yield Record(location, DroppedError("repeated header"))
         elif delimiter and any(map(str.strip, row.cells[len(names) :])):
             problem = f"has {len(row.cells)} cells, but the header has {len(names)}"
-            yield Record(place, MalformedError(f"{problem}. Put quotes around a cell with '{delimiter}' in it"))
+            yield Record(location, MalformedError(f"{problem}. Put quotes around a cell with '{delimiter}' in it"))
         else:
             keys += [f"column {number + 1}" for number in range(len(keys), len(row.cells))]
-            faults = {keys[column]: fault for column, fault in row.faults.items()}
-            yield Record(place, dict(itertools.zip_longest(keys, row.cells, fillvalue="")), faults=faults or None)
-
-
-def _csv_rows(lines: Iterable[str], name: str, **dialect: Any) -> Iterator[TableRow]:
-    reader = csv.reader(lines, **dialect)
-    while True:
-        line = reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "end of data" in str(error) or "field limit" in str(error):
-                raise UserError(f"{name}:{line}: a quotation mark is never closed, or the cell is too large") from None
-            yield TableRow(line, [], MalformedError(f"bad quoting: {error}"))
-        else:
-            cells = [found[1] if (found := _TEXT_FORMULA.fullmatch(cell)) else cell for cell in cells]
-            yield TableRow(line, cells, None, {at: ERROR_CELL for at, cell in enumerate(cells) if cell in _ERRORS})
-
-
-def _quotes_its_cells(lines: list[str]) -> bool:
-    """Tab-separated files often have no quoting, and then a cell may well start with a quotation mark."""
-    try:
-        list(csv.reader(lines, delimiter="\t", strict=True))
-    except csv.Error as error:
-        return "end of data" in str(error) and len(lines) == SAMPLE_LINES
-    return True
-
-
-def _pads_its_cells(sample: list[str], header: TableRow, name: str, dialect: dict[str, Any]) -> bool:
-    """Whether a space follows each delimiter, as in a file that was typed. Otherwise it belongs to the cell."""
-    unpadded, *below = (row.cells[1:] for row in _csv_rows(sample, name, **dialect) if row.line >= header.line)
-    has_padded_row = any(cell.startswith(" ") for cells in below for cell in cells)
-    return has_padded_row and any(unpadded) and all(cell.startswith(" ") for cell in unpadded if cell)
-
-
-def read_delimited(
-    lines: Iterator[str], name: str, *, delimiters: str, is_header: Callable[[list[str]], bool]
-) -> Iterator[Record]:
-    """The delimiter is one under which the file has a header with known columns, and the most rows fit that."""
-    sample = list(itertools.islice(lines, SAMPLE_LINES))
-    if not any(map(str.strip, sample)):
-        return
-    if declared := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE):
-        delimiters = declared[1]
-        sample[0] = "\n"
-    candidates = []
-    for delimiter in delimiters:
-        is_quoted = delimiter != "\t" or _quotes_its_cells(sample)
-        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE}
-        head = list(itertools.islice(_csv_rows(sample, name, skipinitialspace=True, **dialect), HEADER_WITHIN))
-        known = find_header(head, is_header)
-        header = known or first_full_row(head)
-        fitting = sum(len(row.cells) == len(header.cells) > 1 for row in head)
-        has_tab = any("\t" in cell for cell in header.cells)  # Beside a known name, it passes for padding.
-        rank = (bool(known), bool(known) and header.width > 1, not has_tab, fitting)
-        candidates.append((rank, header, dialect))
-    _, header, dialect = max(candidates, key=lambda candidate: candidate[0])
-    is_padded = _pads_its_cells(sample, header, name, dialect)
-    rows = _csv_rows(itertools.chain(sample, lines), name, strict=True, skipinitialspace=is_padded, **dialect)
-    yield from read_table(rows, header, name, str(dialect["delimiter"]))
-
-
-def without_null_fields(value: Any) -> Any:
-    """Arrow gives each nested object the fields of all the others, as nulls."""
-    if isinstance(value, list):
-        return [without_null_fields(item) for item in value]
-    if isinstance(value, dict):
-        return {key: without_null_fields(item) for key, item in value.items() if item is not None}
-    return value
-
-
-def arrow_record(number: int, row: dict[str, Any]) -> Record:
-    return Record(f" row {number}", {column: without_null_fields(value) for column, value in row.items()})
-
-
-def read_parquet(file: IO[bytes], name: str) -> Iterator[Record]:
-    try:
-        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        if any(
-            table.metadata.row_group(group).total_byte_size > MAX_ROW_GROUP_BYTES
-            for group in range(table.num_row_groups)
-        ):
-            raise UserError(f"{name}: a row group exceeds the limit of {MAX_ROW_GROUP_BYTES // 2**30} GiB unpacked")
-        rows = (row for batch in table.iter_batches(batch_size=256, use_threads=False) for row in batch.to_pylist())
-        yield from itertools.starmap(arrow_record, enumerate(rows, 1))
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{name}: is not a readable Parquet file: {error}") from None
+            bad_cells = {keys[column]: reason for column, reason in row.bad_cells.items()}
+            yield Record(
+                location, dict(itertools.zip_longest(keys, row.cells, fillvalue="")), bad_cells=bad_cells or None
+            )

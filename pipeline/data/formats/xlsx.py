@@ -20,7 +20,7 @@ from openpyxl.utils.escape import unescape
 
 from pipeline.data.formats.number_formats import BUILT_IN, as_shown, text_as_shown
 from pipeline.data.formats.tables import ERROR_CELL, TableRow
-from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.records import DroppedError
 
 UNCALCULATED = "with a formula that was never calculated"
 MAX_COLUMNS = 16_384
@@ -207,8 +207,8 @@ class Workbook:
             merged = {merge: cell for merge, cell in merged.items() if merge.bottom >= number}
             if shown := _with_merges(cells, merged, number, left_out):
                 texts = [shown[column].text if column in shown else "" for column in range(max(shown) + 1)]
-                faults = {column: cell.fault for column, cell in shown.items() if cell.fault}
-                yield TableRow(number, texts, DroppedError("hidden") if _is_hidden(element) else None, faults)
+                bad_cells = {column: cell.fault for column, cell in shown.items() if cell.fault}
+                yield TableRow(number, texts, DroppedError("hidden") if _is_hidden(element) else None, bad_cells)
 
 
 def _with_merges(

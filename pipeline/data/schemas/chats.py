@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.data.records import DroppedError
 from pipeline.data.schemas.choices import alternatives, has_aliases, read_choices
 from pipeline.data.schemas.columns import Row, paragraphs
 from pipeline.data.schemas.content import text_of
@@ -10,10 +11,6 @@ from pipeline.data.schemas.fields import Fields, has_content, structure
 from pipeline.data.schemas.messages import Turn, as_messages, chat_of, flag, is_message, read_tools, read_turns
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
-
-
-class DroppedError(Exception):
-    """The record is not to be trained, and that is no error. The message is the reason that is counted."""
 
 
 def finished(row: Row, turns: list[Turn]) -> Chat:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from pipeline.data.schemas.chats import DroppedError
+from pipeline.data.records import DroppedError
 from pipeline.data.schemas.choices import has_choices, survey_choices
 from pipeline.data.schemas.columns import STANDARD_COLUMNS, Conventions, Mapped, Row, UnknownSchemaError, columns_line
 from pipeline.data.schemas.detection import CHAT_ROLES, FINDERS, RecordSchema, find_layout, for_role
@@ -74,10 +74,10 @@ class RecordParser:
                 message += f" Say which is which in the source, as in:\n  {line}"
             raise UnknownSchemaError(message, error.proposal, ambiguous=error.ambiguous) from None
 
-    def read(self, value: Any, faults: Mapping[str, str] | None = None) -> list[Any]:
+    def read(self, value: Any, bad_cells: Mapping[str, str] | None = None) -> list[Any]:
         """Texts, chats, pairs or items, by the role. One that is blank is None.
 
-        `faults` has, by column, the reason to drop the record if that column is used.
+        `bad_cells` has, by column, the reason to drop the record if that column is used.
         """
         record = value if isinstance(value, dict) else _as_record(value, self._role)
         layout = self.layout = self.layout or self._find(record)
@@ -89,13 +89,13 @@ class RecordParser:
         try:
             examples = list(map(self._for_role, layout.adapter(self._row)))
         except MalformedError:
-            self._refuse_used(faults or {})
+            self._refuse_used(bad_cells or {})
             raise
-        self._refuse_used(faults or {})
+        self._refuse_used(bad_cells or {})
         return examples
 
-    def _refuse_used(self, faults: Mapping[str, str]) -> None:
-        for column, reason in faults.items():
+    def _refuse_used(self, bad_cells: Mapping[str, str]) -> None:
+        for column, reason in bad_cells.items():
             if not self._row.fields.is_left(column):
                 raise DroppedError(reason) from None
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from pipeline.data.formats.streams import unpacked
-from pipeline.data.records import MAX_EXPANSION, most_unpacked
+from pipeline.data.formats.compression import decompressed
+from pipeline.data.records import MAX_EXPANSION, max_decompressed_bytes
 from pipeline.errors import UserError
 
 MAX_DEPTH = 3
@@ -33,25 +33,25 @@ class Member:
 class Allowance:
     """What one file on disk may unpack to, with all the archives in it."""
 
-    def __init__(self, file: IO[bytes], shown: str) -> None:
-        self._shown = shown
-        self._left = most_unpacked(file.seek(0, io.SEEK_END))
+    def __init__(self, file: IO[bytes], display_name: str) -> None:
+        self._display_name = display_name
+        self._left = max_decompressed_bytes(file.seek(0, io.SEEK_END))
         file.seek(0)
 
     def spend(self, size: int) -> None:
         self._left -= size
         if self._left < 0:
             raise UserError(
-                f"{self._shown}: unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it yourself."
+                f"{self._display_name}: unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it yourself."
             )
 
 
 @contextmanager
-def naming_damage(shown: str) -> Iterator[None]:
+def naming_damage(display_name: str) -> Iterator[None]:
     try:
         yield
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, NotImplementedError) as error:
-        raise UserError(f"{shown}: is damaged or cut off, or packed in an unknown way: {error}") from None
+        raise UserError(f"{display_name}: is damaged or cut off, or packed in an unknown way: {error}") from None
 
 
 def _plain(name: str) -> str:
@@ -59,7 +59,7 @@ def _plain(name: str) -> str:
     return clean.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-def zip_members(file: IO[bytes], shown: str, allowance: Allowance) -> Iterator[Member]:
+def zip_members(file: IO[bytes], display_name: str, allowance: Allowance) -> Iterator[Member]:
     archive = zipfile.ZipFile(file)
     allowance.spend(sum(member.file_size for member in archive.infolist()))
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
@@ -82,8 +82,8 @@ class _WholeHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def tar_members(file: IO[bytes], shown: str, allowance: Allowance) -> Iterator[Member]:
-    with tarfile.open(fileobj=unpacked(file.read, shown), mode="r|", tarinfo=_WholeHeader) as archive:
+def tar_members(file: IO[bytes], display_name: str, allowance: Allowance) -> Iterator[Member]:
+    with tarfile.open(fileobj=decompressed(file.read, display_name), mode="r|", tarinfo=_WholeHeader) as archive:
         while member := archive.next():
             allowance.spend(member.size)
             if not member.isdir():

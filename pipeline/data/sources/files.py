@@ -11,8 +11,8 @@ from typing import IO
 
 from pipeline.config.data import Source
 from pipeline.config.file_types import ARCHIVES, format_in, format_of
-from pipeline.data.formats.streams import is_packed, unpacked
-from pipeline.data.read_stats import FileTally
+from pipeline.data.formats.compression import decompressed, is_compressed
+from pipeline.data.records import FileTally
 from pipeline.data.sources.archives import MAX_DEPTH, MEMBERS, Allowance, naming_damage
 from pipeline.data.sources.listing import reason_to_skip
 from pipeline.errors import UserError
@@ -23,10 +23,10 @@ HELD_IN_MEMORY = 4 * 2**20
 @dataclass(frozen=True)
 class File:
     name: str
-    shown: str
+    display_name: str
     format: str
     open: Callable[[], IO[bytes]]
-    fleeting: bool = False
+    is_one_pass: bool = False
     """It must be read before the next one is asked for. Such a stream cannot seek."""
 
 
@@ -34,11 +34,11 @@ class File:
 def with_random_access(file: File, *, unpack: bool = True) -> Iterator[IO[bytes]]:
     """For the formats that are read from their end."""
     with file.open() as stream:
-        if not file.fleeting and not (unpack and is_packed(stream)):
+        if not file.is_one_pass and not (unpack and is_compressed(stream)):
             yield stream
             return
         with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(unpacked(stream.read, file.shown) if unpack else stream, copy)
+            shutil.copyfileobj(decompressed(stream.read, file.display_name) if unpack else stream, copy)
             copy.seek(0)
             yield copy
 
@@ -51,17 +51,17 @@ def without_archives(
         yield file
         return
     if depth > MAX_DEPTH:
-        raise UserError(f"{file.shown}: archives may lie only {MAX_DEPTH} deep. Unpack the outer ones yourself.")
-    with naming_damage(file.shown), with_random_access(file, unpack=False) as stream:
-        allowance = allowance or Allowance(stream, file.shown)
-        for member in MEMBERS[file.format](stream, file.shown, allowance):
+        raise UserError(f"{file.display_name}: archives may lie only {MAX_DEPTH} deep. Unpack the outer ones yourself.")
+    with naming_damage(file.display_name), with_random_access(file, unpack=False) as stream:
+        allowance = allowance or Allowance(stream, file.display_name)
+        for member in MEMBERS[file.format](stream, file.display_name, allowance):
             name = f"{file.name}/{member.name}"
             kind = format_of(member.name) if source.format in ARCHIVES else format_in(source, member.name)
             reason = reason_to_skip(member.name, kind, source, role) or member.obstacle
             if reason or not member.size:
                 skipped.add(reason or "empty", name)
                 continue
-            fleeting = member.size > HELD_IN_MEMORY
-            content = member.open if fleeting else partial(io.BytesIO, member.open().read())
-            inner = File(name, f"{file.shown}/{member.name}", kind or "", content, fleeting)
+            is_one_pass = member.size > HELD_IN_MEMORY
+            content = member.open if is_one_pass else partial(io.BytesIO, member.open().read())
+            inner = File(name, f"{file.display_name}/{member.name}", kind or "", content, is_one_pass)
             yield from without_archives(inner, source, role, skipped, allowance, depth + 1)

@@ -15,7 +15,7 @@ import huggingface_hub
 import pyarrow as pa
 
 from pipeline.config.data import Source
-from pipeline.data.formats.tables import arrow_record
+from pipeline.data.formats.parquet import arrow_columns, arrow_record, rows_of
 from pipeline.data.records import Record
 from pipeline.data.sources.hub_client import reading, retrying
 from pipeline.data.sources.hub_listing import HubListing, shard_file
@@ -81,10 +81,10 @@ def read_hub(source: Source, listing: HubListing, fetched: Sequence[Path], work:
         saved = [path for folder in (*fetched, work) if (path := shard_file(folder, shard)).exists()]
         for table in _saved_tables(saved[0]) if saved else fetch_shard(source, listing, shard, shard_file(work, shard)):
             with reading(source.hub or ""):
-                columns = datasets.Features.from_arrow_schema(table.schema).decode_batch(table.to_pydict())
-            for values in zip(*columns.values(), strict=True):
+                columns = datasets.Features.from_arrow_schema(table.schema).decode_batch(arrow_columns(table))
+            for row in rows_of(columns):
                 number += 1
-                yield arrow_record(number, dict(zip(columns, values, strict=True)))
+                yield arrow_record(number, row)
 
 
 def read_folder(source: Source, folder: Path, work: Path) -> Iterator[Record]:

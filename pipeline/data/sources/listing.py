@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from pipeline.config.data import Source
 from pipeline.config.file_types import PLAIN, format_in, unsupported
 from pipeline.config.urls import without_secrets
-from pipeline.data.read_stats import FileTally
+from pipeline.data.records import FileTally
 from pipeline.errors import UserError
 from pipeline.store.jobs import STORE
 
