@@ -1,5 +1,5 @@
 # snakemake --profile profiles/slurm. The account and the partitions go under `cluster:` in your own config.
-# profiles/default is loaded too, and wins where both set a key. docs/cluster.md has the rest.
+# profiles/default is loaded too, and wins where both set a key. docs/hardware.md has the rest.
 
 executor: slurm
 jobs: 100
