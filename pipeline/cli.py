@@ -18,6 +18,12 @@ from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory
 if TYPE_CHECKING:
     from snakelm.api import Model
 
+    Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+
+Action = Callable[[argparse.Namespace], None]
+ASSIGNMENTS: dict[str, Any] = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
+CONFIG_FILES: dict[str, Any] = {"nargs": "+", "type": Path, "default": [], "metavar": "FILE"}
+
 
 def _init(arguments: argparse.Namespace) -> None:
     from pipeline.engine.snakemake.projects import init
@@ -46,8 +52,9 @@ def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
 
 
-def _as_text(word: str) -> str:
-    return os.fsencode(word).decode(errors="replace")
+def _as_text(argument: str) -> str:
+    """Replaces the bytes of a command-line argument that are not valid UTF-8."""
+    return os.fsencode(argument).decode(errors="replace")
 
 
 def _generate(arguments: argparse.Namespace) -> None:
@@ -108,10 +115,10 @@ def _inspect(arguments: argparse.Namespace) -> None:
     values, role = in_config(arguments.source, setup)
     values = override(values, read_assignments(arguments.set))
     (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm inspect"}).validate().data.text
-    reasons = bool(setup and setup.config.data.include_reasoning)
+    include_reasoning = bool(setup and setup.config.data.include_reasoning)
     role = {"benchmark": "task"}.get(arguments.role, arguments.role) or role
-    found = sample(source, role, max(1, arguments.examples), include_reasoning=reasons)
-    for line in describe(found, source, arguments.examples, setup, include_reasoning=reasons):
+    found = sample(source, role, max(1, arguments.examples), include_reasoning=include_reasoning)
+    for line in describe(found, source, arguments.examples, setup, include_reasoning=include_reasoning):
         print(line)
 
 
@@ -152,7 +159,7 @@ def _verify(arguments: argparse.Namespace) -> None:
     if not found.problems:
         print(f"All {found.checked:,} files match their manifests.")
     elif arguments.repair:
-        print("The next run restores or recomputes these.")
+        print("The next run will restore or recompute these files.")
     else:
         raise UserError(
             f"{len(found.problems)} of {found.checked:,} files are damaged. --repair lets the next run rebuild them."
@@ -186,77 +193,106 @@ def _at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float
     return number
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="snakelm", description="From text and chats to a small chat model.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def _add_command(commands: "Commands", name: str, action: Action | None, summary: str) -> argparse.ArgumentParser:
+    """A command without an action passes all of its options on, `--help` included."""
+    parser = commands.add_parser(name, help=summary, description=summary, add_help=action is not None)
+    parser.set_defaults(action=action)
+    return parser
 
-    def command(
-        name: str, action: Callable[[argparse.Namespace], None] | None, summary: str
-    ) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, add_help=action is not None)
-        added.set_defaults(action=action)
-        return added
 
-    command("init", _init, "Start a project in a folder: the demo, and a config for your own data").add_argument(
-        "folder", type=Path
-    )
-    command(
-        "run", None, "Run the workflow, or this folder's Snakefile; takes Snakemake's options, and -p shows all output"
-    )
-    add = command("inspect", _inspect, "Show how a source will be read, and what of it is trained").add_argument
+def _add_setup_commands(commands: "Commands") -> None:
+    init = _add_command(commands, "init", _init, "Create a project with the demo's config and one for your own data")
+    init.add_argument("folder", type=Path, help="the project's folder, which is created if it doesn't exist")
+
+    _add_command(commands, "run", None, "Train and evaluate. Takes Snakemake's options, such as --configfile and -n")
+
+    add = _add_command(
+        commands, "inspect", _inspect, "Show how data is read and which tokens are trained"
+    ).add_argument
     add("source", help="a file, folder, glob or URL, or a Hub data set that the config names")
-    add(
-        "--as",
-        dest="role",
-        choices=("text", "chats", "preferences", "problems", "benchmark"),
-        help="by default by its shape",
+    roles = ("text", "chats", "preferences", "problems", "benchmark")
+    add("--as", dest="role", choices=roles, help="read it as this kind of data (default: guessed from its columns)")
+    add("--configfile", **CONFIG_FILES, help="use this config's chat template and its settings for the source")
+    add("--set", **ASSIGNMENTS, help="set a config key of the source, such as columns.prompt=Title")
+    add("--examples", type=_at_least(0, int), default=3, metavar="N", help="examples to show (default: %(default)s)")
+
+    add = _add_command(commands, "doctor", _doctor, "Check that training works on this machine's devices").add_argument
+    add("--device", action="append", default=[], help="such as cuda:1 or jax:tpu (default: all that PyTorch finds)")
+    add("--compile", action="store_true", help="also try torch.compile, which takes minutes")
+
+
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a model folder such as results/sft/model, an id from `snakelm runs`, or a Hub name")
+    add("--device", default="auto", help="such as cpu, cuda or mps (default: a GPU if there is one)")
+    add("--set", **ASSIGNMENTS, help="override a config key under `model:`, such as grammar.mode=balanced")
+    add("--trust-remote-code", action="store_true", help="allow the model's own Python code to run")
+
+
+def _add_sampling_options(parser: argparse.ArgumentParser, *, temperature: float, max_tokens: int) -> None:
+    add = parser.add_argument_group("sampling").add_argument
+    count = _at_least(0, int)
+    add("--temperature", type=_at_least(0, float), default=temperature, help="0 is greedy (default: %(default)s)")
+    add("--top-k", type=int, default=0, metavar="K", help="sample only from the K likeliest tokens (default: all)")
+    add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling: keep this much probability mass")
+    add("--repetition-penalty", type=float, default=1.0, metavar="X", help="above 1, earlier tokens become less likely")
+    add("--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest output (default: %(default)s)")
+    add("--seed", type=count, default=0, help="the random seed (default: %(default)s)")
+
+
+def _add_model_commands(commands: "Commands") -> None:
+    generate = _add_command(commands, "generate", _generate, "Continue a prompt, or answer it with --chat")
+    add = generate.add_argument
+    add("--prompt", required=True, help="the text to continue, or the question to answer")
+    add("--chat", action=argparse.BooleanOptionalAction, help="send the prompt as a user's message, or as plain text")
+    add("--stats", action="store_true", help="print decoding statistics, such as forward passes, to stderr")
+    _add_model_options(generate)
+    _add_sampling_options(generate, temperature=0.0, max_tokens=128)
+
+    chat = _add_command(commands, "chat", _chat, "Talk to a model. /reset starts a new conversation, and /exit ends")
+    chat.add_argument("--system", metavar="TEXT", help="a system prompt")
+    _add_model_options(chat)
+    _add_sampling_options(chat, temperature=0.7, max_tokens=256)
+
+    score = _add_command(commands, "score", _score, "Print a model's bits per byte on a text, as JSON")
+    _add_model_options(score)
+    add = score.add_argument
+    add("file", help="the text: a file, folder, glob or URL")
+    add("--seq-len", type=_at_least(1, int), metavar="N", help="tokens per window (default: as in pretraining)")
+    add("--text-column", metavar="NAME", help="the column that holds the text (default: found by its name)")
+    add("--encoding", help="the text's encoding (default: detected)")
+
+
+def _add_results_commands(commands: "Commands") -> None:
+    report = _add_command(commands, "report", _report, "Write the report from the experiments that have finished")
+
+    runs = _add_command(commands, "runs", _runs, "List all stored training runs, finished or not")
+    runs.add_argument("--json", action="store_true", help="print JSON, with every setting in which the runs differ")
+
+    verify = _add_command(commands, "verify", _verify, "Check every result and checkpoint against its checksum")
+    verify.add_argument("--repair", action="store_true", help="mark damaged results for the next run to rebuild")
+
+    prune = _add_command(commands, "prune", _prune, "List or delete the stored results that the config doesn't need")
+    add = prune.add_argument
+    add("--yes", action="store_true", help="delete them, instead of only listing them")
+    add("--documents", action="store_true", help="include the intermediate documents, which retrains nothing")
+    add("--states", action="store_true", help="include the optimiser states that continue_from needs")
+    add("--configfile", **CONFIG_FILES, help="the config whose results to keep (default: that of the last run)")
+
+    for parser in (report, runs, verify, prune):
+        parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="the project (default: this folder)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="snakelm",
+        description="Train a small language model on your own text and chats.",
+        epilog="To begin: snakelm init my-model && cd my-model && snakelm run",
     )
-    add("--configfile", nargs="+", type=Path, default=[], help="take its chat template, and its keys for this source")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a source's key, such as columns.prompt=Title")
-    add("--examples", type=_at_least(0, int), default=3, help="how many to show; default %(default)s")
-    add = command("doctor", _doctor, "Check this machine's devices, and print a report for a bug report").add_argument
-    add("--device", action="append", default=[], help="such as cuda:1 or jax:tpu; by default all that PyTorch finds")
-    add("--compile", action="store_true", help="try the models compiled, which takes minutes")
-    generate = command("generate", _generate, "Continue a prompt, or answer it")
-    chat = command("chat", _chat, "Talk to a model. /reset forgets the conversation, and /exit or Ctrl-D ends it")
-    score = command("score", _score, "Print the bits per byte of a file, folder or glob as JSON")
-    for added in (generate, chat, score):
-        added.add_argument("model", help="a model folder, such as results/sft/model, a run's id or a Hub name")
-        added.add_argument("--device", default="auto")
-        added.add_argument(
-            "--set", action="append", default=[], metavar="KEY=VALUE", help="a model key, such as grammar.mode=balanced"
-        )
-        added.add_argument("--trust-remote-code", action="store_true", help="run the code that the model brings")
-    for added, temperature, tokens in ((generate, 0.0, 128), (chat, 0.7, 256)):
-        add = added.add_argument
-        add("--temperature", type=_at_least(0, float), default=temperature, help="0 is greedy; default %(default)s")
-        add("--top-k", type=int, default=0, help="draw only from so many of the likeliest tokens")
-        add("--top-p", type=float, default=1.0, help="draw only from the likeliest tokens with this total probability")
-        add("--repetition-penalty", type=float, default=1.0, help="above 1, tokens so far become less likely")
-        add("--max-tokens", type=_at_least(0, int), default=tokens, help="default %(default)s")
-        add("--seed", type=_at_least(0, int), default=0)
-    generate.add_argument("--prompt", required=True)
-    generate.add_argument("--chat", action=argparse.BooleanOptionalAction, help="take the prompt as a user's message")
-    generate.add_argument("--stats", action="store_true", help="print passes, loops and accepted drafts to stderr")
-    chat.add_argument("--system", help="a system prompt")
-    report = command("report", _report, "Write the report of the experiments that have finished so far")
-    score.add_argument("file")
-    score.add_argument("--seq-len", type=_at_least(1, int), help="the window; by default the pretraining length")
-    score.add_argument("--text-column")
-    score.add_argument("--encoding")
-    runs = command("runs", _runs, "List the stored training runs, finished or not")
-    runs.add_argument("--json", action="store_true", help="as a list of objects, with all differing settings")
-    verify = command("verify", _verify, "Check every result against its manifest")
-    verify.add_argument(
-        "--repair", action="store_true", help="forget damaged results, so that the next run rebuilds them"
-    )
-    prune = command("prune", _prune, "List, or free, what the current config doesn't need")
-    prune.add_argument("--yes", action="store_true", help="free it, instead of only listing it")
-    prune.add_argument("--documents", action="store_true", help="also the intermediate documents of the current config")
-    prune.add_argument("--states", action="store_true", help="also the optimiser states that continue_from needs")
-    prune.add_argument("--configfile", nargs="+", type=Path, default=[], help="by default that of the last run")
-    for added in (runs, verify, prune, report):
-        added.add_argument("folder", type=Path, nargs="?", default=Path())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_setup_commands(commands)
+    _add_model_commands(commands)
+    _add_results_commands(commands)
     return parser
 
 
