@@ -1,18 +1,21 @@
-# Pretrain, or go on from the last checkpoint.
+from pipeline.stages.planning.models import parent_stages
+
+
+# Pretrain on the text.
 use rule stage as pretrain with:
     input:
         tokens=stored("tokens"),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
-        parent=stored("adopt"),
+        parent=stored(*parent_stages("pretrain")),
         check=preflight("exportable"),
     wildcard_constraints:
         stage="pretrain",
 
 
-# Fine-tune on the chats.
+# Fine-tune on the chats. Like every rule here, it runs the module of its name in pipeline/stages/train/.
 use rule stage as sft with:
     input:
-        parent=stored("pretrain", "adopt"),
+        parent=stored(*parent_stages("sft")),
         chats=stored("chats"),
         check=preflight("exportable"),
     wildcard_constraints:
@@ -22,7 +25,7 @@ use rule stage as sft with:
 # Score the preference pairs with the model that DPO starts from.
 use rule stage as reference with:
     input:
-        model=stored("sft", "adopt"),
+        model=stored(*parent_stages("dpo")),
         pairs=stored("preferences"),
     wildcard_constraints:
         stage="reference",
@@ -31,7 +34,7 @@ use rule stage as reference with:
 # Train on the preference pairs.
 use rule stage as dpo with:
     input:
-        parent=stored("sft", "adopt"),
+        parent=stored(*parent_stages("dpo")),
         pairs=stored("preferences"),
         reference=stored("reference"),
         check=preflight("exportable"),
@@ -42,7 +45,7 @@ use rule stage as dpo with:
 # Train on the rewards of the model's own answers.
 use rule stage as rl with:
     input:
-        parent=stored("sft", "dpo", "adopt"),
+        parent=stored(*parent_stages("rl")),
         tokenizer=stored("tokenizer", "fetch_tokenizer"),
         problems=stored("problems"),
         check=preflight("exportable"),

@@ -9,7 +9,6 @@ from typing import Any
 from pipeline.config.base import flattened, merged, nested
 from pipeline.config.data import as_list
 from pipeline.config.loading import WHOLE_VALUES, RawConfig
-from pipeline.config.training_stages import STAGES
 from pipeline.config.urls import without_secrets
 from pipeline.errors import UserError
 
@@ -90,7 +89,7 @@ def smoke(raw: RawConfig) -> RawConfig:
     stage |= {"must_improve": False, "replans": [], "continue_from": None, "keep_state": False}
     if config.smoke.rows:
         stage["batch_size"] = config.smoke.rows
-    changes: dict[str, Any] = dict.fromkeys(STAGES, stage)
+    changes: dict[str, Any] = dict.fromkeys(config.stages, stage)
     changes["eval"] = {
         "max_documents": 2,
         "max_chats": 2,

@@ -3,22 +3,26 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Field,
     NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
     ValidationError,
     ValidationInfo,
+    create_model,
     model_validator,
 )
 
 from pipeline.config.base import BadKeyError, Settings, merged, suggestion
 from pipeline.config.cluster import ClusterSettings
 from pipeline.config.data import DataSettings
+from pipeline.config.data_roles import DATA_ROLES
 from pipeline.config.families import model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
@@ -27,8 +31,8 @@ from pipeline.config.smoke import SmokeSettings, as_section
 from pipeline.config.support import check_stage
 from pipeline.config.tokenizer_base import TokenizerSettings
 from pipeline.config.tokenizers import TOKENIZERS, tokenizer_settings
-from pipeline.config.training import DpoSettings, PretrainSettings, SftSettings, TrainSettings, with_defaults
-from pipeline.config.training_stages import STAGES, TRAINING_STAGES, TrainingStage
+from pipeline.config.training import LENGTH_KEYS, DpoSettings, PretrainSettings, SftSettings, TrainSettings
+from pipeline.config.training_stages import STAGES, TRAINING_STAGES, TrainingStage, is_chat_stage
 
 KEYED = False
 
@@ -41,17 +45,28 @@ def _known_device(name: str) -> str:
     return name
 
 
+def _with_stage_defaults(stage: TrainingStage, model: ModelSettings, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's section: the user's keys over the defaults of the model family, and of LoRA if that is on."""
+    defaults = model.section_defaults(stage.name, given.get("optimizer"))
+    if given.get("lora") not in (None, False):
+        defaults |= {"optimizer": "adamw", "lr": stage.lora_lr, "save_precision": "start"}
+    left_out = set(LENGTH_KEYS) if any(key in given for key in LENGTH_KEYS) else set()
+    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
+        left_out.add("lr")  # A default learning rate suits only the optimiser that it was tuned for.
+    return {key: value for key, value in defaults.items() if key not in left_out} | dict(given)
+
+
 class Config(Settings):
     """A snakelm run. Only `data` is needed."""
 
     seed: NonNegativeInt = 0
-    """Governs initial weights, batch order and dropout."""
+    """Decides the initial weights, the order of batches and dropout."""
     device: Annotated[str, AfterValidator(_known_device)] = "auto"
     """cpu, cuda, xpu, mps, jax:cpu, jax:gpu, jax:tpu or jax:tt. `auto` is the first present of cuda, xpu, mps, cpu."""
     processes: PositiveInt = 1
     """Training processes per node, one per GPU. They multiply the global batch."""
     nodes: PositiveInt = 1
-    """Nodes of a Slurm allocation that train together. They multiply it too."""
+    """Nodes of a Slurm allocation that train together. They multiply the global batch too."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """`fsdp` splits the weights, gradients and optimiser state over the processes."""
     cluster: ClusterSettings = ClusterSettings()
@@ -60,28 +75,20 @@ class Config(Settings):
     """Run the Python code that a Hub model or a model folder brings with it."""
     custom: Any = None
     """For your own rules. snakelm doesn't read it."""
-    keep: Literal["pretrain", "sft", "dpo", "rl"] | None = None
+    keep: Literal[STAGES] | None = None  # type: ignore[valid-type]
     """Keep the stored models up to this stage, and all that led to them, although the code has changed since."""
     data: DataSettings = DataSettings()
     """The text and the chats."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)]
     """The model's family and shape."""
     tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(tokenizer_settings)]
-    """How text becomes ids."""
-    pretrain: PretrainSettings
-    """Pretraining."""
-    sft: SftSettings
-    """Fine-tuning on chats."""
-    dpo: DpoSettings
-    """Training on `data.preferences`."""
-    rl: RlSettings
-    """Reinforcement learning on `data.problems`."""
+    """How text becomes token ids."""
     eval: EvalSettings = EvalSettings()
     """Evaluation."""
     report: ReportSettings = ReportSettings()
     """The report."""
     export: ExportSettings = ExportSettings()
-    """`results/export/model.gguf` and its `Modelfile`. With this section, what cannot be exported isn't trained."""
+    """`results/export/model.gguf` and its `Modelfile`. With this section, training waits for a check of the export."""
     smoke: Annotated[SmokeSettings, BeforeValidator(as_section, json_schema_input_type=SmokeSettings | str)] = (
         SmokeSettings()
     )
@@ -91,52 +98,83 @@ class Config(Settings):
     sweep: dict[str, Any] = {}
     """Keys such as `pretrain.lr`, each with a list of values. Every combination is run."""
 
+    if TYPE_CHECKING:
+        # `with_stages` adds the fields. These lines only give a type to code that reads one stage's own keys.
+        pretrain: PretrainSettings
+        sft: SftSettings
+        dpo: DpoSettings
+        rl: RlSettings
+
+    @staticmethod
+    @cache
+    def with_stages() -> type["Config"]:
+        """The class that validates a config: this one, with a section for each entry of `TRAINING_STAGES`.
+
+        It is built on first use, because a stage's module, which holds its settings class, imports this module.
+        """
+        sections: dict[str, Any] = {}
+        for name, stage in TRAINING_STAGES.items():
+            description = f"{stage.title} on `data.{stage.role}`."
+            if stage.optional:
+                description += " It runs only if the config has this section."
+                sections[name] = (stage.settings_class | None, Field(None, description=description))
+            else:
+                sections[name] = (stage.settings_class, Field(description=description))
+        return create_model("Config", __base__=Config, __doc__=Config.__doc__, **sections)
+
     @model_validator(mode="before")
     @classmethod
     def _apply_model_defaults(cls, values: Any, context: ValidationInfo) -> Any:
-        """Put the family's defaults under the user's keys. The context is the model of `init`, once that is known."""
+        """Puts the family's defaults under the user's keys. The context is the model of `init`, once that is known."""
         if not isinstance(values, Mapping):
             return values
-        values = {"model": {}, "tokenizer": {}, **{stage: {} for stage in STAGES}} | {
-            key: value for key, value in values.items() if value is not None or key not in cls.model_fields
-        }
+        empty_sections: dict[str, Any] = {name: {} for name, field in cls.model_fields.items() if field.is_required()}
+        given_values = {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+        values = empty_sections | given_values
         values.pop("custom", None)
         try:
             model = model_settings(values["model"])
         except (ValidationError, ValueError):
-            return values  # Field validation reports it, with its place.
+            return values  # Field validation reports the error, with its file and line.
         if isinstance(given := values["tokenizer"], Mapping):
             kind = str(given.get("kind", model.tokenizers[0]))
             known = TOKENIZERS[kind].model_fields if kind in TOKENIZERS else {}
             defaults = {key: value for key, value in model.section_defaults("tokenizer").items() if key in known}
             values["tokenizer"] = defaults | {"kind": kind} | dict(given)
-        for stage in (stage for stage in STAGES if isinstance(values[stage], Mapping)):
-            recipe = (context.context or model).section_defaults(stage, values[stage].get("optimizer"))
-            values[stage] = with_defaults(stage, recipe, values[stage])
+        for name, stage in TRAINING_STAGES.items():
+            if isinstance(values.get(name), Mapping):
+                values[name] = _with_stage_defaults(stage, context.context or model, values[name])
         seq_len = values["pretrain"].get("seq_len") if isinstance(values["pretrain"], Mapping) else None
         if isinstance(seq_len, int) and isinstance(values["model"], Mapping):
             values["model"] = merged(model.defaults_for(seq_len), values["model"])
         return values
 
     @model_validator(mode="after")
-    def _sections_fit(self, context: ValidationInfo) -> Self:
-        data, model = self.data, self.model
-        if self.sft.init and not data.has_chats:
-            raise BadKeyError("sft.init", "needs data.chats to fine-tune on")
-        if self.dpo.init and not data.preferences:
-            raise BadKeyError("dpo.init", "needs data.preferences to train on")
-        if self.rl.init and not data.problems:
-            raise BadKeyError("rl.init", "needs data.problems to train on")
-        if len(inits := [name for name in STAGES if getattr(self, name).init]) > 1:
-            raise BadKeyError(
-                f"{inits[-1]}.init", f"skips {inits[0]}, so {inits[0]}.init would do nothing; give only one"
-            )
-        if data.preferences and not (data.has_chats or self.dpo.init or self.rl.init):
-            raise BadKeyError("data.preferences", "needs a chat model: add data.chats, or name one as dpo.init")
-        if data.problems and not (data.has_chats or self.dpo.init or self.rl.init):
-            raise BadKeyError("data.problems", "needs a chat model: add data.chats, or name one as rl.init")
-        if not (data.text or data.tokens or self.sft.init or self.dpo.init or self.rl.init):
+    def _each_stage_has_its_data_and_its_model(self) -> Self:
+        for name, settings in self._sections.items():
+            stage = TRAINING_STAGES[name]
+            if (settings.init or stage.optional) and not self._has_data_for(stage):
+                raise BadKeyError(f"{name}.init" if settings.init else name, f"needs data.{stage.role} to train on")
+        inits = [name for name, settings in self._sections.items() if settings.init]
+        if len(inits) > 1:
+            problem = f"skips {inits[0]}, so {inits[0]}.init would do nothing; give only one"
+            raise BadKeyError(f"{inits[-1]}.init", problem)
+        has_chat_model = False
+        for name, settings in self.stages.items():
+            stage = TRAINING_STAGES[name]
+            if stage.starts_from == "chat model" and not (has_chat_model or settings.init):
+                problem = f"needs a chat model: add data.chats, or name one as {name}.init"
+                raise BadKeyError(name if stage.optional else f"data.{stage.role}", problem)
+            has_chat_model = has_chat_model or is_chat_stage(name)
+        first = next((TRAINING_STAGES[name] for name in self.stages), None)
+        if first is None or (first.starts_from != "random weights" and not inits):
             raise BadKeyError("data.text", "is missing. Name your text, for example data: {text: corpus/}")
+        return self
+
+    @model_validator(mode="after")
+    def _tokenizer_and_model_fit(self, context: ValidationInfo) -> Self:
+        data = self.data
+        model = self.model
         if self.tokenizer.kind not in model.tokenizers:
             fitting = ", ".join(model.tokenizers)
             raise BadKeyError("tokenizer.kind", f"'{self.tokenizer.kind}' doesn't fit {model.arch}. Use {fitting}.")
@@ -169,12 +207,11 @@ class Config(Settings):
             raise BadKeyError("eval.models", f"no stage saves '{name}'. {suggestion(name, ['snapshots', *snapshots])}")
 
     def unused(self) -> dict[str, str]:
-        """Those that depend on another section."""
+        """The keys that do nothing because of a value in another section."""
         unused: dict[str, str] = {}
-        for name in STAGES:
-            stage = getattr(self, name)
+        for name, stage in self._sections.items():
             if name not in self.stages:
-                # The row length also shapes the data and the window of the scores.
+                # `seq_len` still matters: the data stages and evaluation read it.
                 keys = type(stage).model_fields.keys() - {"seq_len"}
                 unused |= {f"{name}.{key}": f"in a run without {name}" for key in keys}
             elif stage.backend(self.device) == "jax":
@@ -195,10 +232,10 @@ class Config(Settings):
         for name, stage in self.stages.items():
             steps = None if stage.continue_from else self.known_steps(name)
             if steps and stage.warmup != "auto" and stage.warmup >= steps and stage.longest_warmup(steps) is None:
-                yield f"{name}.warmup covers all {steps} steps, so the rate only rises"
+                yield f"{name}.warmup covers all {steps} steps, so the learning rate only rises"
 
     def known_steps(self, name: str) -> int | None:
-        """Of a training stage, unless they depend on the data or the machine."""
+        """A training stage's number of steps, or None if that depends on the data or the machine."""
         stage = self.stages[name]
         if stage.tokens and stage.seq_len != "auto":
             return math.ceil(stage.tokens / (stage.seq_len * stage.span * stage.rows * self.world))
@@ -210,19 +247,26 @@ class Config(Settings):
         return next(iter(self.stages.values())).init
 
     @property
+    def _sections(self) -> dict[str, TrainSettings]:
+        """The settings of each training stage, whether it runs or not. An optional stage may have none."""
+        return {name: settings for name in STAGES if (settings := getattr(self, name)) is not None}
+
+    def _has_data_for(self, stage: TrainingStage) -> bool:
+        role = DATA_ROLES[stage.role]
+        return any(getattr(self.data, key) for key in (role.name, role.token_key) if key)
+
+    @property
     def stages(self) -> dict[str, TrainSettings]:
-        """The training stages that run, in order."""
-
-        def has_data(stage: TrainingStage) -> bool:
-            return bool(getattr(self.data, stage.role)) or (stage.role == "chats" and self.data.has_chats)
-
-        first = max((index for index, name in enumerate(STAGES) if getattr(self, name).init), default=0)
-        return {
-            name: getattr(self, name)
-            for name in STAGES[first:]
-            if name == "pretrain" or has_data(TRAINING_STAGES[name])
-        }
+        """The training stages that run, in order: those that have data, from the one that has an `init` on."""
+        running: dict[str, TrainSettings] = {}
+        for name, settings in self._sections.items():
+            if settings.init:
+                running.clear()
+            if self._has_data_for(TRAINING_STAGES[name]):
+                running[name] = settings
+        return running
 
     @property
     def world(self) -> int:
+        """The world size: the number of training processes on all nodes."""
         return self.processes * self.nodes

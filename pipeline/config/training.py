@@ -1,7 +1,6 @@
 """Settings of the training stages."""
 
 import math
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -18,7 +17,6 @@ from pydantic import (
 from pipeline.config.base import Auto, BadKeyError, Execution, Settings, Unkeyed
 from pipeline.config.data import Strings
 from pipeline.config.model import ModelSettings
-from pipeline.config.training_stages import TRAINING_STAGES
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -28,16 +26,6 @@ SHORT_ROW = 32
 LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
-
-
-def with_defaults(stage: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A family's defaults under the user's keys. Its rate goes only with its own optimiser."""
-    if given.get("lora") not in (None, False):
-        defaults = {**defaults, "optimizer": "adamw", "lr": TRAINING_STAGES[stage].lora_lr, "save_precision": "start"}
-    left_out = set(LENGTH_KEYS) if any(key in given for key in LENGTH_KEYS) else set()
-    if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
-        left_out.add("lr")
-    return {key: value for key, value in defaults.items() if key not in left_out} | dict(given)
 
 
 class MuonSinkhornSettings(Settings):

@@ -13,18 +13,18 @@ from pipeline.engine.planning.declarations import Task
 from pipeline.errors import UserError
 from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.store.runs import METRICS, find_run
-from pipeline.tokenization.base import ChatStyle, Tokenizer
+from pipeline.tokenization.base import Tokenizer
 from pipeline.training import announcements
 from pipeline.training.budget import resolve_settings
 from pipeline.training.clock import Clock
 from pipeline.training.continuing import resolve_continued
 from pipeline.training.eos_check import eos_probability, warn_of_endless_answers
 from pipeline.training.manifest import manifest_fields
-from pipeline.training.objectives import CROSS_ENTROPY, Objective, own_objective
+from pipeline.training.objectives import Objective, own_objective
 from pipeline.training.plan.memory import advising_on_memory, check_room, host_memory
 from pipeline.training.saving import save_weights
 from pipeline.training.spec import ResolvedSettings, Supervising, TrainingSpec
-from pipeline.training.start_model import load_parent
+from pipeline.training.start_model import chat_style, load_parent
 from pipeline.training.trainer import Trainer
 
 
@@ -32,10 +32,9 @@ def train_task(
     task: Task[TrainingJobSettings],
     rows: RowDataset,
     validation: RowDataset,
+    objective: Objective,
     *,
     tokenizer: Tokenizer | None = None,
-    chat: ChatStyle | None = None,
-    objective: Objective = CROSS_ENTROPY,
     precision: str = "auto",
     supervision: Supervising | None = None,
 ) -> dict[str, Any]:
@@ -55,8 +54,7 @@ def train_task(
     start = None
     model = job.model
     if model is None:
-        teaches_chats = chat is not None and not objective.has_reference
-        start = load_parent(task, chats=teaches_chats)
+        start = load_parent(task)
         model = start.model.settings
         tokenizer = start.tokenizer
     assert tokenizer, "a new model needs a tokenizer"
@@ -70,7 +68,7 @@ def train_task(
         seed=job.seed,
         start=start,
         earlier=find_run(task.store, settings.continue_from) if settings.continue_from else None,
-        chat=chat,
+        chat=chat_style(task),
         datasets=job.datasets,
         fixed_keys=job.fixed_keys,
         free_batch=job.global_batch == "auto",

@@ -24,7 +24,15 @@ def _provenance(spec: TrainingSpec, record: dict[str, Any]) -> TrainingInfo:
         precision = start.training.precision if start else "fp32"
     lineage = (start.training.lineage if start else Lineage()).trained_on(spec.datasets)
     return TrainingInfo(
-        spec.stage, record["step"], record["tokens"], record.get("val_loss"), seq_len, spec.chat, precision, lineage
+        stage=spec.stage,
+        step=record["step"],
+        tokens=record["tokens"],
+        val_loss=record.get("val_loss"),
+        seq_len=seq_len,
+        chat=spec.chat,
+        precision=precision,
+        lineage=lineage,
+        longest_seq_len=max(spec.train.length, start.training.longest_seq_len if start else 0),
     )
 
 

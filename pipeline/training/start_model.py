@@ -13,8 +13,10 @@ from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import LoraSettings, TrainSettings
 from pipeline.data.seeding import stream_seed
 from pipeline.engine.planning.declarations import Task
-from pipeline.models.folders import SavedModel, load_model
-from pipeline.tokenization.base import load_tokenizer
+from pipeline.models.folders import SavedModel, TrainingInfo, load_model
+from pipeline.store.atomic import read_json
+from pipeline.store.manifests import read_versioned
+from pipeline.tokenization.base import ChatStyle, load_tokenizer
 
 
 def load_start(
@@ -39,10 +41,23 @@ def load_start(
     return start
 
 
+def chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
+    """How the chats that a job trains on are laid out. None for a job that trains on plain text.
+
+    Tokenised chats and pairs come with their style. Problems are tokenised only during training, so they take the
+    style of the parent model, or else that of the config.
+    """
+    if "problems" in task.job.inputs:
+        parent = TrainingInfo.read(read_versioned(task.model("parent") / "config.json", "snakelm")["training"])
+        return parent.chat or ChatStyle(include_reasoning=task.job.settings.get("include_reasoning", False))
+    style_files = (task.input(name) / "style.json" for name in task.job.inputs)
+    return next((ChatStyle(**read_json(path)) for path in style_files if path.exists()), None)
+
+
 def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
-    """The tokenizer's added tokens that the job trains on. Many models come with hundreds that no chat holds."""
+    """The ids of the tokenizer's added tokens that the job trains on. Many models have hundreds that no chat holds."""
     added = list(load_tokenizer(task.model("parent")).added_words)
-    if not added or task.job.stage == "pretrain":
+    if not added or chat_style(task) is None:
         return added
     found: set[int] = set()
     for path in (path for name in task.job.inputs for path in task.input(name).glob("train*.safetensors")):
@@ -51,9 +66,10 @@ def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
     return sorted(found)
 
 
-def load_parent(task: Task[TrainingJobSettings], *, chats: bool) -> SavedModel:
+def load_parent(task: Task[TrainingJobSettings]) -> SavedModel:
     """The model that a job starts from, ready to train."""
     job = task.settings
+    chats = "chats" in task.job.inputs
     added = _added_words(task) if job.training.lora or chats else []
     folder = task.model("parent")
     return load_start(folder, job.model_changes, job.training, job.seed, job.base, chats=chats, added_words=added)

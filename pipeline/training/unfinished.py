@@ -13,34 +13,23 @@ from pipeline.engine.planning.declarations import Pipeline, Task
 from pipeline.models.base import build_model
 from pipeline.models.folders import TrainingInfo, naming_damage, save_model
 from pipeline.store.atomic import read_json
-from pipeline.store.manifests import read_versioned
 from pipeline.store.runs import StoredRun
-from pipeline.tokenization.base import ChatStyle, load_tokenizer
+from pipeline.tokenization.base import load_tokenizer
 from pipeline.training.checkpoints import read_checkpoint
-from pipeline.training.start_model import load_parent
+from pipeline.training.start_model import chat_style, load_parent
 
 KEYED = False
-
-
-def _chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
-    """That of its data. Problems have none, so reinforcement learning takes its start's, or else the config's."""
-    if "problems" in task.job.inputs:
-        start = TrainingInfo.read(read_versioned(task.model("parent") / "config.json", "snakelm")["training"])
-        return start.chat or ChatStyle(include_reasoning=task.job.settings["include_reasoning"])
-    styles = (task.input(name) / "style.json" for name in task.job.inputs)
-    return next((ChatStyle(**read_json(path)) for path in styles if path.exists()), None)
 
 
 def _write_checkpoint(run: StoredRun, task: Task[TrainingJobSettings], shape: ModelSettings, folder: Path) -> None:
     job = task.settings
     history, state = read_checkpoint(run.entry.checkpoints[-1])
-    chat = _chat_style(task)
+    chat = chat_style(task)
     if job.model:
         tokenizer = load_tokenizer(task.input("tokenizer"))
         model = build_model(shape, tokenizer)
     else:
-        teaches_chats = chat is not None and job.training.cross_entropy
-        start = load_parent(task, chats=teaches_chats)
+        start = load_parent(task)
         model = start.model
         tokenizer = start.tokenizer
     length = job.training.seq_len

@@ -10,7 +10,7 @@ from pipeline.config.keys import split_values
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import SAVED_CODE
 from pipeline.config.setup import Setup
-from pipeline.config.training_stages import STAGES
+from pipeline.config.training_stages import STAGES, TRAINING_STAGES
 from pipeline.data.sources.listing import visible_files
 from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
@@ -20,6 +20,11 @@ from pipeline.store.publishing import Part
 START = "start"
 TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")
 MODEL_STAGES = ("adopt", *STAGES)
+
+
+def parent_stages(stage: str) -> tuple[str, ...]:
+    """The stages that can make the model which a training stage starts from. `adopt` imports an `init` model."""
+    return ("adopt", *TRAINING_STAGES[stage].predecessors)
 
 
 def model_folder(setup: Setup, name: str, *, whole: bool = True) -> list[str]:

@@ -1,25 +1,30 @@
-"""What the training stages declare and plan alike."""
+"""Turns an entry of `TRAINING_STAGES` into a stage of the pipeline, and plans its job."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import merged
+from pipeline.config.data_roles import DATA_ROLES
 from pipeline.config.families import LORA_MODULE
+from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.keys import without_unkeyed
 from pipeline.config.own_code import module_of
 from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
-from pipeline.config.training_stages import TRAINING_STAGES
-from pipeline.engine.planning.declarations import Result
+from pipeline.config.training_stages import TRAINING_STAGES, TrainingStage
+from pipeline.engine.planning.declarations import Needs, Result, Stage, Task
 from pipeline.engine.planning.variant import Variant
+from pipeline.stages.planning import estimates
+from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.models import (
     START,
     loading_modules,
     model_folder,
     model_parts,
     models_before,
+    parent_stages,
     reading,
     tokenizer_job,
 )
@@ -27,10 +32,59 @@ from pipeline.store.jobs import Job, Ref
 from pipeline.training.backends.registry import BACKENDS, NATIVE
 
 
-def training_result(stage: str, needs: str) -> Result:
+def training_stage(
+    name: str,
+    settings: type[TrainingJobSettings],
+    run: Callable[[Task[Any]], dict[str, Any]],
+    *,
+    plan: Callable[[Variant], Job] | None = None,
+    reads: tuple[str, ...] = (),
+    side_edges: tuple[str, ...] = (),
+    estimate: Callable[[Job, Variant, bool], Needs] = estimates.training,
+) -> Stage:
+    """Declares the entry `name` of `TRAINING_STAGES` as a stage of the pipeline.
+
+    By default its job has two inputs: `parent`, the model that it starts from, and the prepared data, named after its
+    data role. A stage that needs more adds its job in its own `plan`, and lists the further stages under `reads`.
+    """
+    entry = TRAINING_STAGES[name]
+    data_stage = DATA_ROLES[entry.role].stage
+
+    def plan_if_it_runs(variant: Variant) -> list[Job]:
+        if name not in variant.config.stages:
+            return []
+        if plan:
+            return [plan(variant)]
+        return [add_training(variant, name, {entry.role: variant.jobs(data_stage)[0].ref()})]
+
+    return Stage(
+        name=name,
+        title=entry.title,
+        settings=settings,
+        plan=plan_if_it_runs,
+        run=run,
+        reads=(*parent_stages(name), data_stage, *reads),
+        side_edges=side_edges,
+        publishes=_result(entry),
+        check=check_continuation,
+        trains=True,
+        gpu=True,
+        threads=None,
+        estimate=estimate,
+    )
+
+
+def _result(entry: TrainingStage) -> Result:
+    """What the stage publishes: its model, its snapshots, a LoRA adapter and the training metrics."""
+    stage = entry.name
+    section = f"the section {stage} and " if entry.optional else ""
+    needs = f"needs {section}data.{entry.role} in the config, and no init under a later stage"
+
     def files(setup: Setup) -> list[str]:
         settings = getattr(setup.config, stage)
         names = model_folder(setup, "model")
+        if settings is None:  # An optional stage that the config leaves out.
+            return names
         for snapshot in settings.snapshot_names:
             names += model_folder(setup, snapshot, whole=not settings.lora)
         if settings.lora:
@@ -38,7 +92,8 @@ def training_result(stage: str, needs: str) -> Result:
         return [*names, "metrics.jsonl"]
 
     def lacks(setup: Setup) -> dict[str, str]:
-        return {} if getattr(setup.config, stage).lora else {"adapter": f"needs {stage}.lora in the config"}
+        settings = getattr(setup.config, stage)
+        return {} if settings and settings.lora else {"adapter": f"needs {stage}.lora in the config"}
 
     parts = partial(model_parts, stage=stage)
     captions = {"metrics.jsonl": ("Training", "metrics")}
@@ -59,7 +114,7 @@ def running_on_backend(variant: Variant, settings: TrainSettings) -> tuple[list[
 
 
 def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
-    """Later stages find them in the folder of the first."""
+    """The config's changes to the `init` model. Only the first stage applies them: its model folder then has them."""
     start = variant.setup.start
     if start is None or list(models_before(variant, stage)) != [START]:
         return {}
@@ -67,6 +122,7 @@ def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
 
 
 def _new_model(variant: Variant) -> dict[str, Any]:
+    """The job settings that describe a model with random weights, and what the run may choose for itself."""
     model = variant.setup.model
     written = {key: value for key, value in (variant.raw.values.get("model") or {}).items() if value is not None}
     if model.size != "auto" and not model.sizes_itself(written):
@@ -89,7 +145,10 @@ def _hub_datasets(variant: Variant, stage: str) -> tuple[str, ...]:
 def add_training(
     variant: Variant, stage: str, inputs: Mapping[str, Ref], own_modules: Iterable[str] = (), **own: Any
 ) -> Job:
-    """`own` are the settings that only this stage has, and `own_modules` the user's that it imports."""
+    """Adds a training stage's job, with its `parent` model beside these `inputs`.
+
+    `own` are the job settings that only this stage has. `own_modules` are the user's modules that it imports.
+    """
     config = variant.config
     settings = config.stages[stage]
     values = {
@@ -112,7 +171,7 @@ def add_training(
         values |= _new_model(variant)
     modules, extras = running_on_backend(variant, settings)
     model = variant.setup.model
-    # By nothing that a resumed run may change, such as `kernels` and `compile`.
+    # The native code is in the key even under `kernels: torch`, so that a resumed run may change that setting.
     if model.native_step and values["backend"] == "torch" and not settings.lora and settings.cross_entropy:
         modules += [module_of(NATIVE), module_of(model.native_step)]
     if settings.objective:

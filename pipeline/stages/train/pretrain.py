@@ -1,4 +1,4 @@
-"""Pretrains on the token files, or goes on from the last checkpoint."""
+"""Pretraining: cross-entropy on windows of the token files."""
 
 import sys
 from typing import Any
@@ -7,13 +7,11 @@ from pipeline.config.base import Settings
 from pipeline.config.data import DataSeedSettings
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import PretrainSettings
-from pipeline.engine.planning.declarations import Stage, Task
+from pipeline.engine.planning.declarations import Task
 from pipeline.engine.planning.variant import Variant
-from pipeline.stages.planning import estimates
-from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
 from pipeline.stages.planning.sources import numbered, text_sources
-from pipeline.stages.planning.training import add_training, training_result
+from pipeline.stages.planning.training import add_training, training_stage
 from pipeline.store.jobs import Job
 from pipeline.training.launch import main
 
@@ -29,26 +27,21 @@ class PretrainJobSettings(TrainingJobSettings):
     """In the order of the inputs `train`."""
     data: DataSeedSettings
 
-    @property
-    def training(self) -> PretrainSettings:
-        return self.pretrain
 
-
-def plan(variant: Variant) -> list[Job]:
-    if "pretrain" not in variant.config.stages:
-        return []
+def plan(variant: Variant) -> Job:
     *train, validation = variant.jobs("tokens")
     inputs = numbered("train", train) | {"validation": validation.ref(), "tokenizer": tokenizer_job(variant).ref()}
     sources = [MixedSourceSettings(weight=one.weight, shards=sum(one.shard_counts)) for one in text_sources(variant)]
     sources = sources or [MixedSourceSettings(weight=1.0, shards=len(train))]
     data = variant.config.data.narrowed(DataSeedSettings)
-    return [add_training(variant, "pretrain", inputs, sources=sources, data=data)]
+    return add_training(variant, "pretrain", inputs, sources=sources, data=data)
 
 
 def run(task: Task[PretrainJobSettings]) -> dict[str, Any]:
     from pipeline.data.batches import TokenWindows
     from pipeline.data.token_files import TokenStream
     from pipeline.tokenization.base import load_tokenizer
+    from pipeline.training.objectives import CROSS_ENTROPY
     from pipeline.training.run import train_task
 
     settings = task.settings
@@ -63,25 +56,12 @@ def run(task: Task[PretrainJobSettings]) -> dict[str, Any]:
         task,
         TokenWindows(streams, weights, seq_len, settings.data.seed, separator),
         TokenWindows([validation], [1.0], seq_len, separator=separator),
+        CROSS_ENTROPY,
         tokenizer=tokenizer,
     )
 
 
-STAGE = Stage(
-    name="pretrain",
-    title="Pretraining",
-    settings=PretrainJobSettings,
-    plan=plan,
-    run=run,
-    reads=("tokens", *TOKENIZER_STAGES, "adopt"),
-    publishes=training_result("pretrain", "needs data.text, and no later init, in the config"),
-    check=check_continuation,
-    trains=True,
-    gpu=True,
-    threads=None,
-    estimate=estimates.training,
-)
-
+STAGE = training_stage("pretrain", PretrainJobSettings, run, plan=plan, reads=TOKENIZER_STAGES)
 
 if __name__ == "__main__":
     sys.exit(main(STAGE))

@@ -9,7 +9,7 @@ from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.models import models_before, reading
+from pipeline.stages.planning.models import models_before, parent_stages, reading
 from pipeline.stages.planning.training import changes_to_parent, running_on_backend
 from pipeline.store.jobs import Job
 
@@ -70,7 +70,7 @@ STAGE = Stage(
     settings=ReferenceSettings,
     plan=plan,
     run=run,
-    reads=("sft", "adopt", "preferences"),
+    reads=(*parent_stages("dpo"), "preferences"),
     gpu=True,
     threads=None,
     estimate=estimates.scoring,

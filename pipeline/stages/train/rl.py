@@ -1,4 +1,4 @@
-"""Trains on the rewards of the model's own answers, or goes on from the last checkpoint."""
+"""Trains on the rewards of the model's own answers (GRPO)."""
 
 import logging
 import sys
@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 from pipeline.config.data import DataSeedSettings
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.rl import RlSettings
-from pipeline.engine.planning.declarations import Stage, Task
+from pipeline.engine.planning.declarations import Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.continuing import check_continuation
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
 from pipeline.stages.planning.rewards import reward_modules, rl_settings
 from pipeline.stages.planning.roles import HOLDOUT_EDGES
-from pipeline.stages.planning.training import add_training, training_result
+from pipeline.stages.planning.training import add_training, training_stage
 from pipeline.store.jobs import Job
 from pipeline.store.manifests import add_counts, read_versioned
 from pipeline.training.launch import main
@@ -32,26 +31,20 @@ class RlJobSettings(TrainingJobSettings):
     rl: RlSettings
     data: DataSeedSettings
     include_reasoning: bool
-    """For a start that has no chat style of its own."""
-
-    @property
-    def training(self) -> RlSettings:
-        return self.rl
+    """Applies only if the model that the stage starts from has no chat style of its own."""
 
 
-def plan(variant: Variant) -> list[Job]:
-    if "rl" not in variant.config.stages:
-        return []
+def plan(variant: Variant) -> Job:
     inputs = {"problems": variant.jobs("problems")[0].ref(), "tokenizer": tokenizer_job(variant).ref()}
     data = variant.config.data
     own = {"data": data.narrowed(DataSeedSettings), "include_reasoning": data.include_reasoning}
-    return [add_training(variant, "rl", inputs, reward_modules(variant), rl=rl_settings(variant), **own)]
+    return add_training(variant, "rl", inputs, reward_modules(variant), rl=rl_settings(variant), **own)
 
 
 def _problems(
     task: Task[RlJobSettings], generator: "RolloutGenerator"
 ) -> tuple[list["TokenizedPrompt"], list["TokenizedPrompt"], dict[str, int]]:
-    """Those to train on, those that are held out, and how many were dropped, by reason."""
+    """The tokenised training problems, the held-out ones, and the number of dropped ones by reason."""
     from pipeline.data.chats.jobs import HELD_OUT
     from pipeline.rl.problems import describe_faults, read_problems
 
@@ -79,21 +72,19 @@ def _problems(
 
 def run(task: Task[RlJobSettings]) -> dict[str, Any]:
     from pipeline.config.families import saved_settings
-    from pipeline.models.provenance import TrainingInfo
     from pipeline.rl.rollouts import RolloutGenerator
-    from pipeline.tokenization.base import ChatStyle, load_tokenizer
+    from pipeline.tokenization.base import load_tokenizer
     from pipeline.training.grpo import GrpoSupervision, ProblemDataset, policy_gradient
     from pipeline.training.run import train_task
+    from pipeline.training.start_model import chat_style
 
-    job = task.settings
-    settings = job.rl
+    settings = task.settings.rl
     parent = task.model("parent")
     saved = read_versioned(parent / "config.json", "snakelm")
-    style = TrainingInfo.read(saved["training"]).chat or ChatStyle(include_reasoning=job.include_reasoning)
+    style = chat_style(task)
+    reasons = style is not None and style.include_reasoning
     max_seq_len = saved_settings(saved["model"], parent).max_seq_len
-    generator = RolloutGenerator(
-        settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=style.include_reasoning
-    )
+    generator = RolloutGenerator(settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=reasons)
     train, held_out, dropped = _problems(task, generator)
     max_tokens = generator.answer_limit(train)
     length = min(generator.longest, max(len(one.prompt) for one in train) + max_tokens)
@@ -101,29 +92,15 @@ def run(task: Task[RlJobSettings]) -> dict[str, Any]:
         task,
         ProblemDataset(len(train), length, settings.group_size),
         ProblemDataset(len(held_out), length, 1),
-        chat=style,
-        objective=policy_gradient(settings.kl, settings.temperature),
+        policy_gradient(settings.kl, settings.temperature),
         supervision=partial(GrpoSupervision, generator, train, held_out, max_tokens),
     )
     return fields | {"max_tokens": max_tokens, "problems": len(train), "dropped": dropped}
 
 
-STAGE = Stage(
-    name="rl",
-    title="Reinforcement learning",
-    settings=RlJobSettings,
-    plan=plan,
-    run=run,
-    reads=("sft", "dpo", "adopt", *TOKENIZER_STAGES, "problems"),
-    side_edges=HOLDOUT_EDGES,
-    publishes=training_result("rl", "needs data.problems in the config"),
-    check=check_continuation,
-    trains=True,
-    gpu=True,
-    threads=None,
-    estimate=estimates.answering,
+STAGE = training_stage(
+    "rl", RlJobSettings, run, plan=plan, reads=TOKENIZER_STAGES, side_edges=HOLDOUT_EDGES, estimate=estimates.answering
 )
-
 
 if __name__ == "__main__":
     sys.exit(main(STAGE))
