@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.config.base import flattened, merged, nested
 from pipeline.config.data import as_list
+from pipeline.config.data_roles import SOURCE_KEYS
 from pipeline.config.loading import WHOLE_VALUES, RawConfig
 from pipeline.config.urls import without_secrets
 from pipeline.errors import UserError
@@ -16,7 +17,6 @@ KEYED = False
 
 BASE = "base"
 SHARED_KEYS = ("experiments", "sweep", "report", "cluster", "keep", "trust_remote_code", "custom", "smoke")
-SOURCE_KEYS = ("text", "validation", "chats", "chat_validation", "preferences", "problems", "problem_validation")
 MOST_VARIANTS = 1000
 
 

@@ -117,9 +117,9 @@ class Config(Settings):
             description = f"{stage.title} on `data.{stage.role}`."
             if stage.optional:
                 description += " It runs only if the config has this section."
-                sections[name] = (stage.settings_class | None, Field(None, description=description))
+                sections[name] = (stage.settings_class() | None, Field(None, description=description))
             else:
-                sections[name] = (stage.settings_class, Field(description=description))
+                sections[name] = (stage.settings_class(), Field(description=description))
         return create_model("Config", __base__=Config, __doc__=Config.__doc__, **sections)
 
     @model_validator(mode="before")
@@ -252,8 +252,7 @@ class Config(Settings):
         return {name: settings for name in STAGES if (settings := getattr(self, name)) is not None}
 
     def _has_data_for(self, stage: TrainingStage) -> bool:
-        role = DATA_ROLES[stage.role]
-        return any(getattr(self.data, key) for key in (role.name, role.token_key) if key)
+        return DATA_ROLES[stage.role].is_given(self.data)
 
     @property
     def stages(self) -> dict[str, TrainSettings]:

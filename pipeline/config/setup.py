@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import flattened
+from pipeline.config.data_roles import DATA_ROLES, Use
 from pipeline.config.families import FOREIGN_FAMILY, SAVED_FAMILIES, model_settings, saved_settings
 from pipeline.config.foreign import STOCK_IMPORTER, importer_of, is_adapter, is_hub_name, layout_of, own_base
 from pipeline.config.loading import RawConfig, changed_model
@@ -21,14 +22,12 @@ from pipeline.store.manifests import read_versioned
 KEYED = False
 
 NEED_TEXT = (
-    "data.text",
-    "data.chats",
+    *(role.key for role in DATA_ROLES.values() if role.use is Use.TRAINING),
     "data.chat_tokens",
-    "data.preferences",
-    "data.problems",
     "eval.tasks",
     "pretrain.mask_documents",
 )
+"""The keys that need a tokenizer which can encode text. Token files may have come without one."""
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,7 @@ docs/development.md shows how to add one.
 import importlib
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from pipeline.config.training import TrainSettings
+from typing import Any, Literal
 
 # The defaults here reach a job's key as resolved settings. So a new entry makes no stored model out of date.
 KEYED = False
@@ -38,13 +35,12 @@ class TrainingStage:
     lora_lr: float
     """The default learning rate with LoRA."""
     optional: bool = False
-    """An optional stage runs only if the config has its section. The others run whenever it has their data."""
+    """An optional stage runs only if the config has its section. The others run whenever the config has their data."""
     scores: tuple[str, ...] = ()
 
-    @property
-    def settings_class(self) -> "type[TrainSettings]":
-        settings_class: type[TrainSettings] = getattr(importlib.import_module(self.module), self.settings)
-        return settings_class
+    def settings_class(self) -> Any:
+        """Imports the stage's module, and returns its subclass of `TrainSettings`."""
+        return getattr(importlib.import_module(self.module), self.settings)
 
     @property
     def predecessors(self) -> list[str]:

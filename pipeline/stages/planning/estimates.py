@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from pipeline.config.data_roles import TRAINED_CHAT_ROLES
 from pipeline.config.families import saved_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import AUTO_PROMPTS, SPLIT_OFF_SAMPLE
@@ -25,7 +26,7 @@ GENERATED_COST = 10  # Of a generated token, in scored ones.
 USUAL_HELD_OUT_TOKENS = 2e6
 USUAL_TASK_ITEMS, USUAL_ITEM_TOKENS, USUAL_ANSWER_TOKENS = 10_000, 400, 30
 DATA_BYTES_PER_MINUTE = 1e8
-DATA_EDGES = ("documents", "train", "chats", "pairs", "problems")
+DATA_EDGES = ("documents", "train", "pairs", *(role.name for role in TRAINED_CHAT_ROLES))
 
 
 def _data_bytes(job: Job, variant: Variant) -> float:

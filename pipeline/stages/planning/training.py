@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.base import merged
-from pipeline.config.data_roles import DATA_ROLES
+from pipeline.config.data_roles import DATA_ROLES, TEXT
 from pipeline.config.families import LORA_MODULE
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.keys import without_unkeyed
@@ -48,7 +48,9 @@ def training_stage(
     data role. A stage that needs more adds its job in its own `plan`, and lists the further stages under `reads`.
     """
     entry = TRAINING_STAGES[name]
-    data_stage = DATA_ROLES[entry.role].stage
+    role = DATA_ROLES[entry.role]
+    data_stage = "tokens" if role is TEXT else role.stage  # Text is tokenised by a stage of its own.
+    assert data_stage, f"no stage prepares {role.key}"
 
     def plan_if_it_runs(variant: Variant) -> list[Job]:
         if name not in variant.config.stages:
