@@ -206,9 +206,7 @@ def _add_setup_commands(commands: "Commands") -> None:
 
     _add_command(commands, "run", None, "Train and evaluate. Takes Snakemake's options, such as --configfile and -n")
 
-    add = _add_command(
-        commands, "inspect", _inspect, "Show how data is read and which tokens are trained"
-    ).add_argument
+    add = _add_command(commands, "inspect", _inspect, "Show how data is read and which tokens are trained").add_argument
     add("source", help="a file, folder, glob or URL, or a Hub data set that the config names")
     roles = ("text", "chats", "preferences", "problems", "benchmark")
     add("--as", dest="role", choices=roles, help="read it as this kind of data (default: guessed from its columns)")

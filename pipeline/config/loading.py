@@ -64,7 +64,7 @@ class RawConfig:
     def validate(self, start: ModelSettings | None = None) -> Config:
         """`start` is the model that `init` names."""
         try:
-            return Config.model_validate(self.values, context=start)
+            return Config.with_stages().model_validate(self.values, context=start)
         except ValidationError as error:
             raise UserError(self.describe(error)) from None
 
