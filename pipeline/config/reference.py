@@ -17,18 +17,15 @@ from pipeline.config.data import CleanSettings, DataSettings, Source, TokenFileS
 from pipeline.config.families import FAMILIES, family
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
-from pipeline.config.rl import RlSettings
 from pipeline.config.root import Config
 from pipeline.config.smoke import SmokeSettings
 from pipeline.config.tokenizers import TOKENIZERS
 from pipeline.config.training import (
-    DpoSettings,
     LoraSettings,
     MezoSettings,
     MuonSinkhornSettings,
-    PretrainSettings,
-    SftSettings,
 )
+from pipeline.config.training_stages import TRAINING_STAGES
 
 MARK = "<!-- Generated from the settings classes by `make generated`. -->"
 
@@ -38,7 +35,7 @@ def schema() -> dict[str, Any]:
         "model": list(dict.fromkeys(map(family, FAMILIES))),
         "tokenizer": list(TOKENIZERS.values()),
     }
-    classes: list[Any] = [Config, *registries["model"], *registries["tokenizer"]]
+    classes: list[Any] = [Config.with_stages(), *registries["model"], *registries["tokenizer"]]
     definitions = models_json_schema([(cls, "validation") for cls in classes])[1]["$defs"]
     source = {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Source"}]}
     for definition in definitions.values():
@@ -80,9 +77,19 @@ def _subsections(cls: type[Settings], whose: str, skipped: Container[str] = ()) 
     ]
 
 
+def _stage_tables() -> list[str]:
+    """Every key of the first training stage. For the others, only the keys that differ from it."""
+    first, *later = TRAINING_STAGES.values()
+    tables = [_table(f"`{first.name}`", first.settings_class())]
+    for stage in later:
+        title = f"`{stage.name}`, where it differs from `{first.name}`"
+        tables.append(_table(title, stage.settings_class(), unlike=first.settings_class()))
+    return tables
+
+
 def key_tables() -> str:
     tables = [
-        _table("Top level", Config),
+        _table("Top level", Config.with_stages()),
         _table("`data`", DataSettings),
         _table("A source", Source),
         _table("`data.tokens`", TokenFileSettings),
@@ -95,10 +102,7 @@ def key_tables() -> str:
         tables += _subsections(cls, f"arch {names}", skipped=ModelSettings.model_fields)
     tables += [
         *_subsections(ModelSettings, "any arch"),
-        _table("`pretrain`", PretrainSettings),
-        _table("`sft`, where it differs from `pretrain`", SftSettings, unlike=PretrainSettings),
-        _table("`dpo`, where it differs from `pretrain`", DpoSettings, unlike=PretrainSettings),
-        _table("`rl`, where it differs from `pretrain`", RlSettings, unlike=PretrainSettings),
+        *_stage_tables(),
         _table("A stage's `muon_sinkhorn`", MuonSinkhornSettings),
         _table("A stage's `mezo`", MezoSettings),
         _table("A stage's `lora`", LoraSettings),
