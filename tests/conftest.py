@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import settings
 from pipeline.config.tokenizers import BpeSettings
 from pipeline.store import syntax
 from pipeline.tokenization.base import Corpus, build_tokenizer
-from tests.projects import ROOT, Project, stories
+from tests.projects import ROOT, Project, forget_own_modules, stories
 
 # The workers share two cores, and equal thread counts make results comparable bit for bit.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -85,17 +86,42 @@ def project(tmp_path):
     return Project.create(tmp_path / "project")
 
 
+@pytest.fixture
+def own_modules(tmp_path, monkeypatch):
+    """For a test that imports a user's modules. Later tests don't see them."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    forget_own_modules(tmp_path)
+
+
 @pytest.fixture(scope="session")
-def finished_once(tmp_path_factory):
-    """The default target, built through the real command once for all workers. Tests must not change it."""
+def once(tmp_path_factory):
+    """`once(name, fill)` returns a folder that `fill(folder)` has filled, in whichever worker asked first."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "finished"
-    with FileLock(f"{folder}.lock"):
-        if not (folder / "output.txt").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            output = Project.create(folder).snakemake().output
-            (folder / "output.txt").write_text(output)
-    return Project(folder)
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def filled(name, fill):
+        folder = shared / name
+        done = shared / f"{name}.done"
+        with FileLock(shared / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                fill(folder)
+                done.touch()
+        return folder
+
+    return filled
+
+
+@pytest.fixture(scope="session")
+def finished_once(once):
+    """The default target, built through the real command once for all workers. Tests must not change it."""
+
+    def run(folder):
+        output = Project.create(folder).snakemake().output
+        (folder / "output.txt").write_text(output)
+
+    return Project(once("finished", run))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ import pytest
 import yaml
 
 from pipeline import cli
+from pipeline.config import own_code
 from pipeline.config.loading import override, read_config
 from pipeline.data.sources.synthetic import generate
 from pipeline.engine.jobs.job_output import job_name, record_failure
@@ -85,6 +86,15 @@ def needs_program(*names):
         stop = pytest.fail if os.environ.get("SNAKELM_TEST_REQUIRE_PROGRAMS") else pytest.skip
         stop(f"{', '.join(missing)} is not installed")
     return shutil.which(names[0])
+
+
+def forget_own_modules(folder):
+    """Makes this process forget the user's modules that it imported from below `folder`, and that it trusted them."""
+    own_code._named_modules.clear()
+    own_code.own_sources.cache_clear()
+    for name, module in list(sys.modules.items()):
+        if "." not in name and (getattr(module, "__dict__", {}).get("__file__") or "").startswith(str(folder)):
+            del sys.modules[name]
 
 
 @contextmanager
@@ -210,6 +220,11 @@ class Project:
     def snakemake(self, *arguments, check=True, configfile=True, **options):
         return self._call(self.command(*arguments, configfile=configfile), check, **options)
 
+    def python(self, script, *arguments, **variables):
+        """Runs a script in a process of its own, which imports the copy of the code if there is one."""
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (self.code, ROOT)))} | variables
+        return self._call([sys.executable, "-c", script, *arguments], check=True, env=environment)
+
     def dry_run(self, *arguments, check=True, **options):
         """`snakemake --dry-run`, for what only Snakemake's own graph of jobs shows."""
         return self.snakemake(*arguments, "--dry-run", check=check, **options)
@@ -277,6 +292,17 @@ class Project:
                 remember(STORE, INVOCATION, {job.slot: key for key, job in finished.items()})
             finally:
                 self.output = output.getvalue()
+        return self
+
+    def prepare(self, *slots):
+        """Runs the jobs whose outputs these jobs read, such as the data stages for "pretrain". Nothing is published."""
+        plan = self.plan()
+        inputs = plan.graph.ancestors(ref.key for slot in slots for ref in plan.slots[slot].inputs.values())
+        self.computed = set()
+        with chdir(self.folder):
+            for key, job in plan.graph.jobs.items():
+                if key in inputs and key in plan.pending:
+                    self._run_job(job, keep_going=False)
         return self
 
     def _run_job(self, job, keep_going):

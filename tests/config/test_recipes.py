@@ -61,5 +61,6 @@ def test_smoke_on_the_cpu_takes_one_process_one_row_and_little_data():
 @pytest.mark.slow
 def test_the_smoke_test_of_a_recipe_for_a_cluster_needs_no_cluster(project):
     project.configure(device="cuda", nodes=2, processes=8, smoke={"device": "cpu", "batch_size": 3})
-    project.snakemake("results/smoke/pretrain/model")
+    assert "pretrain" in project.dry_run("results/smoke/pretrain/model").stages
+    project.build("smoke/pretrain")
     assert project.json("smoke/pretrain/manifest.json")["tokens"] == 2 * 3 * 32

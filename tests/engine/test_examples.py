@@ -1,6 +1,7 @@
-"""The folders of `examples/`, by the commands of its README, and what a user does next."""
+"""The folders of `examples/`, unedited, and what a user does next."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,47 +11,62 @@ from pathlib import Path
 import pytest
 
 import snakelm
-from tests.projects import ROOT, Project, edit
+from tests.projects import ROOT, Project, edit, forget_own_modules
 
 pytestmark = pytest.mark.slow
 
 
 class Example(Project):
+    """A copy of one folder. `site` holds an installed snakelm, which its commands then use."""
+
     def __init__(self, name, tmp_path, site=None):
         super().__init__(Path(shutil.copytree(ROOT / "examples" / name, tmp_path / name)))
         self.environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         if site:
             self.environment["PYTHONPATH"] = str(site)
+        if (config := self.folder / "config" / "config.yaml").exists():
+            shutil.copyfile(config, self.folder / "my.yaml")  # `build` reads this one.
 
     def run(self, command, check=True):
         return self._call(command, check, shell=True, env=self.environment)
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def site(once):
     """The wheel's files come first on the path, and only the dependencies are borrowed from this environment."""
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT], check=True, capture_output=True)
-    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
-    return folder / "site"
+
+    def build(folder):
+        command = [sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT]
+        subprocess.run(command, check=True, capture_output=True)
+        zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "site")
+
+    return once("wheel", build) / "site"
 
 
-def test_the_wheel_alone_can_start_and_run_a_project(tmp_path, site):
+def test_the_wheel_has_every_file_of_the_package_and_can_start_a_project(tmp_path, site):
+    files = [path.relative_to(ROOT) for path in ROOT.glob("pipeline/**/*.*") if "__pycache__" not in path.parts]
+    assert len(files) > 100
+    assert [path for path in files if not (site / path).exists()] == []
     example = Example("own-loss", tmp_path, site)
-    output = example.run("snakelm init demo && cd demo && snakelm run smoke --cores 1 -p").output
-    assert f"PYTHONPATH={site} exec" in output
-    assert (example.folder / "demo" / "results" / "smoke" / "report.html").exists()
-    assert "with the native step" in output
+    result = example.run("snakelm init demo && cd demo && snakelm run smoke --dry-run -p")
+    assert f"PYTHONPATH={site} exec" in result.output
+    assert {"pretrain", "sft", "report"} <= result.stages
 
 
+@pytest.mark.end_to_end
 def test_one_call_follows_a_change_through_included_rules_of_the_installed_package(tmp_path, site):
+    """The first call also asks for the report, and for a file whose name depends on the source that a rule makes."""
     example = Example("include", tmp_path, site)
     (example.folder / "pipeline.py").write_text("raise SystemExit('the wrong pipeline')")
     summary = example.folder / "summary.txt"
-    assert example.run("snakemake --cores 1").trained == {"pretrain"}
+    everything = "snakelm run all results/tokens/train.bin results/report.html --cores 1"
+    assert example.run(everything).trained == {"pretrain"}
+    assert example.json("pretrain/manifest.json")["kernels"] == "native"
+    assert (example.results / "tokens" / "train.bin").stat().st_size > 10_000
+    assert (example.results / "report.html").exists()
     first = summary.read_text()
     assert first == f"{example.json('eval/metrics.json')['pretrain']['bits_per_byte']:.4f} bits per byte\n"
-    assert example.run("snakemake --cores 1").idle
+    assert example.run(everything).idle
 
     edit(example.folder / "config.yaml", "largest: 30", "largest: 20")
     assert example.run("snakemake --cores 1").trained == {"pretrain"}
@@ -60,6 +76,7 @@ def test_one_call_follows_a_change_through_included_rules_of_the_installed_packa
     assert summary.read_text() == first
 
 
+@pytest.mark.end_to_end
 def test_one_call_follows_a_change_through_a_module(tmp_path):
     example = Example("module", tmp_path)
     answer = example.folder / "answer.txt"
@@ -99,6 +116,7 @@ rule copy:
 """
 
 
+@pytest.mark.end_to_end
 def test_a_rule_that_reads_any_result_file_follows_a_change(finished):
     names = ["data/train.parquet", "tokenizer/tokenizer.json", "tokens/train.bin", "chats/train.safetensors"]
     names += ["sft/model/model.safetensors", "sft/ckpt_60/model.safetensors", "sft/metrics.jsonl", "sft/manifest.json"]
@@ -111,49 +129,52 @@ def test_a_rule_that_reads_any_result_file_follows_a_change(finished):
         finished.snakemake(*targets)
         return {name: (finished.folder / "copies" / name).read_bytes() for name in names}
 
+    finished.build("export")
     before = copied()
-    assert finished.snakemake(*targets).idle
     (finished.folder / "corpus" / "b.jsonl").unlink()
+    finished.prepare("report", "export")
     after = copied()
     assert after == {name: (finished.results / name).read_bytes() for name in names}
     assert [name for name in names if after[name] == before[name]] == []
     assert finished.snakemake(*targets).idle
 
 
-def test_an_own_model_gets_the_whole_workflow_and_runs_elsewhere_only_if_trusted(tmp_path):
-    """The walk-through's test runs its contract, and edits its code."""
+def test_an_own_model_gets_the_whole_workflow_and_runs_elsewhere_only_if_trusted(tmp_path, own_modules):
+    """The test of the walk-through runs this example through Snakemake, and edits its code."""
     example = Example("own-model", tmp_path)
-    assert example.run("snakelm run --cores 1").trained == {"pretrain", "sft"}
+    assert {"pretrain", "sft"} <= example.build().computed
     assert "gated_conv:GatedConvSettings" in (example.results / "report.html").read_text()
     scores = example.json("eval/metrics.json")
     assert scores["sft"]["chat_loss"] < scores["pretrain"]["chat_loss"]
 
-    (example.folder / "elsewhere").mkdir()
-    ask = "cd elsewhere && echo Hello | snakelm chat ../results/sft/model --max-tokens 5"
-    refused = example.run(ask, check=False)
+    forget_own_modules(tmp_path)
+    for path in example.folder.glob("*.py"):
+        path.unlink()
+    chat = ["chat", "results/sft/model", "--max-tokens", "5"]
+    refused = example.snakelm(*chat, typed=b"Hello\n", check=False)
     assert refused.status != 0
     assert "--trust-remote-code" in refused.output
-    assert example.run(f"{ask} --trust-remote-code").output.strip()
+    assert example.snakelm(*chat, "--trust-remote-code", typed=b"Hello\n").output.strip()
 
 
-def test_an_own_loss_trains_beside_the_usual_one_and_is_in_the_key(tmp_path):
-    example = Example("own-loss", tmp_path)
-    example.run("snakelm run --cores 1")
+def test_an_own_loss_trains_beside_the_usual_one_and_is_in_the_key(tmp_path, own_modules):
+    example = Example("own-loss", tmp_path).build("pretrain", "experiments/z-loss/pretrain")
     usual, own = (example.metrics(f"{run}pretrain") for run in ("", "experiments/z-loss/"))
     assert own[0]["val_loss"] == pytest.approx(usual[0]["val_loss"], abs=1e-3)
     assert own[0]["val_loss_z"] == pytest.approx(own[0]["val_loss"] ** 2, rel=0.01)  # Both are ln V at first.
     assert own[-1]["val_loss"] != usual[-1]["val_loss"]
     edit(example.folder / "losses.py", "WEIGHT = 0.01", "WEIGHT = 0.1")
-    output = example.run("snakelm run -n").output
+    output = example.notices()
     assert "pretrain: out of date because the code in losses.py changed" in output
-    assert "snakelm: pretrain: will restart" not in output
+    assert not re.search("^pretrain: will restart", output, re.MULTILINE)
 
 
-def test_an_own_reward_judges_the_answers_of_a_hub_model(tmp_path):
+def test_an_own_reward_judges_the_answers_of_a_hub_model(tmp_path, own_modules):
     """Two small steps. Learning the format takes minutes."""
     example = Example("own-reward", tmp_path)
-    small = "rl={steps: 2, batch_size: 1, group_size: 4, max_tokens: 16, eval_tokens: 100, log_every: 1}"
-    example.run(f"python make_questions.py && snakelm run results/rl/model --cores 1 --config '{small}'")
+    example.run("python make_questions.py")
+    small = {"steps": 2, "batch_size": 1, "group_size": 4, "max_tokens": 16, "eval_tokens": 100, "log_every": 1}
+    example.configure(rl=small).build("rl")
     records = example.metrics("rl")
     assert 0 < records[0]["reward"] < 1 and any(record["grad_norm"] for record in records)
     assert (example.results / "rl/adapter/adapter_model.safetensors").exists()
@@ -163,7 +184,7 @@ def test_an_own_reward_judges_the_answers_of_a_hub_model(tmp_path):
 def test_the_api_works_beside_a_pipeline_py_of_the_user_s(finished, first):
     (finished.folder / "pipeline.py").write_text("MINE = True\n")
     script = f"{first}; print(pipeline.MINE, snakelm.load('results/sft/model').score('Hello')['bytes'])"
-    assert finished._call([sys.executable, "-c", script], True).output.split() == ["True", "5"]
+    assert finished.python(script).output.split() == ["True", "5"]
 
 
 OWN_SNAKEFILE = """
@@ -179,9 +200,10 @@ rule corpus:
 """
 
 
-def test_a_file_whose_name_depends_on_a_made_source_is_a_target(tmp_path):
+def test_a_snakefile_can_make_its_config_in_python(tmp_path):
     (tmp_path / "Snakefile").write_text(OWN_SNAKEFILE)
     project = Project(tmp_path)
-    project.snakelm("run", "results/tokens/train.bin")
-    assert (project.results / "tokens" / "train.bin").stat().st_size > 10_000
-    assert project.snakelm("run", "results/tokens/train.bin").idle
+    project.code = tmp_path
+    result = project.snakemake("results/data/manifest.json", "--until", "made_sources", configfile=False)
+    assert {"corpus", "made_sources"} <= result.stages
+    assert "tokens" in project.dry_run("results/tokens/train.bin", configfile=False).stages

@@ -1,4 +1,8 @@
+"""Experiments and sweeps: which jobs they share, and how they are compared."""
+
 import csv
+import re
+import shutil
 from collections import Counter
 
 import pytest
@@ -93,13 +97,16 @@ def test_variants_that_share_their_pretraining_are_ranked_by_their_chat_loss(fin
     assert "chat loss. It leads still by" in (finished.results / "report.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end
 def test_a_new_variant_runs_alone_and_one_that_diverges_is_reported_as_failed(finished):
     diverging = {"pretrain": {"lr": 1e30, "optimizer": "sgd", "grad_clip": 0, "weight_decay": 1}}
     finished.configure(experiments={"bad": diverging, "good": {"sft": {"steps": 3}}})
+    assert finished.build("experiments/good/eval").computed == {"sft", "evaluate"}
+    shutil.rmtree(finished.results / "experiments")
     result = finished.snakemake("--keep-going", check=False)
-    assert (result.status, result.stages) == (1, {"pretrain", "sft", "evaluate", "report"})
-    assert result.output.count("] finished in") == 1
+    assert result.status == 1
+    assert re.search("snakelm: error: .*pretrain: the loss or its gradient is not finite", result.output)
+    assert "] finished in" not in result.output
     assert "shows 2 of 3 runs as finished" in result.output
     assert [(row["Run"], row["Status"]) for row in ranked(finished)][2] == ("bad", "failed")
     assert (

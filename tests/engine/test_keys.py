@@ -1,5 +1,6 @@
-import subprocess
-import sys
+"""What enters the key of a job."""
+
+import json
 
 import pytest
 
@@ -8,13 +9,13 @@ from pipeline.store.jobs import STORE
 from tests.projects import ROOT, edit
 
 
-def changed(project, **changes):
+def stages_with_new_keys(project, **changes):
     before = project.plan().slots
     after = project.configure(**changes).plan().slots
     return {job.stage for slot, job in after.items() if slot not in before or before[slot].key != job.key}
 
 
-AFTER_SFT = {"sft", "evaluate", "report", "export"}
+FROM_SFT_ON = {"sft", "evaluate", "report", "export"}
 
 
 @pytest.mark.parametrize(
@@ -22,19 +23,19 @@ AFTER_SFT = {"sft", "evaluate", "report", "export"}
     [
         ({"pretrain": {"batch_size": 2, "grad_accum": 2, "compile": True, "grad_checkpoint": True}}, set()),
         ({"device": "auto", "model": {"layers": 2}}, set()),
-        ({"pretrain": {"batch_size": 2}}, {"pretrain"} | AFTER_SFT),
-        ({"pretrain": {"eval_every": 3}}, {"pretrain"} | AFTER_SFT),
-        ({"seed": 1}, {"pretrain"} | AFTER_SFT),
-        ({"data": {"text": {"path": "corpus/*.jsonl", "weight": 2}}}, {"pretrain"} | AFTER_SFT),
-        ({"data": {"chat_validation_fraction": 0.1}}, {"holdout", "chats"} | AFTER_SFT),
-        ({"sft": {"seq_len": 128}}, {"chats"} | AFTER_SFT),
+        ({"pretrain": {"batch_size": 2}}, {"pretrain"} | FROM_SFT_ON),
+        ({"pretrain": {"eval_every": 3}}, {"pretrain"} | FROM_SFT_ON),
+        ({"seed": 1}, {"pretrain"} | FROM_SFT_ON),
+        ({"data": {"text": {"path": "corpus/*.jsonl", "weight": 2}}}, {"pretrain"} | FROM_SFT_ON),
+        ({"data": {"chat_validation_fraction": 0.1}}, {"holdout", "chats"} | FROM_SFT_ON),
+        ({"sft": {"seq_len": 128}}, {"chats"} | FROM_SFT_ON),
         ({"eval": {"max_chats": 1}}, {"evaluate", "report"}),
         ({"model": {"grammar": {"mode": "balanced"}}}, {"evaluate", "report"}),
         ({"pretrain": {"muon_sinkhorn": {"momentum": 0.5}}, "custom": {"mine": [1]}}, set()),
     ],
 )
 def test_a_setting_changes_the_keys_of_the_stages_that_read_it(project, changes, stages):
-    assert changed(project, **changes) == stages
+    assert stages_with_new_keys(project, **changes) == stages
 
 
 def test_adding_a_source_reads_only_that_source(project):
@@ -46,52 +47,53 @@ def test_adding_a_source_reads_only_that_source(project):
 
 
 TRACE = """
-import inspect, sys
+import inspect, json, sys
 from pathlib import Path
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.store.entries import Entry
 from pipeline.engine.jobs.runner import task_of
 
-entry = Entry(Path(sys.argv[1]))
-job = entry.job()
-entry.discard()
-entry.out.mkdir()
-entry.work.mkdir()
-stage = the_pipeline().stages[job.stage]
-task = task_of(stage, job, entry, 1)
-called = set()
 def note(frame, event, _):
     if event == "call" and frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # A function, and no module or class body.
         called.add(frame.f_code.co_filename)
-sys.setprofile(note)
-stage.run(task)
-sys.setprofile(None)
-print(*called, sep="\\n")
+
+files_by_job = []
+for folder in sys.argv[1:]:
+    entry = Entry(Path(folder))
+    job = entry.job()
+    entry.out.rename(entry.folder / "first out")
+    entry.out.mkdir()
+    entry.work.mkdir()
+    stage = the_pipeline().stages[job.stage]
+    task = task_of(stage, job, entry, 1)
+    called = set()
+    sys.setprofile(note)
+    stage.run(task)
+    sys.setprofile(None)
+    files_by_job.append(sorted(called))
+print(json.dumps(files_by_job))
 """
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("slot", ["ingest text: corpus/*.jsonl", "clean 0", "chats", "sft", "evaluate", "report"])
-def test_a_key_covers_every_file_whose_functions_really_run_unless_it_says_that_it_is_unkeyed(finished, slot):
-    job = finished.plan().slots[slot]
-    command = [sys.executable, "-c", TRACE, Entry.of(finished.folder / STORE, job).folder]
-    files = subprocess.run(command, cwd=finished.folder, capture_output=True, text=True, check=True).stdout.splitlines()
-    ran = {file.removeprefix(f"{ROOT}/") for file in files if file.startswith(f"{ROOT}/pipeline/")}
-    assert len(ran & set(job.code)) > 3
-
-    def is_unkeyed(name):
-        return any(
-            "KEYED = False" in path.read_text() for path in (ROOT / name, (ROOT / name).with_name("__init__.py"))
-        )
-
-    assert [name for name in ran - set(job.code) if not is_unkeyed(name)] == []
+def is_unkeyed(name):
+    return any("KEYED = False" in path.read_text() for path in (ROOT / name, (ROOT / name).with_name("__init__.py")))
 
 
-@pytest.mark.slow
+def test_a_key_covers_every_file_whose_functions_really_run_unless_it_says_that_it_is_unkeyed(finished):
+    """A new process runs the jobs, because this one has cached the results of some functions."""
+    planned = finished.plan().slots
+    jobs = [planned[slot] for slot in ("ingest text: corpus/*.jsonl", "clean 0", "chats", "sft", "evaluate", "report")]
+    output = finished.python(TRACE, *(Entry.of(finished.folder / STORE, job).folder for job in jobs)).output
+    for job, files in zip(jobs, json.loads(output.splitlines()[-1]), strict=True):
+        ran = {file.removeprefix(f"{ROOT}/") for file in files if file.startswith(f"{ROOT}/pipeline/")}
+        assert len(ran & set(job.code)) > 3, job.stage
+        assert [name for name in ran - set(job.code) if not is_unkeyed(name)] == [], job.stage
+
+
 def test_keep_holds_on_to_a_model_when_a_setting_is_added(finished):
     code = finished.copy_code()
     edit(code / "pipeline/config/training.py", "    must_improve: bool", "    added: int = 1\n    must_improve: bool")
-    result = finished.snakemake("-n")
+    result = finished.dry_run()
     assert {"pretrain", "sft"} <= result.stages and "--config keep=sft" in result.output
     assert " changed from " not in result.output
-    assert not {"pretrain", "sft"} & finished.snakemake("-n", "--config", "keep=sft").stages
+    assert not {"pretrain", "sft"} & finished.dry_run("--config", "keep=sft").stages

@@ -1,9 +1,12 @@
+"""The default target, from the config to the report, and how a run ends on bad input."""
+
 import json
 import os
 import re
 
 import pytest
 
+from pipeline.errors import UserError
 from pipeline.store.hashing import hash_file, hash_value
 from tests.projects import write_jsonl
 
@@ -39,7 +42,7 @@ def test_a_model_traces_back_to_its_raw_files_by_hash(finished_once):
 
 
 def test_data_results_are_the_same_bytes_in_another_folder_by_absolute_paths(finished_once, project):
-    project.configure(data={"chats": str(project.folder / "chats.jsonl")}).build("tokens").build("chats")
+    project.configure(data={"chats": str(project.folder / "chats.jsonl")}).build("tokens", "chats")
     for name in ("data", "tokenizer", "tokens", "chats"):
         assert (
             project.json(f"{name}/manifest.json")["outputs"] == finished_once.json(f"{name}/manifest.json")["outputs"]
@@ -69,8 +72,8 @@ def test_score_agrees_with_the_evaluation_and_generate_prints_only_the_continuat
 
 
 def test_without_chats_the_default_target_works_and_the_sft_model_names_the_key(finished):
-    result = finished.configure(data={"chats": None}).snakemake()
-    assert result.stages == {"evaluate", "report"}
+    assert finished.configure(data={"chats": None}).dry_run().stages == {"evaluate", "report"}
+    finished.build()
     assert list(finished.json("eval/metrics.json")) == ["pretrain"]
     assert not (finished.results / "sft").exists()
     refused = finished.snakemake("results/sft/model", check=False)
@@ -81,39 +84,51 @@ def test_without_chats_the_default_target_works_and_the_sft_model_names_the_key(
 
 def test_smoke_takes_two_steps_per_stage_and_leaves_the_results(finished):
     before = finished.weights("sft")
-    assert finished.snakemake("smoke").stages == {"pretrain", "sft", "evaluate", "report"}
+    assert finished.dry_run("smoke").stages == {"pretrain", "sft", "evaluate", "report"}
+    finished.build("smoke/report")
     assert [finished.metrics(f"smoke/{stage}")[-1]["step"] for stage in ("pretrain", "sft")] == [2, 2]
     assert finished.weights("sft") == before
 
 
-def break_a_line(project):
+def test_a_mistake_in_the_config_ends_the_run_with_one_clear_message(project):
+    result = project.configure(pretrain={"setps": 1}).snakemake(check=False)
+    assert result.status != 0
+    assert re.search(r"snakelm: error: my.yaml:\d+: pretrain.setps: .*'steps'", result.output)
+    assert "Traceback" not in result.output
+    assert not project.results.exists()
+
+
+def test_a_missing_file_is_named_before_any_job(project):
+    (project.folder / "chats.jsonl").unlink()
+    assert "data.chats: chats.jsonl does not exist" in project.refusal()
+
+
+def test_a_broken_line_is_named(project):
     with (project.folder / "corpus" / "b.jsonl").open("a") as file:
         file.write('{"text": \n')
+    with pytest.raises(UserError, match=r"corpus/b\.jsonl:51: not valid JSON"):
+        project.build("data")
 
 
-def lengthen_the_chats(project):
+@pytest.mark.end_to_end
+def test_bad_chats_end_the_run_before_pretraining_with_one_clear_message_and_no_retry(project):
+    """The jobs before that show that an odd path and a stray `pipeline.py` do no harm."""
+    name = 'it\'s {a} "b" $(touch oops) é.JSONL'
+    (project.folder / "corpus" / "a.jsonl").rename(project.folder / name)
+    (project.folder / "pipeline.py").write_text("raise SystemExit('the wrong pipeline')")
     write_jsonl(project.folder / "chats.jsonl", [{"question": f"q{n}", "answer": "word " * 99} for n in range(30)])
-    project.configure(sft={"seq_len": 32})
+    project.configure(data={"text": name}, sft={"seq_len": 32})
 
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda project: project.configure(pretrain={"setps": 1}), r"my.yaml:\d+: pretrain.setps: .*'steps'"),
-        (lambda project: (project.folder / "chats.jsonl").unlink(), "data.chats: chats.jsonl does not exist"),
-        (break_a_line, r"corpus/b.jsonl:51: not valid JSON"),
-        (lengthen_the_chats, r"would lose 100% .* Set sft.seq_len"),
-    ],
-)
-def test_bad_input_ends_with_one_clear_message_before_pretraining(project, spoil, message):
-    spoil(project)
-    result = project.snakemake("results/sft/model", check=False)
+    result = project.snakemake("results/sft/model", "--retries", "2", check=False)
     assert result.status != 0
-    assert re.search(f"snakelm: error: .*{message}", result.output)
+    assert re.search(r"snakelm: error: .*would lose 100% .* Set sft.seq_len", result.output)
     assert "Traceback" not in result.output
-    assert not (project.results / ".store" / "pretrain").exists() or not list(
-        project.results.glob(".store/pretrain/*/work")
-    )
+    assert "Trying to restart" not in result.log
+    assert not list(project.results.glob(".store/pretrain/*/job.json"))
+
+    assert project.build("data").computed == set()
+    assert project.json("data/manifest.json")["counts"]["read"] == 150
+    assert not (project.folder / "oops").exists()
 
 
 def test_an_absent_extra_is_named_before_any_job(project):
@@ -122,12 +137,3 @@ def test_an_absent_extra_is_named_before_any_job(project):
     result = project.configure(device="jax:cpu").snakemake(check=False, env=environment)
     assert re.search(r"device needs the extra 'jax'.*pip install", result.output)
     assert not project.results.exists()
-
-
-def test_odd_paths_and_a_stray_pipeline_py_do_no_harm(project):
-    name = 'it\'s {a} "b" $(touch oops) é.JSONL'
-    (project.folder / "corpus" / "a.jsonl").rename(project.folder / name)
-    (project.folder / "pipeline.py").write_text("raise SystemExit('the wrong pipeline')")
-    project.configure(data={"text": name}).snakemake("results/data/manifest.json")
-    assert project.json("data/manifest.json")["counts"]["read"] == 150
-    assert not (project.folder / "oops").exists()

@@ -1,9 +1,7 @@
-"""Ordinary sequences that could leave a stale or a wrong model, or lose a file, through the real `snakemake`."""
+"""Ordinary sequences that could leave a stale or a wrong model, or lose a file."""
 
 import csv
 import json
-import os
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -28,11 +26,11 @@ def loss(model, inputs):
 
 
 @contextmanager
-def while_pretraining(project, target):
-    """Yields the run, which stands still in its first step until the block ends."""
+def while_pretraining(project, *arguments):
+    """Yields the run, which waits in its first step until the block ends."""
     (project.folder / "gated.py").write_text(GATED_LOSS)
     (project.folder / "gate").touch()
-    with project.configure(pretrain={"objective": "gated:loss"}).start(target) as run:
+    with project.configure(pretrain={"objective": "gated:loss"}).start(*arguments) as run:
         try:
             wait_for(lambda: (project.folder / "waiting").exists() or run.poll() is not None)
             yield run
@@ -51,66 +49,47 @@ def while_pretraining(project, target):
 )
 def test_code_that_derives_a_shape_or_gives_a_default_is_in_the_key(finished, file, old, new, reason):
     edit(finished.copy_code() / "pipeline" / file, old, new)
-    result = finished.snakemake("-n")
+    result = finished.dry_run()
     assert {"pretrain", "sft"} <= result.stages
     assert reason in result.output
 
 
-def test_code_that_is_edited_during_a_run_is_never_stored_under_the_old_key(finished):
+@pytest.mark.end_to_end
+def test_code_or_a_config_that_is_edited_during_a_run_does_not_change_what_the_run_stores(finished):
     stage = finished.copy_code() / "pipeline" / "stages" / "train" / "sft.py"
-    with while_pretraining(finished, "results/sft/model") as run:
-        edit(stage, 'of(chats, "train")', 'of(chats, "val")')
+    finished.configure(pretrain={"steps": 7})
+    with while_pretraining(finished, "results/sft/model", "--keep-going") as run:
+        stage.write_text(stage.read_text() + "\nEDITED = True\n")
+        finished.configure(pretrain={"steps": 20, "objective": None})
+        assert finished.dry_run().status == 0
+        assert finished.snakemake(check=False).status != 0
     assert run.returncode != 0
     assert "the code in pipeline/stages/train/sft.py changed while the run was under way" in run.output
     assert "[sft] finished" not in run.output
-    edit(stage, 'of(chats, "val")', 'of(chats, "train")')
-    assert finished.snakemake("results/sft/model").trained == {"sft"}
-
-
-def test_a_second_run_with_another_config_cannot_change_what_the_first_publishes(finished):
-    finished.configure(pretrain={"steps": 7})
-    with while_pretraining(finished, "results/pretrain/model") as run:
-        finished.configure(pretrain={"steps": 20, "objective": None})
-        assert finished.snakemake("-n").status == 0
-        assert finished.snakemake(check=False).status != 0
-    assert run.returncode == 0, run.output
     assert finished.metrics("pretrain")[-1]["step"] == 7
-
-
-def test_the_user_s_own_files_outlast_retraining(finished):
-    folder = finished.results / "sft" / "model"
-    (folder / "notes").mkdir()
-    own = [folder / "NOTES.txt", folder / "notes" / "more.txt", finished.results / "sft" / "ckpt_60" / "mine.txt"]
-    for path in own:
-        path.write_text(path.name)
-    (folder / "README.md").write_text("My own card")
-    before = finished.weights("sft")
-    finished.configure(sft={"steps": 3, "snapshots": [1]}).snakemake("results/sft/model")
-    assert finished.weights("sft") != before
-    assert [path.read_text() for path in own] == [path.name for path in own]
-    assert (folder / "README.md.edited").read_text() == "My own card"
-    assert finished.snakemake("results/sft/model").idle
+    assert finished.configure(pretrain={"steps": 7, "objective": "gated:loss"}).pending("sft") == {"sft"}
 
 
 def test_every_edit_outlasts_retraining_and_withdrawal(finished):
-    def texts(path):
-        return [one.read_text() for one in sorted(path.parent.glob(f"{path.name}.edited*"))]
-
-    target = "results/export/Modelfile"
     edited = [finished.results / "export" / "Modelfile", finished.results / "sft" / "model" / "README.md"]
-    finished.build("export")
-    for steps in (2, 3):
+
+    def edit_both(text):
         for path in edited:
-            path.write_text(f"Mine before {steps}")
-        finished.configure(sft={"steps": steps})
-        # Snakemake deletes its outputs before it publishes, so it has a way of its own to keep them.
-        output = finished.snakemake(target).output if steps == 3 else finished.build("export")
+            path.write_text(text)
+
+    finished.build("export")
+    edit_both("First")
+    finished.configure(sft={"steps": 2}).build("export")
+    edit_both("Second")
+    # Snakemake deletes its outputs before it publishes, so it keeps edits in a way of its own.
+    output = finished.configure(sft={"steps": 6}).snakemake("results/export/Modelfile").output
     assert "Modelfile was edited. Your version is kept as Modelfile.edited.2." in output
-    for path in edited:
-        path.write_text("Mine at last")
-    finished.configure(data={"chats": None}).build()
+    edit_both("Third")
+    finished.configure(data={"chats": None}).build("eval")
     assert not (finished.results / "sft" / "model" / "model.safetensors").exists()
-    assert list(map(texts, edited)) == [["Mine before 2", "Mine before 3", "Mine at last"]] * 2
+    for path in edited:
+        kept = sorted(path.parent.glob(f"{path.name}.edited*"))
+        assert [one.read_text() for one in kept] == ["First", "Second", "Third"]
     assert len(list(finished.results.rglob("*.edited*"))) == 6
 
 
@@ -156,7 +135,7 @@ def test_no_prompt_that_one_stage_holds_out_is_trained_on_by_the_other(project):
     preferred = [{"prompt": chat["question"], "chosen": chat["answer"], "rejected": "No."} for chat in chats[200:]]
     write_jsonl(project.folder / "pairs.jsonl", preferred)
     data = {"preferences": "pairs.jsonl", "chat_validation_fraction": 0.5, "max_validation_chats": 30}
-    project.configure(data=data).build("chats").build("preferences")
+    project.configure(data=data).build("chats", "preferences")
     held_out = prompts(project, "chats", "val") | prompts(project, "preferences", "val")
     assert len(held_out) > 40
     assert not held_out & (prompts(project, "chats", "train") | prompts(project, "preferences", "train"))
@@ -164,7 +143,9 @@ def test_no_prompt_that_one_stage_holds_out_is_trained_on_by_the_other(project):
 
 
 GREEDY = """
-import json, torch, snakelm
+import json, pathlib, torch, snakelm
+from tests.projects import Project
+assert Project(pathlib.Path.cwd()).build("pretrain").computed == {"pretrain"}
 from pipeline.generation.decoding import generate
 from pipeline.generation.sampling import Sampling
 saved = snakelm.load("results/pretrain/model").saved
@@ -178,35 +159,25 @@ print(json.dumps([row[0, len(prompt):].tolist(), decoded]))
 
 
 def test_decoding_follows_an_edit_of_the_dense_block(finished):
-    code = finished.copy_code()
-    edit(code / "pipeline/models/dense/network.py", "F.silu(gate) * up", "(3 * gate).cos() * up")
-    assert finished.snakemake("results/pretrain/model").trained == {"pretrain"}
-    done = finished._call([sys.executable, "-c", GREEDY], True, env=os.environ | {"PYTHONPATH": str(code)})
-    expected, decoded = json.loads(done.output.splitlines()[-1])
+    edit(finished.copy_code() / "pipeline/models/dense/network.py", "F.silu(gate) * up", "(3 * gate).cos() * up")
+    expected, decoded = json.loads(finished.python(GREEDY).output.splitlines()[-1])
     assert decoded == expected
 
 
-def test_a_key_that_does_nothing_is_accepted_with_a_warning(finished):
-    quiet = finished.snakemake("-n")
-    assert "warning" not in quiet.output
-    idle = {"muon_sinkhorn": {"momentum": 0.5}, "schedule": "cosine", "decay_fraction": 0.2}
-    output = finished.configure(pretrain=idle, sft={"optimizer": "sgd", "betas": [0.5, 0.5]}).snakemake("-n").output
+def test_a_key_that_does_nothing_is_accepted_with_a_warning(project):
+    assert "warning" not in project.notices()
+    unused = {"muon_sinkhorn": {"momentum": 0.5}, "schedule": "cosine", "decay_fraction": 0.2}
+    output = project.configure(pretrain=unused, sft={"optimizer": "sgd", "betas": [0.5, 0.5]}).dry_run().output
     assert "pretrain.muon_sinkhorn does nothing under optimizer: muon" in output
     assert "pretrain.decay_fraction does nothing under schedule: cosine" in output
     assert "sft.betas does nothing under optimizer: sgd" in output
 
 
-def test_code_that_only_shows_or_stores_runs_nothing(finished):
-    code = finished.copy_code() / "pipeline"
-    edit(code / "training/progress.py", "import ", "import os, ")
-    edit(code / "store/atomic.py", "import ", "import sys, ")
-    assert finished.snakemake().idle
-
-
 def test_a_generation_key_trains_nothing_and_reaches_the_published_folder(finished):
-    result = finished.configure(model={"grammar": {"mode": "balanced"}}).snakemake()
-    assert result.stages == {"evaluate", "report"}
-    assert "model.grammar.mode changed from plain_text to balanced" in result.output
+    finished.configure(model={"grammar": {"mode": "balanced"}})
+    assert finished.pending() == {"evaluate", "report"}
+    assert "model.grammar.mode changed from plain_text to balanced" in finished.notices()
+    assert finished.snakemake("results/sft/model").stages == set()
     assert finished.json("sft/model/config.json")["snakelm"]["model"]["grammar"]["mode"] == "balanced"
     assert finished.snakelm("verify").status == 0
 
@@ -216,8 +187,8 @@ def test_a_dry_run_writes_no_result_and_no_store_entry(finished):
         return {path: path.stat().st_mtime_ns for path in finished.results.rglob("*")}
 
     before = state()
-    assert "sft" in finished.configure(sft={"steps": 2}).snakemake("-n").stages
+    assert "sft" in finished.configure(sft={"steps": 2}).dry_run().stages
     assert state() == before
     finished.results.rename(finished.folder / "elsewhere")
-    assert "pretrain" in finished.snakemake("-n").stages
+    assert "pretrain" in finished.dry_run().stages
     assert not finished.results.exists()

@@ -1,3 +1,5 @@
+"""Runs that are stopped, killed or out of disk space, through the real commands."""
+
 import json
 import os
 import resource
@@ -14,6 +16,7 @@ pytestmark = pytest.mark.slow
 TARGET = "results/pretrain/model"
 
 
+@pytest.mark.end_to_end
 def test_saving_on_a_signal_and_resuming_through_the_real_commands(finished):
     finished.configure(pretrain={"steps": 100_000})
     snakelm_run = [sys.executable, "-m", "pipeline.cli", "run", TARGET, "-p", "--cores", "1", "--configfile", "my.yaml"]
@@ -42,20 +45,20 @@ def test_saving_on_a_signal_and_resuming_through_the_real_commands(finished):
     assert [json.loads(line)["step"] for line in log] == list(range(0, saved + 1, 5))
 
 
-def test_a_full_disk_is_named_and_the_same_command_goes_on(finished):
+@pytest.mark.end_to_end
+def test_a_full_disk_is_named_the_previous_model_stays_and_the_run_can_be_repeated(finished):
     def small_disk():
-        """Over the size of a model, and under that of a checkpoint."""
+        """Room for a model, but not for a checkpoint."""
         resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
 
     expected = finished.weights("pretrain")
-    finished.configure(pretrain={"checkpoint_every": 5})
-    for marker in finished.results.glob(".store/pretrain/*/manifest.json"):
-        marker.unlink()
+    finished.configure(pretrain={"checkpoint_every": 5, "snapshots": [1]})  # A new key, and the same weights.
     result = finished.snakemake(TARGET, check=False, preexec_fn=small_disk)
     assert result.status != 0
     assert "snakelm: error: the disk is full" in result.output
     assert finished.weights("pretrain") == expected
-    assert finished.snakemake(TARGET).trained == {"pretrain"}
+    assert finished.snakelm("verify").status == 0
+    assert finished.build("pretrain").computed == {"pretrain"}
     assert finished.weights("pretrain") == expected
 
 
@@ -71,25 +74,20 @@ def test_a_lock_of_unknown_owner_names_the_command_that_clears_it(finished):
     assert finished.snakemake().idle
 
 
+@pytest.mark.end_to_end
 def test_runs_killed_at_random_moments_end_with_the_same_weights(tmp_path):
-    outcome = kill_resume.trial(tmp_path, kills=4, seed=0, cores=1)
+    """With this seed, one kill falls in pretraining and one in a save of fine-tuning."""
+    outcome = kill_resume.trial(tmp_path, kills=2, seed=1, cores=1)
     assert outcome.identical
-    assert outcome.kills == 4
+    assert outcome.kills == 2
     assert outcome.resumes > 0
-
-
-def test_a_user_s_mistake_is_not_retried(project):
-    (project.folder / "chats.jsonl").write_text('{"nothing": "that a chat has"}\n')
-    result = project.snakemake("results/chats/manifest.json", "--retries", "2", check=False)
-    assert "snakelm: error: chats.jsonl" in result.output
-    assert "Trying to restart" not in result.log
 
 
 def test_a_disk_that_has_no_room_for_snakemake_s_own_log_gives_no_traceback(project):
     def tiny_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 
-    project.snakemake("-n")
+    project.dry_run()
     result = project.snakemake(TARGET, check=False, preexec_fn=tiny_disk)
     assert result.status != 0
     assert "the disk is full" in result.output
@@ -97,10 +95,9 @@ def test_a_disk_that_has_no_room_for_snakemake_s_own_log_gives_no_traceback(proj
 
 
 def test_a_job_that_leaves_without_python_s_exit_handlers_says_that_it_ended(project):
-    """The downloads do, and would else be shown at work until the run's end."""
+    """The download stages exit that way. The terminal would otherwise show them as running until the run ends."""
     job = next(job for job in project.plan().slots.values() if job.stage == "ingest")
     job.write(project.folder / "job.json")
     script = "import os; from pipeline.stages.data.ingest import STAGE, main; os._exit(main(STAGE))"
-    command = [sys.executable, "-c", script, "job.json"]
-    result = project._call(command, check=True, env=os.environ | {"SNAKELM_EVENTS": job.key})
+    result = project.python(script, "job.json", SNAKELM_EVENTS=job.key)
     assert '"kind": "ended"' in result.output

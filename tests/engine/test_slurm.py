@@ -1,3 +1,5 @@
+"""What a job asks of a cluster, and training on a real Slurm."""
+
 import json
 import os
 import re
@@ -42,7 +44,7 @@ def submitted(project, target):
 @pytest.mark.parametrize(("processes", "nodes"), [(2, 1), (4, 2)])
 def test_training_asks_for_its_gpus_per_node_and_for_one_launcher_on_each(project, processes, nodes):
     where = {"account": "lab", "partition": "small", "gpu_partition": "big", "max_minutes": 90}
-    project.configure(device="auto", processes=processes, nodes=nodes, cluster=where).build("tokens").build("chats")
+    project.configure(device="auto", processes=processes, nodes=nodes, cluster=where).build("tokens", "chats")
     first, *retries = submitted(project, "results/pretrain/model")
     expected = (
         f"-A lab|-p big|--gres=gpu:{processes}|--nodes={nodes}|--ntasks-per-node=1|--cpus-per-task={4 * processes}"
@@ -78,7 +80,7 @@ def test_another_cluster_s_executor_is_asked_for_a_time_a_gpu_and_a_few_threads(
     submit = project.folder / "submit"
     submit.write_text('#!/bin/sh\ngrep "^# properties" "$1" >> asked; exit 1\n')
     submit.chmod(0o755)
-    project.configure(device="cuda").build("tokens").build("chats")
+    project.configure(device="cuda").build("tokens", "chats")
     executor = ["--executor", "cluster-generic", "--cluster-generic-submit-cmd", str(submit), "--jobs", "1"]
     output = project.snakemake("results/pretrain/model", *executor, "--cores", "128", check=False).output
     assert (project.folder / "asked").exists(), output
@@ -87,15 +89,15 @@ def test_another_cluster_s_executor_is_asked_for_a_time_a_gpu_and_a_few_threads(
     assert 10 <= asked["resources"]["runtime"] < 20
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end
 def test_a_real_slurm_trains_through_a_warning_and_a_cancelled_job(tmp_path):
     """The walk-through's test sends the other stages there. Each job on Slurm starts Snakemake twice."""
     slurm = beside_slurm()
     changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
     changes["pretrain"] = {"steps": 1000, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
     local, project = (Project.create(tmp_path / name).configure(**changes) for name in ("local", "slurm"))
-    project.build("tokens").build("chats")
-    command = project.command("results/sft/model", *PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
+    project.build("tokens", "chats")
+    command = project.command("results/pretrain/model", *PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
     script = f"""
         {shlex.join(command)} & run=$!
         reached() {{ grep -qs "step.: $1," results/.store/pretrain/*/work/metrics.jsonl; }}
@@ -112,4 +114,4 @@ def test_a_real_slurm_trains_through_a_warning_and_a_cancelled_job(tmp_path):
     resumed = sorted(map(int, re.findall(r"resuming from the checkpoint at step (\d+)", logs)))
     assert f"stopped by SIGUSR1, and saved step {resumed[0]}." in logs
     assert 20 <= resumed[0] < 300 <= resumed[1] < 1000
-    assert project.weights("sft") == local.build("sft").weights("sft")
+    assert project.weights("pretrain") == local.build("pretrain").weights("pretrain")

@@ -87,7 +87,7 @@ def test_reading_the_snakefile_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pyarrow", "datasets", "tokenizers", "transformers", "matplotlib"}
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end
 def test_a_stage_is_added_with_the_one_module_and_the_one_rule_that_the_manual_shows(finished):
     manual = (ROOT / "docs" / "development.md").read_text().partition("## Adding a stage")[2]
     module, rule = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)[:2]

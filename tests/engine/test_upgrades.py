@@ -22,7 +22,7 @@ def unpacked(release, name, folder):
     return Project(folder)
 
 
-@every_release
+@pytest.mark.parametrize("release", ["0.1.0", pytest.param("0.2.0", marks=pytest.mark.end_to_end)])
 def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
     project = unpacked(release, "finished", tmp_path)
     models = ("pretrain", "sft", "dpo", "experiments/slow/dpo")
@@ -42,7 +42,7 @@ def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
 @every_release
 def test_without_keep_it_says_what_it_will_retrain_and_how_to_avoid_that(release, tmp_path):
     project = unpacked(release, "finished", tmp_path)
-    notices = project.snakemake("-n").output.partition("Job stats:")[0]
+    notices = project.notices()
     assert f"snakelm {release} made its result" in notices
     assert " changed from " not in notices
     for stage in ("pretrain", "sft", "dpo"):

@@ -26,7 +26,6 @@ def flip(path, at=-3):
     path.write_bytes(content)
 
 
-@pytest.mark.slow
 def test_verify_names_a_flipped_byte_in_any_result(finished):
     assert "files match" in finished.snakelm("verify").output
     visible = [
@@ -41,7 +40,6 @@ def test_verify_names_a_flipped_byte_in_any_result(finished):
         flip(path, path.stat().st_size // 2)
 
 
-@pytest.mark.slow
 def test_repair_lets_the_next_run_rebuild_damage_without_training(finished):
     before = finished.weights("sft")
     flip(finished.results / "sft" / "model" / "model.safetensors")
@@ -50,12 +48,12 @@ def test_repair_lets_the_next_run_rebuild_damage_without_training(finished):
     assert result.status != 0
     assert "results/sft/model/model.safetensors: differs" in result.output
     finished.snakelm("verify", "--repair")
-    assert finished.snakemake("results/sft/model").trained == set()
+    assert "tokens" in finished.dry_run("results/sft/model").stages
+    assert finished.build("sft").computed == {"tokens"}
     assert finished.weights("sft") == before
     assert verify(finished.results).problems == []
 
 
-@pytest.mark.slow
 def test_prune_lists_first_and_never_causes_training(finished):
     old = finished.json("sft/manifest.json")["key"]
     finished.configure(sft={"steps": 2}).build()
@@ -67,19 +65,16 @@ def test_prune_lists_first_and_never_causes_training(finished):
     assert finished.snakemake().idle
     assert verify(finished.results).problems == []
     assert finished.configure(eval={"max_chats": 1}).pending() == {"evaluate", "report"}
-    result = finished.configure(tokenizer={"sample_mb": 99}).snakemake("results/sft/model")
-    assert "ingest" in result.stages
-    assert result.trained == set()
+    assert "ingest" in finished.configure(tokenizer={"sample_mb": 99}).dry_run("results/sft/model").stages
+    assert not {"pretrain", "sft"} & finished.build("sft").computed
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_the_stored_result_of_each_format_version_opens_whole(version):
     results = STORED / f"v{version}"
     assert verify(results).problems == []
-    expected, saved = (
-        json.loads((results / "eval" / "metrics.json").read_text())["sft"],
-        load_model(results / "sft" / "model"),
-    )
+    expected = json.loads((results / "eval" / "metrics.json").read_text())["sft"]
+    saved = load_model(results / "sft" / "model")
     texts = [document.text for document in read_documents(results / "data" / "val.parquet")]
     assert score_texts(saved, texts)["bits_per_byte"] == pytest.approx(expected["bits_per_byte"], rel=1e-4)
     chats = PackedChats([results / "chats" / "val.safetensors"])

@@ -1,7 +1,7 @@
-"""Under torchrun: prints what one step sends between the processes, and the matrices that each orthogonalises."""
+"""Measures what one step sends between two processes, and counts the matrices that each orthogonalises."""
 
-import json
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -32,20 +32,17 @@ def step(distributed, precision, micro_rows, *, sharded):
     )
     runtime = Runtime(torch.device("cpu"), precision, 1, distributed)
     backend = backend_for(tiny("qwen3")[0], "muon", runtime=runtime, micro_tokens=16 * micro_rows, sharded=sharded)
-    matrices.clear()
-    with Traffic() as traffic:
+    with Traffic() as traffic, patch.object(muon, "orthogonalise", wraps=muon.orthogonalise) as orthogonalise:
         figures = backend.update(0, Batch(rows[:, :-1], rows[:, 1:]), 1.0)
+    stacks = [call.args[0] for call in orthogonalise.call_args_list]
+    matrices = [len(stack) for stack in stacks if stack.shape[1] <= stack.shape[2]]  # A tall one calls it twice.
     return {"calls": traffic.calls, "matrices": sum(matrices), **{name: float(one) for name, one in figures.items()}}
 
 
-if __name__ == "__main__":
-    matrices, real = [], muon.orthogonalise
-    muon.orthogonalise = lambda x, dtype: matrices.append(len(x) * (x.shape[1] <= x.shape[2])) or real(x, dtype)
-    both = Distributed.join()
-    steps = {
+def measure_traffic(both):
+    """`both` joins the two processes."""
+    return {
         "one": step(Distributed(), "fp32", 8, sharded=False),
         "ddp": step(both, "fp16", 1, sharded=False),
         "fsdp": step(both, "bf16", 1, sharded=True),
     }
-    if both.is_main:
-        print(json.dumps(steps))

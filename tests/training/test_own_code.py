@@ -1,35 +1,19 @@
 """A family and a loss from the user's own modules."""
 
 import shutil
-import sys
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import snakelm
-from pipeline.config import own_code
 from pipeline.errors import UserError
 from pipeline.models.folders import load_model
-from tests.projects import ROOT, pairs, write_jsonl
+from tests.projects import ROOT, forget_own_modules, pairs, write_jsonl
 from tests.training.interruptions import at_step, crash, resumable
 
 ARCH = "gated_conv:GatedConvSettings"
-MODULES = ("gated_conv", "gated_conv_network", "losses", "mine")
-
-
-def forget_modules():
-    own_code._named_modules.clear()
-    own_code.own_sources.cache_clear()
-    for name in MODULES:
-        sys.modules.pop(name, None)
-
-
-@pytest.fixture(autouse=True)
-def private_imports(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    forget_modules()
+pytestmark = pytest.mark.usefixtures("own_modules")
 
 
 def with_own_code(project):
@@ -64,7 +48,7 @@ def test_a_folder_runs_its_code_only_if_that_is_trusted_or_the_config_names_it(p
     with (start / "code" / "gated_conv.py").open("a") as file:
         file.write(f"open({str(proof)!r}, 'w').close()\n")
     project.configure(sft={"init": str(start)}).build("sft")
-    forget_modules()
+    forget_own_modules(tmp_path)
     with pytest.raises(UserError, match="needs code of its own"):
         snakelm.load(start)
     with pytest.raises(UserError, match="needs code of its own"):
