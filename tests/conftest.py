@@ -1,9 +1,11 @@
 import functools
 import gc
+import importlib.metadata
 import os
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from filelock import FileLock
@@ -26,6 +28,9 @@ gc.set_threshold(100_000)
 collect_ignore = ["training/test_jax.py"]
 # Each test has a new working directory, and so would hash all code anew.
 syntax.analyse = functools.cache(syntax.analyse)
+# Each job records the versions of the libraries, and flushes its files for the case of a power cut.
+importlib.metadata.version = functools.cache(importlib.metadata.version)
+os.fsync = lambda descriptor: None
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 
@@ -57,6 +62,24 @@ def one_thread():
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def speed_measured_once():
+    """Each training stage would time matrix products for 0.1 s, which is longer than most of the tests' stages take."""
+    from pipeline.devices.runtime import Runtime
+
+    measure = Runtime.matmul_flops
+    speeds = {}
+
+    def remembered(runtime, *arguments, **options):
+        key = (runtime.device, runtime.dtype)
+        if key not in speeds:
+            speeds[key] = measure(runtime, *arguments, **options)
+        return speeds[key]
+
+    with patch.object(Runtime, "matmul_flops", remembered):
+        yield
 
 
 @pytest.fixture(params=["fp32", "bf16"])

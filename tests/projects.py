@@ -27,10 +27,10 @@ from pipeline.engine.planning.plan import Plan
 from pipeline.engine.planning.reasons import explain
 from pipeline.errors import UserError
 from pipeline.stages.planning.registry import the_pipeline
+from pipeline.store import publishing
 from pipeline.store.entries import Entry
 from pipeline.store.history import remember
 from pipeline.store.jobs import STORE
-from pipeline.store.publishing import publish
 
 ROOT = Path(__file__).resolve().parents[1]
 LOGS = ".snakemake/log/*.log"
@@ -268,7 +268,7 @@ class Project:
                     plan.check(job)
         return str(refused.value)
 
-    def build(self, *results, keep_going=False):
+    def build(self, *results, keep_going=False, publish=True):
         """Runs the jobs that these results need in this process, and publishes them and the results before them.
 
         A result is named as under `results/`: "report" (the default), "data", "sft", "experiments/NAME/pretrain" or
@@ -287,8 +287,8 @@ class Project:
                         failed.add(job.key)
                 finished = {job.key: job for job in jobs if job.key not in failed}
                 for publication in plan.publications.values():
-                    if all(part.key in finished for part in publication.parts):
-                        publish(publication, STORE)
+                    if publish and all(part.key in finished for part in publication.parts):
+                        publishing.publish(publication, STORE)
                 remember(STORE, INVOCATION, {job.slot: key for key, job in finished.items()})
             finally:
                 self.output = output.getvalue()

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from pipeline import engine, store
+from pipeline.config import training_stages
+from pipeline.stages.planning.models import MODEL_STAGES, parent_stages
 from pipeline.stages.planning.registry import the_pipeline
 from tests.projects import ROOT, pairs, write_jsonl
 
@@ -21,7 +23,9 @@ def written_rules():
 
 
 def edges(rule, kinds="stored"):
-    return {stage for call in re.findall(rf"(?:{kinds})\((.*)\)", rule) for stage in re.findall(r"\w+", call)}
+    """The stages that a rule reads from. Some rules take them from the table of training stages."""
+    names = {"parent_stages": parent_stages, "MODEL_STAGES": MODEL_STAGES, "STAGES": training_stages.STAGES}
+    return {stage for call in re.findall(rf"(?:{kinds})\((.*)\)", rule) for stage in eval(f"[{call}]", names)}
 
 
 def test_each_rule_says_what_its_stage_declares():
