@@ -1,4 +1,4 @@
-"""The registry of model families. Each is imported by name, so that an edit to one changes no key of another."""
+"""The registry of model families. Each is imported by name, so that editing one reruns no job of another."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,17 +19,17 @@ FAMILIES = {
     "chimera": "pipeline.models.chimera.settings:ChimeraSettings",
     "torchtitan": "pipeline.models.titan.settings:TitanSettings",
 }
-# `init` can bring a model of another tool, and `arch` cannot name one.
 LORA_MODULE = "pipeline.models.hub.lora"
-"""Imported by name, so that an edit to it changes no key of a run without LoRA."""
+"""Imported by name, so that editing it reruns no job without LoRA."""
 FOREIGN_FAMILY = "hub"
+"""The family of any `transformers` model. Only `init` selects it, and `arch` cannot."""
 SAVED_FAMILIES = FAMILIES | {FOREIGN_FAMILY: "pipeline.models.hub.settings:HubSettings"}
-# By their folders in `results/export/`.
+# Other projects' folder layouts, by the name of their folder in `results/export/`.
 LAYOUTS = {"tiny-agent": "pipeline.models.moth.layout:TinyAgentLayout"}
 
 
 def family(arch: str, known: Mapping[str, str] = FAMILIES) -> type[ModelSettings]:
-    """`arch` is one of ours, or `module:Class`."""
+    """The settings class of a family. `arch` is a built-in name, or `module:Class`."""
     if arch not in known and not is_own(arch):
         raise BadKeyError("arch", f"unknown arch '{arch}'. {suggestion(arch, known)} Name your own as module:Class.")
     try:
@@ -53,7 +53,7 @@ def model_settings(values: Any, known: Mapping[str, str] = FAMILIES) -> ModelSet
 
 
 def saved_settings(values: Mapping[str, Any], folder: Path) -> ModelSettings:
-    """Of a model folder, which is not trusted to name code to run."""
+    """The settings that a model folder stores. Code that they name is imported only if the user trusts it."""
     if is_own(arch := str(values.get("arch"))):
         admit_saved_code(arch, folder)
     return model_settings(values, SAVED_FAMILIES)

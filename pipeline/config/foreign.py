@@ -23,13 +23,13 @@ class FolderLayout(ABC):
     """How the project that a family comes from stores a model. Planning reads this, so it imports no torch."""
 
     module: str
-    """Has `adopt(name, chats=…)`, `adopt_tokenizer(name)` and `export(source, target)`."""
+    """The module with the functions `adopt(name, chats=…)`, `adopt_tokenizer(name)` and `export(source, target)`."""
     files: tuple[str, ...]
-    """What `export` writes."""
+    """The files that `export` writes."""
 
     @abstractmethod
     def recognises(self, config: Mapping[str, Any]) -> bool:
-        """From the content of a `config.json`."""
+        """Whether a folder with this `config.json` is in this layout."""
 
     @abstractmethod
     def settings(self, folder: Path) -> ModelSettings: ...
@@ -40,7 +40,7 @@ class FolderLayout(ABC):
 
     @abstractmethod
     def obstacle(self, model: ModelSettings) -> str | None:
-        """What a model needs before it can be exported."""
+        """Why a model cannot be exported in this layout. None if it can."""
 
 
 def layouts() -> dict[str, FolderLayout]:
@@ -61,24 +61,24 @@ def _is_stock(folder: Path) -> bool:
 
 
 def is_hub_name(name: str) -> bool:
-    """`owner/model`, where no local folder is called `owner`."""
+    """Whether the name has the form `owner/model`, and no local folder is called `owner`."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", name)) and not Path(name.partition("/")[0]).exists()
 
 
 def is_adapter(folder: Path) -> bool:
-    """Whether it holds an adapter of peft. A snapshot of ours does too, but is a model folder in its own right."""
+    """Whether the folder holds a bare PEFT adapter. Our own LoRA snapshots don't count, as they are model folders."""
     is_snapshot = (folder / "config.json").is_file() and base_places(folder)
     return (folder / ADAPTER_CONFIG).is_file() and not is_snapshot
 
 
 def named_base(adapter: Path) -> str:
-    """What the adapter calls its base, with `@revision` if it gives one."""
+    """The name of the base model in the adapter's config, with `@revision` if it gives one."""
     config = read_note(adapter / ADAPTER_CONFIG)
     return "@".join(str(config[key]) for key in ("base_model_name_or_path", "revision") if config.get(key))
 
 
 def adapter_base(adapter: Path) -> Path | str:
-    """A folder, or a Hub name. Weights in the adapter's own folder come first, as in `transformers`."""
+    """The adapter's base model: a folder or a Hub name. Weights beside the adapter come first, as in `transformers`."""
     weights = (path for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in adapter.glob(pattern))
     if (adapter / "config.json").is_file() and any(weights):
         return adapter
@@ -97,7 +97,7 @@ def adapter_base(adapter: Path) -> Path | str:
 
 
 def own_base(folder: Path) -> Path | None:
-    """The base of an adapter, if that is a folder of ours and the adapter brings no other tokenizer."""
+    """The base of an adapter, if that is a snakelm model folder and the adapter has no tokenizer of its own."""
     base = adapter_base(folder) if is_adapter(folder) else None
     if not isinstance(base, Path) or _is_stock(base):
         return None
@@ -105,7 +105,7 @@ def own_base(folder: Path) -> Path | None:
 
 
 def importer_of(name: str) -> str | None:
-    """The module whose `adopt` takes this model in. None for a folder of ours."""
+    """The module whose `adopt` imports this model. None for a snakelm model folder, which needs no import."""
     folder = Path(name).expanduser()
     if layout := layout_of(folder):
         return layout.module

@@ -1,4 +1,4 @@
-"""What the settings of all families share."""
+"""The base class of every model family's settings."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
@@ -18,7 +18,7 @@ class ModelSettings(Settings):
     tokenizers: ClassVar[tuple[str, ...]] = ("bpe", "bytes", "tiktoken", "hub")
     """The kinds of tokenizer that fit. The first is the default."""
     can_pack: ClassVar[bool] = True
-    """Whether document ids keep the chats in one row apart."""
+    """Whether several chats can be packed into one row, kept apart by their document ids."""
     backends: ClassVar[tuple[str, ...]] = ("torch", "mezo")
     native_step: ClassVar[str | None] = None
     """Its `NativeStep`, as `module:Class`."""
@@ -33,25 +33,25 @@ class ModelSettings(Settings):
     ternary: ClassVar[bool] = False
     exports: ClassVar[tuple[str, ...]] = ()
     extra: ClassVar[str | None] = None
-    """The extra of snakelm that training it needs."""
+    """The optional dependency group (`snakelm[extra]`) that training needs."""
     needs_linux: ClassVar[str | None] = None
-    """Why it cannot train elsewhere, and what can."""
+    """If it trains only on Linux: the reason and an alternative, for the error message."""
     operations_per_block: ClassVar[int] = 200
-    """The kernels that a block's two passes start, roughly, whatever their batch."""
+    """Roughly how many kernels a block's forward and backward pass launch, at any batch size."""
     repays_compiling: ClassVar[bool] = True
     """Whether `compile: auto` may compile it."""
     free_keys: ClassVar[set[str]] = {"span_inference", "grammar", "debt_ledger", "dropout"}
-    """They leave the weights' shapes alone, so a config may change them for a model that it starts from."""
+    """The keys that affect no weight's shape, which a config may therefore change for a model that it starts from."""
     sections: ClassVar[dict[str, dict[str, Any]]] = {}
-    """The family's defaults for other sections of the config. Those of `pretrain with mezo` hold for one optimiser."""
+    """The family's defaults for other config sections. A name like `pretrain with mezo` applies to one optimiser."""
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
     """Model keys by `size`. A preset may also carry defaults for other sections under `sections`."""
     default_shape: ClassVar[dict[str, Any]] = {}
-    """The keys without a preset."""
+    """The model keys to use when the config names no preset."""
 
     arch: str
     size: Unkeyed[str | None] = None
-    """A preset, or `auto` to fit `pretrain.minutes`. Explicit keys beat it. With no shape, it follows the text."""
+    """A preset, or `auto` to fit `pretrain.minutes`. Explicit keys override it. By default it suits the text's size."""
     layers: PositiveInt
     """Transformer blocks."""
     width: PositiveInt
@@ -86,7 +86,7 @@ class ModelSettings(Settings):
         return cls.module or cls.__module__
 
     def modules(self) -> list[str]:
-        """Where the family's code begins. A job that uses the family has these in its key."""
+        """The family's top-level modules. They and their imports are hashed into the key of each job that uses it."""
         named = [self.arch.partition(":")[0]] if ":" in self.arch else []
         return list(dict.fromkeys([*named, type(self).__module__, self.network_module()]))
 
@@ -105,7 +105,7 @@ class ModelSettings(Settings):
         return defaults
 
     def with_preset(self) -> Self:
-        """For a folder that names no `size`: the first preset of its shape that has a recipe."""
+        """Sets `size` for a folder that names none, to the first preset that has this shape and training defaults."""
         values = flattened(self.dump())
         for name, preset in self.presets.items():
             shape = flattened({key: value for key, value in preset.items() if key != "sections"})
@@ -114,11 +114,11 @@ class ModelSettings(Settings):
         return self
 
     def warmup(self, steps: int, rows: int) -> int:
-        """The steps of `warmup: auto`, in a run with so many rows to a step."""
+        """The number of steps for `warmup: auto`, in a run of `steps` steps with `rows` rows each."""
         return min(max(10, steps // 100), steps // 5)
 
     def portable(self) -> "ModelSettings":
-        """The same function in a family that needs no extra, for all but training."""
+        """The settings of an equivalent model that needs no optional dependency. Only training uses the original."""
         return self
 
     @property
@@ -127,7 +127,7 @@ class ModelSettings(Settings):
 
     @property
     def has_own_head(self) -> bool:
-        """Whether it has one embedding, and beside it one head of the same shape."""
+        """Whether it has one embedding and an untied output head of the same shape."""
         return True
 
     @property
@@ -152,7 +152,7 @@ class ModelSettings(Settings):
 
     @property
     def embedding_std(self) -> float:
-        """The size of a new embedding's weights."""
+        """The standard deviation with which the embedding is initialised."""
         return 0.8
 
     @abstractmethod
@@ -160,8 +160,8 @@ class ModelSettings(Settings):
         """How many weights the model has."""
 
     def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
-        """Of a forward and a backward pass. It sets `minutes`' first guess, and the report's FLOPs.
+        """The FLOPs per token of a forward and a backward pass, for time estimates and for the report.
 
-        The blocks and the head count. The embedding is only looked up. A family with attention adds that.
+        This default counts the blocks and the head, but not the embedding lookup. A family adds its attention.
         """
         return 6.0 * (self.parameters(0) + vocab_size * self.width)

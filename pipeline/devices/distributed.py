@@ -23,7 +23,7 @@ class Distributed:
 
     @classmethod
     def join(cls) -> "Distributed":
-        """Tensors on the host go through gloo, so that agreeing on a flag never waits for a GPU."""
+        """Joins torchrun's process group, if any. CPU tensors go through gloo, so that a flag never waits for a GPU."""
         if int(os.environ.get("WORLD_SIZE", "1")) == 1 or not dist.is_torchelastic_launched():
             return ONE_PROCESS
         if not dist.is_initialized():
@@ -37,7 +37,7 @@ class Distributed:
         return self.rank == 0
 
     def broadcast(self, value: T) -> T:
-        """The main process's value."""
+        """Returns the main process's value in every process."""
         held = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(held, src=0, device=torch.device("cpu"))
@@ -54,13 +54,13 @@ class Distributed:
         return [count > 0 for count in self.sums(flags)]
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Sums in place."""
+        """Sums each tensor over all processes, in place."""
         if self.world_size > 1:
             for tensor in tensors:
                 dist.all_reduce(tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """All processes' tensors along the first axis, whose length may differ."""
+        """Concatenates all processes' tensors along the first axis, whose length may differ between them."""
         lengths = torch.zeros(self.world_size, dtype=torch.long)
         lengths[self.rank] = len(tensor)
         self.all_reduce([lengths])
@@ -70,13 +70,13 @@ class Distributed:
         return whole
 
     def map_sharded(self, work: Callable[[Tensor], Tensor], items: Tensor, dtype: torch.dtype) -> Tensor:
-        """`work` on `items`, of which each process takes a slice. The result has their shape, in `dtype`."""
+        """Computes `work(items)` with a slice of the items in each process. The result has their shape, in `dtype`."""
         if self.world_size == 1:
             return work(items)
-        each = -(-len(items) // self.world_size)
-        results = items.new_zeros(self.world_size, each, *items.shape[1:], dtype=dtype)
-        if len(own := items[self.rank * each : (self.rank + 1) * each]):
-            results[self.rank, : len(own)] = work(own)
+        shard_size = -(-len(items) // self.world_size)
+        results = items.new_zeros(self.world_size, shard_size, *items.shape[1:], dtype=dtype)
+        if len(shard := items[self.rank * shard_size : (self.rank + 1) * shard_size]):
+            results[self.rank, : len(shard)] = work(shard)
         dist.all_gather(list(results), results[self.rank].clone())
         return results.flatten(0, 1)[: len(items)]
 

@@ -19,7 +19,7 @@ BUILDS = {"older": "cu126", "newer": "cu130"}
 
 
 def usable_count(kind: str) -> int:
-    """`torch.cuda.device_count` asks the driver's tools, and also counts cards that this build cannot start."""
+    """The devices of a kind that torch can use. `torch.cuda.device_count` also counts cards that it cannot start."""
     module = torch.get_device_module(kind)
     with warnings.catch_warnings(action="ignore"):
         return int(module.device_count()) if module.is_available() else 0
@@ -34,8 +34,8 @@ def _first_line(message: object) -> str:
     return str(message).strip().partition("\n")[0][:200]
 
 
-def cuda_fault(card: str = "cuda") -> str | None:
-    """Why this machine's NVIDIA card is of no use to this CUDA build of torch, and the remedy. It starts CUDA."""
+def cuda_problem(card: str = "cuda") -> str | None:
+    """Why this CUDA build of torch cannot use the NVIDIA card, and the remedy. None if it can. This starts CUDA."""
     with warnings.catch_warnings(action="ignore"):
         if not (torch.version.cuda and torch.cuda.device_count()):
             return None
@@ -60,8 +60,8 @@ def cuda_fault(card: str = "cuda") -> str | None:
     return None
 
 
-def lacks_cuda() -> str | None:
-    """The remedy, where NVIDIA's driver is installed and torch was built without CUDA."""
+def cpu_build_hint() -> str | None:
+    """How to install a CUDA build, if NVIDIA's driver is installed and torch was built without CUDA."""
     if torch.version.cuda or torch.version.hip or not shutil.which("nvidia-smi"):
         return None
     return (
@@ -71,19 +71,20 @@ def lacks_cuda() -> str | None:
 
 
 def pick_device(name: str) -> torch.device:
+    """The device for a config's `device`. One that is named but absent or unusable raises `UserError`."""
     kind, _, index = name.partition(":")
-    if kind in ("cpu", "jax"):  # Beside JAX, PyTorch only holds the weights, and evaluates.
+    if kind in ("cpu", "jax"):  # When JAX trains, PyTorch only holds the weights and evaluates.
         return torch.device("cpu")
     if name == "auto":
-        if fault := cuda_fault():
-            log.warning(f"Warning: {fault}")
-        kinds = [one for one in ACCELERATORS if not (one == "cuda" and fault)]
+        if problem := cuda_problem():
+            log.warning(f"Warning: {problem}")
+        kinds = [one for one in ACCELERATORS if not (one == "cuda" and problem)]
         return torch.device(next(filter(usable_count, kinds), "cpu"))
     is_present = kind in ACCELERATORS and (index or "0").isdigit() and int(index or 0) < usable_count(kind)
-    if kind == "cuda" and (fault := cuda_fault(name if is_present else kind)):
-        raise UserError(f"device: {fault}")
+    if kind == "cuda" and (problem := cuda_problem(name if is_present else kind)):
+        raise UserError(f"device: {problem}")
     if not is_present:
-        remedy = lacks_cuda() if kind == "cuda" else None
+        remedy = cpu_build_hint() if kind == "cuda" else None
         raise UserError(
             f"device: torch {torch.__version__} finds no '{name}' on this machine. Use device: auto or cpu."
             + (f" Note that {remedy}." if remedy else "")

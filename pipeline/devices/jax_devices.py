@@ -21,7 +21,7 @@ REMEDIES = {
 
 @dataclass(frozen=True)
 class JaxRuntime(Runtime):
-    """`device` is the host, where PyTorch keeps the model's form."""
+    """A runtime on JAX `devices`. Its `device` is the CPU, where PyTorch keeps the model's modules."""
 
     platform: str = "cpu"
     devices: tuple[Any, ...] = ()
@@ -44,7 +44,7 @@ class JaxRuntime(Runtime):
         return len(self.devices) * 2 * 4096**3 / (time.perf_counter() - started)
 
     def free_memory(self) -> int | None:
-        """Of one device. Each holds the whole model."""
+        """The free bytes of one device, since each holds the whole model."""
         stats = {} if self.on_cpu else self.devices[0].memory_stats() or {}
         return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
 

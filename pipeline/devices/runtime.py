@@ -31,15 +31,17 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 def keep_freed_memory() -> None:
     """Stop glibc from handing big buffers back to the kernel, which faults them in again at every step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_max = -1, -2, -4
+        trim_threshold = -1
+        top_pad = -2
+        mmap_max = -4
         for option, value in ((mmap_max, 0), (trim_threshold, 2**31 - 1), (top_pad, 2**28)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def _own_device(name: str, distributed: Distributed) -> torch.device:
-    """Makes it the current one, which PyTorch seeds and answers questions about."""
+def _select_device(name: str, distributed: Distributed) -> torch.device:
+    """Picks this process's device and makes it the current one, which PyTorch seeds and reports on."""
     if distributed.world_size > 1 and name != "cpu":
-        # Before anything starts the first device, on which each process would then hold some memory.
+        # This must come first. Otherwise every process would start a context on device 0, and hold memory there.
         kind = next(filter(usable_count, ACCELERATORS if name == "auto" else [name]), None)
         if kind and (present := usable_count(kind)) < distributed.local_world_size:
             raise UserError(
@@ -53,7 +55,7 @@ def _own_device(name: str, distributed: Distributed) -> torch.device:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Emulated bf16 is several times slower than float32. So is that of PyTorch's build for Macs."""
+    """Whether the hardware has bf16. Emulation is several times slower than float32, and so is bf16 on a Mac's CPU."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "xpu":
@@ -73,7 +75,7 @@ def best_precision(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int | None:
-    """The bytes that this process could still fill on an accelerator, with those that it has cached."""
+    """The bytes that this process can still allocate on an accelerator, its allocator's cache included."""
     if device.type == "mps":
         return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     if device.type not in ACCELERATORS:
@@ -84,7 +86,7 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def missing_compiler(device: torch.device, dtypes: Collection[torch.dtype] = ()) -> str | None:
-    """What `torch.compile` lacks here, if anything, for tensors of these types."""
+    """What `torch.compile` lacks on this machine for tensors of these dtypes. None if it can compile."""
     if device.type != "cpu" and not _has_tensor_cores(device):
         return f"support for this {device.type} device"
     if device.type != "cpu" and torch.bfloat16 in dtypes and not has_bf16(device):
@@ -114,7 +116,7 @@ class Runtime:
         distributed: Distributed = ONE_PROCESS,
     ) -> "Runtime":
         """Choose the device and the precision, and set up this process for them."""
-        chosen = _own_device(device, distributed)
+        chosen = _select_device(device, distributed)
         if precision == "auto":
             precision = best_precision(chosen)
         elif precision == "bf16" and not has_bf16(chosen):
@@ -122,8 +124,8 @@ class Runtime:
         threads = max(1, min(threads or available_cpus(), available_cpus()) // distributed.local_world_size)
         torch.set_num_threads(threads)
         if chosen.type == "cuda":
-            torch.backends.cudnn.allow_tf32 = False  # float32 means float32, as it does for products by default.
-            # cuDNN's attention, which an H100 prefers, builds a plan for each shape: one a token in decoding.
+            torch.backends.cudnn.allow_tf32 = False  # No TF32 in convolutions, as in matrix products by default.
+            # cuDNN's attention, which an H100 prefers, builds a plan for each new shape, so for every decoded token.
             torch.backends.cuda.enable_cudnn_sdp(False)
         if chosen.type == "cpu":
             keep_freed_memory()
@@ -155,7 +157,7 @@ class Runtime:
             torch.accelerator.synchronize(self.device)
 
     def matmul_flops(self, seconds: float = 0.1) -> float:
-        """FLOP per second of large matrix products, at best."""
+        """The measured peak FLOP/s of large matrix products on one device."""
         size = 768 if self.device.type == "cpu" else 4096
         matrix = torch.ones(size, size, dtype=self.dtype, device=self.device)
         times: list[float] = []
@@ -167,15 +169,15 @@ class Runtime:
         return 2 * size**3 / min(times)
 
     def training_flops(self) -> float:
-        """FLOP per second of a training step over all processes, roughly. They all call this together."""
-        share = 0.7 if self.on_cpu else 0.25
-        return self.distributed.broadcast(self.matmul_flops()) * self.distributed.world_size * share
+        """A rough estimate of a training step's FLOP/s over all processes. Every process must call this."""
+        utilization = 0.7 if self.on_cpu else 0.25
+        return self.distributed.broadcast(self.matmul_flops()) * self.distributed.world_size * utilization
 
     def free_memory(self) -> int | None:
         return free_memory(self.device)
 
     def peak_memory(self) -> int:
-        """Bytes: of the accelerator where it tells, else of this process."""
+        """The peak bytes on the accelerator if it reports them, or else of this process."""
         if self.device.type in ("cuda", "xpu"):
             return int(torch.get_device_module(self.device).max_memory_allocated(self.device))
         return int(torch.mps.driver_allocated_memory()) if self.device.type == "mps" else peak_memory()

@@ -1,10 +1,13 @@
-"""Prints as JSON what a config's `device` comes to on this machine. Planning runs it before the first job."""
+"""Prints as JSON which devices a config's `device` resolves to on this machine.
+
+Planning must not import torch, so it runs this module in a process of its own before the first job.
+"""
 
 import argparse
 import json
 from typing import Any
 
-from pipeline.devices.finding import cuda_fault, lacks_cuda, pick_device, usable_count
+from pipeline.devices.finding import cpu_build_hint, cuda_problem, pick_device, usable_count
 from pipeline.errors import UserError
 
 
@@ -14,11 +17,11 @@ def survey(device: str) -> dict[str, Any]:
 
         start_jax(device, "auto", 1)
         return {"kind": "jax", "count": 0, "notice": None}
-    if device == "auto" and (fault := cuda_fault()):
-        raise UserError(f"device: {fault}\nOr set device: cpu.")
+    if device == "auto" and (problem := cuda_problem()):
+        raise UserError(f"device: {problem}\nOr set device: cpu.")
     kind = pick_device(device).type
     if kind == "cpu":
-        return {"kind": kind, "count": 0, "notice": lacks_cuda()}
+        return {"kind": kind, "count": 0, "notice": cpu_build_hint()}
     return {"kind": kind, "count": usable_count(kind), "notice": None}
 
 

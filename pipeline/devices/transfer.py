@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """On CUDA it doesn't wait for the device's earlier work. On MPS such a copy could read freed memory."""
+    """Copies to the device, without blocking on CUDA. On MPS a non-blocking copy could read freed memory."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -1,3 +1,3 @@
-"""Checks this machine's devices."""
+"""`snakelm doctor`: checks that this machine's devices train and decode correctly."""
 
 KEYED = False

@@ -1,4 +1,4 @@
-"""Tiny models and real tokens, for the doctor's trials and the tests of a family."""
+"""Tiny models and real token ids, for the doctor's checks and for the tests of a model family."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,10 @@ def _stories(count: int) -> list[str]:
 
 
 def tiny_model(keys: Mapping[str, Any], *, randomised: bool = True) -> tuple[LanguageModel, Tokenizer]:
-    """Matrices that start at zero would let a test of causality or of the cache pass without testing anything."""
+    """A model with these `model:` keys, and a small tokenizer for it.
+
+    `randomised` adds noise to all weights. Matrices that start at zero would let any test of causality or caching pass.
+    """
     settings = model_settings(keys)
     admit_modules(settings.modules())
     kind = settings.tokenizers[0]
@@ -36,7 +39,7 @@ def tiny_model(keys: Mapping[str, Any], *, randomised: bool = True) -> tuple[Lan
 
 
 def tiny_hub_model() -> tuple[LanguageModel, Tokenizer]:
-    """One of `transformers`' own, with grouped heads, as `init` brings it."""
+    """A tiny `transformers` Llama with grouped-query attention, wrapped as `init` would wrap it."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from pipeline.models.hub.network import HubModel
@@ -52,6 +55,6 @@ def tiny_hub_model() -> tuple[LanguageModel, Tokenizer]:
 
 
 def sample_tokens(tokenizer: Tokenizer, length: int, story: int = 0) -> Tensor:
-    """One row of real tokens."""
+    """A batch of one row, with the first `length` token ids of some synthetic stories."""
     text = " ".join(_stories(story + 5)[story:])
     return torch.from_numpy(tokenizer.encode(text)[:length].astype(np.int64))[None]

@@ -1,6 +1,7 @@
-"""Finds out what a chat template writes between a chat's texts, so that a server without Jinja can write the same.
+"""Learns the fixed text that a chat template writes between messages, so that Ollama can write it without Jinja.
 
-Chats of placeholders are rendered, and cut at them. The gaps are then tried on other chats.
+Chats with placeholder texts are rendered with the template, and split at the placeholders. The texts in between are the
+"gaps". They are then checked on other chats, which must get the same token ids as from the template.
 """
 
 import json
@@ -15,8 +16,11 @@ from pipeline.errors import UserError
 from pipeline.export.gguf_tokenizer import ServedTokenizer
 from pipeline.tokenization.chat import Chat, Message
 
-SYSTEM, TOOLS, TEXT = "QzxSystemQzx", "QzxToolsQzx", "QzxTextQzx"
-START, END = "start", "end"
+SYSTEM = "QzxSystemQzx"
+TOOLS = "QzxToolsQzx"
+TEXT = "QzxTextQzx"
+START = "start"
+END = "end"
 ROLES = {"u": "user", "a": "assistant", "t": "tool"}
 # A letter is a message of that role. `c` is an answer that only calls a tool, and `d` one with text and two calls.
 PLAIN_CHATS = ("u", "uau", "uauau")
@@ -25,16 +29,18 @@ RARE_CHATS = ("au", "auau")
 RARE_TOOL_CHATS = ("uctu", "uctuau", "uctdtt")
 
 
-class Case(NamedTuple):
-    """What a gap may depend on."""
+class GapContext(NamedTuple):
+    """The conditions that a gap's text may depend on."""
 
     system: bool
     tools: bool
     last: bool
-    """The user's last message follows it."""
+    """Whether the user's last message follows the gap."""
 
 
-class Piece(NamedTuple):
+class ChatPiece(NamedTuple):
+    """A variable part of a chat: a message's text, or a tool call's name or arguments."""
+
     kind: str
     """A role, or a call's `name` or `arguments`."""
     text: str
@@ -43,16 +49,19 @@ class Piece(NamedTuple):
 
 @dataclass
 class ChatLayout:
-    gaps: dict[tuple[str, str], dict[Case, str]] = field(default_factory=dict)
-    """By the kinds of the pieces before and after. `SYSTEM` and `TOOLS` in them stand for those."""
+    """A chat template, reduced to what a Go template can reproduce."""
+
+    gaps: dict[tuple[str, str], dict[GapContext, str]] = field(default_factory=dict)
+    """Keyed by the kinds of the pieces before and after. `SYSTEM` and `TOOLS` mark where those are inserted."""
     trimmed: dict[str, str] = field(default_factory=dict)
-    """The roles whose texts lose white space, and how: `strip` or `lstrip`."""
+    """The roles whose texts the template strips of white space, each with its method: `strip` or `lstrip`."""
     tool_separator: str | None = None
-    """Between two tools in JSON. None where tools are not carried."""
+    """The text between two tool definitions. None if the layout has no tools."""
     default_system: str | None = None
     thinking: tuple[str, str] | None = None
     """The markers around an answer's reasoning."""
     exact: bool = True
+    """Whether the layout gave the template's token ids on every chat that was checked."""
 
     @property
     def takes_system(self) -> bool:
@@ -62,12 +71,14 @@ class ChatLayout:
         return getattr(text, self.trimmed[role])() if role in self.trimmed else text
 
     def fill(self, chat: Chat) -> str:
+        """Renders a chat as the Go template will."""
         first = chat["messages"][0]
         system = first["content"] if first["role"] == "system" else self.default_system
         tools = (self.tool_separator or "").join(map(_json, chat.get("tools", [])))
-        text, before = "", START
+        text = ""
+        before = START
         for piece in _pieces(chat):
-            gap = self.gaps[before, piece.kind][Case(system is not None, bool(tools), piece.last)]
+            gap = self.gaps[before, piece.kind][GapContext(system is not None, bool(tools), piece.last)]
             text += gap.replace(SYSTEM, self._text("system", system or "")).replace(TOOLS, tools)
             text += self._text(piece.kind, piece.text)
             before = piece.kind
@@ -95,18 +106,18 @@ def _chat(letters: str, text: str, system: str | None, tools: list[Any]) -> Chat
     return Chat(messages=messages, tools=tools) if tools else Chat(messages=messages)
 
 
-def _pieces(chat: Chat) -> Iterator[Piece]:
+def _pieces(chat: Chat) -> Iterator[ChatPiece]:
     messages = chat["messages"]
     last = max(index for index, message in enumerate(messages) if message["role"] == "user")
     for index, message in enumerate(messages):
         if message["role"] != "system" and message["content"]:
-            yield Piece(message["role"], message["content"], index == last)
+            yield ChatPiece(message["role"], message["content"], index == last)
         for call in message.get("tool_calls", []):
-            yield from (Piece("name", call["name"]), Piece("arguments", call["arguments"]))
-    yield Piece(END, "")
+            yield from (ChatPiece("name", call["name"]), ChatPiece("arguments", call["arguments"]))
+    yield ChatPiece(END, "")
 
 
-def _cut(layout: ChatLayout, tokenizer: ServedTokenizer, chat: Chat, *, system: bool) -> None:
+def _learn_gaps(layout: ChatLayout, tokenizer: ServedTokenizer, chat: Chat, *, system: bool) -> None:
     """Adds the gaps of a chat, unless the template refuses it or changes its texts."""
     try:
         text = tokenizer.prompt_text(chat)
@@ -125,7 +136,7 @@ def _cut(layout: ChatLayout, tokenizer: ServedTokenizer, chat: Chat, *, system: 
         befores = [START, *(piece.kind for piece in pieces)]
         for before, piece, written in zip(befores, pieces, found.groups(), strict=False):
             cases = layout.gaps.setdefault((before, piece.kind), {})
-            cases.setdefault(Case(system, bool(tools), piece.last), written)
+            cases.setdefault(GapContext(system, bool(tools), piece.last), written)
 
 
 def _question(tokenizer: ServedTokenizer, system: str | None) -> str | None:
@@ -135,7 +146,7 @@ def _question(tokenizer: ServedTokenizer, system: str | None) -> str | None:
 
 
 def _default_system(tokenizer: ServedTokenizer) -> str | None:
-    """What the template writes in the place of a missing system prompt."""
+    """The system prompt that the template inserts when a chat has none."""
     before, placeholder, after = (_question(tokenizer, SYSTEM) or "").partition(SYSTEM)
     found = re.fullmatch(f"{re.escape(before)}(.+){re.escape(after)}", _question(tokenizer, None) or "", re.DOTALL)
     # A Modelfile has no escapes for these.
@@ -169,8 +180,8 @@ def _thinking(tokenizer: ServedTokenizer) -> tuple[str, str] | None:
     return None
 
 
-def _holds(layout: ChatLayout, tokenizer: ServedTokenizer, *, tools: bool) -> bool:
-    """On other texts and longer chats than those that it was cut from."""
+def _reproduces_template(layout: ChatLayout, tokenizer: ServedTokenizer, *, tools: bool) -> bool:
+    """Checks the layout on other texts and longer chats than those that it was learnt from."""
     shapes = [*PLAIN_CHATS, "uauauauau", *([*TOOL_CHATS, "uauctauaudtt"] if tools else [])]
     systems = [None, "Be brief,\nplease."] if layout.takes_system else [None]
     offers = [[], _tools("first", "second", "third")] if tools else [[]]
@@ -185,7 +196,7 @@ def _holds(layout: ChatLayout, tokenizer: ServedTokenizer, *, tools: bool) -> bo
 
 
 def find_layout(tokenizer: ServedTokenizer) -> ChatLayout:
-    """The one that carries most. It has no gaps if the template changes the texts themselves."""
+    """The most complete layout that reproduces the template. It has no gaps if the template rewrites the texts."""
     trimmed = dict(_trimmed(tokenizer))
     thinking = _thinking(tokenizer)
     for tools, default in product((True, False), dict.fromkeys((_default_system(tokenizer), None))):
@@ -194,8 +205,8 @@ def find_layout(tokenizer: ServedTokenizer) -> ChatLayout:
         systems = [SYSTEM] if default else [SYSTEM, None]
         offers = [[], _tools("one", "two")] if tools else [[]]
         for letters, system, offered in product(shapes, systems, offers):
-            _cut(layout, tokenizer, _chat(letters, TEXT, system, offered), system=system is not None)
-        if _holds(layout, tokenizer, tools=tools):
+            _learn_gaps(layout, tokenizer, _chat(letters, TEXT, system, offered), system=system is not None)
+        if _reproduces_template(layout, tokenizer, tools=tools):
             return layout
     layout.exact = False
     return layout

@@ -18,18 +18,18 @@ def _replacing(pairs: Iterable[tuple[str, str]]) -> str:
     return "".join(f" | replace({_literal(old)}, {_literal(new)})" for old, new in pairs)
 
 
-def continuing(start: str) -> str:
-    """The template of a model that continues a text, which it expects after `start`."""
+def completion_template(start: str) -> str:
+    """The template of a base model: the messages' plain text after the token `start`."""
     return f"{{{{- {_literal(start)} -}}}}{{%- for message in messages -%}}{{{{- message.content -}}}}{{%- endfor -%}}"
 
 
 def with_own_variable(template: str, name: str) -> str:
-    """llama-server sets some variables that `transformers` leaves unset. The template reads `own_NAME` instead."""
+    """Renames a variable to `own_NAME`, because llama-server sets some that `transformers` leaves unset."""
     return re.sub(rf"\b{name}\b", f"own_{name}", template)
 
 
 def with_variables(template: str, tokens: Mapping[str, str]) -> str:
-    """Unlike `transformers`, llama.cpp defines neither absent `tools` nor most names of tokens, such as `pad_token`."""
+    """Defines what `transformers` defines and llama.cpp doesn't: `tools` as none, and tokens such as `pad_token`."""
     header = "{%- set tools = tools | default(none) -%}" if re.search(r"\btools is (not )?none", template) else ""
     for name, token in tokens.items():
         if re.search(rf"\b{name}\b", template):
@@ -45,10 +45,11 @@ def without_spaces(template: str, markers: Iterable[str]) -> str:
 
 
 def with_plain_messages(template: str, markers: Iterable[str], *, system: bool, lstrip: bool) -> str:
-    """A message that spells one of the `markers` stays text. `lstrip` drops the white space at its start.
+    """Escapes the special tokens `markers` in messages, so that a user cannot inject them.
 
-    llama.cpp cannot copy a message, so the assistant's, which have many keys, stay as they are. It also concludes that
-    a template takes a `system` message if it reads one.
+    With `lstrip`, white space at the start of a message is dropped. The assistant's messages stay as they are, because
+    they have many keys and llama.cpp's Jinja cannot copy a message. System messages are read only if `system` is set,
+    because llama.cpp concludes that a template supports them if it reads one.
     """
     roles = ["user", "tool", "system"] if system else ["user", "tool"]
     filters = _replacing((marker, marker[0] + ESCAPE + marker[1:]) for marker in sorted(markers))

@@ -1,4 +1,4 @@
-"""A saved tokenizer as a server gets it: the vocabulary, the tokens that start and end a text, and the template."""
+"""A saved tokenizer as llama.cpp and Ollama get it: the vocabulary, the BOS and EOS tokens, and the chat template."""
 
 from contextlib import suppress
 from functools import partial
@@ -10,7 +10,7 @@ import gguf
 from pipeline.errors import UserError
 from pipeline.export import gguf_template
 from pipeline.export.architectures.base import Architecture, OllamaRenderer
-from pipeline.export.gguf_vocabulary import SWALLOWING_NAME, Vocabulary
+from pipeline.export.gguf_vocabulary import RSTRIP_NAME, GgufVocabulary
 from pipeline.store.atomic import read_json
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 from pipeline.tokenization.chat import Chat, Message, render_prompt
@@ -36,27 +36,28 @@ class ServedTokenizer:
         for token in description["added_tokens"]:
             if token["id"] in words:  # Such as a user's labels. The servers hide special tokens in answers.
                 token["special"] = False
-        self.vocabulary = Vocabulary(description, size)
+        self.vocabulary = GgufVocabulary(description, size)
         config = read_json(folder / "tokenizer_config.json")
         self._names = {key: token for key, token in config.items() if key.endswith("_token") and isinstance(token, str)}
         self.stops = self._tokenizer.stop_ids(chat=chat is not None)
         lead = self._tokenizer.bos_ids().tolist()
         named = self.vocabulary.ids.get(self._names.get("bos_token", ""), self._tokenizer.end_of_text)
         self._bos: int = lead[0] if lead else named
-        # A server puts the BOS before chats too, and takes it out of what the template wrote.
+        # A server that adds a BOS also adds it to chats, after removing any that the template wrote.
         self._adds_bos = bool(lead) and (chat is None or self.prompt_ids(Chat(messages=GREETING))[:1] == lead)
         self._adds_bos |= architecture.adds_bos
         # A base model's folder has a chat template too, which Ollama would prefer to the Modelfile's.
-        self.template = gguf_template.continuing(self.document_start)
+        self.template = gguf_template.completion_template(self.document_start)
         if chat:
             self.template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
             self._fit_variables()
             self._fit_spaces(description, size)
-        if chat and self._tokenizer.template:  # Ours keeps messages plain itself.
+        if chat and self._tokenizer.template:  # snakelm's own template already escapes special tokens.
             self._fit_messages()
 
     def _fit_variables(self) -> None:
-        known = {"bos_token": self._bos, "eos_token": self._ends[0]}
+        """Makes the template see the same variables in llama.cpp as in `transformers`."""
+        known = {"bos_token": self._bos, "eos_token": self._eos_ids[0]}
         named = dict.fromkeys(known, "") | self._names
         unknown = {name: token for name, token in named.items() if known.get(name) != self.vocabulary.ids.get(token)}
         template = gguf_template.with_variables(gguf_template.with_own_variable(self.template, "date_string"), unknown)
@@ -67,10 +68,11 @@ class ServedTokenizer:
         self.template = template
 
     def _fit_spaces(self, description: dict[str, Any], size: int) -> None:
-        """llama.cpp puts a space after every marker, or not even before the text.
+        """Makes SentencePiece's prefix space agree between llama.cpp and `transformers`.
 
-        `transformers` mostly puts one only there. Chats matter most, and both are right where the template itself has
-        those spaces and can drop them.
+        llama.cpp adds a space at the start and after every special token, or none at all. `transformers` mostly adds
+        one only at the start. If the template itself writes spaces after special tokens, they are removed, and both
+        chats and plain text get the right ids. Otherwise the prefix space is turned off, since chats matter most.
         """
         if not self.vocabulary.space_prefix or self._agrees(self.template, TURNS):
             return
@@ -81,13 +83,13 @@ class ServedTokenizer:
         if "tools" not in self.template and self._agrees(unspaced, TURNS):
             self.template = unspaced
         else:
-            self.vocabulary = Vocabulary(description, size, space_prefix=False)
+            self.vocabulary = GgufVocabulary(description, size, space_prefix=False)
 
     def _fit_messages(self) -> None:
-        """Some markers swallow the white space after them, and llama.cpp's don't."""
+        """Escapes special tokens in messages, and strips the white space that `rstrip` tokens would drop."""
         plain = partial(gguf_template.with_plain_messages, self.template, self.markers(), system=self._takes_system)
-        swallows = not self._agrees(self.template, PADDED) and self._agrees(plain(lstrip=True), PADDED)
-        self.template = plain(lstrip=swallows)
+        rstrips = not self._agrees(self.template, PADDED) and self._agrees(plain(lstrip=True), PADDED)
+        self.template = plain(lstrip=rstrips)
 
     @property
     def _takes_system(self) -> bool:
@@ -96,21 +98,22 @@ class ServedTokenizer:
         return False
 
     def markers(self) -> set[str]:
-        """The special tokens that mean something in a chat. A vocabulary can have a thousand spare ones."""
+        """The special tokens that the chat template uses. A vocabulary can have a thousand unused ones."""
         chat = Chat(messages=INSTRUCTED if self._takes_system else TURNS)
         used = {*self.served_ids(self.template), *self.prompt_ids(chat), *self.stops}
         return {self.vocabulary.tokens[index] for index in used if self.vocabulary.is_special(index)}
 
     @property
-    def _ends(self) -> list[int]:
-        """The stops, with the tokenizer's own `eos_token` first."""
+    def _eos_ids(self) -> list[int]:
+        """The ids that stop generation, with the tokenizer's own `eos_token` first."""
         return sorted(self.stops, key=lambda stop: self.vocabulary.tokens[stop] != self._names.get("eos_token"))
 
     def prompt_ids(self, chat: Chat) -> list[int]:
+        """The token ids of a prompt, as in training."""
         return list(render_prompt(self._tokenizer, chat).tolist())
 
     def prompt_text(self, chat: Chat) -> str:
-        """What a server has to tokenize to get those ids."""
+        """The text that a server must tokenize to get `prompt_ids`."""
         return self.vocabulary.spell(self.prompt_ids(chat)[int(self._adds_bos) :])
 
     @property
@@ -119,6 +122,7 @@ class ServedTokenizer:
         return "" if self._adds_bos else self.vocabulary.tokens[self._tokenizer.end_of_text]
 
     def served_ids(self, text: str) -> list[int]:
+        """The token ids that a server gets for a text."""
         return [self._bos] * self._adds_bos + self.vocabulary.encode(text)
 
     def _render(self, template: str, messages: list[Message], *, prompt: bool) -> str:
@@ -126,16 +130,16 @@ class ServedTokenizer:
         return self._without_bos(text)
 
     def rendered(self, messages: list[Message], *, prompt: bool) -> str:
-        """By the Jinja template."""
+        """The messages as the exported Jinja template renders them."""
         return self._render(self.template, messages, prompt=prompt)
 
     def _without_bos(self, text: str) -> str:
-        """Without the one that a server adds."""
+        """Removes a leading BOS token if the server will add one."""
         return text.removeprefix(self.vocabulary.tokens[self._bos]) if self._adds_bos else text
 
     @property
     def renderer(self) -> OllamaRenderer | None:
-        """Where Ollama insists on one of its own, that which writes a question as the chat template does."""
+        """Where Ollama uses only its built-in renderers: the one that matches the chat template, if any."""
         for renderer in self.architecture.ollama.renderers:
             prompt = renderer.prompt.format(GREETING[0]["content"])
             if self._without_bos(prompt) == self.rendered(GREETING, prompt=True):
@@ -143,30 +147,29 @@ class ServedTokenizer:
         return None
 
     def _agrees(self, template: str, messages: list[Message]) -> bool:
+        """Whether a server with this template gives the messages the token ids that they had in training."""
         served = self.served_ids(self._render(template, messages, prompt=True))
         return served == self.prompt_ids(Chat(messages=messages))
 
     def caveats(self) -> list[str]:
         if self.chat and not self._agrees(self.template, TURNS):
-            return [
-                "llama-server gives a chat other ids than in training: it adds a BOS, or treats white space otherwise."
-            ]
+            return ["llama-server tokenizes chats differently from training: it adds a BOS, or changes white space."]
         if self.chat and not self._agrees(self.template, PADDED):
-            return ["llama.cpp gives a message that starts or ends with white space other ids than in training."]
+            return ["llama.cpp tokenizes a message that starts or ends with white space differently from training."]
         return []
 
     def fields(self) -> dict[str, Any]:
-        # llama.cpp takes three ends, and finds the usual ones by their spelling. Ollama reads the list, and takes a
-        # fixed id for the end of a turn if there is none.
-        ends = dict(zip((Keys.EOS_ID, Keys.EOT_ID, Keys.EOM_ID), self._ends, strict=False))
-        ends.setdefault(Keys.EOT_ID, self._ends[0])
-        # Ollama before 0.30 would add a second. llama.cpp adds one to these architectures in any case.
+        # llama.cpp takes three EOS ids, and finds other common ones by their text. Ollama reads the list, and assumes
+        # a fixed id for the end of a turn if none is given.
+        eos_fields = dict(zip((Keys.EOS_ID, Keys.EOT_ID, Keys.EOM_ID), self._eos_ids, strict=False))
+        eos_fields.setdefault(Keys.EOT_ID, self._eos_ids[0])
+        # Ollama before 0.30 would add a second BOS. llama.cpp always adds one for these architectures.
         renders_bos = self.renderer and self.renderer.prompt.startswith(self.vocabulary.tokens[self._bos])
         return {
-            gguf.Keys.General.NAME: f"snakelm {SWALLOWING_NAME}" if self.vocabulary.swallows_space else "snakelm",
+            gguf.Keys.General.NAME: f"snakelm {RSTRIP_NAME}" if self.vocabulary.rstrips_markers else "snakelm",
             **self.vocabulary.fields(self.architecture.pieces),
-            **ends,
-            "tokenizer.ggml.eos_token_ids": self._ends,
+            **eos_fields,
+            "tokenizer.ggml.eos_token_ids": self._eos_ids,
             Keys.BOS_ID: self._bos,
             Keys.ADD_BOS: self._adds_bos and not renders_bos,
             Keys.PAD_ID: self._tokenizer.end_of_text,

@@ -1,4 +1,4 @@
-"""A `tokenizer.json` as llama.cpp holds it: a byte-level BPE, whose pattern it takes only by name, or SentencePiece."""
+"""Converts a `tokenizer.json` to llama.cpp's vocabulary: SentencePiece, or a byte-level BPE with a known pattern."""
 
 import json
 import re
@@ -19,7 +19,9 @@ LLAMA3 = PATTERNS["qwen2"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
 def _cased(ending: str, digits: str) -> str:
     """A pattern that also splits where a capital follows a small letter."""
-    start, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    start = r"[^\r\n\p{L}\p{N}]?"
+    upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+    lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     rest = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     return f"{start}{upper}*{lower}+{ending}|{start}{upper}+{lower}*{ending}|{digits}|{rest}"
 
@@ -40,23 +42,23 @@ LEADING_SPACE = {"type": "Prepend", "prepend": SPACE}
 # NFC leaves nearly all text as it is.
 HARMLESS = (UNESCAPE, {"type": "NFC"})
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# GGUF cannot say that a marker swallows the white space after it. llama.cpp assumes so of a model with this in its
-# name, for all markers but the first three here, and fails unless it has all four.
-SWALLOWING_NAME = "phi3"
-SWALLOWING_TOKENS = ("<unk>", "<s>", "<|endoftext|>", "</s>")
-Kind = gguf.TokenType
+# GGUF has no `rstrip` flag for added tokens. If a model's name contains RSTRIP_NAME, llama.cpp sets the flag on all
+# special tokens but the first three here, and it fails unless the vocabulary has all four.
+RSTRIP_NAME = "phi3"
+RSTRIP_TOKENS = ("<unk>", "<s>", "<|endoftext|>", "</s>")
+TokenType = gguf.TokenType
 Keys = gguf.Keys.Tokenizer
 
 
-def _refuse(trait: str) -> NoReturn:
+def _refuse(feature: str) -> NoReturn:
     raise UserError(
-        f"export: llama.cpp would split text differently from this tokenizer, because of its {trait}. It knows "
+        f"export: llama.cpp would split text differently from this tokenizer, because of its {feature}. It knows "
         "SentencePiece's BPE, and byte-level ones with the pattern of GPT-2, Qwen, Llama 3, SmolLM, Tekken or GPT-4o."
     )
 
 
 def _steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Of a normaliser or a pre-tokenizer."""
+    """The steps of a normaliser or a pre-tokenizer, with nested sequences flattened."""
     if part is None:
         return []
     if part["type"] != "Sequence":
@@ -78,9 +80,12 @@ def _pattern_name(splitters: list[dict[str, Any]]) -> str:
     return PRE_TOKENIZERS[tuple(steps)]
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, description: dict[str, Any], size: int, *, space_prefix: bool = True) -> None:
-        """`size` counts the model's spare ids too. `space_prefix` counts only for a tokenizer that has one."""
+        """`description` is the content of `tokenizer.json`, and `size` the rows of the model's embedding.
+
+        `space_prefix=False` turns off SentencePiece's prefix space.
+        """
         self._description = description
         model = description["model"]
         if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
@@ -89,9 +94,9 @@ class Vocabulary:
         normalisers = [step for step in _steps(description["normalizer"]) if step not in HARMLESS]
         splitters = _steps(description["pre_tokenizer"])
         self.pattern: str | None = None
-        """llama.cpp's name of it. SentencePiece has none."""
+        """llama.cpp's name for the pre-tokenizer's regex. None for SentencePiece."""
         self.space_prefix = False
-        """llama.cpp puts a space before the text, and after each marker."""
+        """Whether llama.cpp puts a space before the text, and after each special token."""
         if any(step["type"] == "ByteLevel" for step in splitters):
             if normalisers:
                 _refuse("normalizer")
@@ -99,12 +104,12 @@ class Vocabulary:
         else:
             self.space_prefix = self._has_space_prefix(normalisers, splitters) and space_prefix
         self._list_tokens(size)
-        swallows = any(token["rstrip"] for token in description["added_tokens"])
-        self.swallows_space = swallows and set(SWALLOWING_TOKENS) <= self.ids.keys()
-        self._imitation = self._imitate()
+        rstrips = any(token["rstrip"] for token in description["added_tokens"])
+        self.rstrips_markers = rstrips and set(RSTRIP_TOKENS) <= self.ids.keys()
+        self._llama_cpp_tokenizer = self._emulate_llama_cpp()
 
     def _has_space_prefix(self, normalisers: list[dict[str, Any]], splitters: list[dict[str, Any]]) -> bool:
-        """Of a SentencePiece tokenizer. Any other is refused."""
+        """Whether a SentencePiece tokenizer adds a prefix space. Any other kind of tokenizer is refused."""
         model = self._description["model"]
         if not model.get("byte_fallback"):
             _refuse("lack of byte_fallback")
@@ -121,25 +126,26 @@ class Vocabulary:
 
     def _list_tokens(self, size: int) -> None:
         self.tokens = [f"[PAD{index}]" for index in range(size)]
-        self._kinds = [Kind.UNUSED] * size
+        self._kinds = [TokenType.UNUSED] * size
         for token, index in self._description["model"]["vocab"].items():
             self.tokens[index] = token
-            self._kinds[index] = Kind.BYTE if not self.pattern and BYTE.fullmatch(token) else Kind.NORMAL
+            self._kinds[index] = TokenType.BYTE if not self.pattern and BYTE.fullmatch(token) else TokenType.NORMAL
         for added in self._description["added_tokens"]:
-            index, token = added["id"], added["content"]
+            index = added["id"]
+            token = added["content"]
             if added["special"]:
-                self._kinds[index] = Kind.CONTROL
+                self._kinds[index] = TokenType.CONTROL
             elif self.pattern or SPACE not in token or self.tokens[index] != token:  # Else it would print as "▁".
-                self._kinds[index] = Kind.USER_DEFINED
+                self._kinds[index] = TokenType.USER_DEFINED
             self.tokens[index] = token
         self.ids = {token: index for index, token in enumerate(self.tokens)}
 
-    def _imitate(self) -> tokenizers.Tokenizer:
-        """The tokenizer with llama.cpp's treatment of white space around markers."""
+    def _emulate_llama_cpp(self) -> tokenizers.Tokenizer:
+        """A copy of the tokenizer that treats white space around special tokens as llama.cpp does."""
         added = []
         for token in self._description["added_tokens"]:
-            swallows = self.swallows_space and token["content"] not in SWALLOWING_TOKENS[:3]
-            added.append(token | {"normalized": False, "lstrip": False, "rstrip": swallows, "single_word": False})
+            rstrips = self.rstrips_markers and token["content"] not in RSTRIP_TOKENS[:3]
+            added.append(token | {"normalized": False, "lstrip": False, "rstrip": rstrips, "single_word": False})
         changes: dict[str, Any] = {"added_tokens": added, "normalizer": None}
         if not self.pattern:
             steps = [LEADING_SPACE, SPACES_TO_PIECES] if self.space_prefix else [SPACES_TO_PIECES]
@@ -147,15 +153,15 @@ class Vocabulary:
         return tokenizers.Tokenizer.from_str(json.dumps(self._description | changes))
 
     def is_marker(self, index: int) -> bool:
-        """llama.cpp finds it in a text before it splits the rest."""
-        return self._kinds[index] in (Kind.CONTROL, Kind.USER_DEFINED)
+        """Whether this is an added token, which llama.cpp finds in a text before it splits the rest."""
+        return self._kinds[index] in (TokenType.CONTROL, TokenType.USER_DEFINED)
 
     def is_special(self, index: int) -> bool:
-        return bool(self._kinds[index] == Kind.CONTROL)
+        return bool(self._kinds[index] == TokenType.CONTROL)
 
     def encode(self, text: str) -> list[int]:
-        """As llama.cpp does, without a BOS of its own."""
-        return list(self._imitation.encode(text, add_special_tokens=False).ids)
+        """The token ids that llama.cpp gives the text, without the BOS that it may add."""
+        return list(self._llama_cpp_tokenizer.encode(text, add_special_tokens=False).ids)
 
     def spell(self, ids: Sequence[int]) -> str:
         """The text for which llama.cpp gives these ids, if any."""
@@ -176,17 +182,17 @@ class Vocabulary:
         return b"".join(pieces).decode(errors="replace")
 
     def _scores(self) -> list[float]:
-        """SentencePiece joins first the two pieces whose union scores highest, so the order of merges gives them."""
+        """SentencePiece's scores, from the order of the merges: it first merges the pair whose union scores highest."""
         ranks: dict[str, int] = {}
         for merge in self._merges:
             ranks.setdefault(merge.replace(" ", "", 1), len(ranks))
         return [-float(ranks.get(token, len(ranks))) for token in self.tokens]
 
     def fields(self, pieces: str) -> dict[str, Any]:
-        """`pieces` is llama.cpp's tokenizer for a SentencePiece vocabulary. Only `llama` joins pieces by scores."""
+        """The GGUF metadata. `pieces` names llama.cpp's SentencePiece implementation, of which `llama` needs scores."""
         fields = {Keys.LIST: self.tokens, Keys.TOKEN_TYPE: [int(kind) for kind in self._kinds]}
         if self.pattern:
-            # llama.cpp needs a list, and the `bytes` tokenizer has none. No text has these two side by side.
+            # llama.cpp needs at least one merge, and the `bytes` tokenizer has none. This one never applies.
             merges = self._merges or ["<|endoftext|> <|endoftext|>"]
             return fields | {Keys.MODEL: "gpt2", Keys.PRE: self.pattern, Keys.MERGES: merges}
         order = {Keys.SCORES: self._scores()} if pieces == "llama" else {Keys.MERGES: self._merges}

@@ -1,4 +1,4 @@
-"""A chat layout as a template of Go, which is what Ollama runs.
+"""Writes a `ChatLayout` as a Go template, which is what Ollama runs.
 
 Each line is an action that trims the white space before it, so only quoted text reaches the prompt.
 """
@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from pipeline.export.chat_layout import END, START, SYSTEM, TOOLS, Case, ChatLayout
+from pipeline.export.chat_layout import END, START, SYSTEM, TOOLS, ChatLayout, GapContext
 from pipeline.tokenization.transformers_files import ESCAPE
 
 CONDITIONS = ("$instructed", "$.Tools", "eq $index $last")
-"""One for each field of a `Case`."""
+"""The Go condition for each field of `GapContext`."""
 # Go's templates can neither trim, replace nor add. `slice $text 1` drops a byte, so its length is the last index.
 TRIMMING = r"""
 define "{method}"
@@ -53,7 +53,7 @@ end
 end
 end
 """
-# Ollama's own order of these keys is not the usual one.
+# Ollama would write a tool's keys in another order than the model was trained on.
 TOOL = r"""
 define "tool"
 "{\"type\": "
@@ -73,7 +73,7 @@ end
 "}}}"
 end
 """
-SURVEY = """
+SCAN_MESSAGES = """
 $instructed := false
 $last := 0
 range $index, $message := .Messages
@@ -87,13 +87,13 @@ end
 
 
 def quoted(text: str) -> str:
-    """A string of Go. It has nothing that a Modelfile would drop, and never three quotes in a row."""
+    """A Go string literal that survives a Modelfile: it has only printable characters, and no three quotes in a row."""
     simple = {"\n": r"\n", '"': r"\"", "\\": r"\\"}
     return '"' + "".join(simple.get(c) or (c if c.isprintable() else rf"\U{ord(c):08x}") for c in text) + '"'
 
 
 def _escaping(markers: Iterable[str]) -> Iterator[str]:
-    """Defines `text`, which puts the noncharacter into the spelling of a marker, as our Jinja template does."""
+    """Defines the template `text`, which escapes special tokens with a noncharacter, as our Jinja template does."""
     markers = sorted(
         (marker for marker in markers if len(marker) > 1 and marker[0].isascii()), key=lambda m: (len(m), m)
     )
@@ -124,8 +124,8 @@ def _gap(layout: ChatLayout, gap: str) -> Iterator[str]:
             yield quoted(part)
 
 
-def _choice(layout: ChatLayout, cases: dict[Case, str], field: int = 0) -> list[str]:
-    """Tests only what the gap depends on."""
+def _choice(layout: ChatLayout, cases: dict[GapContext, str], field: int = 0) -> list[str]:
+    """The actions that choose a gap's text. They test only the conditions that it depends on."""
     if len(set(cases.values())) == 1:
         return list(_gap(layout, next(iter(cases.values()))))
     sides = [{case: gap for case, gap in cases.items() if case[field] == wanted} for wanted in (True, False)]
@@ -136,7 +136,7 @@ def _choice(layout: ChatLayout, cases: dict[Case, str], field: int = 0) -> list[
 
 
 def _before(layout: ChatLayout, kind: str) -> Iterator[str]:
-    """The gap that leads to a piece of this kind."""
+    """The actions that write the gap before a piece of this kind."""
     befores: dict[tuple[str, ...], list[str]] = {}
     for (before, after), cases in layout.gaps.items():
         if after == kind:
@@ -148,7 +148,10 @@ def _before(layout: ChatLayout, kind: str) -> Iterator[str]:
 
 
 def _messages(layout: ChatLayout) -> Iterator[str]:
-    """Ollama drops messages from the front when the context is full, so an answer or a result may come first."""
+    """The loop over the messages.
+
+    Ollama drops the oldest messages when the context is full, so an answer or a tool's result may come first.
+    """
     tools = layout.tool_separator is not None
     started = f"(ne $before {quoted(START)})"
     yield from (f"$before := {quoted(START)}", "range $index, $message := .Messages", 'if eq .Role "user"')
@@ -168,12 +171,12 @@ def _messages(layout: ChatLayout) -> Iterator[str]:
 
 
 def _is_bare(text: str) -> bool:
-    """It can stand in a template without quotes."""
+    """Whether the text can stand in a template without quotes."""
     return text.isprintable() and not set(text) & set('{}"')
 
 
-def _signposts(layout: ChatLayout) -> Iterator[str]:
-    """Ollama learns from a template's bare text how to find calls and reasoning in an answer. None of it is written."""
+def _parser_hints(layout: ChatLayout) -> Iterator[str]:
+    """Dead branches from whose text Ollama learns how to parse tool calls and reasoning out of an answer."""
     if layout.tool_separator is not None:
         tag = next(iter(layout.gaps["assistant", "name"].values())).partition("{")[0].strip()
         if tag and _is_bare(tag):
@@ -193,20 +196,20 @@ def _indented(actions: Sequence[str]) -> Iterator[str]:
 
 
 def plain_template(start: str) -> str:
-    """For a model that continues a text."""
+    """The template of a base model: the prompt after the token `start`."""
     return (f"{{{{ {quoted(start)} }}}}" if start else "") + "{{ .Prompt }}"
 
 
 def go_template(layout: ChatLayout, markers: Iterable[str]) -> str:
-    """A message's text that spells one of the `markers` stays text."""
+    """The whole template. The special tokens `markers` are escaped wherever a message's text contains them."""
     methods = sorted(set(layout.trimmed.values()))
     helpers = "".join(TRIMMING.format(method=method, at_the_end=AT_THE_END[method]) for method in methods)
     if layout.tool_separator is not None:
         helpers += SPACED + TOOL
     actions = [
-        *SURVEY.splitlines(),
+        *SCAN_MESSAGES.splitlines(),
         *_messages(layout),
-        *_signposts(layout),
+        *_parser_hints(layout),
         *_escaping(markers),
         *helpers.splitlines(),
     ]

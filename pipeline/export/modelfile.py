@@ -8,7 +8,7 @@ from pipeline.export.go_template import go_template, plain_template
 from pipeline.export.sampling import ServedSampling
 
 # Ollama reserves the memory for the whole context at once, and many models allow 128k tokens.
-USUAL_CONTEXT = 4096
+DEFAULT_CONTEXT = 4096
 
 
 class Modelfile:
@@ -19,23 +19,24 @@ class Modelfile:
         self._renderer = tokenizer.renderer
 
     @staticmethod
-    def _is_whole(layout: ChatLayout) -> bool:
+    def _covers_plain_chats(layout: ChatLayout) -> bool:
         return {(START, "user"), ("user", "assistant"), ("assistant", "user"), ("user", END)} <= layout.gaps.keys()
 
     def caveats(self) -> Iterator[str]:
-        """Where a plain text or chat gets other ids in Ollama."""
+        """Warnings about texts or chats that Ollama would tokenize differently from training."""
         pattern = self._tokenizer.vocabulary.pattern
         old_pattern = self._ollama.old_pattern
         if pattern == "qwen35" or (old_pattern and pattern != old_pattern):
-            yield "Use Ollama 0.30 or newer: older ones split some text otherwise than this tokenizer."
+            yield "Use Ollama 0.30 or newer: older ones split some text differently from this tokenizer."
         if self._ollama.renderers and not self._renderer:
             yield "Ollama has its own chat layout for this architecture, and this model has another. Use llama-server."
-        if self._layout and not self._is_whole(self._layout):
+        if self._layout and not self._covers_plain_chats(self._layout):
             yield "The chat template cannot be written for Ollama. Write a TEMPLATE by hand, or use llama-server."
         elif self._layout and not self._layout.exact:
-            yield "The Modelfile's template only comes near the chat template, so Ollama gives some chats other ids."
+            yield "The Modelfile's template only approximates the chat template, so Ollama changes some prompts."
 
     def _limits(self, layout: ChatLayout) -> Iterator[str]:
+        """Comments for the Modelfile on what its template cannot do."""
         if layout.takes_system:
             yield "All system messages are joined into one system prompt."
         else:
@@ -57,8 +58,8 @@ class Modelfile:
             yield f'TEMPLATE """{plain_template(self._tokenizer.document_start)}"""'
 
     def text(self, gguf: str, context: int, sampling: ServedSampling, caveats: list[str]) -> str:
-        """`caveats` are all that is known, of the network too."""
-        layout = self._layout if self._layout and self._is_whole(self._layout) else None
+        """The Modelfile's content. `caveats` become comments at its top."""
+        layout = self._layout if self._layout and self._covers_plain_chats(self._layout) else None
         notes = [*caveats, *(self._limits(layout) if layout else ())]
         lines = ["# ollama create NAME --file Modelfile", *(f"# {note}" for note in notes), "", f"FROM ./{gguf}", ""]
         parameters = {"num_ctx": context} | sampling.parameters(context)

@@ -1,4 +1,4 @@
-"""How a model folder says to sample, for llama.cpp and Ollama. Both cut off unlikely tokens unless told not to."""
+"""A model folder's sampling defaults, for llama.cpp and Ollama. Both apply top-k and top-p unless told not to."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -8,7 +8,7 @@ import gguf
 
 from pipeline.store.atomic import read_json
 
-# That of `transformers`. llama.cpp's own puts the temperature last, so that `top_p` and `min_p` keep other tokens.
+# The order of `transformers`. llama.cpp's puts the temperature last, so that `top_p` and `min_p` keep other tokens.
 ORDER = "penalties;temperature;top_k;top_p;min_p"
 Keys = gguf.Keys.General
 
@@ -27,19 +27,19 @@ class ServedSampling:
     def read(cls, folder: Path) -> "ServedSampling":
         config = read_json(folder / "generation_config.json")
         do_sample = config.get("do_sample")
-        # Where it samples, `transformers` fills in these.
-        usual = cls(temperature=1.0, top_k=50) if do_sample else cls()
-        sampling = replace(usual, **{key: config[key] for key in asdict(usual) if config.get(key) is not None})
+        # With `do_sample`, these are the defaults of `transformers`.
+        default = cls(temperature=1.0, top_k=50) if do_sample else cls()
+        sampling = replace(default, **{key: config[key] for key in asdict(default) if config.get(key) is not None})
         return replace(sampling, temperature=0.0) if do_sample is False else sampling
 
     def parameters(self, context: int) -> dict[str, float]:
-        """For a Modelfile. The penalty is on the whole context, as in `transformers`."""
+        """The `PARAMETER`s of a Modelfile. The repetition penalty covers the whole context, as in `transformers`."""
         parameters = asdict(self)
         parameters["repeat_penalty"] = parameters.pop("repetition_penalty")
         return parameters | {"repeat_last_n": context}
 
     def fields(self, context: int) -> dict[str, Any]:
-        """For a GGUF file."""
+        """The same as GGUF metadata."""
         return {
             Keys.SAMPLING_SEQUENCE: ORDER,
             Keys.SAMPLING_TEMP: float(self.temperature),

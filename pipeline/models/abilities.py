@@ -1,4 +1,4 @@
-"""What only some families can do. A model has an ability by having its methods."""
+"""Optional protocols that only some model families implement. Shared code checks for them with `isinstance`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
@@ -8,37 +8,37 @@ from torch import Tensor
 from pipeline.config.model import ModelSettings
 
 Figures = dict[str, dict[str, dict[str, float]]]
-"""Small tables: title, row, column."""
+"""Small tables for the report, as `{title: {row: {column: value}}}`."""
 
 
 @runtime_checkable
 class SupportsTallies(Protocol):
-    """It counts something during a step, such as the load of its experts, and acts on that afterwards."""
+    """A model that counts something during a step, such as the load of its experts, and acts on it afterwards."""
 
     def tallies(self) -> list[Tensor]:
-        """A back end sums these over its processes."""
+        """The counters. The back end sums them over its processes before `after_update`."""
 
     def after_update(self) -> dict[str, Tensor]:
-        """Called once per optimiser step. Returns figures to log."""
+        """Called once per optimiser step. Returns metrics to log."""
 
 
 @runtime_checkable
 class SupportsBatchedDecoding(Protocol):
-    """It decodes prompts of different lengths together. They are padded at their start, so that they end together."""
+    """A model that can decode prompts of different lengths in one left-padded batch."""
 
     def padded_cache(self, padding_B: Tensor) -> Any:
-        """An empty cache for rows with so much padding. None where this model has none after all."""
+        """An empty cache for rows with `padding_B` padding tokens each. None if this model cannot be padded."""
 
     def keep_rows(self, cache: Any, rows: Tensor) -> None:
-        """Leaves these rows in the cache, in this order. One may come several times."""
+        """Keeps only these rows of the cache, in this order. A row may be listed several times."""
 
 
 @runtime_checkable
 class Ternary(Protocol):
-    """Some of its matrices act through a rounding to −1, 0 and +1."""
+    """A model with matrices that are quantised to −1, 0 and +1 in the forward pass."""
 
     def nonzero_codes(self) -> dict[str, Tensor]:
-        """For each such matrix: where that is not 0."""
+        """For each ternary matrix, a mask of the weights that don't round to 0."""
 
     def packed_weights(self) -> dict[str, Tensor]:
         """The tensors of the `packed` export. `import_weights` reads them."""
@@ -46,11 +46,15 @@ class Ternary(Protocol):
 
 @runtime_checkable
 class SupportsCalibration(Protocol):
+    """A model with settings that are fitted to the validation data when it is saved."""
+
     def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ModelSettings:
         """The settings to save with these weights. `rows` are tokens and targets of the validation data."""
 
 
 @runtime_checkable
 class SupportsDiagnostics(Protocol):
+    """A model that adds tables of its own to the report."""
+
     def diagnose(self, loss: Callable[[], float]) -> Figures:
-        """Tables of its own for the report. `loss` scores some held-out data with the model as it is."""
+        """Returns the tables. `loss` scores some held-out data with the model in its present state."""

@@ -1,4 +1,7 @@
-"""The model seam. Shapes in names: B rows, T positions, D width, V ids, H heads, E head size."""
+"""`LanguageModel`, the interface that every model family implements.
+
+Tensor names end in their shape: B batch rows, T positions, D model width, V vocabulary, H heads, E head size.
+"""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -23,42 +26,49 @@ __all__ = ["IGNORE", "PLAIN", "Chooser", "ForwardOptions", "LanguageModel", "Los
 
 
 class Role(StrEnum):
-    """What a parameter is, by which an optimiser treats it."""
+    """The kind of a parameter, which decides its optimiser, learning rate and weight decay."""
 
     EMBEDDING = "embedding"
     HEAD = "head"
-    """The output matrix, also where the embedding shares it."""
+    """The output matrix (`lm_head`), also when it is tied to the embedding."""
     TABLE = "table"
     """A large table of which a step reads few rows. Its gradient may be sparse."""
     HIDDEN = "hidden"
+    """A weight matrix inside a block."""
     GAIN = "gain"
-    """Anything that is no matrix product's weight. It never decays."""
+    """Norm weights, biases and anything else that is not a weight matrix. These get no weight decay."""
 
 
 @dataclass(frozen=True)
 class ForwardOptions:
-    """What the caller of a forward pass wants. A model runs its blocks and its head through the two methods."""
+    """How the caller wants a forward pass to be run.
+
+    A model need not read the fields: it runs each block through `run_block`, and its head through `head_loss`.
+    """
 
     loss_form: Literal["plain", "one_hot", "fused", "recomputed"] = "plain"
-    """The last two hold no logits. `fused` is the fastest, but has a gradient only for the total."""
+    """How the cross-entropy is computed. `fused` and `recomputed` never materialise all logits.
+
+    `fused` is the fastest, but only its total has a gradient, and not the loss of each token.
+    """
     draw_rates_V: Tensor | None = None
-    """Makes the fused loss a softmax over the targets and ids drawn at these rates."""
+    """Turns the fused loss into a sampled softmax, in which each token id is sampled with this probability."""
     recompute: Callable[..., Any] | None = None
-    """Runs a block so that the backward pass computes it again."""
+    """For gradient checkpointing: it runs a block so that the backward pass recomputes its activations."""
     seed: int | None = None
-    """For what a model draws once per micro-batch of training. None draws nothing."""
+    """The seed for a model's random choices per micro-batch, such as its depth. With None it makes none."""
     tally: bool = False
-    """Whether the pass adds to the model's tallies."""
+    """Whether this pass counts towards the model's `tallies`, such as the load of its experts."""
     few_shapes: bool = False
-    """Whether each new shape of a tensor has a cost, as on an accelerator."""
+    """Whether to keep tensor shapes constant, because each new shape has a cost on an accelerator."""
     compiled: bool = False
     """Whether the blocks run compiled, so that kernels which need the compiler can be used."""
     packing: Packing | None = None
-    """That of the batch's documents, where the back end has worked it out."""
+    """The batch's `Packing`, if the back end has already computed it on the host."""
     reach: int | None = None
-    """Given by a back end that traces the pass, and so hides the documents' ids: no document is longer."""
+    """The length of the longest document. A back end that traces the pass sets it, as it hides the document ids."""
     temperature: float = 1.0
-    """Divides the logits of the loss, as it does those of sampling."""
+    """Divides the logits before the loss, so that log-probabilities match those of sampling."""
 
     def packing_of(self, documents_BT: Tensor) -> Packing:
         return self.packing if self.packing and self.packing.documents_BT is documents_BT else Packing(documents_BT)
@@ -69,7 +79,10 @@ class ForwardOptions:
     def head_loss(
         self, hidden_BTD: Tensor, weight_VD: Tensor, targets_BT: Tensor, cap: float = 0.0, *, ids: bool = True
     ) -> Losses:
-        """A `cap` c makes the logits c·tanh(z/c). `ids` is false for a head over anything but the tokenizer's ids."""
+        """The cross-entropy of the output head `weight_VD`. A soft `cap` c makes the logits c·tanh(z/c).
+
+        Pass `ids=False` for a head that predicts anything but token ids, so that it gets no sampled softmax.
+        """
         if self.loss_form in ("fused", "recomputed"):
             if self.temperature != 1:
                 hidden_BTD = hidden_BTD / self.temperature
@@ -81,6 +94,7 @@ class ForwardOptions:
         return self.logit_loss(logits, targets_BT)
 
     def logit_loss(self, logits_BTV: Tensor, targets_BT: Tensor) -> Losses:
+        """The cross-entropy, for a model that computes its logits itself."""
         compiled = self.compiled and self.few_shapes
         if self.temperature != 1:
             logits_BTV = logits_BTV / self.temperature
@@ -92,11 +106,14 @@ PLAIN = ForwardOptions()
 
 class Chooser(Protocol):
     def __call__(self, logits_V: Tensor, *, ids: bool = True) -> int:
-        """`ids` is false for a choice among anything but the tokenizer's ids."""
+        """Samples an index from the logits. `ids` is false if the choice is not among token ids."""
 
 
 def tied_std(usual: float, width: int) -> float:
-    """Of an embedding that is the head too. A new model gives its input token a logit of up to width × std."""
+    """The initial standard deviation of a tied embedding.
+
+    It is capped because a new model gives its own input token a logit of up to width × std.
+    """
     return min(usual, 2 / width)
 
 
@@ -110,25 +127,30 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor], dtype: torch.dtyp
 
 
 class LanguageModel(nn.Module, ABC):
+    """A causal language model. A family defines the four abstract methods, and may override the others."""
+
     settings: ModelSettings
     blocks: nn.ModuleList
-    """The repeated parts. They are what is compiled, once for all of them."""
+    """The transformer blocks. `torch.compile` is applied to each, and compiles once for all of them."""
     skips_weights = False
-    """Whether a pass may leave a weight out of its graph."""
+    """Whether a forward pass may leave some parameters unused, and so without a gradient."""
     runs_documents_apart = False
-    """Whether a document costs and computes in a packed row exactly what it does alone."""
+    """Whether a document in a packed row has exactly the cost and the result that it has alone."""
     holds_logits = False
-    """Whether even its fused loss holds all logits."""
+    """Whether the model materialises all logits even when it is asked for the fused loss."""
 
     @abstractmethod
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        """Targets arrive shifted. They may stay on the host, where finding the ignored ones stalls no device."""
+        """The losses of a batch. `documents_BT` numbers the documents of packed rows.
+
+        The targets are already shifted. They may be on the CPU, where finding the ignored ones doesn't stall a GPU.
+        """
 
     @abstractmethod
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
-        """Float32, for every position. With a cache, the tokens continue those in it, and join them."""
+        """The float32 logits of every position. With a cache, the tokens follow the cached ones and are added to it."""
 
     @abstractmethod
     def new_cache(self) -> Any:
@@ -136,51 +158,52 @@ class LanguageModel(nn.Module, ABC):
 
     @abstractmethod
     def roles(self) -> dict[str, Role]:
-        """By the names of `named_parameters`."""
+        """The role of each parameter, under its name in `named_parameters`."""
 
     # Generation
 
     def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
-        """A cache for one prompt, the tokens that it has yet to take, and figures on what the model chose for it."""
+        """Starts decoding one prompt. Returns a cache, the tokens that are not yet in it, and metrics to report."""
         return self.new_cache(), prompt_BT, {}
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        """After `prefill`: for each position, all that `next_tokens` needs."""
+        """The hidden state at each position, from which `next_tokens` samples. By default that is the logits."""
         return self.logits(tokens_BT, cache=cache)
 
     def state_logits(self, states_BD: Tensor) -> Tensor:
+        """The logits for some of the states that `states` returned."""
         return states_BD
 
     def next_tokens(self, states_BD: Tensor, last_B: Tensor, choosers: Sequence[Chooser]) -> Tensor:
-        """From each row's state at one position, and its token there. The tokens, old and new, are on the host."""
+        """Samples each row's next token from its last state. `last_B` and the result are on the CPU."""
         logits_BV = self.state_logits(states_BD).float().cpu()
         return torch.tensor([choose(logits_V) for choose, logits_V in zip(choosers, logits_BV, strict=True)])
 
     # Training
 
     def prepare_for_chats(self, tokenizer: Tokenizer) -> None:
-        """Called on the model that fine-tuning starts from."""
+        """Called once before fine-tuning on chats, to initialise the embeddings of the chat's special tokens."""
 
     def prepare_words(self, tokenizer: Tokenizer, ids: Sequence[int]) -> None:
-        """Called after that, with those of the tokenizer's `added_words` that the chats hold."""
+        """Called after `prepare_for_chats`, with the ids of the user's added tokens that occur in the chats."""
 
     def query_heads(self) -> dict[str, int]:
-        """The query matrices and their head counts, for an optimiser that treats each head alone."""
+        """The number of heads of each query matrix, for an optimiser that updates each head separately."""
         return {}
 
     def set_dropout(self, rate: float) -> None:
-        """For `pretrain.dropout`, in a family whose settings say `takes_dropout`. It isn't saved with the model."""
+        """Applies `pretrain.dropout`, if the family's settings have `takes_dropout`. The rate is not saved."""
         raise NotImplementedError
 
     def without_dropout(self) -> Self:
-        """The mode for training against a reference, which has to compute what the reference did."""
+        """Turns dropout off for DPO and RL, where the policy must start with the reference's log-probabilities."""
         return self.eval()
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def trained_state(self) -> dict[str, Tensor]:
-        """The state dict without frozen weights, and with a shared one once."""
+        """The state dict without frozen weights. A tied weight appears only once."""
         others = dict(self.named_parameters(remove_duplicate=False)).keys() - self.trained_parameters().keys()
         return {name: tensor for name, tensor in self.state_dict().items() if name not in others}
 
@@ -195,20 +218,22 @@ class LanguageModel(nn.Module, ABC):
         return self.saved_config()
 
     def write_trained(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
-        """As `write`, but it may leave frozen weights out. What it returns under `snakelm` joins our own section."""
+        """Like `write`, but may leave out frozen weights. A returned `snakelm` field is merged into that section."""
         return self.write(folder, weights, dtype)
 
     def write_extras(self, stage_folder: Path, weights: Mapping[str, Tensor]) -> None:
-        """What a stage leaves beside its `model` folder."""
+        """Writes any files that belong beside a stage's `model` folder, such as a LoRA adapter."""
 
     def saved_config(self) -> dict[str, Any]:
+        """The fields of `config.json` that `transformers` reads. Empty for a family that it cannot load."""
         return {}
 
     def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From a state dict to the tensors of `model.safetensors`."""
+        """Converts a state dict to the tensors of `model.safetensors`."""
         return dict(state)
 
     def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Converts the tensors of `model.safetensors` to a state dict."""
         return dict(saved)
 
     @property
@@ -217,7 +242,7 @@ class LanguageModel(nn.Module, ABC):
 
 
 def build_model(settings: ModelSettings, tokenizer: Tokenizer) -> LanguageModel:
-    """Draws the initial weights from torch's global generator."""
+    """A new model of the family that `settings` names. Its weights are drawn from torch's global generator."""
     if is_own(settings.arch):
         own_sources(tuple(settings.modules()))
     model: LanguageModel = importlib.import_module(settings.network_module()).build(settings, tokenizer)

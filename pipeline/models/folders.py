@@ -42,9 +42,9 @@ class SavedModel:
 
 
 def _generation_config(folder: Path, tokenizer: Tokenizer, training: TrainingInfo) -> dict[str, Any]:
-    """With the sampling defaults that the model has written there, which are its base's."""
+    """The content of `generation_config.json`. It keeps the sampling defaults that the model has written there."""
     stops = tokenizer.stop_ids(chat=training.chat is not None)
-    # `generate` hides the padding token in a prompt, so that cannot be the one that starts each prompt.
+    # `generate` masks the padding token out of a prompt, so it must differ from the BOS token.
     padding = stops[0] if tokenizer.end_of_text in token_ids_of(tokenizer.bos_ids()) else tokenizer.end_of_text
     return {"pad_token_id": padding, **read_note(folder / "generation_config.json"), "eos_token_id": stops}
 
@@ -59,7 +59,10 @@ def save_model(
     *,
     whole: bool = True,
 ) -> None:
-    """Save `weights`, which are a `trained_state` of `model` from any step. Only a `whole` folder has frozen ones."""
+    """Writes a model folder. `weights` is the model's `trained_state` from any step.
+
+    Unless the folder is `whole`, frozen weights may be left out, as in a LoRA snapshot.
+    """
     dtype = DTYPES[training.precision]
     ours = {
         "format_version": FORMAT_VERSION,
@@ -83,7 +86,7 @@ def save_model(
             save_own_code(model.settings.modules(), scratch)
 
 
-def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer, adapter: Path | None) -> LanguageModel:
+def _load_network(folder: Path, settings: ModelSettings, tokenizer: Tokenizer, adapter: Path | None) -> LanguageModel:
     load = getattr(importlib.import_module(settings.network_module()), "load", None)
     if adapter or base_places(folder):
         merged = importlib.import_module(LORA_MODULE).load_merged(folder, settings, adapter)
@@ -102,6 +105,7 @@ def _built(folder: Path, settings: ModelSettings, tokenizer: Tokenizer, adapter:
 
 @contextmanager
 def naming_damage(folder: Path, fault: str = "is incomplete or damaged") -> Iterator[None]:
+    """Turns the errors of reading a damaged folder into a `UserError` that names the folder."""
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
@@ -118,9 +122,10 @@ def load_model(
     build: Callable[[ModelSettings], LanguageModel] | None = None,
     adapter: Path | None = None,
 ) -> SavedModel:
-    """On the CPU, in evaluation mode. `changes` are model keys that leave the shape alone.
+    """Loads a model folder on the CPU, in evaluation mode.
 
-    `build` loads the network in its family's place. `adapter` is the folder of one to merge into it.
+    `changes` overrides model keys that don't affect the weights' shapes. `build` replaces the family's own way of
+    loading the network. `adapter` is the folder of a LoRA adapter to merge into the weights.
     """
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder}: is not a model folder: it has no config.json. Try results/sft/model.")
@@ -129,6 +134,6 @@ def load_model(
         tokenizer = load_tokenizer(folder)
         settings = changed_model(saved_settings(ours["model"], folder), changes or {})
         settings = settings if to_train else settings.portable()
-        model = build(settings) if build else _built(folder, settings, tokenizer, adapter)
+        model = build(settings) if build else _load_network(folder, settings, tokenizer, adapter)
         training = TrainingInfo.read(ours["training"])
     return SavedModel(model.eval(), tokenizer, training)

@@ -1,4 +1,4 @@
-"""The seam for a family's native step: its forward and backward pass as compiled code, on a CPU."""
+"""The interface of a native step: a family's forward and backward pass in C++, for training on a CPU."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,24 +17,24 @@ TokenIds = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class BackwardOptions:
-    """What makes a pass one of training."""
+    """Asks a native step for a training pass, with dropout and gradients."""
 
     weight: float
-    """Of each target's loss in the gradient."""
+    """The weight of each target's loss in the gradient."""
     seed: int = 0
     draw_rates_V: Tensor | None = None
     """As in `ForwardOptions`."""
 
 
 class NativeStep(ABC):
-    """It works on the memory of the model's parameters and of their `grad`, which must stay where they are."""
+    """A step reads the model's parameters and writes their `grad` in place, so neither may be reallocated."""
 
     source: ClassVar[Path]
 
     @classmethod
     @abstractmethod
     def check_parts(cls, model: LanguageModel) -> None:
-        """Raises `UnavailableError` for a model that has other parts than the step expects."""
+        """Raises `UnavailableError` if the model's parameters or modules differ from those that the C++ implements."""
 
     @abstractmethod
     def __init__(self, model: LanguageModel, library: Library, *, workers: int, threads: int, bf16: bool) -> None:
@@ -48,4 +48,4 @@ class NativeStep(ABC):
         targets_BT: TokenIds,
         learning: BackwardOptions | None = None,
     ) -> NDArray[np.float32]:
-        """The loss of each target, and 0 where there is none. In training it overwrites every gradient."""
+        """Returns the loss of each target, and 0 where there is none. A training pass overwrites every gradient."""

@@ -1,4 +1,4 @@
-"""RMSNorm (Zhang and Sennrich), arranged to pass over the activations as seldom as possible."""
+"""RMSNorm (Zhang and Sennrich, 2019), written to read the activations as few times as possible."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 EPS = 1e-6
 
 
-class _Unit(torch.autograd.Function):
-    """PyTorch has no fused RMSNorm for CPUs, and autograd's backward pass for it takes twice these steps."""
+class _RmsNormFunction(torch.autograd.Function):
+    """A hand-written backward pass. PyTorch has no fused RMSNorm for CPUs, and autograd takes twice the operations."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
@@ -27,22 +27,21 @@ class _Unit(torch.autograd.Function):
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """That of its products, if autocast is on."""
+    """The dtype in which autocast multiplies on the tensor's device. None if autocast is off."""
     kind = x.device.type
     is_on = kind in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def exact(x: Tensor) -> Tensor:
-    """In at least float32."""
+def at_least_fp32(x: Tensor) -> Tensor:
     return x.float() if x.dtype.itemsize < 4 else x
 
 
-def unit(x: Tensor, eps: float = EPS) -> Tensor:
+def rms_norm(x: Tensor, eps: float = EPS) -> Tensor:
     """x / √(mean(x²) + ε) over the last axis, in at least float32."""
-    x = exact(x)
+    x = at_least_fp32(x)
     if x.device.type == "cpu" and x.requires_grad and not torch.compiler.is_compiling():
-        return _Unit.apply(x, eps)
+        return _RmsNormFunction.apply(x, eps)
     return F.rms_norm(x, x.shape[-1:], eps=eps)
 
 
@@ -53,17 +52,18 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return unit(x, self.eps) * self.weight
+        return rms_norm(x, self.eps) * self.weight
 
     def project(self, x_BTD: Tensor, layers: Sequence[nn.Linear]) -> list[Tensor]:
-        """Each layer applied to the normalised input. The gain goes on the weights where they are the smaller.
+        """Normalises the input and applies each of the `layers` to it.
 
-        In half precision it always does, so that a token's rounding doesn't depend on the size of its batch.
+        The norm weight is folded into the layers' weights when they are smaller than the activations. In half precision
+        it is always folded in, so that a token's rounding doesn't depend on the size of its batch.
         """
         half = autocast_dtype(x_BTD)
         if half or x_BTD.shape[0] * x_BTD.shape[1] > sum(layer.out_features for layer in layers):
-            normalised = unit(x_BTD, self.eps)
-            normalised = normalised.to(half) if half else normalised  # Or each product would keep a copy of its own.
-            return [F.linear(normalised, layer.weight * self.weight) for layer in layers]
-        normalised = self(x_BTD)
-        return [layer(normalised) for layer in layers]
+            normalized = rms_norm(x_BTD, self.eps)
+            normalized = normalized.to(half) if half else normalized  # Or each layer would save a cast copy.
+            return [F.linear(normalized, layer.weight * self.weight) for layer in layers]
+        normalized = self(x_BTD)
+        return [layer(normalized) for layer in layers]

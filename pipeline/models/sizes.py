@@ -1,4 +1,4 @@
-"""What can be read off any model, for estimates of its memory."""
+"""Sizes that can be read from any model, for estimates of its memory."""
 
 from torch import nn
 

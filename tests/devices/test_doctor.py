@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.doctor.report import anonymous
-from pipeline.doctor.trials import TrialError, Trials
+from pipeline.doctor.checks import CheckFailedError, DeviceChecks
+from pipeline.doctor.report import anonymize
 from pipeline.models import packing
 from pipeline.training.backends.torch_backend import TorchBackend
 from tests.models.families import ARCHS, CPU
@@ -19,25 +19,25 @@ from tests.projects import ROOT
 def test_the_doctor_tries_every_family_reports_an_absent_device_and_names_no_path(project):
     found = project.snakelm("doctor", "--device", "cpu", "--device", "cuda:63", check=False)
     assert re.findall(r"^  (\w+) +ok ", found.output, re.MULTILINE) == [*ARCHS, "hub"]
-    assert re.search(r"the native step: \d+% of the matrix rate", found.output)
+    assert re.search(r"the native step: \d+% of the peak", found.output)
     assert found.status == found.output.count("FAILED") == 1
     assert "finds no 'cuda:63'" in found.output
     assert not re.search(r"(^|[ '])/\w", found.output)
 
 
 def test_the_doctor_finds_a_kernel_that_lets_chats_see_each_other(monkeypatch):
-    trials = Trials(TorchBackend, CPU, compiled=False)
-    assert trials.of_family("luna").startswith("ok")
+    checks = DeviceChecks(TorchBackend, CPU, compiled=False)
+    assert checks.check_family("luna").startswith("ok")
     monkeypatch.setattr(packing.Packing, "attend", lambda self, q, k, v: packing.masked_attention(q, k, v, None))
-    with pytest.raises(TrialError, match="the gradient are off"):
-        trials.of_family("luna")
+    with pytest.raises(CheckFailedError, match="the gradient differs from the CPU's"):
+        checks.check_family("luna")
 
 
 def test_an_error_loses_its_paths_and_the_user_s_name_and_keeps_its_links():
     line = f"{getpass.getuser()} at '{Path.home()}/my work/a.so', /opt/x/y.py or ~/z: 3 tokens/s, see https://a.org/b"
-    assert "a.so" not in anonymous(line)
-    assert anonymous(line).endswith("<path> or <path> 3 tokens/s, see https://a.org/b")
-    assert anonymous(line).startswith("<name> at '<path>")
+    assert "a.so" not in anonymize(line)
+    assert anonymize(line).endswith("<path> or <path> 3 tokens/s, see https://a.org/b")
+    assert anonymize(line).startswith("<name> at '<path>")
 
 
 @pytest.mark.slow

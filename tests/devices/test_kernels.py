@@ -47,7 +47,9 @@ def test_a_t4_does_not_compile_a_model_with_bf16_weights(monkeypatch, capability
 )
 def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch, prompts):
     model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=128)
-    monkeypatch.setattr("pipeline.models.dense.step.Step.suits", lambda model: False)  # It is for a CPU alone.
+    monkeypatch.setattr(
+        "pipeline.models.dense.fast_decode.FastDecoder.supports", lambda model: False
+    )  # It is for a CPU alone.
     given = [tokens(tokenizer, 50 + length, length)[0].numpy() for length in range(prompts)]
     expected = continuations(model, given, Sampling(30))
     lengths = set()

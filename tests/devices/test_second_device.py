@@ -8,8 +8,8 @@ import torch
 
 from pipeline.config.rl import RlSettings
 from pipeline.devices.runtime import Runtime
+from pipeline.doctor.checks import DeviceChecks
 from pipeline.doctor.tiny_models import tiny_hub_model
-from pipeline.doctor.trials import Trials
 from pipeline.evaluation.likelihood import score_texts
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
@@ -46,7 +46,7 @@ def test_the_device_refuses_an_operand_on_the_host():
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", [*ARCHS, "hub"])
 def test_the_doctor_s_trial_passes(arch):
-    assert Trials(TorchBackend, Runtime(DEVICE, "fp32", 1), compiled=False).of_family(arch).startswith("ok")
+    assert DeviceChecks(TorchBackend, Runtime(DEVICE, "fp32", 1), compiled=False).check_family(arch).startswith("ok")
 
 
 @pytest.mark.slow

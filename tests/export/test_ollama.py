@@ -132,8 +132,8 @@ def test_a_template_s_own_text_stays_text(tmp_path, ollama):
 
 def test_a_template_that_go_cannot_follow_is_warned_of(tmp_path, caplog):
     modelfile = with_template(tmp_path, turns("{{ loop.index }}. ")).modelfile.read_text()
-    assert "only comes near the chat template" in modelfile.partition("FROM")[0]
-    assert "only comes near the chat template" in caplog.text
+    assert "only approximates the chat template" in modelfile.partition("FROM")[0]
+    assert "only approximates the chat template" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "template"), [("qwen3.5", "qwen3_5_nothink"), ("gemma4", "gemma4_v10")])

@@ -8,8 +8,8 @@ import pytest
 import transformers
 
 from pipeline.errors import UserError
-from pipeline.export.gguf_network import Network
-from pipeline.export.gguf_vocabulary import Vocabulary
+from pipeline.export.gguf_model import GgufModel
+from pipeline.export.gguf_vocabulary import GgufVocabulary
 from tests.models.foreign import foreign_folder
 from tests.models.standins import RECENT, STAND_INS
 from tests.projects import ROOT
@@ -57,7 +57,7 @@ rule upload:
 def test_a_network_that_llama_cpp_lacks_is_refused(tmp_path, kind, changes, message):
     transformers.AutoConfig.for_model(kind, **changes).save_pretrained(tmp_path)
     with pytest.raises(UserError, match=message):
-        Network(tmp_path)
+        GgufModel(tmp_path)
 
 
 def test_lora_on_a_head_that_llama_cpp_ties_is_refused_by_the_check(project):
@@ -65,12 +65,12 @@ def test_lora_on_a_head_that_llama_cpp_ties_is_refused_by_the_check(project):
     sft = {"init": "base", "lora": {"targets": ["lm_head"]}}
     plan = project.configure(data={"text": None}, model=None, tokenizer=None, sft=sft).plan()
     with pytest.raises(UserError, match=r"a gemma2 model with lm_head in lora.targets"):
-        Network(project.folder / "base").check_lora(plan.slots["exportable"].settings["lora_targets"])
+        GgufModel(project.folder / "base").check_lora(plan.slots["exportable"].settings["lora_targets"])
 
 
 def test_a_window_that_llama_cpp_lacks_ends_the_context(tmp_path):
     transformers.MistralConfig(sliding_window=4096, max_position_embeddings=32768).save_pretrained(tmp_path)
-    assert Network(tmp_path).context == 4096
+    assert GgufModel(tmp_path).context == 4096
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,9 @@ def test_a_window_that_llama_cpp_lacks_ends_the_context(tmp_path):
 )
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(name, part, changes):
     description = json.loads(STAND_INS[name].tokenizer().backend_tokenizer.to_str())
-    Vocabulary(description, 1000)
+    GgufVocabulary(description, 1000)
     with pytest.raises(UserError, match="would split text differently"):
-        Vocabulary(description | {part: description[part] | changes}, 1000)
+        GgufVocabulary(description | {part: description[part] | changes}, 1000)
 
 
 @pytest.mark.slow

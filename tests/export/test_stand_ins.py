@@ -1,6 +1,7 @@
 """The popular families in real llama.cpp and Ollama, against `transformers`."""
 
 import json
+import re
 
 import gguf
 import pytest
@@ -100,7 +101,7 @@ def test_a_stand_in_gets_the_same_ids_and_greedy_tokens(name, tmp_path, ollama):
         def served(text):
             return ask("tokenize", content=text, add_special=True)["tokens"]
 
-        assert "other ids" not in exported.modelfile.read_text()
+        assert not re.search("differently from training|only approximates", exported.modelfile.read_text())
         for messages in [*exported.chats, PADDED, [{"role": "user", "content": TEXT}]]:
             assert served(ask("apply-template", messages=messages)["prompt"]) == exported.prompt(messages)
             # For Gemma 4, Ollama writes the BOS that llama.cpp adds.

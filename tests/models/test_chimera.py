@@ -18,7 +18,7 @@ from pipeline.errors import UserError
 from pipeline.export.packed import write_packed
 from pipeline.models.base import ForwardOptions, Role
 from pipeline.models.chimera import valve
-from pipeline.models.chimera.bitlinear import BitLinear, pack, ternarise, unpack
+from pipeline.models.chimera.bitlinear import BitLinear, pack, ternarize, unpack
 from pipeline.models.chimera.memory import Memory, gradient_factors, recall
 from pipeline.models.chimera.mlstm import mlstm_steps
 from pipeline.models.chimera.network import MIXERS, Chimera
@@ -152,7 +152,7 @@ def test_packing_follows_the_specified_bits():
     for columns in range(1, 10):
         codes = torch.randint(-1, 2, (3, columns)).float()
         assert torch.equal(unpack(pack(codes), columns), codes)
-    assert float((ternarise(torch.randn(300, 1000))[0] == 0).float().mean()) == pytest.approx(0.31, abs=0.01)
+    assert float((ternarize(torch.randn(300, 1000))[0] == 0).float().mean()) == pytest.approx(0.31, abs=0.01)
 
 
 def test_the_packed_export_gives_the_same_logits_and_refuses_code_11(tmp_path):

@@ -23,7 +23,7 @@ from pipeline.models.folders import load_model, save_model
 from pipeline.models.hub.adopting import adopt
 from pipeline.models.hub.lora import load_with_lora
 from pipeline.models.hub.markers import ANSWER, QUESTION
-from pipeline.models.hub.precision import rounded
+from pipeline.models.hub.precision import round_stochastically
 from pipeline.tokenization.chat import render_parts
 from tests.models.standins import STAND_INS, TEMPLATES, stand_in
 from tests.projects import write_jsonl
@@ -96,8 +96,8 @@ def test_rounding_keeps_a_change_far_below_one_step_and_moves_no_unchanged_weigh
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(200_000, generator=generator).to(dtype)
     change = torch.finfo(dtype).eps / 20
-    assert torch.equal(rounded(weight.float(), dtype, generator), weight)
-    moved = rounded(weight.float() + change, dtype, generator).float() - weight.float()
+    assert torch.equal(round_stochastically(weight.float(), dtype, generator), weight)
+    moved = round_stochastically(weight.float() + change, dtype, generator).float() - weight.float()
     assert float(moved.mean()) == pytest.approx(change, rel=0.05)
 
 

@@ -101,7 +101,7 @@ def test_the_fused_loss_applies_the_cap_to_the_gradient_too():
 def test_flex_attention_equals_sdpa_and_is_used_only_in_compiled_blocks(packed, monkeypatch):
     model, _, row, documents = packed
     made = []
-    monkeypatch.setattr(flex, "suits", lambda *_: made.append(True) or True)
+    monkeypatch.setattr(flex, "is_supported", lambda *_: made.append(True) or True)
     for ids in (documents, None):
         expected = model.hidden(row, ids, None)
         assert_close(model.hidden(row, ids, None, ForwardOptions(compiled=True)), expected, atol=2e-5, rtol=1e-4)
@@ -126,7 +126,7 @@ def test_blocks_of_queries_give_the_logits_and_gradients_of_one_also_with_a_cach
     model, _, row, documents = packed
     results = []
     for size in (512, 7):
-        monkeypatch.setattr(attention, "QUERIES_AT_ONCE", size)
+        monkeypatch.setattr(attention, "QUERY_BLOCK_SIZE", size)
         logits = [model.logits(row, ids) for ids in (documents, None)]
         gradient = torch.autograd.grad(sum(one.square().sum() for one in logits), model.embed.weight)
         with torch.no_grad():

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.models import kernels, packing
 from pipeline.models.base import ForwardOptions
-from pipeline.models.packing import Band, Packing, document_lengths
+from pipeline.models.packing import BandedAttention, Packing, document_lengths
 from tests.models.families import tiny, tokens
 
 
@@ -50,7 +50,7 @@ def test_groups_and_bands_give_the_values_and_gradients_of_a_dense_mask(ids, win
     qkv = heads(ids)
     assert_same(Packing(ids).attend(*qkv, window=window), with_dense_mask(*qkv, ids, window), qkv)
     reach = int(document_lengths(ids.numpy()).max())
-    assert_same(Band(ids, reach).attend(*qkv), with_dense_mask(*qkv, ids), qkv)
+    assert_same(BandedAttention(ids, reach).attend(*qkv), with_dense_mask(*qkv, ids), qkv)
 
 
 @pytest.mark.parametrize("window", [None, 3])

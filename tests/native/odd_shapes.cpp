@@ -23,15 +23,15 @@ void train(bool bf16) {
     shape.heads.groups = between(1, 2);
     shape.heads.queries = shape.heads.groups * between(1, 2);
     shape.heads.size = 2 * between(1, 18);
-    shape.head_norms = between(0, 1);
+    shape.qk_norm = between(0, 1);
     shape.tied = between(0, 1);
     shape.bf16 = bf16;
     shape.eps = 1e-6f;
     shape.dropout = shape.input_dropout = 0.2f * between(0, 1);
     int width = between(3, 70), hidden = between(1, 70), ids = between(2, 99);
     int rows = between(1, 3), length = between(0, 3) ? between(1, 50) : between(250, 290);
-    std::vector<float> turns = noise(length * shape.heads.size, 0, 1), rates = noise(ids, 0.5f, 0.4f);
-    shape.turns = turns.data();
+    std::vector<float> cos_sin = noise(length * shape.heads.size, 0, 1), rates = noise(ids, 0.5f, 0.4f);
+    shape.cos_sin = cos_sin.data();
 
     // Each array has memory of its own, so that a sanitiser sees where it ends.
     std::vector<std::vector<float>> memory;
@@ -51,7 +51,7 @@ void train(bool bf16) {
         for (int heads : {shape.heads.queries, shape.heads.groups, shape.heads.groups}) {
             add(heads * shape.heads.size, width, 0);
         }
-        for (int i = 0; i < 2 * shape.head_norms; i++) add(shape.heads.size, 1, 1);
+        for (int i = 0; i < 2 * shape.qk_norm; i++) add(shape.heads.size, 1, 1);
         add(width, shape.heads.queries * shape.heads.size, 0);
         add(width, 1, 1);
         for (int i = 0; i < 2; i++) add(hidden, width, 0);

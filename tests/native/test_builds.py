@@ -46,7 +46,7 @@ def source(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "name.h").write_text('#define NAME "first"\n')
     (tmp_path / "a.cpp").write_text(
-        '#include "name.h"\nextern "C" __attribute__((visibility("default")))\n'
+        '#include "name.h"\nextern "C" __attribute__((causal_mask("default")))\n'
         "const char* instruction_set() { return NAME; }\n"
     )
     return tmp_path / "a.cpp"

@@ -1,1 +1,1 @@
-"""The C++ that every native step is made of, and the building of it."""
+"""The C++ building blocks of every native step, and the code that compiles them."""

@@ -21,10 +21,10 @@ enum class Into { replace, add };
 #endif
 
 #ifdef AMX_MULTIPLY
-// An old kernel or a sandbox may refuse it.
+// An old kernel or a sandbox may refuse the permission to use AMX.
 inline const bool HAS_AMX = AMX_PERMITTED();
 
-// A thread holds one while it multiplies. PyTorch sets the registers up in other ways in between.
+// Configures the tile registers while a thread multiplies. PyTorch configures them differently between steps.
 struct AmxRegisters {
     AmxRegisters() {
         alignas(64) static const struct {
@@ -39,7 +39,7 @@ struct AmxRegisters {
     }
 };
 
-// LANES rows of one panel of C. Meanwhile the next block of C comes into the cache.
+// Computes LANES rows of one panel of C, and prefetches the next block of C.
 INLINE void amx_block(Lanes* c, const Lanes* next, const Lanes* a, ptrdiff_t a_stride, const Lanes* b, int steps,
                       Into into) {
     constexpr ptrdiff_t ROW = sizeof(Lanes);

@@ -1,4 +1,4 @@
-"""Compiles C++ sources for the CPU at hand, keeps the library, and loads it through `ctypes`.
+"""Compiles C++ sources for the CPU at hand, caches the library, and loads it through `ctypes`.
 
 The library needs no headers of PyTorch or Python. Its name is a hash of the sources, the compiler and the CPU's
 instructions, because the nodes of a cluster share a home folder and differ in their CPUs.
@@ -50,7 +50,7 @@ def compiler_version() -> str:
 
 
 def _name(sources: Sequence[Path], flags: Sequence[str]) -> str:
-    """The compiler's own macros tell its version and each instruction set that it will use."""
+    """The cached library's file name. The compiler's predefined macros give its version and the instruction sets."""
     macros = sorted(_compiler(*flags, "-dM", "-E", "-x", "c++", os.devnull).splitlines())
     digest = hashlib.sha256(repr((flags, macros, platform.libc_ver())).encode())
     folders = [HEADERS, *(source.parent for source in sources)]
@@ -87,7 +87,7 @@ def load_library(sources: Iterable[Path], target: tuple[str, ...] = (OWN_CPU,)) 
 
 
 def load_in_background(sources: Sequence[Path]) -> None:
-    """In the background. Whoever needs the library hears of a failure."""
+    """Starts compiling in a thread. A failure is reported later, by the `load_library` that needs the result."""
 
     def load() -> None:
         with suppress(UnavailableError, OSError):
@@ -99,19 +99,19 @@ def load_in_background(sources: Sequence[Path]) -> None:
 @cache
 def _load(sources: tuple[Path, ...], target: tuple[str, ...]) -> Library:
     flags = (*FLAGS, *target)
-    kept = cache_folder() / "native" / _name(sources, flags)
-    if kept.exists():
+    cached = cache_folder() / "native" / _name(sources, flags)
+    if cached.exists():
         try:
-            return Library(kept)
+            return Library(cached)
         except UnavailableError:  # It is damaged, and is built again.
             pass
     with ExitStack() as stack:
         try:
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=kept.parent)))
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cached.parent)))
         except OSError:  # A home folder may be read-only.
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            kept = scratch / kept.name
+            cached = scratch / cached.name
         built = _build(sources, flags, scratch)
         sync(built)
-        return Library(built.replace(kept))
+        return Library(built.replace(cached))

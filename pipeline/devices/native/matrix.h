@@ -109,6 +109,6 @@ NOT_INLINE inline Matrix transpose(const Matrix& to, const Matrix& from) {
     return to;
 }
 
-inline Matrix transposed(Buffer& room, const Matrix& from) {
-    return transpose(room.shaped(from.columns, from.rows), from);
+inline Matrix transposed(Buffer& scratch, const Matrix& from) {
+    return transpose(scratch.shaped(from.columns, from.rows), from);
 }

@@ -1,7 +1,8 @@
 // The operands of a product, in float32 or rounded to bf16.
 //
-// In bf16, place k of each LANES along the sum shares a word with place k + LANES / 2. So a panel keeps its place, at
-// half its size: a left operand has rows of half the length, and a right one half as many rows.
+// In bf16, each run of LANES elements along the summed axis is packed in pairs: element k shares a 32-bit word with
+// element k + LANES / 2. So a panel is half as large: a left operand's rows are half as long, and a right operand has
+// half as many rows.
 #pragma once
 
 #include "matrix.h"
@@ -16,7 +17,7 @@ struct Operand {
     bool bf16 = false;
 
     int panels() const { return panels_for(columns); }
-    // `first` is a multiple of LANES. Along the sum `count` is one too, unless it reaches the end.
+    // `first` is a multiple of LANES. On the summed axis so is `count`, unless it reaches the end.
     Operand some_rows(int first, int count) const { return {data + (first >> bf16), count, columns, stride, bf16}; }
     Operand some_columns(int first, int count) const {
         return {data + first / LANES * stride, rows, count, stride, bf16};
@@ -25,7 +26,7 @@ struct Operand {
 
 inline Operand operand(const Matrix& m) { return {m.data, m.rows, m.columns, m.stride, false}; }
 
-// Makes one operand at a time. In float32 that may be a view of the matrix.
+// Converts one matrix at a time to an operand. In float32 the operand may be a view of the matrix.
 class OperandBuffer : public Operand {
   public:
     NOT_INLINE Operand left(const Matrix& a, bool to_bf16) {
@@ -67,7 +68,7 @@ class OperandBuffer : public Operand {
                 Floats* to = pairs.panel(first / LANES)[p * HALF].part;
                 for (int square = 0; square < VECTORS * PAIRED; square++) {
                     int v = square / PAIRED, k = square % PAIRED * WIDTH;
-                    turn_pairs(to + v * WIDTH * PAIRED + k / WIDTH, PAIRED, from[k].part + v, HALF * VECTORS);
+                    transpose_pairs(to + v * WIDTH * PAIRED + k / WIDTH, PAIRED, from[k].part + v, HALF * VECTORS);
                 }
             }
         }
@@ -83,7 +84,7 @@ class OperandBuffer : public Operand {
                 Lanes* to = pairs.panel(first / LANES) + p * HALF;
                 for (int square = 0; square < VECTORS * PAIRED; square++) {
                     int v = square / PAIRED, k = square % PAIRED * WIDTH;
-                    turn_pairs(to[k].part + v, VECTORS, from[v * WIDTH].part + k / WIDTH, PAIRED);
+                    transpose_pairs(to[k].part + v, VECTORS, from[v * WIDTH].part + k / WIDTH, PAIRED);
                 }
             }
         }
@@ -109,8 +110,8 @@ class OperandBuffer : public Operand {
         return edge.data;
     }
 
-    // Pairs a square of numbers with the one `partner` vectors on, and writes it transposed.
-    NOT_INLINE static void turn_pairs(Floats* to, int to_stride, const Floats* from, int partner) {
+    // Packs a square block into bf16 pairs with the block `partner` vectors further on, and writes it transposed.
+    NOT_INLINE static void transpose_pairs(Floats* to, int to_stride, const Floats* from, int partner) {
         Floats square[WIDTH];
         UNROLLED for (int i = 0; i < WIDTH; i++) square[i] = paired(from[i * VECTORS], from[i * VECTORS + partner]);
         transpose_square(square);

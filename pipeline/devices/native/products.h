@@ -9,7 +9,7 @@
 constexpr int DEPTH = 16384 / sizeof(Lanes);  // Rows of B in memory at a time: half of a first-level cache.
 constexpr int HEIGHT = 96 * LANES / 16;       // Rows of A at a time.
 
-// ROWS rows of one panel of C.
+// The microkernel: computes ROWS rows of one panel of C in registers.
 template <int ROWS, bool BF16>
 INLINE void multiply_block(Lanes* c, const Word* a, ptrdiff_t a_stride, const Lanes* b, int depth, Into into) {
     constexpr int STEPS = BF16 ? HALF : LANES;
@@ -38,7 +38,7 @@ INLINE void multiply_block(Lanes* c, const Word* a, ptrdiff_t a_stride, const La
 
 template <bool BF16>
 NOT_INLINE void multiply_panel(Lanes* c, const Operand& a, const Lanes* b, int depth, Into into) {
-    // A block of few rows waits for its own sums, so two middling ones beat a full one and a small one.
+    // A block of few rows is bound by latency, so two medium blocks are faster than a full and a small one.
     constexpr int MIDDLE = BLOCK_ROWS * 2 / 3;
     auto factors = [&](int row) { return reinterpret_cast<const Word*>(a.data) + row * (BF16 ? HALF : LANES); };
     ptrdiff_t stride = a.stride * LANES;

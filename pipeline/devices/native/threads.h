@@ -13,7 +13,7 @@ class Pool {
   public:
     typedef void (*Work)(const void* context, int task);
 
-    // The caller works too. Throws std::bad_alloc if a task did.
+    // The calling thread takes tasks too. Throws std::bad_alloc if a task did.
     void run(int threads, int tasks, Work new_work, const void* new_context) {
         std::lock_guard<std::mutex> alone(caller);
         std::unique_lock<std::mutex> lock(state);
@@ -32,7 +32,7 @@ class Pool {
     }
 
   private:
-    // A step has several rounds within a millisecond, and a sleeping thread is slow to wake.
+    // Spins before it sleeps: a step has several rounds within a millisecond, and a sleeping thread is slow to wake.
     template <class Done>
     static void wait(std::unique_lock<std::mutex>& lock, std::condition_variable& signal, Done done) {
         lock.unlock();

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-// A test defines these two, to run the blocking of another CPU on its own.
+// Tests define these two, to run another CPU's vector width and blocking on this one.
 #ifndef VECTOR_FLOATS
 #if defined(__AVX512F__)
 #define VECTOR_FLOATS 16
@@ -58,12 +58,12 @@ typedef uint32_t Words __attribute__((vector_size(4 * WIDTH), may_alias));
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
-// Two bf16 numbers in each word.
+// Rounds two vectors to bf16, and packs them into the halves of each word.
 INLINE Floats paired(Floats low, Floats high) {
     return (Floats)((((Words)low + 0x8000) >> 16) | (((Words)high + 0x8000) & 0xffff0000));
 }
 
-// Adds both products of each pair.
+// Adds the dot product of each word's two bf16 numbers to the sum.
 INLINE Floats dot_pairs(Floats sum, Floats a, Floats b) {
 #if defined(__AVX512BF16__) && VECTOR_FLOATS == 16 && defined(__clang__)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -78,7 +78,7 @@ INLINE Floats dot_pairs(Floats sum, Floats a, Floats b) {
 #endif
 }
 
-// Within 3e-7 of the true value. Arguments are held to the range of normal results, and NaN stays NaN.
+// exp(x), within 3e-7 of the true value. Arguments are clamped to the range of normal results, and NaN stays NaN.
 INLINE Floats exp_of(Floats x) {
     x = x < splat(-87.0f) ? splat(-87.0f) : x;
     x = x > splat(88.0f) ? splat(88.0f) : x;
@@ -90,7 +90,7 @@ INLINE Floats exp_of(Floats x) {
     return (series + 1.0f) * (Floats)((Words)shifted << 23);
 }
 
-// A one-to-one scramble of 32 bits, for one word or a vector. Random draws are scrambled counters.
+// A bijective hash of 32 bits, for one word or a vector. Random numbers are hashes of counters.
 template <class Bits>
 INLINE Bits scrambled(Bits x) {
     x = (x ^ (x >> 16)) * 0x85ebca6bu;  // The finaliser of MurmurHash3.
@@ -156,7 +156,7 @@ inline float sum_of(Lanes x) {
     return sum;
 }
 
-// From memory of any alignment. Lanes past `count` are 0.
+// Loads from memory of any alignment. Lanes past `count` are 0.
 INLINE Lanes read_lanes(const float* from, int64_t count) {
     Lanes lanes = 0.0f;
     if (count >= LANES) {

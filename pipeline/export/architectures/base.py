@@ -1,6 +1,6 @@
-"""What an export needs to know of an architecture. Most differ only in the fields, and the others override methods.
+"""How llama.cpp implements an architecture. Most differ only in the fields of `Architecture`; a few override methods.
 
-Each method takes the config of the text model.
+Each method takes the `transformers` config of the text model.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 from torch import Tensor
 
-from pipeline.models.attention import pair_order
+from pipeline.models.attention import reorder_rope_pairs
 
 # Dynamic scaling sets in only past the model's context.
 ROPES = ("default", "dynamic", "linear", "yarn")
@@ -27,64 +27,64 @@ class OllamaRenderer:
 
     name: str
     prompt: str
-    """What it writes for the question `{}`."""
+    """The prompt that it writes for one question, with `{}` in place of the question."""
     parser: str
-    """Finds the calls in an answer."""
+    """The name of Ollama's parser for the tool calls in an answer."""
 
 
 @dataclass(frozen=True)
-class InOllama:
+class OllamaQuirks:
     """What Ollama does to every model of an architecture, whatever its files say."""
 
     old_pattern: str | None = None
-    """Before 0.30, it splits text by this pattern."""
+    """The pre-tokenizer pattern that Ollama before 0.30 always uses."""
     renderers: tuple[OllamaRenderer, ...] = ()
-    """It ignores the TEMPLATE, so one of these has to write the chats."""
+    """If there are any, Ollama ignores the TEMPLATE, and one of these has to render the chats."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    theirs: Any
-    """llama.cpp's."""
+    gguf_arch: Any
+    """llama.cpp's architecture, a member of `gguf.MODEL_ARCH`."""
     ropes: tuple[str, ...] = ROPES
-    """The kinds of RoPE that it has."""
+    """The values of `rope_type` that llama.cpp supports for it."""
     yarn_mscales: tuple[tuple[float | None, float | None], ...] = ((None, None),)
-    """The pairs of `mscale` and `mscale_all_dim` that it has."""
+    """The supported pairs of YaRN's `mscale` and `mscale_all_dim`."""
     activations: tuple[str, ...] = ("silu",)
-    rotates_neighbours: bool = False
-    """RoPE pairs a head's dimensions as (2i, 2i + 1)."""
+    interleaved_rope: bool = False
+    """Whether llama.cpp's RoPE pairs a head's dimensions as (2i, 2i + 1)."""
     partial_rope: bool = False
     rope_period: int | None = None
-    """Every so many layers, one has no RoPE."""
+    """If this is n, every nth layer has no RoPE."""
     window_periods: tuple[int, ...] = ()
-    """Every so many layers one sees the whole context, and the others a window. The usual one is first."""
+    """The supported n for which every nth layer has full attention and the others a window. The default is first."""
     lists_windows: bool = False
-    """Any layers can have a window."""
+    """Whether the file can list which layers have a sliding window, in any pattern."""
     norm_eps: str = "rms_norm_eps"
-    """Its key in the config."""
-    centred_norms: bool = False
-    """`transformers` stores a norm's gain less one."""
+    """The config key that holds the norms' ε."""
+    zero_centered_norms: bool = False
+    """Whether `transformers` stores a norm weight w that acts as 1 + w."""
     query_scale: Callable[[Any], float] | None = None
-    """The number by whose root it divides the queries, where the config can have another."""
+    """The number by whose square root llama.cpp divides the queries, whatever `query_pre_attn_scalar` says."""
     scaled_by: str = "q_proj"
-    """The last weight that the queries are linear in."""
+    """The module whose weight is rescaled to make up for that: the last one that the queries are linear in."""
     soft_caps: bool = False
-    """It always caps the attention scores and the logits."""
+    """Whether llama.cpp always soft-caps the attention scores and the logits."""
     biases: bool = False
-    own_head: bool = True
-    """The output matrix can differ from the embeddings."""
+    untied_head: bool = True
+    """Whether the output head may differ from the embedding."""
     any_head_dim: bool = True
-    """Else the heads must fill the width exactly."""
+    """Whether `head_dim` may differ from the width divided by the number of heads."""
     renames: Mapping[str, str] = field(default_factory=dict)
-    """The ends of tensors' names that `gguf` knows in another spelling."""
+    """Suffixes of tensor names, and the spelling under which the `gguf` package knows each."""
     pieces: str = "llama"
     """The `tokenizer.ggml.model` that runs its SentencePiece vocabulary."""
     adds_bos: bool = False
-    """That tokenizer puts the BOS before every text, whatever the file says."""
-    ollama: InOllama = field(default_factory=InOllama)
+    """Whether that tokenizer puts a BOS before every text, whatever the file says."""
+    ollama: OllamaQuirks = field(default_factory=OllamaQuirks)
 
     def head_dim(self, config: Any) -> int:
-        """Of the layers that see the whole context."""
+        """The head size of the layers with full attention."""
         return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
     def rotated_dim(self, config: Any) -> int:
@@ -99,8 +99,8 @@ class Architecture:
         """One number, or one for each layer."""
         return int(config.intermediate_size)
 
-    def obstacles(self, config: Any) -> Iterator[str]:
-        """The traits of this model that llama.cpp lacks."""
+    def unsupported_features(self, config: Any) -> Iterator[str]:
+        """The features of this model that llama.cpp lacks, in words for an error message."""
         activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu")
         if activation not in self.activations:
             yield f"the activation {activation}"
@@ -109,7 +109,7 @@ class Architecture:
                 yield key
         if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
             yield "use_bidirectional_attention"
-        if not self.own_head and not config.tie_word_embeddings:
+        if not self.untied_head and not config.tie_word_embeddings:
             yield "tie_word_embeddings: false"
         if not self.any_head_dim and self.head_dim(config) * config.num_attention_heads != config.hidden_size:
             yield f"head_dim: {self.head_dim(config)}"
@@ -121,7 +121,7 @@ class Architecture:
                 yield f"no_rope_layers other than every {self.rope_period}th"
 
     def fields(self, config: Any) -> dict[str, Any]:
-        """The shape. Keys have `{arch}` for the architecture's name."""
+        """The GGUF metadata of the model's shape. `{arch}` in a key stands for the architecture's name."""
         fields: dict[str, Any] = {
             Keys.LLM.VOCAB_SIZE: config.vocab_size,
             Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
@@ -140,12 +140,15 @@ class Architecture:
         return fields
 
     def converted(self, config: Any, name: str, tensor: Tensor) -> Tensor:
-        """`name` is the tensor's in `transformers`. Embeddings can be huge, so they keep their type."""
+        """The tensor that `transformers` calls `name`, as llama.cpp expects it.
+
+        Embeddings are huge, so aren't upcast.
+        """
         module = name.split(".")[-2]
-        if self.centred_norms and module.endswith("norm"):
+        if self.zero_centered_norms and module.endswith("norm"):
             tensor = tensor.float() + 1
         if self.query_scale and module == self.scaled_by:
             tensor = tensor.float() * (self.query_scale(config) / config.query_pre_attn_scalar) ** 0.5
-        if self.rotates_neighbours and module in ("q_proj", "k_proj"):
-            tensor = pair_order(tensor, self.head_dim(config), neighbours=True)
+        if self.interleaved_rope and module in ("q_proj", "k_proj"):
+            tensor = reorder_rope_pairs(tensor, self.head_dim(config), interleaved=True)
         return tensor

@@ -1,13 +1,14 @@
-"""Gemma 4: two sizes of heads, embeddings for each layer, shared keys and values, and in one model experts."""
+"""Gemma 4: two head sizes, per-layer embeddings, KV sharing between layers, and in one model a mixture of experts."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import gguf
 
-from pipeline.export.architectures.base import Architecture, InOllama, Keys, OllamaRenderer
+from pipeline.export.architectures.base import Architecture, Keys, OllamaQuirks, OllamaRenderer
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 PROMPT = "<bos><|turn>user\n{}<turn|>\n<|turn>model\n"
 # With the usual parser, Ollama turns thinking on in the prompt, which the chat template doesn't.
 PARSER = "gemma4-no-thinking"
@@ -41,8 +42,8 @@ class Gemma4(Architecture):
             widths[_first_shared(config) :] = [2 * config.intermediate_size] * config.num_kv_shared_layers
         return widths
 
-    def obstacles(self, config: Any) -> Iterator[str]:
-        yield from super().obstacles(config)
+    def unsupported_features(self, config: Any) -> Iterator[str]:
+        yield from super().unsupported_features(config)
         if config.num_kv_shared_layers and config.layer_types[: _first_shared(config)][-2:] != [SLIDING, FULL]:
             yield "shared keys and values that don't follow a sliding layer and then a full one"
         if _per_layer_width(config) and config.vocab_size_per_layer_input != config.vocab_size:
@@ -82,5 +83,5 @@ GEMMA4 = Gemma4(
     },
     pieces="gemma4",
     adds_bos=True,
-    ollama=InOllama(renderers=RENDERERS),
+    ollama=OllamaQuirks(renderers=RENDERERS),
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 import gguf
 
-from pipeline.export.architectures.base import Architecture, InOllama, Keys
+from pipeline.export.architectures.base import Architecture, Keys, OllamaQuirks
 
 
 class Ministral3(Architecture):
@@ -28,6 +28,6 @@ class Ministral3(Architecture):
 MINISTRAL3 = Ministral3(
     gguf.MODEL_ARCH.MISTRAL3,
     yarn_mscales=((None, None), (1, 1)),
-    rotates_neighbours=True,
-    ollama=InOllama(old_pattern="tekken"),
+    interleaved_rope=True,
+    ollama=OllamaQuirks(old_pattern="tekken"),
 )

@@ -7,7 +7,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from pipeline.export.architectures.base import Architecture, InOllama, Keys, all_but_every
+from pipeline.export.architectures.base import Architecture, Keys, OllamaQuirks, all_but_every
 
 
 def _attention_period(config: Any) -> int | None:
@@ -26,8 +26,8 @@ def _tiled(config: Any, tensor: Tensor) -> Tensor:
 
 
 class Qwen35(Architecture):
-    def obstacles(self, config: Any) -> Iterator[str]:
-        yield from super().obstacles(config)
+    def unsupported_features(self, config: Any) -> Iterator[str]:
+        yield from super().unsupported_features(config)
         if _attention_period(config) is None:
             yield "layer_types in which full attention doesn't recur at a fixed interval"
         if config.linear_key_head_dim != config.linear_value_head_dim:
@@ -37,7 +37,7 @@ class Qwen35(Architecture):
         pairs = self.rotated_dim(config) // 2
         return super().fields(config) | {
             Keys.LLM.FULL_ATTENTION_INTERVAL: _attention_period(config),
-            # Time, height and width take turns. Text has one position in all three, and llama.cpp gives a fourth none.
+            # M-RoPE interleaves time, height and width, which are equal for text. A fourth section gets no position.
             Keys.Rope.DIMENSION_SECTIONS: [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
             Keys.SSM.CONV_KERNEL: config.linear_conv_kernel_dim,
             Keys.SSM.STATE_SIZE: config.linear_key_head_dim,
@@ -50,7 +50,7 @@ class Qwen35(Architecture):
         match name.partition(".linear_attn.")[2].removesuffix(".weight"):
             case "":
                 return super().converted(config, name, tensor)
-            case "norm":  # The only one that is not centred.
+            case "norm":  # The only norm that is not zero-centred.
                 return tensor
             case "in_proj_qkv" | "conv1d":
                 rows = tensor.flatten(1)
@@ -67,7 +67,7 @@ class Qwen35(Architecture):
 QWEN3_5 = Qwen35(
     gguf.MODEL_ARCH.QWEN35,
     partial_rope=True,
-    centred_norms=True,
+    zero_centered_norms=True,
     renames={"dt_bias": "dt_proj.bias"},
-    ollama=InOllama(old_pattern="qwen2"),
+    ollama=OllamaQuirks(old_pattern="qwen2"),
 )

@@ -1,4 +1,9 @@
-"""BitLinear (BitNet b1.58): a float matrix that acts through its ternary rounding, and its 2-bit packing."""
+"""BitLinear (BitNet b1.58, Ma et al., 2024): a linear layer with ternary weights, and their 2-bit packing.
+
+  γ = mean |W| of each row,   W̃ = γ · round(clamp(W / γ, −1, 1))
+
+The forward pass uses W̃. The gradient goes straight through the rounding to the float weights W.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,25 +13,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LEAST_SCALE = 1e-5
+MIN_SCALE = 1e-5
 SHIFTS = (6, 4, 2, 0)
 _ROUNDED: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("rounded", default=None)
 
 
-def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:
+def ternarize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The codes −1, 0 and +1, and each row's scale γ."""
-    scale = weight.detach().abs().mean(1, keepdim=True).clamp_(min=LEAST_SCALE)
+    scale = weight.detach().abs().mean(1, keepdim=True).clamp_(min=MIN_SCALE)
     return (weight.detach() / scale).clamp_(-1, 1).round_(), scale
 
 
 def _straight_through(x: Tensor, rounded: Tensor) -> Tensor:
-    """Exactly the value of `rounded`, with the gradient of `x`."""
+    """The straight-through estimator: exactly the value of `rounded`, with the gradient of `x`."""
     return rounded + (x - x.detach()) if torch.is_grad_enabled() else rounded
 
 
 @contextmanager
-def rounding_once(rounded: dict[nn.Module, Tensor]) -> Iterator[None]:
-    """Each layer keeps its rounded matrix in `rounded`. Decoding would round it again for every token."""
+def cached_ternary_weights(rounded: dict[nn.Module, Tensor]) -> Iterator[None]:
+    """Within the block, each layer caches W̃ in `rounded`, so that decoding doesn't round it for every token."""
     before = _ROUNDED.set(rounded)
     try:
         yield
@@ -41,18 +46,18 @@ class BitLinear(nn.Module):
         self.quantize_activations = quantize_activations
 
     def ternary(self) -> Tensor:
-        """The matrix that acts."""
+        """W̃, the quantised matrix that the forward pass uses."""
         rounded = None if torch.compiler.is_compiling() else _ROUNDED.get()
         if rounded is None:
-            return _straight_through(self.weight, torch.mul(*ternarise(self.weight)))
+            return _straight_through(self.weight, torch.mul(*ternarize(self.weight)))
         if self not in rounded:
-            rounded[self] = torch.mul(*ternarise(self.weight))
+            rounded[self] = torch.mul(*ternarize(self.weight))
         return rounded[self]
 
     def forward(self, x: Tensor, ternary: Tensor | None = None) -> Tensor:
         """A caller that applies the layer several times can pass `ternary()`."""
         if self.quantize_activations:
-            scale = 127 / x.detach().abs().amax(-1, keepdim=True).clamp(min=LEAST_SCALE)
+            scale = 127 / x.detach().abs().amax(-1, keepdim=True).clamp(min=MIN_SCALE)
             x = _straight_through(x, (x.detach() * scale).round().clamp(-128, 127) / scale)
         return F.linear(x, self.ternary() if ternary is None else ternary)
 
@@ -71,5 +76,5 @@ def unpack(packed: Tensor, in_features: int) -> Tensor:
 
 
 def latent(codes: Tensor, scale_R1: Tensor) -> Tensor:
-    """Float weights that round to these codes and scales, so that a packed model is a model like any other."""
+    """Float weights that quantise to exactly these codes and scales, so that a packed model loads like any other."""
     return codes * (scale_R1.double() * codes.shape[1] / codes.abs().sum(1, keepdim=True).clamp(min=1)).float()

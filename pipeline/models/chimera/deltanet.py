@@ -1,4 +1,7 @@
-"""GD: Gated DeltaNet (Yang et al.). The state decays, and is then corrected towards each key's value."""
+"""GD: Gated DeltaNet (Yang et al., 2024). The state S decays, and the delta rule then corrects it towards each value.
+
+S_t = α_t·S_(t−1) + β_t·k_t·(v_t − α_t·S_(t−1)ᵀ·k_t)ᵀ,   o_t = S_tᵀ·q_t
+"""
 
 import math
 
@@ -18,13 +21,13 @@ from pipeline.models.chimera.mixer import (
     without_autocast,
 )
 from pipeline.models.chimera.settings import ChimeraSettings
-from pipeline.models.norms import RMSNorm, exact
+from pipeline.models.norms import RMSNorm, at_least_fp32
 
 KERNEL = 4
 
 
 def delta_steps(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
-    """q, k and v are [B, H, T, E], the gates [B, H, T], and the state S [B, H, E, E]."""
+    """The recurrent form. q, k and v are [B, H, T, E], β and log α are [B, H, T], and S is [B, H, E, E]."""
     outputs = []
     for q_t, k_t, v_t, beta_t, decay_t in zip(*(x.unbind(2) for x in (q, k, v, beta, log_decay.exp())), strict=True):
         S = decay_t[..., None, None] * S
@@ -37,11 +40,15 @@ def delta_steps(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor
 def delta_chunks(
     q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, S: Tensor, size: int
 ) -> tuple[Tensor, Tensor]:
-    """The corrections U are linear in the incoming state, so one triangular solve serves all chunks at once."""
+    """The chunkwise form, with the same result as `delta_steps`.
+
+    The corrections U are linear in a chunk's incoming state, so one triangular solve serves all chunks at once.
+    """
     length = q.shape[2]
     q, k, v, beta, log_decay = (in_chunks(x, min(size, length)) for x in (q, k, v, beta[..., None], log_decay))
     cumulative = log_decay.cumsum(-1)
-    D, e = log_decays(cumulative).exp(), cumulative.exp()[..., None]
+    D = log_decays(cumulative).exp()
+    e = cumulative.exp()[..., None]
     # The solver reads only the strictly lower triangle.
     A = (beta * k) @ k.mT * D
     solved = torch.linalg.solve_triangular(A, beta * torch.cat([v, e * k], dim=-1), upper=False, unitriangular=True)
@@ -57,7 +64,9 @@ def delta_chunks(
 class GatedDeltaNet(Mixer):
     def __init__(self, settings: ChimeraSettings) -> None:
         super().__init__(settings)
-        width, heads, inner = settings.width, settings.heads, settings.heads * settings.head_dim
+        width = settings.width
+        heads = settings.heads
+        inner = settings.heads * settings.head_dim
         self.q_proj, self.k_proj, self.v_proj, self.g_proj = (bit_linear(settings, width, inner) for _ in "qkvg")
         self.o_proj = bit_linear(settings, inner, width)
         self.conv = normal(KERNEL, 3 * inner, std=KERNEL**-0.5)
@@ -67,8 +76,10 @@ class GatedDeltaNet(Mixer):
         self.norm = RMSNorm(settings.head_dim, settings.rms_norm_eps)
 
     def _convolved(self, x_BTD: Tensor, state: State) -> Tensor:
+        """The short causal depthwise convolution, followed by SiLU."""
         before = state.get("recent", x_BTD.new_zeros(len(x_BTD), KERNEL - 1, x_BTD.shape[2]))
-        joined, length = torch.cat([before, x_BTD], dim=1), x_BTD.shape[1]
+        joined = torch.cat([before, x_BTD], dim=1)
+        length = x_BTD.shape[1]
         state["recent"] = joined[:, length:]
         y_BTD = joined[:, :length] * self.conv[0]
         for tap in range(1, KERNEL):
@@ -76,11 +87,14 @@ class GatedDeltaNet(Mixer):
         return F.silu(y_BTD)
 
     def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:
-        projected = exact(torch.cat([layer(x_BTD) for layer in (self.q_proj, self.k_proj, self.v_proj)], dim=-1))
+        projected = at_least_fp32(
+            torch.cat([layer(x_BTD) for layer in (self.q_proj, self.k_proj, self.v_proj)], dim=-1)
+        )
         with without_autocast(x_BTD):
             q, k, v = split_heads(self._convolved(projected, state), 3 * self.heads).chunk(3, dim=1)
             size = q.shape[-1]
-            q, k = F.normalize(q, dim=-1) * size**-0.5, F.normalize(k, dim=-1)
+            q = F.normalize(q, dim=-1) * size**-0.5
+            k = F.normalize(k, dim=-1)
             beta = torch.sigmoid(F.linear(x_BTD, self.w_b)).mT
             log_decay = (-self.A_log.exp() * F.softplus(F.linear(x_BTD, self.w_a, self.dt_bias))).mT
             inputs = q, k, v, beta, log_decay, state.get("S", q.new_zeros(len(q), self.heads, size, size))

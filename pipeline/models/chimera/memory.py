@@ -1,7 +1,10 @@
-"""Titans' neural memory (Behrouz et al.): a small network per head, trained on each key and value as it reads.
+"""Titans' neural memory (Behrouz et al., 2024): a small MLP per head, trained at test time on each key and value.
 
-Its gradients are written out, so that it also learns where autograd is off. All gradients of a mini-chunk are taken
-at the weights that the chunk began with. The mini-chunk is therefore part of the model, and not a way to compute it.
+  S_t = η_t·S_(t−1) − θ_t·∇½‖Mem(k_t) − v_t‖²     (momentum)
+  F_t = (1 − α_t)·F_(t−1) + S_t                   (fast weights, added to the learned initial ones)
+
+The gradients are written out by hand, so that the memory also learns when autograd is off. All gradients of a
+mini-chunk are taken at the weights that it began with. The mini-chunk's size therefore changes the model's output.
 """
 
 from collections.abc import Sequence
@@ -14,21 +17,22 @@ from torch import Tensor
 from pipeline.models.chimera.mixer import log_decays
 from pipeline.models.chimera.settings import MINI_CHUNK
 
-LARGEST_ERROR = 4.0
+MAX_ERROR = 4.0
 
 
 def recall(weights: Sequence[Tensor], z_BHTE: Tensor) -> Tensor:
+    """Mem(z): the memory's MLP with these weights."""
     for index, weight in enumerate(weights):
         z_BHTE = (F.silu(z_BHTE) if index else z_BHTE) @ weight.mT
     return z_BHTE
 
 
 def _capped(delta: Tensor) -> Tensor:
-    """Keys and values have length 1, so a sound memory's errors lie far below the cap.
+    """Clamps the errors. Keys and values have length 1, so normal errors lie far below the cap.
 
     Once training has made the weights large, a step can overshoot, and the errors would then grow to infinity.
     """
-    return delta.clamp(-LARGEST_ERROR, LARGEST_ERROR)
+    return delta.clamp(-MAX_ERROR, MAX_ERROR)
 
 
 def gradient_factors(weights: Sequence[Tensor], k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -44,7 +48,7 @@ def gradient_factors(weights: Sequence[Tensor], k: Tensor, v: Tensor) -> list[tu
 
 @dataclass
 class Memory:
-    """Each layer's weight is its learned start plus `fast`."""
+    """The memory's state for one batch. Each layer's weight is its learned initial value, `start`, plus `fast`."""
 
     fast: list[Tensor]
     momentum: list[Tensor]
@@ -66,19 +70,23 @@ class Memory:
             self.anchor = self.weights(start)
 
     def write_steps(self, start: Sequence[Tensor], *inputs: Tensor) -> Tensor:
-        """Takes q, k and v [B, H, T, E], then log(1 − α), log η and θ [B, H, T]. Returns Mem_t(q_t)."""
+        """The recurrent form. Returns Mem_t(q_t).
+
+        The inputs are q, k and v as [B, H, T, E], then log(1 − α), log η and θ as [B, H, T].
+        """
         q, k, v, log_keep, log_eta, theta = inputs
-        outputs, gates = [], (gate[..., None] for gate in (log_keep.exp(), log_eta.exp(), theta))
-        for q_t, k_t, v_t, keep, eta, rate in zip(*(x.split(1, dim=2) for x in (q, k, v, *gates)), strict=True):
+        outputs = []
+        gates = (gate[..., None] for gate in (log_keep.exp(), log_eta.exp(), theta))
+        for q_t, k_t, v_t, keep, eta, theta_t in zip(*(x.split(1, dim=2) for x in (q, k, v, *gates)), strict=True):
             for layer, (delta, a) in enumerate(gradient_factors(self.anchor, k_t, v_t)):
-                self.momentum[layer] = eta * self.momentum[layer] - (rate * delta.mT) * a
+                self.momentum[layer] = eta * self.momentum[layer] - (theta_t * delta.mT) * a
                 self.fast[layer] = keep * self.fast[layer] + self.momentum[layer]
             outputs.append(recall(self.weights(start), q_t))
             self._advance(start, 1)
         return torch.cat(outputs, dim=2)
 
     def write_chunks(self, start: Sequence[Tensor], *inputs: Tensor) -> Tensor:
-        """The same for the rest of the present mini-chunk, then for the whole ones, then for what is left."""
+        """The chunkwise form of `write_steps`, in three parts: the rest of this mini-chunk, whole ones, a tail."""
         length = inputs[0].shape[2]
         head = min(length, -self.position % MINI_CHUNK)
         tail = (length - head) % MINI_CHUNK
@@ -89,9 +97,13 @@ class Memory:
     def _write_equal_chunks(self, start: Sequence[Tensor], *inputs: Tensor) -> Tensor:
         size = min(MINI_CHUNK, inputs[0].shape[2])
         q, k, v, log_keep, log_eta, theta = (x.unflatten(2, (-1, size)) for x in inputs)
-        kept, carried = log_keep.cumsum(-1), log_eta.cumsum(-1)
-        R, E = log_decays(kept).exp(), log_decays(carried).exp() * theta[..., None, :]
-        r, e, P = kept.exp()[..., None], carried.exp()[..., None], R @ E
+        kept = log_keep.cumsum(-1)
+        carried = log_eta.cumsum(-1)
+        R = log_decays(kept).exp()
+        E = log_decays(carried).exp() * theta[..., None, :]
+        r = kept.exp()[..., None]
+        e = carried.exp()[..., None]
+        P = R @ E
         u = R @ e
         # Only the weights at the chunks' ends depend on each other. F and S are stacked, to move in one product.
         r_end, u_end, e_end = (x[..., -1, :] for x in (r, u, e))

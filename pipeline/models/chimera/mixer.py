@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.models.chimera.bitlinear import BitLinear
 from pipeline.models.chimera.settings import ChimeraSettings
-from pipeline.models.norms import exact
+from pipeline.models.norms import at_least_fp32
 
 State = dict[str, Any]
 """What a mixer carries from one call to the next. It starts empty, and its tensors are never changed in place."""
@@ -24,12 +24,12 @@ def normal(*shape: int, std: float) -> nn.Parameter:
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """Float32 inputs are not enough: autocast would still run their products in bf16."""
+    """Turns autocast off. Float32 inputs are not enough, as autocast would still multiply them in bf16."""
     return torch.autocast(x.device.type, enabled=False)
 
 
 def split_heads(x_BTD: Tensor, heads: int) -> Tensor:
-    return exact(x_BTD).unflatten(-1, (heads, -1)).transpose(1, 2)
+    return at_least_fp32(x_BTD).unflatten(-1, (heads, -1)).transpose(1, 2)
 
 
 def join_heads(x_BHTE: Tensor) -> Tensor:
@@ -37,7 +37,10 @@ def join_heads(x_BHTE: Tensor) -> Tensor:
 
 
 def log_decays(cumulative_C: Tensor) -> Tensor:
-    """[t, s] is c_t − c_s for s ≤ t. The rest is −∞ before any exp, which would overflow there."""
+    """The log decay from position s to t, c_t − c_s, as a matrix [t, s].
+
+    It is −∞ for s > t, where exp would overflow.
+    """
     size = cumulative_C.shape[-1]
     future = torch.ones(size, size, dtype=torch.bool, device=cumulative_C.device).triu(1)
     return (cumulative_C[..., :, None] - cumulative_C[..., None, :]).masked_fill(future, -torch.inf)
@@ -53,8 +56,12 @@ def in_chunks(x_BHT: Tensor, size: int) -> Tensor:
 class Mixer(nn.Module):
     def __init__(self, settings: ChimeraSettings) -> None:
         super().__init__()
-        self.heads, self.chunk_size = settings.heads, settings.gated_deltanet.chunk_size
+        self.heads = settings.heads
+        self.chunk_size = settings.gated_deltanet.chunk_size
 
     def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:
-        """Goes on from `state`, and updates it. The recurrent form takes a token at a time, and gives the same."""
+        """Continues from `state`, and updates it.
+
+        The recurrent form takes one token at a time, with the same result.
+        """
         raise NotImplementedError

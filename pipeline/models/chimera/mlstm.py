@@ -1,6 +1,9 @@
-"""XM: the mLSTM of xLSTM (Beck et al.): a matrix memory M with exponential gates, a normaliser n and a stabiliser m.
+"""XM: the mLSTM of xLSTM (Beck et al., 2024): a matrix memory M with exponential gates and a normaliser n.
 
-n is what M would hold for a value of 1, so it is kept as M's last column.
+  M_t = f_t·M_(t−1) + i_t·k_t·v_tᵀ,   n_t = f_t·n_(t−1) + i_t·k_t,   h_t = M_tᵀ·q_t / max(|n_tᵀ·q_t|, 1)
+
+n is what M would hold for a value of 1, so it is stored as M's last column. Both are stored divided by exp(m), where
+the stabiliser m keeps the gates from overflowing.
 """
 
 import torch
@@ -22,45 +25,53 @@ from pipeline.models.chimera.settings import ChimeraSettings
 GATE_CAP = 15.0
 
 
-def _normalised(read: Tensor, m: Tensor) -> Tensor:
+def _normalized(read: Tensor, m: Tensor) -> Tensor:
     return read[..., :-1] / (torch.maximum(read[..., -1:].abs(), (-m).exp()) + 1e-6)
 
 
 def mlstm_steps(q: Tensor, k: Tensor, v: Tensor, i: Tensor, f: Tensor, M: Tensor, m: Tensor) -> tuple[Tensor, ...]:
-    """q, k and v are [B, H, T, ·], the log gates i and f [B, H, T], and m [B, H, 1, 1]."""
-    outputs, inputs = [], (q, k, F.pad(v, (0, 1), value=1.0), i[..., None], f[..., None])
+    """The recurrent form. q, k and v are [B, H, T, ·], the log gates i and f are [B, H, T], and m is [B, H, 1, 1]."""
+    outputs = []
+    inputs = (q, k, F.pad(v, (0, 1), value=1.0), i[..., None], f[..., None])
     for q_t, k_t, v_t, i_t, f_t in zip(*(x.split(1, dim=2) for x in inputs), strict=True):
         carried = f_t + m
         m = torch.maximum(carried, i_t)
         M = (carried - m).exp() * M + ((i_t - m).exp() * k_t.mT) * v_t
-        outputs.append(_normalised(q_t @ M, m))
+        outputs.append(_normalized(q_t @ M, m))
     return torch.cat(outputs, dim=2), M, m
 
 
 def mlstm_chunks(
     q: Tensor, k: Tensor, v: Tensor, i: Tensor, f: Tensor, M: Tensor, m: Tensor, size: int
 ) -> tuple[Tensor, ...]:
-    """A short last chunk stays short, because padding would change the carried state."""
-    outputs, inputs = [], (q, k, F.pad(v, (0, 1), value=1.0), i, f)
+    """The chunkwise form. A short last chunk is not padded, because padding would change the carried state."""
+    outputs = []
+    inputs = (q, k, F.pad(v, (0, 1), value=1.0), i, f)
     for q_C, k_C, v_C, i_C, f_C in zip(*(x.split(size, dim=2) for x in inputs), strict=True):
         cumulative = f_C.cumsum(-1)
-        L, carried = log_decays(cumulative) + i_C[..., None, :], cumulative[..., None] + m
+        L = log_decays(cumulative) + i_C[..., None, :]
+        carried = cumulative[..., None] + m
         mu = torch.maximum(carried, L.amax(-1, keepdim=True))
-        W, r = (L - mu).exp(), (carried - mu).exp()
-        outputs.append(_normalised(r * (q_C @ M) + (q_C @ k_C.mT * W) @ v_C, mu))
-        M, m = r[..., -1:, :] * M + (W[..., -1, :, None] * k_C).mT @ v_C, mu[..., -1:, :]
+        W = (L - mu).exp()
+        r = (carried - mu).exp()
+        outputs.append(_normalized(r * (q_C @ M) + (q_C @ k_C.mT * W) @ v_C, mu))
+        M = r[..., -1:, :] * M + (W[..., -1, :, None] * k_C).mT @ v_C
+        m = mu[..., -1:, :]
     return torch.cat(outputs, dim=2), M, m
 
 
 class MatrixLstm(Mixer):
     def __init__(self, settings: ChimeraSettings) -> None:
         super().__init__(settings)
-        width, heads, (keys, values) = settings.width, settings.heads, settings.xlstm.memory_size_per_head
+        width = settings.width
+        heads = settings.heads
+        keys, values = settings.xlstm.memory_size_per_head
         self.q_proj, self.k_proj = (bit_linear(settings, width, heads * keys) for _ in "qk")
         self.v_proj, self.g_proj = (bit_linear(settings, width, heads * values) for _ in "vg")
         self.o_proj = bit_linear(settings, heads * values, width)
         self.w_i, self.w_f = (normal(heads, width, std=settings.initializer_range) for _ in "if")
-        self.b_i, self.b_f = nn.Parameter(torch.full((heads,), -10.0)), nn.Parameter(torch.linspace(3, 6, heads))
+        self.b_i = nn.Parameter(torch.full((heads,), -10.0))
+        self.b_f = nn.Parameter(torch.linspace(3, 6, heads))
         self.norm = nn.LayerNorm(values, eps=settings.rms_norm_eps, bias=False)
 
     def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Chimera's skeleton: embedding, prelude, loop, coda and head."""
+"""Chimera's network: embedding, prelude layers, looped layers, coda layers and head."""
 
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
@@ -14,9 +14,9 @@ from pipeline.models.abilities import Figures
 from pipeline.models.attention import check_length
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
 from pipeline.models.chimera import valve
-from pipeline.models.chimera.bitlinear import BitLinear, latent, pack, rounding_once, ternarise, unpack
+from pipeline.models.chimera.bitlinear import BitLinear, cached_ternary_weights, latent, pack, ternarize, unpack
 from pipeline.models.chimera.deltanet import GatedDeltaNet
-from pipeline.models.chimera.experts import Experts, SwiGLU
+from pipeline.models.chimera.experts import Experts, TernarySwiGLU
 from pipeline.models.chimera.loop import Loop
 from pipeline.models.chimera.mixer import Mixer, State, normal
 from pipeline.models.chimera.mlstm import MatrixLstm
@@ -30,15 +30,18 @@ MIXERS: dict[str, type[Mixer]] = {"GD": GatedDeltaNet, "XM": MatrixLstm, "TM": T
 
 
 @dataclass
-class Cache:
+class ChimeraCache:
     loops: int
     length: int = 0
     states: dict[tuple[int, int], State] = field(default_factory=dict)
-    """By layer and pass."""
+    """Each mixer's state, by the index of its layer and the iteration of the loop."""
 
 
-class Block(nn.Module):
-    """A layer's experts stand outside its block: their group sizes change at every step, which compiling can't take."""
+class ChimeraBlock(nn.Module):
+    """A sequence mixer and, in a layer without experts, a dense FFN.
+
+    Experts run outside the block, because their batch sizes change at every step and would force recompilation.
+    """
 
     def __init__(self, settings: ChimeraSettings, index: int) -> None:
         super().__init__()
@@ -47,7 +50,7 @@ class Block(nn.Module):
         self.ffn = None
         if index not in settings.moe.layers:
             norm = RMSNorm(settings.width, settings.rms_norm_eps)
-            self.ffn = nn.Sequential(norm, SwiGLU(settings, settings.intermediate_size))
+            self.ffn = nn.Sequential(norm, TernarySwiGLU(settings, settings.intermediate_size))
 
     def forward(self, x_BTD: Tensor, state: State | None) -> Tensor:
         recurrent = state is not None and x_BTD.shape[1] == 1
@@ -58,7 +61,7 @@ class Block(nn.Module):
 class Chimera(LanguageModel):
     settings: ChimeraSettings
     by_loops: Tensor
-    """The summed loss and the targets at each depth, since the last update."""
+    """For each number of loops, the summed loss and the count of targets since the last update."""
 
     def __init__(self, settings: ChimeraSettings, vocab_size: int) -> None:
         super().__init__()
@@ -70,9 +73,10 @@ class Chimera(LanguageModel):
         std = tied_std(settings.initializer_range, settings.width) if tied else settings.initializer_range
         self.embedding = normal(vocab_size, settings.width, std=std)
         self.head = None if tied else normal(vocab_size, settings.width, std=std)
-        self.blocks = nn.ModuleList(Block(settings, index) for index in range(settings.layers))
+        self.blocks = nn.ModuleList(ChimeraBlock(settings, index) for index in range(settings.layers))
         self.experts = nn.ModuleDict({str(index): Experts(settings) for index in settings.moe.layers})
-        self.loop, self.norm = Loop(settings), RMSNorm(settings.width, settings.rms_norm_eps)
+        self.loop = Loop(settings)
+        self.norm = RMSNorm(settings.width, settings.rms_norm_eps)
         self.register_buffer("by_loops", torch.zeros(settings.looping.loop_range[1] + 1, 2), persistent=False)
 
     @property
@@ -89,18 +93,19 @@ class Chimera(LanguageModel):
         self,
         tokens_BT: Tensor,
         loops: int,
-        cache: Cache | None,
+        cache: ChimeraCache | None,
         options: ForwardOptions = PLAIN,
         counted_BT: Tensor | None = None,
     ) -> Tensor:
-        looping, experts = self.settings.looping, self._experts()
+        looping = self.settings.looping
+        experts = self._experts()
         check_length(tokens_BT.shape[1] + (cache.length if cache else 0), self.settings.max_seq_len)
         if cache:
             cache.length += tokens_BT.shape[1]
 
-        def layers(x_BTD: Tensor, turn: int = 0, span: tuple[int, int] = looping.loop) -> Tensor:
+        def layers(x_BTD: Tensor, iteration: int = 0, span: tuple[int, int] = looping.loop) -> Tensor:
             for index in range(span[0], span[1] + 1):
-                state = cache.states.setdefault((index, turn), {}) if cache else None
+                state = cache.states.setdefault((index, iteration), {}) if cache else None
                 x_BTD = options.run_block(self.blocks[index], x_BTD, state)
                 if mixture := experts.get(str(index)):
                     x_BTD, chosen_BTK = options.run_block(mixture, x_BTD)
@@ -114,8 +119,8 @@ class Chimera(LanguageModel):
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        least, most = self.settings.looping.loop_range
-        loops = self.loops if options.seed is None else least + options.seed % (most - least + 1)
+        min_loops, max_loops = self.settings.looping.loop_range
+        loops = self.loops if options.seed is None else min_loops + options.seed % (max_loops - min_loops + 1)
         counted_BT = None
         if options.tally or self._measures_load:  # What follows a row's last target is padding.
             counted_BT = to_device((targets_BT != IGNORE).flip(1).cumsum(1).flip(1) > 0, self.device)
@@ -128,27 +133,29 @@ class Chimera(LanguageModel):
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self._hidden(tokens_BT, cache.loops if cache else self.loops, cache), self.head_VD).float()
 
-    def new_cache(self) -> Cache:
+    def new_cache(self) -> ChimeraCache:
         self._rounded = {}  # The weights may have changed since the last prompt.
-        return Cache(self.loops)
+        return ChimeraCache(self.loops)
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        with rounding_once(self._rounded):
+        with cached_ternary_weights(self._rounded):
             return super().states(tokens_BT, cache)
 
-    def prefill(self, prompt_BT: Tensor) -> tuple[Cache, Tensor, dict[str, float]]:
+    def prefill(self, prompt_BT: Tensor) -> tuple[ChimeraCache, Tensor, dict[str, float]]:
+        """Lets the entropy valve choose the number of loops for this prompt."""
         cache = self.new_cache()
         if self.settings.entropy_valve.enabled:
-            cache = Cache(self.settings.looping.loop_range[0])
+            cache = ChimeraCache(self.settings.looping.loop_range[0])
             if prompt_BT.shape[1] > 1:
                 self._hidden(prompt_BT[:, :-1], cache.loops, cache)
             bits = float(valve.entropy_bits(self.logits(prompt_BT[:, -1:], cache=deepcopy(cache))))
             if (loops := valve.loops_for(bits, self.settings)) == cache.loops:
                 return cache, prompt_BT[:, -1:], {"loops": loops}
-            cache = Cache(loops)
+            cache = ChimeraCache(loops)
         return cache, prompt_BT, {"loops": cache.loops}
 
     def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ChimeraSettings:
+        """With `cutoffs: terciles`, sets the entropy valve's cut-offs from the validation rows."""
         settings = self.settings
         if settings.entropy_valve.cutoffs != "terciles":
             return settings
@@ -170,7 +177,7 @@ class Chimera(LanguageModel):
         return {name: self.settings.heads for name in self._ternary() if name.endswith("q_proj.weight")}
 
     def nonzero_codes(self) -> dict[str, Tensor]:
-        return {name: ternarise(weight)[0] != 0 for name, weight in self._ternary().items()}
+        return {name: ternarize(weight)[0] != 0 for name, weight in self._ternary().items()}
 
     def parameter_counts(self) -> dict[str, int]:
         return super().parameter_counts() | {"ternary_parameters": sum(map(torch.numel, self._ternary().values()))}
@@ -179,25 +186,25 @@ class Chimera(LanguageModel):
         return [self.by_loops, *(layer.load for layer in self._experts().values())]
 
     def after_update(self) -> dict[str, Tensor]:
-        figures = {f"loss_loops_{n}": nll / count for n, (nll, count) in enumerate(self.by_loops) if count}
+        metrics = {f"loss_loops_{n}": nll / count for n, (nll, count) in enumerate(self.by_loops) if count}
         self.by_loops.zero_()
         ratios = [layer.balance() for layer in self._experts().values()]
-        return figures | ({"expert_load_max_over_mean": torch.stack(ratios).max()} if ratios else {})
+        return metrics | ({"expert_load_max_over_mean": torch.stack(ratios).max()} if ratios else {})
 
     def diagnose(self, loss: Callable[[], float]) -> Figures:
-        usual = self.loops
-        least, most = self.settings.looping.loop_range
+        default_loops = self.loops
+        min_loops, max_loops = self.settings.looping.loop_range
         losses: dict[str, float] = {}
         try:
-            for self.loops in range(least, most + 1):
-                self._measures_load = self.loops == usual
+            for self.loops in range(min_loops, max_loops + 1):
+                self._measures_load = self.loops == default_loops
                 losses[f"{self.loops} loop{'s' * (self.loops > 1)}"] = loss()
             loads = {
-                f"layer {index}": {f"expert {n}": share for n, share in enumerate((own.load / own.load.sum()).tolist())}
-                for index, own in self._experts().items()
+                f"layer {index}": {f"expert {n}": share for n, share in enumerate((moe.load / moe.load.sum()).tolist())}
+                for index, moe in self._experts().items()
             }
         finally:
-            self.loops = usual
+            self.loops = default_loops
             self._measures_load = False
             for tally in self.tallies():
                 tally.zero_()
@@ -206,7 +213,7 @@ class Chimera(LanguageModel):
     def packed_weights(self) -> dict[str, Tensor]:
         tensors = dict(self.state_dict())
         for name in self._ternary():
-            codes, scale = ternarise(tensors.pop(name))
+            codes, scale = ternarize(tensors.pop(name))
             parts = {"codes": pack(codes), "scale": scale[:, 0], "in_features": torch.tensor(codes.shape[1])}
             tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         return tensors

@@ -83,11 +83,11 @@ class EntropyValveSettings(Settings):
     """Chooses the passes for each prompt in generation, from the entropy of its next token."""
 
     enabled: Unkeyed[bool] = True
-    """Off, generation takes `loop_default` passes."""
+    """If false, generation always takes `loop_default` passes."""
     threshold_bits: Unkeyed[PositiveFloat] = 2.0
-    """Below half of it one pass, below it two, and else three."""
+    """An entropy below half of this gets one pass, one below this gets two, and a higher one three."""
     cutoffs: Literal["threshold", "terciles"] | tuple[float, float] = "threshold"
-    """Or the two cut-offs in bits. `terciles` sets them from the validation data when the model is saved."""
+    """`threshold`, two cut-offs in bits, or `terciles` to fit them to the validation data when the model is saved."""
 
 
 class MultimodalSettings(Settings):
@@ -156,9 +156,9 @@ class ChimeraSettings(ModelSettings):
     layer_pattern: Annotated[tuple[Literal["GD", "XM", "TM", "SK"], ...], BeforeValidator(_words)]
     """The mixers, repeated over the layers. By default `GD XM GD TM GD XM GD SK`."""
     rms_norm_eps: PositiveFloat = 1e-6
-    """Of every norm."""
+    """The ε of every norm."""
     initializer_range: PositiveFloat = 0.006
-    """The size of new weights. A tied embedding takes at most 2 / `width`."""
+    """The standard deviation of new weights. A tied embedding takes at most 2 / `width`."""
     tie_word_embeddings: bool = True
     """Share one matrix between the embedding and the output head."""
     quantize_activations: bool = False
@@ -175,8 +175,10 @@ class ChimeraSettings(ModelSettings):
     def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
         values = {"layer_pattern": PATTERN} | values
         try:
-            layers, pattern = int(values["layers"]), _words(values["layer_pattern"])
-            edge, (least, most) = max(1, min(4, layers // 4)), values.get("looping", {}).get("loop_range", (1, 3))
+            layers = int(values["layers"])
+            pattern = _words(values["layer_pattern"])
+            edge = max(1, min(4, layers // 4))
+            min_loops, max_loops = values.get("looping", {}).get("loop_range", (1, 3))
             spans = {"prelude": (0, edge - 1), "loop": (edge, layers - edge - 1), "coda": (layers - edge, layers - 1)}
             derived = {
                 "moe": {
@@ -184,7 +186,7 @@ class ChimeraSettings(ModelSettings):
                     "moe_intermediate_size": max(1, int(values["intermediate_size"]) // 4),
                 },
                 "xlstm": {"memory_size_per_head": [values["head_dim"]] * 2},
-                "looping": spans | {"loop_default": max(least, min(2, most))},
+                "looping": spans | {"loop_default": max(min_loops, min(2, max_loops))},
                 "span_inference": {"enabled": True},
             }
         except (AttributeError, TypeError, ValueError):
@@ -201,7 +203,8 @@ class ChimeraSettings(ModelSettings):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        looping, moe = self.looping, self.moe
+        looping = self.looping
+        moe = self.moe
         spans = [list(range(first, last + 1)) for first, last in (looping.prelude, looping.loop, looping.coda)]
         if not all(spans) or [index for span in spans for index in span] != list(range(self.layers)):
             raise BadKeyError(
@@ -240,9 +243,13 @@ class ChimeraSettings(ModelSettings):
         return max(1, min(WARMUP_ROWS // rows, steps // 10))
 
     def _layer_parameters(self, index: int, routed: int) -> int:
-        """With so many of the routed experts."""
-        d, heads, p, titans = self.width, self.heads, self.head_dim, self.titans
-        inner, (keys, values) = heads * p, self.xlstm.memory_size_per_head
+        """The parameters of one layer, counting only `routed` of its routed experts."""
+        d = self.width
+        heads = self.heads
+        p = self.head_dim
+        titans = self.titans
+        inner = heads * p
+        keys, values = self.xlstm.memory_size_per_head
         delta = 5 * d * inner + 12 * inner + 2 * heads * (d + 1) + p
         memory = titans.persistent_memory_slots * d + titans.memory_depth * inner * p + 3 * heads * (inner + 1) + p
         mixer = {
@@ -261,8 +268,9 @@ class ChimeraSettings(ModelSettings):
         return layers + self.width * (2 * self.width + 5 + vocab_size * (1 if self.tie_word_embeddings else 2))
 
     def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
-        """At the mean depth of training, with the experts that a token takes."""
-        (first, last), loops = self.looping.loop, sum(self.looping.loop_range) / 2
+        """Counted at the mean number of loops in training, and with only the active experts."""
+        first, last = self.looping.loop
+        loops = sum(self.looping.loop_range) / 2
         mixing = self.heads * self.head_dim * (3 * min(seq_len, self.gated_deltanet.chunk_size) + 3 * self.head_dim)
         active = sum(
             (self._layer_parameters(index, self.moe.num_experts_per_tok) + mixing)

@@ -1,4 +1,7 @@
-"""SK: the span knot. Gated DeltaNet, plus a running summary of its outputs whose gate learns where a span begins."""
+"""SK: the span knot. Gated DeltaNet, plus a running summary of its outputs whose gate learns where a span begins.
+
+s_t = (1 − g_t)·s_(t−1) + g_t·o_t,   g_t = σ(w·o_t)
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,10 +10,11 @@ from torch import Tensor, nn
 from pipeline.models.chimera.deltanet import GatedDeltaNet
 from pipeline.models.chimera.mixer import State, bit_linear, log_decays, normal, without_autocast
 from pipeline.models.chimera.settings import ChimeraSettings
-from pipeline.models.norms import exact
+from pipeline.models.norms import at_least_fp32
 
 
 def summary_steps(o_BTD: Tensor, logit_BT: Tensor, s_B1D: Tensor) -> Tensor:
+    """The recurrent form."""
     summaries = []
     for o_t, g_t in zip(o_BTD.split(1, dim=1), torch.sigmoid(logit_BT)[..., None].split(1, dim=1), strict=True):
         s_B1D = torch.lerp(s_B1D, o_t, g_t)
@@ -19,6 +23,7 @@ def summary_steps(o_BTD: Tensor, logit_BT: Tensor, s_B1D: Tensor) -> Tensor:
 
 
 def summary_chunks(o_BTD: Tensor, logit_BT: Tensor, s_B1D: Tensor, size: int) -> Tensor:
+    """The chunkwise form, with the same result as `summary_steps`."""
     summaries = []
     for o_BCD, logit_BC in zip(o_BTD.split(size, dim=1), logit_BT.split(size, dim=1), strict=True):
         kept = F.logsigmoid(-logit_BC).cumsum(1)
@@ -36,7 +41,7 @@ class SpanKnot(GatedDeltaNet):
         self.span_gain = nn.Parameter(torch.full((settings.width,), 0.1))
 
     def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:
-        o_BTD = exact(super().forward(x_BTD, state, recurrent=recurrent))
+        o_BTD = at_least_fp32(super().forward(x_BTD, state, recurrent=recurrent))
         with without_autocast(x_BTD):
             inputs = o_BTD, o_BTD @ self.w_span, state.get("summary", torch.zeros_like(o_BTD[:, :1]))
             s_BTD = summary_steps(*inputs) if recurrent else summary_chunks(*inputs, self.chunk_size)

@@ -1,4 +1,8 @@
-"""TM: Titans, memory as context. Each segment recalls from the memory, attends, and writes what it saw back."""
+"""TM: Titans with memory as context (MAC; Behrouz et al., 2024).
+
+Each segment of tokens retrieves from the neural memory, attends over [persistent slots | retrieved | tokens], writes
+the result to the memory, and is gated by what the updated memory returns.
+"""
 
 from collections.abc import Mapping
 
@@ -6,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.models.attention import Rotary, rotate
+from pipeline.models.attention import RotaryEmbedding, apply_rope
 from pipeline.models.chimera.bitlinear import BitLinear
 from pipeline.models.chimera.memory import Memory, recall
 from pipeline.models.chimera.mixer import Mixer, State, bit_linear, join_heads, normal, split_heads, without_autocast
@@ -19,32 +23,39 @@ ROPE_BASE = 10_000.0
 class Titans(Mixer):
     def __init__(self, settings: ChimeraSettings) -> None:
         super().__init__(settings)
-        width, heads, size, own = settings.width, settings.heads, settings.head_dim, settings.titans
-        inner, std, self.window = heads * size, settings.initializer_range, own.local_window_size
+        width = settings.width
+        heads = settings.heads
+        size = settings.head_dim
+        titans = settings.titans
+        inner = heads * size
+        std = settings.initializer_range
+        self.window = titans.local_window_size
         self.recall_q, self.q_proj, self.k_proj, self.v_proj = (bit_linear(settings, width, inner) for _ in "rqkv")
         self.recall_o, self.o_proj = (bit_linear(settings, inner, width) for _ in "ro")
         self.write_q, self.write_k, self.write_v = (bit_linear(settings, inner, inner) for _ in "qkv")
-        self.slots = normal(1, own.persistent_memory_slots, width, std=std)
-        self.start = nn.ParameterList(normal(inner, size, std=size**-0.5) for _ in range(own.memory_depth))
+        self.slots = normal(1, titans.persistent_memory_slots, width, std=std)
+        self.start = nn.ParameterList(normal(inner, size, std=size**-0.5) for _ in range(titans.memory_depth))
         # The gates α, η and θ of each head.
         self.gate_weight = normal(3 * heads, inner, std=std)
         self.gate_bias = nn.Parameter(torch.tensor([-4.0, 0.0, 0.0]).repeat_interleave(heads))
         self.norm = RMSNorm(size, settings.rms_norm_eps)
-        self.rotary = Rotary(size, ROPE_BASE, self.window)
+        self.rotary = RotaryEmbedding(size, ROPE_BASE, self.window)
 
     def _start(self) -> list[Tensor]:
         return [weight.unflatten(0, (self.heads, -1)) for weight in self.start]
 
     def _segment(self, x_BTD: Tensor, state: State, ternary: Mapping[str, Tensor], *, recurrent: bool) -> Tensor:
-        """Tokens that all lie in one segment."""
+        """Processes tokens that all lie in one segment."""
 
         def project(name: str, x: Tensor) -> Tensor:
             return split_heads(getattr(self, name)(x, ternary[name]), self.heads)
 
         def rotated(x_BHTE: Tensor) -> Tensor:
-            return rotate(x_BHTE.transpose(1, 2), self.rotary(offset, length)).transpose(1, 2)
+            return apply_rope(x_BHTE.transpose(1, 2), self.rotary(offset, length)).transpose(1, 2)
 
-        memory, start, length = state["memory"], self._start(), x_BTD.shape[1]
+        memory = state["memory"]
+        start = self._start()
+        length = x_BTD.shape[1]
         offset = memory.position % self.window
         if offset == 0:
             state["recalling"] = memory.weights(start)
@@ -64,9 +75,9 @@ class Titans(Mixer):
 
         q, k, v = (F.normalize(project(f"write_{name}", y_BTD), dim=-1) for name in "qkv")
         alpha, eta, theta = F.linear(y_BTD, self.gate_weight, self.gate_bias).mT.chunk(3, dim=1)
-        rate = torch.sigmoid(theta) * torch.sigmoid(-eta) * (0.5 / MINI_CHUNK)
+        step_size = torch.sigmoid(theta) * torch.sigmoid(-eta) * (0.5 / MINI_CHUNK)
         write = memory.write_steps if recurrent else memory.write_chunks
-        read = write(start, q, k, v, F.logsigmoid(-alpha), F.logsigmoid(eta), rate)
+        read = write(start, q, k, v, F.logsigmoid(-alpha), F.logsigmoid(eta), step_size)
         return y_BTD * torch.sigmoid(join_heads(self.norm(read)))
 
     def forward(self, x_BTD: Tensor, state: State, *, recurrent: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The entropy valve: a prompt whose next token is clear at the least depth gets fewer loops."""
+"""The entropy valve: a prompt gets fewer loops if the entropy of its next token is low at the smallest depth."""
 
 import math
 
@@ -13,9 +13,10 @@ def entropy_bits(logits: Tensor) -> Tensor:
 
 
 def loops_for(bits: float, settings: ChimeraSettings) -> int:
-    valve, (least, most) = settings.entropy_valve, settings.looping.loop_range
+    valve = settings.entropy_valve
+    min_loops, max_loops = settings.looping.loop_range
     cutoffs = (valve.threshold_bits / 2, valve.threshold_bits) if isinstance(valve.cutoffs, str) else valve.cutoffs
-    return max(least, min(most, 1 + sum(bits >= cutoff for cutoff in cutoffs)))
+    return max(min_loops, min(max_loops, 1 + sum(bits >= cutoff for cutoff in cutoffs)))
 
 
 def terciles(bits_N: Tensor) -> tuple[float, float]:

@@ -1,7 +1,10 @@
 """The dense decoder: pre-norm blocks of grouped-query attention with RoPE, and SwiGLU.
 
-Its modules carry the names of stock Qwen3 and Llama, and it is saved as one of them. On a CPU, fused projections,
-explicit attention and oneDNN's products are no faster than the separate projections, SDPA and MKL used here.
+  x ← x + Attention(RMSNorm(x))
+  x ← x + SwiGLU(RMSNorm(x))
+
+Its modules have the names of Qwen3 and Llama in `transformers`, and it is saved as one of them. On a CPU, fused
+projections, explicit attention and oneDNN's products are no faster than the separate projections, SDPA and MKL here.
 """
 
 from collections.abc import Mapping
@@ -10,19 +13,28 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.models.attention import KeyValueCache, Mask, Rotary, attend, locate, pair_order, rotate
+from pipeline.models.attention import (
+    KeyValueCache,
+    Mask,
+    RotaryEmbedding,
+    apply_rope,
+    attend,
+    positions_and_mask,
+    reorder_rope_pairs,
+)
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
+from pipeline.models.dense.fast_decode import FastDecoder
 from pipeline.models.dense.settings import DenseSettings
-from pipeline.models.dense.step import Step
 from pipeline.models.norms import EPS, RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
 
-def _stock_name(name: str) -> str:
+def _hf_name(name: str) -> str:
     return name if name.startswith("lm_head") else f"model.{name.replace('blocks.', 'layers.')}"
 
 
 def stock_config(settings: DenseSettings, vocab_size: int) -> dict[str, Any]:
+    """The `config.json` with which `transformers` loads the model as Qwen3 or Llama."""
     return {
         "architectures": [f"{settings.arch.capitalize()}ForCausalLM"],
         "model_type": settings.arch,
@@ -50,9 +62,12 @@ def linear(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:
 
 
 class Attention(nn.Module):
+    """Grouped-query attention (Ainslie et al., 2023) with RoPE. Qwen3 adds QK-norm: an RMSNorm on each head."""
+
     def __init__(self, settings: DenseSettings) -> None:
         super().__init__()
-        width, size = settings.width, settings.head_dim
+        width = settings.width
+        size = settings.head_dim
         self.head_dim = size
         self.q_proj = linear(width, settings.heads * size)
         self.k_proj = linear(width, settings.kv_heads * size)
@@ -60,17 +75,21 @@ class Attention(nn.Module):
         self.o_proj = linear(settings.heads * size, width, zero=True)
         self.q_norm, self.k_norm = (RMSNorm(size) if settings.arch == "qwen3" else nn.Identity() for _ in "qk")
 
-    def forward(self, x_BTD: Tensor, norm: RMSNorm, turns: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x_BTD: Tensor, norm: RMSNorm, cos_sin: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
         projected = norm.project(x_BTD, (self.q_proj, self.k_proj, self.v_proj))
         q, k, v = (tensor.unflatten(-1, (-1, self.head_dim)) for tensor in projected)
-        q, k = rotate(self.q_norm(q), turns), rotate(self.k_norm(k), turns)
+        q = apply_rope(self.q_norm(q), cos_sin)
+        k = apply_rope(self.k_norm(k), cos_sin)
         return self.o_proj(attend(q, k, v, mask, cache).flatten(2))
 
 
 class SwiGLU(nn.Module):
+    """The gated MLP of Shazeer (2020): down(SiLU(gate(x)) ⊙ up(x))."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = linear(width, hidden), linear(width, hidden)
+        self.gate_proj = linear(width, hidden)
+        self.up_proj = linear(width, hidden)
         self.down_proj = linear(hidden, width, zero=True)
 
     def forward(self, x_BTD: Tensor, norm: RMSNorm) -> Tensor:
@@ -78,7 +97,7 @@ class SwiGLU(nn.Module):
         return self.down_proj(F.silu(gate) * up)
 
 
-class Block(nn.Module):
+class DecoderBlock(nn.Module):
     def __init__(self, settings: DenseSettings) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(settings.width)
@@ -87,13 +106,13 @@ class Block(nn.Module):
         self.mlp = SwiGLU(settings.width, settings.intermediate_size)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, x_BTD: Tensor, turns: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
-        x_BTD = x_BTD + self.dropout(self.self_attn(x_BTD, self.input_layernorm, turns, mask, cache))
+    def forward(self, x_BTD: Tensor, cos_sin: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
+        x_BTD = x_BTD + self.dropout(self.self_attn(x_BTD, self.input_layernorm, cos_sin, mask, cache))
         return x_BTD + self.dropout(self.mlp(x_BTD, self.post_attention_layernorm))
 
 
-class Attending(LanguageModel):
-    """A model that caches the keys and values of each block, and nothing else."""
+class KeyValueCacheModel(LanguageModel):
+    """A model whose decoding cache is one `KeyValueCache` for each block."""
 
     runs_documents_apart = True
 
@@ -108,13 +127,13 @@ class Attending(LanguageModel):
             layer.keep(rows)
 
 
-class Trunk(Attending):
+class DecoderStack(KeyValueCacheModel):
     """The blocks and the final norm, for any family that brings its own embedding and head."""
 
     def __init__(self, shape: DenseSettings) -> None:
         super().__init__()
-        self.rotary = Rotary(shape.head_dim, shape.rope_base, shape.max_seq_len)
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
+        self.rotary = RotaryEmbedding(shape.head_dim, shape.rope_base, shape.max_seq_len)
+        self.blocks = nn.ModuleList(DecoderBlock(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width)
 
     def transform(
@@ -124,27 +143,31 @@ class Trunk(Attending):
         cache: list[KeyValueCache] | None,
         options: ForwardOptions = PLAIN,
     ) -> Tensor:
-        places = locate(x_BTD, documents_BT, cache[0] if cache else None, options, self.settings.max_seq_len)
-        turns = self.rotary.at(places)
+        positions = positions_and_mask(
+            x_BTD, documents_BT, cache[0] if cache else None, options, self.settings.max_seq_len
+        )
+        cos_sin = self.rotary.at(positions)
         for index, block in enumerate(self.blocks):
-            x_BTD = options.run_block(block, x_BTD, turns, places.mask, cache[index] if cache else None)
+            x_BTD = options.run_block(block, x_BTD, cos_sin, positions.mask, cache[index] if cache else None)
         return self.norm(x_BTD)
 
     def query_heads(self) -> dict[str, int]:
         queries = {name: weight for name, weight in self.named_parameters() if name.endswith("q_proj.weight")}
-        return {name: len(weight) // (2 * self.rotary.turns_TP2.shape[1]) for name, weight in queries.items()}
+        return {name: len(weight) // (2 * self.rotary.cos_sin_TP2.shape[1]) for name, weight in queries.items()}
 
     def roles(self) -> dict[str, Role]:
         return {name: Role.HIDDEN if weight.ndim == 2 else Role.GAIN for name, weight in self.named_parameters()}
 
 
-class Dense(Trunk):
+class Dense(DecoderStack):
+    """The token embedding, the decoder stack and the output head."""
+
     settings: DenseSettings
 
     def __init__(self, settings: DenseSettings, vocab_size: int) -> None:
         super().__init__(settings)
         self.settings = settings
-        self._step: Step | None = None
+        self._fast_decoder: FastDecoder | None = None
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
         self.input_dropout = nn.Dropout(0.0)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
@@ -171,44 +194,49 @@ class Dense(Trunk):
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()
 
-    def _lay_out_weights(self) -> None:
-        """For single steps, unless they are as they were for the last prompt."""
-        if not Step.suits(self):
-            self._step = None
-        elif self._step is None or not self._step.holds_weights_of(self):
-            self._step = Step(self)
+    def _refresh_fast_decoder(self) -> None:
+        """Builds the fast decoder, unless the weights are unchanged since the last prompt."""
+        if not FastDecoder.supports(self):
+            self._fast_decoder = None
+        elif self._fast_decoder is None or not self._fast_decoder.is_up_to_date(self):
+            self._fast_decoder = FastDecoder(self)
 
     def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
-        self._lay_out_weights()
+        self._refresh_fast_decoder()
         return super().prefill(prompt_BT)
 
     def padded_cache(self, padding_B: Tensor) -> list[KeyValueCache]:
-        self._lay_out_weights()
+        self._refresh_fast_decoder()
         return super().padded_cache(padding_B)
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        if self._step and self._step.agrees and tokens_BT.numel() == 1 and cache[0].padding_B is None:
-            return self._step.state(self, tokens_BT, cache)
+        if (
+            self._fast_decoder
+            and self._fast_decoder.is_verified
+            and tokens_BT.numel() == 1
+            and cache[0].padding_B is None
+        ):
+            return self._fast_decoder.state(self, tokens_BT, cache)
         return self.transform(self.embed_tokens(tokens_BT), None, cache)
 
     def state_logits(self, states_BD: Tensor) -> Tensor:
-        return states_BD @ (self._step.head_DV if self._step else self.head_VD.T)
+        return states_BD @ (self._fast_decoder.head_DV if self._fast_decoder else self.head_VD.T)
 
     def roles(self) -> dict[str, Role]:
         if self.lm_head:
             return super().roles() | {"embed_tokens.weight": Role.EMBEDDING, "lm_head.weight": Role.HEAD}
         return super().roles() | {"embed_tokens.weight": Role.HEAD}
 
-    def _reordered(self, name: str, tensor: Tensor, *, neighbours: bool) -> Tensor:
+    def _reorder_rope(self, name: str, tensor: Tensor, *, interleaved: bool) -> Tensor:
         rotated = name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm")
-        return pair_order(tensor, self.settings.head_dim, neighbours=neighbours) if rotated else tensor
+        return reorder_rope_pairs(tensor, self.settings.head_dim, interleaved=interleaved) if rotated else tensor
 
     def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {_stock_name(name): self._reordered(name, tensor, neighbours=False) for name, tensor in state.items()}
+        return {_hf_name(name): self._reorder_rope(name, tensor, interleaved=False) for name, tensor in state.items()}
 
     def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        ours = {_stock_name(name): name for name in self.state_dict()}
-        return {ours[name]: self._reordered(name, tensor, neighbours=True) for name, tensor in saved.items()}
+        ours = {_hf_name(name): name for name in self.state_dict()}
+        return {ours[name]: self._reorder_rope(name, tensor, interleaved=True) for name, tensor in saved.items()}
 
     def saved_config(self) -> dict[str, Any]:
         return stock_config(self.settings, self.embed_tokens.num_embeddings)

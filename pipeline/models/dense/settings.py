@@ -65,7 +65,8 @@ class DenseSettings(ModelSettings):
     def derive(cls, values: dict[str, Any]) -> dict[str, Any]:
         values = super().derive(values)
         try:
-            width, heads = int(values["width"]), int(values["heads"])
+            width = int(values["width"])
+            heads = int(values["heads"])
             head_dim = width // heads
         except (KeyError, TypeError, ValueError, ZeroDivisionError):
             return values  # Field validation names the bad key.
@@ -109,8 +110,8 @@ class DenseSettings(ModelSettings):
         return self.layers * (attention + 3 * self.width * self.intermediate_size)
 
     def parameters(self, vocab_size: int) -> int:
-        gains = self.width + self.layers * 2 * (self.width + self.head_dim * (self.arch == "qwen3"))
-        return self._block_matrices() + gains + vocab_size * self.width * (1 if self.tie_embeddings else 2)
+        norm_weights = self.width + self.layers * 2 * (self.width + self.head_dim * (self.arch == "qwen3"))
+        return self._block_matrices() + norm_weights + vocab_size * self.width * (1 if self.tie_embeddings else 2)
 
     def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
         matrices = self._block_matrices() + vocab_size * self.width

@@ -1,7 +1,7 @@
-"""Our attention inside a model of `transformers`.
+"""Registers our attention function with `transformers`, in place of its SDPA.
 
-By itself that builds a dense mask for packed rows. For other rows it passes grouped heads to kernels that lack them, so
-that PyTorch falls back to one that holds all scores.
+`transformers` builds a dense mask for packed rows. For other rows it passes grouped heads to kernels that lack GQA, so
+that PyTorch falls back to a kernel that materialises all scores.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ NAME = "snakelm_sdpa"
 
 
 def _is_plainly_causal(module: Any, q: Tensor, k: Tensor, mask: Any, options: dict[str, Any]) -> bool:
-    """Or it is a step of decoding, whose mask only hides some keys."""
+    """Whether this call is plain causal attention, or a decoding step whose mask only hides some keys."""
     if options.get("position_bias") is not None or options.get("softcap") is not None:
         return False
     if mask is not None:
@@ -30,7 +30,7 @@ def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, packing: Packing | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     if packing is None and not _is_plainly_causal(module, q, k, attention_mask, options):
-        return _STOCK(module, q, k, v, attention_mask, **options)
+        return _HF_SDPA(module, q, k, v, attention_mask, **options)
     if packing and attention_mask is not None and attention_mask.numel() > 1:
         raise ValueError("this layer makes a mask of its own, which attention per document would ignore")
     # Autocast leaves the rotated queries and keys in float32, and FlashAttention would then be passed over.
@@ -45,13 +45,13 @@ def _attention(
     return attended.transpose(1, 2).contiguous(), None
 
 
-_STOCK = AttentionInterface()["sdpa"]
+_HF_SDPA = AttentionInterface()["sdpa"]
 AttentionInterface.register(NAME, _attention)
 AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
 
 
 class _Probe(Packing):
-    """Notes the window that each layer asks for."""
+    """A tiny packing that records the sliding window that each layer asks for."""
 
     def __init__(self) -> None:
         super().__init__(torch.tensor([[1, 1, 2, 2]]))
@@ -65,8 +65,11 @@ class _Probe(Packing):
 
 
 @torch.no_grad()
-def _passes_everything_on(model: Any) -> bool:
-    """Some layers drop the arguments that they don't know, and some have a window or a bias only in the mask."""
+def _supports_packed_attention(model: Any) -> bool:
+    """Whether every layer passes our packing on to the attention function, with its right window.
+
+    Some layers drop the arguments that they don't know, and some have their window or bias only in the mask.
+    """
     config = model.config
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     windows = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
@@ -82,14 +85,14 @@ def _passes_everything_on(model: Any) -> bool:
 
 
 def take_over_attention(model: Any, *, packs: bool) -> bool:
-    """Of a text model on the host. Returns whether it can then run packed documents apart, without a mask."""
+    """Switches a text model on the CPU to our attention. Returns whether packed rows then need no dense mask."""
     if model.get_correct_attn_implementation(None) != "sdpa":
         return False
     model.set_attn_implementation(NAME)
-    return packs and model.is_backend_compatible() and _passes_everything_on(model)
+    return packs and model.is_backend_compatible() and _supports_packed_attention(model)
 
 
 def packed_arguments(packing: Packing) -> dict[str, Any]:
-    """Given a mask with four axes, `transformers` builds none."""
+    """The model's arguments for packed rows. The dummy 4D mask stops `transformers` from building a real one."""
     unused = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=packing.positions_BT.device)
     return {"position_ids": packing.positions_BT, "attention_mask": unused, "packing": packing}

@@ -1,7 +1,7 @@
-"""The optional GPU kernels of convolutions and recurrent layers, such as those of flash-linear-attention.
+"""Handles the optional GPU kernels of convolutions and recurrent layers, such as those of flash-linear-attention.
 
-Where such a package is installed, transformers 5.24 calls it for tensors on any device, and it fails on the host (5.27
-doesn't). There is no setting for that, so this finds the functions that it chose between, and chooses by the device.
+If such a package is installed, transformers 5.24 calls it even for CPU tensors, which fails (5.27 doesn't). No setting
+prevents that, so this module finds both implementations of each function, and dispatches by device.
 """
 
 import inspect
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 DISTRIBUTIONS = {"fla": "flash-linear-attention"}
 
 
-class _Choice(NamedTuple):
+class _KernelChoice(NamedTuple):
     package: str
     reference: Callable[..., Any]
     is_installed: bool
@@ -24,17 +24,19 @@ def _closure(function: Any) -> dict[str, Any]:
     return dict(inspect.getclosurevars(function).nonlocals) if inspect.isfunction(function) else {}
 
 
-def _choice(value: Any) -> _Choice | None:
+def _choice(value: Any) -> _KernelChoice | None:
     if isinstance(value, nn.Module):  # The package `kernels` wraps the function in a layer.
         value = _closure(type(value).forward).get("func")
     found = _closure(value)
     if not {"package", "torch_function", "implementation"} <= found.keys():
         return None
-    return _Choice(found["package"], found["torch_function"], found["implementation"] is not found["torch_function"])
+    return _KernelChoice(
+        found["package"], found["torch_function"], found["implementation"] is not found["torch_function"]
+    )
 
 
-def _choices(model: nn.Module) -> Iterator[tuple[Any, str, _Choice]]:
-    """With the Python module that holds each, and its name there."""
+def _choices(model: nn.Module) -> Iterator[tuple[Any, str, _KernelChoice]]:
+    """Each optional kernel that the model's code uses, with the Python module that holds it and its name there."""
     for module in {sys.modules[type(layer).__module__] for layer in model.modules()}:
         for name, value in list(vars(module).items()):
             if choice := _choice(value):
@@ -53,14 +55,14 @@ def _by_device(fast: Callable[..., Any], reference: Callable[..., Any]) -> Calla
     return run
 
 
-def keep_off_the_host(model: nn.Module) -> None:
+def use_reference_kernels_on_cpu(model: nn.Module) -> None:
     for module, name, choice in _choices(model):
         if choice.is_installed:
             setattr(module, name, _by_device(getattr(module, name), choice.reference))
 
 
-def advice_on_kernels(model: nn.Module) -> str | None:
-    """None if no kernel is missing."""
+def missing_kernels_hint(model: nn.Module) -> str | None:
+    """Names the packages whose kernels would speed the model up. None if none is missing."""
     missing = {choice.package for _, _, choice in _choices(model) if not choice.is_installed}
     names = " ".join(sorted(DISTRIBUTIONS.get(package, package.replace("_", "-")) for package in missing))
     return f"some of its layers are much slower on an NVIDIA GPU without: pip install {names}" if names else None

@@ -32,15 +32,15 @@ from pipeline.store.atomic import read_json, remove, write_json
 from pipeline.store.bases import ADAPTER_NOTE, base_of, note_base
 
 
-def stock_model(folder: Path, *, narrow: bool = False) -> Any:
-    """The `transformers` model of a folder of ours, which may hold only an adapter."""
+def load_hf_model(folder: Path, *, keep_dtype: bool = False) -> Any:
+    """Loads a snakelm model folder with `transformers`. A LoRA snapshot is merged into its base."""
     if is_adapter(folder) or (base := base_of(folder)) is None:
-        return from_pretrained(folder, narrow=narrow)
-    return with_adapter(stock_model(base), folder, torch.float32)
+        return from_pretrained(folder, keep_dtype=keep_dtype)
+    return with_adapter(load_hf_model(base), folder, torch.float32)
 
 
-class _WideTokens(TrainableTokensLayer):  # type: ignore[misc]
-    """peft would round the trained rows to the precision of the frozen ones."""
+class _Fp32TrainableTokens(TrainableTokensLayer):  # type: ignore[misc]
+    """Keeps the trained embedding rows in float32. peft would round them to the dtype of the frozen ones."""
 
     def get_merged_weights(self, active_adapters: list[str]) -> Tensor:
         [adapter] = active_adapters
@@ -49,9 +49,11 @@ class _WideTokens(TrainableTokensLayer):  # type: ignore[misc]
         return weight_VD
 
 
-class Adapted(HubModel):
+class LoraModel(HubModel):
+    """A frozen `transformers` model with trainable LoRA adapters."""
+
     def __init__(self, settings: ModelSettings, inner: Any, base: Path, base_name: str | None) -> None:
-        """`base` is the folder of the frozen weights, and `base_name` what the adapter calls it."""
+        """`base` is the folder of the frozen weights, and `base_name` its name in the saved adapter's config."""
         adapts_head = isinstance(inner.get_output_embeddings(), LoraLayer)
         super().__init__(settings, inner, plain_head=has_plain_head(settings) and not adapts_head)
         self._base = base
@@ -62,7 +64,7 @@ class Adapted(HubModel):
         return self.inner.get_base_model()
 
     def without_dropout(self) -> Self:
-        """The adapters keep theirs: they start at zero, so it cannot move the first margins."""
+        """LoRA's own dropout stays on. The adapters start at zero, so it cannot make the policy differ at the start."""
         self.eval()
         for name, module in self.named_modules():
             if name.endswith("lora_dropout"):
@@ -76,8 +78,8 @@ class Adapted(HubModel):
         trained = sum(weight.numel() for weight in self.trained_parameters().values())
         return {"parameters": super().parameter_counts()["parameters"] - trained, "trained_parameters": trained}
 
-    def _with(self, weights: Mapping[str, Tensor]) -> Any:
-        """A copy on the host. Copying first and moving then would double the device's memory."""
+    def _cpu_copy_with(self, weights: Mapping[str, Tensor]) -> Any:
+        """A copy on the CPU with these trained weights. Copying before moving would double the device's memory."""
         host = {
             id(weight): torch.nn.Parameter(weight.detach().to("cpu", copy=weight.requires_grad), weight.requires_grad)
             for weight in self.parameters()
@@ -87,13 +89,13 @@ class Adapted(HubModel):
         return model
 
     def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
-        model = merged(self._with(weights), dtype)
+        model = merged(self._cpu_copy_with(weights), dtype)
         return write_pretrained(model, folder, in_dtype(model.state_dict(), dtype), dtype)
 
     def _write_adapter(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         state = {name.removeprefix(PREFIX): weight for name, weight in weights.items()}
         self.inner.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-        remove(folder / "README.md")  # A blank form, with the path of the store in it.
+        remove(folder / "README.md")  # peft's empty model card, which holds a path into the store.
         config = read_json(folder / ADAPTER_CONFIG) | {"base_model_name_or_path": self._base_name}
         if isinstance(config["target_modules"], list):
             config["target_modules"].sort()
@@ -119,7 +121,7 @@ def _is_named(module: str, target: str) -> bool:
 
 
 def _targets(base: Any, lora: LoraSettings) -> list[str] | str:
-    """For peft, which would pass over a misspelt target, and would also adapt the towers."""
+    """The `target_modules` for peft, which would itself ignore a misspelt target, and adapt vision and audio towers."""
     layers = {name: layer for name, layer in text_modules(base).items() if list(layer.parameters(recurse=False))}
     for target in lora.targets:
         if not any(_is_named(name, target) for name in layers):
@@ -134,7 +136,7 @@ def _targets(base: Any, lora: LoraSettings) -> list[str] | str:
     else:
         head = base.get_output_embeddings()
         names = [name for name, layer in layers.items() if isinstance(layer, nn.Linear) and layer is not head]
-    # A list would not do: peft shortens it to endings, and those of the towers' layers are the same.
+    # It must be a regex: peft shortens a list to suffixes, which the towers' layers have too.
     patterns = {re.escape(name) for name in names}
     if not any(re.search(r"\d", target) for target in lora.targets):
         patterns = {re.sub(r"(?<=\.)\d+(?=\\\.)", r"\\d+", pattern) for pattern in patterns}
@@ -148,13 +150,17 @@ def _is_adaptable(layer: nn.Module) -> bool:
 def _trained_rows(
     start: SavedModel, base: Any, lora: LoraSettings, added_words: Sequence[int]
 ) -> dict[str, list[int]] | None:
-    """A model that has never seen the markers could not learn to end a turn without their rows."""
+    """The `trainable_token_indices` for peft: the embedding rows of new special tokens and of added tokens.
+
+    With those rows frozen, a base model could not learn to end its turn.
+    """
     settings = start.model.settings
     rows = set(settings.new_markers if isinstance(settings, HubSettings) else ())
     if start.training.chat is None and not rows:
         rows = set(start.tokenizer.special_ids.values())
     rows.update(added_words)
-    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    embedding = base.get_input_embeddings()
+    head = base.get_output_embeddings()
     names = [name for name, layer in base.named_modules() if layer in (embedding, head)]
     adapted = [name for name in names if any(_is_named(name, target) for target in lora.targets)]
     if not is_tied(base):
@@ -174,10 +180,10 @@ def load_with_lora(
     chats: bool = False,
     added_words: Sequence[int] = (),
 ) -> SavedModel:
-    """The rows of the `added_words` are trained too."""
+    """Loads a model folder, freezes it and adds new LoRA adapters. The embeddings of `added_words` are trained too."""
 
     def frozen(settings: ModelSettings) -> HubModel:
-        return HubModel(settings, stock_model(folder, narrow=True), plain_head=True)
+        return HubModel(settings, load_hf_model(folder, keep_dtype=True), plain_head=True)
 
     start = load_model(folder, changes, to_train=True, build=frozen)
     assert isinstance(start.model, HubModel)
@@ -203,13 +209,13 @@ def load_with_lora(
         raise UserError(f"lora.targets: {error}") from None
     for layer in inner.modules():
         if type(layer) is TrainableTokensLayer:
-            layer.__class__ = _WideTokens
-    return replace(start, model=Adapted(start.model.settings, inner, folder, base_name))
+            layer.__class__ = _Fp32TrainableTokens
+    return replace(start, model=LoraModel(start.model.settings, inner, folder, base_name))
 
 
 def load_merged(folder: Path, settings: ModelSettings, adapter: Path | None) -> HubModel:
-    """A snapshot, or a folder with another's `adapter`, which is rounded to the precision that the folder has."""
-    model = stock_model(folder)
+    """Loads a LoRA snapshot, or a model folder with an `adapter` merged into it in the folder's own precision."""
+    model = load_hf_model(folder)
     if adapter:
         precision = TrainingInfo.read(read_json(folder / "config.json")["snakelm"]["training"]).precision
         model = with_adapter(model, adapter, DTYPES[precision]).float()

@@ -1,4 +1,4 @@
-"""Merges an adapter of peft into its base: one that snakelm trained, or anybody's."""
+"""Merges a PEFT adapter into its base model, whether snakelm trained it or another tool did."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
 from pipeline.models.hub.parts import has_towers, text_model
-from pipeline.models.hub.precision import rounded
+from pipeline.models.hub.precision import round_stochastically
 
 ADAPTER = "default"
 WRAPPED = "base_model.model."
@@ -23,7 +23,7 @@ def is_tied(model: Any) -> bool:
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """An adapter on a matrix that the embedding and the head share changes only one of them."""
+    """Unties the embedding from the head if an adapter changes only one of them."""
     head = model.get_output_embeddings()
     if any(isinstance(layer, BaseTunerLayer) for layer in (model.get_input_embeddings(), head)) and is_tied(model):
         head = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
@@ -32,7 +32,10 @@ def _untie_if_adapted(model: Any) -> None:
 
 @torch.no_grad()
 def merged(adapted: Any, dtype: torch.dtype) -> Any:
-    """With its weights in `dtype`. One layer at a time is widened, and no weight of the base is written to."""
+    """Merges the adapter, and returns the model in `dtype`. The base's own tensors are never overwritten.
+
+    To save memory, only one layer at a time is upcast to float32. The stochastic rounding has a fixed seed.
+    """
     _untie_if_adapted(adapted.get_base_model())
     generator = torch.Generator().manual_seed(0)
     for layer in adapted.modules():
@@ -47,19 +50,19 @@ def merged(adapted: Any, dtype: torch.dtype) -> Any:
             weight.data = weight.data.to(exact, copy=True)
         layer.merge()
         for weight in weights:
-            weight.data = rounded(weight.data, dtype, generator)
+            weight.data = round_stochastically(weight.data, dtype, generator)
     for layer in [layer for layer in adapted.modules() if isinstance(layer, ModulesToSaveWrapper)]:
         layer.original_module = layer.modules_to_save[ADAPTER]
     model = adapted.unload()
     for weight in model.parameters():
-        weight.data = rounded(weight.data, dtype, generator)
+        weight.data = round_stochastically(weight.data, dtype, generator)
     if not is_tied(model):
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return model
 
 
 def _fit_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
-    """An adapter that was trained with added tokens brings the whole embedding, at its new size."""
+    """Resizes the embedding for an adapter that was trained with added tokens, and so has a larger one."""
     embedding = model.get_input_embeddings()
     name = next(name for name, layer in model.named_modules() if layer is embedding).rpartition(".")[2]
     for key, weight in weights.items():
@@ -68,7 +71,7 @@ def _fit_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
 
 
 def _below_text_model(model: Any, config: Any, weights: dict[str, Tensor]) -> dict[str, str]:
-    """Renames the layers of an adapter that was trained on the text model alone, without the towers."""
+    """Maps the layer names of an adapter that was trained on the text model alone into the multimodal model."""
     text = next(name for name, layer in model.named_modules() if layer is text_model(model))
     if not has_towers(model.config) or any(f".{text.rpartition('.')[2]}." in key for key in weights):
         return {}

@@ -1,4 +1,4 @@
-"""Any causal model of `transformers` behind the model seam."""
+"""Wraps any causal language model of `transformers` as a `LanguageModel`."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,7 @@ from pipeline.config.model import ModelSettings
 from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
-from pipeline.models.hub.fast_kernels import advice_on_kernels
+from pipeline.models.hub.fast_kernels import missing_kernels_hint
 from pipeline.models.hub.markers import prepare_markers, prepare_words
 from pipeline.models.hub.parts import blocks_of, logit_cap, text_model, tower_weights
 from pipeline.models.hub.pretrained import from_pretrained, write_pretrained
@@ -31,7 +31,10 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 @cached
 def _recomputing(kind: Any) -> Any:
-    """`transformers` recomputes only blocks in training mode, which also turns their dropout on."""
+    """A subclass of a block with gradient checkpointing.
+
+    `transformers` checkpoints blocks only in training mode, which would also turn their dropout on.
+    """
 
     class Recomputing(kind):  # type: ignore[misc]
         recompute: Callable[..., Any] | None = None
@@ -44,16 +47,16 @@ def _recomputing(kind: Any) -> Any:
 
 
 def has_plain_head(settings: ModelSettings) -> bool:
-    """Whether the fused loss can take over the head. Our own families have such a head."""
+    """Whether the logits are one matrix product, which the fused loss can compute. That holds for our own families."""
     return not isinstance(settings, HubSettings) or settings.plain_head or settings.capped_head
 
 
 @dataclass
-class Cache:
+class HubCache:
     padding_B: Tensor | None = None
     length: int = 0
-    kept: dict[str, Any] = field(default_factory=dict)
-    """That of `transformers`, under the name that the model gives it."""
+    hf_cache: dict[str, Any] = field(default_factory=dict)
+    """The cache of `transformers`, under the argument name that the model uses for it."""
 
 
 class HubModel(LanguageModel):
@@ -62,41 +65,44 @@ class HubModel(LanguageModel):
     def __init__(self, settings: ModelSettings, inner: Any, *, plain_head: bool) -> None:
         """With a `plain_head` the logits are one matrix product, maybe capped, which the fused loss can take over."""
         super().__init__()
-        self.settings, self.inner, self._plain_head = settings, inner, plain_head
+        self.settings = settings
+        self.inner = inner
+        self._plain_head = plain_head
         # Not registered a second time, which would list each weight twice.
         vars(self)["blocks"] = blocks_of(self.causal)
-        # They stay on the host and whole, wherever the model goes.
+        # Vision and audio towers are never trained. They stay on the CPU, unsharded, to be saved again.
         self._towers = {name: weight.requires_grad_(False).data for name, weight in tower_weights(self.causal).items()}
         self._cap = logit_cap(self.causal) if plain_head else 0.0
-        self._advice = advice_on_kernels(self.causal)
+        self._kernel_hint = missing_kernels_hint(self.causal)
         self.runs_documents_apart = take_over_attention(text_model(self.causal), packs=settings.packs)
         self.holds_logits = not plain_head
 
     @property
     def causal(self) -> Any:
+        """The `transformers` model, without any PEFT wrapper."""
         return self.inner
 
     def _for_documents(self, documents_BT: Tensor | None, options: ForwardOptions) -> dict[str, Any]:
         if documents_BT is None or not self.settings.packs:
             return {}
         packing = options.packing_of(documents_BT)
-        # From positions that start again, `transformers` finds where packed sequences begin, and masks between them.
+        # `transformers` finds packed sequences by position ids that restart at 0, and masks between them.
         return packed_arguments(packing) if self.runs_documents_apart else {"position_ids": packing.positions_BT}
 
-    def _for_cache(self, cache: Cache, length: int) -> dict[str, Any]:
+    def _for_cache(self, cache: HubCache, length: int) -> dict[str, Any]:
         if cache.padding_B is None:
             check_length(cache.length + length, self.settings.max_seq_len)
-            return cache.kept
+            return cache.hf_cache
         positions_BS = torch.arange(cache.length + length, device=self.device) - cache.padding_B[:, None]
         new_BT = positions_BS[:, -length:].clamp(0, self.settings.max_seq_len - 1)
-        return cache.kept | {"attention_mask": (positions_BS >= 0).long(), "position_ids": new_BT}
+        return cache.hf_cache | {"attention_mask": (positions_BS >= 0).long(), "position_ids": new_BT}
 
     def _run(
         self,
         module: Any,
         tokens_BT: Tensor,
         documents_BT: Tensor | None,
-        cache: Cache | None,
+        cache: HubCache | None,
         options: ForwardOptions = PLAIN,
     ) -> Any:
         length = tokens_BT.shape[1]
@@ -104,7 +110,7 @@ class HubModel(LanguageModel):
             check_length(length, self.settings.max_seq_len)
             return module(input_ids=tokens_BT, use_cache=False, **self._for_documents(documents_BT, options))
         output = module(input_ids=tokens_BT, use_cache=True, **self._for_cache(cache, length))
-        cache.kept = {name: value for name, value in output.items() if name in CACHE_NAMES}
+        cache.hf_cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
         cache.length += length
         return output
 
@@ -118,9 +124,9 @@ class HubModel(LanguageModel):
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        if self._advice and tokens_BT.is_cuda:
-            log.warning(f"Warning: this model is slow here: {self._advice}")
-            self._advice = None
+        if self._kernel_hint and tokens_BT.is_cuda:
+            log.warning(f"Warning: this model is slow here: {self._kernel_hint}")
+            self._kernel_hint = None
         self._set_recompute(options.recompute)
         if not self._plain_head:
             logits_BTV = self._run(self.causal, tokens_BT, documents_BT, None, options).logits
@@ -140,18 +146,22 @@ class HubModel(LanguageModel):
         logits_BV = self.causal.get_output_embeddings()(states_BD)
         return self._cap * torch.tanh(logits_BV.float() / self._cap) if self._cap else logits_BV
 
-    def new_cache(self) -> Cache:
-        return Cache()
+    def new_cache(self) -> HubCache:
+        return HubCache()
 
-    def padded_cache(self, padding_B: Tensor) -> Cache | None:
-        """A model that packs takes its positions from outside, and has no state that would run on from the padding."""
-        was_tried = isinstance(self.settings, HubSettings) and self.settings.ignores_padding
-        return Cache(padding_B) if was_tried or (self.settings.packs and self.causal.is_backend_compatible()) else None
+    def padded_cache(self, padding_B: Tensor) -> HubCache | None:
+        """Left padding needs a model that takes position ids, and has no recurrent state for padding to enter."""
+        ignores_padding = isinstance(self.settings, HubSettings) and self.settings.ignores_padding
+        return (
+            HubCache(padding_B)
+            if ignores_padding or (self.settings.packs and self.causal.is_backend_compatible())
+            else None
+        )
 
-    def keep_rows(self, cache: Cache, rows: Tensor) -> None:
+    def keep_rows(self, cache: HubCache, rows: Tensor) -> None:
         cache.padding_B = None if cache.padding_B is None else cache.padding_B[rows]
-        for theirs in cache.kept.values():
-            theirs.reorder_cache(rows)
+        for hf_cache in cache.hf_cache.values():
+            hf_cache.reorder_cache(rows)
 
     def prepare_for_chats(self, tokenizer: Tokenizer) -> None:
         settings = self.settings
@@ -160,9 +170,9 @@ class HubModel(LanguageModel):
             markers = prepare_markers(self.inner, tokenizer)
             self.settings = settings.model_copy(update={"new_markers": markers, "awaits_chats": False})
 
-    def prepare_words(self, tokenizer: Tokenizer, ids: Sequence[int]) -> None:
-        if ids and isinstance(tokenizer, ForeignTokenizer):
-            prepare_words(self.inner, tokenizer, ids)
+    def prepare_words(self, tokenizer: Tokenizer, token_ids: Sequence[int]) -> None:
+        if token_ids and isinstance(tokenizer, ForeignTokenizer):
+            prepare_words(self.inner, tokenizer, token_ids)
 
     def roles(self) -> dict[str, Role]:
         special = {id(layer.weight): Role.EMBEDDING for layer in self.modules() if isinstance(layer, nn.Embedding)}

@@ -1,4 +1,4 @@
-"""The text model inside a model of `transformers`, and the towers beside it, which read images or sound."""
+"""Finds the text model inside a `transformers` model, and the vision or audio towers beside it."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ def has_towers(config: Any) -> bool:
 
 
 def text_model(model: Any) -> Any:
-    """From the embedding to the last hidden states."""
+    """The text decoder, from the embedding to the last hidden states."""
     return (model.get_decoder() if has_towers(model.config) else model).base_model
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:
-    """Those of the text model and the head, by their names in the whole model."""
+    """The modules of the text model and of the head, by their names in the whole model."""
     own = {*text_model(model).modules(), *model.get_output_embeddings().modules()}
     return {name: module for name, module in model.named_modules() if module in own or not has_towers(model.config)}
 
@@ -31,5 +31,5 @@ def blocks_of(model: Any) -> nn.ModuleList:
 
 
 def logit_cap(model: Any) -> float:
-    """A cap c makes the logits c·tanh(z/c). It is 0 where there is none."""
+    """The final logit soft cap c, which makes the logits c·tanh(z/c). It is 0 if the model has none."""
     return float(getattr(model.config.get_text_config(), "final_logit_softcapping", None) or 0)

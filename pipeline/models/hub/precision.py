@@ -1,4 +1,4 @@
-"""Keeps a model's matrices in the 16 bits that they came in, while it computes in any precision."""
+"""Keeps a frozen model's weight matrices in bf16 or fp16, as they were stored, while it computes in any precision."""
 
 from functools import cache
 from typing import Any
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class _Product(torch.autograd.Function):
-    """Autograd would keep the widened matrix for the backward pass, which is as large as a float32 model."""
+class _UpcastMatmul(torch.autograd.Function):
+    """Upcasts the weight in each pass. Autograd would save the upcast copies, which add up to a float32 model."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -22,42 +22,42 @@ class _Product(torch.autograd.Function):
         return gradient @ weight.to(gradient.dtype), None
 
 
-class NarrowLinear(nn.Linear):
+class HalfPrecisionLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32:
             return super().forward(input)
         device = input.device.type
         x = input.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else input
-        product = _Product.apply(x, self.weight.detach())
+        product = _UpcastMatmul.apply(x, self.weight.detach())
         return product if self.bias is None else product + self.bias.to(product.dtype)
 
 
-class NarrowEmbedding(nn.Embedding):
+class HalfPrecisionEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input).float()
 
 
 @cache
-def _narrow_embedding(kind: Any) -> Any:
-    """A subclass, such as one that scales the rows, gets them in float32 from its `super().forward`."""
+def _half_precision_embedding(kind: Any) -> Any:
+    """A half-precision version of an embedding class. A subclass, such as Gemma's scaled one, gets float32 rows."""
     if kind is nn.Embedding:
-        return NarrowEmbedding
-    return kind if issubclass(kind, NarrowEmbedding) else type(kind.__name__, (kind, NarrowEmbedding), {})
+        return HalfPrecisionEmbedding
+    return kind if issubclass(kind, HalfPrecisionEmbedding) else type(kind.__name__, (kind, HalfPrecisionEmbedding), {})
 
 
-def widen_all_but_matrices(model: Any) -> None:
-    """The linear layers and the embeddings stay as they are, and can no longer be trained."""
+def upcast_all_but_matrices(model: Any) -> None:
+    """Upcasts norms, biases and buffers to float32. Linear layers and embeddings keep their dtype, and are frozen."""
     kept = set()
     for layer in model.modules():
-        if type(layer) in (nn.Linear, NarrowLinear):
-            layer.__class__ = NarrowLinear
+        if type(layer) in (nn.Linear, HalfPrecisionLinear):
+            layer.__class__ = HalfPrecisionLinear
             kept.add(id(layer.weight))
         elif isinstance(layer, nn.Embedding):
-            layer.__class__ = _narrow_embedding(type(layer))  # type: ignore[arg-type]
+            layer.__class__ = _half_precision_embedding(type(layer))  # type: ignore[arg-type]
             kept.add(id(layer.weight))
         for name, buffer in layer.named_buffers(recurse=False):
             if buffer.is_floating_point():
-                # A new tensor: with only new `data`, a view would keep its narrow base, and crash the compiler.
+                # A new tensor: with only new `data`, a view would keep its 16-bit base, and crash the compiler.
                 setattr(layer, name, buffer.float())
     for weight in model.parameters():
         if id(weight) not in kept:
@@ -65,14 +65,14 @@ def widen_all_but_matrices(model: Any) -> None:
     try:
         with torch.no_grad():
             model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-    except RuntimeError:  # It reads a matrix without calling its layer.
+    except RuntimeError:  # The model uses a weight without calling its layer, as Mamba does.
         model.float()
 
 
-def rounded(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """To one of its two neighbours, at random and right on average.
+def round_stochastically(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Rounds each weight up or down at random, so that the result is unbiased.
 
-    An adapter changes most weights by less than half a step of bfloat16, which the nearest value would undo.
+    LoRA changes most weights by less than half a bfloat16 step, which rounding to nearest would undo.
     """
     if dtype == weight.dtype:
         return weight

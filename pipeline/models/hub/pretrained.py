@@ -13,9 +13,9 @@ from transformers.models.auto import modeling_auto
 
 from pipeline.config.foreign import ADAPTER_CONFIG
 from pipeline.config.own_code import trusts_remote_code
-from pipeline.models.hub.fast_kernels import keep_off_the_host
+from pipeline.models.hub.fast_kernels import use_reference_kernels_on_cpu
 from pipeline.models.hub.parts import has_towers
-from pipeline.models.hub.precision import widen_all_but_matrices
+from pipeline.models.hub.precision import upcast_all_but_matrices
 from pipeline.store.atomic import read_json, write_json
 
 GENERATION_CONFIG = "generation_config.json"
@@ -23,7 +23,7 @@ DEQUANTISED = ("fp8", "mxfp4", "compressed-tensors")
 
 
 def loading_options() -> dict[str, Any]:
-    """No folder can switch remote code on for itself: only the user's key or flag does."""
+    """The options of every `from_pretrained`. Only the user's key or flag allows remote code, and never a folder."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return {"trust_remote_code": trusts_remote_code()}
@@ -40,7 +40,7 @@ def _auto_class(config: Any) -> Any:
 
 @contextmanager
 def _without_adapter(name: str | Path) -> Iterator[str | Path]:
-    """`transformers` would load an adapter that lies beside the weights, and afterwards save nothing else."""
+    """The folder without its adapter. `transformers` would load the adapter, and afterwards save nothing else."""
     if not Path(name, ADAPTER_CONFIG).is_file():
         yield name
         return
@@ -51,8 +51,8 @@ def _without_adapter(name: str | Path) -> Iterator[str | Path]:
         yield links
 
 
-def from_pretrained(name: str | Path, revision: str | None = None, *, narrow: bool = False) -> Any:
-    """In float32. A `narrow` model keeps its matrices frozen and as they are stored, and its config says how."""
+def from_pretrained(name: str | Path, revision: str | None = None, *, keep_dtype: bool = False) -> Any:
+    """Loads a model in float32. With `keep_dtype`, its matrices stay frozen in their stored dtype, `config.dtype`."""
     options = loading_options() | {"revision": revision}
     config = transformers.AutoConfig.from_pretrained(name, **options)
     quantisation = getattr(config, "quantization_config", None) or {}
@@ -61,9 +61,9 @@ def from_pretrained(name: str | Path, revision: str | None = None, *, narrow: bo
     if quantisation and method not in DEQUANTISED:
         raise refusal
     if quantisation:
-        # By itself `transformers` applies the scales only where no card could compute with the codes.
+        # By default `transformers` dequantises only if no GPU here supports the quantised format.
         config.quantization_config = quantisation | {"dequantize": True}
-    dtype = "auto" if narrow else torch.float32
+    dtype = "auto" if keep_dtype else torch.float32
     with _without_adapter(name) as weights:
         model, found = _auto_class(config).from_pretrained(
             weights, config=config, dtype=dtype, output_loading_info=True, **options
@@ -74,9 +74,9 @@ def from_pretrained(name: str | Path, revision: str | None = None, *, narrow: bo
         raise refusal
     if quantisation:
         vars(model).pop("_weight_conversions", None)  # With these, transformers 5.17 quantises again when it saves.
-    keep_off_the_host(model)
-    if narrow:
-        widen_all_but_matrices(model)
+    use_reference_kernels_on_cpu(model)
+    if keep_dtype:
+        upcast_all_but_matrices(model)
     return model
 
 
@@ -87,7 +87,7 @@ def write_sampling_defaults(model: Any, folder: Path) -> None:
 
 
 def write_pretrained(model: Any, folder: Path, state: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
-    """Returns the content of `config.json`."""
+    """Saves the model with the weights in `state`, and returns the content of its `config.json`."""
     defaults = model.generation_config
     # `transformers` refuses to save some defaults that it loads, such as a temperature without `do_sample`.
     model.generation_config = transformers.GenerationConfig()

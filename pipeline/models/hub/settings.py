@@ -1,4 +1,4 @@
-"""What is known of a model that came from the Hub or a `transformers` folder. `init` brings one; `arch` cannot."""
+"""The settings of a model from the Hub or a `transformers` folder. Only `init` selects one; `arch` cannot."""
 
 from typing import Literal
 
@@ -24,18 +24,19 @@ class HubSettings(ModelSettings):
 
     arch: Literal["hub"] = "hub"
     weights: PositiveInt = 600_000_000
+    """The number of parameters."""
     plain_head: bool = True
-    """Its logits are the last hidden states times one matrix."""
+    """Whether the logits are the last hidden states times one matrix."""
     capped_head: bool = False
-    """They are that product under a soft cap."""
+    """Whether the logits are that product under a soft cap."""
     keeps_apart: bool = True
-    """It gave the same logits for two sequences alone and packed, and the second didn't depend on the first."""
+    """Whether sequences can be packed: two gave the same logits alone and packed, and didn't affect each other."""
     ignores_padding: bool = False
-    """The same held for a prompt with padding before it, so that prompts can be decoded together."""
+    """Whether left padding leaves a prompt's logits unchanged, so that prompts can be decoded in a batch."""
     new_markers: tuple[int, ...] = ()
-    """The ids of the chat's markers that it came without having learnt. LoRA trains their rows."""
+    """The ids of the chat's special tokens that the imported model had not learnt. LoRA trains their embeddings."""
     awaits_chats: bool = False
-    """The run that took it in had none, so its markers are still as they came."""
+    """Whether it was imported by a run without chats, so that its special tokens are yet to be initialised."""
 
     @property
     def packs(self) -> bool:

@@ -18,10 +18,10 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 class ModelSource(NamedTuple):
     location: str
     commit: str | None = None
-    """None for a folder."""
+    """The Hub's commit. None for a local folder."""
 
     def file(self, name: str) -> Path | None:
-        """None if it has no such file."""
+        """The local path of one of the model's files, downloaded if need be. None if there is no such file."""
         if self.commit is None:
             path = Path(self.location, name)
             return path if path.is_file() else None
@@ -30,18 +30,20 @@ class ModelSource(NamedTuple):
         return None
 
 
-class Sources(NamedTuple):
+class ModelSources(NamedTuple):
+    """What the user `named`, and where its `weights` are. The two differ for an adapter."""
+
     named: ModelSource
     weights: ModelSource
     adapter: Path | None = None
 
     def first_with(self, name: str) -> ModelSource:
-        """An adapter's own files, such as a tokenizer with more tokens, replace those of its base."""
+        """Where to take a file from. An adapter's own files, such as a larger tokenizer, replace those of its base."""
         return self.named if self.adapter and self.named.file(name) else self.weights
 
 
 def _pinned(name: str) -> ModelSource:
-    """A branch can move, so all files come from the commit that it has now."""
+    """Resolves a Hub name to a commit, so that all files come from the same one even if the branch moves."""
     if Path(name).is_dir():
         return ModelSource(name)
     location, _, revision = name.partition("@")
@@ -55,17 +57,19 @@ def _pinned(name: str) -> ModelSource:
     return ModelSource(location, Path(config).parent.name)
 
 
-def locate(name: str) -> Sources:
-    """`name` may end in `@revision`."""
+def resolve_sources(name: str) -> ModelSources:
+    """Finds a model's or an adapter's files. `name` may end in `@revision`."""
     named = _pinned(name)
     if named.commit is None:
         folder = Path(name)
         return (
-            Sources(named, _pinned(str(adapter_base(folder))), folder) if is_adapter(folder) else Sources(named, named)
+            ModelSources(named, _pinned(str(adapter_base(folder))), folder)
+            if is_adapter(folder)
+            else ModelSources(named, named)
         )
     config = named.file(ADAPTER_CONFIG)
     if config is None:
-        return Sources(named, named)
+        return ModelSources(named, named)
     base = named_base(config.parent)
     if not is_hub_name(base):
         raise ValueError(
@@ -74,7 +78,7 @@ def locate(name: str) -> Sources:
         )
     if not any(map(named.file, ADAPTER_WEIGHTS)):
         raise ValueError(f"it has {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}")
-    return Sources(named, _pinned(base), config.parent)
+    return ModelSources(named, _pinned(base), config.parent)
 
 
 def _reason(error: Exception) -> str:
@@ -90,7 +94,7 @@ def _reason(error: Exception) -> str:
 
 
 @contextmanager
-def naming_failure(name: str) -> Iterator[None]:
+def reporting_load_errors(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The libraries raise many types, bare ones too.

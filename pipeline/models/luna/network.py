@@ -1,7 +1,12 @@
-"""Luna: tokens are rows of nine features, [B, T, 9]. Its file format and vocabularies come from Jakub Sykała's Luna.
+"""Luna, a language model over syllables. Its file format and vocabularies come from Jakub Sykała's Luna.
 
-The input joins a syllable's identity with its sound. The output is the next syllable and then, given that
-syllable, its flags. Those two make the likelihood; the heads of its parts only help training.
+A token is a row of nine features, so a batch is [B, T, 9]. The input embedding mixes a syllable's own embedding with
+one of its sound (onset, nucleus and coda) through a learned gate, and adds those of the other features.
+
+  p(next token) = p(syllable | h) · p(flags | h, syllable)
+
+The flags are the case, the space before and the end of the word. The heads that predict onset, nucleus, coda and kind
+are auxiliary losses, and no part of the likelihood.
 """
 
 import math
@@ -15,7 +20,7 @@ from torch import Tensor, nn
 from pipeline.config.syllables import FEATURES, FLAGS
 from pipeline.devices.transfer import to_device
 from pipeline.models.base import IGNORE, PLAIN, Chooser, ForwardOptions, Losses, Role
-from pipeline.models.dense.network import Trunk, linear
+from pipeline.models.dense.network import DecoderStack, linear
 from pipeline.models.luna.settings import FLAG_CLASSES, LunaSettings
 from pipeline.tokenization import syllable as columns
 from pipeline.tokenization.syllable import SyllableTokenizer
@@ -26,16 +31,21 @@ HEADS = (columns.SYLLABLE, columns.ONSET, columns.NUCLEUS, columns.CODA, columns
 
 
 def possible_flags(tokenizer: SyllableTokenizer) -> Tensor:
-    """[V, 12]: only letters have a case or continue a word, and no space folds into a blank or a marker."""
+    """A mask [V, 12] of the combinations of flags that each syllable can have.
+
+    Only letters have a case or continue a word, and white space and special tokens have no space before them.
+    """
     kind_V1 = torch.from_numpy(tokenizer.table[:, columns.KIND, None].copy())
     long_V1 = torch.tensor([len(piece) > 1 for piece in tokenizer.pieces])[:, None]
     flags = torch.arange(FLAG_CLASSES)
-    case, space, end = flags // 4, flags // 2 % 2, flags % 2
+    case = flags // 4
+    space = flags // 2 % 2
+    end = flags % 2
     folds = (space == 0) | ((kind_V1 != columns.WHITESPACE) & (kind_V1 != columns.SPECIAL))
     return torch.where(kind_V1 == columns.LETTERS, (case < 2) | long_V1, (case == 0) & (end == 1) & folds)
 
 
-class Luna(Trunk):
+class Luna(DecoderStack):
     settings: LunaSettings
     table_V9: Tensor
     possible_V12: Tensor
@@ -63,6 +73,7 @@ class Luna(Trunk):
         self._initialise()
 
     def flags_of(self, rows: Tensor) -> Tensor:
+        """The class of each token's combination of flags."""
         case_and_space = rows[..., columns.CASE] * self.sizes[columns.SPACE_BEFORE] + rows[..., columns.SPACE_BEFORE]
         return case_and_space * self.sizes[columns.WORD_END] + rows[..., columns.WORD_END]
 
@@ -92,7 +103,7 @@ class Luna(Trunk):
             x_BTD = x_BTD + feature(rows_BT9[..., columns.POSITION + index])
         return self.transform(self.dropout(x_BTD), documents_BT, cache, options)
 
-    def _before_flags(self, hidden: Tensor, syllables: Tensor) -> Tensor:
+    def _flags_input(self, hidden: Tensor, syllables: Tensor) -> Tensor:
         return F.silu(self.flags_hidden(torch.cat([hidden, self.syllable(syllables)], dim=-1)))
 
     def forward(
@@ -109,14 +120,14 @@ class Luna(Trunk):
             for column, weight in zip(HEADS, self._head_weights(), strict=True)
         }
         known = to_device(syllables_BT.clamp(min=0), hidden_BTD.device)
-        terms["flags"] = loss(self._before_flags(hidden_BTD, known), self.flags_out.weight, self.flags_of(targets_BT))
-        helpers = torch.stack([term.total for name, term in terms.items() if name not in ("syllable", "flags")])
-        total = terms["syllable"].total + terms["flags"].total + AUXILIARY_WEIGHT * helpers.mean()
+        terms["flags"] = loss(self._flags_input(hidden_BTD, known), self.flags_out.weight, self.flags_of(targets_BT))
+        auxiliary = torch.stack([term.total for name, term in terms.items() if name not in ("syllable", "flags")])
+        total = terms["syllable"].total + terms["flags"].total + AUXILIARY_WEIGHT * auxiliary.mean()
         extras = {f"loss_{name}": term.total for name, term in terms.items()}
         return Losses(total, terms["syllable"].nll_BT + terms["flags"].nll_BT, extras, terms["syllable"].logits_BTV)
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
-        """Of the next syllable."""
+        """The logits of the next syllable."""
         return F.linear(self._hidden(tokens_BT, documents_BT, cache), self._head_weights()[0]).float()
 
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
@@ -126,10 +137,11 @@ class Luna(Trunk):
         return F.linear(states_BD, self._head_weights()[0])
 
     def next_tokens(self, states_BD: Tensor, last_B: Tensor, choosers: Sequence[Chooser]) -> Tensor:
+        """Samples the syllable, then its flags, and looks up the other features."""
         syllables_B = super().next_tokens(states_BD, last_B, choosers).to(states_BD.device)
-        scores = self.flags_out(self._before_flags(states_BD, syllables_B)).float()
+        scores = self.flags_out(self._flags_input(states_BD, syllables_B)).float()
         scores = scores.masked_fill(~self.possible_V12[syllables_B], -torch.inf).cpu()
-        flags_B = torch.tensor([choose(own, ids=False) for choose, own in zip(choosers, scores, strict=True)])
+        flags_B = torch.tensor([choose(row, ids=False) for choose, row in zip(choosers, scores, strict=True)])
         rows_B9 = self.table_V9[syllables_B].cpu()
         following_B = (last_B[:, columns.POSITION] + 1).clamp(max=columns.LAST_POSITION)
         rows_B9[:, columns.POSITION] = following_B * (1 - last_B[:, columns.WORD_END])

@@ -52,7 +52,7 @@ class LunaSettings(ModelSettings):
     rope_base: PositiveFloat = 10_000.0
     """The base of the rotary position angles."""
     init_std: PositiveFloat | None = None
-    """Start every matrix at this size, as GPT-2 does. Without it, the model starts as the dense decoder does."""
+    """Initialise every matrix with this standard deviation, as GPT-2 does. By default, as the dense decoder does."""
     fuse_output_heads: bool = True
     """One matrix for the heads of syllable, onset, nucleus, coda and kind, instead of five."""
 
@@ -77,7 +77,8 @@ class LunaSettings(ModelSettings):
 
     def _own_matrices(self) -> int:
         """The sound path, the gate, the heads besides the syllable's, and the head of the flags."""
-        width, parts = self.width, sum(SyllableSettings.part_sizes)
+        width = self.width
+        parts = sum(SyllableSettings.part_sizes)
         return width * (3 * width // 4 + 2 * width + parts + SMALL_SIZES["kind"] + 2 * width + FLAG_CLASSES)
 
     def parameters(self, vocab_size: int) -> int:

@@ -1,4 +1,7 @@
-"""Engram: a table of hashed n-grams, read at every position and gated by the residual stream."""
+"""Engram (DeepSeek): a table of hashed n-gram embeddings, read at every position and gated by the residual stream.
+
+More shapes in names: S hash functions, K the longest n-gram, M the size of all looked-up rows together.
+"""
 
 import itertools
 import re
@@ -8,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.models.moth.settings import MothSettings
-from pipeline.models.norms import unit
+from pipeline.models.norms import rms_norm
 from pipeline.tokenization.base import Tokenizer
 
 
-def _key(token: bytes) -> str | bytes:
+def _normalized_text(token: bytes) -> str | bytes:
     text = token.decode(errors="replace")
     if "\ufffd" in text:
         return token
@@ -24,15 +27,16 @@ def _key(token: bytes) -> str | bytes:
 def compressed_ids(tokenizer: Tokenizer) -> Tensor:
     """Tokens that differ only in case, accents or spacing share an id. Ids are numbered by first appearance."""
     ids: dict[str | bytes, int] = {}
-    keys = (_key(tokenizer.decode_bytes([token])) for token in range(tokenizer.vocab_size))
+    keys = (_normalized_text(tokenizer.decode_bytes([token])) for token in range(tokenizer.vocab_size))
     return torch.tensor([ids.setdefault(key, len(ids)) for key in keys])
 
 
 def look_back(ids_BT: Tensor, documents_BT: Tensor | None, reach: int, pad: Tensor) -> Tensor:
-    """[B, T, reach]: the id k places earlier, or `pad` where that is before the row or in another document."""
+    """[B, T, reach]: at index k, the id k tokens earlier, or `pad` if that is before the row or in another document."""
     length = ids_BT.shape[1]
     sources_TK = torch.arange(length, device=ids_BT.device)[:, None] - torch.arange(reach, device=ids_BT.device)
-    valid, sources_TK = (sources_TK >= 0)[None], sources_TK.clamp(min=0)
+    valid = (sources_TK >= 0)[None]
+    sources_TK = sources_TK.clamp(min=0)
     if documents_BT is not None:
         valid = valid & (documents_BT[:, sources_TK] == documents_BT[:, :, None])
     return torch.where(valid, ids_BT[:, sources_TK], pad)
@@ -46,7 +50,8 @@ class Engram(nn.Module):
 
     def __init__(self, settings: MothSettings, block: int) -> None:
         super().__init__()
-        sizes, reach = settings.table_sizes(), max(settings.engram_orders)
+        sizes = settings.table_sizes()
+        reach = max(settings.engram_orders)
         orders = torch.tensor(sorted(settings.engram_orders)).repeat_interleave(settings.engram_heads)
         draws = torch.randint(1, 2**30, (len(sizes), reach), generator=torch.Generator().manual_seed(1000 + block))
         self.register_buffer("multipliers", 2 * draws + 1)
@@ -62,7 +67,7 @@ class Engram(nn.Module):
         nn.init.zeros_(self.w_v.weight)
 
     def addresses(self, recent_BTK: Tensor) -> Tensor:
-        """(c_t·m_0 XOR c_(t−1)·m_1 XOR …) mod p + offset, for each slot."""
+        """The table row of each hash function: (c_t·m_0 XOR c_(t−1)·m_1 XOR …) mod p, plus its table's offset."""
         products = (recent_BTK[:, :, None] * (self.multipliers * self.used_SK)).unbind(-1)
         mixed = products[0]
         for product in products[1:]:
@@ -73,5 +78,6 @@ class Engram(nn.Module):
         return self.table(self.addresses(recent_BTK)).flatten(2)
 
     def forward(self, x_BTD: Tensor, rows_BTM: Tensor) -> Tensor:
-        agreement = (unit(x_BTD) * unit(self.w_k(rows_BTM))).sum(-1, keepdim=True) / x_BTD.shape[-1] ** 0.5
+        """σ(sign(a)·√|a|) · W_v·e, where e are the looked-up rows and a = ⟨RMSNorm(x), RMSNorm(W_k·e)⟩ / √D."""
+        agreement = (rms_norm(x_BTD) * rms_norm(self.w_k(rows_BTM))).sum(-1, keepdim=True) / x_BTD.shape[-1] ** 0.5
         return torch.sigmoid(agreement.sign() * agreement.abs().clamp(min=1e-6).sqrt()) * self.w_v(rows_BTM)

@@ -1,4 +1,4 @@
-"""Moth's mask for FlexAttention, which skips the blocks that are all hidden. It is fast only in a compiled block."""
+"""Moth's mask for FlexAttention, which skips fully masked blocks. It is fast only inside a compiled block."""
 
 from functools import lru_cache
 from typing import Any
@@ -15,8 +15,8 @@ BLOCK = 128
 HEAD_SIZES = (16, 32, 64, 128)
 
 
-def suits(device: torch.device, length: int, head_dim: int) -> bool:
-    """A CPU has no backward pass for it, and cards before Ampere have too little shared memory."""
+def is_supported(device: torch.device, length: int, head_dim: int) -> bool:
+    """FlexAttention has no backward pass on a CPU, and cards before Ampere have too little shared memory for it."""
     has_kernel = device.type == "xpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
     return has_kernel and length >= BLOCK and head_dim in HEAD_SIZES
 
@@ -28,7 +28,7 @@ def _listed(blocks_BQK: NDArray[np.bool_], device: torch.device) -> tuple[Tensor
 
 
 def _block_mask(positions_BT: Array, window: int, device: torch.device) -> Any:
-    """From the blocks' corners. `create_block_mask` would first fill in the whole dense mask."""
+    """Builds the `BlockMask` from the blocks' corners. `create_block_mask` would first fill in the dense mask."""
     from torch.nn.attention.flex_attention import BlockMask
 
     length = positions_BT.shape[1]

@@ -64,7 +64,7 @@ class MothSettings(ModelSettings):
     kv_group: PositiveInt = 4
     """How many layers share one set of global keys and values."""
     swa_window: PositiveInt = 128
-    """The reach of the local keys, the current token included."""
+    """The sliding window of the local keys, the current token included."""
     ffn_mult: PositiveFloat = 4.0
     """The MLP's hidden size over `width`, rounded down to a multiple of 64."""
     rope_base: PositiveFloat = 10_000.0
@@ -76,13 +76,13 @@ class MothSettings(ModelSettings):
     engram_orders: tuple[PositiveInt, ...] = Field((2, 3), min_length=1)
     """The lengths of the n-grams."""
     engram_heads: PositiveInt = 8
-    """Hashes per length."""
+    """Hash functions for each n-gram length."""
     engram_head_dim: PositiveInt = 64
     """The size of a table's row."""
     engram_rows_per_head: PositiveInt = 262_144
     """Each hash gets a prime number of rows above this."""
     engram_boundaries: Literal["documents", "rows"] = "documents"
-    """Where an n-gram stops. Upstream's stop only at the start of a row, and so reach across packed chats."""
+    """Where n-grams are cut off. Upstream uses `rows`, so its n-grams reach across packed chats."""
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

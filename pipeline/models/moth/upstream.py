@@ -1,4 +1,4 @@
-"""Reads and writes the folders of upstream's tiny-agent. They hold our tensors, but for the hashes' multipliers."""
+"""Imports and exports the folders of upstream's tiny-agent. They hold our tensors, except for the hash multipliers."""
 
 import json
 import shutil
@@ -24,13 +24,16 @@ ALIASES = {THINKING: "<think>", THINKING_END: "</think>"}
 TEMPLATE = Path(__file__).with_name("chat.jinja").read_text(encoding="utf-8")
 
 
-def _is_drawn(name: str) -> bool:
-    """Upstream draws these from their seed at every start, as a new `Engram` does."""
+def _is_seeded(name: str) -> bool:
+    """Upstream doesn't save the hash multipliers, but draws them from a fixed seed, as a new `Engram` does."""
     return name.endswith("engram.multipliers")
 
 
 def _tokenizer(path: Path, vocab_size: int) -> ForeignTokenizer:
-    """It gains no id. Without the markers of a turn, a role is plain text and the end of a text ends an answer."""
+    """Wraps upstream's tokenizer without adding a token.
+
+    If it has no `<|im_start|>` and `<|im_end|>`, roles are written as plain text, and its EOS token ends an answer.
+    """
     try:
         description = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
         inner = tokenizers.Tokenizer.from_str(json.dumps(description))
@@ -66,16 +69,16 @@ def adopt(name: str, *, chats: bool) -> tuple[SavedModel, None]:
         tokenizer = _tokenizer(files[TOKENIZER], vocab_size)
         with torch.random.fork_rng(devices=[]):
             model = Moth(settings, torch.arange(vocab_size))
-        drawn = {key: tensor for key, tensor in model.state_dict().items() if _is_drawn(key)}
-        model.load_state_dict(drawn | model.import_weights(saved))
+        seeded = {key: tensor for key, tensor in model.state_dict().items() if _is_seeded(key)}
+        model.load_state_dict(seeded | model.import_weights(saved))
     style = ChatStyle() if TURN_END in tokenizer.special_ids else None
     training = TrainingInfo("start", 0, 0, None, min(WINDOW, settings.max_seq_len), style)
     return SavedModel(model.eval(), tokenizer, training), None
 
 
 def export(source: Path, target: Path) -> None:
-    """From a model folder of ours."""
-    tensors = {name: one for name, one in load_file(source / "model.safetensors").items() if not _is_drawn(name)}
+    """Writes the snakelm model folder `source` in upstream's layout."""
+    tensors = {name: one for name, one in load_file(source / "model.safetensors").items() if not _is_seeded(name)}
     settings = read_json(source / "config.json")["snakelm"]["model"]
     write_json(target / "base" / "config.json", upstream_config(settings, len(tensors["embed.weight"])))
     write_tensors(target / "base", tensors, torch.bfloat16)

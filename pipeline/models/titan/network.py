@@ -1,4 +1,4 @@
-"""TorchTitan's own Qwen3 flavours. Ours are the attention's execution, the vocabulary, and the head's first size."""
+"""TorchTitan's own Qwen3 models. We replace only the attention kernel, the vocabulary and the head's initial scale."""
 
 import math
 import re
@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.errors import needing_extra
-from pipeline.models.attention import KeyValueCache, attend, locate
+from pipeline.models.attention import KeyValueCache, attend, positions_and_mask
 from pipeline.models.base import PLAIN, ForwardOptions, Losses, Role
-from pipeline.models.dense.network import Attending, stock_config
+from pipeline.models.dense.network import KeyValueCacheModel, stock_config
 from pipeline.models.titan.settings import TitanSettings
 from pipeline.tokenization.base import Tokenizer
 
@@ -21,7 +21,7 @@ with needing_extra("jax", "model.arch: torchtitan"):
 
 DEBUG_WIDTH = 256
 FUSED = "attention.qkv_linear.wqkv"
-STOCK_NAMES = {
+HF_NAMES = {
     r"^blocks": "model.layers",
     r"^embedding": "model.embed_tokens",
     r"^norm": "model.norm",
@@ -35,21 +35,21 @@ STOCK_NAMES = {
 }
 
 
-def _stock_names(name: str) -> list[str]:
-    for pattern, theirs in STOCK_NAMES.items():
-        name = re.sub(pattern, theirs, name)
+def _hf_names(name: str) -> list[str]:
+    for pattern, hf_name in HF_NAMES.items():
+        name = re.sub(pattern, hf_name, name)
     return [name.replace(FUSED, f"self_attn.{part}_proj") for part in "qkv"] if FUSED in name else [name]
 
 
 class InnerAttention(nn.Module):
-    """SDPA in place of FlexAttention, which neither JAX nor a CPU's backward pass has."""
+    """SDPA in place of FlexAttention, which doesn't run on JAX and has no backward pass on a CPU."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, attention_masks: Any, **_: Any) -> Tensor:
         return attend(q, k, v, *attention_masks)
 
 
 class FusedQKV(nn.Module):
-    """TorchTitan's own splits the matrix in each state dict, and a checkpoint needs the weight itself."""
+    """The fused QKV projection. TorchTitan's splits the matrix in its state dict, and our checkpoints need it whole."""
 
     def __init__(self, wqkv: nn.Module, settings: TitanSettings) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class FusedQKV(nn.Module):
         return [part.flatten(2, 3).contiguous() for part in parts]
 
 
-class Titan(Attending):
+class Titan(KeyValueCacheModel):
     settings: TitanSettings
 
     def __init__(self, settings: TitanSettings, vocab_size: int) -> None:
@@ -72,17 +72,19 @@ class Titan(Attending):
         config.layers = config.layers[: settings.layers]
         for layer in config.layers:
             layer.attention.rope.max_seq_len = settings.max_seq_len
-        theirs = config.build()
-        theirs.init_states()
-        with torch.no_grad():  # At TorchTitan's one size for all widths, a wide model starts up to a nat above ln V.
-            theirs.lm_head.weight *= math.sqrt(DEBUG_WIDTH / settings.width)
-        for block in theirs.layers.values():
+        upstream = config.build()
+        upstream.init_states()
+        with torch.no_grad():  # With TorchTitan's fixed scale, a wide model's first loss is up to 1 above ln V.
+            upstream.lm_head.weight *= math.sqrt(DEBUG_WIDTH / settings.width)
+        for block in upstream.layers.values():
             block.attention.inner_attention = InnerAttention()
             block.attention.qkv_linear = FusedQKV(block.attention.qkv_linear.wqkv, settings)
-        self.settings, self.embedding, self.norm = settings, theirs.tok_embeddings, theirs.norm
-        self.blocks = nn.ModuleList(theirs.layers.values())
+        self.settings = settings
+        self.embedding = upstream.tok_embeddings
+        self.norm = upstream.norm
+        self.blocks = nn.ModuleList(upstream.layers.values())
         # A tied matrix is registered once, so that no move to another device can untie it.
-        self.lm_head = None if settings.tie_embeddings else theirs.lm_head
+        self.lm_head = None if settings.tie_embeddings else upstream.lm_head
 
     @property
     def head_VD(self) -> Tensor:
@@ -95,7 +97,7 @@ class Titan(Attending):
         cache: list[KeyValueCache] | None,
         options: ForwardOptions = PLAIN,
     ) -> Tensor:
-        start, length, positions, mask = locate(
+        start, length, positions, mask = positions_and_mask(
             tokens_BT, documents_BT, cache[0] if cache else None, options, self.settings.max_seq_len
         )
         if start and positions is None:
@@ -126,20 +128,21 @@ class Titan(Attending):
         return {name: blocks for name, _ in self.named_parameters() if FUSED in name}
 
     def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The fused rows come in groups: some query heads, then their key head and their value head."""
-        settings, saved = self.settings, dict[str, Tensor]()
+        """Splits the fused QKV matrix, whose rows come in groups of query heads, one key head and one value head."""
+        settings = self.settings
+        saved = dict[str, Tensor]()
         sizes = [settings.heads // settings.kv_heads * settings.head_dim, settings.head_dim, settings.head_dim]
         for name, tensor in state.items():
             parts = [tensor]
             if FUSED in name:
                 parts = [part.flatten(0, 1).clone() for part in tensor.unflatten(0, (-1, sum(sizes))).split(sizes, 1)]
-            saved |= zip(_stock_names(name), parts, strict=True)
+            saved |= zip(_hf_names(name), parts, strict=True)
         return saved
 
     def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
         state = {}
         for name in self.state_dict():
-            parts = [saved[stock] for stock in _stock_names(name)]
+            parts = [saved[stock] for stock in _hf_names(name)]
             if FUSED in name:
                 parts = [
                     torch.cat([part.unflatten(0, (self.settings.kv_heads, -1)) for part in parts], 1).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Settings of TorchTitan's Qwen3 flavours. Planning cannot import TorchTitan, so a test holds this table to it."""
+"""Settings of TorchTitan's Qwen3 flavours. Planning cannot import TorchTitan, so a test checks `FLAVORS` against it."""
 
 from typing import Any, Literal
 

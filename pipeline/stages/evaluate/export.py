@@ -30,6 +30,7 @@ class ExportJobSettings(Settings):
 
 
 def _lacks(setup: Setup) -> dict[str, str]:
+    """The files that this model cannot be exported as, each with the reason."""
     arch = setup.model.arch
     lacks = {name: obstacle for name, layout in layouts().items() if (obstacle := layout.obstacle(setup.model))}
     if "gguf" not in setup.model.exports:
@@ -44,7 +45,7 @@ def _lacks(setup: Setup) -> dict[str, str]:
 
 
 def _formats(setup: Setup) -> dict[str, list[str]]:
-    """Those that this model can have, with their files."""
+    """The formats that this model can be exported in, each with its files."""
     formats = {"gguf": [GGUF, MODELFILE], "packed": model_folder(setup, "packed")}
     for name, layout in layouts().items():
         formats[name] = [f"{name}/", *(f"{name}/{file}" for file in layout.files)]

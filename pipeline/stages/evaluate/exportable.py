@@ -1,4 +1,4 @@
-"""Checks before any training that llama.cpp can run the model and its tokenizer. Only an export asks for it."""
+"""The preflight check of a GGUF export: it fails before training if llama.cpp cannot run the model or its tokenizer."""
 
 import sys
 from typing import Any
@@ -15,10 +15,10 @@ from pipeline.store.jobs import Job
 
 class ExportableSettings(Settings):
     arch: str | None
-    """Of a new model. One that training starts from has a config to read."""
+    """The architecture of a new model. None if training starts from a folder, whose config is checked instead."""
     chat: bool
     suits: bool
-    """False where the config alone rules out its tokenizer."""
+    """False if the config alone shows that llama.cpp cannot run the tokenizer."""
     lora_targets: tuple[str, ...] = ()
 
 

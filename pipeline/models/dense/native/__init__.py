@@ -1,4 +1,4 @@
-"""The dense decoder's native step. The structures here are those of the same names in the C++ beside this file."""
+"""The dense decoder's native step. Each ctypes structure here mirrors a struct in the C++ beside this file."""
 
 import ctypes
 import weakref
@@ -21,9 +21,9 @@ from pipeline.models.norms import EPS
 class Shape(ctypes.Structure):
     _fields_ = [
         *((name, c_int32) for name in ("layers", "workers", "threads", "queries", "groups", "head_size")),
-        *((name, c_int32) for name in ("head_norms", "tied", "bf16")),
+        *((name, c_int32) for name in ("qk_norm", "tied", "bf16")),
         *((name, c_float) for name in ("eps", "dropout", "input_dropout")),
-        ("turns", c_void_p),
+        ("cos_sin", c_void_p),
     ]
 
 
@@ -42,8 +42,10 @@ class NativeBatch(ctypes.Structure):
 
 
 def _expected_shapes(settings: DenseSettings, vocab_size: int) -> dict[str, tuple[int, ...]]:
-    """In the order in which `Decoder` takes the parameters."""
-    width, size, hidden = settings.width, settings.head_dim, settings.intermediate_size
+    """The shape of each parameter, in the order in which the C++ `Decoder` takes them."""
+    width = settings.width
+    size = settings.head_dim
+    hidden = settings.intermediate_size
     head_norms = {"self_attn.q_norm": (size,), "self_attn.k_norm": (size,)} if settings.arch != "llama" else {}
     block = {
         "input_layernorm": (width,),
@@ -72,8 +74,8 @@ class DenseStep(NativeStep):
         expected = _expected_shapes(model.settings, found.get("embed_tokens.weight", (0,))[0])
         if other := sorted(dict(found.items() ^ expected.items())):
             raise UnavailableError(f"the model differs from the dense decoder in '{other[0]}'")
-        turns = dict(model.named_buffers()).get("rotary.turns_TP2", torch.empty(0))
-        if turns.shape[1:] != (model.settings.head_dim // 2, 2):
+        cos_sin = dict(model.named_buffers()).get("rotary.cos_sin_TP2", torch.empty(0))
+        if cos_sin.shape[1:] != (model.settings.head_dim // 2, 2):
             raise UnavailableError("the model differs from the dense decoder in its rotary positions")
         rates = {name: module.p for name, module in model.named_modules() if isinstance(module, torch.nn.Dropout)}
         sites = [f"blocks.{layer}.dropout" for layer in range(model.settings.layers)]
@@ -83,7 +85,7 @@ class DenseStep(NativeStep):
     def __init__(self, model: Any, library: Library, *, workers: int, threads: int, bf16: bool) -> None:
         settings = model.settings
         self._library = library
-        self._turns = model.rotary.turns_TP2.float().contiguous()
+        self._cos_sin = model.rotary.cos_sin_TP2.float().contiguous()
         weights = [model.get_parameter(name) for name in _expected_shapes(settings, 0)]
         self._memory = [(weight.data, weight.grad) for weight in weights]
         parameters = [
@@ -97,13 +99,13 @@ class DenseStep(NativeStep):
             queries=settings.heads,
             groups=settings.kv_heads,
             head_size=settings.head_dim,
-            head_norms=settings.arch != "llama",
+            qk_norm=settings.arch != "llama",
             tied=settings.tie_embeddings,
             bf16=bf16,
             eps=EPS,
             dropout=model.blocks[0].dropout.p,
             input_dropout=model.input_dropout.p,
-            turns=self._turns.data_ptr(),
+            cos_sin=self._cos_sin.data_ptr(),
         )
         self._decoder = c_void_p()
         array = (Parameter * len(parameters))(*parameters)
@@ -118,7 +120,7 @@ class DenseStep(NativeStep):
         learning: BackwardOptions | None = None,
     ) -> NDArray[np.float32]:
         rows, length = tokens_BT.shape
-        check_length(length, len(self._turns))
+        check_length(length, len(self._cos_sin))
         losses_BT = np.zeros((rows, length), np.float32)
         given = {"tokens": tokens_BT, "targets": targets_BT, "documents": documents_BT}
         arrays = {name: np.ascontiguousarray(ids, np.int64) for name, ids in given.items() if ids is not None}

@@ -1,4 +1,4 @@
-// The output head and its cross-entropy, exact or sampled, with the gradient. `models/loss.py` is the definition.
+// The output head and its cross-entropy, exact or sampled, with the gradient. `models/loss.py` is the reference.
 #pragma once
 
 #include "tiles.h"
@@ -6,11 +6,11 @@
 
 class HeadLoss {
   public:
-    // In training, `hidden` becomes its gradient.
+    // In training, `hidden` is overwritten with its gradient.
     void run(Worker& worker, Linear& head, const Batch& batch, const Tile& tile, const Matrix& hidden, bool trains) {
         scored.clear();
         for (int t = 0; t < tile.size(); t++) {
-            if (batch.targets[tile.places[t]] != IGNORE) scored.push_back(t);
+            if (batch.targets[tile.positions[t]] != IGNORE) scored.push_back(t);
         }
         // Columns without a target are left out before the product.
         transposed(tokens, hidden);
@@ -21,8 +21,8 @@ class HeadLoss {
             chunk_rows.shaped(panels_for(count) * LANES, hidden.rows).clear();
             for (int t = 0; t < count; t++) {
                 copy_row(chunk_rows, t, tokens, columns[t]);
-                places[t] = tile.places[columns[t]];
-                targets[t] = batch.targets[places[t]];
+                positions[t] = tile.positions[columns[t]];
+                targets[t] = batch.targets[positions[t]];
             }
             score_chunk(worker, head, batch, count, trains);
             for (int t = 0; trains && t < count; t++) copy_row(dtokens, columns[t], chunk_rows, t);
@@ -35,13 +35,13 @@ class HeadLoss {
         for (int p = 0; p < from.panels(); p++) to.panel(p)[to_row] = from.panel(p)[from_row];
     }
 
-    // The targets are always drawn, and become their places among the drawn ids.
+    // Samples the token ids of a sampled softmax. Targets are always included, and replaced by their index in `ids`.
     void draw(const Linear& head, const Batch& batch, int count) {
         ranks.assign(head.rows, 0);
         for (int t = 0; t < count; t++) ranks[targets[t]] = 1;
         ids.clear();
         corrections.clear();
-        uint32_t key = scrambled(scrambled(uint32_t(places[0])) + batch.seed);
+        uint32_t key = scrambled(scrambled(uint32_t(positions[0])) + batch.seed);
         for (int id = 0; id < head.rows; id++) {
             float rate = ranks[id] ? 1 : batch.draw_rates[id];
             if (float(scrambled(key + id * 0x9e3779b9u) >> 8) >= rate * 0x1p24f) continue;
@@ -54,7 +54,7 @@ class HeadLoss {
         for (int i = 0; i < drawn.rows; i++) drawn.read_row(i, head.row(ids[i]));
     }
 
-    // Leaves the scores' gradient, short of a factor for each token, which is cheaper to apply to the smaller operands.
+    // Overwrites the logits with their gradient, except for a factor per token that `weighted` applies more cheaply.
     void softmax(const Batch& batch, int count) {
         factors.shaped(1, scores.columns).clear();
         for (int p = 0; p < scores.panels(); p++) {
@@ -64,13 +64,13 @@ class HeadLoss {
             for (int i = 0; batch.draw_rates && i < rows; i++) own[i] += corrections[i];
             for (int i = 0; i < rows; i++) top = larger(top, own[i]);
             for (int lane = 0; lane < lanes; lane++) wanted[lane] = own[targets[p * LANES + lane]][lane];
-            for (int first = 0; first < rows; first += 256) {  // In two levels, or small terms would be lost.
+            for (int first = 0; first < rows; first += 256) {  // Summed in blocks, or small terms would be lost.
                 Lanes some = 0.0f;
                 for (int i = first; i < std::min(rows, first + 256); i++) some += own[i] = exp_of(own[i] - top);
                 total += some;
             }
             for (int lane = 0, t = p * LANES; lane < lanes; lane++, t++) {
-                batch.losses[places[t]] = top[lane] - wanted[lane] + __builtin_logf(total[lane]);
+                batch.losses[positions[t]] = top[lane] - wanted[lane] + __builtin_logf(total[lane]);
                 own[targets[t]][lane] -= total[lane];
                 factors.at(0, t) = batch.weight / total[lane];
             }
@@ -84,7 +84,7 @@ class HeadLoss {
         return x;
     }
 
-    // In training, `chunk_rows` becomes its gradient.
+    // In training, `chunk_rows` is overwritten with its gradient.
     void score_chunk(Worker& worker, Linear& head, const Batch& batch, int count, bool trains) {
         OperandBuffer &left = worker.left, &right = worker.right;
         bool bf16 = worker.bf16;
@@ -111,7 +111,7 @@ class HeadLoss {
 
     std::vector<int> scored, ids, ranks;
     std::vector<float> corrections;
-    int places[TILE_TOKENS], targets[TILE_TOKENS];
+    int positions[TILE_TOKENS], targets[TILE_TOKENS];
     Buffer tokens, dtokens, chunk_rows;  // With a token in each row.
     Buffer chunk, drawn, scores, factors;
     OperandBuffer errors;

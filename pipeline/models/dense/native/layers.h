@@ -16,34 +16,34 @@ inline void normalise(const Matrix& unit, const Matrix& factors, const Matrix& x
     }
 }
 
-inline Matrix with_gain(Buffer& out, const Matrix& unit, const Gain& gain) {
+inline Matrix with_norm_weight(Buffer& out, const Matrix& unit, const NormWeight& norm) {
     Matrix y = out.shaped(unit.rows, unit.columns);
     for (int p = 0; p < y.panels(); p++) {
         const Lanes* from = unit.panel(p);
         Lanes* to = y.panel(p);
-        for (int i = 0; i < y.rows; i++) to[i] = from[i] * gain.values[i];
+        for (int i = 0; i < y.rows; i++) to[i] = from[i] * norm.values[i];
     }
     return y;
 }
 
-// Back through the gain and the normalising. `dx` may be `dy`.
+// The backward pass of RMSNorm and its weight. `dx` may be `dy`.
 inline void norm_backward(const Worker& worker, const Matrix& dx, Into into, const Matrix& dy, const Matrix& unit,
-                          const Matrix& factors, const Gain& gain) {
-    Lanes* dgain = gain.share_of(worker);
-    const float* gains = gain.values;
+                          const Matrix& factors, const NormWeight& norm) {
+    Lanes* dweight = norm.share_of(worker);
+    const float* weights = norm.values;
     for (int p = 0; p < dy.panels(); p++) {
         const Lanes *from = dy.panel(p), *units = unit.panel(p);
         Lanes* to = dx.panel(p);
         Lanes along = 0.0f;
         for (int i = 0; i < dy.rows; i++) {
             Lanes both = from[i] * units[i];
-            dgain[i] += both;
-            along += both * gains[i];
+            dweight[i] += both;
+            along += both * weights[i];
         }
         along = along / float(dy.rows);
         Lanes factor = *factors.panel(p);
         for (int i = 0; i < dy.rows; i++) {
-            Lanes own = (from[i] * gains[i] - units[i] * along) * factor;
+            Lanes own = (from[i] * weights[i] - units[i] * along) * factor;
             to[i] = into == Into::add ? to[i] + own : own;
         }
     }
@@ -53,13 +53,13 @@ inline void norm_backward(const Worker& worker, const Matrix& dx, Into into, con
 struct Normed {
     Buffer unit, factors;
 
-    Matrix forward(Buffer& out, const Matrix& x, const Gain& gain, float eps) {
+    Matrix forward(Buffer& out, const Matrix& x, const NormWeight& norm, float eps) {
         normalise(unit.shaped(x.rows, x.columns), factors.shaped(1, x.columns), x, eps);
-        return with_gain(out, unit, gain);
+        return with_norm_weight(out, unit, norm);
     }
 };
 
-// `both` has the gates above the values.
+// `both` stacks the gate projection above the up projection.
 inline Matrix swiglu(Buffer& out, const Matrix& both) {
     Matrix hidden = out.shaped(both.rows / 2, both.columns);
     for (int p = 0; p < both.panels(); p++) {
@@ -70,7 +70,7 @@ inline Matrix swiglu(Buffer& out, const Matrix& both) {
     return hidden;
 }
 
-// In place: `both` becomes its gradient, and `dhidden` the hidden values, which were not kept.
+// In position: overwrites `both` with its gradient, and `dhidden` with the recomputed hidden activations.
 inline void swiglu_backward(const Matrix& both, const Matrix& dhidden) {
     for (int p = 0; p < both.panels(); p++) {
         Lanes *gates = both.panel(p), *ups = gates + dhidden.rows, *hidden = dhidden.panel(p);
@@ -84,14 +84,14 @@ inline void swiglu_backward(const Matrix& both, const Matrix& dhidden) {
     }
 }
 
-// Whether a value is kept follows from the seed, its place in the batch, its site in the model and its feature.
+// Counter-based dropout: the mask is a hash of the seed, the token's index in the batch, the site and the feature.
 class Dropout {
   public:
     void start(const Tile& tile, uint32_t seed, int columns) {
         Matrix all = keys.shaped(1, columns);
         all.clear();
         for (int t = 0; t < tile.size(); t++) {
-            *reinterpret_cast<Word*>(&all.at(0, t)) = scrambled(scrambled(uint32_t(tile.places[t])) ^ seed);
+            *reinterpret_cast<Word*>(&all.at(0, t)) = scrambled(scrambled(uint32_t(tile.positions[t])) ^ seed);
         }
     }
 

@@ -1,7 +1,7 @@
-// The forward and the backward pass of the dense decoder. `network.py` is the definition.
+// The forward and the backward pass of the dense decoder. `network.py` is the reference.
 //
 // Threads split the rows, not the operations: each takes its tiles through the whole model, so that activations stay
-// in its own cache, and adds to gradients of its own. They meet when all tiles are done.
+// in its own cache, and adds to gradients of its own. The gradients are summed when all tiles are done.
 #include "attention.h"
 #include "head.h"
 #include "threads.h"
@@ -9,13 +9,13 @@
 struct Shape {
     int32_t layers, workers, threads;
     Heads heads;
-    int32_t head_norms, tied, bf16;
+    int32_t qk_norm, tied, bf16;
     float eps, dropout, input_dropout;
-    const float* turns;
+    const float* cos_sin;
 };
 
 struct Block {
-    Gain attention_gain, head_gains[2], mlp_gain;
+    NormWeight attention_norm, head_norms[2], mlp_norm;
     Linear qkv, out, gate_up, down;
 };
 
@@ -44,19 +44,19 @@ class Decoder {
             linear.bind(std::exchange(next, next + parts), parts, shape.workers);
             linears.push_back(&linear);
         };
-        auto bind_gain = [&](Gain& gain) {
-            gain.bind(*next++, shape.workers);
-            gains.push_back(&gain);
+        auto bind_norm = [&](NormWeight& norm) {
+            norm.bind(*next++, shape.workers);
+            norms.push_back(&norm);
         };
         bind_linear(embedding, 1);
         if (!shape.tied) bind_linear(own_head, 1);
-        bind_gain(final_gain);
+        bind_norm(final_norm);
         for (Block* block = blocks.get(); block < blocks.get() + shape.layers; block++) {
-            bind_gain(block->attention_gain);
+            bind_norm(block->attention_norm);
             bind_linear(block->qkv, 3);
-            for (int i = 0; shape.head_norms && i < 2; i++) bind_gain(block->head_gains[i]);
+            for (int i = 0; shape.qk_norm && i < 2; i++) bind_norm(block->head_norms[i]);
             bind_linear(block->out, 1);
-            bind_gain(block->mlp_gain);
+            bind_norm(block->mlp_norm);
             bind_linear(block->gate_up, 2);
             bind_linear(block->down, 1);
         }
@@ -69,18 +69,20 @@ class Decoder {
 
     bool has_ids_of(const Batch& batch) const {
         auto known = [&](int64_t id) { return id >= 0 && id < embedding.rows; };
-        for (int place = 0; place < batch.rows * batch.length; place++) {
-            if (!known(batch.tokens[place])) return false;
-            if (!known(batch.targets[place]) && batch.targets[place] != IGNORE) return false;
+        for (int position = 0; position < batch.rows * batch.length; position++) {
+            if (!known(batch.tokens[position])) return false;
+            if (!known(batch.targets[position]) && batch.targets[position] != IGNORE) return false;
         }
         return true;
     }
 
     void run(const Batch& batch, bool trains) {
         in_parallel(shape.threads, linears.size(), [&](int i) {
-            static thread_local Buffer room;
+            static thread_local Buffer scratch;
             bool is_table = linears[i] == &embedding || linears[i] == &own_head;
-            if (!is_table || (linears[i] == &head() && !batch.draw_rates)) linears[i]->pack(room, shape.bf16, trains);
+            if (!is_table || (linears[i] == &head() && !batch.draw_rates)) {
+                linears[i]->pack(scratch, shape.bf16, trains);
+            }
         });
         std::vector<Tile> tiles = tiles_of(batch, shape.workers);
         in_parallel(shape.threads, shape.workers, [&](int number) {
@@ -95,7 +97,7 @@ class Decoder {
 
   private:
     Linear& head() { return shape.tied ? embedding : own_head; }
-    const Gain* head_gains(const Block& block) const { return shape.head_norms ? block.head_gains : nullptr; }
+    const NormWeight* head_norms(const Block& block) const { return shape.qk_norm ? block.head_norms : nullptr; }
 
     void drop_inputs(const Workspace& own, const Matrix& x) const {
         if (shape.input_dropout) own.dropout.apply(x, Into::replace, x, shape.input_dropout, 2 * shape.layers);
@@ -104,61 +106,61 @@ class Decoder {
     void forward(Workspace& own, const Batch& batch, const Tile& tile, bool trains) {
         int columns = panels_for(tile.size()) * LANES;
         float dropout = trains ? shape.dropout : 0;
-        own.attention.start(tile, shape.heads, shape.turns, batch.length, columns, shape.bf16);
+        own.attention.start(tile, shape.heads, shape.cos_sin, batch.length, columns, shape.bf16);
         own.dropout.start(tile, batch.seed, columns);
         own.ids.resize(tile.size());
-        own.turned.shaped(tile.size(), embedding.columns);
+        own.by_token.shaped(tile.size(), embedding.columns);
         for (int t = 0; t < tile.size(); t++) {
-            own.ids[t] = batch.tokens[tile.places[t]];
-            own.turned.read_row(t, embedding.row(own.ids[t]));
+            own.ids[t] = batch.tokens[tile.positions[t]];
+            own.by_token.read_row(t, embedding.row(own.ids[t]));
         }
-        Matrix x = transpose(own.stream.shaped(embedding.columns, columns), own.turned);
+        Matrix x = transpose(own.stream.shaped(embedding.columns, columns), own.by_token);
         if (trains) drop_inputs(own, x);
         for (int layer = 0; layer < shape.layers; layer++) {
             Block& block = blocks[layer];
-            BlockActivations& kept = own.blocks[trains ? layer : 0];
-            Matrix normed = kept.attention_input.forward(own.normed, x, block.attention_gain, shape.eps);
-            block.qkv.forward(own, kept.attended.qkv, normed);
-            Matrix attended = own.attention.forward(kept.attended, head_gains(block), shape.eps);
+            BlockActivations& saved = own.blocks[trains ? layer : 0];
+            Matrix normed = saved.attention_input.forward(own.normed, x, block.attention_norm, shape.eps);
+            block.qkv.forward(own, saved.attended.qkv, normed);
+            Matrix attended = own.attention.forward(saved.attended, head_norms(block), shape.eps);
             own.dropout.apply(x, Into::add, block.out.forward(own, own.branch, attended), dropout, 2 * layer);
 
-            normed = kept.mlp_input.forward(own.normed, x, block.mlp_gain, shape.eps);
-            Matrix hidden = swiglu(own.hidden, block.gate_up.forward(own, kept.gate_up, normed));
+            normed = saved.mlp_input.forward(own.normed, x, block.mlp_norm, shape.eps);
+            Matrix hidden = swiglu(own.hidden, block.gate_up.forward(own, saved.gate_up, normed));
             own.dropout.apply(x, Into::add, block.down.forward(own, own.branch, hidden), dropout, 2 * layer + 1);
         }
-        Matrix normed = own.final_input.forward(own.normed, x, final_gain, shape.eps);
+        Matrix normed = own.final_input.forward(own.normed, x, final_norm, shape.eps);
         own.loss.run(own, head(), batch, tile, normed, trains);
     }
 
-    // Starts from the gradient that the loss left in `normed`. The stream's memory now holds the stream's gradient.
+    // Starts from the gradient that the loss left in `normed`. `stream` now holds the residual stream's gradient.
     void backward(Workspace& own, const Tile& tile) {
         Matrix dx = own.stream;
-        auto through_norm = [&](const Normed& input, const Gain& gain, Into into) {
-            norm_backward(own, dx, into, own.normed, input.unit, input.factors, gain);
+        auto through_norm = [&](const Normed& input, const NormWeight& norm, Into into) {
+            norm_backward(own, dx, into, own.normed, input.unit, input.factors, norm);
         };
         auto through_dropout = [&](int site) {
             return shape.dropout ? own.dropout.apply(own.branch, Into::replace, dx, shape.dropout, site) : dx;
         };
-        through_norm(own.final_input, final_gain, Into::replace);
+        through_norm(own.final_input, final_norm, Into::replace);
         for (int layer = shape.layers - 1; layer >= 0; layer--) {
             Block& block = blocks[layer];
-            BlockActivations& kept = own.blocks[layer];
+            BlockActivations& saved = own.blocks[layer];
             Matrix dbranch = through_dropout(2 * layer + 1);
             block.down.input_gradient(own, own.hidden, dbranch);
-            swiglu_backward(kept.gate_up, own.hidden);
+            swiglu_backward(saved.gate_up, own.hidden);
             block.down.add_gradient(own, dbranch, own.hidden);
-            Matrix normed = with_gain(own.normed, kept.mlp_input.unit, block.mlp_gain);
-            block.gate_up.backward(own, own.normed, kept.gate_up, normed);
-            through_norm(kept.mlp_input, block.mlp_gain, Into::add);
+            Matrix normed = with_norm_weight(own.normed, saved.mlp_input.unit, block.mlp_norm);
+            block.gate_up.backward(own, own.normed, saved.gate_up, normed);
+            through_norm(saved.mlp_input, block.mlp_norm, Into::add);
 
-            Matrix dattended = block.out.backward(own, own.hidden, through_dropout(2 * layer), kept.attended.out);
-            Matrix dqkv = own.attention.backward(own, own.dqkv, kept.attended, dattended, head_gains(block));
-            normed = with_gain(own.normed, kept.attention_input.unit, block.attention_gain);
+            Matrix dattended = block.out.backward(own, own.hidden, through_dropout(2 * layer), saved.attended.out);
+            Matrix dqkv = own.attention.backward(own, own.dqkv, saved.attended, dattended, head_norms(block));
+            normed = with_norm_weight(own.normed, saved.attention_input.unit, block.attention_norm);
             block.qkv.backward(own, own.normed, dqkv, normed);
-            through_norm(kept.attention_input, block.attention_gain, Into::add);
+            through_norm(saved.attention_input, block.attention_norm, Into::add);
         }
         drop_inputs(own, dx);
-        embedding.add_rows(own, transposed(own.turned, dx), own.ids.data(), tile.size());
+        embedding.add_rows(own, transposed(own.by_token, dx), own.ids.data(), tile.size());
     }
 
     void collect() {
@@ -167,16 +169,16 @@ class Decoder {
                 int64_t rows = linear->rows;
                 linear->collect(rows * part / shape.threads, rows * (part + 1) / shape.threads);
             }
-            for (size_t i = part; i < gains.size(); i += shape.threads) gains[i]->collect();
+            for (size_t i = part; i < norms.size(); i += shape.threads) norms[i]->collect();
         });
     }
 
     Shape shape;
     Linear embedding, own_head;
-    Gain final_gain;
+    NormWeight final_norm;
     std::unique_ptr<Block[]> blocks;
     std::vector<Linear*> linears;
-    std::vector<Gain*> gains;
+    std::vector<NormWeight*> norms;
     std::unique_ptr<Workspace[]> workspaces;
 };
 

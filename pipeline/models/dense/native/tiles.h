@@ -11,20 +11,20 @@ constexpr int64_t IGNORE = -100;
 struct Batch {
     const int64_t* tokens;
     const int64_t* targets;
-    const int64_t* documents;  // Null where each row is one document. A document's places are neighbours.
+    const int64_t* documents;  // Null where each row is one document. A document's tokens are contiguous.
     const float* draw_rates;   // Null for the exact softmax.
-    float* losses;             // Written at each place that has a target.
+    float* losses;             // Written at each position that has a target.
     int32_t rows, length;
-    float weight;  // Of each target's loss in the gradient.
+    float weight;  // The weight of each target's loss in the gradient.
     uint32_t seed;
 };
 
 struct Tile {
-    std::vector<int> places;  // Of each column in the batch.
+    std::vector<int> positions;  // The index in the flattened batch of each column's token.
     std::vector<int> starts;  // The first column of each column's document.
     int worker = 0;
 
-    int size() const { return places.size(); }
+    int size() const { return positions.size(); }
 };
 
 // What follows a document's last target is left out, since no target sees it.
@@ -42,9 +42,9 @@ inline std::vector<Tile> tiles_of(const Batch& batch, int workers) {
         if (tiles.empty() || tiles.back().size() + used > most) tiles.emplace_back();
         Tile& tile = tiles.back();
         tile.starts.resize(tile.size() + used, tile.size());
-        for (int place = first; place < first + used; place++) tile.places.push_back(place);
+        for (int position = first; position < first + used; position++) tile.positions.push_back(position);
     }
-    // Dealt out by size, and not as threads come free, so that the order of summation is always the same.
+    // Tiles are assigned by size, and not as threads come free, so that the order of summation is always the same.
     std::vector<int> loads(workers);
     for (Tile& tile : tiles) {
         tile.worker = std::min_element(loads.begin(), loads.end()) - loads.begin();

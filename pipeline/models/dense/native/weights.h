@@ -12,15 +12,15 @@ struct Parameter {
     int32_t rows, columns;
 };
 
-// What a thread has to itself.
+// The scratch memory of one worker thread.
 struct Worker {
     int number = 0;
     bool bf16 = false;
-    Buffer turned;
+    Buffer by_token;
     OperandBuffer left, right;
 };
 
-// Parameters with one input, stacked into one matrix.
+// Linear layers that have the same input, stacked into one matrix.
 class Linear {
   public:
     int rows = 0, columns = 0;
@@ -39,8 +39,8 @@ class Linear {
 
     const float* row(int index) const { return sources[index].values; }
 
-    void pack(Buffer& room, bool bf16, bool for_backward) {
-        Matrix all = (bf16 ? room : copy).shaped(rows, columns);
+    void pack(Buffer& scratch, bool bf16, bool for_backward) {
+        Matrix all = (bf16 ? scratch : copy).shaped(rows, columns);
         for (int i = 0; i < rows; i++) all.read_row(i, row(i));
         packed.left(all, bf16);
         if (for_backward) packed_backward.left_transposed(all, bf16);
@@ -78,7 +78,7 @@ class Linear {
         }
     }
 
-    // Adds up the shares of some rows in PyTorch's gradient, and empties them.
+    // Sums the workers' gradients of rows [first, end) into PyTorch's gradient, and resets them.
     void collect(int first, int end) {
         for (int i = first; i < end; i++) {
             float* total = sources[i].gradient;
@@ -123,8 +123,8 @@ class Linear {
     int share_count = 0;
 };
 
-// The gain of a norm. Its gradient is summed lane by lane, and across the lanes only at the end.
-class Gain {
+// The weight of an RMSNorm. Its gradient is summed lane by lane, and across the lanes only at the end.
+class NormWeight {
   public:
     const float* values = nullptr;
 

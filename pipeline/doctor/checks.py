@@ -1,4 +1,4 @@
-"""Tries one device. It runs in a process of its own, because a device's library can crash one."""
+"""Checks one device against the CPU. It runs in a process of its own, because a device's library can crash."""
 
 import argparse
 import copy
@@ -32,20 +32,20 @@ from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import CROSS_ENTROPY
 from pipeline.training.optim.param_groups import param_group_configs
 
-# The most that the loss and the gradient may be off, as shares of their size.
+# The largest relative errors of the loss and of the gradient.
 TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (5e-3, 0.1), "fp16": (2e-3, 0.05)}
 ROW = 128
 CHAT_LENGTHS = (70, 18, 31)
 PROMPT_LENGTHS = (3, 9, 14)
 TRAINING_STEPS = 4
-SGD_RATE = 1024.0  # So that a step's change of the weights gives the gradient exactly.
-# The shape, the rows and their length.
+SGD_LEARNING_RATE = 1024.0  # So large that the gradient can be read from one step's change of the weights.
+# The model's shape, the batch size and the sequence length of the speed test.
 TIMED_ON_CPUS = {"layers": 4, "width": 256}, 8, 256
 TIMED_ON_ACCELERATORS = {"layers": 6, "width": 768}, 8, 1024
 
 
-class TrialError(Exception):
-    """The device computed something else than the CPU."""
+class CheckFailedError(Exception):
+    """The device's result differs from the CPU's."""
 
 
 def _batch(chats: Sequence[TokenIds], *, packs: bool) -> Batch:
@@ -70,13 +70,13 @@ def _plain_gradient(model: LanguageModel, chats: Sequence[TokenIds]) -> tuple[fl
 
 
 @dataclass(frozen=True)
-class Trials:
+class DeviceChecks:
     kind: type[Backend]
     runtime: Runtime
     compiled: bool
 
     def _backend(self, model: LanguageModel, precision: str, tokens: int, **keys: Any) -> Backend:
-        """On a copy, with the step that `kernels: auto` takes."""
+        """A back end for a copy of the model, with the kernels that `kernels: auto` would choose."""
         kind = self.kind
         if kind.compiles and self.runtime.on_cpu and model.settings.native_step and not self.compiled:
             try:
@@ -92,28 +92,28 @@ class Trials:
             grad_clip=0,
             seed=0,
             compiled=self.compiled and model.settings.repays_compiling,
-            objective=replace(CROSS_ENTROPY, has_reference=True),  # The model then draws nothing.
+            objective=replace(CROSS_ENTROPY, has_reference=True),  # Turns off dropout and random depths.
         )
 
     def _compare(self, model: LanguageModel, batch: Batch, precision: str, expected: tuple[float, Tensor]) -> str:
-        backend = self._backend(model, precision, len(batch) * ROW, optimizer="sgd", lr=SGD_RATE)
+        backend = self._backend(model, precision, len(batch) * ROW, optimizer="sgd", lr=SGD_LEARNING_RATE)
         loss = float(backend.update(0, batch, 1.0)["loss"])
         after = backend.weights()
         changes = [(weight.detach() - after[name]).flatten() for name, weight in model.trained_parameters().items()]
-        off = (
+        errors = (
             abs(loss / expected[0] - 1),
-            float((torch.cat(changes) / SGD_RATE - expected[1]).norm() / expected[1].norm()),
+            float((torch.cat(changes) / SGD_LEARNING_RATE - expected[1]).norm() / expected[1].norm()),
         )
-        words = f"{precision} {off[0]:.0e}, {off[1]:.0e}"
-        if not all(error <= most for error, most in zip(off, TOLERANCES[precision], strict=True)):
-            raise TrialError(f"the loss and the gradient are off: {words}")
+        words = f"{precision} {errors[0]:.0e}, {errors[1]:.0e}"
+        if not all(error <= limit for error, limit in zip(errors, TOLERANCES[precision], strict=True)):
+            raise CheckFailedError(f"the loss or the gradient differs from the CPU's: {words}")
         return words
 
     def _learn(self, model: LanguageModel, batch: Batch) -> str:
         backend = self._backend(model, self.runtime.precision, len(batch) * ROW)
         losses = [float(backend.update(step, batch, 1.0)["loss"]) for step in range(TRAINING_STEPS)]
         if not losses[-1] < losses[0]:
-            raise TrialError(f"training doesn't lower the loss: {losses}")
+            raise CheckFailedError(f"training doesn't lower the loss: {losses}")
         return f"loss {losses[0]:.2f} to {losses[-1]:.2f}"
 
     def _decode(self, model: LanguageModel, text: TokenIds) -> None:
@@ -121,9 +121,9 @@ class Trials:
         alone = [continuations(model, [prompt], Sampling(6))[0] for prompt in prompts]
         together = continuations(copy.deepcopy(model).to(self.runtime.device), prompts, Sampling(6))
         if not all(map(np.array_equal, alone, together)):
-            raise TrialError("it decodes other tokens")
+            raise CheckFailedError("it decodes other tokens than the CPU")
 
-    def of_family(self, arch: str) -> str:
+    def check_family(self, arch: str) -> str:
         try:
             model, tokenizer = tiny_model({"arch": arch, "size": "micro"}) if arch in FAMILIES else tiny_hub_model()
         except UserError:
@@ -139,12 +139,12 @@ class Trials:
         self._decode(model, chats[0])
         return f"ok  {errors}; {learnt}; same tokens"
 
-    def of_speed(self) -> str:
+    def measure_speed(self) -> str:
         shape, rows, length = TIMED_ON_CPUS if self.runtime.on_cpu else TIMED_ON_ACCELERATORS
         model, tokenizer = tiny_model(shape, randomised=False)
         tokens = np.random.default_rng(0).integers(tokenizer.vocab_size, size=(rows, length + 1))
         backend = self._backend(model, self.runtime.precision, rows * length)
-        rate = self.runtime.matmul_flops(0.5)
+        peak_flops = self.runtime.matmul_flops(0.5)
         times = []
         for step in range(5):
             started = time.perf_counter()
@@ -152,20 +152,20 @@ class Trials:
             self.runtime.synchronize()
             times.append(time.perf_counter() - started)
         speed = rows * length / min(times)
-        rate = max(rate, self.runtime.matmul_flops(0.5))
-        share = speed * model.settings.flops_per_token(tokenizer.vocab_size, length) / rate
+        peak_flops = max(peak_flops, self.runtime.matmul_flops(0.5))
+        utilization = speed * model.settings.flops_per_token(tokenizer.vocab_size, length) / peak_flops
         code = (
             "the native step" if isinstance(backend, NativeBackend) else "compiled" if self.compiled else "uncompiled"
         )
         return (
             f"{speed:,.0f} tokens/s at {shape['layers']} × {shape['width']}, {code}: "
-            f"{share:.0%} of the matrix rate of {rate / 1e12:.3g} TFLOP/s"
+            f"{utilization:.0%} of the peak {peak_flops / 1e12:.3g} TFLOP/s"
         )
 
 
-def _report(name: str, trial: Callable[[], str]) -> bool:
+def _report(name: str, check: Callable[[], str]) -> bool:
     try:
-        print(f"{name:11} {trial()}", flush=True)
+        print(f"{name:11} {check()}", flush=True)
     except Exception as error:  # Whatever a device's library raises belongs in the report.
         print(f"{name:11} FAILED  {type(error).__name__}: {' '.join(str(error).split())[:400]}", flush=True)
         return False
@@ -176,14 +176,16 @@ def try_device(device: str, *, compiled: bool) -> bool:
     name = PretrainSettings().backend(device)
     kind: type[Backend] = load_object(BACKENDS[name])
     runtime = kind.start(device, "auto", 0, ONE_PROCESS)
-    lacks = missing_compiler(runtime.device)
+    missing = missing_compiler(runtime.device)
     print(f"{'precision':11} {runtime.precision}")
     if kind.compiles:
-        print(f"{'compile':11} {f'lacks {lacks}' if lacks else 'on' if compiled else 'possible; --compile tries it'}")
-    trials = Trials(kind, runtime, compiled and kind.compiles and not lacks)
-    able = [arch for arch in (*FAMILIES, FOREIGN_FAMILY) if name in family(arch, SAVED_FAMILIES).backends]
-    results = [_report(arch, partial(trials.of_family, arch)) for arch in able]
-    return all([*results, _report("speed", trials.of_speed)])
+        print(
+            f"{'compile':11} {f'lacks {missing}' if missing else 'on' if compiled else 'possible; --compile tries it'}"
+        )
+    checks = DeviceChecks(kind, runtime, compiled and kind.compiles and not missing)
+    supported = [arch for arch in (*FAMILIES, FOREIGN_FAMILY) if name in family(arch, SAVED_FAMILIES).backends]
+    results = [_report(arch, partial(checks.check_family, arch)) for arch in supported]
+    return all([*results, _report("speed", checks.measure_speed)])
 
 
 if __name__ == "__main__":

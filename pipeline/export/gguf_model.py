@@ -1,4 +1,4 @@
-"""A stock folder's network as GGUF fields and tensors. What llama.cpp would compute otherwise is refused."""
+"""Maps a `transformers` model to GGUF metadata and tensors. A model that llama.cpp would run wrongly is refused."""
 
 import re
 from collections.abc import Iterable
@@ -16,16 +16,16 @@ from pipeline.export.architectures.base import all_but_every
 from pipeline.export.architectures.registry import ARCHITECTURES, MULTIMODAL
 from pipeline.store.atomic import read_json
 
-USUAL_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None}
 # A multimodal model keeps its text model under one of these names.
 TEXT_MODEL = re.compile(r"^(language_model\.model|model\.language_model)\.")
 HEAD = re.compile(r"(language_model\.)?lm_head\.")
-# It stands for a frequency of 0.
+# llama.cpp can only divide a RoPE frequency, so this divisor stands for a frequency of 0.
 HUGE_DIVISOR = 1e30
 Keys = gguf.Keys
 
 
-class Network:
+class GgufModel:
     def __init__(self, folder: Path) -> None:
         values = read_json(folder / "config.json")
         self._kind = values.get("model_type")
@@ -38,34 +38,35 @@ class Network:
         if config.model_type not in ARCHITECTURES:
             self._refuse(f"a text model of the type {config.model_type}")
         self.architecture = ARCHITECTURES[config.model_type]
-        for trait in self.architecture.obstacles(config):
-            self._refuse(trait)
+        for feature in self.architecture.unsupported_features(config):
+            self._refuse(feature)
         self._tied = config.tie_word_embeddings and getattr(whole, "tie_word_embeddings", True)
-        self._names = gguf.get_tensor_name_map(self.architecture.theirs, config.num_hidden_layers)
-        self.name: str = gguf.MODEL_ARCH_NAMES[self.architecture.theirs]
+        self._names = gguf.get_tensor_name_map(self.architecture.gguf_arch, config.num_hidden_layers)
+        self.name: str = gguf.MODEL_ARCH_NAMES[self.architecture.gguf_arch]
         self.vocab_size: int = config.vocab_size
         self.context: int = config.max_position_embeddings
-        """The longest that llama.cpp computes rightly."""
+        """The longest context that llama.cpp computes correctly."""
         self.fields: dict[str, Any] = {}
-        """Their keys have `{arch}` for the architecture's name."""
+        """The GGUF metadata. `{arch}` in a key stands for the architecture's name."""
         self.tables: dict[str, Tensor] = {}
-        """Tensors that follow from the config."""
+        """Tensors that are computed from the config, such as RoPE's frequency factors."""
         self.caveats: list[str] = []
         self._add_windows()
         self._add_rope()
         self.fields |= self.architecture.fields(config) | {Keys.LLM.CONTEXT_LENGTH: self.context}
 
     def check_lora(self, targets: Iterable[str]) -> None:
-        """An adapter on the embedding or the head parts the two."""
-        ends = [target for target in targets if target.rpartition(".")[2] in ("lm_head", "embed_tokens")]
-        if ends and not self.architecture.own_head:
-            raise UserError(f"export: llama.cpp cannot run a {self._kind} model with {ends[0]} in lora.targets")
+        """Refuses LoRA on the embedding or the head, which unties them, if llama.cpp needs them tied."""
+        adapted = [target for target in targets if target.rpartition(".")[2] in ("lm_head", "embed_tokens")]
+        if adapted and not self.architecture.untied_head:
+            raise UserError(f"export: llama.cpp cannot run a {self._kind} model with {adapted[0]} in lora.targets")
 
-    def _refuse(self, trait: str) -> NoReturn:
-        raise UserError(f"export: llama.cpp cannot run a {self._kind} model with {trait} (see its config.json)")
+    def _refuse(self, feature: str) -> NoReturn:
+        raise UserError(f"export: llama.cpp cannot run a {self._kind} model with {feature} (see its config.json)")
 
     def _add_windows(self) -> None:
-        config, periods = self._config, self.architecture.window_periods
+        config = self._config
+        periods = self.architecture.window_periods
         window = getattr(config, "sliding_window", None)
         slides = [kind == "sliding_attention" for kind in getattr(config, "layer_types", None) or ["sliding_attention"]]
         if not periods and not self.architecture.lists_windows:
@@ -73,7 +74,7 @@ class Network:
                 self.context = window
                 self.caveats.append(f"llama.cpp lacks this model's sliding window, so the context is cut to {window}.")
             return
-        if all(slides) or not any(slides):  # It crashes unless it has layers of both kinds.
+        if all(slides) or not any(slides):  # llama.cpp crashes unless there are layers of both kinds.
             self._refuse("these layer_types")
         self.fields[Keys.Attention.SLIDING_WINDOW] = window
         if self.architecture.lists_windows:
@@ -92,7 +93,7 @@ class Network:
         if local := rope.get("sliding_attention"):
             if local["rope_type"] != "default":
                 self._refuse("scaled RoPE in its sliding layers")
-            # The second is Ollama's name.
+            # The second key is the one that Ollama reads.
             self.fields |= dict.fromkeys(
                 (Keys.Rope.FREQ_BASE_SWA, "{arch}.rope.local.freq_base"), float(local["rope_theta"])
             )
@@ -116,8 +117,8 @@ class Network:
             self.tables["rope_freqs.weight"] = (plain / scaled).clamp(max=HUGE_DIVISOR)
 
     def _add_yarn(self, rope: dict[str, Any]) -> None:
-        for key, usual in USUAL_YARN.items():
-            if rope.get(key) not in (None, usual):
+        for key, default in YARN_DEFAULTS.items():
+            if rope.get(key) not in (None, default):
                 self._refuse(f"YaRN's {key}: {rope[key]}")
         mscales = (rope.get("mscale"), rope.get("mscale_all_dim"))
         if mscales not in self.architecture.yarn_mscales:
@@ -137,22 +138,22 @@ class Network:
                 f"The context is cut to {original}: with more, llama.cpp takes LongRoPE's long factors for short texts."
             )
 
-    def tensor_name(self, stock: str) -> str | None:
-        """None for a tensor that text doesn't need."""
-        if HEAD.match(stock):
+    def tensor_name(self, hf_name: str) -> str | None:
+        """llama.cpp's name for a tensor. None for one that is left out: a tied head, or a vision or audio weight."""
+        if HEAD.match(hf_name):
             if self._tied:
                 return None
-        elif self._multimodal and not TEXT_MODEL.match(stock):
+        elif self._multimodal and not TEXT_MODEL.match(hf_name):
             return None
-        plain = TEXT_MODEL.sub("model.", stock).removeprefix("language_model.")
+        plain = TEXT_MODEL.sub("model.", hf_name).removeprefix("language_model.")
         for ending, known in self.architecture.renames.items():
             if plain.endswith(f".{ending}"):
                 plain = plain.removesuffix(ending) + known
                 break
         name: str | None = self._names.get_name(plain, (".weight", ".bias", ".scale"))
         if name is None:
-            raise UserError(f"export: llama.cpp has no place for the tensor {stock}")
+            raise UserError(f"export: llama.cpp has no place for the tensor {hf_name}")
         return name
 
-    def converted(self, stock: str, tensor: Tensor) -> Tensor:
-        return self.architecture.converted(self._config, stock, tensor)
+    def converted(self, hf_name: str, tensor: Tensor) -> Tensor:
+        return self.architecture.converted(self._config, hf_name, tensor)

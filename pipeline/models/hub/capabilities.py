@@ -1,4 +1,4 @@
-"""Finds out by short passes on the host what a model of `transformers` can do."""
+"""Probes what a `transformers` model supports, by short forward passes on the CPU."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from pipeline.models.hub.settings import HubSettings
 
 LENGTH = 16
 FAILURES = (TypeError, ValueError, RuntimeError, IndexError, AttributeError)
-"""Of a model that doesn't take what it is given."""
+"""What a model raises for arguments that it doesn't support."""
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:
@@ -20,7 +20,10 @@ def _agree(first: Tensor, second: Tensor) -> bool:
 
 @torch.enable_grad()
 def _sees_first_half(model: Any, row_1T: Tensor, **inputs: Tensor) -> bool:
-    """By the gradient, which is exactly 0 behind a mask. A weak convolution would hide within a tolerance."""
+    """Whether the row's second half depends on its first half.
+
+    This checks the gradient, which is exactly 0 behind a mask. Comparing logits would miss a weak convolution.
+    """
     embedded = []
 
     def note(_layer: Any, _inputs: Any, output: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ def _keeps_apart(model: Any, rows_BT: Tensor, alone_BTV: Tensor) -> bool:
 
 
 def _ignores_padding(model: Any, rows_BT: Tensor, alone_BTV: Tensor) -> bool:
-    """As in decoding: a padded prompt, a change of the cache's rows, and one more token."""
+    """Tries batched decoding: a left-padded prompt, a reordering of the cache's rows, and one more token."""
     row_1T = rows_BT.view(1, -1)
     settings = HubSettings(layers=1, width=1, keeps_apart=False, ignores_padding=True)
     ours = HubModel(settings, model, plain_head=False)
@@ -61,11 +64,11 @@ def _ignores_padding(model: Any, rows_BT: Tensor, alone_BTV: Tensor) -> bool:
 
 
 @torch.no_grad()
-def abilities(model: Any) -> dict[str, bool]:
-    """Fields of `HubSettings`."""
+def probe_capabilities(model: Any) -> dict[str, bool]:
+    """Returns the fields of `HubSettings` that say what the model supports."""
     # The first half of a vocabulary has no placeholders for images, or only a few at its very start.
-    ids = model.get_input_embeddings().num_embeddings
-    rows_BT = torch.randint(ids // 4, ids // 2, (2, LENGTH), generator=torch.Generator())
+    vocab_size = model.get_input_embeddings().num_embeddings
+    rows_BT = torch.randint(vocab_size // 4, vocab_size // 2, (2, LENGTH), generator=torch.Generator())
     alone_BTV = model(input_ids=rows_BT, use_cache=False).logits
     hidden_BTD = text_model(model)(input_ids=rows_BT, use_cache=False)[0]
     head = model.get_output_embeddings()
