@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from pipeline.config.model import ModelSettings
+from pipeline.config.training_stages import TRAINING_STAGES
 
 
 class HubSettings(ModelSettings):
@@ -15,12 +16,7 @@ class HubSettings(ModelSettings):
     presets = {}
     # Planning comes before the download, so a dry run takes these for the model's size.
     default_shape = {"layers": 28, "width": 1024, "max_seq_len": 2**20}
-    sections = {
-        "pretrain": {"optimizer": "adamw", "lr": 2e-5},
-        "sft": {"optimizer": "adamw", "lr": 2e-5},
-        "dpo": {"optimizer": "adamw", "lr": 2e-6},
-        "rl": {"optimizer": "adamw", "lr": 2e-6},
-    }
+    sections = {name: {"optimizer": "adamw", "lr": stage.hub_lr} for name, stage in TRAINING_STAGES.items()}
 
     arch: Literal["hub"] = "hub"
     weights: PositiveInt = 600_000_000
