@@ -1,4 +1,4 @@
-"""Which file names are which format. Planning and the readers share this."""
+"""Tells a file's format from its name. Planning and the readers share this."""
 
 from pathlib import PurePosixPath
 
@@ -34,9 +34,9 @@ CODE = (
     "sql svelte swift tex ts tsx v vhd vue zig zsh"
 )
 DOCUMENTS = ("pdf", "docx", "epub", "html")
-"""A converter finds their text."""
+"""The formats whose text a converter has to extract."""
 PLAIN = ("text", "code", *DOCUMENTS)
-"""They have no records."""
+"""The formats that hold plain text, and no records."""
 ARCHIVES = ("zip", "tar")
 _CODE_SUFFIXES = {f".{suffix}" for suffix in CODE.split()}
 
@@ -48,7 +48,7 @@ def format_of(name: str) -> Format | None:
 
 
 def format_in(source: Source, name: str) -> Format | None:
-    """The source's `format` is that of the files in an archive, where the name tells that it is one."""
+    """The format of one of a source's files. For an archive, the source's `format` applies to the files inside."""
     named = format_of(name)
     return named if named in ARCHIVES else source.format or named
 

@@ -33,7 +33,7 @@ class Url(NamedTuple):
 
 
 def _readings(url: str) -> list[Url]:
-    """Every way to split the URL, the earliest host first. People paste passwords with an unescaped `@`, `/` or `#`."""
+    """Every way to split a URL, the earliest host first. People paste passwords with an unescaped `@`, `/` or `#`."""
     scheme, _, text = url.partition("://")
     starts = [0]
     if re.match(r"[^/?#]*[:@]", text):  # Otherwise there is no login, and any `@` belongs to the path or the query.
@@ -43,12 +43,12 @@ def _readings(url: str) -> list[Url]:
 
 
 def split_url(url: str) -> Url | None:
-    """The likeliest reading: the first that has a path and a host such as `example.org`. None without any host."""
+    """The likeliest way to split a URL: the first with a path and a host such as `example.org`. None without a host."""
     return max(_readings(url), key=lambda one: (one.rest.startswith("/"), one.has_full_host_name), default=None)
 
 
 def is_ambiguous(url: str) -> bool:
-    """Whether its login could go to the wrong host: another reading with a path is as likely, or is the standard's."""
+    """Whether the login could be sent to the wrong host, because the URL can be split in another plausible way."""
     chosen = split_url(url)
     if chosen is None or not chosen.login:
         return False
@@ -82,5 +82,5 @@ def without_secrets(text: str) -> str:
 
 
 def url_variable(url_id: str) -> str:
-    """The environment variable that hands a whole URL from planning to its download. No file holds it."""
+    """The name of the environment variable that passes a URL with its secrets from planning to the download job."""
     return f"SNAKELM_URL_{url_id[:16].upper()}"

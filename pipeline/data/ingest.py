@@ -14,9 +14,10 @@ from pipeline.data.formats.text_encoding import describe_undecodable
 from pipeline.data.pieces import cut_document, cut_long_documents, join_parts
 from pipeline.data.reader import SourceReader
 from pipeline.data.records import MAX_RECORD_CHARS, DroppedError, Record, RecordStream, SkippedError
+from pipeline.data.schemas.choices import MixedNumberingError
 from pipeline.data.schemas.columns import UnknownSchemaError
-from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, normalize_key
-from pipeline.data.schemas.parser import RecordParser, stored
+from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, normalize_key, text_length
+from pipeline.data.schemas.parser import RecordParser, serialize
 from pipeline.data.schemas.problems import may_belong_to_prompt
 from pipeline.errors import MalformedError, UserError
 from pipeline.tokenization.base import END_OF_TEXT
@@ -40,7 +41,7 @@ def _checked_size(text: str) -> int:
 
 
 class Ingest:
-    """The reader has the source's role. Only text is cut into pieces."""
+    """Turns a reader's records into documents: texts, or the JSON of chats, pairs and other examples."""
 
     def __init__(self, reader: SourceReader, *, include_reasoning: bool = False) -> None:
         self._reader = reader
@@ -48,42 +49,48 @@ class Ingest:
         self._role = reader.role
         self._stats = reader.stats
         self._include_reasoning = include_reasoning
-        self._records = self._whole = self._documents = self._bytes = self._inline_markers = 0
+        self._records = 0
+        self._whole_documents = 0
+        self._documents = 0
+        """Each piece of a cut document counts."""
+        self._bytes = 0
+        self._inline_markers = 0
         self._dropped: Counter[str] = Counter()
         self._has_category = False
-        self._first_without_shape: UserError | None = None
-        self._columns_unseen = [column for columns in self._source.mapped.values() for column in columns]
+        self._first_schema_error: UserError | None = None
+        self._missing_columns = [column for columns in self._source.mapped.values() for column in columns]
 
-    def _filter(self, value: Any) -> None:
+    def _check_category(self, value: Any) -> None:
         category = Fields(value).peek("category") if isinstance(value, dict) else None
         self._has_category |= category is not None
         names = [name.casefold() for name in all_text(str(category) if isinstance(category, int) else category)]
         if not any(entry.casefold() in name for entry in self._source.category_filter for name in names):
             raise DroppedError("other category")
 
-    def _note_unused(self, examples: RecordParser) -> None:
+    def _note_unused(self, parser: RecordParser) -> None:
         stats = self._stats
-        for unused in examples.unused():
+        for unused in parser.unused():
             if self._source.category_filter and normalize_key(unused.key) == "category":
                 continue
-            stats.leave(unused.key)
-            if examples.is_dispensable(unused):
+            stats.add_unused_key(unused.key)
+            if parser.is_dispensable(unused):
                 continue
-            stats.unused_chars += sum(map(len, all_text(unused.value)))
+            stats.unused_chars += text_length(unused.value)
             if stats.unused[unused.key] == 1:
                 if self._role == "problems":
                     if not may_belong_to_prompt(unused.key, unused.value):
                         continue
                     stats.unseen_text.append(unused.key)
                 known = stats.remedies.get(unused.kind, (-1, ""))
-                stats.remedies[unused.kind] = max(known, examples.remedy(unused))
+                stats.remedies[unused.kind] = max(known, parser.remedy(unused))
 
-    def _texts(self, record: Record, stream: RecordStream, examples: RecordParser) -> list[str]:
+    def _texts(self, record: Record, stream: RecordStream, parser: RecordParser) -> list[str]:
+        """The text of each document that a record gives. An empty string stands for a blank example."""
         value = record.value
         if isinstance(value, MalformedError | DroppedError):
             raise value
         if self._source.category_filter:
-            self._filter(value)
+            self._check_category(value)
         if stream.is_plain_text:
             if self._role in NEED_RECORDS:
                 raise UserError(
@@ -94,22 +101,25 @@ class Ingest:
             return [value]
         if self._role == "benchmark" and not self._source.mapped:
             return [as_json(list(all_text(value)))]
-        texts = list(map(stored, examples.read(value, record.bad_cells)))
-        if not examples.is_all_used():
-            self._note_unused(examples)
-        if self._columns_unseen:
-            self._columns_unseen = [column for column in self._columns_unseen if not examples.has(column)]
+        texts = list(map(serialize, parser.read(value, record.bad_cells)))
+        if not parser.is_all_used():
+            self._note_unused(parser)
+        if self._missing_columns:
+            self._missing_columns = [column for column in self._missing_columns if not parser.has(column)]
         return texts or [""]
 
     def _skip(self, problem: str) -> None:
         if self._source.on_error == "stop":
-            raise UserError(f"{problem}. Mend it, or set on_error: skip on this source.") from None
+            raise UserError(f"{problem}. Fix it, or set on_error: skip on this source.") from None
         self._dropped["malformed"] += 1
         if self._dropped["malformed"] <= SKIPS_SHOWN:
             log.info("skipped %s", problem)
 
-    def _usual_text(self, record: Record, stream: RecordStream, text_key: str) -> Document | None:
-        """The fast way for nearly all of a large corpus: a sound text, beside keys that were named before."""
+    def _fast_text(self, record: Record, stream: RecordStream, text_key: str) -> Document | None:
+        """The fast path for a large corpus: a record with valid text, whose other keys have all been reported already.
+
+        Returns None for any other record, which then takes the general path.
+        """
         value = record.value
         text = value.get(text_key) if isinstance(value, dict) else None
         if not isinstance(text, str) or not text or text.isspace() or record.bad_cells:
@@ -124,40 +134,43 @@ class Ingest:
             return None
         for key in others:
             unused[key] += 1
-            self._stats.unused_chars += sum(map(len, all_text(value[key])))
+            self._stats.unused_chars += text_length(value[key])
         self._records += 1
-        self._stats.look_for_markers(text)
+        self._stats.look_for_chat_markers(text)
         return Document(text, stream.name + record.location, size, True)
 
-    def _surveyed(self, stream: RecordStream, examples: RecordParser) -> Iterator[Record]:
-        """Its records, after `examples` has looked at as many of the first as it needs."""
+    def _surveyed(self, stream: RecordStream, parser: RecordParser) -> Iterator[Record]:
+        """Lets the parser look at the first records, and then returns all the records."""
         if stream.is_plain_text:
             return stream.records
         seen: list[Record] = []
 
-        def values() -> Iterator[Any]:
+        def remembering() -> Iterator[Record]:
             for record in itertools.islice(stream.records, RECORDS_SURVEYED):
                 seen.append(record)
-                yield record.value
+                yield record
 
-        examples.survey(values())
-        if examples.conventions.first_choice:
+        try:
+            parser.survey(remembering())
+        except MixedNumberingError as error:
+            raise UserError(f"{stream.display_name}: {error}") from None
+        if parser.conventions.first_choice:
             self._stats.counted_from_one.append(stream.name)
         return itertools.chain(seen, stream.records)
 
-    def _documents_of(self, stream: RecordStream, examples: RecordParser) -> Iterator[Document]:
-        records = self._surveyed(stream, examples)
+    def _documents_of(self, stream: RecordStream, parser: RecordParser) -> Iterator[Document]:
+        records = self._surveyed(stream, parser)
         continued = False
         text_key = None
         for record in records:
-            if text_key and (document := self._usual_text(record, stream, text_key)):
+            if text_key and (document := self._fast_text(record, stream, text_key)):
                 yield document
                 continue
-            is_fault = isinstance(record.value, MalformedError)
-            self._records += is_fault or not continued
-            continued = continued if is_fault else record.continues
+            is_malformed = isinstance(record.value, MalformedError)
+            self._records += is_malformed or not continued
+            continued = continued if is_malformed else record.continues
             try:
-                texts = self._texts(record, stream, examples)
+                texts = self._texts(record, stream, parser)
                 sizes = list(map(_checked_size, texts))
             except MalformedError as error:
                 self._skip(f"{stream.display_name}{record.location}: {error}")
@@ -165,40 +178,43 @@ class Ingest:
             except DroppedError as reason:
                 self._dropped[str(reason)] += 1
                 continue
+            except MixedNumberingError as error:
+                raise UserError(f"{stream.display_name}{record.location}: {error}") from None
             except UnknownSchemaError as error:
                 refusal = UserError(f"{stream.display_name}{record.location}: {error}")
                 if stream.format != "json" or error.ambiguous or next(records, None):
                     raise refusal from None
                 self._records -= 1
-                self._first_without_shape = self._first_without_shape or refusal
+                self._first_schema_error = self._first_schema_error or refusal
                 raise SkippedError("JSON object without known keys") from None
-            if examples.layout and examples.layout.shape == "text" and not self._source.category_filter:
-                text_key = examples.text_key()
+            if parser.schema and parser.schema.name == "text" and not self._source.category_filter:
+                text_key = parser.text_key()
             for text, size in zip(texts, sizes, strict=True):
                 if not text or text.isspace():
                     self._dropped["empty"] += 1
                     continue
                 if stream.format != "code":
-                    self._stats.look_for_markers(text)
+                    self._stats.look_for_chat_markers(text)
                 yield Document(text, stream.name + record.location, size, not record.continues)
 
     def _read(self, stream: RecordStream) -> Iterator[Document]:
-        """Whole documents, but for long plain text, which comes in parts."""
+        """Yields the documents of one file. Long plain text comes in several parts."""
         is_table = stream.format in ("csv", "tsv", "xlsx")
-        examples = RecordParser(
+        parser = RecordParser(
             self._role, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
         )
         before = self._records
         try:
-            documents = self._documents_of(stream, examples)
+            documents = self._documents_of(stream, parser)
             first = list(itertools.islice(documents, 1))
             self._stats.formats[stream.format] += 1
-            self._stats.schemas.update([examples.layout.shape] if examples.layout else [])
+            if parser.schema:
+                self._stats.schemas[parser.schema.name] += 1
             self._stats.note_file(stream.name, stream.format)
             yield from itertools.chain(first, documents)
         except SkippedError as reason:
             if self._records > before:
-                raise UserError(f"{stream.display_name}: starts as text, and goes on as a {reason} file") from None
+                raise UserError(f"{stream.display_name}: starts as text, but continues as a {reason} file") from None
             self._stats.skipped.add(str(reason), stream.name)
             return
         if self._records == before:  # A file of white space alone.
@@ -206,27 +222,29 @@ class Ingest:
             self._dropped["empty"] += 1
 
     def _capped(self, documents: Iterable[Document]) -> Iterator[Document]:
+        """Counts the documents, and stops at the source's `max_documents` or `max_tokens`."""
         source = self._source
         for document in documents:
-            self._whole += document.ends
+            self._whole_documents += document.ends
             self._documents += 1
             self._bytes += document.size
             if source.max_tokens and self._bytes >= BYTES_PER_TOKEN * source.max_tokens:
                 yield document._replace(ends=True)
                 return
             yield document
-            if self._whole == source.max_documents:
+            if self._whole_documents == source.max_documents:
                 return
 
     def documents(self, files: Mapping[str, Path], *, alone: bool = True) -> Generator[Document]:
-        """`alone` says that these are all the files of their source."""
+        """Reads the source. `alone` says that `files` are all its files, and not one job's share of them."""
         read = (document for stream in self._reader.streams(files) for document in self._read(stream))
         if self._role != "text":
             yield from self._capped(join_parts(read))
             return
         documents = self._capped(cut_long_documents(read))
-        first, second = next(documents, None), next(documents, None)
-        if first and not second and alone:  # Even a short lone document has to give a validation split.
+        first = next(documents, None)
+        second = next(documents, None)
+        if first and not second and alone:  # A source's only document is cut, so that some of it can be held out.
             pieces = cut_document(first, max(200, len(first.text) // 20))
             self._documents = len(pieces)
             yield from pieces
@@ -244,23 +262,28 @@ class Ingest:
         return stats.schemas.keys() == {"text"} and stats.unused_chars <= METADATA_SHARE * self._bytes
 
     def counts(self, *, required: bool) -> dict[str, Any]:
-        """`records` are as in the files. `read` counts each piece of a cut document, and equals kept + dropped."""
-        label, dropped = self._source.label, dict(self._dropped)
+        """The counts for the manifest. If `required`, a source without documents is an error.
+
+        `records` counts the records of the files. `read` counts each piece of a cut document, and equals kept +
+        dropped.
+        """
+        label = self._source.label
+        dropped = dict(self._dropped)
         if required and not self._documents:
-            if self._first_without_shape:
-                raise self._first_without_shape
+            if self._first_schema_error:
+                raise self._first_schema_error
             why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
             why = "; ".join(filter(None, (why, str(self._stats.skipped))))
             if self._source.category_filter and not self._has_category:
                 why = "category_filter is set, and no record has a 'category'"
             name = without_secrets(self._source.path or label)
             raise UserError(f"{name}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})")
-        if required and self._columns_unseen and self._stats.schemas:
-            column = self._columns_unseen[0]
+        if required and self._missing_columns and self._stats.schemas:
+            column = self._missing_columns[0]
             raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._stats.unused)}".strip())
         if self._inline_markers and self._source.separator == END_OF_TEXT:
             log.warning(
-                "Warning: %s: %s stands %d times inside a line, where it stays text",
+                "Warning: %s: %s appears %d times inside a line. It separates documents only on a line of its own",
                 label,
                 END_OF_TEXT,
                 self._inline_markers,

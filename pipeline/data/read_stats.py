@@ -1,4 +1,4 @@
-"""What reading a source found and left out, to be told once."""
+"""Collects what reading a source found and left out, so that each note or warning is printed once."""
 
 import re
 from collections import Counter
@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.data.records import NAMES_SHOWN, FileTally
-from pipeline.data.schemas.fields import all_text, has_content
+from pipeline.data.schemas.fields import has_content, text_length
 
 KEYS_SHOWN = 30
 MAX_KEYS = 1000
 # Those of ChatML, Llama, Gemma, Phi and Zephyr.
-_MARKER = re.compile(
+_CHAT_MARKER = re.compile(
     r"<\|(?:im_start|im_end|start_header_id|eot_id|user|assistant)\|>|\[/?INST\]|<(?:start|end)_of_turn>"
 )
-_HELD_OUT = re.compile(r"(?:^|[\W_])(?:val|valid|validation|dev|test|eval)(?:[\W_\d]|$)", re.IGNORECASE)
+_HELD_OUT_NAME = re.compile(r"(?:^|[\W_])(?:val|valid|validation|dev|test|eval)(?:[\W_\d]|$)", re.IGNORECASE)
 DATA_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
 KEYS_TO_HOLD_OUT = {"text": "data.validation", "chats": "data.chat_validation", "problems": "data.problem_validation"}
 
@@ -26,47 +26,50 @@ class ReadStats:
     schemas: Counter[str] = field(default_factory=Counter)
     skipped: FileTally = field(default_factory=FileTally)
     splits: FileTally = field(default_factory=FileTally)
-    """The data files, as `held out` or `other` by their names."""
+    """The data files, counted as `held out` if their names suggest that (test.jsonl), and else as `other`."""
     unused: Counter[str] = field(default_factory=Counter)
-    """The records that have each key, by its dotted path."""
+    """For each key that was not used, by its dotted path, the number of records that have it."""
     unused_chars: int = 0
-    """The text under those keys."""
+    """The number of characters under the unused keys."""
     are_unused_harmless: bool = False
-    """The user chose the columns, or the unused ones are ids or short metadata."""
+    """Whether the unused keys need no warning: the user chose the columns, or they are ids or short metadata."""
     remedies: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """By the kind of key: the length of the longest value so far, and the way to use that one."""
+    """For each kind of unused key: the length of the longest value so far, and advice on how to use that key."""
     markers: Counter[str] = field(default_factory=Counter)
     unseen_text: list[str] = field(default_factory=list)
-    """The columns of problems that hold sentences, and are not in the prompt."""
+    """The columns of RL problems that hold sentences but are not part of the prompt."""
     counted_from_one: list[str] = field(default_factory=list)
-    """The files that number their choices so."""
+    """The files whose answers count the choices from 1."""
 
     def note_file(self, name: str, kind: str) -> None:
         if kind in DATA_FORMATS:
-            self.splits.add("held out" if _HELD_OUT.search(name) else "other", name)
+            self.splits.add("held out" if _HELD_OUT_NAME.search(name) else "other", name)
 
-    def leave(self, key: str) -> None:
-        """Where keys are data, such as names, only so many are told apart."""
+    def add_unused_key(self, key: str) -> None:
+        """Counts an unused key.
+
+        Beyond `MAX_KEYS` different ones, as where keys are names, they are counted together.
+        """
         self.unused[key if key in self.unused or len(self.unused) < MAX_KEYS else "(further keys)"] += 1
 
-    def leave_outside(self, key: str, value: Any) -> None:
-        """A key beside the list of a file's records."""
+    def add_key_outside_records(self, key: str, value: Any) -> None:
+        """Counts a key that a JSON file has beside its list of records."""
         if has_content(value):
-            self.leave(key)
-            self.unused_chars += sum(map(len, all_text(value)))
+            self.add_unused_key(key)
+            self.unused_chars += text_length(value)
             self.remedies["outside"] = (
                 0,
-                "What stands beside a file's list of records is used only in a file of its own.",
+                "A key beside a file's list of records is not read. To use it, move it to a file of its own.",
             )
 
-    def look_for_markers(self, text: str) -> None:
-        """A text that was rendered has one near its start."""
+    def look_for_chat_markers(self, text: str) -> None:
+        """Notices a text to which a chat template was applied already. Such a text has a marker near its start."""
         start = text[:500]
-        if ("<" in start or "INST]" in start) and _MARKER.search(start):
-            self.markers.update(set(_MARKER.findall(text)))
+        if ("<" in start or "INST]" in start) and _CHAT_MARKER.search(start):
+            self.markers.update(set(_CHAT_MARKER.findall(text)))
 
     def guessed_encodings(self) -> str:
-        """The files that are not in UTF-8."""
+        """Describes the files that are not in UTF-8, as in `a.txt as cp1252`."""
         encodings = self.encodings
         others = [name for name in encodings.counts if name not in ("ascii", "utf-8", "utf-8-sig")]
         return "; ".join(f"{encodings.names(name)} as {name}" for name in others)
@@ -77,13 +80,13 @@ class ReadStats:
         return f"keys that were not used: {', '.join(keys[:KEYS_SHOWN])}{rest}"
 
     def notes(self) -> list[str]:
-        """What is worth telling, and needs nothing done."""
+        """What the user should know, but need not act on."""
         found = []
         if self.unused and self.are_unused_harmless:
             found.append(self._unused_keys())
         if files := self.counted_from_one:
             names = ", ".join(files[:NAMES_SHOWN]) + (", …" if len(files) > NAMES_SHOWN else "")
-            found.append(f"the answers in {names} are read as counting the choices from 1, which fits more of them")
+            found.append(f"the answers in {names} are read as counting the choices from 1")
         return found
 
     def warnings(self, role: str) -> list[str]:
@@ -91,7 +94,7 @@ class ReadStats:
         if self.skipped.counts:
             found.append(f"skipped {self.skipped}")
         if self.unused and not self.are_unused_harmless and role != "problems":  # A reward may use them.
-            # A line to paste comes last.
+            # The advice that ends in a line to paste comes last.
             ways = " ".join(self.remedies[kind][1] for kind in sorted(self.remedies, key="column".__eq__))
             found.append(f"{self._unused_keys()}. {ways}")
         if self.unseen_text:

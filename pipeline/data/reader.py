@@ -1,4 +1,4 @@
-"""Opens each kind of source as a sequence of files of records."""
+"""Opens a source of any kind, and reads each of its files with the parser for that file's format."""
 
 import tempfile
 from collections import deque
@@ -24,13 +24,13 @@ from pipeline.data.schemas import detection
 from pipeline.data.schemas.columns import KNOWN_COLUMNS, STANDARD_COLUMNS
 from pipeline.data.schemas.fields import normalize_key
 from pipeline.data.sources import synthetic
-from pipeline.data.sources.archives import naming_damage
+from pipeline.data.sources.archives import reporting_damage
 from pipeline.data.sources.files import File, with_random_access, without_archives
 from pipeline.data.sources.hub_listing import HubListing
 from pipeline.errors import MalformedError, UserError
 
 MAX_DOCUMENT_BYTES = 512 * 2**20
-# Files that wait for each converter, and the bytes of them all.
+# How far reading may run ahead: the files for each converter process, and the bytes of all of them.
 FILES_AHEAD = 8
 BYTES_AHEAD = 128 * 2**20
 
@@ -49,9 +49,9 @@ class SourceReader:
         cache: Path | None = None,
         fetched: Sequence[Path] = (),
     ) -> None:
-        """The texts of converted documents are kept in `cache`.
+        """`work` is a scratch folder, and `cache` keeps the texts of converted documents.
 
-        For a Hub data set, `fetched` has the folder of its listing, and then those with shards.
+        For a Hub data set, `fetched` has the folder of its listing, followed by the folders of its downloaded shards.
         """
         self.source = source
         self.role = role
@@ -73,15 +73,15 @@ class SourceReader:
         return detection.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
 
     def _records(self, file: File) -> Iterator[Record]:
-        with naming_damage(file.display_name):
+        with reporting_damage(file.display_name):
             if file.format == "parquet":
                 with with_random_access(file) as stream:
                     yield from read_parquet(stream, file.display_name)
                 return
             with file.open() as stream:
-                found = partial(self.stats.encodings.add, name=file.name)
+                on_encoding = partial(self.stats.encodings.add, name=file.name)
                 lines = read_lines(
-                    decompressed(stream.read, file.display_name), file.display_name, self.source.encoding, found
+                    decompressed(stream.read, file.display_name), file.display_name, self.source.encoding, on_encoding
                 )
                 yield from self._parse(lines, file)
 
@@ -90,16 +90,20 @@ class SourceReader:
             return read_text(lines, self.source.separator if file.format == "text" else None)
         lines = without_code_fence(lines)
         if file.format in ("json", "jsonl"):
-            wraps = partial(detection.wraps_records, role=self.role, mapped=self.source.mapped)
+            holds_records = partial(detection.wraps_records, role=self.role, mapped=self.source.mapped)
             return read_json(
-                lines, file.display_name, wraps, self.stats.leave_outside, expect_lines=file.format == "jsonl"
+                lines,
+                file.display_name,
+                holds_records,
+                self.stats.add_key_outside_records,
+                expect_lines=file.format == "jsonl",
             )
         delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
         return read_delimited(lines, file.display_name, delimiters=delimiters, expected=self._expected)
 
     def _converted(self, file: File) -> tuple[RecordStream, int]:
-        """Its conversion starts now. Also returns the file's size."""
-        with naming_damage(file.display_name), file.open() as stream:
+        """Starts converting a document to text. Returns its record stream and the size of the file."""
+        with reporting_damage(file.display_name), file.open() as stream:
             data = decompressed(stream.read, file.display_name).read(MAX_DOCUMENT_BYTES + 1)
         text: Callable[[], Any] = partial(MalformedError, f"exceeds the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB")
         if len(data) <= MAX_DOCUMENT_BYTES:
@@ -125,7 +129,7 @@ class SourceReader:
         ]
 
     def _in_order(self, files: Iterable[File]) -> Iterator[RecordStream]:
-        """While one is read, those after it are converted."""
+        """Yields the files' record streams in order, while the documents ahead are converted in the background."""
         waiting: deque[tuple[Iterable[RecordStream], int]] = deque()
         for file in files:
             if file.format in DOCUMENTS:
@@ -176,6 +180,7 @@ class SourceReader:
             yield File(name, str(path), format_in(source, name) or "", partial(_opened, path))
 
     def streams(self, paths: Mapping[str, Path]) -> Iterator[RecordStream]:
+        """Yields the records of each file. `paths` are the files of a local source, by their names."""
         source = self.source
         if source.synthetic:
             records = synthetic.generate(source.synthetic, source.max_documents)

@@ -44,6 +44,11 @@ class Record:
     bad_cells: dict[str, str] | None = None
     """For each column whose cell has no usable value, the reason. The record is dropped if it needs that column."""
 
+    @property
+    def place_in_file(self) -> str:
+        """The location in words: `line 12` or `row 12`."""
+        return self.location.replace(":", "line ").strip()
+
 
 @dataclass(frozen=True)
 class RecordStream:

@@ -1,12 +1,16 @@
 """Which column is the answer and what it means, in the shapes of public data sets."""
 
 import json
+from decimal import Decimal
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from pipeline.data import ingest
 from pipeline.data.schemas.problems import split_answer
 from pipeline.errors import UserError
-from tests.data.sources import example, read, save, texts
+from tests.data.sources import chats, example, read, save, texts
 from tests.data.test_schemas import pasted, spelled
 from tests.projects import write_jsonl
 
@@ -151,7 +155,7 @@ def test_the_whole_file_tells_how_answers_name_their_choices(tmp_path, questions
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("Q,1,2,3,2", "a.csv:2: its answer '2' is ambiguous"), ("Q,a,b,c,0\nQ,a,b,c,3", "a.csv:3: .* none of its 3")],
+    [("Q,1,2,3,2", "a.csv:2: its answer '2' is ambiguous"), ("Q,a,b,c,0\nQ,a,b,c,4", "a.csv:3: .* any of its 3")],
 )
 def test_an_answer_that_fits_two_choices_or_none_is_refused(tmp_path, rows, message):
     with pytest.raises(UserError, match=message):
@@ -170,3 +174,68 @@ def test_an_answer_that_fits_two_choices_or_none_is_refused(tmp_path, rows, mess
 )
 def test_a_benchmark_question_expects_its_final_answer_as_people_write_it(record, expected):
     assert expected.items() <= example({"question": "Q", **record}, "task").items()
+
+
+@pytest.mark.parametrize("role", ["task", "chats", "problems", "text"])
+@pytest.mark.parametrize(
+    ("answers", "surveyed", "message"),
+    [
+        ("0 0 1 3", 9, "a.csv: .* line 2 has the answer 0 for 3 choices, but line 5 has the answer 3 for 3"),
+        ("3 3 1 0", 9, "a.csv: .* line 5 has the answer 0 for 3 choices, but line 2 has the answer 3 for 3"),
+        ("1 0 1 3", 2, "a.csv:5: .* has the answer 3 for 3 choices, but line 3 has the answer 0"),
+        ("1 3 1 0", 2, "a.csv:5: .* has the answer 0 for 3 choices, but line 3 has the answer 3"),
+        ("1 2 1 3", 2, "a.csv:5: .* but the earlier ones were read as counting from 0"),
+    ],
+)
+def test_answers_that_count_from_0_and_from_1_stop_even_with_skip(
+    tmp_path, monkeypatch, role, answers, surveyed, message
+):
+    monkeypatch.setattr(ingest, "RECORDS_SURVEYED", surveyed)
+    path = save(tmp_path, "a.csv", "question,A,B,C,answer\n" + "".join(f"Q,x,y,z,{n}\n" for n in answers.split()))
+    with pytest.raises(UserError, match=f"{message}.* as letters") as error:
+        texts(path, role=role, on_error="skip")
+    assert "on_error" not in str(error.value)
+
+
+def test_answers_of_0_and_3_that_are_texts_of_their_choices_are_read(tmp_path):
+    path = save(tmp_path, "a.csv", "question,A,B,C,answer\nQ,5,0,7,0\nQ,3,8,9,3\nQ,4,5,6,6")
+    assert right_choices(path)[0] == ["0", "3", "6"]
+
+
+def as_lines_and_as_a_document(folder, record):
+    return save(folder, "a.jsonl", f"{record}\n{record}"), save(folder, "a.json", f"[{record},\n{record}]")
+
+
+@pytest.mark.parametrize("number", ["3.10", "-0.50", "1e5", "2.50E-03", "0.0000001", "0.12345678901234567890", "1e999"])
+def test_a_json_number_is_trained_as_the_file_spells_it(tmp_path, number):
+    call = '{"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"x": N}}]}'
+    records = {
+        '{"prompt": N, "answer":N}': "user: N | assistant: N",
+        '{"prompt": "a N b", "answer": {"x": [N, null]}}': 'user: a N b | assistant: {"x": [N, null]}',
+        '{"messages": [{"role": "user", "content": N}, CALL]}'.replace(
+            "CALL", call
+        ): 'user: N | assistant: f({"x": N})',
+        '{"question": "Q", "choices": "[7, N]", "answer": "B"}': "user: Q\nA. 7\nB. N | assistant: N",
+    }
+    for record, expected in records.items():
+        for path in as_lines_and_as_a_document(tmp_path, record.replace("N", number)):
+            assert spelled(chats(path)[1]["messages"]) == expected.replace("N", number)
+
+
+def test_a_checked_answer_keeps_its_spelling_and_a_reward_gets_its_value(tmp_path):
+    for path in as_lines_and_as_a_document(tmp_path, '{"question": "Which Python?", "answer": 3.10}'):
+        problem = json.loads(texts(path, role="problems")[0])
+        assert (split_answer(problem)[1], problem["record"]["answer"]) == ("3.10", 3.1)
+        assert json.loads(texts(path, role="task")[0])["answers"] == ["3.10"]
+
+
+def test_a_number_finds_its_choice_by_its_spelling_and_else_by_its_value(tmp_path):
+    lines = [("[3.1, 3.10]", "3.10"), ("[2.50, 4.00]", "2.5")]
+    content = "\n".join(f'{{"question": "Q", "choices": {choices}, "answer": {answer}}}' for choices, answer in lines)
+    assert right_choices(save(tmp_path, "a.jsonl", content))[0] == ["3.10", "2.50"]
+
+
+def test_a_parquet_number_is_trained_with_the_digits_of_its_type(tmp_path):
+    table = pa.table({"prompt": pa.array([3.1], pa.float32()), "answer": [Decimal("3.10")]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert spelled(chats(tmp_path / "a.parquet")[0]["messages"]) == "user: 3.1 | assistant: 3.10"

@@ -8,11 +8,12 @@ import openpyxl
 import pytest
 from openpyxl.utils.datetime import MAC_EPOCH
 
-from pipeline.data.formats.number_formats import as_shown, text_as_shown
+from pipeline.data.formats.number_formats import BUILT_IN, as_shown, text_as_shown
 from pipeline.errors import UserError
 from tests.data.sources import chats, ingest, read, texts
 
 MARCH_1_2024 = 45352
+MAY_1_2019 = 43586
 HEADER = ["question", "answer"]
 
 
@@ -65,6 +66,22 @@ def pairs(path, **settings):
         (0.395833333333333, "hh:mm", "09:30"),
         (90.5 / 86400, "mm:ss.0", "01:30.5"),
         (1.25, "[h]:mm", "30:00"),
+        # LibreOffice shows the same for these.
+        (MARCH_1_2024, '[$-411]ggge"年"m"月"d"日"', "令和6年3月1日"),
+        (MARCH_1_2024, '[$-411]gggee"年"mm"月"dd"日"(aaa)', "令和06年03月01日(金)"),
+        (MARCH_1_2024, '[$-411]gge"年"', "令6年"),
+        (32515, "[$-411]ge.m.d", "S64.1.7"),
+        (MAY_1_2019, "[$-411]ge.m.d", "R1.5.1"),
+        (MARCH_1_2024, '[$-404]gge"年"m"月"d"日"', "民國113年3月1日"),
+        (MARCH_1_2024, "[$-107041E]d mmmm yyyy", "1 มีนาคม 2567"),
+        # It does not know these codes.
+        (MAY_1_2019 - 1, "[$-411]ge-m-d;@", "H31-4-30"),
+        (MARCH_1_2024, "d/m/bbbb", "1/3/2567"),
+        (MARCH_1_2024, "[$-409]e-mm-dd", "2024-03-01"),
+        # A date of a lunar calendar becomes the same day in ISO 8601.
+        (MARCH_1_2024, "[$-1060401]yyyy/mm/dd", "2024-03-01"),
+        (MARCH_1_2024, BUILT_IN[34], "2024-03-01"),
+        (0.5, BUILT_IN[55], "12:00:00"),
     ],
 )
 def test_a_number_is_shown_by_its_format(number, code, shown):
@@ -166,3 +183,17 @@ def test_rows_are_read_only_as_far_as_they_are_needed(tmp_path):
 def test_a_format_can_add_to_a_text_or_hide_it():
     codes = ['"Dept "@', ";;;", "@", "0.00", r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)']
     assert [text_as_shown("A", code) for code in codes] == ["Dept A", "", "A", "A", "A"]
+
+
+def test_the_first_year_of_an_era_follows_the_format_that_newer_excel_stores(tmp_path):
+    book, sheet = workbook(HEADER, ["Q", MAY_1_2019])
+    sheet["B2"].number_format = "[$]ggge年m月"
+    newer = 'xmlns:x="x" x:formatCode16="[$-ja-JP-x-gannen]ggge年m月" formatCode='
+    assert pairs(saved(book, tmp_path)) == [("Q", "令和1年5月")]
+    assert pairs(saved(book, tmp_path, {"formatCode=": newer})) == [("Q", "令和元年5月")]
+
+
+def test_a_total_above_a_footer_is_counted_and_not_trained(tmp_path):
+    book, _ = workbook(["text", "words"], ["A story.", 2], ["Total", "=SUM(B2:B2)"], [], ["Exported in March"])
+    (document,), counts = ingest(saved(book, tmp_path))
+    assert (document.text, counts["dropped"]) == ("A story.", {"row of totals": 1, "footer": 1})

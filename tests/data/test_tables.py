@@ -46,6 +46,23 @@ def test_errors_and_totals_that_a_spreadsheet_saved_are_counted(tmp_path):
     assert answers(save(tmp_path, "a.csv", "question,answer\nSum,What adding gives.")) == ["What adding gives."]
 
 
+@pytest.mark.parametrize(
+    ("below", "kept", "dropped"),
+    [
+        ("Total,3\nExported from the shop", "", {"row of totals": 1, "footer": 1}),
+        ("Total,3\n\nGenerated,2024-03-01\nPage 1,\nAuthor:,Kim", "", {"row of totals": 1, "footer": 3}),
+        ("Summe,3 €\n*Schätzung,\nQuelle:,Amt", "", {"row of totals": 1, "footer": 2}),
+        ("Subtotal,3\nc,4\nd,5\nSubtotal,9\nGrand total,USD 12", "45", {"row of totals": 3}),
+        ("合計,3\n\nc,4\nd,5", "45", {"row of totals": 1}),
+        ("total,0\nc,4\nSource of the Nile?,5", "045", {}),
+    ],
+)
+def test_a_total_and_its_footer_are_counted_and_the_rows_around_them_kept(tmp_path, below, kept, dropped):
+    path = save(tmp_path, "a.csv", f"question,answer\na,1\nb,2\n{below}\n")
+    assert answers(path) == ["1", "2", *kept]
+    assert ingest(path, role="chats")[1]["dropped"] == dropped
+
+
 CELLS = st.text(alphabet='ab,;|"\n\t ', min_size=1).filter(str.strip)
 
 

@@ -65,6 +65,10 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Callable[[int], bytes]]] = {
 }
 
 
+def too_compressed(name: str) -> UserError:
+    return UserError(f"{name}: unpacks to over {MAX_EXPANSION} times its size. If you trust it, unpack it yourself.")
+
+
 def is_compressed(file: IO[bytes]) -> bool:
     """Looks at the first bytes of a seekable file, and rewinds it."""
     head = file.read(16)
@@ -92,9 +96,7 @@ def decompressed(read: Callable[[int], bytes], name: str) -> "io.BufferedReader[
 
     def guarded(size: int) -> bytes:
         if result.count > max_decompressed_bytes(counter.count):
-            raise UserError(
-                f"{name}: unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it yourself."
-            )
+            raise too_compressed(name)
         try:
             return decompress(size)
         except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:

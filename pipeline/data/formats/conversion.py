@@ -1,4 +1,4 @@
-"""Converts documents on several cores, and keeps each text so that no file is converted twice."""
+"""Converts documents to text on several cores, and caches each text so that no file is converted twice."""
 
 import hashlib
 import importlib.metadata
@@ -18,22 +18,22 @@ from pipeline.errors import MalformedError, UserError
 from pipeline.store.atomic import read_note, write_json
 from pipeline.store.hashing import hash_value
 
-# Starting a worker takes as long as converting about so many files.
-CONVERTED_ALONE = 8
-_CODE = hashlib.sha256(
+# Starting a worker takes as long as converting about this many files.
+FILES_BEFORE_WORKERS = 8
+_CODE_HASH = hashlib.sha256(
     b"".join(Path(module.__file__ or "").read_bytes() for module in (converters, markup, text_encoding))
 ).hexdigest()
 Outcome = dict[str, str]
-"""One of `text`, `skipped` and `malformed`."""
+"""The result of a conversion. It has one key: `text`, `skipped` or `malformed`."""
 
 
 @cache
 def _version() -> str:
-    return hash_value([_CODE, *map(importlib.metadata.version, converters.LIBRARIES)])
+    return hash_value([_CODE_HASH, *map(importlib.metadata.version, converters.LIBRARIES)])
 
 
 def _convert(kind: str, data: bytes, encoding: str | None, code: str) -> Outcome:
-    if code != _CODE:
+    if code != _CODE_HASH:
         raise UserError("the code that converts documents changed while the run was under way. Repeat the command.")
     try:
         text = converters.CONVERTERS[kind](data, encoding)
@@ -47,7 +47,7 @@ def _convert(kind: str, data: bytes, encoding: str | None, code: str) -> Outcome
 
 
 def _end_with_the_parent() -> None:
-    """A worker would outlive a job that is killed."""
+    """Makes a worker exit when its parent does. It would otherwise outlive a job that is killed."""
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
@@ -59,7 +59,7 @@ def _end_with_the_parent() -> None:
 
 class Conversion:
     def __init__(self, workers: int, folder: Path | None) -> None:
-        """The texts are kept in `folder`."""
+        """`folder` is the cache of converted texts."""
         self._workers = workers
         self._folder = folder
         self._pool: ProcessPoolExecutor | None = None
@@ -72,28 +72,31 @@ class Conversion:
 
     def _submit(self, kind: str, data: bytes, encoding: str | None) -> Callable[[], Outcome]:
         self.converted += 1
-        if self._workers == 1 or self.converted <= CONVERTED_ALONE:
-            return lambda: _convert(kind, data, encoding, _CODE)
+        if self._workers == 1 or self.converted <= FILES_BEFORE_WORKERS:
+            return lambda: _convert(kind, data, encoding, _CODE_HASH)
         if self._pool is None:
             self._pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"), _end_with_the_parent)
-        return self._pool.submit(_convert, kind, data, encoding, _CODE).result
+        return self._pool.submit(_convert, kind, data, encoding, _CODE_HASH).result
 
     def start(
         self, kind: str, data: bytes, encoding: str | None, display_name: str
     ) -> Callable[[], str | MalformedError]:
-        """Returns a function that waits for the text. That raises for a file that has none."""
+        """Starts converting a file, and returns a function that waits for its text.
+
+        That function raises `SkippedError` if the file has no text.
+        """
         key = hash_value([_version(), kind, encoding, hashlib.sha256(data).hexdigest()])
         path = self._folder and self._folder / key[:2] / f"{key[2:32]}.json"
-        known = read_note(path) if path else {}
-        self.reused += bool(known)
-        wait = (lambda: known) if known else self._submit(kind, data, encoding)
+        cached = read_note(path) if path else {}
+        self.reused += bool(cached)
+        wait = (lambda: cached) if cached else self._submit(kind, data, encoding)
 
         def text() -> str | MalformedError:
             try:
                 outcome = wait()
             except BrokenProcessPool:
-                raise UserError(f"{display_name}: its converter crashed, or that of a file just after it") from None
-            if path and not known and "malformed" not in outcome:
+                raise UserError(f"{display_name}: the converter crashed on this file or one just after it") from None
+            if path and not cached and "malformed" not in outcome:
                 with suppress(OSError):
                     write_json(path, outcome)
             if "skipped" in outcome:

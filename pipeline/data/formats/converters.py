@@ -1,4 +1,4 @@
-"""From the bytes of a PDF, a Word file, an e-book or a web page to its text."""
+"""Extracts the text of a PDF, a Word file, an e-book or a web page."""
 
 import io
 import posixpath
@@ -20,12 +20,12 @@ LOCKED = "with a password"
 # What pdfium puts for a hyphen that only breaks a word.
 _BROKEN_WORD = re.compile(r"[\x02\ufffe\xad]\s*")
 _SENTENCE_END = re.compile(r"""[.!?:。！？।]["'”’)»]*$""")
-_ITEM = re.compile(r"[•▪●◦\uf0b7]|\d{1,2}[.)] ")
-_UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef]")
+_LIST_ITEM = re.compile(r"[•▪●◦\uf0b7]|\d{1,2}[.)] ")
+_SCRIPT_WITHOUT_SPACES = re.compile("[\u0e00-\u0eff\u3000-\u9fff\uff00-\uffef]")
 
 
 def opened_zip(file: Any) -> zipfile.ZipFile:
-    """For the formats that are ZIP files inside. `zipfile` unpacks no more than a member declares."""
+    """Opens a DOCX, EPUB or XLSX file, which is a ZIP file inside, and refuses a decompression bomb."""
     if file.read(len(OLD_OFFICE)) == OLD_OFFICE:  # Office keeps an encrypted file in its old container.
         raise SkippedError(f"{LOCKED}, or in Office's old format")
     size = file.seek(0, io.SEEK_END)
@@ -35,25 +35,25 @@ def opened_zip(file: Any) -> zipfile.ZipFile:
     return archive
 
 
-def _flowed(pages: list[list[str]]) -> str:
-    """A PDF has only lines. One that stops well short of the usual width ends its paragraph."""
+def _join_into_paragraphs(pages: list[list[str]]) -> str:
+    """Joins a PDF's lines into paragraphs. A line well short of the usual width ends its paragraph."""
     pieces: list[str] = []
     separator = ""
     for lines in pages:
         width = statistics.median_high(map(len, lines))
         for line in lines:
-            if pieces and _ITEM.match(line) and separator == " ":
+            if pieces and _LIST_ITEM.match(line) and separator == " ":
                 separator = "\n"
             pieces += [separator, line]
             if len(line) < (0.9 if _SENTENCE_END.search(line) else 0.6) * width:
                 separator = "\n\n"
             else:
-                separator = "" if _UNSPACED.match(line[-1]) or re.search(r"\w-$", line) else " "
+                separator = "" if _SCRIPT_WITHOUT_SPACES.match(line[-1]) or re.search(r"\w-$", line) else " "
     return _BROKEN_WORD.sub("", "".join(pieces))
 
 
 def _page_lines(page: Any) -> list[str]:
-    """Without a page number above or below."""
+    """The lines of a page, without a page number above or below them."""
     text = re.sub(r"([\x02\ufffe])(?=\S)", "\\1\n", page.get_textpage().get_text_bounded())
     lines = [line.strip() for line in text.replace("\0", "").splitlines() if line.strip()]
     return [line for at, line in enumerate(lines) if not (at in (0, len(lines) - 1) and re.fullmatch(r"\d{1,4}", line))]
@@ -71,7 +71,7 @@ def from_pdf(data: bytes, encoding: str | None) -> str:
         raise
     if not pages:
         raise SkippedError("with only pictures, which need OCR")
-    return _flowed(pages)
+    return _join_into_paragraphs(pages)
 
 
 def from_docx(data: bytes, encoding: str | None) -> str:
@@ -80,7 +80,7 @@ def from_docx(data: bytes, encoding: str | None) -> str:
     opened_zip(io.BytesIO(data))
     without_pictures = mammoth.images.img_element(lambda _: {})
     html = mammoth.convert_to_html(io.BytesIO(data), convert_image=without_pictures, include_embedded_style_map=False)
-    return markup.all_text(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", html.value))
+    return markup.document_text(re.sub(r'<a href="#(foot|end)note-ref-\d+">↑</a>', "", html.value))
 
 
 def _decoded(data: bytes, encoding: str | None) -> str:
@@ -104,7 +104,7 @@ def from_epub(data: bytes, encoding: str | None) -> str:
         references = xml("META-INF/encryption.xml").iterfind(".//{*}CipherReference")
         if {unquote(reference.get("URI")) for reference in references} & set(names):
             raise SkippedError("with copy protection")
-    return "\n\n".join(filter(None, (markup.all_text(_decoded(archive.read(name), None)) for name in names)))
+    return "\n\n".join(filter(None, (markup.document_text(_decoded(archive.read(name), None)) for name in names)))
 
 
 def from_html(data: bytes, encoding: str | None) -> str:

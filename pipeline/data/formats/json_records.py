@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, streamed. People mix up the two extensions, so the content tells which it is."""
+"""Streams the records of JSON and JSON Lines. People mix up the two extensions, so the content decides."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline.data.formats.json_values import TOO_DEEP, TOO_LONG, read_values
-from pipeline.data.records import MAX_NESTING, MAX_RECORD_CHARS, Record
+from pipeline.data.records import MAX_NESTING, MAX_RECORD_CHARS, JsonNumber, Record
 from pipeline.errors import MalformedError
 
 
@@ -15,11 +15,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(record) < len(pairs):
         keys = sorted(key for key, _ in pairs)
         twice = next(key for key, following in itertools.pairwise(keys) if key == following)
-        raise MalformedError(f"the key '{twice}' stands twice in one object")
+        raise MalformedError(f"the key '{twice}' appears twice in one object")
     return record
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None, strict=False)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=JsonNumber, parse_constant=lambda _: None, strict=False
+)
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -45,7 +47,7 @@ def _parse_line(line: str) -> Any:
     except (MalformedError, ValueError) as error:  # The second is a number with thousands of digits.
         return MalformedError(str(error))
     if line[end:].strip():
-        return MalformedError(f"more follows the JSON value (column {end + 1})")
+        return MalformedError(f"unexpected text after the JSON value (column {end + 1})")
     # Searching is many times as fast as counting.
     is_flat = line.find("[") < 0 and line.rfind("{") <= 0
     may_be_deep = not is_flat and line.count("[") + line.count("{") > MAX_NESTING
@@ -60,8 +62,8 @@ def _read_lines(lines: Iterator[str]) -> Iterator[Record]:
             line = next(lines, "")  # noqa: PLW2901
 
 
-def _is_by_line(filled: list[str], wraps: Callable[[str, Any], bool], *, expect_lines: bool) -> bool:
-    """From the first two lines that aren't blank."""
+def _is_json_lines(filled: list[str], holds_records: Callable[[str, Any], bool], *, expect_lines: bool) -> bool:
+    """Whether a file is JSON Lines. `filled` are its first two lines that are not blank."""
     if not expect_lines:
         return not filled or (len(filled) == 2 and not isinstance(_parse_line(filled[0]), MalformedError))
     if not filled:
@@ -71,26 +73,29 @@ def _is_by_line(filled: list[str], wraps: Callable[[str, Any], bool], *, expect_
     if len(filled) == 2:
         return start not in ("[", "{") and (bool(values) or start[0] != "[")
     if values and isinstance(values[0], dict):
-        return not any(isinstance(items, list) and items and wraps(key, None) for key, items in values[0].items())
+        return not any(
+            isinstance(items, list) and items and holds_records(key, None) for key, items in values[0].items()
+        )
     return start[0] != "[" or '"role"' in start[:20]
 
 
 def read_json(
     lines: Iterator[str],
     name: str,
-    wraps: Callable[[str, Any], bool],
-    leave: Callable[[str, Any], None],
+    holds_records: Callable[[str, Any], bool],
+    on_unused_key: Callable[[str, Any], None],
     *,
     expect_lines: bool,
 ) -> Iterator[Record]:
-    """`wraps` and `leave` are as in `read_values`."""
+    """`expect_lines` says that the extension is that of JSON Lines. The two callbacks are those of `read_values`."""
     head, filled = [], []
     for line in lines:
         head.append(line)
-        filled += [line] if line.strip() else []
+        if line.strip():
+            filled.append(line)
         if len(filled) == 2 or len(line) > MAX_RECORD_CHARS:
             break
     every_line = itertools.chain(head, lines)
-    if _is_by_line(filled, wraps, expect_lines=expect_lines):
+    if _is_json_lines(filled, holds_records, expect_lines=expect_lines):
         return _read_lines(every_line)
-    return read_values(every_line, name, wraps, leave)
+    return read_values(every_line, name, holds_records, on_unused_key)

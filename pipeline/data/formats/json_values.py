@@ -8,15 +8,20 @@ from typing import Any
 
 import ijson
 
-from pipeline.data.records import MAX_NESTING, MAX_RECORD_CHARS, Record
+from pipeline.data.records import MAX_NESTING, MAX_RECORD_CHARS, JsonNumber, Record
 from pipeline.errors import MalformedError, UserError
 
 SLICE = 2**16
 TOO_LONG = f"the record exceeds the limit of {MAX_RECORD_CHARS // 2**20} Mi characters"
 TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
-# The parser stops at the NaN and Infinity that Python writes, and hides or stops at a broken character.
-# So these cross it in disguise, and cost no more than they do in JSON Lines.
+# ijson refuses the NaN and Infinity that Python writes, hides or refuses a broken character, and forgets how an
+# exponent was spelled. So that a document reads like JSON Lines, these pass through the parser in a disguise.
 _DISGUISES = {"NaN": "0E-78097078", "Infinity": "0E-73110102"}
+_EXPONENT = re.compile(r"[0-9][eE][-+0-9]")
+_NUMBER_WITH_EXPONENT = re.compile(r"(?<![^\s:,\[])-?[0-9]{1,99}(\.[0-9]{1,99})?[eE][-+]?[0-9]{1,9}(?![^\s,\]}])")
+_SPELLING_PREFIX = "0.69120112111"
+"""A number with an exponent is disguised as this, followed by the bytes of its spelling as one integer."""
+_DISGUISED_SPELLING = re.compile(re.escape(_SPELLING_PREFIX) + "([0-9]+)")
 _BROKEN = "\ufdef"
 _BROKEN_CHARACTER = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2}|[\ud800-\udfff])")
 _CONTROL_CHARACTER = re.compile(r"[\0-\t\x0b-\x1f]")
@@ -24,13 +29,15 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
 def _with_escapes(string: re.Match[str]) -> str:
-    """JSON Lines may have a raw tab in a string, and the parser of a whole document would refuse it."""
+    """Escapes the control characters in a JSON string, such as a raw tab, which ijson would refuse."""
     return _CONTROL_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", string[0])
 
 
 def _disguised(line: str) -> bytes:
     if _CONTROL_CHARACTER.search(line.lstrip()):
         line = _STRING.sub(_with_escapes, line)
+    if _EXPONENT.search(line):
+        line = _NUMBER_WITH_EXPONENT.sub(lambda found: f"{_SPELLING_PREFIX}{int.from_bytes(found[0].encode())}", line)
     for word, number in _DISGUISES.items():
         line = line.replace(word, number)
     if "\\ud" in line or "\\uD" in line or not line.isascii():
@@ -38,14 +45,23 @@ def _disguised(line: str) -> bytes:
     return line.encode()
 
 
+def _spelling(disguised: re.Match[str]) -> str:
+    number = int(disguised[1])
+    return number.to_bytes((number.bit_length() + 7) // 8).decode("latin-1")
+
+
 def _undisguised(value: Any) -> Any:
-    if isinstance(value, str):
-        for word, number in _DISGUISES.items():
-            value = value.replace(number, word)
-        return value.replace(_BROKEN, "\udcff")
     if isinstance(value, Decimal):
-        return None if str(value).lstrip("-") in _DISGUISES.values() else float(value)
-    return value
+        if str(value).lstrip("-") in _DISGUISES.values():
+            return None
+        return JsonNumber(_undisguised(f"{value:f}" if value.adjusted() in range(-999, 999) else str(value)))
+    if not isinstance(value, str):
+        return value
+    if _SPELLING_PREFIX in value:
+        value = _DISGUISED_SPELLING.sub(_spelling, value)
+    for word, number in _DISGUISES.items():
+        value = value.replace(number, word)
+    return value.replace(_BROKEN, "\udcff")
 
 
 class _Document:
@@ -53,20 +69,20 @@ class _Document:
         self._name = name
         self.line = 1
         self.events = self._parse(lines)
-        self._unrecorded = 0
+        self._bytes_since_record = 0
         self._repeated_key: str | None = None
 
     def _fail(self, problem: str) -> UserError:
-        """The next record cannot be found then, so `on_error` cannot skip it."""
+        """An error that `on_error` cannot skip, because the next record cannot be found after it."""
         return UserError(f"{self._name}:{self.line}: {problem}")
 
     @contextmanager
-    def _naming_faults(self) -> Iterator[None]:
+    def _reporting_syntax_errors(self) -> Iterator[None]:
         try:
             yield
         except (ijson.JSONError, ValueError, ArithmeticError) as error:
-            said = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-            problem = said.partition("\n")[0].rpartition("error: ")[2].rstrip(".")
+            message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+            problem = message.partition("\n")[0].rpartition("error: ")[2].rstrip(".")
             cut = "the file ends inside a value, so it was cut off"
             raise self._fail(cut if "premature" in problem else f"not valid JSON: {problem}") from None
 
@@ -74,15 +90,15 @@ class _Document:
         events = ijson.sendable_list()
         parser = ijson.basic_parse_coro(events, multiple_values=True)
         size = SLICE
-        with self._naming_faults():
+        with self._reporting_syntax_errors():
             for line in lines:
                 data = _disguised(line)
                 at = 0
                 while at < len(data):
                     parser.send(piece := data[at : at + size])
                     at += size
-                    self._unrecorded += len(piece)
-                    if self._unrecorded > 4 * MAX_RECORD_CHARS:
+                    self._bytes_since_record += len(piece)
+                    if self._bytes_since_record > 4 * MAX_RECORD_CHARS:
                         raise self._fail(TOO_LONG)
                     # The parser starts an unfinished string anew with each slice.
                     size = SLICE if events else max(size, 2 * len(piece))
@@ -93,7 +109,7 @@ class _Document:
         yield from events
 
     def value(self, event: str, scalar: Any, depth: int = 0) -> Any:
-        """The one that this event starts."""
+        """Reads the whole value that starts with this parser event."""
         if depth > MAX_NESTING:
             raise self._fail(TOO_DEEP)
         if event == "start_array":
@@ -116,21 +132,24 @@ class _Document:
 
     def record(self, line: int, value: Any) -> Record:
         if self._repeated_key is not None:
-            value = MalformedError(f"the key '{self._repeated_key}' stands twice in one object")
+            value = MalformedError(f"the key '{self._repeated_key}' appears twice in one object")
         self._repeated_key = None
-        self._unrecorded = 0
+        self._bytes_since_record = 0
         return Record(f":{line}", value)
 
     def items(self) -> Iterator[Record]:
-        """The rest of a list."""
+        """Yields the remaining items of the current list as records."""
         for item in self.until("end_array"):
             yield self.record(self.line, self.value(*item))
 
 
 def _object(
-    document: _Document, wraps: Callable[[str, Any], bool], leave: Callable[[str, Any], None]
+    document: _Document, holds_records: Callable[[str, Any], bool], on_unused_key: Callable[[str, Any], None]
 ) -> Iterator[Record]:
-    """It is one record, unless it wraps lists of them."""
+    """Yields an object as one record.
+
+    If it wraps lists of records, as `{"data": […]}` does, it yields those instead.
+    """
     start = document.line
     members: dict[str, Any] = {}
     is_wrapper = False
@@ -143,7 +162,7 @@ def _object(
         for item in document.until("end_array"):
             line = document.line
             items.append(document.value(*item, 2))
-            if len(items) == 1 and wraps(key, items[0]):
+            if len(items) == 1 and holds_records(key, items[0]):
                 is_wrapper = True
                 yield document.record(line, items.pop())
                 yield from document.items()
@@ -153,18 +172,25 @@ def _object(
         yield document.record(start, members)
         return
     for key, value in members.items():
-        leave(key, value)
+        on_unused_key(key, value)
 
 
 def read_values(
-    lines: Iterator[str], name: str, wraps: Callable[[str, Any], bool], leave: Callable[[str, Any], None]
+    lines: Iterator[str],
+    name: str,
+    holds_records: Callable[[str, Any], bool],
+    on_unused_key: Callable[[str, Any], None],
 ) -> Iterator[Record]:
-    """`wraps` tells from a key and its first item whether that list holds records. `leave` gets the keys beside it."""
+    """Yields the records of a JSON document.
+
+    `holds_records(key, first_item)` says whether the list under a key of a top-level object holds the records.
+    `on_unused_key(key, value)` is then called for that object's other keys.
+    """
     document = _Document(lines, name)
     for event, scalar in document.events:
         if event == "start_array":
             yield from document.items()
         elif event == "start_map":
-            yield from _object(document, wraps, leave)
+            yield from _object(document, holds_records, on_unused_key)
         else:
             yield document.record(document.line, _undisguised(scalar))

@@ -1,4 +1,4 @@
-"""The text of HTML, with its paragraphs, table rows and the indentation of its code."""
+"""Extracts the text of HTML, keeping its paragraphs, its table rows and the indentation of its code."""
 
 import re
 from typing import Any
@@ -15,7 +15,7 @@ AROUND_A_PAGE = (
     " | //*[self::header or self::aside][not(ancestor::main or ancestor::article)]"
     " | //*[@role='navigation' or @role='banner' or @role='contentinfo' or @role='search' or @role='dialog']"
 )
-_CHROME = re.compile(r"(?i)menu|nav|sidebar|footer|header|breadcrumb|toolbar|share|social|related|editsection|\btoc\b")
+_MENU = re.compile(r"(?i)menu|nav|sidebar|footer|header|breadcrumb|toolbar|share|social|related|editsection|\btoc\b")
 # Noncharacters stand for breaks, and for the white space of code, while other white space is folded.
 _PARAGRAPH, _LINE = "\ufdd0", "\ufdd1"
 _KEPT_SPACE = str.maketrans(" \t\n", "\ufdd2\ufdd3\ufdd4")
@@ -54,21 +54,21 @@ def _text(root: Any) -> str:
     return text.strip().translate({mark: space for space, mark in _KEPT_SPACE.items()})
 
 
-def all_text(html: str) -> str:
-    """Of a chapter or a Word file, which is all content."""
+def document_text(html: str) -> str:
+    """The text of an e-book's chapter or a Word file, all of which is content."""
     return _text(_parsed(html, NEVER_TEXT))
 
 
 def _is_menu(element: Any) -> bool:
-    """By its name and its links together: either alone also fits content."""
-    if not _CHROME.search(f"{element.get('class', '')} {element.get('id', '')}"):
+    """Whether an element is named like a menu and is mostly links. Either sign alone also fits real content."""
+    if not _MENU.search(f"{element.get('class', '')} {element.get('id', '')}"):
         return False
     linked = sum(len("".join(link.text_content().split())) for link in element.iter("a"))
     return 2 * linked > len("".join(element.text_content().split()))
 
 
 def page_text(html: str) -> str:
-    """Of a web page, without what surrounds its content."""
+    """The text of a web page, without the navigation, header and footer around its content."""
     root = _parsed(html, f"{NEVER_TEXT} | {AROUND_A_PAGE}")
     marked = [main for main in root.xpath("//main | //*[@role='main']") if main.text_content().strip()]
     content = marked[0] if len(marked) == 1 else root

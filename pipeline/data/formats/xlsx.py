@@ -31,7 +31,7 @@ _MERGED_RANGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+\d+:[A-Z]+\
 class Cell(NamedTuple):
     text: str
     fault: str | None = None
-    """Why it has no value to train on."""
+    """Why the cell has no value to train on."""
 
 
 class Merge(NamedTuple):
@@ -46,7 +46,7 @@ class Merge(NamedTuple):
 class Sheet:
     title: str
     part: str
-    """Its file in the archive."""
+    """The name of its XML file in the archive."""
     hidden: bool
 
 
@@ -58,9 +58,14 @@ def _unescaped(text: str) -> str:
 
 
 def _string(element: Any) -> str:
-    """The text of all its runs, without the reading aids that Japanese Excel stores beside them."""
+    """The text of a string element, without the phonetic guides that Japanese Excel stores inside it."""
     texts = (one.text or "" for one in element.iter("{*}t") if not one.getparent().tag.endswith("}rPh"))
     return _unescaped("".join(texts))
+
+
+def _format_code(number_format: Any) -> str:
+    """Excel 2016 and later store a format that older versions don't know in an attribute of its own."""
+    return str(number_format.xpath("string(@*[local-name() = 'formatCode16'])") or number_format.get("formatCode", ""))
 
 
 def _is_hidden(row_or_column: Any) -> bool:
@@ -92,7 +97,7 @@ class Workbook:
         return etree.fromstring(self._archive.read(part), etree.XMLParser(resolve_entities=False))
 
     def _elements(self, part: str, *names: str) -> Iterator[Any]:
-        """Each is freed once the next is asked for."""
+        """Streams the XML elements with these names. Each is freed when the next is read."""
         with self._archive.open(part) as stream:
             for _, element in etree.iterparse(stream, tag=[f"{{*}}{name}" for name in names], resolve_entities=False):
                 yield element
@@ -101,7 +106,7 @@ class Workbook:
                     del element.getparent()[0]
 
     def _links(self, part: str) -> dict[str, tuple[str, str]]:
-        """By id, the kind and the name of each part that this one refers to."""
+        """The parts that `part` refers to: for each relationship id, the kind and the name of the part."""
         folder, name = posixpath.split(part)
         return {
             link.get("Id"): (
@@ -112,15 +117,15 @@ class Workbook:
         }
 
     def _number_formats(self, part: str) -> dict[int, str]:
-        """By the index of a cell's style."""
+        """The number format of each cell style, by the style's index."""
         styles = self._xml(part)
-        own = {int(one.get("numFmtId")): one.get("formatCode", "") for one in styles.iterfind("{*}numFmts/{*}numFmt")}
+        own = {int(one.get("numFmtId")): _format_code(one) for one in styles.iterfind("{*}numFmts/{*}numFmt")}
         codes = BUILT_IN | own
         used = (int(style.get("numFmtId", 0)) for style in styles.iterfind("{*}cellXfs/{*}xf"))
         return dict(enumerate(codes.get(number, "General") for number in used))
 
     def _merges(self, sheet: Sheet) -> list[Merge]:
-        """They follow the rows in the file. A search for them is many times as fast as parsing it twice."""
+        """The sheet's merged ranges. They follow the rows, and searching for them is much faster than parsing twice."""
         found: set[bytes] = set()
         with self._archive.open(sheet.part) as stream:
             window = b""
@@ -180,7 +185,7 @@ class Workbook:
         return Cell(_unescaped(value))
 
     def _cells(self, row: Any) -> dict[int, Cell]:
-        """Those with content, by column."""
+        """The cells of a row that have content, by their column."""
         cells = {}
         column = -1
         for element in row.iterchildren("{*}c"):
@@ -191,7 +196,7 @@ class Workbook:
         return cells
 
     def rows(self, sheet: Sheet, left_out: set[int]) -> Iterator[TableRow]:
-        """The rows with content, in which the columns `left_out` are blank.
+        """Yields the rows that have content, with the columns in `left_out` blank.
 
         A merged range gives its value to each of its rows, in its first column that is not left out.
         """
@@ -214,7 +219,7 @@ class Workbook:
 def _with_merges(
     cells: dict[int, Cell], merged: dict[Merge, Cell | None], number: int, left_out: set[int]
 ) -> dict[int, Cell]:
-    """Empty for a row that only repeats merged cells from above, since it is part of that row."""
+    """A row's visible cells, with merged ranges filled in. A row that only continues cells from above has none."""
     shown = {
         column: cell
         for column, cell in cells.items()

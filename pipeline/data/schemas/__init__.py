@@ -1,1 +1,1 @@
-"""From a record to a text, a chat, a preference pair or a benchmark item, whatever its shape."""
+"""Turns a record into an example: a text, a chat, a preference pair, an RL problem or a benchmark item."""

@@ -1,26 +1,27 @@
-"""One adapter for each shape of a chat."""
+"""The adapters that turn a record into a chat, one for each schema."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.records import DroppedError
-from pipeline.data.schemas.choices import alternatives, has_aliases, read_choices
+from pipeline.data.schemas.choices import accepted_answers, has_aliases, read_choices
 from pipeline.data.schemas.columns import Row, paragraphs
 from pipeline.data.schemas.content import text_of
-from pipeline.data.schemas.fields import Fields, has_content, structure
-from pipeline.data.schemas.messages import Turn, as_messages, chat_of, flag, is_message, read_tools, read_turns
+from pipeline.data.schemas.fields import Fields, has_content, parse_structure
+from pipeline.data.schemas.messages import Turn, as_messages, chat_of, is_message, parse_flag, read_tools, read_turns
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
 
 
-def finished(row: Row, turns: list[Turn]) -> Chat:
+def build_chat(row: Row, turns: list[Turn]) -> Chat:
+    """Makes a chat of the turns, with the record's system prompt and tools."""
     return chat_of(turns, row.text("system"), read_tools(row.take("tools")) if row.column("tools") else [])
 
 
 def _history(row: Row) -> list[Turn]:
-    if not row.free(("history",)):
+    if not row.unclaimed(("history",)):
         return []
-    entries = structure(row.fields.take("history"), "'history'") or []
+    entries = parse_structure(row.fields.take("history"), "'history'") or []
     if isinstance(entries, list) and any(map(is_message, entries)):
         return read_turns(entries, row.fields, "history")
     turns = []
@@ -32,13 +33,13 @@ def _history(row: Row) -> list[Turn]:
 
 
 def add_context(row: Row, turns: list[Turn]) -> None:
-    """To messages, only a context that `columns:` names."""
+    """Puts the context before the first user message. Records with messages have one only if `columns:` names it."""
     if "context" in row.mapped and (asking := next((turn for turn in turns if turn.role == "user"), None)):
         asking.text = paragraphs(row.text("context"), asking.text)
 
 
 def prompt_turns(row: Row) -> list[Turn]:
-    """All that comes before the answer."""
+    """The turns before the answer: the history, and the prompt with its context."""
     turns = _history(row)
     column = row.column("prompt") or ""
     values = row.take_all("prompt")
@@ -59,7 +60,7 @@ def answer_turns(row: Row, value: Any, column: str) -> list[Turn]:
     if messages := as_messages(value):
         return read_turns(messages, row.fields, column)
     if column == "answers" or has_aliases(value):
-        text = next(iter(alternatives(value, row.fields, column)), "")
+        text = next(iter(accepted_answers(value, row.fields, column)), "")
     elif isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
         text = row.text_in(value, column)
     else:
@@ -82,41 +83,44 @@ def _answer(row: Row) -> list[Turn]:
     return turns
 
 
-def _refuse_undesirable(row: Row) -> None:
-    """KTO's data marks the bad answers. A `label` of 0 may well be a class, so it counts only in TRL's own columns."""
-    for name in row.free(("label", "kto_tag")):
+def _drop_if_labelled_false(row: Row) -> None:
+    """Drops an answer that KTO data marks as bad.
+
+    A `label` of 0 may be a class, so it counts only beside `completion`.
+    """
+    for name in row.unclaimed(("label", "kto_tag")):
         value = row.fields.peek(name)
         is_verdict = name == "kto_tag" or "completion" in row.fields or str(value).strip().isalpha()
-        if is_verdict and flag(value) is not None and flag(row.fields.take(name)) is False:
+        if is_verdict and parse_flag(value) is not None and parse_flag(row.fields.take(name)) is False:
             raise DroppedError("labelled false")
 
 
 def from_messages(row: Row) -> Iterator[Chat]:
     row.require("messages")
-    _refuse_undesirable(row)
+    _drop_if_labelled_false(row)
     turns = read_turns(row.take("messages"), row.fields, row.column("messages") or "")
     add_context(row, turns)
     if turns and (turns[-1].role != "assistant" or "answer" in row.mapped) and row.column("answer"):
         turns += [turn for turn in _answer(row) if turn.text or turn.calls]
-    yield finished(row, turns)
+    yield build_chat(row, turns)
 
 
 def from_prompt_and_answer(row: Row) -> Iterator[Chat]:
     row.require("prompt", "answer")
-    _refuse_undesirable(row)
+    _drop_if_labelled_false(row)
     turns = prompt_turns(row)
     choices = read_choices(row)
     if choices is None:
-        yield finished(row, turns + _answer(row))
+        yield build_chat(row, turns + _answer(row))
         return
     given = row.take("answer")
     answer = text_of(given, "the answer")
     explains = len(answer.split()) > 1 and answer.strip() not in choices.labels
     if has_content(given) and not explains:
-        answer = choices.texts[choices.right(given, row.column("answer") or "", row.conventions)]
+        answer = choices.texts[choices.index_of(given, row.column("answer") or "", row.conventions)]
     if turns[-1].text.strip():
         turns[-1].text += f"\n{choices.listed()}"
-    yield finished(row, [*turns, Turn("assistant", answer, _reasoning(row))])
+    yield build_chat(row, [*turns, Turn("assistant", answer, _reasoning(row))])
 
 
 def _objects(owner: Fields, key: str) -> Iterator[Fields]:
@@ -127,24 +131,24 @@ def _objects(owner: Fields, key: str) -> Iterator[Fields]:
 
 
 def squad_questions(row: Row) -> Iterator[tuple[str, list[str]]]:
-    """Of an article or a paragraph: each question after its context, and its right answers."""
+    """Yields each question of a SQuAD article or paragraph, with its context before it, and its accepted answers."""
     title = row.text("context") if "context" in row.mapped else ""
     for paragraph in [row.fields] if "qas" in row.fields else _objects(row.fields, "paragraphs"):
         context = text_of(paragraph.take("context"), "'context'")
         for item in _objects(paragraph, "qas"):
             question = text_of(item.take("question"), "'question'")
-            answers = alternatives(item.take("answers"), item, "answers")
+            answers = accepted_answers(item.take("answers"), item, "answers")
             yield (paragraphs(title, context, question) if question.strip() else ""), answers
 
 
 def from_squad(row: Row) -> Iterator[Chat]:
     for question, answers in squad_questions(row):
         turns = [Turn("user", question), Turn("assistant", answers[0])] if answers else []
-        yield finished(row, turns)
+        yield build_chat(row, turns)
 
 
 def from_chatgpt_export(row: Row) -> Iterator[Chat]:
-    """The branch that the user saw last."""
+    """Follows the branch of the conversation that the user saw last."""
     nodes = row.fields.take("mapping")
     name = row.fields.take("current_node")
     if not isinstance(nodes, dict):
@@ -164,4 +168,4 @@ def from_chatgpt_export(row: Row) -> Iterator[Chat]:
         if message := node.take("message"):
             turns += read_turns([message], node, "message")
     add_context(row, turns)
-    yield finished(row, [turn for turn in turns if turn.text.strip() or turn.calls])
+    yield build_chat(row, [turn for turn in turns if turn.text.strip() or turn.calls])

@@ -1,4 +1,4 @@
-"""Which column holds which part of an example: the one that `columns:` names, or else one of the usual names."""
+"""Finds the column of each part of an example: the one that `columns:` names, or else one with a standard name."""
 
 import json
 import re
@@ -26,25 +26,25 @@ STANDARD_COLUMNS = {
     "choices": ("choices", "options", "endings"),
 }
 KNOWN_COLUMNS = {name for names in STANDARD_COLUMNS.values() for name in names}
-# Beside a `question`, these hold what it asks about. Beside another prompt they may as well hold the answer.
+# Beside a `question`, these columns hold its context. Beside another kind of prompt, they could be the answer.
 CONTEXTS_OF_A_QUESTION = (*STANDARD_COLUMNS["context"], "body", "story", "article", "scenario", "background")
-Mapped = Mapping[str, tuple[str, ...]]
-"""By part, its columns."""
+ColumnMap = Mapping[str, tuple[str, ...]]
+"""For each part of an example, such as `prompt`, the columns that hold it."""
 
 
 class UnknownSchemaError(Exception):
-    """A file's first record fits no shape, or several. `on_error` cannot skip that."""
+    """A file's first record fits no schema, or several. `on_error` cannot skip this."""
 
     def __init__(self, problem: str, proposal: Mapping[str, str] | None = None, *, ambiguous: bool = False) -> None:
         super().__init__(problem)
         self.proposal = proposal or {}
-        """Columns that would work, by part."""
+        """A column for each part, with which the file could be read."""
         self.ambiguous = ambiguous
-        """Some of its columns are known."""
+        """Whether some of the record's columns are known."""
 
 
 def columns_line(columns: Mapping[str, Any]) -> str:
-    """To paste into a source."""
+    """Spells a `columns:` setting as YAML, for the user to paste into a source."""
 
     def spelled(value: Any) -> str:
         if not isinstance(value, str):
@@ -59,69 +59,74 @@ def columns_line(columns: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Conventions:
-    """How a file spells its answers, which no single record can tell."""
+    """How a file writes its answers. A single record cannot tell this."""
 
     is_table: bool = False
-    """Its cells are all text, so a list is spelled out."""
+    """Whether all cells are text, so that a list is written out as text."""
     first_choice: int = 0
     """The number of the first choice."""
-    names_choices_by: Literal["place", "text"] | None = None
-    """What most of its answers give. None where they fit both alike."""
+    numbering_evidence: str | None = None
+    """For messages: where the file has an answer that fits only this numbering."""
+    answers_are: Literal["index", "text"] | None = None
+    """Whether most answers are a choice's index or its text. None if both fit equally well."""
 
 
 class Row:
-    """A record, by the parts of an example."""
+    """Gives access to a record by the parts of an example, such as `prompt` and `answer`."""
 
-    __slots__ = ("_free", "conventions", "fields", "mapped")
+    __slots__ = ("_unclaimed", "conventions", "fields", "mapped")
 
     def __init__(
         self,
         fields: Fields,
-        mapped: Mapped,
-        free: dict[tuple[str, ...], list[str]] | None = None,
+        mapped: ColumnMap,
+        unclaimed_cache: dict[tuple[str, ...], list[str]] | None = None,
         conventions: Conventions | None = None,
     ) -> None:
-        """Records with the same keys can share `free`, which remembers that method's answers."""
+        """Records with the same keys can share one `unclaimed_cache`."""
         self.fields = fields
         self.mapped = mapped
         self.conventions = conventions or Conventions()
-        self._free = {} if free is None else free
+        self._unclaimed = {} if unclaimed_cache is None else unclaimed_cache
 
     def is_claimed(self, name: str) -> bool:
+        """Whether a column is assigned to a part already."""
         return any(normalize_key(column) == name for columns in self.mapped.values() for column in columns)
 
-    def free(self, names: tuple[str, ...]) -> list[str]:
-        """Those of these columns that the record has, and that stand for no part yet."""
-        found = self._free.get(names)
+    def unclaimed(self, names: tuple[str, ...]) -> list[str]:
+        """The `names` that the record has as columns, and that are not assigned to a part yet."""
+        found = self._unclaimed.get(names)
         if found is None:
-            found = self._free[names] = [name for name in names if name in self.fields and not self.is_claimed(name)]
+            found = self._unclaimed[names] = [
+                name for name in names if name in self.fields and not self.is_claimed(name)
+            ]
         return found
 
-    def candidates(self, part: str, usual: tuple[str, ...] | None = None) -> list[str]:
-        """The column that the source names for this part, or else the free ones of its usual names."""
-        return [self.mapped[part][0]] if part in self.mapped else self.free(usual or STANDARD_COLUMNS[part])
+    def candidates(self, part: str, standard: tuple[str, ...] | None = None) -> list[str]:
+        """The column that the source names for this part, or else the unclaimed columns with its standard names."""
+        return [self.mapped[part][0]] if part in self.mapped else self.unclaimed(standard or STANDARD_COLUMNS[part])
 
-    def column(self, part: str, usual: tuple[str, ...] | None = None) -> str | None:
+    def column(self, part: str, standard: tuple[str, ...] | None = None) -> str | None:
         if part in self.mapped:
             return normalize_key(self.mapped[part][0]) if self.mapped[part] else None
         if part == "context" and self.column("prompt") == "question":
-            usual = CONTEXTS_OF_A_QUESTION
-        names = self._free.get(usual or STANDARD_COLUMNS[part])
+            standard = CONTEXTS_OF_A_QUESTION
+        names = self._unclaimed.get(standard or STANDARD_COLUMNS[part])
         if names is None:
-            names = self.free(usual or STANDARD_COLUMNS[part])
+            names = self.unclaimed(standard or STANDARD_COLUMNS[part])
         return None if not names else names[0] if len(names) == 1 else self.fields.first(names)
 
-    def take_all(self, part: str, usual: tuple[str, ...] | None = None) -> list[Any]:
-        """A column that the record lacks gives None."""
+    def take_all(self, part: str, standard: tuple[str, ...] | None = None) -> list[Any]:
+        """The value of each column of a part, which marks them as used. A missing column gives None."""
         if part in self.mapped:
             return list(map(self.fields.follow, self.mapped[part]))
-        column = self.column(part, usual)
+        column = self.column(part, standard)
         return [self.fields.take(column) if column else None]
 
-    def take(self, part: str, usual: tuple[str, ...] | None = None) -> Any:
+    def take(self, part: str, standard: tuple[str, ...] | None = None) -> Any:
         if columns := self.mapped.get(part):
             return self.fields.follow(columns[0])
-        return self.fields.take(self.column(part, usual))
+        return self.fields.take(self.column(part, standard))
 
     def require(self, *parts: str) -> None:
         for part in parts:
@@ -131,7 +136,7 @@ class Row:
                 raise MalformedError(f"has no '{columns[0]}', unlike the file's first record. Its keys are: {keys}")
 
     def check_mapped(self, *parts: str) -> None:
-        """Of a file's first record."""
+        """Checks that a file's first record has the columns that the source names for these parts."""
         for columns in filter(None, map(self.mapped.get, parts)):
             if not any(map(self.fields.has, columns)):
                 known = [name for names in (*self.mapped.values(), STANDARD_COLUMNS["prompt"]) for name in names]
@@ -146,12 +151,12 @@ class Row:
             return text_of(value, column)
         return joined(content.texts)
 
-    def text(self, part: str, usual: tuple[str, ...] | None = None) -> str:
-        """Several columns are paragraphs."""
-        column = self.column(part, usual)
+    def text(self, part: str, standard: tuple[str, ...] | None = None) -> str:
+        """The text of a part. Several columns are joined as paragraphs."""
+        column = self.column(part, standard)
         if column is None:
             return ""
-        values = self.take_all(part, usual)
+        values = self.take_all(part, standard)
         if len(values) == 1 and isinstance(values[0], str):
             return "" if values[0].isspace() else values[0]
         return paragraphs(*(self.text_in(value, column) for value in values))

@@ -1,11 +1,12 @@
-"""What a message says: text, or parts as OpenAI, Anthropic, Gemini and ChatGPT's export write them."""
+"""Reads a message's content: a string, or the parts that OpenAI, Anthropic, Gemini and ChatGPT's export write."""
 
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from pipeline.data.schemas.fields import Fields, as_json, has_content, kind_of, parsed, structure
+from pipeline.data.schemas.fields import Fields, as_written, describe_type, has_content, parse_structure, parsed
 from pipeline.errors import MalformedError
 
 PART_KEYS = {"type", "text", "content_type", "functionCall", "function_call", "functionResponse", "function_response"}
@@ -23,7 +24,7 @@ class Call(NamedTuple):
 class Reply(NamedTuple):
     text: str
     to: str | None
-    """The id or the name of its call."""
+    """The id or the name of the tool call that it answers."""
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Content:
 
 
 def joined(texts: list[str]) -> str:
-    """With a line break between two that have no white space between them."""
+    """Joins texts, with a line break wherever two have no white space between them."""
     pieces: list[str] = []
     for text in filter(None, texts):
         if pieces and not (pieces[-1][-1].isspace() or text[0].isspace()):
@@ -45,7 +46,10 @@ def joined(texts: list[str]) -> str:
 
 
 def text_of(value: Any, what: str) -> str:
-    """Of text, a number, nothing or a list of those. Any other list, and an object, give their JSON."""
+    """A value as text. A list of strings gives its lines, and a number, an object or any other list its JSON.
+
+    `what` names the value in an error.
+    """
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
@@ -54,9 +58,9 @@ def text_of(value: Any, what: str) -> str:
         return joined([item for item in value if isinstance(item, str)])
     if value is None or value != value:
         return ""
-    if isinstance(value, dict | list | int | float):
-        return as_json(value)
-    raise MalformedError(f"{what} is {kind_of(value)}, not text")
+    if isinstance(value, dict | list | int | float | Decimal):
+        return as_written(value)
+    raise MalformedError(f"{what} is {describe_type(value)}, not text")
 
 
 def optional_text(value: Any) -> str | None:
@@ -64,14 +68,14 @@ def optional_text(value: Any) -> str | None:
 
 
 def _arguments(value: Any) -> str:
-    """JSON text keeps its spelling."""
+    """A tool call's arguments as JSON text. Arguments that are JSON text already keep their spelling."""
     if not has_content(value) and not isinstance(value, dict):
         return "{}"
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             json.loads(value)
             return value
-    return as_json(parsed(value))
+    return as_written(parsed(value))
 
 
 def read_call(outer: Fields, what: str) -> Call:
@@ -87,7 +91,7 @@ def read_call(outer: Fields, what: str) -> Call:
 
 
 def read_calls(value: Any, owner: Fields, key: str, what: str) -> list[Call]:
-    calls = structure(value, f"the tool call of {what}") or []
+    calls = parse_structure(value, f"the tool call of {what}") or []
     found = []
     for call in map(parsed, calls if isinstance(calls, list) else [calls]):
         if not isinstance(call, dict):
@@ -136,7 +140,7 @@ def _read_into(content: Content, value: Any, owner: Fields, key: str, what: str)
 
 
 def read_content(value: Any, owner: Fields, key: str, what: str) -> Content:
-    """`value` was taken from `owner` under `key`."""
+    """Reads `value`, which was taken from `owner` under `key`. `what` names it in an error."""
     content = Content()
     _read_into(content, value, owner, key, what)
     return content

@@ -1,4 +1,4 @@
-"""Finds the shape of a file's records, and the columns of their parts. The first record decides for all."""
+"""Detects the schema of a file's records, and which columns it uses. The first record decides for the whole file."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.data.schemas import chats, pairs, problems, tasks, texts
 from pipeline.data.schemas.choices import ANSWERS, has_choices
-from pipeline.data.schemas.columns import STANDARD_COLUMNS, Mapped, Row, UnknownSchemaError
+from pipeline.data.schemas.columns import STANDARD_COLUMNS, ColumnMap, Row, UnknownSchemaError
 from pipeline.data.schemas.fields import Fields, has_content, normalize_key, parsed
 from pipeline.data.schemas.messages import as_messages, is_exchange, is_message
 from pipeline.data.schemas.proposals import propose
@@ -15,7 +15,7 @@ from pipeline.data.schemas.proposals import propose
 # Where a record has several prompts or answers, these belong together.
 USUAL_PAIRS = [("instruction", "output"), ("instruction", "response"), ("prompt", "completion")]
 USUAL_PAIRS += [("prompt", "response"), ("question", "answer"), ("question", "response"), ("query", "response")]
-# Alone, such a column may as well hold a name.
+# These count only in pairs, since a column `user` alone could hold a user's name.
 SPEAKER_PAIRS = [("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("human", "bot")]
 WRAPPERS = ("data", "train", "records", "rows", "items", "examples", "documents", "chats", "texts")
 NO_WRAPPERS = {"test", "validation", "val", "valid", "dev", "parts"}
@@ -30,17 +30,18 @@ MINIMAL_PAIRS = (("sentence_good", "sentence_bad"), ("good", "bad"))
 
 @dataclass(frozen=True)
 class RecordSchema:
-    shape: str
+    name: str
     adapter: Callable[[Row], Iterator[Any]]
-    columns: Mapped
+    """Turns a record into its examples."""
+    columns: ColumnMap
 
 
-def _with(row: Row, **found: str) -> Mapped:
+def _with(row: Row, **found: str) -> ColumnMap:
     return {part: (column,) for part, column in found.items()} | dict(row.mapped)
 
 
 def _with_final_answer(row: Row) -> Row:
-    """For the roles that check an answer, and don't train on it."""
+    """Prefers a column such as `final_answer` to a worked solution, for the roles that check answers."""
     present = [name for name in FINAL_ANSWERS if row.fields.has(name) and not row.is_claimed(name)]
     if "answer" in row.mapped or has_choices(row) or not present:
         return row
@@ -49,6 +50,7 @@ def _with_final_answer(row: Row) -> Row:
 
 
 def _only(row: Row, found: list[dict[str, str]]) -> dict[str, str]:
+    """The one way to assign the columns. Raises if there are several."""
     keys = [normalize_key(key) for key in row.fields]
     twice = [name for name in found[0].values() if keys.count(name) > 1 and not row.is_claimed(name)]
     if len(found) > 1 or twice:
@@ -60,10 +62,10 @@ def _prompts_and_answers(row: Row) -> list[dict[str, str]]:
     prompts = row.candidates("prompt")
     answers = row.candidates("answer")
     if "answer" not in row.mapped and has_choices(row):
-        answers = answers or row.free(ANSWERS)[:1]
+        answers = answers or row.unclaimed(ANSWERS)[:1]
     both = [(prompt, answer) for prompt in prompts for answer in answers]
     found = [pair for pair in USUAL_PAIRS if pair in both] or [pair for pair in both if pair[0] != "input"] or both
-    found = found or [pair for pair in SPEAKER_PAIRS if len(row.free(pair)) == len(pair)]
+    found = found or [pair for pair in SPEAKER_PAIRS if len(row.unclaimed(pair)) == len(pair)]
     return [{"prompt": prompt, "answer": answer} for prompt, answer in found]
 
 
@@ -72,7 +74,7 @@ def _message_columns(row: Row) -> list[str]:
         return []
     if names := row.candidates("messages"):
         return names
-    if row.free(("contents",)) and _holds_messages(row, "contents"):
+    if row.unclaimed(("contents",)) and _holds_messages(row, "contents"):
         return ["contents"]
     turns = parsed(row.fields.peek("data"))  # UltraChat's form.
     are_texts = isinstance(turns, list) and len(turns) > 1 and all(isinstance(turn, str) for turn in turns)
@@ -89,7 +91,7 @@ def _is_squad(row: Row) -> bool:
     return "qas" in row.fields or (isinstance(inner, list) and any(isinstance(p, dict) and "qas" in p for p in inner))
 
 
-def _chat_layout(row: Row) -> RecordSchema | None:
+def _chat_schema(row: Row) -> RecordSchema | None:
     if names := _message_columns(row):
         found = _only(row, [{"messages": name} for name in names])
         return RecordSchema("messages", chats.from_messages, _with(row, **found))
@@ -101,8 +103,8 @@ def _chat_layout(row: Row) -> RecordSchema | None:
 
 
 def _chats(row: Row) -> RecordSchema:
-    if layout := _chat_layout(row):
-        return layout
+    if schema := _chat_schema(row):
+        return schema
     listed = next((column for column in row.fields if _holds_messages(row, column)), None)
     proposal = {"messages": listed} if listed else propose(row, "prompt", "answer")
     raise UnknownSchemaError("no chat format has these columns", proposal)
@@ -111,10 +113,10 @@ def _chats(row: Row) -> RecordSchema:
 def _text(row: Row) -> RecordSchema:
     names = row.candidates("text") if "text" in row.mapped or not row.mapped else []
     if not names:
-        if layout := _chat_layout(row):
-            return layout
+        if schema := _chat_schema(row):
+            return schema
         raise UnknownSchemaError("cannot tell which column holds the text", propose(row, "text"))
-    rivals = [] if row.mapped else [{"messages": name} for name in row.free(STANDARD_COLUMNS["messages"])]
+    rivals = [] if row.mapped else [{"messages": name} for name in row.unclaimed(STANDARD_COLUMNS["messages"])]
     column = _only(row, [{"text": name} for name in names] + rivals)["text"]
     value = row.fields.peek(normalize_key(column))
     if _holds_messages(row, column) and (
@@ -141,7 +143,7 @@ def _task(row: Row) -> RecordSchema:
     for good, bad in MINIMAL_PAIRS:
         if row.candidates("chosen", (good,)) and row.candidates("rejected", (bad,)):
             return RecordSchema("minimal pair", tasks.from_minimal_pair, _with(row, chosen=good, rejected=bad))
-    if not row.free(("gold",)):
+    if not row.unclaimed(("gold",)):
         row = _with_final_answer(row)
     prompts = row.candidates("prompt", TASK_PROMPTS)
     answers = row.candidates("answer", (*ANSWERS, *STANDARD_COLUMNS["answer"]))
@@ -149,46 +151,46 @@ def _task(row: Row) -> RecordSchema:
         return RecordSchema("question", tasks.from_question, _with(row, prompt=prompts[0], answer=answers[0]))
     if _is_squad(row):
         return RecordSchema("SQuAD", tasks.from_squad_questions, row.mapped)
-    raise UnknownSchemaError("is no benchmark item", propose(row, "prompt", "answer"))
+    raise UnknownSchemaError("does not have the columns of a benchmark item", propose(row, "prompt", "answer"))
 
 
 def _problems(row: Row) -> RecordSchema:
     row = _with_final_answer(row)
-    if not _chat_layout(row) and (prompts := row.candidates("prompt")):
-        layout = RecordSchema("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
+    if not _chat_schema(row) and (prompts := row.candidates("prompt")):
+        schema = RecordSchema("prompt", problems.from_prompt, _with(row, prompt=prompts[0]))
     else:
-        layout = _chats(row)
-    return RecordSchema(layout.shape, partial(problems.with_record, layout.adapter), layout.columns)
+        schema = _chats(row)
+    return RecordSchema(schema.name, partial(problems.with_record, schema.adapter), schema.columns)
 
 
 CHAT_ROLES = ("chats", "problems")
 FINDERS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task}
 
 
-def for_role(mapped: Mapped, role: str) -> Mapped:
-    """The `text_column` of chats names their messages."""
+def for_role(mapped: ColumnMap, role: str) -> ColumnMap:
+    """For chats, the source's `text_column` names the column of the messages."""
     if role not in CHAT_ROLES or "text" not in mapped:
         return mapped
     return {"messages" if part == "text" else part: columns for part, columns in mapped.items()}
 
 
-def find_layout(record: dict[str, Any], role: str, mapped: Mapped) -> RecordSchema:
+def detect_schema(record: dict[str, Any], role: str, mapped: ColumnMap) -> RecordSchema:
     row = Row(Fields(record), for_role(mapped, role))
     row.check_mapped("text", "messages", "prompt", "answer", "chosen", "rejected")
     return FINDERS.get(role, _text)(row)
 
 
-def fits(record: dict[str, Any], role: str, mapped: Mapped) -> bool:
-    """Whether some of its columns are known, if not which to take."""
+def fits(record: dict[str, Any], role: str, mapped: ColumnMap) -> bool:
+    """Whether a record has known columns, even if it is unclear which of them to use."""
     try:
-        find_layout(record, role, mapped)
+        detect_schema(record, role, mapped)
     except UnknownSchemaError as error:
         return error.ambiguous
     return True
 
 
-def wraps_records(key: str, first: Any, role: str, mapped: Mapped) -> bool:
-    """Whether the list under this key, which starts with `first`, holds a file's records."""
+def wraps_records(key: str, first: Any, role: str, mapped: ColumnMap) -> bool:
+    """Whether the list under this key of a JSON file holds the file's records. `first` is its first item."""
     name = normalize_key(key)
     if is_message(first) or name in NO_WRAPPERS or Row(Fields({}), mapped).is_claimed(name):
         return False

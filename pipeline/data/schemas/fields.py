@@ -1,17 +1,20 @@
-"""A record's keys, in any letter case. Each is taken by the code that uses it, so those that are left can be named."""
+"""Looks up a record's keys in any letter case, and tracks which were used, so that the rest can be reported."""
 
 import ast
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from pipeline.data.records import JsonNumber
 from pipeline.errors import MalformedError
 
 _CONTAINERS = (dict, list)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str)
-_OPENS_A_VALUE = re.compile(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""")
+_DECODER = json.JSONDecoder(parse_float=JsonNumber)
+_STARTS_LIKE_JSON = re.compile(r"""\s*(\[\s*[\[{"'\]\d]|\{\s*["'}])""")
 
 
 @lru_cache(maxsize=4096)
@@ -41,7 +44,16 @@ def all_text(value: Any) -> Iterator[str]:
             yield from all_text(item)
 
 
-def kind_of(value: Any) -> str:
+def text_length(value: Any) -> int:
+    """The number of characters in all the strings of a value."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, _CONTAINERS):
+        return sum(map(text_length, value.values() if isinstance(value, dict) else value))
+    return 0
+
+
+def describe_type(value: Any) -> str:
     names: dict[type, str] = {type(None): "null", dict: "an object", list: "a list", str: "text"}
     return names.get(type(value), repr(value)[:40])
 
@@ -50,12 +62,29 @@ def as_json(value: Any) -> str:
     return _ENCODER.encode(value)
 
 
+def as_written(value: Any) -> str:
+    """Like `as_json`, but each number is spelled as in its file. It is for values that are trained as text."""
+    if isinstance(value, JsonNumber):
+        return value.spelling
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_written, value))}]"
+    if isinstance(value, dict):
+        members = (f"{as_json(str(key))}: {as_written(item)}" for key, item in value.items())
+        return f"{{{', '.join(members)}}}"
+    return as_json(value)
+
+
 def parsed(value: Any) -> Any:
-    """A list or an object that a cell spells as JSON, or as Python or NumPy print it. Anything else stays as it is."""
-    if not isinstance(value, str) or value[:1].isalnum() or not _OPENS_A_VALUE.match(value):
+    """Parses a cell that spells a list or an object in JSON, or as Python or NumPy print it.
+
+    Other values are unchanged.
+    """
+    if not isinstance(value, str) or value[:1].isalnum() or not _STARTS_LIKE_JSON.match(value):
         return value
     try:
-        return json.loads(value)
+        return _DECODER.decode(value)
     except (ValueError, RecursionError):
         pass
     try:
@@ -64,8 +93,8 @@ def parsed(value: Any) -> Any:
         return value
 
 
-def structure(value: Any, what: str) -> Any:
-    """The same, where text cannot be meant."""
+def parse_structure(value: Any, what: str) -> Any:
+    """Like `parsed`, for a value that must be a list, an object or empty."""
     found = parsed(value) if has_content(value) else None
     if isinstance(found, str):
         if found.strip() == "null":
@@ -75,19 +104,19 @@ def structure(value: Any, what: str) -> Any:
 
 
 class Fields:
-    """One object of a record."""
+    """One object of a record. `take` marks a key as used, and `peek` does not."""
 
-    __slots__ = ("_family", "_keys", "_left", "_path", "_reasoning", "_values")
+    __slots__ = ("_descendants", "_keys", "_path", "_reasoning", "_untaken", "_values")
 
-    def __init__(self, values: Mapping[str, Any], path: str = "", family: "list[Fields] | None" = None) -> None:
+    def __init__(self, values: Mapping[str, Any], path: str = "", descendants: "list[Fields] | None" = None) -> None:
         self._values = values
         self._path = path
         self._keys = _by_plain_name(tuple(values))
-        self._left = set(values)
+        self._untaken = set(values)
         self._reasoning: tuple[str, ...] = ()
-        self._family = [] if family is None else family
-        if family is not None:
-            family.append(self)
+        self._descendants = [] if descendants is None else descendants
+        if descendants is not None:
+            descendants.append(self)
 
     def __contains__(self, name: str) -> bool:
         return name in self._keys
@@ -96,7 +125,7 @@ class Fields:
         return iter(self._values)
 
     def first(self, names: Iterable[str]) -> str | None:
-        """The first of these that has content, or else that is there."""
+        """The first of the `names` whose value has content, or else the first that the object has."""
         present = [name for name in names if name in self._keys]
         return next((name for name in present if has_content(self.peek(name))), next(iter(present), None))
 
@@ -104,64 +133,66 @@ class Fields:
         return self._values[self._keys[name]] if name in self._keys else None
 
     def take(self, *names: str | None) -> Any:
-        """The value of the first that has content."""
+        """The value of the first of the `names` that has content. Its key is marked as used."""
         name = names[0] if len(names) == 1 else self.first(filter(None, names))
         if name not in self._keys:
             return None
-        self._left.discard(self._keys[name])
+        self._untaken.discard(self._keys[name])
         return self._values[self._keys[name]]
 
     def inner(self, values: Mapping[str, Any], name: str) -> "Fields":
-        """An object that was taken from this one."""
-        return Fields(values, f"{self._path}{name}.", self._family)
+        """Tracks a nested object, which was taken from this one under `name`."""
+        return Fields(values, f"{self._path}{name}.", self._descendants)
 
     def leave(self, name: str | None) -> None:
         """Undoes `take`."""
         if name in self._keys:
-            self._left.add(self._keys[name])
+            self._untaken.add(self._keys[name])
 
     def take_reasoning(self, *names: str) -> Any:
-        """Whether that is used depends on the run."""
+        """Takes a key that holds reasoning. It counts as used only under `include_reasoning`."""
         if name := self.first(names):
             self._reasoning += (self._keys[name],)
         return self.take(name)
 
     def reasoning(self) -> dict[str, Any]:
-        """What was so taken, here or in an inner object, by its dotted path."""
+        """The values that `take_reasoning` took, here or in a nested object, by their dotted paths."""
         found = (
-            (fields._path + key, fields._values[key]) for fields in (self, *self._family) for key in fields._reasoning
+            (fields._path + key, fields._values[key])
+            for fields in (self, *self._descendants)
+            for key in fields._reasoning
         )
         return {path: value for path, value in found if has_content(value)}
 
     def is_all_taken(self) -> bool:
-        """A quick look, which is false where `unused` or `reasoning` may have something."""
-        return not (self._left or self._family or self._reasoning)
+        """A fast check. If it is true, `unused` and `reasoning` are empty."""
+        return not (self._untaken or self._descendants or self._reasoning)
 
-    def is_left(self, key: str) -> bool:
-        return key in self._left and has_content(self._values[key])
+    def is_unused(self, key: str) -> bool:
+        return key in self._untaken and has_content(self._values[key])
 
     def has(self, column: str) -> bool:
-        """With dots, a column that the user named may lie in an inner object."""
+        """Whether it has a column. A dotted name, such as `data.question`, reaches into a nested object."""
         if column in self._keys or (name := normalize_key(column)) in self._keys:
             return True
         outer, _, rest = name.partition(".")
         return isinstance(values := parsed(self.peek(outer)), dict) and Fields(values).has(rest)
 
     def follow(self, column: str) -> Any:
-        """Takes such a column."""
+        """Like `take`, for a name that may be dotted."""
         name = column if column in self._keys else normalize_key(column)
         if name in self._keys or not self.has(name):
             return self.take(name)
         outer, _, rest = name.partition(".")
-        known = (fields for fields in self._family if fields._path == f"{self._path}{outer}.")
+        known = (fields for fields in self._descendants if fields._path == f"{self._path}{outer}.")
         return (next(known, None) or self.inner(parsed(self.take(outer)), outer)).follow(rest)
 
     def unused(self) -> dict[tuple[str, str], Any]:
-        """The content that was not taken, here or in an inner object, by that object's path and its key."""
+        """The values that were not taken, here or in a nested object, by that object's path and their key."""
         return {
             (fields._path, key): value
-            for fields in (self, *self._family)
-            if fields._left
+            for fields in (self, *self._descendants)
+            if fields._untaken
             for key, value in fields._values.items()
-            if fields.is_left(key)
+            if fields.is_unused(key)
         }

@@ -1,4 +1,4 @@
-"""Turns the messages of any format into one form, and checks the chat that they make."""
+"""Converts the messages of any chat format to one form, and builds a chat of them."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.data.schemas.content import Call, joined, optional_text, read_calls, read_content, text_of
-from pipeline.data.schemas.fields import Fields, has_content, kind_of, normalize_key, parsed, structure
+from pipeline.data.schemas.fields import Fields, describe_type, has_content, normalize_key, parse_structure, parsed
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat, Message
 
@@ -24,8 +24,8 @@ TOOL_KEYS = ("tools", "functions")
 # The keys of an entry that holds both a prompt and its answer.
 EXCHANGE_PROMPTS = ("human", "user", "question", "query", "prompt", "instruction", "input")
 EXCHANGE_ANSWERS = ("assistant", "gpt", "bot", "ai", "model", "answer", "response", "completion", "output")
-# The value that makes a turn context only.
-SWITCHES = {"weight": False, "loss": False, "train": False, "training": False, "masked": True}
+# For each key, the value that excludes a turn from the loss.
+TRAINING_FLAGS = {"weight": False, "loss": False, "train": False, "training": False, "masked": True}
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -38,11 +38,11 @@ class Turn:
     replies_to: str | None = None
     trained: bool = True
     tools: list[Any] = field(default_factory=list)
-    """Those that a system message offers."""
+    """The tools that a system message offers."""
 
 
-def flag(value: Any) -> bool | None:
-    """Also as a table spells it."""
+def parse_flag(value: Any) -> bool | None:
+    """Reads true or false, also as a table spells them. Any other value gives None."""
     return FLAGS.get(str(value).strip().lower())
 
 
@@ -53,7 +53,7 @@ def is_message(value: Any) -> bool:
 
 
 def is_exchange(value: Any) -> bool:
-    """Such as `{"human": …, "assistant": …}`."""
+    """Whether a value holds both a prompt and its answer, as `{"human": …, "assistant": …}` does."""
     if not isinstance(value, dict):
         return False
     names = set(map(normalize_key, value))
@@ -62,7 +62,7 @@ def is_exchange(value: Any) -> bool:
 
 
 def as_messages(value: Any) -> list[Any] | None:
-    """Of a cell that may hold text, a message or messages."""
+    """The messages in a cell, or None if it holds ordinary text."""
     if isinstance(value, str) and "{" not in value:
         return None
     found = parsed(value)
@@ -73,7 +73,7 @@ def as_messages(value: Any) -> list[Any] | None:
 def read_tools(value: Any) -> list[Any]:
     if value is None:
         return []
-    tools = structure(value, "'tools'") or []
+    tools = parse_structure(value, "'tools'") or []
     return [parsed(tool) for tool in tools] if isinstance(tools, list) else [tools]
 
 
@@ -89,16 +89,16 @@ def _speaker(message: Fields, what: str) -> str:
 
 def _is_trained(message: Fields, what: str) -> bool:
     trained = True
-    for key, off in SWITCHES.items():
+    for key, off in TRAINING_FLAGS.items():
         if has_content(value := message.take(key)):
-            if flag(value) is None:
+            if parse_flag(value) is None:
                 raise MalformedError(f"{what} has {key} {value!r}, and only 0 and 1, or false and true, are allowed")
-            trained &= flag(value) != off
+            trained &= parse_flag(value) != off
     return trained
 
 
 def _read_message(message: Fields, speaker: str, what: str) -> Iterator[Turn]:
-    """The replies that it carries as parts, and then itself."""
+    """Yields a turn for each tool reply among the message's parts, and then the message's own turn."""
     turn = Turn(ROLES[speaker], trained=_is_trained(message, what))
     key = message.first(CONTENT_KEYS)
     if speaker in ("function_call", "tool_call"):
@@ -113,13 +113,13 @@ def _read_message(message: Fields, speaker: str, what: str) -> Iterator[Turn]:
         calls = message.first(("tool_calls", "function_call"))
         turn.calls = content.calls + read_calls(message.take(calls), message, calls or "", what)
     elif content.calls or content.reasoning:
-        raise MalformedError(f"{what} has a tool call or reasoning, and is not the assistant's")
+        raise MalformedError(f"{what} has a tool call or reasoning, which only an assistant's message may have")
     elif turn.role == "tool":
         name = message.take("name")
         turn.replies_to = optional_text(message.take("tool_call_id", "call_id") or name)
     elif turn.role == "system":
         turn.tools = read_tools(message.take(*TOOL_KEYS))
-    if key is None and not (turn.calls or turn.tools) and any(map(message.is_left, message)):
+    if key is None and not (turn.calls or turn.tools) and any(map(message.is_unused, message)):
         raise MalformedError(f"{what} has no 'content' among: {', '.join(message)}")
     yield from (Turn("tool", reply.text, replies_to=reply.to) for reply in content.replies)
     if turn.text or not content.replies:
@@ -127,12 +127,12 @@ def _read_message(message: Fields, speaker: str, what: str) -> Iterator[Turn]:
 
 
 def _plain_turn(values: Any) -> Turn | None:
-    """Most messages are a role and a text, and reading them as such is several times as fast."""
+    """The fast path for a message that has only a role and a text. Returns None for any other."""
     if not isinstance(values, dict) or len(values) != 2:
         return None
-    speaker, text = (
-        (values["role"], values.get("content")) if "role" in values else (values.get("from"), values.get("value"))
-    )
+    is_openai = "role" in values
+    speaker = values.get("role" if is_openai else "from")
+    text = values.get("content" if is_openai else "value")
     if isinstance(text, str) and speaker in ("user", "assistant", "system", "human", "gpt"):
         return Turn(ROLES[str(speaker)], text)
     return None
@@ -150,7 +150,7 @@ def _read_exchange(entry: Fields, what: str) -> list[Turn]:
 
 
 def _turns_without_roles(entries: list[Any]) -> list[Turn] | None:
-    """Of texts that alternate, the user's first, or of `[prompt, answer]` pairs."""
+    """Reads a list of texts that alternate between user and assistant, or of `[prompt, answer]` pairs."""
     if all(isinstance(entry, list) and len(entry) == 2 for entry in entries):
         entries = [text for pair in entries for text in pair]
     if len(entries) < 2 or not all(isinstance(text, str) and not as_messages(text) for text in entries):
@@ -159,10 +159,10 @@ def _turns_without_roles(entries: list[Any]) -> list[Turn] | None:
 
 
 def read_turns(value: Any, owner: Fields, key: str) -> list[Turn]:
-    """`value` was taken from `owner` under `key`."""
-    messages = value if isinstance(value, list) else structure(value, "the list of messages") or []
+    """Reads a list of messages. `value` was taken from `owner` under `key`."""
+    messages = value if isinstance(value, list) else parse_structure(value, "the list of messages") or []
     if not isinstance(messages, list):
-        raise MalformedError(f"the messages are {kind_of(messages)}, not a list")
+        raise MalformedError(f"the messages are {describe_type(messages)}, not a list")
     if messages and not isinstance(messages[0], dict) and (alternating := _turns_without_roles(messages)):
         return alternating
     turns: list[Turn] = []
@@ -173,7 +173,7 @@ def read_turns(value: Any, owner: Fields, key: str) -> list[Turn]:
         values = parsed(given)
         what = f"message {number}"
         if not isinstance(values, dict):
-            raise MalformedError(f"{what} is {kind_of(values)}, not an object with 'role' and 'content'")
+            raise MalformedError(f"{what} is {describe_type(values)}, not an object with 'role' and 'content'")
         message = owner.inner(values, key)
         if is_exchange(values):
             turns += _read_exchange(message, what)
@@ -189,7 +189,7 @@ def read_turns(value: Any, owner: Fields, key: str) -> list[Turn]:
 
 
 def _pair_replies(asking: Turn, replies: list[Turn]) -> list[Turn]:
-    """A rendered chat has no ids, so the n-th reply must belong to the n-th call."""
+    """Puts tool replies into the order of their calls, since a rendered chat has no ids to match them by."""
     waiting = list(replies)
     answered = []
     unanswered = []
@@ -228,7 +228,7 @@ def _message(turn: Turn) -> Message:
 
 
 def chat_of(turns: list[Turn], system: str = "", tools: list[Any] | None = None) -> Chat:
-    """Every shape ends here. It has no messages where its prompts are all blank, and so were lost on the way."""
+    """Builds the chat. If all its user messages are blank, it gets no messages, and is then dropped as empty."""
     offered = tools or []
     if [turn for turn in turns if turn.tools or turn.calls]:
         offered = offered + [tool for turn in turns for tool in turn.tools if tool not in offered]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.data.schemas.chats import add_context, answer_turns, finished, prompt_turns
+from pipeline.data.schemas.chats import add_context, answer_turns, build_chat, prompt_turns
 from pipeline.data.schemas.columns import STANDARD_COLUMNS, Row
 from pipeline.data.schemas.messages import ROLES, Turn, read_turns
 from pipeline.errors import MalformedError
@@ -17,26 +17,26 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 def transcript(text: Any) -> list[Turn] | None:
-    """Anthropic's HH form."""
+    """Reads a text in the form of Anthropic's HH data, with `Human:` and `Assistant:`. Other values give None."""
     pieces = _SPEAKER.split(text) if isinstance(text, str) else []
     if pieces[:2] != ["", "Human"] or "Assistant" not in pieces[1::2]:
         return None
     return [Turn(ROLES[speaker.lower()], said) for speaker, said in zip(pieces[1::2], pieces[2::2], strict=True)]
 
 
-def _said(turn: Turn) -> tuple[str, str]:
+def _role_and_text(turn: Turn) -> tuple[str, str]:
     return turn.role, turn.text.strip()
 
 
 def _shared_turns(row: Row) -> list[Turn]:
-    """What the record gives beside the two sides."""
+    """The turns that the record gives outside `chosen` and `rejected`."""
     column = row.column("messages")
     turns = read_turns(row.take("messages"), row.fields, column) if column else []
     asked = prompt_turns(row) if row.column("prompt") else []
     if len(asked) == 1:
         asked = transcript(asked[0].text) or asked
-    known = set(map(_said, turns))
-    new = [turn for turn in asked if _said(turn) not in known and (turn.text.strip() or turn.calls)]
+    known = set(map(_role_and_text, turns))
+    new = [turn for turn in asked if _role_and_text(turn) not in known and (turn.text.strip() or turn.calls)]
     return turns + (asked if turns and len(new) == len(asked) else new if turns else asked)
 
 
@@ -45,15 +45,15 @@ def _has_prompt(side: list[Turn]) -> bool:
 
 
 def _before(row: Row, shared: list[Turn], sides: list[list[Turn]]) -> list[Turn]:
-    """Those of the shared turns that the sides don't hold themselves."""
-    held = {_said(turn) for side in sides for turn in side}
+    """The shared turns to put before both sides: those that the sides don't repeat themselves."""
+    held = {_role_and_text(turn) for side in sides for turn in side}
     if not _has_prompt(sides[0]):
-        ends_with_an_answer = shared and shared[-1].role == "assistant" and _said(shared[-1]) in held
+        ends_with_an_answer = shared and shared[-1].role == "assistant" and _role_and_text(shared[-1]) in held
         return shared[:-1] if ends_with_an_answer else shared
-    before = list(itertools.takewhile(lambda turn: _said(turn) not in held, shared))
+    before = list(itertools.takewhile(lambda turn: _role_and_text(turn) not in held, shared))
     if before == shared and shared and shared[-1].role == "user":
         before = []  # It is the sides' own prompt in other words.
-    if any(turn.text.strip() and _said(turn) not in held for turn in shared[len(before) :]):
+    if any(turn.text.strip() and _role_and_text(turn) not in held for turn in shared[len(before) :]):
         row.fields.leave(row.column("messages") or row.column("prompt"))
     return before
 
@@ -68,7 +68,7 @@ def _side(row: Row, name: str) -> list[Turn]:
 
 
 def _with_prompt_of(whole: list[Turn], side: list[Turn]) -> list[Turn]:
-    """In ms-swift's form one side is the whole chat, and the other only replaces its last answer."""
+    """Gives a bare answer the prompt of the other side. In ms-swift's form, only one side is a whole chat."""
     if _has_prompt(side) or not _has_prompt(whole):
         return side
     last_asked = max(index for index, turn in enumerate(whole) if turn.role != "assistant")
@@ -76,14 +76,14 @@ def _with_prompt_of(whole: list[Turn], side: list[Turn]) -> list[Turn]:
 
 
 def _request(row: Row) -> Row:
-    """Where the prompt is. OpenAI's form has it in an object of its own. A named context is added later."""
+    """The object that holds the prompt. OpenAI's form nests it under `input`. A named context is added later."""
     if isinstance(values := row.fields.peek("input"), dict) and "messages" in values:
         return Row(row.fields.inner(row.fields.take("input"), "input"), {})
     return Row(row.fields, {**row.mapped, "context": ()}) if "context" in row.mapped else row
 
 
 def from_pair(row: Row) -> Iterator[dict[str, Any] | None]:
-    """The chosen chat, with the other one's messages as `rejected`. Only what follows the shared turns is trained."""
+    """Yields the chosen chat, with the other chat's messages as `rejected`. Shared turns are not trained."""
     row.require(*SIDES)
     better, worse = (_side(row, name) for name in SIDES)
     own = [_with_prompt_of(worse, better), _with_prompt_of(better, worse)]
@@ -92,7 +92,7 @@ def from_pair(row: Row) -> Iterator[dict[str, Any] | None]:
     wholes = [copy.deepcopy(before) + side for side in own]
     for whole in wholes:
         add_context(row, whole)
-    chosen, rejected = (finished(request, whole) for whole in wholes)
+    chosen, rejected = (build_chat(request, whole) for whole in wholes)
     sides: tuple[list[Message], ...] = chosen["messages"], rejected["messages"]
     for first, second in zip(sides[0][:-1], sides[1][:-1], strict=False):
         if first != second:

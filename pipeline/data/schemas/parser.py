@@ -1,4 +1,4 @@
-"""Turns the records of one file into the examples of a role, and notes the keys that it didn't use."""
+"""Turns the records of one file into the examples of a data role, and reports the keys that it did not use."""
 
 import itertools
 import re
@@ -6,11 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from pipeline.data.records import DroppedError
+from pipeline.data.records import DroppedError, Record
 from pipeline.data.schemas.choices import has_choices, survey_choices
-from pipeline.data.schemas.columns import STANDARD_COLUMNS, Conventions, Mapped, Row, UnknownSchemaError, columns_line
-from pipeline.data.schemas.detection import CHAT_ROLES, FINDERS, RecordSchema, find_layout, for_role
-from pipeline.data.schemas.fields import Fields, all_text, as_json, kind_of, normalize_key
+from pipeline.data.schemas.columns import (
+    STANDARD_COLUMNS,
+    ColumnMap,
+    Conventions,
+    Row,
+    UnknownSchemaError,
+    columns_line,
+)
+from pipeline.data.schemas.detection import CHAT_ROLES, FINDERS, RecordSchema, detect_schema, for_role
+from pipeline.data.schemas.fields import Fields, as_json, describe_type, normalize_key, text_length
 from pipeline.data.schemas.texts import chat_as_text
 from pipeline.errors import MalformedError
 from pipeline.tokenization.chat import Chat
@@ -23,6 +30,8 @@ _ID = re.compile(r"(?:^|[._ ])(?:id|uid|uuid|idx|index)$")
 
 
 class Unused(NamedTuple):
+    """A key that has content and was not used."""
+
     key: str
     """Its dotted path."""
     value: Any
@@ -31,39 +40,41 @@ class Unused(NamedTuple):
 
 
 def _as_record(value: Any, role: str) -> dict[str, Any]:
-    """A record may be the text itself, a list of texts, or the messages."""
+    """Wraps a record that is not an object. It may be a text, a list of texts or a list of messages."""
     if isinstance(value, list) and (role in CHAT_ROLES or any(isinstance(item, dict) for item in value)):
         return {"messages": value}
     if role in FINDERS or not isinstance(value, str | list):
-        raise MalformedError(f"expected an object, found {kind_of(value)}")
+        raise MalformedError(f"expected an object, found {describe_type(value)}")
     return {"text": value}
 
 
 class RecordParser:
-    def __init__(self, role: str, mapped: Mapped, *, include_reasoning: bool = False, is_table: bool = False) -> None:
+    def __init__(
+        self, role: str, mapped: ColumnMap, *, include_reasoning: bool = False, is_table: bool = False
+    ) -> None:
         self._role = role
         self._mapped = for_role(mapped, role)
         self._include_reasoning = include_reasoning
         self._row = Row(Fields({}), {})
         self._keys: tuple[str, ...] = ()
-        self._free: dict[tuple[str, ...], list[str]] = {}
-        self.layout: RecordSchema | None = None
+        self._unclaimed: dict[tuple[str, ...], list[str]] = {}
+        self.schema: RecordSchema | None = None
         self.conventions = Conventions(is_table=is_table)
 
-    def survey(self, values: Iterable[Any]) -> None:
-        """Learns how the file names its right choices. Of a file without choices, it takes only the first record."""
-        records = (value for value in values if isinstance(value, dict))
-        first = next(records, None)
-        if first is None or not has_choices(Row(Fields(first), self._mapped)):
+    def survey(self, records: Iterable[Record]) -> None:
+        """Learns how the file's answers refer to their choices. Without choices, it reads only the first record."""
+        objects = (record for record in records if isinstance(record.value, dict))
+        first = next(objects, None)
+        if first is None or not has_choices(Row(Fields(first.value), self._mapped)):
             return
         with suppress(UnknownSchemaError):  # Reading the record reports it.
-            columns = find_layout(first, self._role, self._mapped).columns
-            rows = (Row(Fields(record), columns) for record in itertools.chain([first], records))
+            columns = detect_schema(first.value, self._role, self._mapped).columns
+            rows = ((one.place_in_file, Row(Fields(one.value), columns)) for one in itertools.chain([first], objects))
             self.conventions = survey_choices(rows, self.conventions)
 
     def _find(self, record: dict[str, Any]) -> RecordSchema:
         try:
-            return find_layout(record, self._role, self._mapped)
+            return detect_schema(record, self._role, self._mapped)
         except UnknownSchemaError as error:
             problem = str(error) if str(error).endswith("?") else f"{error}."
             message = f"{problem} Its columns are: {', '.join(record) or '(none)'}."
@@ -75,28 +86,28 @@ class RecordParser:
             raise UnknownSchemaError(message, error.proposal, ambiguous=error.ambiguous) from None
 
     def read(self, value: Any, bad_cells: Mapping[str, str] | None = None) -> list[Any]:
-        """Texts, chats, pairs or items, by the role. One that is blank is None.
+        """The record's examples: texts, chats, pairs or benchmark items, depending on the role. A blank one is None.
 
-        `bad_cells` has, by column, the reason to drop the record if that column is used.
+        If a column in `bad_cells` is used, the record is dropped for the reason given there.
         """
         record = value if isinstance(value, dict) else _as_record(value, self._role)
-        layout = self.layout = self.layout or self._find(record)
+        schema = self.schema = self.schema or self._find(record)
         keys = tuple(record)
         if keys != self._keys:
             self._keys = keys
-            self._free = {}
-        self._row = Row(Fields(record), layout.columns, self._free, self.conventions)
+            self._unclaimed = {}
+        self._row = Row(Fields(record), schema.columns, self._unclaimed, self.conventions)
         try:
-            examples = list(map(self._for_role, layout.adapter(self._row)))
+            examples = list(map(self._for_role, schema.adapter(self._row)))
         except MalformedError:
-            self._refuse_used(bad_cells or {})
+            self._drop_if_bad_cell_used(bad_cells or {})
             raise
-        self._refuse_used(bad_cells or {})
+        self._drop_if_bad_cell_used(bad_cells or {})
         return examples
 
-    def _refuse_used(self, bad_cells: Mapping[str, str]) -> None:
+    def _drop_if_bad_cell_used(self, bad_cells: Mapping[str, str]) -> None:
         for column, reason in bad_cells.items():
-            if not self._row.fields.is_left(column):
+            if not self._row.fields.is_unused(column):
                 raise DroppedError(reason) from None
 
     def _for_role(self, example: Any) -> Any:
@@ -107,36 +118,36 @@ class RecordParser:
         return chat_as_text(cast(Chat, example), include_reasoning=self._include_reasoning)
 
     def text_key(self) -> str | None:
-        """Where a record's text is just one of its values, the key of that."""
+        """The key that holds the text, if the text of the last record was just one of its values."""
         columns = self._row.mapped.get("text", ())
         return next(
             (key for key in self._keys if len(columns) == 1 and normalize_key(key) == normalize_key(columns[0])), None
         )
 
     def has(self, column: str) -> bool:
-        """Of the record that was read last."""
+        """Whether the last record has this column."""
         return self._row.fields.has(column)
 
     def is_all_used(self) -> bool:
         return self._row.fields.is_all_taken()
 
     def unused(self) -> Iterator[Unused]:
-        """Of the record that was read last."""
+        """The unused keys of the last record."""
         for (path, key), value in self._row.fields.unused().items():
             yield Unused(path + key, value, "inner" if path else "column")
         if not self._include_reasoning and "text" not in self._row.mapped:
             yield from (Unused(key, value, "reasoning") for key, value in self._row.fields.reasoning().items())
 
     def is_dispensable(self, unused: Unused) -> bool:
-        """An id, a third answer beside a preference pair, or anything beside a minimal pair, which has no context."""
+        """Whether a key could not help training: an id, a pair's third answer, or anything beside a minimal pair."""
         name = normalize_key(unused.key)
-        if _ID.search(name) or (self.layout and self.layout.shape == "minimal pair"):
+        if _ID.search(name) or (self.schema and self.schema.name == "minimal pair"):
             return True
         return self._role == "preferences" and name in STANDARD_COLUMNS["answer"]
 
     def remedy(self, unused: Unused) -> tuple[int, str]:
-        """How much text it has, and the way to use it."""
-        size = sum(map(len, all_text(unused.value)))
+        """The number of characters under an unused key, and advice on how to use it."""
+        size = text_length(unused.value)
         if unused.kind in REMEDIES:
             return size, REMEDIES[unused.kind]
         if "text" in self._row.mapped:
@@ -147,6 +158,6 @@ class RecordParser:
         return size, f"To use a column, give the source {columns_line({**self._mapped, **more})}"
 
 
-def stored(example: Any) -> str:
-    """As a document holds it."""
+def serialize(example: Any) -> str:
+    """An example as the text of a document. Anything but plain text is stored as JSON."""
     return example if isinstance(example, str) else as_json(example) if example else ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.schemas.columns import Row
-from pipeline.data.schemas.fields import Fields, all_text, normalize_key
+from pipeline.data.schemas.fields import Fields, normalize_key, text_length
 
 _REPLY = re.compile(r"(?:^|[\W_])(?:answer|reply|response|output|target|summary|translation)s?(?:$|[\W_])")
 _LABEL = re.compile(
@@ -14,10 +14,10 @@ _LABEL = re.compile(
 
 
 def _size(column: str, value: Any) -> int:
-    """The length of its text. An id or a number has none."""
+    """The number of characters in a column's text. An id or a number counts as 0."""
     if normalize_key(column).endswith("id") or re.fullmatch(r"[-+\d.]+", str(value)):
         return 0
-    return sum(map(len, all_text(value)))
+    return text_length(value)
 
 
 def _sizes(fields: Fields, *, inside_objects: bool) -> Iterator[tuple[str, int]]:
@@ -41,7 +41,7 @@ def _free_sizes(row: Row, found: dict[str, str], *, inside_objects: bool) -> dic
 
 
 def _answer(row: Row, found: dict[str, str]) -> str | None:
-    """The column that its name or its value marks as the answer, wherever it stands."""
+    """The column whose name or value suggests that it is the answer, such as a label."""
     sizes = _free_sizes(row, found, inside_objects=False)
     objects = [column for column in sizes if isinstance(row.fields.peek(normalize_key(column)), dict)]
     texts = [column for column in sizes if sizes[column] and column not in objects]
@@ -58,7 +58,7 @@ def _answer(row: Row, found: dict[str, str]) -> str | None:
 
 
 def propose(row: Row, *parts: str) -> dict[str, str]:
-    """For each part a column of its usual name, or else those with the most text, in their order."""
+    """Proposes a column for each part: one with a standard name, or else the columns with the most text, in order."""
     found = {part: names[0] for part in parts if (names := row.candidates(part))}
     if "answer" in parts and "answer" not in found and (answer := _answer(row, found)):
         found["answer"] = answer

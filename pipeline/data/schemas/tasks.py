@@ -1,10 +1,10 @@
-"""The items of a benchmark file, in one form for each `kind`. One with a blank part is None."""
+"""Reads the items of a benchmark file: minimal pairs, multiple choice and free questions. A blank item is None."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.data.schemas.chats import squad_questions
-from pipeline.data.schemas.choices import alternatives, read_choices
+from pipeline.data.schemas.choices import accepted_answers, read_choices
 from pipeline.data.schemas.columns import Row, paragraphs
 
 Item = dict[str, Any] | None
@@ -33,12 +33,12 @@ def from_question(row: Row) -> Iterator[Item]:
     column = row.column("answer") or ""
     choices = read_choices(row)
     if choices is None:
-        answers = alternatives(row.take("answer"), row.fields, column, is_table=row.conventions.is_table)
+        answers = accepted_answers(row.take("answer"), row.fields, column, is_table=row.conventions.is_table)
         asked = _free_question(question, answers)
         system = row.text("system").strip()
         yield asked | {"system": system} if asked and system else asked
         return
-    right = choices.right(row.take("answer"), column, row.conventions)
+    right = choices.index_of(row.take("answer"), column, row.conventions)
     item = {"kind": "choices", "question": question, "choices": choices.texts, "answer": right}
     yield item if question and all(choices.texts) else None
 

@@ -31,7 +31,7 @@ def from_text(row: Row) -> Iterator[str]:
 
 
 def chat_as_text(chat: Chat, *, include_reasoning: bool) -> str:
-    """Each turn is a paragraph that opens with its role."""
+    """Writes a chat as pretraining text. Each turn is a paragraph that starts with its role."""
     turns = [("tools", as_json(chat["tools"]))] if "tools" in chat else []
     for message in chat["messages"]:
         if include_reasoning:

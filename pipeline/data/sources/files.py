@@ -1,4 +1,4 @@
-"""A source's files, wherever each lies: on disk, behind a URL or in an archive."""
+"""One interface to a source's files, whether they are on disk, behind a URL or in an archive."""
 
 import io
 import shutil
@@ -13,7 +13,7 @@ from pipeline.config.data import Source
 from pipeline.config.file_types import ARCHIVES, format_in, format_of
 from pipeline.data.formats.compression import decompressed, is_compressed
 from pipeline.data.records import FileTally
-from pipeline.data.sources.archives import MAX_DEPTH, MEMBERS, Allowance, naming_damage
+from pipeline.data.sources.archives import MAX_DEPTH, MEMBERS, SizeBudget, reporting_damage
 from pipeline.data.sources.listing import reason_to_skip
 from pipeline.errors import UserError
 
@@ -27,12 +27,12 @@ class File:
     format: str
     open: Callable[[], IO[bytes]]
     is_one_pass: bool = False
-    """It must be read before the next one is asked for. Such a stream cannot seek."""
+    """Whether it is a stream that cannot seek, and must be read before the next file is opened."""
 
 
 @contextmanager
 def with_random_access(file: File, *, unpack: bool = True) -> Iterator[IO[bytes]]:
-    """For the formats that are read from their end."""
+    """Opens a file so that it can seek, as Parquet and ZIP need. A stream is first copied to a temporary file."""
     with file.open() as stream:
         if not file.is_one_pass and not (unpack and is_compressed(stream)):
             yield stream
@@ -44,24 +44,24 @@ def with_random_access(file: File, *, unpack: bool = True) -> Iterator[IO[bytes]
 
 
 def without_archives(
-    file: File, source: Source, role: str, skipped: FileTally, allowance: Allowance | None = None, depth: int = 1
+    file: File, source: Source, role: str, skipped: FileTally, budget: SizeBudget | None = None, depth: int = 1
 ) -> Iterator[File]:
-    """The file itself, or the files in it."""
+    """Yields the file itself or, if it is an archive, the files in it."""
     if file.format not in ARCHIVES:
         yield file
         return
     if depth > MAX_DEPTH:
-        raise UserError(f"{file.display_name}: archives may lie only {MAX_DEPTH} deep. Unpack the outer ones yourself.")
-    with naming_damage(file.display_name), with_random_access(file, unpack=False) as stream:
-        allowance = allowance or Allowance(stream, file.display_name)
-        for member in MEMBERS[file.format](stream, file.display_name, allowance):
+        raise UserError(f"{file.display_name}: archives may be nested only {MAX_DEPTH} deep. Unpack the outer ones.")
+    with reporting_damage(file.display_name), with_random_access(file, unpack=False) as stream:
+        budget = budget or SizeBudget(stream, file.display_name)
+        for member in MEMBERS[file.format](stream, file.display_name, budget):
             name = f"{file.name}/{member.name}"
             kind = format_of(member.name) if source.format in ARCHIVES else format_in(source, member.name)
-            reason = reason_to_skip(member.name, kind, source, role) or member.obstacle
+            reason = reason_to_skip(member.name, kind, source, role) or member.skip_reason
             if reason or not member.size:
                 skipped.add(reason or "empty", name)
                 continue
             is_one_pass = member.size > HELD_IN_MEMORY
             content = member.open if is_one_pass else partial(io.BytesIO, member.open().read())
             inner = File(name, f"{file.display_name}/{member.name}", kind or "", content, is_one_pass)
-            yield from without_archives(inner, source, role, skipped, allowance, depth + 1)
+            yield from without_archives(inner, source, role, skipped, budget, depth + 1)

@@ -1,7 +1,7 @@
-"""Reads a Hub data set shard by shard, or a local folder in the same layout, through `datasets`.
+"""Reads a Hub data set shard by shard through `datasets`, or a local folder with the same layout.
 
-A shard's rows are saved as they came. Documents are made of them in one pass over all shards, so that caps, the shape
-of the records and the numbers of the rows don't depend on who fetched which shard, or in how many attempts.
+A shard's rows are saved unchanged. One later pass over all shards makes the documents, so that caps, schema detection
+and row numbers don't depend on which job fetched which shard, or in how many attempts.
 """
 
 import glob
@@ -51,12 +51,12 @@ def _open_shard(source: Source, listing: HubListing, shard: int) -> Any:
 
 
 def fetch_shard(source: Source, listing: HubListing, shard: int, path: Path) -> Iterator[pa.Table]:
-    """Once all of it has been taken, it is at `path`."""
+    """Yields a shard's rows as Arrow tables. Once all have been consumed, the shard is saved at `path`."""
     name = f"{source.hub}: {listing.files[shard]}" if listing.files else source.hub or ""
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with replacing(path) as scratch, scratch.open("wb") as file:
         for table in _tables(source, listing, shard, name):
-            # A stream for each, since the types in a CSV file can change on the way.
+            # One Arrow stream for each table, since the column types of a CSV file can change from batch to batch.
             with pa.ipc.new_stream(file, table.schema, options=options) as writer:
                 writer.write_table(table)
             yield table
@@ -75,7 +75,7 @@ def _saved_tables(path: Path) -> Iterator[pa.Table]:
 
 
 def read_hub(source: Source, listing: HubListing, fetched: Sequence[Path], work: Path) -> Iterator[Record]:
-    """A shard that none of the folders `fetched` has is fetched into `work`, when its first row is needed."""
+    """Yields the rows of all shards. A shard that is in none of the `fetched` folders is downloaded into `work`."""
     number = 0
     for shard in listing.shards:
         saved = [path for folder in (*fetched, work) if (path := shard_file(folder, shard)).exists()]
@@ -93,7 +93,7 @@ def read_folder(source: Source, folder: Path, work: Path) -> Iterator[Record]:
             saved = datasets.load_from_disk(str(folder))
             rows = saved[source.split] if isinstance(saved, datasets.DatasetDict) else saved
         else:
-            # The shared cache knows a local file by its date, and so could serve an edited one stale.
+            # The shared cache identifies a local file by its date, and so could return old rows for an edited file.
             cache = str(work / "cache")
             rows = datasets.load_dataset(
                 str(folder), source.config, split=source.split, streaming=source.streaming, cache_dir=cache

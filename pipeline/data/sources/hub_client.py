@@ -21,7 +21,7 @@ from pipeline.errors import UserError
 KEYED = False
 
 TIMEOUT = httpx.Timeout(60, connect=10)
-"""For the requests that would wait for ever."""
+"""For the requests that have no timeout of their own."""
 
 # The backoff sends each attempt through the same client.
 _in_backoff = ContextVar("in_backoff", default=False)
@@ -44,7 +44,7 @@ def _with_timeout(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Body(httpx.SyncByteStream):
-    """The library resumes a download whose connection was closed. This makes one that was reset look the same."""
+    """Makes a reset connection look like a closed one, because `huggingface_hub` resumes a download only after those."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -80,7 +80,7 @@ class _Client(httpx.Client):
 
 @contextmanager
 def retrying() -> Iterator[None]:
-    """Only for this block: where a model is loaded, the library expects to learn at once that there is no network."""
+    """Retries Hub requests inside this block only. Loading a model must still fail at once without a network."""
     options: dict[str, Any] = {"event_hooks": huggingface_hub.get_session().event_hooks, "follow_redirects": True}
     huggingface_hub.set_client_factory(lambda: _Client(**options))
     try:
@@ -91,7 +91,7 @@ def retrying() -> Iterator[None]:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Sets the libraries up, and names the data set in their failures."""
+    """Silences `datasets`, and turns any failure inside the block into an error that names the data set."""
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would be a request to another host for each file.
     try:

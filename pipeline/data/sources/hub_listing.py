@@ -1,4 +1,4 @@
-"""What the jobs that read one Hub data set agree on: its commit, its shards, and the names of their files."""
+"""The commit and the files of a Hub data set, which all the jobs that read it share."""
 
 import dataclasses
 from pathlib import Path
@@ -11,7 +11,7 @@ from pipeline.store.atomic import read_json, write_json
 class HubListing:
     commit: str
     files: list[str] = dataclasses.field(default_factory=list)
-    """In the order of their rows. None are listed where the split can only be read as a whole."""
+    """The data files in the order of their rows. It is empty if the split can only be read as a whole."""
     builder: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What the data set's card sets for the builder, such as a delimiter."""
@@ -20,7 +20,7 @@ class HubListing:
 
     @property
     def shards(self) -> range:
-        """A shard is a file, or else the whole split."""
+        """The indices of the shards. A shard is one file, or the whole split if no files are listed."""
         return range(max(1, len(self.files)))
 
     def write(self, folder: Path) -> None:

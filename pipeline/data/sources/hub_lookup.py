@@ -33,13 +33,13 @@ def _commit(name: str, revision: str | None) -> str:
         if cached := sorted(path.name for path in snapshots.glob("*")):
             raise ConnectionError(
                 f"the Hub cannot be reached, and the cache doesn't say which commit '{revision or 'main'}' is. "
-                f"To read one that it has, set revision: {' or '.join(cached)}"
+                f"To read a cached commit, set revision: {' or '.join(cached)}"
             ) from None
         raise
 
 
 def _snapshot(name: str, commit: str) -> str | None:
-    """The folder that `hf download` left. Only with the repository's list of files is it known to be complete."""
+    """The folder of a complete `hf download`, if the cache has one and the file list that proves it complete."""
     with suppress(CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
         huggingface_hub.get_cached_repo_tree(name, repo_type="dataset", revision=commit)
         return huggingface_hub.snapshot_download(name, repo_type="dataset", revision=commit, local_files_only=True)
@@ -49,7 +49,7 @@ def _snapshot(name: str, commit: str) -> str | None:
 def load_builder(source: Source, commit: str) -> Any:
     name = source.hub or ""
     builder = datasets.load_dataset_builder(_snapshot(name, commit) or name, source.config, revision=commit)
-    # After any failure, `datasets` takes what it prepared last, of whichever commit.
+    # After any failure, `datasets` falls back on whichever commit it prepared last.
     if builder.name == "cache" and builder.hash != commit:
         raise ConnectionError(f"the Hub cannot be reached, and the cache has commit {builder.hash}, not {commit}")
     return builder
@@ -77,7 +77,7 @@ def _list(source: Source, commit: str) -> HubListing:
 
 
 def list_hub(source: Source) -> HubListing:
-    """Without a network, the commit and the listing are those in the Hub's cache."""
+    """Resolves the revision and lists the split's files. Without a network, both come from the Hub's cache."""
     name = source.hub or ""
     with reading(name), retrying():
         commit = _commit(name, source.revision)

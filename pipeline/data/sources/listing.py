@@ -20,24 +20,24 @@ ROLES_OF_TEXT = ("text", "validation", "benchmark")
 @dataclass
 class Listing:
     files: dict[str, Path] = field(default_factory=dict)
-    """By their names below the source's folder, in sorted order."""
+    """The files to read, by their paths below the source's folder, in sorted order."""
     skipped: FileTally = field(default_factory=FileTally)
 
 
 def _is_hidden(name: str) -> bool:
-    """Also Office's lock files, and what tools leave behind."""
+    """Whether a name is that of a hidden file, an Office lock file, or a folder that a tool leaves behind."""
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__", "node_modules")
 
 
 def _is_excluded(name: str, source: Source) -> bool:
-    """A pattern matches the path below the source or as the config spells it, or any name or folder in it."""
+    """Whether an `exclude` pattern matches the file's name, one of its folders or its path."""
     path = PurePosixPath(name)
     forms = [name, f"/{name}", *path.parts, *map(str, path.parents[:-1]), str(PurePosixPath(source.path or "") / name)]
     return any(fnmatchcase(form, pattern.rstrip("/")) for pattern in source.exclude for form in forms)
 
 
 def reason_to_skip(name: str, kind: str | None, source: Source, role: str) -> str | None:
-    """Of a file in a folder or an archive, whose format is `kind`."""
+    """Why a file in a folder or an archive is not read, or None if it is. `kind` is its format."""
     path = PurePosixPath(name)
     if any(_is_hidden(part) for part in path.parts if part != ".."):
         return "hidden"
@@ -53,7 +53,7 @@ def _is_results(folder: Path) -> bool:
 
 
 class _Search:
-    """It follows links, but enters no folder twice for one part of a pattern."""
+    """Walks folders. It follows symbolic links, but enters no folder twice for the same part of a glob."""
 
     def __init__(self) -> None:
         self.skipped = FileTally()
@@ -79,9 +79,10 @@ class _Search:
                 yield child
 
     def files(self, path: Path, parts: tuple[str, ...] = (), *, whole_folders: bool = True) -> Iterator[Path]:
-        """Those below `path` that the parts of a pattern match."""
+        """Yields the files below `path` that the remaining parts of a glob match."""
         if not path.is_dir():
-            yield from () if parts else [path]
+            if not parts:
+                yield path
         elif (path.resolve(), len(parts)) in self._visited:
             self._refuse("linked twice", path)
         elif parts or whole_folders:
@@ -102,7 +103,7 @@ class _Search:
 
 
 def _expand(pattern: Path, search: _Search) -> tuple[Path, list[Path]]:
-    """The folder that a glob starts from, and the files that it matches."""
+    """Returns the folder that a glob starts from, and the files that it matches."""
     base = pattern.parent
     while glob.has_magic(str(base)) and not base.is_dir():
         base = base.parent
@@ -111,7 +112,7 @@ def _expand(pattern: Path, search: _Search) -> tuple[Path, list[Path]]:
 
 
 def list_files(source: Source, key: str, role: str = "text") -> Listing:
-    """A path that exists is taken literally, whatever characters it holds."""
+    """Lists a source's files. A path that exists is never treated as a glob. `key` names the source in errors."""
     path = Path(os.path.expanduser(source.path or ""))
     if path.is_file():
         if path.stat().st_size == 0:
@@ -125,11 +126,12 @@ def list_files(source: Source, key: str, role: str = "text") -> Listing:
         )
     search = _Search()
     if path.is_dir():
-        base, found = path, list(search.files(path))
+        base = path
+        found = list(search.files(path))
     elif glob.has_magic(str(path)):
         base, found = _expand(path, search)
     else:
-        raise UserError(f"{key}: {path} does not exist, or is no regular file. Paths are relative to {Path.cwd()}.")
+        raise UserError(f"{key}: {path} does not exist, or is not a regular file. Paths are relative to {Path.cwd()}.")
     listing = Listing(skipped=search.skipped)
     for file in found:
         name = os.fsencode(file.relative_to(base).as_posix()).decode(errors="backslashreplace")

@@ -73,31 +73,31 @@ QUESTIONS = (
 DEFAULT_COUNT = 10_000
 
 
-def _story(stream: random.Random) -> tuple[str, dict[str, str]]:
-    facts = {slot: stream.choice(words) for slot, words in WORDS.items()}
-    return " ".join(stream.choice(forms) for forms in SENTENCES).format(**facts), facts
+def _story(rng: random.Random) -> tuple[str, dict[str, str]]:
+    facts = {slot: rng.choice(words) for slot, words in WORDS.items()}
+    return " ".join(rng.choice(forms) for forms in SENTENCES).format(**facts), facts
 
 
-def _question(stream: random.Random) -> dict[str, str]:
-    story, facts = _story(stream)
-    question, answer = (text.format(**facts) for text in stream.choice(QUESTIONS))
+def _question(rng: random.Random) -> dict[str, str]:
+    story, facts = _story(rng)
+    question, answer = (text.format(**facts) for text in rng.choice(QUESTIONS))
     return {"question": f"{story} {question}", "answer": answer}
 
 
-def _sorting(stream: random.Random) -> dict[str, str]:
-    digits = stream.choices("0123456789", k=stream.randint(5, 10))
+def _sorting(rng: random.Random) -> dict[str, str]:
+    digits = rng.choices("0123456789", k=rng.randint(5, 10))
     return {"question": f"Sort {''.join(digits)}", "answer": "".join(sorted(digits))}
 
 
 KINDS: dict[str, Callable[[random.Random], dict[str, str]]] = {
-    "stories": lambda stream: {"text": _story(stream)[0]},
+    "stories": lambda rng: {"text": _story(rng)[0]},
     "questions": _question,
     "sorting": _sorting,
 }
 
 
 def generate(kind: str, count: int | None) -> Iterator[Record]:
-    """Each kind has a stream of its own, so the questions are about other stories than the text holds."""
-    stream = random.Random(kind)
+    """Each kind has its own seed, so the questions are about other stories than the pretraining text holds."""
+    rng = random.Random(kind)
     for number in range(1, (count or DEFAULT_COUNT) + 1):
-        yield Record(f" {number}", KINDS[kind](stream))
+        yield Record(f" {number}", KINDS[kind](rng))

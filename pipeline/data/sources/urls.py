@@ -1,4 +1,4 @@
-"""Reads a URL as a stream that goes on where a broken connection left it."""
+"""Streams a URL, and resumes the download when the connection breaks."""
 
 import hashlib
 import logging
@@ -32,7 +32,10 @@ class _Download:
         self._size: int | None = None
 
     def headers(self) -> dict[str, str]:
-        """Only a strong ETag vouches for the bytes before a range. Without one, those are fetched and compared."""
+        """Asks for a byte range only if the server gave a strong ETag.
+
+        Without one, the file is fetched from its start, and the bytes received before are compared with it.
+        """
         resumes = self.received and self._etag and not self._etag.startswith("W/")
         return {"Accept-Encoding": "identity"} | ({"Range": f"bytes={self.received}-"} if resumes else {})
 
@@ -40,13 +43,14 @@ class _Download:
         return UserError(f"{self._name}: changed on the server during the download. Repeat the command.")
 
     def _start_of(self, response: requests.Response) -> int:
-        """Where in the file this response begins."""
+        """The offset in the file at which this response begins. Raises if the file has changed."""
         headers = response.headers
         part = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", ""))
         if response.status_code == 206:
             start, size = (int(part[1]), part[2]) if part else (self.received, "")
         else:
-            start, size = 0, headers.get("Content-Length", "")
+            start = 0
+            size = headers.get("Content-Length", "")
         if not self.received:
             self._etag = headers.get("ETag")
             self._size = None
@@ -54,11 +58,11 @@ class _Download:
             raise self._changed()
         self._size = int(size) if size.isdigit() else self._size
         if start not in (0, self.received):
-            raise UserError(f"{self._name}: the server sent another part than was asked for. Download it yourself.")
+            raise UserError(f"{self._name}: the server sent the wrong byte range. Download it yourself.")
         return start
 
     def chunks(self, response: requests.Response) -> Iterator[bytes]:
-        """Those that are new."""
+        """Yields the bytes of a response that have not been received before."""
         known = self.received - self._start_of(response)
         if known:
             again = hashlib.sha256()
@@ -78,10 +82,10 @@ class _Download:
 
 
 def download(url: str, name: str, *, is_page: bool = False) -> Generator[bytes, None, str]:
-    """`name` stands for the URL in messages, since a URL may hold a secret. Returns the SHA-256."""
+    """Yields the bytes, and returns their SHA-256. Messages show `name`, because a URL may hold a secret."""
     parts = split_url(url)
     assert parts, "the source's settings have checked it"
-    # `requests` sends a login as Latin-1, so this spelling gives the server its very bytes.
+    # `requests` sends a login as Latin-1, so this spelling sends the server exactly the bytes of the URL.
     user, _, password = (unquote_to_bytes(part).decode("latin-1") for part in parts.login.partition(":"))
     login = (user, password) if parts.login else None
     progress = _Download(name)
@@ -98,7 +102,7 @@ def download(url: str, name: str, *, is_page: bool = False) -> Generator[bytes, 
                     raise UserError(f"{name}: the server answered {status} {response.reason}. Check the URL.")
                 response.raise_for_status()
                 if response.headers.get("Content-Type", "").startswith("text/html") and not is_page:
-                    raise UserError(f"{name}: is a web page, not a data file. Use the address of the raw file.")
+                    raise UserError(f"{name}: is a web page, not a data file. Use the URL of the raw file.")
                 for chunk in progress.chunks(response):
                     failures = 0
                     yield chunk

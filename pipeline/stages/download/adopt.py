@@ -1,4 +1,4 @@
-"""Turns a Hub model, an adapter or another tool's folder into a model folder of ours, which needs no network."""
+"""Converts a Hub model, an adapter or another tool's folder to a snakelm model folder, for use without a network."""
 
 import importlib
 import logging
@@ -53,9 +53,9 @@ def run(task: Task[AdoptSettings]) -> dict[str, Any]:
     log.info(f"{model.parameter_counts()['parameters']:,} parameters" + (f", at commit {commit}" if commit else ""))
     if task.settings.chats:
         log.info(
-            "it has %s%s",
-            "a chat template" if saved.tokenizer.template else "no chat template, so it gets ours",
-            "" if model.settings.packs else ". It cannot keep packed chats apart, so each gets its own row",
+            "the model has %s%s",
+            "a chat template" if saved.tokenizer.template else "no chat template, so it gets ChatML",
+            "" if model.settings.packs else ". It cannot mask attention between packed chats, so each gets its own row",
         )
     return {"remote": {"commit": commit}} if commit else {}
 

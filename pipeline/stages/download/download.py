@@ -1,6 +1,6 @@
 """Reads a URL or a Hub data set. It is a stage of its own so that a cluster can run it where there is a network.
 
-It fetches the files of a Hub data set that `fetch_hub` has not, as it comes to them.
+It also downloads any file of a Hub data set that `fetch_hub` has not, when it reaches that file.
 """
 
 import os

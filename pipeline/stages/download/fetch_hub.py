@@ -1,4 +1,4 @@
-"""Fetches one share of a Hub data set's files. After a failure it goes on with the first that it hadn't finished."""
+"""Downloads one job's share of a Hub data set's files. After a failure, it resumes at the first unfinished file."""
 
 import os
 from typing import Any
@@ -16,7 +16,7 @@ def run(task: Task[HubShareSettings]) -> dict[str, Any]:
     for shard in listing.shards[index::count]:
         path = shard_file(task.work, shard)
         if not path.exists():
-            from pipeline.data.sources.hub import fetch_shard  # It takes seconds, and a job may have no files.
+            from pipeline.data.sources.hub import fetch_shard  # A slow import, which a job may not need.
 
             for _ in fetch_shard(task.settings.source, listing, shard, path):
                 pass

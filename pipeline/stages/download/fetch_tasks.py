@@ -1,4 +1,4 @@
-"""Downloads the data of the harness's tasks, so that scoring needs no network."""
+"""Downloads the data of lm-evaluation-harness tasks, so that scoring needs no network."""
 
 import sys
 from typing import Any
