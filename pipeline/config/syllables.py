@@ -53,13 +53,13 @@ class SyllableSettings(TokenizerSettings):
 
     kind: Literal["syllable"] = "syllable"
     vocab_size: int = Field(8192, ge=267)
-    """The number of ids, with the 256 bytes and 11 markers."""
+    """The number of tokens, with the 256 bytes and 11 special tokens."""
     sample_mb: PositiveFloat = 100.0
-    """The cap on the seeded sample of text that it learns from."""
+    """The most text, in MB, that the tokenizer is trained on. It is a seeded sample."""
     columns: tuple[Feature, ...] | None = None
     """For token files without their tokenizer: the nine features, in the order of the files' columns."""
     sizes: dict[Feature, PositiveInt] | None = None
-    """For such files: how many values a feature has, such as `{position: 4}`. They beat those of `config.json`."""
+    """For such files: how many values a feature has, such as `{position: 4}`. It overrides `config.json`."""
 
     @field_validator("columns")
     @classmethod

@@ -17,14 +17,14 @@ class BpeSettings(TokenizerSettings):
 
     kind: Literal["bpe"] = "bpe"
     vocab_size: Annotated[int, Field(ge=265)] | Auto = "auto"
-    """The number of ids, with the 256 bytes and 9 markers. `auto` follows the corpus, and `model.size: auto`."""
+    """The number of tokens, with the 256 bytes and 9 special tokens. `auto` follows the corpus and time budget."""
     fill: bool = False
-    """Where the text has too few words for `vocab_size`, add ids that no text uses."""
+    """If the text has too few words for `vocab_size`, pad the vocabulary with unused tokens."""
     sample_mb: PositiveFloat = 100.0
-    """The cap on the seeded sample of text that it learns from."""
+    """The most text, in MB, that the tokenizer is trained on. It is a seeded sample."""
 
     def most_ids(self, minutes: float) -> int | None:
-        """In few steps, so that most changes of the budget keep the token files."""
+        """It has only three steps, so that most changes of the time budget keep the token files."""
         if self.vocab_size != "auto":
             return None
         return 8192 if minutes <= 4 else 16_384 if minutes <= 60 else 32_768

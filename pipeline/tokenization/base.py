@@ -1,4 +1,4 @@
-"""The tokenizer seam."""
+"""The interface that every tokenizer implements, and the special tokens ("markers") of our chat format."""
 
 import importlib
 from abc import ABC, abstractmethod
@@ -15,13 +15,17 @@ from pipeline.config.tokenizers import SAVED_TOKENIZERS
 from pipeline.store.manifests import read_versioned
 
 TokenIds = NDArray[np.integer[Any]]
-"""[n] ids, or [n, features] rows whose first feature is the id."""
+"""[n] token ids, or [n, features] rows whose first feature is the token id."""
 
 END_OF_TEXT = "<|endoftext|>"
-TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
-THINKING, THINKING_END = "<|thinking|>", "<|/thinking|>"
-TOOLS, TOOLS_END = "<|tools|>", "<|/tools|>"
-TOOL_CALL, TOOL_CALL_END = "<|tool_call|>", "<|/tool_call|>"
+TURN_START = "<|im_start|>"
+TURN_END = "<|im_end|>"
+THINKING = "<|thinking|>"
+THINKING_END = "<|/thinking|>"
+TOOLS = "<|tools|>"
+TOOLS_END = "<|/tools|>"
+TOOL_CALL = "<|tool_call|>"
+TOOL_CALL_END = "<|/tool_call|>"
 MARKERS = (END_OF_TEXT, TURN_START, TURN_END, THINKING, THINKING_END, TOOLS, TOOLS_END, TOOL_CALL, TOOL_CALL_END)
 NO_TEXT = (
     "this model's token files came without their tokenizer. Generation and bits per byte need it, "
@@ -30,7 +34,7 @@ NO_TEXT = (
 
 
 def token_ids_of(tokens: TokenIds, axes: int = 1) -> TokenIds:
-    """The ids alone, of tokens that are laid out along so many axes."""
+    """Drops the other features of tokens that are rows. `axes` is 1 for a sequence, and 2 for a batch."""
     return tokens if tokens.ndim == axes else tokens[..., 0]
 
 
@@ -41,10 +45,10 @@ class Corpus:
     size: int
     """In bytes."""
     sample: Callable[[int], Iterator[list[str]]]
-    """Batches of a seeded sample of at most about so many bytes."""
+    """Yields batches of texts: a seeded sample of at most about this many bytes."""
     threads: int = 1
     most_ids: int | None = None
-    """Under `size: auto`, what the time budget can train."""
+    """Under `size: auto`, the largest vocabulary that the time budget can train."""
 
 
 @dataclass(frozen=True)
@@ -54,91 +58,96 @@ class ChatStyle:
     include_reasoning: bool = False
 
 
-class Fault(NamedTuple):
+class InvalidToken(NamedTuple):
+    """A token in a user's token file that the tokenizer cannot have produced, with its index."""
+
     place: int
     problem: str
 
 
 class ChatTemplate(Protocol):
+    """A chat template that came with another model's tokenizer."""
+
     def render(self, chat: Any, *, include_reasoning: bool) -> list[Any]:
-        """As `chat.render_parts`."""
+        """Tokenises a chat for training, as `chat.render_parts` describes."""
 
     def render_prompt(self, chat: Any, *, include_reasoning: bool) -> TokenIds: ...
 
     def left_out(self, chat: Any, *, include_reasoning: bool) -> set[str]:
-        """What of a chat that it can render is lost, such as "the tools"."""
+        """Names the parts of a chat that the template silently omits, such as "the tools"."""
 
     def split_reasoning(self, text: str, prompt: str | None = None, *, growing: bool = False) -> list[str]:
-        """Of an answer as the model writes it: the reasoning, if there is any, and the content.
+        """Splits a generated answer into its reasoning, if it has any, and its content.
 
-        `prompt` is the end of the text before it, which may have opened the reasoning. None stands for a usual one.
+        `prompt` is the end of the text before the answer, which may have opened the reasoning. None means the
+        template's usual generation prompt. `growing` says that the answer is still being streamed.
         """
 
 
 class Tokenizer(ABC):
-    """Markers enter only by id: `encode` treats their spelling as ordinary text."""
+    """Special tokens are only ever inserted by id: `encode` treats their spelling as ordinary text."""
 
     vocab_size: int
     special_ids: dict[str, int]
     has_text = True
-    """False where only the ids are known, and not what they spell."""
+    """False if only the token ids are known, and not the text that they stand for."""
     template: "ChatTemplate | None" = None
-    """A layout of chats that came with the tokenizer, and replaces ours."""
+    """The chat template that came with the tokenizer. It replaces our ChatML."""
     added_words: Sequence[int] = ()
-    """The ids of the tokens that were added to the learnt vocabulary, and are no markers."""
+    """The ids of the tokens that a user added to the vocabulary, such as labels."""
 
     @abstractmethod
     def encode(self, text: str) -> TokenIds: ...
 
     @abstractmethod
     def decode_bytes(self, tokens: TokenIds | Sequence[int]) -> bytes:
-        """Markers decode to their spelling."""
+        """Special tokens decode to their spelling."""
 
     @abstractmethod
     def save(self, folder: Path, chat: ChatStyle | None = None) -> None: ...
 
     def marker(self, name: str) -> TokenIds:
-        """One marker as a sequence of one token."""
+        """A special token, as a sequence of length one."""
         return np.array([self.special_ids[name]], dtype=np.int64)
 
     def stop_ids(self, *, chat: bool) -> list[int]:
-        """The tokens that end an answer or a document, the usual one first."""
+        """The EOS token ids, which end an answer or a document. The usual one comes first."""
         return [self.special_ids[marker] for marker in ((TURN_END, END_OF_TEXT) if chat else (END_OF_TEXT,))]
 
     def bos_ids(self) -> TokenIds:
-        """What `transformers` puts before a text with this tokenizer."""
+        """The BOS tokens that `transformers` puts before a text with this tokenizer. It may be empty."""
         return self.marker(END_OF_TEXT)[:0]
 
     def chat_bos_ids(self) -> TokenIds:
-        """What stands before a chat in our layout."""
+        """The BOS tokens before a chat in our ChatML. It may be empty."""
         return self.marker(END_OF_TEXT)[:0]
 
     def encode_in_chat(self, text: str) -> TokenIds:
-        """Text between two markers. Some tokenizers spell the start of a whole text differently."""
+        """Encodes text that follows a special token. Some tokenizers encode the very start of a text differently."""
         return self.encode(text)
 
     def all_special_ids(self) -> set[int]:
-        """The tokens that are no text."""
+        """The ids of all special tokens, which are hidden from generated text."""
         return set(self.special_ids.values())
 
     def piece(self, index: int) -> bytes:
-        """What one id spells."""
+        """The bytes that one token id stands for."""
         return self.decode_bytes([index])
 
-    def check(self, tokens: TokenIds) -> Fault | None:
-        """The first token of a file that this tokenizer cannot have made."""
+    def check(self, tokens: TokenIds) -> InvalidToken | None:
+        """Finds the first token of a token file that this tokenizer cannot have produced."""
         index = int(np.argmax(tokens >= self.vocab_size))
         if tokens[index] < self.vocab_size:
             return None
         lacks = f"which the tokenizer of {self.vocab_size} ids lacks. Name the tokenizer that made the file."
-        return Fault(index, f"has id {tokens[index]}, {lacks}")
+        return InvalidToken(index, f"has id {tokens[index]}, {lacks}")
 
     def to_model_order(self, tokens: TokenIds) -> TokenIds:
-        """From the form in a token file to the one that a model takes."""
+        """Reorders the features of a token file's rows as the model expects them. Plain token ids are unchanged."""
         return tokens
 
     def token_file_metadata(self) -> dict[str, Any]:
-        """What a `config.json` beside its token files says, if their format has one."""
+        """The content of the `config.json` beside its token files. It is empty if their format has no such file."""
         return {}
 
     def decode(self, tokens: TokenIds | Sequence[int]) -> str:
@@ -146,11 +155,12 @@ class Tokenizer(ABC):
 
     @property
     def end_of_text(self) -> int:
+        """The id of the EOS token that separates documents."""
         return self.special_ids[END_OF_TEXT]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of one token in a token file."""
+        """The type of one token in a token file."""
         return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
 
 

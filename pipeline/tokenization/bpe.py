@@ -1,4 +1,4 @@
-"""`kind: bpe`: learns merges from the user's text."""
+"""`kind: bpe`: trains a byte-level BPE on the user's text."""
 
 import logging
 import math
@@ -24,10 +24,12 @@ BYTES_PER_ID = 800
 
 
 def vocabulary_for(corpus_bytes: int, characters: int = 0, most_ids: int | None = None) -> int:
-    """The power of two nearest to 2·√bytes: 8,192 for 20 MB. Rarer tokens would be seen too seldom to learn.
+    """The automatic vocabulary size: the power of two nearest to 2·√bytes, such as 8,192 for 20 MB.
 
-    But it has room for the common characters beyond ASCII, and as much again for their parts and for words.
-    A time budget sets `most_ids`. It goes over little text many times, where fewer ids are harder to memorise.
+    The further tokens of a larger vocabulary would be too rare to learn. It always has room for the text's common
+    non-ASCII `characters`, and as many tokens again for their byte pairs and for words.
+
+    A time budget sets `most_ids`. Such a run repeats little text many times, and a smaller vocabulary overfits less.
     """
     for_size = 1 + round(math.log2(max(corpus_bytes, 1)) / 2)
     if most_ids:
@@ -37,7 +39,7 @@ def vocabulary_for(corpus_bytes: int, characters: int = 0, most_ids: int | None 
 
 
 def _common_characters(text: str) -> int:
-    """How many beyond ASCII are among those that make up nearly all of it."""
+    """Counts the non-ASCII characters among the most frequent ones, which together make up 99% of the text."""
     uncovered = COVERED * len(text)
     found = 0
     for character, count in Counter(text).most_common():
@@ -49,12 +51,15 @@ def _common_characters(text: str) -> int:
 
 
 def _pattern_for(probe: str) -> str:
-    """The two split a text without combining marks alike, and more tools know the older one."""
+    """Chooses the pre-tokenisation pattern.
+
+    The two differ only on combining marks, and more tools know the older one.
+    """
     return PATTERNS["qwen35" if regex.search(r"\p{M}", probe) else "qwen2"]
 
 
 def _sample_bytes(probe: str, pattern: str, wanted: int) -> int:
-    """Fewer of a text without spaces, whose words are whole phrases that never come again."""
+    """How much text to train on. A text without spaces gets less, since its long, unique "words" fill the memory."""
     words = Counter(regex.findall(pattern, probe))
     sizes = (len(word.encode()) for word, count in words.items() if count == 1)
     share = sum(size for size in sizes if size > LONG_WORD_BYTES) / max(1, len(probe.encode()))
@@ -74,7 +79,8 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     sample_bytes = _sample_bytes(probe, pattern, wanted) if corpus.size > MOST_DISTINCT_BYTES else wanted
     if sample_bytes < min(corpus.size, wanted):
         log.info(
-            f"the text has few spaces, so it learns from {sample_bytes / 1e6:.2g} MB to stay within 1 GB of memory"
+            f"the text has few spaces, so the tokenizer is trained on {sample_bytes / 1e6:.2g} MB "
+            "to stay within 1 GB of memory"
         )
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Sequence(
@@ -93,7 +99,7 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
     ranks = {token_to_bytes(token): rank for token, rank in learner.get_vocab().items()}
     spare = range(len(ranks), size - len(MARKERS))
     if settings.fill:
-        ranks |= {b"\xff%d" % rank: rank for rank in spare}  # No UTF-8 holds that byte.
+        ranks |= {b"\xff%d" % rank: rank for rank in spare}  # No UTF-8 text has the byte 0xFF.
     elif spare:
-        log.info("the text has too few distinct words for %s ids", f"{size:,}")
+        log.info("the text has too few distinct words for a vocabulary of %s tokens", f"{size:,}")
     return RankTokenizer(settings.kind, ranks, pattern)

@@ -1,6 +1,6 @@
-"""Renders a chat to tokens in ChatML, and says which of them are trained.
+"""Tokenises a chat in ChatML, and marks the tokens that are trained.
 
-`chatml.jinja` is the same layout for other tools; a test holds the two to the same ids.
+`chatml.jinja` is the same format for other tools. A test checks that both give the same token ids.
 """
 
 import json
@@ -32,7 +32,7 @@ class Chat(TypedDict):
 
 
 class Marker(str):
-    """A piece of a turn that enters by id."""
+    """The spelling of a special token, which is inserted by its id."""
 
     __slots__ = ()
 
@@ -41,9 +41,9 @@ class Marker(str):
 class TokenizedChat:
     tokens: TokenIds
     trained: NDArray[np.bool_]
-    """Whether each token is a target."""
+    """The loss mask: whether each token is a target."""
     ends: list[int]
-    """The length up to and with the end token of each trained turn: where a chat may be cut."""
+    """The length of the chat after the EOS token of each trained turn. A long chat may be truncated there."""
 
 
 def is_trained(message: Message) -> bool:
@@ -51,7 +51,7 @@ def is_trained(message: Message) -> bool:
 
 
 def message_pieces(message: Message, include_reasoning: bool = False) -> Iterator[str]:
-    """The pieces between a turn's header and its end token."""
+    """The texts and special tokens between a turn's header and its EOS token."""
     if include_reasoning and message.get("reasoning"):
         yield from (Marker(base.THINKING), message["reasoning"], Marker(base.THINKING_END))
     yield message["content"]
@@ -65,26 +65,25 @@ def message_pieces(message: Message, include_reasoning: bool = False) -> Iterato
 
 
 def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[TokenIds, int]:
-    """A turn up to its end token, and the length of its header."""
+    """The token ids of a turn up to its EOS token, and the length of its header."""
     header = tokenizer.encode_in_chat(f"{role}\n")
     # Other tools encode all text between two markers as one string, so the header joins the text after it.
     # Where a token spans both, it counts as the assistant's.
-    first = (
-        header if not pieces or isinstance(pieces[0], Marker) else tokenizer.encode_in_chat(f"{role}\n{pieces.pop(0)}")
-    )
+    first = header
+    if pieces and not isinstance(pieces[0], Marker):
+        first = tokenizer.encode_in_chat(f"{role}\n{pieces.pop(0)}")
     shared = 0
     while shared < min(len(header), len(first)) and np.array_equal(header[shared], first[shared]):
         shared += 1
     rest = [
         tokenizer.marker(piece) if isinstance(piece, Marker) else tokenizer.encode_in_chat(piece) for piece in pieces
     ]
-    return np.concatenate(
-        [tokenizer.marker(base.TURN_START), first, *rest, tokenizer.marker(base.TURN_END)]
-    ), 1 + shared
+    token_ids = np.concatenate([tokenizer.marker(base.TURN_START), first, *rest, tokenizer.marker(base.TURN_END)])
+    return token_ids, 1 + shared
 
 
 def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> TokenizedChat:
-    """In our own layout."""
+    """Tokenises a chat in our ChatML, whatever template the tokenizer has."""
     turns = [
         (message["role"], list(message_pieces(message, include_reasoning)), is_trained(message))
         for message in chat["messages"]
@@ -110,14 +109,14 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
 
 
 def render_parts(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> list[TokenizedChat]:
-    """In the tokenizer's layout. One that rewrites earlier turns needs several sequences for a chat."""
+    """Tokenises a chat with the tokenizer's template. One that rewrites earlier turns needs several sequences."""
     if tokenizer.template:
         return tokenizer.template.render(chat, include_reasoning=include_reasoning)
     return [render(tokenizer, chat, include_reasoning=include_reasoning)]
 
 
 def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> TokenIds:
-    """The chat, and the header of the assistant's next turn."""
+    """Tokenises a chat followed by the generation prompt, which opens the assistant's next turn."""
     if tokenizer.template:
         return tokenizer.template.render_prompt(chat, include_reasoning=include_reasoning)
     context = render(tokenizer, chat, include_reasoning=include_reasoning).tokens

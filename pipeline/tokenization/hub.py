@@ -24,24 +24,24 @@ class HubTokenizer(Tokenizer):
         self.vocab_size = max(inner.get_vocab().values()) + 1
 
     def encode(self, text: str) -> TokenIds:
-        # Only the batch call lets other threads run.
+        # Only the batch call releases the GIL.
         return np.array(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids, dtype=np.int64)
 
     def marker(self, name: str) -> TokenIds:
         if name not in self.special_ids:
             raise UserError(
-                f"the model has no id for {name}, since it was taken in by a run without chats. "
-                "Put data.chats into the config that has its pretrain.init."
+                f"the model has no id for {name}, since it was imported by a run without chats. "
+                "Add data.chats to the config that names it as pretrain.init."
             )
         return super().marker(name)
 
     @cached_property
-    def _finding_markers(self) -> tuple[tokenizers.Tokenizer, Escaper]:
+    def _marker_tokenizer(self) -> tuple[tokenizers.Tokenizer, Escaper]:
         description = self._inner.to_str()
         return tokenizers.Tokenizer.from_str(description), Escaper(json.loads(description))
 
     def encode_in_chat(self, text: str) -> TokenIds:
-        inner, escape = self._finding_markers
+        inner, escape = self._marker_tokenizer
         ids = inner.encode(TURN_END + escape(text) + TURN_END, add_special_tokens=False).ids
         return np.array(ids[1:-1], dtype=np.int64)
 
@@ -76,7 +76,7 @@ def _fetch(settings: HubTokenizerSettings) -> Path:
 
 def build(settings: HubTokenizerSettings, corpus: Corpus) -> HubTokenizer:
     try:
-        # Nothing may be added: a second start token is a classic fault.
+        # Without the post-processor, `transformers` cannot add a second BOS token.
         description = with_unescaping(json.loads(_fetch(settings).read_bytes())) | {"post_processor": None}
         inner = tokenizers.Tokenizer.from_str(json.dumps(description))
     except Exception as error:  # Both libraries raise bare exceptions.

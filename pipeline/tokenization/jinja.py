@@ -18,7 +18,8 @@ FIXED_DATE = date(2025, 1, 1)
 CLOCK = re.compile(r"\bstrftime_now\s*\(")
 # Each template reads one of these.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-THINK, THINK_END = "<think>", "</think>"
+THINK = "<think>"
+THINK_END = "</think>"
 
 
 class RefusedChatError(UserError):
@@ -26,7 +27,7 @@ class RefusedChatError(UserError):
 
 
 def with_fixed_date(template: str) -> str:
-    """Some templates print today's date, which would change the prompts from day to day."""
+    """Fixes the date in a template that prints today's, so that prompts don't change from day to day."""
     if not CLOCK.search(template):
         return template
     codes = sorted(set(re.findall(r"(?<!\{)%-?[a-zA-Z]", template)))
@@ -35,8 +36,8 @@ def with_fixed_date(template: str) -> str:
     return macro + CLOCK.sub("fixed_date(", template)
 
 
-def in_one(templates: str | Mapping[str, str]) -> str:
-    """Of a tokenizer's named templates, `transformers` takes `tool_use` for a chat with tools."""
+def merge_named_templates(templates: str | Mapping[str, str]) -> str:
+    """Joins named templates into one, which uses `tool_use` for a chat with tools, as `transformers` does."""
     if isinstance(templates, str):
         return templates
     usual = templates.get("default") or next(iter(templates.values()))
@@ -50,11 +51,11 @@ def in_one(templates: str | Mapping[str, str]) -> str:
 class TemplateRenderer:
     template: str
     names: Mapping[str, str]
-    """Variables such as `bos_token`."""
-    reasons_inline: bool = False
-    """Reasoning goes into the content, since the template has no key for it."""
+    """The template's variables, such as `bos_token`."""
+    reasoning_in_content: bool = False
+    """Whether reasoning is put into the content, because the template has no key for it."""
     parses_arguments: bool = True
-    """The template takes the arguments of a call as values, and not as JSON text."""
+    """Whether the template takes a tool call's arguments as an object, and not as JSON text."""
 
     def _calls(self, message: Message, numbers: Iterator[int]) -> Iterator[dict[str, Any]]:
         for call in message.get("tool_calls", []):
@@ -69,22 +70,22 @@ class TemplateRenderer:
         numbers = count(1)
         unanswered: list[dict[str, Any]] = []
         for message in messages:
-            theirs: dict[str, Any] = {"role": message["role"], "content": message["content"]}
+            converted: dict[str, Any] = {"role": message["role"], "content": message["content"]}
             reasoning = message.get("reasoning")
-            if reasoning and self.reasons_inline:
-                theirs["content"] = f"{THINK}\n{reasoning}\n{THINK_END}\n\n{message['content']}"
+            if reasoning and self.reasoning_in_content:
+                converted["content"] = f"{THINK}\n{reasoning}\n{THINK_END}\n\n{message['content']}"
             elif reasoning:
-                theirs |= dict.fromkeys(REASONING_KEYS, reasoning)
+                converted |= dict.fromkeys(REASONING_KEYS, reasoning)
             if calls := list(self._calls(message, numbers)):
-                theirs["tool_calls"] = calls
+                converted["tool_calls"] = calls
                 unanswered = list(calls)
             elif message["role"] == "tool" and unanswered:
                 call = unanswered.pop(0)
-                theirs |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
-            yield theirs
+                converted |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            yield converted
 
     def text(self, chat: Chat, turns: int, *, prompt: bool = False) -> str:
-        """Of the chat's first turns. A `prompt` ends where the next answer starts."""
+        """Renders the first `turns` messages. With `prompt`, the generation prompt is added."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         messages = list(self._messages(chat["messages"][:turns]))

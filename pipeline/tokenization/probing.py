@@ -1,4 +1,4 @@
-"""Learns what a chat template does, by giving it chats whose every text is a word of its own."""
+"""Finds out what a chat template does, by rendering probe chats in which every text is a unique word."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,14 +8,14 @@ from pipeline.tokenization.chat import Chat, Message, is_trained
 from pipeline.tokenization.exchanges import Exchange
 from pipeline.tokenization.jinja import RefusedChatError, TemplateRenderer
 
-Exchanging = Callable[[Chat, int], Exchange]
+ExchangeRenderer = Callable[[Chat, int], Exchange]
 CALLS = "tool calls"
 ANSWERS = "answers"
 CONTENTS = {"system": "the system prompt", "user": "a user's message", "tool": "the replies of tools"}
 
 
 class ProbeTurn(NamedTuple):
-    """A message without its words."""
+    """The structure of a message, without its text."""
 
     role: str
     has_content: bool = True
@@ -31,63 +31,66 @@ class ProbeTurn(NamedTuple):
         )
 
 
-def word(kind: str, turn: int = 0, call: int = 0) -> str:
+def probe_word(kind: str, turn: int = 0, call: int = 0) -> str:
     return f"Zq{kind}{turn}x{call}z"
 
 
-def specimen(*turns: ProbeTurn, tools: bool = False) -> Chat:
+def probe_chat(*turns: ProbeTurn, tools: bool = False) -> Chat:
     chat = Chat(messages=[])
     for index, turn in enumerate(turns):
-        message = Message(role=turn.role, content=word("content", index) if turn.has_content else "")
+        message = Message(role=turn.role, content=probe_word("content", index) if turn.has_content else "")
         if turn.reasons:
-            message["reasoning"] = word("reasoning", index)
+            message["reasoning"] = probe_word("reasoning", index)
         if turn.calls:
-            message["tool_calls"] = [{"name": word("call", index, n), "arguments": "{}"} for n in range(turn.calls)]
+            message["tool_calls"] = [
+                {"name": probe_word("call", index, n), "arguments": "{}"} for n in range(turn.calls)
+            ]
         chat["messages"].append(message)
     if tools:
         parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": []}
-        function = {"name": word("tool"), "description": "A", "parameters": parameters}
+        function = {"name": probe_word("tool"), "description": "A", "parameters": parameters}
         chat["tools"] = [{"type": "function", "function": function}]
     return chat
 
 
 USER = ProbeTurn("user")
 ANSWER = ProbeTurn("assistant", trained=True)
-PLAIN = specimen(USER, ANSWER)
-REASONED = specimen(USER, ANSWER._replace(reasons=True))
-CALLING = specimen(USER, ProbeTurn("assistant", False, calls=1, trained=True), ProbeTurn("tool"), ANSWER, tools=True)
-CONTENT, REASONING = word("content", 1), word("reasoning", 1)
+PLAIN = probe_chat(USER, ANSWER)
+REASONED = probe_chat(USER, ANSWER._replace(reasons=True))
+CALLING = probe_chat(USER, ProbeTurn("assistant", False, calls=1, trained=True), ProbeTurn("tool"), ANSWER, tools=True)
+CONTENT = probe_word("content", 1)
+REASONING = probe_word("reasoning", 1)
 
 
-def _writes(jinja: TemplateRenderer, chat: Chat, text: str) -> bool:
+def _writes(renderer: TemplateRenderer, chat: Chat, text: str) -> bool:
     try:
-        return text in jinja.text(chat, len(chat["messages"]))
+        return text in renderer.text(chat, len(chat["messages"]))
     except RefusedChatError:
         return False
 
 
-def fitted(jinja: TemplateRenderer, *, knows_think: bool) -> TemplateRenderer:
-    """Gives the template its reasoning and its tool calls in the form that it takes."""
+def configure_for_template(renderer: TemplateRenderer, *, has_think_tags: bool) -> TemplateRenderer:
+    """Sets the renderer to pass reasoning and tool calls in the form that its template accepts."""
     return replace(
-        jinja,
-        reasons_inline=knows_think and not _writes(jinja, REASONED, REASONING),
-        parses_arguments=_writes(jinja, CALLING, word("call", 1)),
+        renderer,
+        reasoning_in_content=has_think_tags and not _writes(renderer, REASONED, REASONING),
+        parses_arguments=_writes(renderer, CALLING, probe_word("call", 1)),
     )
 
 
-def left_out(exchanging: Exchanging, turns: tuple[ProbeTurn, ...], tools: bool) -> set[str]:
-    """What of such a chat is in no trained answer and in no prompt of one."""
-    chat = specimen(*turns, tools=tools)
-    exchanges = {index: exchanging(chat, index) for index, turn in enumerate(turns) if index and turn.trained}
+def left_out(render_exchange: ExchangeRenderer, turns: tuple[ProbeTurn, ...], tools: bool) -> set[str]:
+    """Names the parts of a chat with this structure that appear in no trained answer and in no prompt."""
+    chat = probe_chat(*turns, tools=tools)
+    exchanges = {index: render_exchange(chat, index) for index, turn in enumerate(turns) if index and turn.trained}
     prompts = "".join(prompt for prompt, _ in exchanges.values())
-    wanted = [(word("tool"), prompts, "the tools")] if tools and exchanges else []
+    wanted = [(probe_word("tool"), prompts, "the tools")] if tools and exchanges else []
     for index, turn in enumerate(turns[: max(exchanges, default=-1) + 1]):
-        content = word("content", index) if turn.has_content else ""
+        content = probe_word("content", index) if turn.has_content else ""
         if index in exchanges:
             answer = exchanges[index].answer
             wanted.append((content, answer, "the text beside tool calls" if turn.calls else ANSWERS))
-            wanted.append((word("reasoning", index) if turn.reasons else "", answer, "the reasoning"))
-            wanted += [(word("call", index, call), answer, CALLS) for call in range(turn.calls)]
+            wanted.append((probe_word("reasoning", index) if turn.reasons else "", answer, "the reasoning"))
+            wanted += [(probe_word("call", index, call), answer, CALLS) for call in range(turn.calls)]
         elif turn.role in CONTENTS:
             wanted.append((content, prompts, CONTENTS[turn.role]))
     lost = {name for text, within, name in wanted if text not in within}

@@ -39,7 +39,7 @@ _CHARACTERS = _byte_characters()
 _BYTES = {ord(character): byte for byte, character in enumerate(_CHARACTERS)}
 
 
-def spell(token: bytes) -> str:
+def bytes_to_token(token: bytes) -> str:
     return token.decode("latin-1").translate(_CHARACTERS)
 
 
@@ -51,8 +51,10 @@ class RankTokenizer(Tokenizer):
     def __init__(
         self, kind: str, ranks: dict[bytes, int], pattern: str, specials: dict[str, int] | None = None
     ) -> None:
-        """Markers that `specials` lacks take the ids after all others."""
-        self._kind, self._ranks, self._pattern = kind, ranks, pattern
+        """Each of our special tokens that is not in `specials` gets a new id after all the others."""
+        self._kind = kind
+        self._ranks = ranks
+        self._pattern = pattern
         self.special_ids = dict(specials or {})
         self.vocab_size = max([*ranks.values(), *self.special_ids.values()]) + 1
         for marker in MARKERS:
@@ -76,10 +78,10 @@ class RankTokenizer(Tokenizer):
         return self._encoding.decode_bytes([token for token in np.asarray(tokens).tolist() if token in self._known])
 
     def _merges(self) -> list[list[str]]:
-        """Every way to join two tokens into a third, in the third's order: the choice that tiktoken makes."""
+        """The BPE merges that encode as tiktoken does: every way to join two tokens into a third, by the third's rank."""
         ranks = self._ranks
         return [
-            [spell(token[:cut]), spell(token[cut:])]
+            [bytes_to_token(token[:cut]), bytes_to_token(token[cut:])]
             for token in sorted(ranks, key=ranks.__getitem__)
             for cut in range(1, len(token))
             if token[:cut] in ranks and token[cut:] in ranks
@@ -92,7 +94,7 @@ class RankTokenizer(Tokenizer):
         split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
         specials = dict(sorted(self.special_ids.items(), key=lambda item: item[1]))
-        vocab = {spell(token): rank for token, rank in sorted(self._ranks.items(), key=lambda item: item[1])}
+        vocab = {bytes_to_token(token): rank for token, rank in sorted(self._ranks.items(), key=lambda item: item[1])}
         description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [{"id": index, "content": name, **flags} for name, index in specials.items()],

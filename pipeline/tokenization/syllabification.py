@@ -1,6 +1,7 @@
 """Cuts an English word into syllables by its spelling. The onset rules follow NLTK's legality principle."""
 
 import re
+from itertools import pairwise
 
 _CLUSTERS = "bl br ch cl cr dr dw fl fr gl gr ph pl pr qu sc sh sk sl sm sn sp st sw th tr tw wh wr"
 _TRIPLES = "chr phr sch scr shr spl spr squ str thr"
@@ -39,8 +40,9 @@ def nuclei(word: str) -> list[tuple[int, int]]:
 
 def syllabify(word: str) -> list[str]:
     """Of the consonants between two nuclei, the longest legal onset opens the next syllable."""
-    spans, cuts = nuclei(word), [0]
-    for (_, end), (start, _) in zip(spans, spans[1:], strict=False):  # noqa: RUF007
+    spans = nuclei(word)
+    cuts = [0]
+    for (_, end), (start, _) in pairwise(spans):
         cuts.append(next((cut for cut in range(end, start) if word[cut:start] in ONSETS), start))
     return [word[start:end] for start, end in zip(cuts, [*cuts[1:], len(word)], strict=True)]
 

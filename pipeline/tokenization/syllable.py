@@ -1,7 +1,7 @@
 """`kind: syllable`: a lossless tokenizer whose tokens are rows of nine features.
 
-Ids run: the markers, the 256 bytes, then the commonest syllables. Decoding needs only the columns
-syllable, case and space_before; the others describe the piece.
+The token ids are the special tokens, then the 256 bytes, then the most common syllables. Decoding needs only the
+columns syllable, case and space_before. The other columns describe the piece.
 """
 
 import re
@@ -27,7 +27,7 @@ LAST_POSITION = SMALL_SIZES["position"] - 1
 SPECIALS = ("<|pad|>", "<|bos|>", *MARKERS)
 FIRST_BYTE = len(SPECIALS)
 
-# Longer runs of letters are no words, and would make splitting quadratic.
+# Longer runs of letters are not words, and would make splitting quadratic.
 _WORD = r"[A-Z]?[a-z]{1,64}|[A-Z]{1,64}(?![a-z])"
 _WORDS = re.compile(_WORD)
 _UNITS = re.compile(rf"( ?)({_WORD}|[^ \t-\r])|([ \t-\r])")
@@ -35,7 +35,7 @@ MOST_CACHED = 2**19
 
 
 class _Cache(dict[Any, bytes]):
-    """A hit costs one look-up in C, which `functools.lru_cache` doesn't match."""
+    """A cache whose hits cost one dictionary look-up, which is faster than `functools.lru_cache`."""
 
     def __init__(self, compute: Callable[[Any], bytes]) -> None:
         self._compute = compute
@@ -65,8 +65,9 @@ class SyllableTokenizer(RowTokenizer):
         self._ids = {piece: index for index, piece in enumerate(self.pieces) if index >= FIRST_BYTE}
         numbers = [{"": EMPTY} | {name: RARE + 1 + i for i, name in enumerate(names)} for names in part_names]
         self.table = np.zeros((self.vocab_size, len(FEATURES)), dtype="<i4")
-        """Each id's row, as far as the id alone decides it."""
-        self.table[:, SYLLABLE], self.table[:, WORD_END] = np.arange(self.vocab_size), 1
+        """For each token id, the features that don't depend on its context."""
+        self.table[:, SYLLABLE] = np.arange(self.vocab_size)
+        self.table[:, WORD_END] = 1
         for index, piece in enumerate(self.pieces):
             self.table[index, KIND] = SPECIAL if index < FIRST_BYTE else _kind(piece)
             if self.table[index, KIND] == LETTERS:
@@ -75,7 +76,8 @@ class SyllableTokenizer(RowTokenizer):
                     known.get(part, RARE) for known, part in zip(numbers, own, strict=True)
                 ]
         self._rows = self.table.tolist()
-        self._units, self._spaced = _Cache(self._unit), _Cache(lambda text: self._stretch(f" {text}"))
+        self._units = _Cache(self._unit)
+        self._spaced = _Cache(lambda text: self._stretch(f" {text}"))
 
     def marker(self, name: str) -> TokenIds:
         return self.table[[self.special_ids[name]]]
@@ -88,10 +90,13 @@ class SyllableTokenizer(RowTokenizer):
                 size = next(size for size in range(len(rest), 0, -1) if rest[:size] in self._ids)
                 pieces.append(rest[:size])
                 rest = rest[size:]
-        rows, start = [], 0
+        rows = []
+        start = 0
         for position, piece in enumerate(pieces):
-            row, written = self._rows[self._ids[piece]].copy(), word[start : start + len(piece)]
-            row[POSITION], row[WORD_END] = min(position, LAST_POSITION), position == len(pieces) - 1
+            row = self._rows[self._ids[piece]].copy()
+            written = word[start : start + len(piece)]
+            row[POSITION] = min(position, LAST_POSITION)
+            row[WORD_END] = position == len(pieces) - 1
             row[CASE] = 2 if len(written) > 1 and written.isupper() else int(written[0].isupper())
             rows.append(row)
             start += len(piece)
@@ -131,7 +136,7 @@ class SyllableTokenizer(RowTokenizer):
         return super().token_file_metadata() | {"tokenizer_sha256": hash_value(self._description)}
 
 
-def _commonest(counts: Counter[str], most: int) -> list[str]:
+def _most_common(counts: Counter[str], most: int) -> list[str]:
     return sorted(counts, key=lambda name: (-counts[name], name))[:most]
 
 
@@ -144,13 +149,13 @@ def build(settings: SyllableSettings, corpus: Corpus) -> SyllableTokenizer:
         for syllable in syllabify(word.lower()):
             syllables[syllable] += count
     longer = Counter({syllable: count for syllable, count in syllables.items() if len(syllable) > 1})
-    kept = _commonest(longer, settings.vocab_size - FIRST_BYTE - 256)
+    kept = _most_common(longer, settings.vocab_size - FIRST_BYTE - 256)
     seen: list[Counter[str]] = [Counter(), Counter(), Counter()]
     for syllable in [*kept, *(syllable for syllable in syllables if len(syllable) == 1)]:
         for counts, part in zip(seen, parts(syllable), strict=True):
             counts[part] += syllables[syllable] if part else 0
     return SyllableTokenizer(
-        kept, [_commonest(+own, size - RARE - 1) for own, size in zip(seen, settings.part_sizes, strict=True)]
+        kept, [_most_common(+own, size - RARE - 1) for own, size in zip(seen, settings.part_sizes, strict=True)]
     )
 
 

@@ -1,4 +1,4 @@
-"""Rows of nine features, and the stand-in for token files of them that came without their tokenizer."""
+"""Tokenizers whose tokens are rows of nine features, and a placeholder for token files that lack their tokenizer."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,14 +10,14 @@ from pipeline.config.syllables import FEATURES, VOCABULARIES, Feature, SyllableI
 from pipeline.errors import UserError
 from pipeline.store.atomic import write_json
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
-from pipeline.tokenization.base import NO_TEXT, ChatStyle, Corpus, Fault, TokenIds, Tokenizer
+from pipeline.tokenization.base import NO_TEXT, ChatStyle, Corpus, InvalidToken, TokenIds, Tokenizer
 
 
 class RowTokenizer(Tokenizer):
     remedy = "Name the tokenizer that made the file."
 
     def __init__(self, sizes: Mapping[Feature, int], columns: Sequence[Feature] = FEATURES) -> None:
-        """`columns` is the order in its token files. A model takes that of `FEATURES`."""
+        """`columns` is the order of the features in its token files. A model takes them in the order of `FEATURES`."""
         self.sizes = {name: sizes[name] for name in FEATURES}
         self.columns = list(columns)
         self.vocab_size = sizes["syllable"]
@@ -29,14 +29,14 @@ class RowTokenizer(Tokenizer):
     def to_model_order(self, tokens: TokenIds) -> TokenIds:
         return tokens[:, [self.columns.index(name) for name in FEATURES]]
 
-    def check(self, tokens: TokenIds) -> Fault | None:
+    def check(self, tokens: TokenIds) -> InvalidToken | None:
         outside = np.argwhere((tokens < 0) | (tokens >= [self.sizes[name] for name in self.columns]))
         if not len(outside):
             return None
         row, column = outside[0].tolist()
         name = self.columns[column]
         ranges = ", ".join(f"{low} to {high}" for low, high in zip(tokens.min(0), tokens.max(0), strict=True))
-        return Fault(
+        return InvalidToken(
             row,
             f"has {tokens[row, column]} in column {column + 1} of 9, which is read as {name}, with values from 0 to "
             f"{self.sizes[name] - 1}. The columns there range over {ranges}. {self.remedy}",

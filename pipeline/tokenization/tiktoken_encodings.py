@@ -15,7 +15,7 @@ __all__ = ["build", "load"]
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:
-    """tiktoken's own reader caches by path, and so would serve an edited file stale."""
+    """Reads a ranks file. tiktoken's own reader caches by path, and so would miss an edit."""
     ranks = {}
     for number, line in enumerate(path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
         if line.strip():
@@ -40,7 +40,7 @@ def build(settings: TiktokenSettings, corpus: Corpus) -> RankTokenizer:
     names = tiktoken.list_encoding_names()
     if settings.name not in names:
         raise UserError(
-            f"tokenizer.name: '{settings.name}' is no file and no encoding. {suggestion(settings.name, names)}"
+            f"tokenizer.name: '{settings.name}' is neither a file nor an encoding. {suggestion(settings.name, names)}"
         )
     constructors = tiktoken.registry.ENCODING_CONSTRUCTORS
     assert constructors, "listing the names has loaded tiktoken's plugins"

@@ -44,7 +44,7 @@ def _with_timeout(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Body(httpx.SyncByteStream):
-    """Makes a reset connection look like a closed one, because `huggingface_hub` resumes a download only after those."""
+    """Makes a reset connection look like a closed one, the only kind after which `huggingface_hub` resumes."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
