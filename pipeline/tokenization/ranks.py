@@ -78,7 +78,7 @@ class RankTokenizer(Tokenizer):
         return self._encoding.decode_bytes([token for token in np.asarray(tokens).tolist() if token in self._known])
 
     def _merges(self) -> list[list[str]]:
-        """The BPE merges that encode as tiktoken does: every way to join two tokens into a third, by the third's rank."""
+        """The BPE merges that encode as tiktoken does: every way to join two tokens, ordered by the result."""
         ranks = self._ranks
         return [
             [bytes_to_token(token[:cut]), bytes_to_token(token[cut:])]

@@ -124,7 +124,7 @@ def _body(rows: Iterable[TableRow], header: TableRow) -> Iterator[TableRow]:
         else:
             is_below_total = is_below_total and _is_footer(row)
             reason = "footer"
-        yield row._relocation(problem=DroppedError(reason)) if is_below_total else row
+        yield row._replace(problem=DroppedError(reason)) if is_below_total else row
 
 
 def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter: str | None = None) -> Iterator[Record]:
