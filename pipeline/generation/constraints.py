@@ -1,4 +1,4 @@
-"""Steers generation by the grammar's machine: its mask, and the debt ledger of its open items."""
+"""Constrained decoding. `grammar.mode: balanced` makes a model close the brackets, quotes and fences that are open."""
 
 import re
 from collections.abc import Collection
@@ -8,56 +8,68 @@ import torch
 from torch import Tensor
 
 from pipeline.config.generation import DebtLedgerSettings
-from pipeline.generation.grammar import SYNTAX, Syntax, read
+from pipeline.generation.grammar import SYNTAX, SyntaxState, scan
+from pipeline.generation.sampling import Constraint
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import TokenIds, Tokenizer
 
-_ORDINARY = re.compile(b"[^" + re.escape(SYNTAX) + b"]+")
+_ORDINARY_TEXT = re.compile(b"[^" + re.escape(SYNTAX) + b"]+")
 
 
 @lru_cache(maxsize=2)
 def _patterns(tokenizer: Tokenizer) -> tuple[list[bytes], Tensor]:
-    """Tokens that differ only in their ordinary text act alike, so a few hundred patterns stand for all."""
-    hidden, found = tokenizer.all_special_ids(), dict[bytes, int]()
-    spelled = (b"x" if id_ in hidden else tokenizer.piece(id_) for id_ in range(tokenizer.vocab_size))
-    places = [found.setdefault(_ORDINARY.sub(b"x", piece), len(found)) for piece in spelled]
-    return list(found), torch.tensor(places)
+    """The distinct patterns of the vocabulary, and the index of each token's pattern.
+
+    A pattern is a token with each run of ordinary text replaced by `x`. Tokens with the same pattern are constrained
+    alike, so only a few hundred have to be scanned at each step.
+    """
+    special_ids = tokenizer.all_special_ids()
+    indices: dict[bytes, int] = {}
+    pieces = (b"x" if id_ in special_ids else tokenizer.piece(id_) for id_ in range(tokenizer.vocab_size))
+    pattern_of_token = [indices.setdefault(_ORDINARY_TEXT.sub(b"x", piece), len(indices)) for piece in pieces]
+    return list(indices), torch.tensor(pattern_of_token)
 
 
-class Constraints:
+class BalancedBrackets:
+    """Forbids a token that closes the wrong bracket. Under `debt_ledger`, the text also cannot end with one open."""
+
     def __init__(
-        self, tokenizer: Tokenizer, ledger: DebtLedgerSettings, stops: Collection[int], prompt: TokenIds
+        self, tokenizer: Tokenizer, settings: DebtLedgerSettings, stops: Collection[int], prompt: TokenIds
     ) -> None:
-        self._tokenizer, self._ledger, self._stops = tokenizer, ledger, list(stops)
-        self.syntax = Syntax()
-        self.take(prompt)
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._stops = list(stops)
+        self._state = SyntaxState()
+        self.advance(prompt)
 
-    def take(self, tokens: TokenIds) -> None:
-        self.syntax = read(self.syntax, self._tokenizer.decode_bytes(tokens)).after
+    def advance(self, tokens: TokenIds) -> None:
+        self._state = scan(self._state, self._tokenizer.decode_bytes(tokens)).after
 
-    def _shift(self, pattern: bytes, remaining: int) -> float:
-        now, ledger, reading = self.syntax, self._ledger, read(self.syntax, pattern)
-        if reading.wrong:
+    def _bias(self, pattern: bytes, remaining: int) -> float:
+        state = self._state
+        result = scan(state, pattern)
+        if result.mismatched:
             return -torch.inf
-        if not ledger.enabled:
+        if not self._settings.enabled:
             return 0.0
-        too_deep = reading.deepest > max(ledger.max_outstanding, len(now.open))
-        # Where the prompt left more open than the budget can close, every token still has to close some.
-        if too_deep or reading.after.owed >= max(remaining, now.owed):
+        too_deep = result.max_depth > max(self._settings.max_outstanding, len(state.open))
+        # If the prompt left more open than the remaining tokens can close, each token must still close something.
+        too_late = result.after.tokens_to_close >= max(remaining, state.tokens_to_close)
+        if too_deep or too_late:
             return -torch.inf
-        return ledger.pressure_weight * len(now.open) * reading.closed_top
+        return self._settings.pressure_weight * len(state.open) * result.closed_innermost
 
-    def shifts(self, remaining: int) -> Tensor:
-        """To add to the logits. `remaining` counts the token that is about to be chosen."""
-        patterns, places_V = _patterns(self._tokenizer)
-        shifts_V = torch.tensor([self._shift(pattern, remaining) for pattern in patterns])[places_V]
-        if self._ledger.enabled and self.syntax.open:
-            shifts_V[self._stops] = -torch.inf
-        return shifts_V
+    def logit_bias(self, remaining: int) -> Tensor:
+        patterns, pattern_V = _patterns(self._tokenizer)
+        bias_V = torch.tensor([self._bias(pattern, remaining) for pattern in patterns])[pattern_V]
+        if self._settings.enabled and self._state.open:
+            bias_V[self._stops] = -torch.inf
+        return bias_V
 
 
-def constraints_for(saved: SavedModel, stops: Collection[int], prompt: TokenIds) -> Constraints | None:
-    """None unless the model's settings ask for steering."""
+def constraints_for(saved: SavedModel, stops: Collection[int], prompt: TokenIds) -> Constraint | None:
+    """The constraint that a model folder asks for, if any. All that generates from a folder takes it from here."""
     settings = saved.model.settings
-    steers = settings.grammar.enabled and settings.grammar.mode == "balanced"
-    return Constraints(saved.tokenizer, settings.debt_ledger, stops, prompt) if steers else None
+    if settings.grammar.enabled and settings.grammar.mode == "balanced":
+        return BalancedBrackets(saved.tokenizer, settings.debt_ledger, stops, prompt)
+    return None

@@ -1,4 +1,4 @@
-"""A chat that goes on: it keeps the turns, and leaves out the oldest when the context is full."""
+"""A conversation with a chat model. It keeps the turns, and leaves out the oldest when the context is full."""
 
 from collections.abc import Generator
 from dataclasses import replace
@@ -13,7 +13,8 @@ from pipeline.tokenization.chat import Chat, Message
 
 class Conversation:
     def __init__(self, saved: SavedModel, sampling: Sampling, system: str | None = None) -> None:
-        self._saved, self._sampling = saved, sampling
+        self._saved = saved
+        self._sampling = sampling
         self._system = [Message(role="system", content=system)] if system else []
         self.messages: list[Message] = []
         """All turns so far, also those that no longer fit."""
@@ -24,7 +25,8 @@ class Conversation:
     def _prompt(self, messages: list[Message]) -> TokenIds:
         """The latest turns that leave room for an answer."""
         longest = self._saved.model.settings.max_seq_len
-        room, fitting = longest - min(self._sampling.max_tokens, longest // 2), None
+        room = longest - min(self._sampling.max_tokens, longest // 2)
+        fitting = None
         for first in range(len(messages) - 1, -1, -2):
             prompt = chat_prompt(self._saved, Chat(messages=self._system + messages[first:]))
             if fitting is not None and len(prompt) > room:
@@ -35,7 +37,7 @@ class Conversation:
         return fitting
 
     def stream(self, text: str) -> Generator[str, None, None]:
-        """The answer in pieces. One that is broken off is kept as far as it came."""
+        """Yields the answer in pieces. If it is interrupted, the conversation keeps the part that was generated."""
         messages = [*self.messages, Message(role="user", content=text)]
         sampling = replace(self._sampling, seed=(self._sampling.seed + len(self.messages) // 2) % 2**63)
         completion = Completion(self._saved, self._prompt(messages), sampling)

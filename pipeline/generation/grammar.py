@@ -2,50 +2,58 @@
 
 from typing import NamedTuple
 
-QUOTE, BACKSLASH, TICK = b'"\\`'
+QUOTE, BACKSLASH, BACKTICK = b'"\\`'
 OPENER_OF = dict(zip(b")]}", b"([{", strict=True))
 SYNTAX = b'()[]{}"\\`'
-FENCE_TICKS = 3
+FENCE_LENGTH = 3
 
 
-class Syntax(NamedTuple):
+class SyntaxState(NamedTuple):
     open: bytes = b""
-    """One byte per open item, the innermost last. A backtick stands for a fence."""
+    """One byte for each open item, the innermost last. A backtick stands for a code fence."""
     escaped: bool = False
-    ticks: int = 0
+    """Whether the last byte was a backslash in a string."""
+    backticks: int = 0
+    """The backticks at the end of the text that are not yet a whole fence."""
 
     @property
-    def owed(self) -> int:
-        """The one-byte tokens that it takes to close everything."""
-        begun = self.ticks if self.open.endswith(b"`") else 0
-        return len(self.open) + (FENCE_TICKS - 1) * self.open.count(TICK) - begun + self.escaped
+    def tokens_to_close(self) -> int:
+        """How many tokens of one byte it takes to close everything."""
+        begun = self.backticks if self.open.endswith(b"`") else 0
+        return len(self.open) + (FENCE_LENGTH - 1) * self.open.count(BACKTICK) - begun + self.escaped
 
 
-class Reading(NamedTuple):
-    after: Syntax
-    wrong: bool
-    """Something closed what was not the innermost item. The machine passed over it."""
-    closed_top: bool
-    deepest: int
+class ScanResult(NamedTuple):
+    after: SyntaxState
+    mismatched: bool
+    """Whether a byte tried to close something other than the innermost item. Such a byte is ignored."""
+    closed_innermost: bool
+    """Whether the text closed the item that was innermost before it."""
+    max_depth: int
 
 
-def read(syntax: Syntax, text: bytes) -> Reading:
-    stack, escaped, ticks = bytearray(syntax.open), syntax.escaped, syntax.ticks
-    wrong, shallowest, deepest = False, len(stack), len(stack)
+def scan(state: SyntaxState, text: bytes) -> ScanResult:
+    stack = bytearray(state.open)
+    escaped = state.escaped
+    backticks = state.backticks
+    mismatched = False
+    min_depth = max_depth = len(stack)
     for byte in text:
-        top = stack[-1] if stack else None
-        if top == QUOTE:
+        innermost = stack[-1] if stack else None
+        if innermost == QUOTE:
             if byte == QUOTE and not escaped:
                 stack.pop()
             escaped = byte == BACKSLASH and not escaped
         else:
-            ticks = ticks + 1 if byte == TICK else 0
-            fence, ticks = ticks == FENCE_TICKS, ticks % FENCE_TICKS
-            if byte in b'([{"' or (fence and TICK not in stack):
+            backticks = backticks + 1 if byte == BACKTICK else 0
+            is_fence = backticks == FENCE_LENGTH
+            backticks %= FENCE_LENGTH
+            if byte in b'([{"' or (is_fence and BACKTICK not in stack):
                 stack.append(byte)
-            elif (fence or byte in OPENER_OF) and top == OPENER_OF.get(byte, TICK):
+            elif (is_fence or byte in OPENER_OF) and innermost == OPENER_OF.get(byte, BACKTICK):
                 stack.pop()
-            elif fence or byte in OPENER_OF:
-                wrong = True
-        shallowest, deepest = min(shallowest, len(stack)), max(deepest, len(stack))
-    return Reading(Syntax(bytes(stack), escaped, ticks), wrong, shallowest < len(syntax.open), deepest)
+            elif is_fence or byte in OPENER_OF:
+                mismatched = True
+        min_depth = min(min_depth, len(stack))
+        max_depth = max(max_depth, len(stack))
+    return ScanResult(SyntaxState(bytes(stack), escaped, backticks), mismatched, min_depth < len(state.open), max_depth)

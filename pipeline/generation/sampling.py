@@ -1,12 +1,24 @@
-"""Chooses one token from logits."""
+"""The one sampler: from a batch of logits to a token id for each sequence.
 
-from collections.abc import Iterable
+Each sequence has random numbers of its own, which are drawn before decoding starts. So what it samples doesn't depend
+on the other sequences in its batch, nor on the device's random generator.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.errors import UserError
+from pipeline.tokenization.base import TokenIds, token_ids_of
+
+GREEDY_BELOW = 1e-5
+"""Lower temperatures count as 0. Dividing the logits by them could overflow."""
+Uniforms = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -16,9 +28,9 @@ class Sampling:
     """0 is greedy."""
     seed: int = 0
     top_k: int = 0
-    """Draw only from so many of the likeliest tokens. 0 takes all."""
+    """Sample only from this many of the likeliest tokens. 0 takes all."""
     top_p: float = 1.0
-    """Draw only from the likeliest tokens that together have this probability."""
+    """Sample only from the likeliest tokens that together have this probability."""
     repetition_penalty: float = 1.0
     """Divides the positive logits of the tokens so far, and multiplies their negative ones (Keskar et al.)."""
 
@@ -35,35 +47,136 @@ class Sampling:
                 raise UserError(f"{name}: expected a number {expected}, found {getattr(self, name)}")
 
 
+class Constraint(Protocol):
+    """Restricts what one sequence may say. `constraints_for` chooses one, and the sampler applies it."""
+
+    def logit_bias(self, remaining: int) -> Tensor:
+        """A value to add to each token's logit: -inf forbids the token. `remaining` includes the next token."""
+
+    def advance(self, tokens: TokenIds) -> None:
+        """Takes note of the tokens that were chosen."""
+
+
+def draw_uniforms(seed: int, tokens: int, sequences: int = 1) -> Uniforms:
+    """The random numbers of some sequences, as [tokens, sequences, 2].
+
+    A token's first number chooses its id. The second is for a model whose tokens have further features to choose.
+    """
+    return np.random.default_rng(seed).random((tokens, sequences, 2))
+
+
 class Sampler:
-    def __init__(self, sampling: Sampling, seen: Iterable[int], unpenalised: Iterable[int] = ()) -> None:
-        """A chat's prompt is full of end tokens, and a penalty on those would keep an answer from ending."""
-        self._sampling, self._generator = sampling, torch.Generator().manual_seed(sampling.seed)
-        self._seen, self._unpenalised = set(seen), set(unpenalised)
-        self.shifts_V: Tensor | None = None
-        """Added to the logits of ids."""
+    """All that sampling knows of one sequence. `sample` chooses for many of them at once."""
 
-    def _adjusted(self, logits_V: Tensor) -> Tensor:
-        if (penalty := self._sampling.repetition_penalty) != 1:
-            seen = torch.tensor(sorted(self._seen - self._unpenalised), dtype=torch.long)
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: TokenIds,
+        max_tokens: int,
+        stop_ids: Collection[int] = (),
+        constraint: Constraint | None = None,
+        uniforms_T2: Uniforms | None = None,
+    ) -> None:
+        """Without `uniforms_T2`, the random numbers come from `sampling.seed`."""
+        is_greedy = sampling.temperature < GREEDY_BELOW
+        self.distribution = None if is_greedy else (sampling.temperature, sampling.top_k, sampling.top_p)
+        """What turns logits into probabilities. Sequences that agree in it are sampled in one operation."""
+        self.adjusts_logits = constraint is not None or sampling.repetition_penalty != 1
+        self.entropy = 0.0
+        """The sum of the entropies of the distributions that it sampled from, where `sample` was asked for them."""
+        self._penalty = sampling.repetition_penalty
+        self._constraint = constraint
+        self._max_tokens = max_tokens
+        self._position = 0
+        # A chat's prompt is full of stop tokens, and a penalty on those would keep the answer from ending.
+        self._penalised = set(token_ids_of(prompt).tolist()) - set(stop_ids) if self._penalty != 1 else set()
+        if uniforms_T2 is None:
+            uniforms_T2 = draw_uniforms(sampling.seed, max_tokens)[:, 0] if not is_greedy else np.empty((0, 2))
+        self._uniforms_T2 = uniforms_T2
+
+    def adjust(self, logits_V: Tensor) -> None:
+        """Applies the repetition penalty and the constraint, in place."""
+        if self._penalised:
+            seen = torch.tensor(list(self._penalised))
             scores = logits_V[seen]
-            logits_V = logits_V.index_put((seen,), torch.where(scores > 0, scores / penalty, scores * penalty))
-        return logits_V if self.shifts_V is None else logits_V[: len(self.shifts_V)] + self.shifts_V
+            logits_V[seen] = torch.where(scores > 0, scores / self._penalty, scores * self._penalty)
+        if self._constraint:
+            bias = self._constraint.logit_bias(self._max_tokens - self._position)
+            logits_V[: len(bias)] += bias
+            logits_V[len(bias) :] = -torch.inf  # A model may have more logits than its tokenizer has tokens.
 
-    def _draw(self, logits_V: Tensor) -> int:
-        sampling = self._sampling
-        scaled = (logits_V - logits_V.max()).double() / sampling.temperature
-        if 0 < sampling.top_k < len(scaled):
-            scaled = scaled.masked_fill(scaled < scaled.topk(sampling.top_k).values[-1], -torch.inf)
-        chances = scaled.softmax(-1)
-        if sampling.top_p < 1:
-            ranked, order = chances.sort(descending=True, stable=True)
-            chances[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = 0
-        return int(torch.multinomial(chances, 1, generator=self._generator))
+    def uniform(self, *, ids: bool) -> float:
+        return float(self._uniforms_T2[self._position, 0 if ids else 1])
 
-    def __call__(self, logits_V: Tensor, *, ids: bool = True) -> int:
-        logits_V = self._adjusted(logits_V.cpu()) if ids else logits_V.cpu()
-        choice = self._draw(logits_V) if self._sampling.temperature else int(logits_V.numpy().argmax())
-        if ids:
-            self._seen.add(choice)
-        return choice
+    def advance(self, token: int | tuple[int, ...]) -> None:
+        """Moves on to the next token, after this one was chosen and did not end the sequence."""
+        self._position += 1
+        if self._penalty != 1:
+            self._penalised.add(token if isinstance(token, int) else token[0])
+        if self._constraint:
+            self._constraint.advance(np.array([token]))
+
+
+def _probabilities(logits_BV: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
+    """After `top_p` they sum to less than 1."""
+    scaled_BV = logits_BV / min(temperature, torch.finfo(logits_BV.dtype).max)
+    if 0 < top_k < scaled_BV.shape[1]:
+        scaled_BV.masked_fill_(scaled_BV < scaled_BV.topk(top_k).values[:, -1:], -torch.inf)
+    probabilities_BV = scaled_BV.softmax(1)
+    if top_p < 1:
+        ranked_BV, order_BV = probabilities_BV.sort(descending=True, stable=True)
+        ranked_BV.masked_fill_(ranked_BV.cumsum(1) - ranked_BV >= top_p, 0)
+        probabilities_BV.scatter_(1, order_BV, ranked_BV)
+    return probabilities_BV
+
+
+def _inverse_cdf(probabilities_BV: Tensor, rows: list[int], uniforms: list[float]) -> list[int]:
+    """For each of the `rows`, the token at which its cumulative probability passes its uniform number."""
+    sums_GV = probabilities_BV.cumsum(1)[rows]
+    # Each height is above 0 and at most the total, so a token with probability 0 is never found.
+    heights_G1 = torch.tensor([[1 - uniform] for uniform in uniforms]).to(sums_GV) * sums_GV[:, -1:]
+    found: list[int] = torch.searchsorted(sums_GV, heights_G1)[:, 0].clamp(max=sums_GV.shape[1] - 1).tolist()
+    return found
+
+
+def _sample_alike(
+    logits_BV: Tensor, rows: list[int], samplers: Sequence[Sampler], *, ids: bool, entropy: bool
+) -> list[int]:
+    """For samplers that all have the same `distribution`."""
+    distribution = samplers[0].distribution
+    if distribution is None:
+        # NumPy's argmax is several times as fast as PyTorch's on a CPU.
+        best = (logits_BV.numpy() if logits_BV.is_cpu else logits_BV).argmax(1).tolist()
+        return [best[row] for row in rows]
+    probabilities_BV = _probabilities(logits_BV, *distribution)
+    if entropy:
+        entropies = torch.special.entr(probabilities_BV).sum(1).tolist()
+        for row, sampler in zip(rows, samplers, strict=True):
+            sampler.entropy += entropies[row]
+    return _inverse_cdf(probabilities_BV, rows, [sampler.uniform(ids=ids) for sampler in samplers])
+
+
+def sample(
+    logits_BV: Tensor, rows: list[int], samplers: Sequence[Sampler], *, ids: bool = True, entropy: bool = False
+) -> list[int]:
+    """A choice for each sampler, from the row of the logits that `rows` gives it. Several may share a row.
+
+    `ids` is false for a choice among anything but token ids, to which no penalty or constraint applies.
+    """
+    logits_BV = logits_BV.float()
+    if ids and any(sampler.adjusts_logits for sampler in samplers):
+        logits_BV = logits_BV[rows].cpu()  # A copy, with a row for each sampler.
+        rows = list(range(len(samplers)))
+        for row, sampler in enumerate(samplers):
+            sampler.adjust(logits_BV[row])
+    distributions = {sampler.distribution for sampler in samplers}
+    if len(distributions) == 1:
+        return _sample_alike(logits_BV, rows, samplers, ids=ids, entropy=entropy)
+    choices: dict[int, int] = {}
+    for distribution in distributions:
+        alike = [index for index, sampler in enumerate(samplers) if sampler.distribution == distribution]
+        own_logits = logits_BV[[rows[index] for index in alike]]
+        own_samplers = [samplers[index] for index in alike]
+        own_choices = _sample_alike(own_logits, list(range(len(alike))), own_samplers, ids=ids, entropy=entropy)
+        choices.update(zip(alike, own_choices, strict=True))
+    return [choices[index] for index in range(len(samplers))]

@@ -1,4 +1,4 @@
-"""From a text or a chat to its continuation, whole or as it comes."""
+"""From a text or a chat to the text of its completion, whole or streamed."""
 
 import re
 from collections import Counter
@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.generation.batching import Request, generate_together
+from pipeline.generation.batching import generate_together
 from pipeline.generation.constraints import constraints_for
-from pipeline.generation.grammar import Syntax, read
+from pipeline.generation.decoding import generate
+from pipeline.generation.grammar import SyntaxState, scan
+from pipeline.generation.requests import Request
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import (
@@ -28,11 +30,11 @@ from pipeline.tokenization.chat import Chat, render_prompt
 from pipeline.tokenization.transformers_files import any_of
 
 PROMPT_END = 8
-"""The last tokens of a prompt, which show whether it has opened the reasoning."""
+"""This many tokens at the end of a prompt show whether the chat template has opened a reasoning block."""
 
 
 def _after_last(tokenizer: Tokenizer, tokens: TokenIds, marker: str) -> int:
-    """Where the tokens go on after the marker, or 0 without it."""
+    """The position after the last occurrence of this special token, or 0 if there is none."""
     return int(np.flatnonzero(token_ids_of(tokens) == tokenizer.special_ids.get(marker, -1)).max(initial=-1)) + 1
 
 
@@ -51,6 +53,7 @@ def content_of(tokenizer: Tokenizer, answer: TokenIds, prompt: TokenIds | None =
 
 
 def answer_stops(tokenizer: Tokenizer) -> set[int]:
+    """The token ids that end an answer: the eos tokens, and the start of another turn."""
     return {*tokenizer.stop_ids(chat=True), tokenizer.special_ids.get(TURN_START, tokenizer.end_of_text)}
 
 
@@ -59,19 +62,21 @@ def _whole_characters(tokenizer: Tokenizer, tokens: TokenIds) -> str:
 
 
 class Completion:
-    """Nothing is generated until it is read."""
+    """The completion of one prompt. Nothing is generated until `stream`, `complete` or `complete_together` runs."""
 
     def __init__(self, saved: SavedModel, prompt: TokenIds, sampling: Sampling) -> None:
         tokenizer = saved.tokenizer
-        self._tokenizer, self._prompt, self._tokens = tokenizer, prompt, prompt[:0]
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._tokens = prompt[:0]
         self._hidden = list(tokenizer.all_special_ids())
         self._stops = answer_stops(tokenizer)
-        constraints = constraints_for(saved, self._stops, prompt)
+        constraint = constraints_for(saved, self._stops, prompt)
         self.counts: Counter[str] = Counter()
         self.finished = False
-        """The model ended it, before any limit did."""
-        self.request = Request(prompt, self._stops, sampling, self._take, constraints, self.counts)
-        self._source = self.request.alone(saved.model)
+        """Whether the model wrote a stop token before it reached a length limit."""
+        self.request = Request(prompt, self._stops, sampling, self._take, constraint, self.counts)
+        self._source = generate(saved.model, prompt, self._stops, sampling, constraint, self.counts)
 
     def _take(self, token: TokenIds) -> bool:
         self.finished = token.flat[0] in self._stops
@@ -92,7 +97,7 @@ class Completion:
 
     @property
     def text(self) -> str:
-        """So far, with the markers inside it spelled out."""
+        """The text so far, including any special tokens."""
         return self._tokenizer.decode(self._tokens)
 
     @property
@@ -100,12 +105,12 @@ class Completion:
         return content_of(self._tokenizer, self._tokens, self._prompt)
 
     def _parts(self) -> list[TokenIds]:
-        """Without markers: the reasoning, if there is any, and the answer."""
+        """The tokens of the reasoning, if there is any, and of the answer. Special tokens are left out."""
         cuts = np.flatnonzero(token_ids_of(self._tokens) == self._tokenizer.special_ids.get(THINKING_END, -1))[:1]
         return [part[~np.isin(token_ids_of(part), self._hidden)] for part in np.split(self._tokens, cuts)]
 
     def visible(self, *, growing: bool = False) -> list[str]:
-        """Those parts as whole characters only."""
+        """The reasoning, if there is any, and the answer, as text. An incomplete last character is left out."""
         tokenizer = self._tokenizer
         if tokenizer.template:
             prompt_end = tokenizer.decode(self._prompt[-PROMPT_END:])
@@ -125,7 +130,7 @@ class Completion:
         return "\n\n".join(self.visible())
 
     def stream(self) -> Iterator[str]:
-        """All is decoded anew each time, because some tokenizers spell a token by its neighbours."""
+        """Yields the text in pieces. All tokens are decoded each time, since their text can depend on neighbours."""
         shown = 0
         for growing in chain((True for _ in self._grow()), [False]):
             if new := "\n\n".join(self.visible(growing=growing))[shown:]:
@@ -134,23 +139,24 @@ class Completion:
 
     @property
     def balanced(self) -> bool:
-        before = read(Syntax(), self._tokenizer.decode_bytes(self._prompt)).after
-        reading = read(before, self._tokenizer.decode_bytes(self._tokens))
-        return not (reading.wrong or reading.after.open)
+        before = scan(SyntaxState(), self._tokenizer.decode_bytes(self._prompt)).after
+        result = scan(before, self._tokenizer.decode_bytes(self._tokens))
+        return not (result.mismatched or result.after.open)
 
 
 def complete_together(saved: SavedModel, completions: Sequence[Completion]) -> None:
-    """None of them may have been read yet."""
+    """Generates these completions in batches. None of them may have been started."""
     generate_together(saved.model, [completion.request for completion in completions])
 
 
 def summary(completions: Iterable[Completion]) -> dict[str, Any]:
-    """What the aids to generation did."""
+    """Statistics for `metrics.json`: the share of unbalanced texts, the mean forward passes, and accepted drafts."""
     done = list(completions)
     if not done:
         return {}
     counts = sum((completion.counts for completion in done), Counter[str]())
-    drafted, accepted = counts.pop("drafted", 0), counts.pop("accepted", 0)
+    drafted = counts.pop("drafted", 0)
+    accepted = counts.pop("accepted", 0)
     figures = {"unbalanced_share": sum(not completion.balanced for completion in done) / len(done)}
     figures |= {f"mean_{name}": total / len(done) for name, total in counts.items()}
     return figures | ({"draft_acceptance": accepted / drafted} if drafted else {})

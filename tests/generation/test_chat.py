@@ -28,7 +28,7 @@ def scripted(monkeypatch, *parts):
         prompts.append(prompt)
         yield from np.concatenate(parts)[:, None]
 
-    monkeypatch.setattr("pipeline.generation.batching.generate", generate)
+    monkeypatch.setattr("pipeline.generation.text.generate", generate)
     return prompts
 
 
