@@ -32,8 +32,8 @@ def sample_groups(
     requests = []
     for group in groups:
         sampling = Sampling(group.max_tokens, temperature)
-        uniforms_TA2 = draw_uniforms(group.seed, group.max_tokens, size)
-        requests += [Request(group.prompt, stops, sampling, uniforms_T2=uniforms_TA2[:, one]) for one in range(size)]
+        uniforms_TA2L = draw_uniforms(group.seed, group.max_tokens, size)
+        requests += [Request(group.prompt, stops, sampling, uniforms_T2L=uniforms_TA2L[:, one]) for one in range(size)]
     sequences = generate_together(model, requests, rollouts=True)
     answers = [Answer(sequence.output, sequence.sampler.entropy) for sequence in sequences]
     return [answers[start : start + size] for start in range(0, len(answers), size)]

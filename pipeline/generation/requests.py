@@ -31,7 +31,7 @@ class Request:
     constraint: Constraint | None = None
     counts: Counter[str] = field(default_factory=Counter)
     """Decoding adds its statistics here: forward `passes`, and the tokens that were `drafted` and `accepted`."""
-    uniforms_T2: Uniforms | None = None
+    uniforms_T2L: Uniforms | None = None
     """The sampler's random numbers. By default they come from `sampling.seed`."""
 
 
@@ -46,7 +46,7 @@ class SequenceState:
         self.remaining = min(request.sampling.max_tokens, max_seq_len + 1 - len(prompt))
         """How many more tokens it may generate. 0 once it has ended."""
         self.sampler = Sampler(
-            request.sampling, prompt, self.remaining, request.stops, request.constraint, request.uniforms_T2
+            request.sampling, prompt, self.remaining, request.stops, request.constraint, request.uniforms_T2L
         )
 
     def append(self, token: Token) -> None:

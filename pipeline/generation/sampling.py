@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,7 +19,10 @@ from pipeline.tokenization.base import TokenIds, token_ids_of
 
 GREEDY_BELOW = 1e-5
 """Lower temperatures count as 0. Dividing the logits by them could overflow."""
-Uniforms = NDArray[np.float64]
+BLOCK = 32
+LEVELS = 4
+"""A token is drawn in up to this many choices, each among `BLOCK` entries."""
+Uniforms = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,11 @@ class Constraint(Protocol):
 
 
 def draw_uniforms(seed: int, tokens: int, sequences: int = 1) -> Uniforms:
-    """The random numbers of some sequences, as [tokens, sequences, 2].
+    """The random numbers of some sequences, as [tokens, sequences, 2, LEVELS]. They are above 0 and at most 1.
 
-    A token's first number chooses its id. The second is for a model whose tokens have further features to choose.
+    A token's first set chooses its id. The second is for a model whose tokens have further features to choose.
     """
-    return np.random.default_rng(seed).random((tokens, sequences, 2))
+    return 1 - np.random.default_rng(seed).random((tokens, sequences, 2, LEVELS), dtype=np.float32)
 
 
 class Sampler:
@@ -75,9 +79,9 @@ class Sampler:
         max_tokens: int,
         stop_ids: Collection[int] = (),
         constraint: Constraint | None = None,
-        uniforms_T2: Uniforms | None = None,
+        uniforms_T2L: Uniforms | None = None,
     ) -> None:
-        """Without `uniforms_T2`, the random numbers come from `sampling.seed`."""
+        """Without `uniforms_T2L`, the random numbers come from `sampling.seed`."""
         is_greedy = sampling.temperature < GREEDY_BELOW
         self.distribution = None if is_greedy else (sampling.temperature, sampling.top_k, sampling.top_p)
         """What turns logits into probabilities. Sequences that agree in it are sampled in one operation."""
@@ -90,9 +94,9 @@ class Sampler:
         self._position = 0
         # A chat's prompt is full of stop tokens, and a penalty on those would keep the answer from ending.
         self._penalised = set(token_ids_of(prompt).tolist()) - set(stop_ids) if self._penalty != 1 else set()
-        if uniforms_T2 is None:
-            uniforms_T2 = draw_uniforms(sampling.seed, max_tokens)[:, 0] if not is_greedy else np.empty((0, 2))
-        self._uniforms_T2 = uniforms_T2
+        if uniforms_T2L is None:
+            uniforms_T2L = draw_uniforms(sampling.seed, 0 if is_greedy else max_tokens)[:, 0]
+        self._uniforms_T2L = uniforms_T2L
 
     def adjust(self, logits_V: Tensor) -> None:
         """Applies the repetition penalty and the constraint, in place."""
@@ -105,8 +109,10 @@ class Sampler:
             logits_V[: len(bias)] += bias
             logits_V[len(bias) :] = -torch.inf  # A model may have more logits than its tokenizer has tokens.
 
-    def uniform(self, *, ids: bool) -> float:
-        return float(self._uniforms_T2[self._position, 0 if ids else 1])
+    def uniforms(self, *, ids: bool) -> Uniforms:
+        """The random numbers for the next choice."""
+        uniforms_L: Uniforms = self._uniforms_T2L[self._position, 0 if ids else 1]
+        return uniforms_L
 
     def advance(self, token: int | tuple[int, ...]) -> None:
         """Moves on to the next token, after this one was chosen and did not end the sequence."""
@@ -130,13 +136,27 @@ def _probabilities(logits_BV: Tensor, temperature: float, top_k: int, top_p: flo
     return probabilities_BV
 
 
-def _inverse_cdf(probabilities_BV: Tensor, rows: list[int], uniforms: list[float]) -> list[int]:
-    """For each of the `rows`, the token at which its cumulative probability passes its uniform number."""
-    sums_GV = probabilities_BV.cumsum(1)[rows]
-    # Each height is above 0 and at most the total, so a token with probability 0 is never found.
-    heights_G1 = torch.tensor([[1 - uniform] for uniform in uniforms]).to(sums_GV) * sums_GV[:, -1:]
-    found: list[int] = torch.searchsorted(sums_GV, heights_G1)[:, 0].clamp(max=sums_GV.shape[1] - 1).tolist()
-    return found
+def _inverse_cdf(weights_GN: Tensor, uniforms_G1: Tensor) -> Tensor:
+    """In each row, the index at which the cumulative weight passes the share that the row's uniform number gives."""
+    sums_GN = weights_GN.cumsum(1)
+    # The threshold is above 0 and at most the total, so an entry with weight 0 is never found.
+    return torch.searchsorted(sums_GN, uniforms_G1 * sums_GN[:, -1:])[:, 0].clamp_(max=sums_GN.shape[1] - 1)
+
+
+def _draw(weights_BN: Tensor, rows_G: Tensor, uniforms_GL: Tensor) -> Tensor:
+    """For each of the rows, an index with a chance in proportion to its weight: first a block, then an entry in it.
+
+    One inverse CDF over the whole vocabulary would do, but for rounding. That shifts thousands of boundaries at once,
+    and would give SmolLM2-135M another token in a batch than alone once in 450 tokens. Here a few dozen can shift.
+    """
+    count = weights_BN.shape[1]
+    if count <= BLOCK or uniforms_GL.shape[1] == 1:
+        return _inverse_cdf(weights_BN[rows_G], uniforms_GL[:, :1])
+    if count % BLOCK:
+        weights_BN = F.pad(weights_BN, (0, -count % BLOCK))
+    blocks_BKN = weights_BN.view(len(weights_BN), -1, BLOCK)
+    block_G = _draw(blocks_BKN.sum(2), rows_G, uniforms_GL[:, 1:])
+    return _inverse_cdf(blocks_BKN[rows_G, block_G], uniforms_GL[:, :1]).add_(block_G, alpha=BLOCK)
 
 
 def _sample_alike(
@@ -153,7 +173,11 @@ def _sample_alike(
         entropies = torch.special.entr(probabilities_BV).sum(1).tolist()
         for row, sampler in zip(rows, samplers, strict=True):
             sampler.entropy += entropies[row]
-    return _inverse_cdf(probabilities_BV, rows, [sampler.uniform(ids=ids) for sampler in samplers])
+    uniforms_GL = torch.from_numpy(np.array([sampler.uniforms(ids=ids) for sampler in samplers]))
+    rows_G = torch.tensor(rows, device=logits_BV.device)
+    choices: list[int] = _draw(probabilities_BV, rows_G, uniforms_GL.to(logits_BV.device)).tolist()
+    # Only logits that are not finite, as in a model that has diverged, can lead into the padding.
+    return [min(choice, logits_BV.shape[1] - 1) for choice in choices]
 
 
 def sample(
