@@ -46,7 +46,7 @@ def test_speculative_decoding_gives_the_same_tokens_in_fewer_passes(arch):
         # With three tokens to choose from, spans repeat, and drafts are both accepted and rejected.
         constraint = OnlyThese(tokenizer.vocab_size, prompt.reshape(9, -1)[:3, 0])
         counts = Counter()
-        samplings = [Sampling(22, temperature, seed=3) for temperature in (0, 0.5, 5)]
+        samplings = [Sampling(22, temperature, seed=3) for temperature in (0, 0.15, 5)]
         outputs = [np.concatenate(list(generate(model, prompt, (), one, constraint, counts))) for one in samplings]
         return [output.tolist() for output in outputs], counts
 
