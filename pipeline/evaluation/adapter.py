@@ -15,8 +15,9 @@ from pipeline.data.batch import IGNORE, Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
-from pipeline.generation.batching import Request, generate_together
+from pipeline.generation.batching import generate_together
 from pipeline.generation.constraints import constraints_for
+from pipeline.generation.requests import Request
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import answer_stops, chat_prompt, content_of
 from pipeline.models.folders import SavedModel
