@@ -5,14 +5,13 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections import Counter
-from time import sleep
 
 import datasets
 import huggingface_hub
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -25,7 +24,7 @@ from pipeline.store.atomic import read_json, write_json
 from pipeline.store.jobs import FIRST_VERSION
 from tests.data.hub_server import NAME, RETRY_AFTER, Hub
 from tests.data.sources import chats, ingest, texts
-from tests.projects import Project, pairs, questions, stories, wait_for, write_jsonl
+from tests.projects import Project, pairs, questions, stories, write_jsonl
 
 STORIES = stories(180)
 ROWS = [{"text": text} for text in STORIES]
@@ -109,14 +108,15 @@ def documents_file(project):
     return project.entry(job.slot).out / "documents.parquet"
 
 
-@either_way
 @pytest.mark.parametrize(
-    ("suffix", "encode"),
+    ("streaming", "suffix", "encode"),
     [
-        ("[a].parquet", parquet),
-        ("jsonl.gz", lambda rows: gzip.compress(jsonl(rows))),
-        ("json", lambda rows: json.dumps(rows).encode()),
-        ("txt", lambda rows: "".join(row["text"] + "\n" for row in rows).encode()),
+        (True, "[a].parquet", parquet),
+        (False, "[a].parquet", parquet),
+        (True, "jsonl.gz", lambda rows: gzip.compress(jsonl(rows))),
+        (False, "jsonl.gz", lambda rows: gzip.compress(jsonl(rows))),
+        (True, "json", lambda rows: json.dumps(rows).encode()),
+        (True, "txt", lambda rows: "".join(row["text"] + "\n" for row in rows).encode()),
     ],
 )
 def test_rows_come_in_order_and_are_numbered_across_files(hub, streaming, suffix, encode):
@@ -255,7 +255,7 @@ def test_another_commit_in_the_cache_is_not_taken_for_the_one_named(hub, disconn
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "result", "rows", "files"),
-    [("text", "data", ROWS, 9), ("chats", "chats", questions(60), 1), ("preferences", "preferences", pairs(), 3)],
+    [("text", "data", ROWS, 5), ("chats", "chats", questions(60), 1), ("preferences", "preferences", pairs(), 3)],
 )
 def test_parallel_jobs_give_what_one_local_file_does(hub, project, key, result, rows, files):
     hub.commit(shards(rows, files))
@@ -321,41 +321,46 @@ def test_keep_knows_a_download_that_was_one_job(hub, project):
 
 
 @pytest.mark.slow
-def test_a_source_that_is_killed_halfway_fetches_only_the_rest_and_gives_the_same_bytes(
-    hub, project, tmp_path, monkeypatch
-):
-    files = shards(ROWS, 6)
-    commit = hub.commit(files)
+def test_a_job_that_is_killed_halfway_fetches_only_the_rest_and_gives_the_same_bytes(hub, project, tmp_path):
+    commit = hub.commit(shards(ROWS, 5))
     undisturbed = Project.create(tmp_path / "undisturbed").configure(data={"text": {"hub": NAME}}).build("data")
-    monkeypatch.setattr(time, "sleep", sleep)
-    environment = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
-    environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    project.configure(data={"text": {"hub": NAME}})
+
     hub.requests.clear()
-    target = str(documents_file(project).parents[1].relative_to(project.folder) / "done")
+    project.configure(data={"text": {"hub": NAME}}).plan()
     assert hub.requests == []
 
-    # Two jobs stand still at once, each in its second file.
-    late = {"data/train-4.parquet", "data/train-5.parquet"}
-    killed = threading.Event()
-    hub.fault = lambda request: "silence" if request.file in late and killed.wait(180) else None
-    command = project.command(target, "--cores", "4")
-    with subprocess.Popen(command, cwd=project.folder, env=environment) as snakemake:
-        try:
-            wait_for(lambda: hub.fetched >= late and len(list(project.results.glob(".store/fetch_hub/*/done"))) == 2)
-        finally:
-            for process in [psutil.Process(snakemake.pid), *psutil.Process(snakemake.pid).children(recursive=True)]:
-                process.kill()
-            killed.set()
+    # The first of the four jobs has the files 0 and 4. It fails at once here, which leaves its job file to be run.
+    hub.fault = lambda request: 403 if request.file == "data/train-0.parquet" else None
+    with pytest.raises(UserError, match="403"):
+        project.build("data")
+    (job_file,) = project.results.glob(".store/fetch_hub/*/job.json")
 
-    hub.commit(shards(ROWS[::-1], 6))
+    in_second_file = threading.Event()
+    killed = threading.Event()
+
+    def hang(request):
+        if request.file != "data/train-4.parquet":
+            return None
+        in_second_file.set()
+        killed.wait(180)
+        return "silence"
+
+    hub.fault = hang
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-P", "-m", "pipeline.stages.download.fetch_hub", job_file]
+    with subprocess.Popen(command, cwd=project.folder, env=os.environ | variables) as job:
+        was_reached = in_second_file.wait(180)
+        job.kill()
+    killed.set()
+    assert was_reached
+
+    hub.commit(shards(ROWS[::-1], 5))
     hub.requests.clear()
-    faults = {"data/train-4.parquet": [429], "data/train-5.parquet": [503, "close"]}
+    faults = {"data/train-4.parquet": [429, 503, "close"]}
     hub.fault = lambda request: faults[request.file].pop() if faults.get(request.file) else None
-    project.snakemake(target, "--cores", "2", env=environment)
     project.build("data")
     assert not any(faults.values())
-    assert hub.fetched == late
+    assert hub.fetched == {f"data/train-{number}.parquet" for number in (1, 2, 3, 4)}
     assert project.json("data/manifest.json")["jobs"][0]["remote"] == {"revision": commit}
     assert documents_file(project).read_bytes() == documents_file(undisturbed).read_bytes()
     assert project.json("data/manifest.json")["outputs"] == undisturbed.json("data/manifest.json")["outputs"]

@@ -12,13 +12,20 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.data.formats import json_records, json_values
+from pipeline.data.formats import json_records, json_values, plain_text, text_encoding
 from pipeline.data.pieces import cut_text
 from pipeline.errors import UserError
 from tests.data.sources import ingest, read, save, texts
 
 TEXTS = ['Un café, s\'il vous plaît; "très" chaud.', "Zwei Zeilen:\nGrüße aus Köln", "Plain, and last"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Makes a file of 20 kB span several blocks, as one of several MB does."""
+    for module in (text_encoding, plain_text):
+        monkeypatch.setattr(module, "BLOCK", 4096)
 
 
 def table(delimiter=",", rows=RECORDS, **options):
@@ -112,17 +119,17 @@ def test_tab_separated_text_may_start_with_a_quotation_mark(tmp_path):
         ),
     ],
 )
-def test_an_encoding_is_guessed_and_named_even_after_a_long_ascii_start(tmp_path, encoding, text):
-    whole = "plain line\n" * 200_000 + text
+def test_an_encoding_is_guessed_and_named_even_after_a_long_ascii_start(tmp_path, small_blocks, encoding, text):
+    whole = "plain line\n" * 2000 + text
     documents, _, stats = read(save(tmp_path, "a.txt", whole.encode(encoding)))
     assert [document.text for document in documents] == [whole]
     assert text.encode(encoding).decode(stats.guessed_encodings().removeprefix("a.txt as ")) == text
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
-@pytest.mark.parametrize("bad", [7, 39_000])
-def test_one_bad_byte_in_a_large_utf8_file_costs_one_record_and_names_its_line(tmp_path, name, bad):
-    said = [f"Строка номер {number} из файла" for number in range(2, 40_000)]
+@pytest.mark.parametrize("bad", [7, 390])
+def test_one_bad_byte_in_a_utf8_file_costs_one_record_and_names_its_line(tmp_path, small_blocks, name, bad):
+    said = [f"Строка номер {number} из файла" for number in range(2, 400)]
     spelled = {"a.txt": "{}", "a.jsonl": '{{"text": "{}"}}', "a.json": ',"{}"', "a.csv": "{}"}[name]
     first = {"a.txt": "text", "a.jsonl": '{"text": "text"}', "a.json": '["text"', "a.csv": "text"}[name]
     lines = [line.encode() for line in [first, *map(spelled.format, said)]]
@@ -252,8 +259,8 @@ def test_filters_and_caps_are_counted(tmp_path):
     assert texts(path, max_tokens=3) == ["text 0.", "text 1."]
 
 
-def test_a_huge_document_is_cut_at_paragraph_ends_and_loses_nothing(tmp_path):
-    text = "\n\n".join(f"Paragraph {number} has\ntwo lines." for number in range(100_000))
+def test_a_huge_document_is_cut_at_paragraph_ends_and_loses_nothing(tmp_path, small_blocks):
+    text = "\n\n".join(f"Paragraph {number} has\ntwo lines." for number in range(3000))
     documents, counts = ingest(save(tmp_path, "a.txt", text), role="text")
     assert "".join(document.text for document in documents) == text
     assert all(document.text.endswith("\n\n") and not document.ends for document in documents[:-1])

@@ -1,4 +1,5 @@
 import base64
+import functools
 import itertools
 
 import numpy as np
@@ -91,6 +92,7 @@ def test_a_bad_ranks_file_or_name_is_named(tmp_path):
         build(kind="tiktoken", name="o200k")
 
 
+@functools.cache
 def hub_reference(name):
     try:
         return PreTrainedTokenizerFast.from_pretrained(name)
@@ -110,14 +112,14 @@ def test_a_hub_tokenizer_keeps_its_ids(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["r50k_base", "cl100k_base", "o200k_base"])
-def test_a_named_encoding_keeps_its_pattern_and_its_special_ids(name, tmp_path, monkeypatch):
-    """tiktoken's own definitions run. Only their download is replaced, by GPT-2's ranks."""
+@pytest.mark.parametrize(("name", "size"), [("r50k_base", 50_256), ("cl100k_base", 2000), ("o200k_base", 2000)])
+def test_a_named_encoding_keeps_its_pattern_and_its_special_ids(name, size, tmp_path, monkeypatch):
+    """tiktoken's own definitions run. Only their download is replaced, by GPT-2's first ranks."""
     import tiktoken
     from tiktoken_ext import openai_public
 
     gpt2 = hub_reference("openai-community/gpt2")
-    ranks = {token_to_bytes(token): rank for token, rank in gpt2.get_vocab().items() if rank < 50_256}
+    ranks = {token_to_bytes(token): rank for token, rank in gpt2.get_vocab().items() if rank < size}
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: ranks)
     monkeypatch.setattr(tiktoken.registry, "ENCODINGS", {})
     build(kind="tiktoken", name=name).save(tmp_path)

@@ -7,6 +7,7 @@ answer, and on a download that is answered 503.
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import datasets
@@ -78,10 +79,17 @@ class _Client(httpx.Client):
             yield response
 
 
+@cache
+def _client_options() -> dict[str, Any]:
+    """The clients share one SSL context, because loading the certificates anew would slow down every file."""
+    hooks = huggingface_hub.get_session().event_hooks
+    return {"event_hooks": hooks, "follow_redirects": True, "verify": httpx.create_ssl_context()}
+
+
 @contextmanager
 def retrying() -> Iterator[None]:
     """Retries Hub requests inside this block only. Loading a model must still fail at once without a network."""
-    options: dict[str, Any] = {"event_hooks": huggingface_hub.get_session().event_hooks, "follow_redirects": True}
+    options = _client_options()
     huggingface_hub.set_client_factory(lambda: _Client(**options))
     try:
         yield
