@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # Reinforcement learning without a network. A model is shown 300 examples of sorting digits, and then practises on
-# thousands more, where it learns only whether it was right. docs/rl.md has the figures.
+# thousands more, where it learns only whether it was right. docs/benchmarks.md has the figures.
 #   snakemake --cores 8 --configfile config/rl.yaml
 data:
   text: {synthetic: sorting, max_documents: 300}

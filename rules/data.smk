@@ -24,7 +24,26 @@ use rule stage as split with:
         stage="split",
 
 
-# Write the training documents of one shard, without contaminated ones.
+# Split the chats, pairs and problems, and keep held-out and benchmark prompts out of their training records.
+use rule stage as holdout with:
+    input:
+        records=stored("ingest", "download"),
+        validation_text=stored("split"),
+    wildcard_constraints:
+        stage="holdout",
+
+
+# Search one shard of the text for held-out and benchmark examples.
+use rule stage as scan with:
+    input:
+        documents=stored("ingest", "download"),
+        examples=stored("holdout"),
+    wildcard_constraints:
+        stage="scan",
+
+
+# Write the training documents of one shard, without contaminated ones. It waits for `scan` through the checkpoint
+# `replan`, and reruns only if what `scan` finds has changed.
 use rule stage as clean with:
     input:
         documents=stored("ingest", "download"),
@@ -51,14 +70,6 @@ use rule stage as tokens with:
         files=adapter.after_made_sources,
     wildcard_constraints:
         stage="tokens",
-
-
-# Split the chats, pairs and problems, and keep held-out and benchmark prompts out of all training.
-use rule stage as holdout with:
-    input:
-        records=stored("ingest", "download"),
-    wildcard_constraints:
-        stage="holdout",
 
 
 # Write the problems of reinforcement learning.

@@ -31,3 +31,18 @@ checkpoint made_sources:
         "../envs/snakelm.yaml"
     shell:
         "touch {output}"
+
+
+checkpoint replan:
+    """Waits for `scan`, since the key of `clean` holds what that found. The remaining jobs are then planned again."""
+    input:
+        adapter.searches,
+    output:
+        ".snakemake/snakelm/searched/{searches}",
+    log:
+        ".snakemake/snakelm/logs/replan-{searches}.log",
+    localrule: True
+    conda:
+        "../envs/snakelm.yaml"
+    shell:
+        "touch {output}"

@@ -149,7 +149,7 @@ class Result:
         """The stage rules in Snakemake's own table of jobs."""
         table = (self.log or self.output).partition("Job stats:")[2].partition("\ntotal")[0]
         rules = set(re.findall(r"^(\w+) +\d+$", table, re.MULTILINE))
-        return {rule for rule in rules if not rule.startswith("publish") and rule not in ("all", "smoke")}
+        return {rule for rule in rules if not rule.startswith("publish") and rule not in ("all", "smoke", "replan")}
 
     @property
     def trained(self):
@@ -160,11 +160,25 @@ class Result:
         return "Nothing to be done" in self.output
 
 
-def _needed_jobs(plan, results):
-    """Each comes after its inputs."""
-    parts = [part for result in results or ["report"] for part in plan.publications[result].parts]
-    needed = plan.graph.ancestors(part.key for part in parts)
+def _with_ancestors(plan, keys):
+    """Each job comes after its inputs."""
+    needed = plan.graph.ancestors(keys)
     return [job for key, job in plan.graph.jobs.items() if key in needed]
+
+
+def _awaited_keys(plan, results):
+    """Of the searches after which these results are planned again, as Snakemake's checkpoint `replan` does."""
+    keys = []
+    for result in results or ["report"]:
+        variant = plan.variants[result.removesuffix(result.rpartition("/")[2])]
+        for group in plan.awaited(variant, [part.key for part in plan.publications[result].parts]):
+            keys += group
+    return keys
+
+
+def _needed_jobs(plan, results):
+    parts = [part for result in results or ["report"] for part in plan.publications[result].parts]
+    return _with_ancestors(plan, [*(part.key for part in parts), *_awaited_keys(plan, results)])
 
 
 class Project:
@@ -276,15 +290,23 @@ class Project:
         and `output` has the lines that the jobs printed. A job's `UserError` is raised, unless `keep_going` is set.
         """
         plan = self.plan()
-        jobs = _needed_jobs(plan, results)
         self.computed = set()
         failed = set()
+
+        def run(jobs):
+            for job in jobs:
+                lacks_input = any(ref.key in failed for ref in job.inputs.values())
+                is_due = job.key in plan.pending and job.key not in failed
+                if is_due and (lacks_input or not self._run_job(job, keep_going)):
+                    failed.add(job.key)
+
         with chdir(self.folder), captured_output() as output:
             try:
-                for job in jobs:
-                    lacks_input = any(ref.key in failed for ref in job.inputs.values())
-                    if job.key in plan.pending and (lacks_input or not self._run_job(job, keep_going)):
-                        failed.add(job.key)
+                if searches := _awaited_keys(plan, results):
+                    run(_with_ancestors(plan, searches))
+                    plan = self.plan()
+                jobs = _needed_jobs(plan, results)
+                run(jobs)
                 finished = {job.key: job for job in jobs if job.key not in failed}
                 for publication in plan.publications.values():
                     if publish and all(part.key in finished for part in publication.parts):
@@ -297,12 +319,20 @@ class Project:
     def prepare(self, *slots):
         """Runs the jobs whose outputs these jobs read, such as the data stages for "pretrain". Nothing is published."""
         plan = self.plan()
-        inputs = plan.graph.ancestors(ref.key for slot in slots for ref in plan.slots[slot].inputs.values())
         self.computed = set()
-        with chdir(self.folder):
-            for key, job in plan.graph.jobs.items():
-                if key in inputs and key in plan.pending:
-                    self._run_job(job, keep_going=False)
+
+        def run(keys):
+            with chdir(self.folder):
+                for job in _with_ancestors(plan, keys):
+                    if job.key in plan.pending:
+                        self._run_job(job, keep_going=False)
+
+        jobs = [plan.slots[slot] for slot in slots]
+        searches = [key for job in jobs for group in plan.awaited(plan.variant_of(job), [job.key]) for key in group]
+        if searches:
+            run(searches)
+            plan = self.plan()
+        run(ref.key for slot in slots for ref in plan.slots[slot].inputs.values())
         return self
 
     def _run_job(self, job, keep_going):

@@ -63,16 +63,29 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[int, int
     return count, total
 
 
-def _groups(path: Path, shard: Shard, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    with pq.ParquetFile(path) as file:
-        index, count = shard
-        for group in range(file.num_row_groups * index // count, file.num_row_groups * (index + 1) // count):
-            yield file.read_row_group(group, columns, use_threads=False)
+def _row_groups(file: pq.ParquetFile, shard: Shard) -> range:
+    index, count = shard
+    return range(file.num_row_groups * index // count, file.num_row_groups * (index + 1) // count)
+
+
+def _read_row_group(file: pq.ParquetFile, group: int) -> list[Document]:
+    table = file.read_row_group(group, use_threads=False)
+    return list(map(Document, *(column.to_pylist() for column in table.columns)))
 
 
 def read_batches(path: Path, shard: Shard = WHOLE) -> Iterator[list[Document]]:
-    for table in _groups(path, shard):
-        yield list(map(Document, *(column.to_pylist() for column in table.columns)))
+    with pq.ParquetFile(path) as file:
+        for group in _row_groups(file, shard):
+            yield _read_row_group(file, group)
+
+
+def neighbours(path: Path, shard: Shard) -> tuple[Document | None, Document | None]:
+    """The documents just before and just after a shard."""
+    with pq.ParquetFile(path) as file:
+        groups = _row_groups(file, shard)
+        before = _read_row_group(file, groups.start - 1)[-1] if groups.start else None
+        after = _read_row_group(file, groups.stop)[0] if groups.stop < file.num_row_groups else None
+    return before, after
 
 
 def read_documents(path: Path, shard: Shard = WHOLE) -> Iterator[Document]:
@@ -81,4 +94,5 @@ def read_documents(path: Path, shard: Shard = WHOLE) -> Iterator[Document]:
 
 
 def total_bytes(path: Path) -> int:
-    return sum(sum(table.column(0).to_pylist()) for table in _groups(path, WHOLE, ["size"]))
+    with pq.ParquetFile(path) as file:
+        return sum(sum(batch.column(0).to_pylist()) for batch in file.iter_batches(columns=["size"], use_threads=False))

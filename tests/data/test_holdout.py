@@ -1,35 +1,25 @@
-"""Held-out and benchmark prompts stay out of the training records of every role."""
+"""Held-out and benchmark prompts stay out of every training role, and an edit to them reruns only what it must."""
 
+import itertools
+import json
+import random
+import re
 import shutil
-import unicodedata
-from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from pipeline.data.cleaning.prompts import asks_any, held_out_hashes, normal_form
+from pipeline.data.cleaning.prompts import HeldOutPrompts, PromptHashes
 from pipeline.data.cleaning.verdicts import Verdict
-from pipeline.engine.jobs.runner import execute
+from pipeline.data.documents import read_documents
 from pipeline.errors import UserError
-from pipeline.stages.planning.registry import the_pipeline
-from pipeline.store.entries import Entry
-from pipeline.store.jobs import STORE
-from tests.projects import Project, write_jsonl
+from tests.data.test_holdout_passages import BOOK, LAYOUTS, RESPELLINGS
+from tests.projects import questions, stories, write_jsonl
 
 INPUTS = Path(__file__).with_name("misread")
-RESPELLINGS = [
-    str.upper,
-    lambda text: unicodedata.normalize("NFD", text),
-    lambda text: text.replace("'", "’"),
-    lambda text: text.rstrip("?"),
-    lambda text: text.replace(" ", "\u00a0 ").replace("+", " + "),
-    lambda text: f"“{text}”\n",
-    lambda text: text.replace("1", "１").replace(",", ""),
-    lambda text: text.replace("well-known", "well known"),
-]
+PRETRAINING = {"clean", "tokenizer", "tokens", "pretrain"}
+NEW_CHAT = {"question": "Which of the lockers in the long hall holds the key to the gym?", "answer": "Locker 7"}
 
 
 def chat(*turns, system=None):
@@ -40,35 +30,23 @@ def chat(*turns, system=None):
 
 
 def verdicts(project, role):
-    """Of the role's first source, from the holdout stage alone."""
-
-    plan = project.plan()
-    holdout = plan.slots["holdout"]
-    with chdir(project.folder):
-        for job in [*map(plan.graph.jobs.get, (ref.key for ref in holdout.inputs.values())), holdout]:
-            execute(the_pipeline().stages[job.stage], job, Entry.of(STORE.absolute(), job), 1)
+    """Those of the role's first source, once the holdout stage has run."""
     return np.load(project.entry("holdout").out / role / "0.npy").tolist()
 
 
-@pytest.mark.parametrize(
-    "texts",
-    [
-        ("2+3", "2-3", "2*3", "23", "2 3", "2.3", "2,3", "2/3", "2:3", "2³", "-23", "2!3"),
-        ("(2+3)*4", "2+3*4", "2+(3*4)"),
-        ("x-y", "x y", "x != y", "x = y"),
-        ("Is it 5%?", "Is it $5?", "Is it 5?", "Is it .5?"),
-        ("🙂", "🙁", "?", "..."),
-        ("किताब", "कताब"),
-    ],
-)
-def test_different_problems_stay_apart(texts):
-    assert len(set(map(normal_form, texts))) == len(texts)
+def texts(project, side):
+    paths = sorted(project.results.glob(f"data/{side}*.parquet"))
+    return [document.text for path in paths for document in read_documents(path)]
 
 
-def test_contexts_greetings_and_later_turns():
-    held_out = held_out_hashes(
-        [chat("A fox ran.\n\nWho ran?"), chat("Hi", "Name a red fruit"), chat("Where is my key?")]
-    )
+def append(path, *records):
+    with path.open("a") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def test_prompts_are_compared_with_their_context_and_past_a_greeting():
+    held_out = HeldOutPrompts()
+    held_out.add_chats([chat("A fox ran.\n\nWho ran?"), chat("Hi", "Name a red fruit"), chat("Where is my key?")])
     asked = {
         "other context": chat("An owl ran.\n\nWho ran?"),
         "same": chat("a fox ran. who ran", system="Be brief."),
@@ -76,42 +54,69 @@ def test_contexts_greetings_and_later_turns():
         "same, but later": chat("Good day", "Where is my key"),
     }
     asked |= {number: chat("Hi", f"Name {number} fruits") for number in range(9)}
-    found = [name for name, is_held_out in zip(asked, asks_any(asked.values(), held_out), strict=True) if is_held_out]
+    found = list(itertools.compress(asked, PromptHashes(asked.values()).asks_any(held_out)))
     assert found == ["same", "same after a greeting", "same, but later"]
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
-@given(
-    st.sampled_from(["chats", "preferences", "problems"]),
-    st.sampled_from(["chat_validation", "problem_validation", "tasks"]),
-    st.lists(st.sampled_from(RESPELLINGS), min_size=1, max_size=3),
-)
-def test_no_spelling_of_a_scored_prompt_is_trained_on_in_any_role(tmp_path_factory, role, scored, respellings):
-    project = Project.create(tmp_path_factory.mktemp("holdout"))
-    prompts = [f"What's {number}+1, at the well-known café?" for number in range(12)]
-    write_jsonl(project.folder / "scored.jsonl", [{"question": prompt, "answer": "a"} for prompt in prompts[:4]])
-    for respell in respellings:
-        prompts = list(map(respell, prompts))
-    answers = {"chosen": "b", "rejected": "c"} if role == "preferences" else {"answer": "b"}
-    write_jsonl(project.folder / "train.jsonl", [{"system": "Hm.", "prompt": prompt, **answers} for prompt in prompts])
-    project.configure(data={"problems": "chats.jsonl"} | {role: "train.jsonl"})
-    project.configure(**{"eval" if scored == "tasks" else "data": {scored: "scored.jsonl"}})
-    found = verdicts(project, role)
-    assert Verdict.TRAIN not in found[:4]
-    assert set(found[4:]) <= {Verdict.TRAIN, Verdict.VALIDATION}
+@pytest.mark.parametrize("seed", range(2))
+def test_no_spelling_of_a_scored_prompt_of_any_role_is_trained_on_in_any_role(project, seed):
+    """One run covers all pairs of roles, since each scored role has prompts of its own, and each trained role all."""
+    rng = random.Random(seed)
+    scored = ["chat_validation", "problem_validation", "tasks", "clean", "chat_clean", "validation"]
+    records = {
+        role: [{"question": f"What's {index}{n}+1, at the well-known café?", "answer": f"{n}00"} for n in range(6)]
+        for index, role in enumerate([*scored, "not scored"], 1)
+    }
+    for role in scored:
+        write_jsonl(project.folder / f"{role}.jsonl", records[role])
+    pages = [{"text": rng.choice(LAYOUTS)(*record.values())} for record in records["validation"]]
+    write_jsonl(project.folder / "validation.jsonl", pages)
+
+    def respelled():
+        for record in itertools.chain.from_iterable(records.values()):
+            prompt = record["question"]
+            for respell in rng.sample(RESPELLINGS, 3):
+                prompt = respell(prompt)
+            yield prompt, record["answer"]
+
+    for role, key in {"chats": "answer", "problems": "answer", "preferences": "chosen"}.items():
+        rejected = {"rejected": "No."} if role == "preferences" else {}
+        train = [{"system": "Hm.", "prompt": prompt, key: answer, **rejected} for prompt, answer in respelled()]
+        write_jsonl(project.folder / f"{role}.jsonl", train + [train[0] | {"prompt": f"{role} {n}"} for n in range(9)])
+    passages = [rng.choice(LAYOUTS)(*example) for example in respelled()]
+    del passages[30:36]  # The validation text is kept out of the training text by deduplication, not by its prompts.
+    write_jsonl(project.folder / "corpus" / "b.jsonl", [{"text": f"\n\n{BOOK[:300]}\n\n".join(passages)}])
+    data = {role: f"{role}.jsonl" for role in ["chats", "problems", "preferences", *scored[:2], "validation"]}
+    data |= {section: {"benchmarks": f"{section}.jsonl"} for section in ("clean", "chat_clean")}
+    data["clean"] |= {"ngram": 40}  # So that no n-gram of these benchmarks drops the whole document.
+    project.configure(data=data, eval={"tasks": "tasks.jsonl"}).prepare("clean 0")
+
+    for role in ("chats", "problems", "preferences"):
+        found = verdicts(project, role)
+        assert Verdict.TRAIN not in found[:36]
+        assert found[36:42].count(Verdict.TRAIN) >= 4  # A pair may be held out, and then takes its prompt with it.
+    ((_, cuts),) = json.loads(next(project.entry("scan 0").out.iterdir()).read_text())
+    document = json.loads((project.folder / "corpus" / "b.jsonl").read_text())["text"]
+    kept = np.ones(len(document), dtype=bool)
+    for start, end in cuts:
+        kept[start:end] = False
+    is_intact = [kept[document.index(passage) :][: len(passage)].all() for passage in passages]
+    assert not any(is_intact[:30])
+    assert sum(is_intact[30:]) >= 4
 
 
 @pytest.mark.slow
 def test_twins_never_land_on_both_sides(project):
     shutil.copy(INPUTS / "leak-punctuation.jsonl", project.folder / "chats.jsonl")
-    found = verdicts(project.configure(data={"chat_validation_fraction": 0.3}), "chats")
+    found = verdicts(project.configure(data={"chat_validation_fraction": 0.3}).prepare("scan 0"), "chats")
     twins = [set(pair) for pair in zip(found[::2], found[1::2], strict=True)]
-    assert {Verdict.TRAIN, Verdict.VALIDATION} not in twins and {Verdict.TRAIN} in twins
+    assert {Verdict.TRAIN, Verdict.VALIDATION} not in twins
+    assert {Verdict.TRAIN} in twins
 
 
 @pytest.mark.slow
-def test_what_is_dropped_is_counted_and_a_file_that_is_all_scored_is_refused(project):
+def test_dropped_chats_are_counted_and_a_file_that_is_all_scored_is_refused(project):
     names = {name: str(INPUTS / f"leak-{name}.jsonl") for name in ("named-train", "named-val", "benchmark")}
     data = {"chats": [names["named-train"], names["benchmark"]], "chat_validation": names["named-val"]}
     project.configure(data=data, eval={"tasks": names["benchmark"]}).build("chats")
@@ -119,3 +124,96 @@ def test_what_is_dropped_is_counted_and_a_file_that_is_all_scored_is_refused(pro
     assert (counts["train_chats"], counts["dropped"]) == (30, {"prompt held out": 10, "benchmark prompt": 60})
     with pytest.raises(UserError, match=r"data\.chats: nothing is left to train on, since 60 records"):
         project.configure(data={"chats": names["benchmark"]}).build("chats")
+
+
+@pytest.mark.slow
+def test_one_file_as_text_and_as_chats_leaks_in_neither_direction(project):
+    fractions = {"validation_fraction": 0.1, "chat_validation_fraction": 0.2}
+    project.configure(data={"text": "chats.jsonl", **fractions}).build("data", "chats")
+    train, validation = ("\n".join(texts(project, side)) for side in ("train", "val"))
+    prompts = [record["question"] for record in questions(60)]
+    found = dict(zip(prompts, verdicts(project, "chats"), strict=True))
+    held_out = [prompt for prompt in prompts if found[prompt] == Verdict.VALIDATION]
+    trained = [prompt for prompt in prompts if found[prompt] == Verdict.TRAIN]
+    assert not any(prompt in train for prompt in held_out)
+    assert all(prompt in train and prompt not in validation for prompt in trained)
+
+    only_in_chats = sum(prompt not in validation for prompt in held_out)
+    only_in_text = sum(prompt in validation for prompt in prompts if prompt not in held_out)
+    assert project.json("data/manifest.json")["counts"]["dropped"] == {"prompt held out": only_in_chats}
+    assert project.json("chats/manifest.json")["counts"]["dropped"] == {"in validation text": only_in_text}
+    assert f"dropped {only_in_chats} prompt held out" in project.output
+
+
+@pytest.mark.slow
+def test_a_task_file_alone_is_cut_out_of_a_book(project):
+    book = "\n\n".join(stories(230)[200:])
+    write_jsonl(project.folder / "corpus" / "b.jsonl", [{"text": f"{book} {NEW_CHAT['question']} Locker 7. {book}"}])
+    write_jsonl(project.folder / "task.jsonl", [NEW_CHAT])
+    project.configure(data={"chats": None}, sft=None, eval={"tasks": "task.jsonl"}).build("data")
+    assert f"{book}  {book}" in texts(project, "train")
+    assert project.json("data/manifest.json")["counts"]["cut_passages"] == 1
+    assert "cut out 1 passages" in project.output
+    assert not {"holdout", "scan"} & {job.stage for job in project.configure(eval=None).plan().graph.jobs.values()}
+
+
+@pytest.mark.slow
+def test_an_experiment_s_chats_stay_out_of_the_text_that_it_is_ranked_on(project):
+    project.configure(data={"validation_fraction": 0.05}).build("data")
+    ranked_on = texts(project, "val")
+    retold = [{"question": f"Tell story {number}", "answer": text} for number, text in enumerate(ranked_on)]
+    write_jsonl(project.folder / "retold.jsonl", retold + questions(20))
+    own = {"chats": "retold.jsonl", "seed": 5, "clean": {"decontaminate": False}}
+    project.configure(experiments={"own": {"data": own}}).prepare("own scan 0")
+    found = np.load(project.entry("own holdout").out / "chats" / "0.npy")
+    assert Verdict.IN_VALIDATION_TEXT in found[: len(retold)]
+    assert Verdict.TRAIN not in found[: len(retold)]
+
+
+@pytest.mark.slow
+def test_pretraining_reruns_only_when_other_examples_are_found_in_its_text(project):
+    held_out = project.folder / "held-out.jsonl"
+    in_text = [{"question": text[:100].rpartition(" ")[0], "answer": "Yes"} for text in stories(2)]
+    write_jsonl(held_out, in_text[:1])
+    project.configure(data={"chat_validation": held_out.name}, pretrain={"steps": 2}).build("pretrain")
+    first = project.weights("pretrain")
+
+    append(held_out, NEW_CHAT)
+    project.configure(experiments={"fewer": {"data": {"chats": {"path": "chats.jsonl", "max_documents": 30}}}})
+    assert project.pending("pretrain", "experiments/fewer/pretrain") == {"ingest", "holdout", "scan"}
+    assert "pretrain" not in project.notices()
+    assert not project.build("pretrain", "experiments/fewer/pretrain").computed & PRETRAINING
+
+    append(held_out, in_text[1])
+    project.configure(experiments=None, keep="pretrain").build("pretrain")
+    assert project.weights("pretrain") == first
+    assert "warning: keep: the pretraining text contains held-out examples" in project.notices()
+    assert "clean: out of date because other held-out examples" in project.configure(keep=None).notices()
+    assert project.build("pretrain").computed == PRETRAINING
+    assert stories(2)[1] not in texts(project, "train")
+
+
+@pytest.mark.end_to_end
+def test_snakemake_plans_again_after_the_scan(project):
+    """The plan assumes that nothing is found. Later it assumes the last findings, and the user's rule stays done."""
+    write_jsonl(project.folder / "task.jsonl", [NEW_CHAT])
+    append(project.folder / "corpus" / "b.jsonl", {"text": " ".join(NEW_CHAT.values())})
+    project.configure(data={"chats": None, "seed": 1}, sft=None, eval={"tasks": "task.jsonl"})
+    (project.folder / "Snakefile").write_text(
+        f'include: "{project.code / "Snakefile"}"\n'
+        'rule count:\n    input: "results/data/manifest.json"\n    output: "runs.txt"\n'
+        '    shell: "echo ran >> count.log; touch {output}"\n'
+    )
+    project.code = project.folder
+    project.snakemake("runs.txt")
+    assert project.json("data/manifest.json")["counts"]["dropped"] == {"prompt held out": 1}
+    assert len(list(project.results.glob(".store/clean/*/done"))) == 1
+
+    append(project.folder / "task.jsonl", {"question": "What is 2+3?", "answer": "5"})
+    assert re.findall(r"^localrule (\w+):", project.snakemake("runs.txt").log, re.MULTILINE) == [
+        "ingest",
+        "holdout",
+        "scan",
+    ]
+    assert (project.folder / "count.log").read_text() == "ran\n"
+    assert project.pending("data") == set()

@@ -57,7 +57,7 @@ def test_the_rule_graph_is_that_of_the_rules_text(project):
     graph = project.snakemake("all", "results/export/model.gguf", "--rulegraph").output
     names = dict(re.findall(r'(\d+)\[label = "(\w+)"', graph))
     drawn = {(names[start], names[end]) for start, end in re.findall(r"(\d+) -> (\d+)", graph)}
-    drawn = {(start, end) for start, end in drawn if end in STAGES}
+    drawn = {(start, end) for start, end in drawn if end in STAGES and start != "replan"}
     written = {(start, name) for name, rule in written_rules().items() for start in edges(rule, "stored|preflight")}
     assert set(STAGES) <= set(names.values())
     assert drawn <= written

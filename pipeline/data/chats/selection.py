@@ -4,23 +4,29 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from pipeline.config.data import ChatCleanSettings, ChatSettings
+from pipeline.config.data import ChatCleanSettings, ChatSettings, OverlapSettings
 from pipeline.data.cleaning.contamination import Contamination
 from pipeline.data.cleaning.fingerprints import Fingerprints
-from pipeline.data.cleaning.prompts import asks_any, is_stock, opening
+from pipeline.data.cleaning.passages import PassageFinder
+from pipeline.data.cleaning.prompts import Example, HeldOutPrompts, PromptHashes, is_stock, opening
 from pipeline.data.cleaning.verdicts import Verdict, judge
 from pipeline.data.documents import Document, read_batches, read_documents
 from pipeline.data.seeding import Hashes, stream_seed
 from pipeline.tokenization.chat import Chat, Message
 
+SEARCH_BATCH = 20_000
+"""How many training records the validation text is searched for at a time, which bounds the memory."""
+
 
 def _prose(stored: str) -> str:
+    """The text of a stored chat, without its system prompt and its JSON."""
     messages = json.loads(stored)["messages"]
     calls = [call["arguments"] for message in messages for call in message.get("tool_calls", [])]
     return "\n".join([message["content"] for message in messages if message["role"] != "system"] + calls)
@@ -102,9 +108,36 @@ class Selection:
             wholes: Hashes = ranks[:, 1]
             self._mark(_lowest(np.where(is_stock(openings), wholes, openings), data), Verdict.VALIDATION)
 
-    def drop_prompts(self, prompts: Hashes, verdict: Verdict, *, stock_too: bool = False) -> None:
-        if len(prompts):
-            self._mark(asks_any(self.chats(Verdict.TRAIN), prompts, stock_too=stock_too), verdict)
+    def _all_verdicts(self) -> NDArray[np.uint8]:
+        return np.concatenate(self.verdicts)
+
+    @cached_property
+    def _prompts(self) -> tuple[NDArray[np.bool_], PromptHashes]:
+        """Which records were meant for training when this was first used, and their hashes, which are slow to make."""
+        return self._all_verdicts() == Verdict.TRAIN, PromptHashes(self.chats(Verdict.TRAIN))
+
+    def stock_openings(self) -> list[int]:
+        return self._prompts[1].stock_openings()
+
+    def drop_prompts(self, prompts: HeldOutPrompts, verdict: Verdict) -> None:
+        """Drops the training records that ask one of these prompts."""
+        is_hashed, hashes = self._prompts
+        is_training = self._all_verdicts()[is_hashed] == Verdict.TRAIN
+        self._mark(hashes.asks_any(prompts)[is_training], verdict)
+
+    def drop_validation_text(self, texts: Sequence[str], rules: OverlapSettings) -> None:
+        """Drops the training records that these documents contain with their answers, or that repeat much of one."""
+        if not texts:
+            return
+        contamination = Contamination(texts, [], rules)
+        found = np.zeros(self.count(Verdict.TRAIN), dtype=bool)
+        records = (document.text for _, document in self.documents(Verdict.TRAIN))
+        for start in range(0, len(found), SEARCH_BATCH):
+            batch = list(itertools.islice(records, SEARCH_BATCH))
+            found[start : start + len(batch)] = contamination.verdicts(list(map(_prose, batch))) != Verdict.TRAIN
+            finder = PassageFinder((Example.of_chat(json.loads(record)) for record in batch), needs_answer=True)
+            found[[start + passage.example for passage in finder.find(texts)]] = True
+        self._mark(found, Verdict.IN_VALIDATION_TEXT)
 
     def drop_overlaps(self, benchmarks: list[str], rules: ChatCleanSettings) -> None:
         """By shared n-grams with the held-out records and with benchmarks."""

@@ -1,7 +1,7 @@
 """Finds training text that overlaps the validation set or a benchmark, by word n-grams."""
 
 import itertools
-import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from pipeline.config.data import OverlapSettings
 from pipeline.data.cleaning.ngrams import Words
+from pipeline.data.cleaning.prompts import benchmark_records
 from pipeline.data.cleaning.verdicts import Verdict
-from pipeline.data.documents import Document, Shard, read_batches, read_documents
+from pipeline.data.documents import Document, Shard, read_batches
 from pipeline.data.seeding import Hashes
 
 # A benchmark's text that is shorter than an n-gram must match whole. Below this, it would match by chance.
@@ -38,7 +39,7 @@ class _Index:
 
 def _ngrams(texts: Sequence[str], n: int, *, short_texts: bool) -> tuple[Hashes, NDArray[np.int64], NDArray[np.int64]]:
     """Hashes, their texts, and each text's word count."""
-    parts = [(start, Words(texts[start : start + 500])) for start in range(0, max(len(texts), 1), 500)]
+    parts = [(start, Words(_composed(texts[start : start + 500]))) for start in range(0, max(len(texts), 1), 500)]
     grams = [(start, *words.ngrams(n, short_texts=short_texts)) for start, words in parts]
     return (
         np.concatenate([hashes for _, hashes, _ in grams]),
@@ -47,19 +48,12 @@ def _ngrams(texts: Sequence[str], n: int, *, short_texts: bool) -> tuple[Hashes,
     )
 
 
+def _composed(texts: Sequence[str]) -> list[str]:
+    return [unicodedata.normalize("NFKC", text) for text in texts]
+
+
 def benchmark_texts(paths: Iterable[Path]) -> list[str]:
-    """A record was stored as the JSON list of its strings. Plain text is taken line by line."""
-    texts = []
-    for document in itertools.chain.from_iterable(map(read_documents, paths)):
-        try:
-            texts += (
-                [str(text) for text in json.loads(document.text)]
-                if document.text[0] == "["
-                else document.text.split("\n")
-            )
-        except ValueError:
-            texts += document.text.split("\n")
-    return texts
+    return list(itertools.chain.from_iterable(benchmark_records(paths)))
 
 
 class Contamination:
@@ -94,7 +88,7 @@ class Contamination:
     def verdicts(self, texts: Sequence[str]) -> NDArray[np.uint8]:
         verdicts = np.zeros(len(texts), dtype=np.uint8)
         if self._validation or self._benchmarks:
-            words = Words(texts)
+            words = Words(_composed(texts))
             if self._validation:
                 verdicts[self._overlapping(words, self._validation)] = Verdict.OVERLAPS_VALIDATION
             if self._benchmarks:
@@ -105,12 +99,12 @@ class Contamination:
 
 def training_documents(
     path: Path, shard: Shard, verdicts: NDArray[np.uint8], contamination: Contamination
-) -> Iterator[Document]:
-    """The shard's documents that are still meant for training. `verdicts` is updated as they are read."""
+) -> Iterator[tuple[int, Document]]:
+    """The shard's training documents, with their indices. It updates `verdicts` as it finds contaminated ones."""
     start = 0
     for batch in read_batches(path, shard):
         own = verdicts[start : start + len(batch)]
         remaining = np.flatnonzero(own == Verdict.TRAIN)
         own[remaining] = contamination.verdicts([batch[index].text for index in remaining])
-        yield from itertools.compress(batch, own == Verdict.TRAIN)
+        yield from itertools.compress(enumerate(batch, start), own == Verdict.TRAIN)
         start += len(batch)

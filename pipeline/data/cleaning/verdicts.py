@@ -36,6 +36,7 @@ class Verdict(IntEnum):
     OVERLAPS_BENCHMARK = 7
     PROMPT_HELD_OUT = 8
     BENCHMARK_PROMPT = 9
+    IN_VALIDATION_TEXT = 10
 
     @property
     def reason(self) -> str:

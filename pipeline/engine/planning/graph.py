@@ -15,6 +15,8 @@ from pipeline.store.publishing import published
 from pipeline.version import VERSION
 
 T = TypeVar("T")
+FINDINGS = "findings"
+"""The name, among a job's files, of what a search found for it. `Variant.add` explains it."""
 SettingsUpgrade = Callable[[Job, Job], dict[str, Any]]
 """Given a stored job of any release and a planned job, returns the stored job's settings in today's form."""
 
@@ -89,6 +91,7 @@ class Graph:
         files: Mapping[str, Path],
         modules: Iterable[str],
         compared: Mapping[str, Any],
+        known_digests: Mapping[str, str],
         **unkeyed_fields: Any,
     ) -> Job:
         """Computes a job's key and adds the job. Stages call this through `Variant.add`, which explains the rest."""
@@ -99,7 +102,7 @@ class Graph:
             self._refuse_published_file(next(iter(files.values())))
         modules = list(dict.fromkeys([job_type.module, *modules]))
         code = self.code.hashes(modules)
-        digests = {name: self.hashes.hash(path) for name, path in files.items()}
+        digests = {name: known_digests.get(name) or self.hashes.hash(path) for name, path in files.items()}
         keyed = keyed_values(settings) | ({"compared": dict(compared)} if compared else {})
         input_keys = [(name, ref.key, ref.part) for name, ref in inputs.items()]
         input_recipes = [

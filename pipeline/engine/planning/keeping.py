@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from pipeline.config.base import Settings
 from pipeline.config.keys import execution_values, keyed_values
-from pipeline.engine.planning.graph import Graph, main_inputs
+from pipeline.engine.planning.graph import FINDINGS, Graph, main_inputs
 from pipeline.store.entries import Entry, all_entries
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.publishing import published
@@ -36,10 +36,14 @@ def _has_same_settings(graph: Graph, planned: Job, stored: Job) -> bool:
     return found == planned.keyed
 
 
+def _user_files(job: Job) -> dict[str, str]:
+    return {name: digest for name, digest in job.files.items() if name != FINDINGS}
+
+
 def is_same_work(graph: Graph, planned: Job, entry: Entry) -> bool:
     """Whether the stored job and all jobs upstream of it had the settings and files of the planned ones.
 
-    Code is not compared. A setting that the stored job's release didn't have counts as its default.
+    Code and findings are not compared. A setting that the stored job's release didn't have counts as its default.
     """
 
     def compare() -> bool:
@@ -52,7 +56,7 @@ def is_same_work(graph: Graph, planned: Job, entry: Entry) -> bool:
         ours = main_inputs(planned.inputs, side_edges)
         theirs = main_inputs(stored.inputs, side_edges)
         return (
-            stored.files == planned.files
+            _user_files(stored) == _user_files(planned)
             and {name: ref.part for name, ref in ours.items()} == {name: ref.part for name, ref in theirs.items()}
             and _has_same_settings(graph, planned, stored)
             and all(is_same_work(graph, graph.jobs[ours[name].key], Entry.of(STORE, theirs[name])) for name in ours)

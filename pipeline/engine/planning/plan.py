@@ -1,6 +1,6 @@
 """Plans the jobs of a config, and compares them with the store to find those that must run. It writes no results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -152,6 +152,32 @@ class Plan:
             if job.key in self.pending and not job.reads_manifests:
                 self.pending |= {ref.key for ref in job.inputs.values()} & freed
         self.pruned = freed - self.pending
+
+    def _downstream(self, keys: frozenset[str]) -> set[str]:
+        """These keys, and those of all jobs that are made from them."""
+        found = set(keys)
+        for job in self.graph.jobs.values():
+            if any(ref.key in found for ref in job.inputs.values()):
+                found.add(job.key)
+        return found
+
+    def awaited(self, variant: Variant, keys: Iterable[str]) -> list[tuple[str, ...]]:
+        """The keys of the pending searches on whose findings these jobs depend, grouped by run.
+
+        Until those have run, the jobs' keys rest on assumed findings. Run the searches first, and then plan again.
+        """
+        jobs = [self.graph.jobs[key] for key in keys]
+        runs = variant.runs.values() if any(job.reads_manifests for job in jobs) else [variant]
+        groups = []
+        for run in runs:
+            searches = {reader: search for reader, search in run.searches.items() if search in self.pending}
+            if not searches:
+                continue
+            readers = frozenset(searches)
+            assumed = self.graph.once(("downstream", readers), partial(self._downstream, readers))
+            if any(job.key in assumed for job in jobs):
+                groups.append(tuple(searches.values()))
+        return list(dict.fromkeys(groups))
 
     @property
     def slots(self) -> dict[str, Job]:

@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.config.base import flattened
 from pipeline.config.keys import keyed_values, split_values
 from pipeline.config.training import LENGTH_KEYS
+from pipeline.engine.planning.graph import FINDINGS
 from pipeline.engine.planning.keeping import is_same_work, stored_settings
 from pipeline.engine.planning.plan import Plan
 from pipeline.store.atomic import read_note
@@ -41,6 +42,9 @@ def _causes(plan: Plan, before: Job, job: Job) -> list[str]:
     # The settings of a stage that compares describe the runs, and are not the user's.
     causes = [] if job.reads_manifests else _changed_settings(plan, before, job)
     for name in _differences(before.files, job.files):
+        if name == FINDINGS:
+            causes.append("other held-out examples were found in its input")
+            continue
         event = "was added" if name not in before.files else "changed" if name in job.files else "was removed"
         causes.append(f"{job.paths.get(name, name)} {event}")
     if before.version != VERSION and before.code != job.code:
@@ -103,7 +107,8 @@ def explain(plan: Plan) -> list[str]:
             continue
         earlier = Entry(STORE / stage.name / last[slot])
         before = earlier.job()
-        takes_stored_files = job.paths and all(Path(path).is_relative_to(STORE) for path in job.paths.values())
+        paths = [Path(path) for name, path in job.paths.items() if name != FINDINGS]
+        takes_stored_files = paths and all(path.is_relative_to(STORE) for path in paths)
         if before and before.key == key and not job.kept:
             for name in changed_files(read_note(earlier.manifest_file).get("opened", {}), plan.graph.hashes):
                 stages.setdefault(f"{name} changed", {})[stage.name] = None

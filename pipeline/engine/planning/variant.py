@@ -11,8 +11,10 @@ from pipeline.config.keys import execution_values
 from pipeline.config.loading import RawConfig
 from pipeline.config.setup import read_setup
 from pipeline.config.training_stages import TRAINING_STAGES
-from pipeline.engine.planning.graph import Graph
-from pipeline.store.jobs import Job, Ref
+from pipeline.engine.planning.graph import FINDINGS, Graph
+from pipeline.store.entries import Entry
+from pipeline.store.history import last_keys
+from pipeline.store.jobs import STORE, Job, Ref
 from pipeline.store.publishing import Part
 
 Planner = Callable[["Variant"], list[Job]]
@@ -55,6 +57,8 @@ class Variant:
         """The variants that this variant's report compares, by name."""
         self.failures: dict[str, str] = {}
         """The names of the `runs` that have no results, each with the reason."""
+        self.searches: dict[str, str] = {}
+        """For the key of each job that takes `findings`, the key of the job that searches for them."""
         self._jobs: dict[str, list[Job]] = {}
 
     def jobs(self, stage: str) -> list[Job]:
@@ -88,6 +92,19 @@ class Variant:
         values = execution_values(settings)
         return {key: values[key] for key in values if key in self.changes and values[key] != self.base.values[key]}
 
+    def _findings(self, search: Ref, stage: str, slot: str) -> tuple[dict[str, Path], dict[str, str]]:
+        """The path and the digest of the search's file, both under `FINDINGS`. They are empty if it found nothing."""
+        entry = Entry.of(STORE, search)
+        if entry.manifest_file.exists():
+            digest = entry.outputs().get(search.part)
+            return ({FINDINGS: entry.out / search.part}, {FINDINGS: digest}) if digest else ({}, {})
+        last = self.graph.once("last keys", lambda: last_keys(STORE))
+        key = last.get(f"{self.name} {slot}") or last.get(slot)  # A job that it shares has the main config's slot.
+        before = Entry(STORE / stage / key).job() if key else None
+        if before and FINDINGS in before.files:
+            return {FINDINGS: Path(before.paths[FINDINGS])}, {FINDINGS: before.files[FINDINGS]}
+        return {}, {}
+
     def add(
         self,
         stage: str,
@@ -98,6 +115,7 @@ class Variant:
         files: Mapping[str, Path] | None = None,
         modules: Iterable[str] = (),
         extras: Mapping[str, str] | None = None,
+        findings: Ref | None = None,
     ) -> Job:
         """Adds one job of `stage` to the graph, and returns it.
 
@@ -106,15 +124,24 @@ class Variant:
         files: the user's files that it reads, by names that don't depend on where they lie. Their bytes are in the key.
         modules: the modules that it imports dynamically, such as the model family's. Their code is in the key.
         extras: the optional dependency groups that it needs, each with the config key that makes it necessary.
+        findings: a file that another job, a search, writes only if it finds something. The job gets it as
+            `files[FINDINGS]`. Its bytes are in the key and the search's own key is not, so this job reruns only if
+            the findings change. Until the search has run, the last run's findings are assumed: see `Plan.awaited`.
         """
-        return self.graph.add(
+        slot = slot or stage
+        found, digests = self._findings(findings, stage, slot) if findings else ({}, {})
+        job = self.graph.add(
             stage,
             settings,
             inputs or {},
-            files or {},
+            {**(files or {}), **found},
             modules,
             self._compared(settings),
+            digests,
             run=self.name,
-            slot=" ".join(filter(None, (self.name, slot or stage))),
+            slot=f"{self.name} {slot}".lstrip(),
             extras=dict(extras or {}),
         )
+        if findings and not job.kept:
+            self.searches[job.key] = findings.key
+        return job

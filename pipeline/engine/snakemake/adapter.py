@@ -1,7 +1,8 @@
 """What the Snakefile and the rules ask of snakelm.
 
 The config is read with the Snakefile. Jobs are planned when Snakemake first asks for a rule's inputs, since only then
-are the user's own rules known, and the sources that they make.
+are the user's own rules known, and the sources that they make. They are planned again after the checkpoint `replan`,
+which follows the searches whose findings enter other jobs' keys.
 
 Whether a job has to run follows from its key, and Snakemake has to be told in its own terms:
 - A stage's job runs if its `done` is missing.
@@ -36,6 +37,7 @@ from pipeline.engine.planning import reasons
 from pipeline.engine.planning.declarations import Pipeline
 from pipeline.engine.planning.plan import Plan, in_experiment
 from pipeline.engine.planning.results import SMOKE, Target, experiment_prefix, targets
+from pipeline.engine.planning.variant import Variant
 from pipeline.engine.snakemake import cluster
 from pipeline.engine.snakemake.invocation import read_invocation
 from pipeline.engine.snakemake.made_sources import made_sources, named_paths
@@ -53,6 +55,7 @@ from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
 
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
 SOURCES_MADE = SCRATCH / "sources-made"
+SEARCHED = SCRATCH / "searched"
 MOST_ALIKE = 3
 InputFunction = Callable[[Any], list[str]]
 
@@ -135,6 +138,13 @@ class SnakemakeAdapter:
         """What to say of the report that was written although some runs failed."""
         self.redirection: Callable[[str], str] = lambda key: ""
         """The start of a job's command, which sends its output elsewhere."""
+        self._plan: Plan | None = None
+        self._notices: set[str] = set()
+        self._searches: dict[str, tuple[str, ...]] = {}
+        """By the output of each job of the checkpoint `replan`, the keys of the searches that it waits for."""
+        self._checkpoints_passed = 0
+        self._superseded: dict[str, Job] = {}
+        """The jobs that only an earlier plan had. Snakemake asks about them once more before it drops them."""
         with plain_errors():
             if workflow.modifier.path_modifier.replace_prefix(str(STORE)) != str(STORE):
                 raise UserError("a module's prefix: cannot move results/. Use workdir: or --directory instead.")
@@ -189,21 +199,72 @@ class SnakemakeAdapter:
         self._checkpoints.made_sources.get()
         return [ancient(str(SOURCES_MADE))]
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
-        with plain_errors():
-            if self.placement.schedules:
-                self.invocation.refuse_to_replace()
-            plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
-            if self.placement.schedules:
-                for warning in [*plan.graph.notices, *plan.warnings()]:
-                    self._warn(warning)
-                for notice in _gathered(filter(None, [*reasons.explain(plan), self._lock_notice])):
-                    say(notice)
-            if self.placement.executes:
-                for key in plan.pending:  # Such a job runs again, and reuses its result if its inputs are the same.
-                    remove(Entry.of(STORE, plan.graph.jobs[key]).done)
+        passed = len(self._searches.keys() & self._checkpoints.created_output)
+        if self._plan is None or passed > self._checkpoints_passed:
+            self._checkpoints_passed = passed
+            with plain_errors():
+                self._plan = self._new_plan(self._plan.graph.jobs if self._plan else {})
+        return self._plan
+
+    def _new_plan(self, earlier_jobs: dict[str, Job]) -> Plan:
+        if self.placement.schedules and not earlier_jobs:
+            self.invocation.refuse_to_replace()
+        plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
+        new_keys = plan.graph.jobs.keys() - earlier_jobs.keys()
+        if self.placement.schedules:
+            for warning in [*plan.graph.notices, *plan.warnings()]:
+                self._warn(warning)
+        if self.placement.schedules and new_keys:
+            notices = [text for text in [*reasons.explain(plan), self._lock_notice] if text]
+            for notice in _gathered(text for text in notices if text not in self._notices):
+                say(notice)
+            self._notices.update(notices)
+        if self.placement.executes:
+            for key in plan.pending & new_keys:  # Such a job runs again, and reuses its result if its inputs are equal.
+                remove(Entry.of(STORE, plan.graph.jobs[key]).done)
+        if earlier_jobs:
+            self._superseded |= {key: job for key, job in earlier_jobs.items() if key not in plan.graph.jobs}
+            self.asked = {key: job for key, job in self.asked.items() if key in plan.graph.jobs}
+            self._forget_expected_updates()
         return plan
+
+    def _forget_expected_updates(self) -> None:
+        """Without this, a user's rule would run only because a result that it reads was waiting for the checkpoint.
+
+        Snakemake finds the inputs that really are going to change anew.
+        """
+        dag = self._workflow.dag
+        for job in dag.jobs:
+            for dependency, files in dag.dependencies[job].items():
+                if not dag.finished(dependency):
+                    dag.reason(job).updated_input_run.difference_update(files)
+
+    def await_searches(self, variant: Variant, keys: Iterable[str]) -> list[str]:
+        """The outputs of the checkpoint `replan` that these jobs depend on, as their keys rest on assumed findings.
+
+        Snakemake calls the input functions of a job with such an input again when the checkpoint has run.
+        """
+        groups = {str(SEARCHED / hash_value(group)[:KEY_LENGTH]): group for group in self.plan.awaited(variant, keys)}
+        self._searches |= groups
+        return list(groups)
+
+    def searches(self, wildcards: Any) -> list[str]:
+        """The inputs of the checkpoint `replan`."""
+        jobs = self._superseded | self.plan.graph.jobs
+        return [str(Entry.of(STORE, jobs[key]).done) for key in self._searches[str(SEARCHED / wildcards.searches)]]
+
+    def _replan_before(self, job: Job) -> list[str]:
+        """The checkpoint, for the first job in a chain of pending jobs whose keys may still change."""
+        plan = self.plan
+        if job.key not in plan.pending:
+            return []
+        variant = plan.variant_of(job)
+        inputs = (plan.graph.jobs[ref.key] for ref in job.inputs.values() if ref.key in plan.pending)
+        if plan.awaited(variant, [earlier.key for earlier in inputs if earlier.run == job.run]):
+            return []
+        return self.await_searches(variant, [job.key])
 
     def _check_means(self, job: Job) -> None:
         """Only of the jobs that the targets need: a laptop may try the smoke test of a recipe for a cluster."""
@@ -220,6 +281,8 @@ class SnakemakeAdapter:
 
     def _job(self, wildcards: Any) -> Job:
         if wildcards.key not in self.plan.graph.jobs:
+            if wildcards.key in self._superseded:
+                return self._superseded[wildcards.key]
             fail("the config, the data or the code changed while the run was under way. Repeat it.")
         job = self.plan.graph.jobs[wildcards.key]
         if self.placement.schedules and job.key in self.plan.pending and job.key not in self.asked:
@@ -238,7 +301,7 @@ class SnakemakeAdapter:
             skipped = self.plan.pruned if job.reads_manifests else set()
             refs = [ref for ref in job.inputs.values() if ref.stage in stages and ref.key not in skipped]
             date = float("inf") if job.key in self.plan.pending else date_of(Entry.of(STORE, job).done)
-            return older_than(date, (Entry.of(STORE, ref).done for ref in refs))
+            return [*older_than(date, (Entry.of(STORE, ref).done for ref in refs)), *self._replan_before(job)]
 
         return edge
 

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class ResultRule:
         self.aside_log = str(SCRATCH / "logs" / f"{name}_aside.log")
         self._adapter = adapter
         self._records = records
+        self._requests: dict[tuple[str, ...], tuple[str, bool]] = {}
 
     def files(self, report: Callable[..., Any]) -> list[Any]:
         """With captions for `snakemake --report`."""
@@ -57,13 +58,22 @@ class ResultRule:
             fail(f"{self.target.path('')} {self.target.result.needs}")
         return self._adapter.plan.publications[self.target.name]
 
-    @cached_property
-    def _is_current(self) -> bool:
-        unfinished = any(part.key in self._adapter.plan.pending for part in self._publication.parts)
-        return not unfinished and self._publication.is_current(STORE, self._records())
+    @property
+    def _checkpoints(self) -> list[str]:
+        """Those after which the publication is planned again."""
+        keys = [part.key for part in self._publication.parts]
+        return self._adapter.await_searches(self._adapter.plan.variants[self.target.prefix], keys)
 
-    @cached_property
-    def _request(self) -> str:
+    def _decision(self) -> tuple[str, bool]:
+        """The request file, and whether the result is current. It is decided anew only after such a checkpoint."""
+        checkpoints = tuple(self._checkpoints)
+        if checkpoints not in self._requests:
+            unfinished = any(part.key in self._adapter.plan.pending for part in self._publication.parts)
+            is_current = not unfinished and self._publication.is_current(STORE, self._records())
+            self._requests[checkpoints] = (self._write_request(is_current=is_current), is_current)
+        return self._requests[checkpoints]
+
+    def _write_request(self, *, is_current: bool) -> str:
         publication = self._publication
         jobs = self._adapter.plan.graph.ancestors(part.key for part in publication.parts).values()
         content = {
@@ -75,7 +85,7 @@ class ResultRule:
             path = request_file(content)
             if self._adapter.placement.executes:
                 remove(Path(self.aside))  # That of a killed run.
-            if self._is_current:
+            if is_current:
                 return ancient(str(path))
             # Snakemake runs a job for an input that has new content and is newer than its oldest output.
             write_json(path, content | {"asked": time.time_ns()})
@@ -84,16 +94,18 @@ class ResultRule:
         return str(path)
 
     def _inputs(self, paths: list[Any]) -> list[str]:
-        return older_than(self._date if self._is_current else float("inf"), paths)
+        _, is_current = self._decision()
+        return older_than(self._date if is_current else float("inf"), paths)
 
     def request(self, wildcards: Any) -> str:
         self._adapter.asked_results[self.target.name] = self.target
-        return self._request
+        request, _ = self._decision()
+        return request
 
     def stored(self, wildcards: Any) -> list[str]:
         """The jobs whose files it publishes."""
         parts = [part for part in self._publication.parts if part.key not in self._adapter.plan.pruned]
-        return self._inputs([Entry(STORE / part.entry).done for part in parts])
+        return [*self._inputs([Entry(STORE / part.entry).done for part in parts]), *self._checkpoints]
 
     def made_from(self, wildcards: Any) -> list[str]:
         """The results before it."""
@@ -108,7 +120,8 @@ class ResultRule:
     def command(self, wildcards: Any, threads: int) -> str:
         invocation = self._adapter.invocation_file
         python = self._adapter.python("")
-        return f"{python} pipeline.engine.snakemake.publish_job {self._request} --invocation {invocation}"
+        request, _ = self._decision()
+        return f"{python} pipeline.engine.snakemake.publish_job {request} --invocation {invocation}"
 
     def aside_command(self, wildcards: Any, threads: int) -> str:
         """In a first run there is nothing to keep, and the shell finds that out sooner than Python starts."""

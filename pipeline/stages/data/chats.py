@@ -32,11 +32,11 @@ def plan(variant: Variant) -> list[Job]:
     data = variant.config.data
     if not data.has_chats:
         return []
-    train, named = role_sources(variant, CHATS)
+    train = role_sources(variant, CHATS)
     limits, inputs = rendering(variant)
     inputs |= role_inputs(variant, CHATS)
     rules = data.narrowed(ChatSettings)
-    if named:
+    if data.chat_validation:
         rules = ChatSettings(seed=data.seed, include_reasoning=data.include_reasoning, chat_clean=data.chat_clean)
     settings = ChatsSettings(
         data=rules,

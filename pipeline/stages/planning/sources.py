@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.data import Source
+from pipeline.config.data import OverlapSettings, Source
 from pipeline.config.data_roles import DATA_ROLES, TEXT, DataRole
 from pipeline.config.file_types import COMPRESSIONS, format_in, unsupported
 from pipeline.config.jobs import HubJobSettings, HubShareSettings, SourceJobSettings
@@ -223,3 +223,12 @@ def ranked_on(variant: Variant) -> Ref | None:
     """The documents that a run is scored on. Those of an experiment are its base's."""
     split = (variant.base and variant.base.job("split")) or variant.job("split")
     return split.ref("val.") if split else None
+
+
+def overlap_rules(variant: Variant) -> OverlapSettings:
+    """An experiment cannot turn off its base's decontamination: it would win the ranking by training on the overlap."""
+    rules = variant.config.data.clean
+    base = (variant.base or variant).config.data.clean
+    if base.decontaminate and not rules.decontaminate:
+        rules = base
+    return rules.narrowed(OverlapSettings)

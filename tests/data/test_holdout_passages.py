@@ -1,0 +1,136 @@
+"""Finding held-out examples in documents, and cutting them out."""
+
+import json
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.data import documents
+from pipeline.data.cleaning.cuts import find_cuts, without
+from pipeline.data.cleaning.passages import PassageFinder
+from pipeline.data.cleaning.prompts import Example, normal_form
+from pipeline.data.documents import Document, read_documents, write_documents
+from tests.projects import stories
+
+RESPELLINGS = [
+    str.upper,
+    lambda text: unicodedata.normalize("NFD", text),
+    lambda text: text.replace("'", "’"),
+    lambda text: text.rstrip("?"),
+    lambda text: text.replace(" ", "\u00a0 ").replace("+", " + "),
+    lambda text: f"“{text}”\n",
+    lambda text: text.replace("1", "１").replace(",", ""),
+    lambda text: text.replace("well-known", "well known"),
+]
+LAYOUTS = [
+    "system: Be brief.\n\nuser: {}\n\nassistant: {}".format,
+    "Q: {}\nA: {}".format,
+    "{} {}".format,
+    "### Instruction:\n{}\n\n### Response:\n{}".format,
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>".format,
+    lambda prompt, answer: json.dumps({"prompt": prompt.strip(), "answer": answer.strip()}, ensure_ascii=False),
+]
+EXAMPLES = [
+    Example("What's the name of the well-known café, at number 12 of the long road?", "The Blue Cup"),
+    Example("What's 11+1?", "12"),
+    Example("Straße oder Weg, was ist länger?", "Die Straße."),
+    Example("北京有多少个区，其中最大的是哪一个？", "十六个"),
+]
+BOOK = "\n\n".join(stories(12))
+LONG = "Which of the lockers in the long hall holds the key to the gym?"
+
+
+def found(example, text):
+    return [text[passage.start : passage.end] for passage in PassageFinder([example]).find([text])]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("2+3", "2-3", "2*3", "23", "2 3", "2.3", "2,3", "2/3", "2:3", "2³", "-23", "2!3"),
+        ("(2+3)*4", "2+3*4", "2+(3*4)"),
+        ("x-y", "x y", "x != y", "x = y"),
+        ("Is it 5%?", "Is it $5?", "Is it 5?", "Is it .5?"),
+        ("🙂", "🙁", "?", "..."),
+        ("किताब", "कताब"),
+    ],
+)
+def test_different_problems_have_different_normal_forms(texts):
+    assert len(set(map(normal_form, texts))) == len(texts)
+
+
+@given(
+    st.sampled_from(EXAMPLES),
+    st.lists(st.sampled_from(RESPELLINGS), max_size=3, unique=True),
+    st.sampled_from(LAYOUTS),
+    st.integers(0, 12),
+)
+def test_an_example_is_found_in_any_spelling_and_layout_and_the_text_around_it_stays(example, respellings, layout, at):
+    prompt, answer = example.prompt, example.answer
+    for respell in respellings:
+        prompt, answer = respell(prompt), respell(answer)
+    paragraphs = BOOK.split("\n\n")
+    text = "\n\n".join([*paragraphs[:at], layout(prompt, answer), *paragraphs[at:]])
+    passages = list(PassageFinder(EXAMPLES).find(["Other text.", text]))
+    assert {(passage.document, passage.example) for passage in passages} == {(1, EXAMPLES.index(example))}
+    rest = text[: min(passage.start for passage in passages)] + text[max(passage.end for passage in passages) :]
+    assert prompt.strip("“”\n") not in rest
+    assert answer.strip("“”\n") not in rest
+    assert all(paragraph in rest for paragraph in paragraphs)
+
+
+@pytest.mark.parametrize(
+    ("example", "text"),
+    [
+        (Example("What is 2+3?", "5"), "What is 2-3? 5"),
+        (Example("What is 2-3?", "-1"), "What is 23? 1"),
+        (Example("Sort 12345", "12345"), "user: Sort 123456\n\nassistant: 123456"),
+        (Example("A fox ran through the forest at night.\n\nWho ran?", "A fox"), "An owl ran.\n\nWho ran? A fox"),
+        (Example(f"{stories(1)[0]}\n\nWho is it about?", "Mia"), BOOK),
+        (Example("Hello", "Hi!"), f'{BOOK}\n"Hello!"\n"Hi," she said.'),
+        (Example("What happened next?", "The end came."), f"What happened next? {BOOK} The end came."),
+        (Example(LONG, "Locker 7", is_stock=True), f"user: {LONG}\n\nassistant: Locker 8"),
+        (
+            Example("Hi", "Hello! How can I help you today?", is_stock=True),
+            f"Hi! Hello, how can I help you today? {BOOK}",
+        ),
+    ],
+)
+def test_other_problems_and_ordinary_language_are_left_alone(example, text):
+    assert found(example, text) == []
+
+
+@pytest.mark.parametrize(
+    ("example", "passage"),
+    [
+        (Example(LONG, "7"), f"{LONG}\nIt is the seventh."),
+        (Example("Where is room 4?", "Upstairs"), "user: Where is room 4?\n\nassistant: On the first floor."),
+        (Example(f"A map hangs here.\n\n{LONG}", "7"), f"{LONG}\nContext: A map hangs here.\nAnswer: 7"),
+        (Example(LONG, "7", "And whose is the locker beside it?"), f"{LONG} 7. And whose is the locker beside it?"),
+    ],
+)
+def test_a_passage_includes_another_answer_reordered_paragraphs_and_later_turns(example, passage):
+    (cut,) = found(example, f"{BOOK}\n\n{passage}\n\n{BOOK}")
+    assert cut.startswith(passage)
+    assert len(cut) < len(passage) + 500
+
+
+def test_a_greeting_counts_as_a_document_of_its_own():
+    assert found(Example("Hello", "Hi!"), "user: hello\n\nassistant: Hi") == ["hello\n\nassistant: Hi"]
+
+
+@pytest.mark.parametrize("shards", [1, 2, 5])
+def test_short_documents_are_dropped_and_a_passage_is_cut_across_pieces_batches_and_shards(
+    tmp_path, monkeypatch, shards
+):
+    monkeypatch.setattr(documents, "GROUP_BYTES", 1)
+    texts = [f"A note. {LONG} Locker 7. Its end.", BOOK + " " + LONG[:30], LONG[30:] + " Locker 7 " + BOOK, "Other."]
+    path = tmp_path / "documents.parquet"
+    write_documents(path, [Document(text, "a", len(text), index != 1) for index, text in enumerate(texts)])
+    kept = []
+    for shard in ((index, shards) for index in range(shards)):
+        cuts = find_cuts(path, shard, PassageFinder([Example(LONG, "Locker 7")]))
+        kept += [without(one, cuts.get(index, [])).text for index, one in enumerate(read_documents(path, shard))]
+    assert kept == ["", f"{BOOK} ", f" {BOOK}", "Other."]
