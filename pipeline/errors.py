@@ -1,4 +1,4 @@
-"""The one error type for a user's mistake."""
+"""The errors that snakelm expects, and reports without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,11 @@ KEYED = False
 
 
 class UserError(Exception):
-    """Names the file and line or the key, what was found, and the remedy. Shown without a traceback."""
+    """A user's mistake. The message names the file and line or the config key, what was found, and the remedy."""
 
 
 class StoppedError(UserError):
-    """A signal ended a job that can go on."""
+    """A signal stopped a training job after it had saved a checkpoint."""
 
     def __init__(self, signal_name: str, step: int) -> None:
         super().__init__(f"stopped by {signal_name}, and saved step {step}. Repeat the command to go on.")
@@ -19,16 +19,16 @@ class StoppedError(UserError):
 
 
 class MalformedError(Exception):
-    """One record is bad. `on_error` decides whether the run goes on."""
+    """One input record is bad. The source's `on_error` decides whether it is skipped or ends the run."""
 
 
 class UnavailableError(Exception):
-    """A faster way cannot be taken, and the run goes on without it. The message follows a "because"."""
+    """An optimisation cannot be used, so the run continues without it. The message is printed after "because"."""
 
 
 @contextmanager
 def needing_extra(extra: str, what: str) -> Iterator[None]:
-    """Around the imports of an optional library."""
+    """Turns a failed import of an optional dependency into a `UserError` that says how to install it."""
     try:
         yield
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The CPUs that this process really has, and its memory. It serves the stages without torch too."""
+"""Facts about the machine that need no torch: usable CPUs, peak memory, and errors for a lack of memory or disk."""
 
 import errno
 import math
@@ -16,7 +16,7 @@ DISK_FULL = "the disk is full. Free some space (see `snakelm prune`), then repea
 
 
 def available_cpus() -> int:
-    """What the affinity mask and a container's quota leave. Snakemake takes `--cores` at its word."""
+    """The CPUs that the affinity mask and a container's quota allow. Snakemake doesn't check `--cores` against them."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):
@@ -27,23 +27,23 @@ def available_cpus() -> int:
 
 
 def cache_folder() -> Path:
-    """For what is compiled, and can be made again."""
+    """The folder for compiled code, which can be deleted at any time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "snakelm")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Each library wraps the system's refusal in a type of its own."""
+    """Matches the message, since each library raises its own exception type for this."""
     words = r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc"
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def is_disk_full(error: BaseException | str) -> bool:
-    """By the system's own words, since libraries wrap its error in their own types."""
+    """Matches the operating system's message, since libraries wrap the error in their own exception types."""
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 
 
 def peak_memory() -> int:
-    """Bytes. On Linux `getrusage` would count what the parent held when it started this process."""
+    """This process's peak memory in bytes. On Linux `getrusage` would include the parent's memory at the fork."""
     with suppress(OSError):
         if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
             return 1024 * int(found[1])

@@ -23,11 +23,11 @@ Unkeyed = Annotated[V, UNKEYED]
 """Marks a setting that changes how a job is carried out and not its result. It stays out of the job's key."""
 EXECUTION = "execution"
 Execution = Annotated[V, UNKEYED, EXECUTION]
-"""An unkeyed setting that people compare, such as the device. An experiment that changes one runs by itself."""
+"""An unkeyed setting that people compare, such as the device. An experiment that changes one gets its own jobs."""
 
 
 class Spelled:
-    """A number with the text that it was written as, which a key for text takes instead: `007` stays `007`."""
+    """A number that remembers how it was written, so that a setting of type `str` reads `007` as "007", not "7"."""
 
     text: str
 
@@ -48,13 +48,13 @@ def _as_written(value: Any) -> Any:
 
 @cache
 def _text_keys(kind: type["Settings"]) -> set[str]:
-    """Those that take text or a source, and no number."""
+    """The fields that take a string or a data source, and no number."""
     words = {name: set(re.findall(r"\w+", str(field.annotation))) for name, field in kind.model_fields.items()}
     return {name for name, own in words.items() if own & {"str", "Source"} and not own & {"int", "float", "bool"}}
 
 
 class BadKeyError(ValueError):
-    """A fault that a whole section's validator found in one of its keys."""
+    """Raised by the validator of a whole section to name the key at fault, so that the message has its line."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
@@ -86,7 +86,7 @@ def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
-    """The reverse. A list of sections counts by its indices."""
+    """From {"a": {"b": 1}} to {"a.b": 1}. A list of sections is numbered: "a.0.b"."""
     if isinstance(value, list) and value and isinstance(value[0], Mapping):
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
@@ -129,11 +129,11 @@ class Settings(BaseModel):
         return {**values, **{key: _as_written(values[key]) for key in _text_keys(cls) & values.keys()}}
 
     def unused(self) -> dict[str, str]:
-        """The keys that do nothing beside the other values here, each with its condition, such as "under sgd"."""
+        """The keys that have no effect given the other values, each with the condition, such as "under sgd"."""
         return {}
 
     def narrowed(self, kind: type[T]) -> T:
-        """As one of its base classes, for a stage that reads only those settings."""
+        """A copy as one of its base classes, for a stage that reads only the base class's settings."""
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
     def dump(self, *, only: set[str] | None = None, without: set[str] | None = None) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class Settings(BaseModel):
 
 
 def choose(values: Any, key: str, members: Mapping[str, type[T]], default: str) -> T:
-    """Validate a section with the registry member that its `key` names."""
+    """Validates a section with the settings class that its `key` selects, as `kind: bpe` selects a tokenizer's."""
     if isinstance(values, Settings):
         values = values.dump()
     if not isinstance(values, Mapping):

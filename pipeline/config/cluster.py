@@ -15,12 +15,12 @@ class ClusterSettings(Settings):
     partition: str | None = None
     """The partition of every job. By default Slurm's."""
     gpu_partition: str | None = None
-    """The partition of the jobs that take GPUs, if that is another."""
+    """The partition of jobs that need GPUs, if it differs from `partition`."""
     gpu_type: str | None = Field(None, pattern=r"^[\w.]+$")
-    """Such as a100, where a partition has several kinds."""
+    """The kind of GPU to request, such as a100, if the partition has several."""
     cpus_per_process: PositiveInt = 4
     """CPUs for each training or evaluating process."""
     max_minutes: PositiveInt = 240
-    """The longest time that a job asks for. Longer training goes on in further jobs."""
+    """The longest time limit that a job requests. Longer training resumes in further jobs."""
     warning_seconds: int = Field(120, ge=10, le=65_535)
-    """So long before its time limit, a training job saves and ends."""
+    """A training job saves a checkpoint and stops this many seconds before its time limit."""

@@ -1,4 +1,4 @@
-"""Which settings go into a job's key: all resolved values, but for those marked `Unkeyed` and those without effect."""
+"""Decides which settings go into a job's key: all, except those marked `Unkeyed` and those that have no effect."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -25,7 +25,7 @@ def _keyed_value(value: Any) -> Any:
 
 
 def keyed_values(settings: Settings) -> dict[str, Any]:
-    """What a key holds of these settings."""
+    """The values that go into the key, as JSON data."""
     unused = settings.unused()
     return {name: _keyed_value(getattr(settings, name)) for name in _keyed_names(type(settings)) if name not in unused}
 
@@ -47,7 +47,7 @@ def split_values(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def without_unkeyed(given: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """Of some keys of a section, as the user wrote them."""
+    """Removes the unkeyed settings from a section as the user wrote it, which may be incomplete."""
     kept = {}
     for name, value in given.items():
         field = kind.model_fields.get(name)
@@ -61,7 +61,7 @@ def without_unkeyed(given: Mapping[str, Any], kind: type[Settings]) -> dict[str,
 
 
 def execution_values(settings: Settings, prefix: str = "") -> dict[str, Any]:
-    """By dotted key."""
+    """The values of the settings marked `Execution`, at any depth, by dotted key."""
     values = {}
     for name, field in type(settings).model_fields.items():
         value = getattr(settings, name)

@@ -1,6 +1,6 @@
 """From YAML files to a `Config`, with errors that name the file, the line and the key.
 
-Snakemake has parsed the files already, but it passes duplicate keys, loses line numbers and
+Snakemake has parsed the files already, but it accepts duplicate keys, loses line numbers and
 reads `1e-3` as text. So they are read again here.
 """
 
@@ -28,7 +28,7 @@ KEYED = False
 NUMBER = re.compile(r"[-+]?(\d[\d_]{0,99}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$", re.ASCII)
 WORDS = {"null": None, "~": None, "true": True, "false": False}
 WHOLE_VALUES = ("reward", "json_schema")
-"""Keys that take a mapping as one value. Another config replaces it, where it would merge with a section."""
+"""Keys whose mapping is a single value. A later config file replaces it, instead of merging it like a section."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _number(text: str) -> int | float | str:
-    """`text` itself if it spells none."""
+    """The number that `text` spells, or else `text` itself."""
     if not NUMBER.fullmatch(text):
         return text
     digits = text.replace("_", "")
@@ -109,7 +109,11 @@ class RawConfig:
 
 
 def override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge sections key by key. Another `arch` or `kind` replaces its section, and a length the other lengths."""
+    """Merges `changes` into `base`, key by key, with two exceptions.
+
+    A different `arch` or `kind` replaces its whole section. A key for the length of training, such as `steps`, removes
+    the other such keys, such as `epochs`.
+    """
     defaults = {"arch": DEFAULT_FAMILY, "kind": DEFAULT_TOKENIZER}
     if any(key in changes and changes[key] != base.get(key, default) for key, default in defaults.items()):
         return dict(changes)
@@ -122,6 +126,7 @@ def override(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
 
 
 def _locate(node: yaml.Node, path: Path, prefix: str, places: dict[str, str]) -> None:
+    """Adds the file and line of every key below `node` to `places`, and refuses duplicate keys."""
     if prefix.count(".") > 20 or len(places) > 100_000:
         raise UserError(f"{path}: the config refers to itself, or is nested far too deeply")
     children: list[tuple[str, yaml.Node, yaml.Node]] = []
@@ -130,7 +135,8 @@ def _locate(node: yaml.Node, path: Path, prefix: str, places: dict[str, str]) ->
     elif isinstance(node, yaml.SequenceNode):
         children = [(str(index), value, value) for index, value in enumerate(node.value)]
     for name, start, value in children:
-        key, place = prefix + name, f"{path}:{start.start_mark.line + 1}"
+        key = prefix + name
+        place = f"{path}:{start.start_mark.line + 1}"
         if key in places:
             raise UserError(f"{place}: duplicate key '{key}', first given at {places[key]}. Keep one of them.")
         places[key] = place
@@ -160,7 +166,7 @@ def read_file(path: Path) -> RawConfig:
 
 
 def _typed(value: Any, *, in_sweep: bool = False) -> Any:
-    """Snakemake hands nested `--config` values over as strings. In a list, such as of prompts, `null` is text."""
+    """Converts nested `--config` values, which Snakemake passes as strings. In a list, the word `null` stays text."""
     if isinstance(value, Mapping):
         typed = {key: _typed(item, in_sweep=in_sweep or key == "sweep") for key, item in value.items()}
         return typed | {key: item for key, item in value.items() if key == "json_schema" and isinstance(item, Mapping)}
@@ -190,7 +196,7 @@ def read_config(
 
 
 def changed_model(model: ModelSettings, changes: Mapping[str, Any]) -> ModelSettings:
-    """The settings of a model that exists, with some keys replaced."""
+    """The settings of a saved model, with some keys replaced."""
     try:
         return type(model).model_validate(merged(model.dump(), changes))
     except ValidationError as error:
@@ -198,7 +204,7 @@ def changed_model(model: ModelSettings, changes: Mapping[str, Any]) -> ModelSett
 
 
 def read_assignments(words: Sequence[str]) -> dict[str, Any]:
-    """From words such as `grammar.mode=balanced`."""
+    """Parses command line arguments such as `grammar.mode=balanced` into nested sections."""
     values = {}
     for word in words:
         key, equals, value = word.partition("=")

@@ -1,10 +1,10 @@
-"""The keys that stand here for those of other projects, such as TRL and axolotl."""
+"""Translates the config keys of other projects, such as TRL and axolotl, for the message about an unknown key."""
 
 from pipeline.config.training_stages import STAGES
 
 KEYED = False
 
-# By our key, with a remark where its meaning differs.
+# From our key, with a remark where its meaning differs, to the other projects' names for it.
 IN_A_TRAINING_STAGE = {
     "lr": ("learning_rate", "max_lr", "peak_lr"),
     "steps, which counts updates and not micro-batches": ("max_steps", "max_iters", "num_steps"),
@@ -63,7 +63,7 @@ ELSEWHERE = {
 
 
 def replacement(key: object, section: str) -> str | None:
-    """As a sentence. The key may be written as a flag. `section` is the one that it stands in."""
+    """A sentence that names our key for `key`, which was found in `section` and may be written as a --flag."""
     stage = section if section in STAGES else "sft"
     in_stage = {f"{stage}.{ours}": names for ours, names in IN_A_TRAINING_STAGE.items()}
     name = str(key).lstrip("-").replace("-", "_")

@@ -31,7 +31,7 @@ def module_of(name: str) -> str:
 
 
 def check_exists(name: str) -> None:
-    """Without importing it, which may take torch. Raises LookupError."""
+    """Raises LookupError if `module:name` doesn't exist. The module is not imported, since it may import torch."""
     if not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
         raise LookupError(f"expected module:name, such as my_module:my_name for my_module.py, found '{name}'")
     module, _, attribute = name.partition(":")
@@ -58,7 +58,7 @@ def load_object(name: str) -> Any:
 
 
 def admit_modules(modules: Iterable[str]) -> None:
-    """The config names these, so a model folder may use them."""
+    """Allows model folders to use these modules without `trust_remote_code`, because the config names them."""
     _named_modules.update(modules)
 
 
@@ -68,7 +68,7 @@ def trusts_remote_code() -> bool:
 
 @contextmanager
 def trusting(trusted: bool) -> Iterator[None]:
-    """Turns `trust_remote_code` on for a while. It is a variable so that the processes of a job inherit it."""
+    """Turns `trust_remote_code` on inside the block, through the environment so that child processes inherit it."""
     switches = trusted and not trusts_remote_code()
     if switches:
         os.environ[TRUST_VARIABLE] = "1"
@@ -81,12 +81,12 @@ def trusting(trusted: bool) -> Iterator[None]:
 
 @cache
 def own_sources(modules: tuple[str, ...]) -> dict[str, bytes]:
-    """As they were when this was first asked, which is when the model was built. The files may be edited since."""
+    """The modules' source files. They are cached when the model is built, so that a later edit isn't saved with it."""
     return {name: path.read_bytes() for name, path in CodeIndex().own_files(modules).items()}
 
 
 def save_own_code(modules: Iterable[str], model_folder: Path) -> None:
-    """The folder then loads on another machine, and after the module has changed."""
+    """Copies the source files into the model folder, so that it loads elsewhere and after the originals change."""
     for name, source in own_sources(tuple(modules)).items():
         target = model_folder / SAVED_CODE / name
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def save_own_code(modules: Iterable[str], model_folder: Path) -> None:
 
 
 def admit_saved_code(arch: str, model_folder: Path) -> None:
-    """Refuses a folder's own family unless the config names it or the user trusts it. Its own copy then runs."""
+    """Allows a model folder's custom family if the config names it, or if the user trusts the folder's copy of it."""
     if module_of(arch) in _named_modules:
         return
     if not trusts_remote_code():

@@ -6,7 +6,7 @@ DEFAULT_CONFIG = Path("config/config.yaml")
 
 
 def workflow_folder() -> Path:
-    """An installed package keeps them in `pipeline/workflow/`, and a checkout at its top."""
+    """The folder of the Snakefile. An installed package has it in `pipeline/workflow/`, and a checkout at its top."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "workflow"
     return installed if (installed / "Snakefile").exists() else package.parent

@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Atomic writes, which a kill or a full disk cannot leave half done, and other basic file operations."""
 
 import json
 import os
@@ -54,9 +54,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_readable_json(path: Path, value: Any) -> None:
-    """With every letter as itself. Not for what training reads: other bytes there would make it run again.
+    """Like `write_json`, but leaves non-ASCII characters unescaped.
 
-    A lone surrogate has no UTF-8, and Python's escape for it is JSON's too.
+    Don't switch an input of training to it: its bytes would change, and the model would be trained again.
+    A lone surrogate cannot be encoded as UTF-8, so it is escaped. Python's escape for it is valid JSON.
     """
     text = json.dumps(value, indent=1, allow_nan=False, ensure_ascii=False)
     write_text(path, text.encode(errors="backslashreplace").decode() + "\n")
@@ -67,7 +68,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_note(path: Path) -> dict[str, Any]:
-    """A JSON object that only saves work: empty when the file is missing or damaged."""
+    """Reads a JSON object that may be absent, such as a cache. Returns {} if the file is missing or damaged."""
     try:
         return dict(read_json(path))
     except (OSError, ValueError, TypeError):

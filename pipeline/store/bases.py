@@ -1,4 +1,4 @@
-"""A folder that holds only an adapter finds its base again, and never takes another model for it."""
+"""Finds the base model of a folder that holds only a LoRA adapter, and checks by its hash that it is the right one."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from pipeline.store.atomic import read_note
 from pipeline.store.hashing import hash_file, hash_value
 
 ADAPTER_NOTE = "snakelm_base.json"
-"""In a stage's `adapter` folder. With a `config.json` there, `transformers` would look for the base's weights."""
+"""Names the base in a stage's `adapter` folder. A `config.json` there would make `transformers` expect all weights."""
 
 
 def _weights_hash(folder: Path) -> str:
@@ -17,7 +17,7 @@ def _weights_hash(folder: Path) -> str:
 
 
 def note_base(base: Path, name: str | None) -> dict[str, Any]:
-    """`name` is where the base is published."""
+    """The record of a base model to save with its adapter. `name` is the base's path under `results/`, if any."""
     return {"places": [*filter(None, [name]), os.path.relpath(base)], "hash": _weights_hash(base)}
 
 
@@ -26,12 +26,12 @@ def _note(folder: Path) -> dict[str, Any] | None:
 
 
 def base_places(folder: Path) -> list[str]:
-    """Empty for a folder with all its weights. The last is where training read the base."""
+    """The paths where the base model may be. The last is where training read it. Empty for a full model."""
     return list((_note(folder) or {}).get("places", []))
 
 
 def base_of(folder: Path) -> Path | None:
-    """None for a folder with all its weights. A place counts from any folder above it, and from the working one."""
+    """The base model's folder, or None for a full model. Paths are tried from each parent folder, then from here."""
     note = _note(folder)
     if note is None:
         return None

@@ -1,7 +1,7 @@
 """Finds the code that a job runs, by following imports, and hashes it.
 
-A module or a package with the line `KEYED = False` only reports, logs, schedules or stores. It is left out, and so are
-the modules that only it imports.
+A module or a package with the line `KEYED = False` declares that it cannot change a job's outputs. It is not hashed,
+and its imports are not followed.
 """
 
 import hashlib
@@ -33,15 +33,19 @@ def python_path() -> str:
     )
 
 
+def is_our_module(module: str) -> bool:
+    return _top(module) in OUR_PACKAGES
+
+
 def _top(module: str) -> str:
     return module.partition(".")[0]
 
 
 def root_of(module: str) -> Path | None:
     """The folder on the path that holds the module's top package."""
-    if _top(module) in OUR_PACKAGES:
+    if is_our_module(module):
         return ROOT
-    # The second finds an editable install.
+    # `importlib.util.find_spec` also finds an editable install.
     spec = PathFinder.find_spec(_top(module), [*sys.path, os.getcwd()]) or importlib.util.find_spec(_top(module))
     place = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
     return Path(place).parent if place else None
@@ -87,9 +91,9 @@ class _Module:
         return self.name if self.path.name == "__init__.py" else self.name.rpartition(".")[0]
 
     def files(self) -> Iterator[Path]:
-        """A template counts for the module that names it, and our C++ for the package that holds it."""
+        """The module's source, the Jinja templates that it names and, for one of our packages, its C++ files."""
         yield self.path
-        if self.path.name == "__init__.py" and _top(self.name) in OUR_PACKAGES:
+        if self.path.name == "__init__.py" and is_our_module(self.name):
             yield from (path for path in self.path.parent.iterdir() if path.suffix in CPP_SUFFIXES)
         yield from (path for name in self.facts["templates"] if (path := self.path.parent / name).is_file())
 
@@ -103,7 +107,7 @@ class CodeIndex:
         self._modules: dict[tuple[Path, str], _Module | None] = {}
         self._hashes: dict[tuple[str, ...], dict[str, str]] = {}
         self.read: dict[Path, bytes] = {}
-        """Each file that was hashed, as it was then."""
+        """The bytes of each file at the time when it was hashed."""
 
     def _facts(self, name: str, path: Path) -> dict[str, Any]:
         source = self.read[path] = path.read_bytes()
@@ -130,19 +134,19 @@ class CodeIndex:
         return module is None or bool(module.facts["keyed"])
 
     def _imported_by(self, module: _Module, *, with_ours: bool) -> Iterator[tuple[Path, str]]:
-        """Of snakelm, of the module's own package, and of its neighbours unless those are installed libraries."""
+        """The imports to follow: snakelm, the module's own package and, unless it is installed, modules beside it."""
         for spelled in [module.name.rpartition(".")[0], *module.facts["imports"]]:
             with suppress(ImportError):  # A relative import that leaves the package fails when it runs.
                 name = importlib.util.resolve_name(spelled, module.package)
-                has_neighbours = _top(module.name) not in OUR_PACKAGES and not is_installed(module.root)
-                if _top(name) in OUR_PACKAGES:
+                has_neighbours = not is_our_module(module.name) and not is_installed(module.root)
+                if is_our_module(name):
                     if with_ours:
                         yield ROOT, name
                 elif name and (has_neighbours or _top(name) == _top(module.name)):
                     yield module.root, name
 
     def _reached(self, names: Iterable[str], *, keyed_only: bool) -> Iterator[_Module]:
-        """At any depth, through imports inside functions too."""
+        """These modules and all that they import, at any depth, including imports inside functions."""
         pending = [(root, name) for name in names if (root := root_of(name))]
         seen = set()
         while pending:
@@ -153,7 +157,7 @@ class CodeIndex:
             seen.add(place)
 
     def hashes(self, names: Iterable[str]) -> dict[str, str]:
-        """By file name, of these modules and all that they import."""
+        """The hash of each file of these modules and of all that they import, by relative file name."""
         names = tuple(names)
         if names not in self._hashes:
             found = {}
@@ -166,8 +170,8 @@ class CodeIndex:
         return self._hashes[names]
 
     def own_files(self, names: Iterable[str]) -> dict[str, Path]:
-        """All files of the user's that these modules need."""
-        own = (module for module in self._reached(names, keyed_only=False) if _top(module.name) not in OUR_PACKAGES)
+        """The user's own files among these modules and all that they import, by relative file name."""
+        own = (module for module in self._reached(names, keyed_only=False) if not is_our_module(module.name))
         return {path.relative_to(module.root).as_posix(): path for module in own for path in module.files()}
 
     def save(self) -> None:

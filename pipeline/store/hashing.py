@@ -21,7 +21,7 @@ def hash_file(path: Path) -> str:
 
 
 class HashCache:
-    """Remembers a file's hash by inode, size, mtime and ctime. No program can set a ctime back."""
+    """Caches a file's hash by its inode, size, mtime and ctime. Unlike the mtime, the ctime cannot be set back."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "hashes.json"
@@ -36,7 +36,7 @@ class HashCache:
             known = self._known.get(identity)
             if known and known[:3] == stamp:
                 return str(known[3])
-            # A write within the same tick of the file system's clock would keep the stamp.
+            # A write within the same tick of the file system's clock would leave the stamp unchanged.
             tick = 2e9 if status.st_ctime_ns % 1_000_000_000 == 0 else 2e7
             settled = time.time_ns() - status.st_ctime_ns > tick
             digest = hash_file(path)
@@ -47,7 +47,7 @@ class HashCache:
         return digest
 
     def save(self) -> None:
-        """Two processes may race here. The loser's files are only hashed once more."""
+        """Two processes may race here. If so, some files are merely hashed again later."""
         if self._new:
             with suppress(OSError):
                 write_text(self._path, json.dumps(read_note(self._path) | self._new))

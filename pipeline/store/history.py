@@ -10,7 +10,7 @@ from pipeline.store.atomic import read_note, write_json
 
 
 def last_invocation(store: Path) -> dict[str, Any]:
-    """Its `configfiles` and `overrides`."""
+    """The `configfiles` and `overrides` of the last run's command line."""
     return read_note(store / "command.json")
 
 

@@ -1,4 +1,4 @@
-"""A job: one run of a stage, as its job file describes it."""
+"""A job is one execution of a stage. Planning writes it to a `job.json`, from which its process reads it."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,9 +9,9 @@ from pipeline.store.hashing import hash_value
 
 STORE = Path("results/.store")
 SCRATCH = Path(".snakemake/snakelm")
-"""What planning writes: caches, and requests for jobs. So a dry run leaves `results/` alone."""
+"""Planning writes its caches and job files here, so that a dry run leaves `results/` untouched."""
 CONVERTED = "converted"
-"""The entry of the store that belongs to no job. It keeps the texts of PDFs and other documents."""
+"""The store's cache of text extracted from PDFs and other documents. It belongs to no single job."""
 KEY_LENGTH = 16
 FIRST_VERSION = "0.1.0"
 
@@ -24,7 +24,7 @@ def portable(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Ref:
-    """The outputs of an earlier job whose names start with `part`."""
+    """Refers to an upstream job's outputs: those whose file names start with `part`."""
 
     stage: str
     key: str
@@ -37,37 +37,37 @@ class Job:
     key: str
     """The hash of `keyed`, `code`, `files` and the keys of `inputs`."""
     recipe: str
-    """The same hash with all code left out, by which `keep` finds a model of other code."""
+    """Like `key`, but without the code. `keep:` uses it to recognise a model that different code trained."""
     settings: dict[str, Any]
-    """The resolved settings, but for the unkeyed ones."""
+    """The resolved settings, except the unkeyed ones."""
     options: dict[str, Any]
     """The unkeyed settings."""
     code: dict[str, str]
     """The hash of each module and template."""
     files: dict[str, str]
-    """The user's files: portable name to SHA-256."""
+    """The SHA-256 of each of the user's files that it reads, under a name that doesn't depend on the file's place."""
     paths: dict[str, str]
-    """Where `files` are now."""
+    """The current path of each of `files`."""
     inputs: dict[str, Ref]
-    """By the name of the edge, which may be followed by a slash and a number."""
+    """The upstream jobs, by name. Several inputs of one kind are numbered: `shards/0`, `shards/1`."""
     keyed: dict[str, Any] = field(default_factory=dict)
     """The settings that are in the key. Under `compared` are the unkeyed ones that an experiment compares."""
     modules: list[str] = field(default_factory=list)
-    """Where `code` begins. The first is the stage's own module."""
+    """The modules whose imports were followed to find `code`. The first is the stage's own."""
     search_path: list[str] = field(default_factory=list)
     """The folders of the user's own modules."""
     extras: dict[str, str] = field(default_factory=dict)
-    """The extras that it needs, and the key that asks for each."""
+    """The optional dependency groups that it needs, each with the config key that makes it necessary."""
     run: str = ""
-    """The experiment that first asked for it."""
+    """The name of the first experiment that planned it. Empty for the main config."""
     slot: str = ""
-    """Its place in the workflow, such as `pretrain`, which outlasts a change of key."""
+    """A name such as `pretrain` that survives a change of key, and so links the job to the last run's job."""
     reads_manifests: bool = False
-    """Its result also depends on how its inputs were made, so equal input bytes are not enough to reuse it."""
+    """It also reads its inputs' manifests, so its result cannot be reused just because the input bytes are equal."""
     kept: bool = False
-    """`key` is that of a stored job of other code, which stands in for this one."""
+    """`keep:` has replaced `key` with the key of a stored job that different code ran."""
     resumes: str | None = None
-    """The key of an unfinished job of other code, whose checkpoints it takes over."""
+    """The key of an unfinished job that different code ran, whose checkpoints this job takes over."""
     version: str = FIRST_VERSION
 
     @property
@@ -78,11 +78,11 @@ class Job:
         return Ref(self.stage, self.key, part)
 
     def changed_code(self, other: dict[str, str]) -> list[str]:
-        """The files in which other code differs from its own."""
+        """The names of the files whose hashes differ between `code` and `other`."""
         return sorted(name for name in {*other, *self.code} if other.get(name) != self.code.get(name))
 
     def content_key(self, digests: dict[str, str]) -> str:
-        """The key again, over the real bytes of the inputs instead of their keys."""
+        """Like `key`, but of the inputs' bytes instead of their keys. Jobs with equal content keys share a result."""
         history = self.key if self.reads_manifests else None
         return hash_value([self.stage, self.keyed, self.code, self.files, digests, history])[:KEY_LENGTH]
 

@@ -1,4 +1,4 @@
-"""Format versions, and what all manifests share."""
+"""Reads manifests, checks their format version, and sums the counts that they record."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -22,7 +22,7 @@ def check_version(record: Mapping[str, Any], path: Path) -> None:
 
 
 def read_versioned(path: Path, section: str | None = None) -> dict[str, Any]:
-    """A JSON file of ours, or our `section` of a file that another tool defines."""
+    """Reads a JSON file that snakelm wrote, or snakelm's `section` of another tool's file, and checks its version."""
     try:
         record = dict(read_json(path))
         record = dict(record.get(section, {})) if section else record
@@ -50,14 +50,14 @@ def add_counts(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def describe_dropped(dropped: Mapping[str, int]) -> str:
-    """For the end of a line of the log."""
+    """The end of a log line, such as ", dropped 3 empty, dropped 1 duplicate"."""
     return "".join(f", dropped {count:,} {reason}" for reason, count in dropped.items())
 
 
 def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> dict[str, dict[str, Any]]:
-    """From each job's source, if it has one, and its manifest.
+    """Sums the counts of each data source, given each job's source (or None) and its manifest.
 
-    A job that joins the sources before it has their counts in the same order, under `source_counts`.
+    A job that merges several sources lists its counts for each under `source_counts`, in the sources' order.
     """
     found: dict[str, list[Mapping[str, Any]]] = {}
     for source, manifest in jobs:

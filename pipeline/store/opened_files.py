@@ -1,7 +1,7 @@
-"""The files that a user's code reads as it runs, such as a reward's word list, or a module imported by its name.
+"""Records the files that the user's code reads while a job runs, such as a reward function's word list.
 
-No key can hold them, since they are known only then. A manifest records their hashes under `opened`, and a result
-whose files have changed since is out of date.
+They cannot be part of the job's key, since planning doesn't know them. Instead the manifest lists their hashes under
+`opened`, and the job runs again when one of them has changed.
 """
 
 import ast
@@ -22,15 +22,13 @@ from pipeline.store.hashing import HashCache, hash_value
 from pipeline.store.jobs import portable
 
 NOTE = "opened.json"
-"""In a job's `work/`, so that checkpoints are known by the files that they were made from."""
-
-
+"""The record so far, in a job's `work/`. The job resumes from its checkpoints only if these files are unchanged."""
 LISTING_EVENTS = ("os.listdir", "os.scandir")
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def _digest(path: Path, hashes: HashCache) -> str | None:
-    """Of a file's bytes, or of the names in a folder."""
+    """The hash of a file's bytes, or of the names in a folder. None if the path is neither."""
     if path.is_dir():
         return hash_value(sorted(set(os.listdir(path)) - {"__pycache__"}))
     return hashes.hash(path) if path.is_file() else None
@@ -41,7 +39,7 @@ def changed_files(opened: Mapping[str, str], hashes: HashCache) -> list[str]:
 
 
 def _named_files(module: Path) -> Iterator[Path]:
-    """Those that a string in it names. Libraries such as Arrow and SQLite open files where Python doesn't see it."""
+    """The files that string literals in the module name. Arrow and SQLite open files without an audit event."""
     for node in ast.walk(ast.parse(module.read_bytes())):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             places = (os.path.abspath(os.path.join(folder, node.value)) for folder in ("", module.parent))
@@ -61,7 +59,7 @@ def _is_standard_library(file: str) -> bool:
 
 
 def _may_be_data(path: Path, name: str) -> bool:
-    """It is no part of Python, a library or the system, and lies in no hidden folder such as the store or a cache."""
+    """False for files of Python, libraries and the system, and for hidden folders such as the store or a cache."""
     is_system = any(map(path.is_relative_to, (STANDARD_LIBRARY, "/proc", "/sys")))
     is_library = is_ours(path) or any(map(is_installed, (path, *path.parents)))
     return not (is_system or is_library or any(folder.startswith(".") for folder in Path(name).parts[:-1]))
@@ -73,19 +71,19 @@ class _Recorder:
         self._note = note
         self._hashes = hashes
         self._code = {str(path) for path in code}
-        self._homes = {Path.cwd(), *(path.parent for path in code)}
-        self._settled = {*code, *self._homes}
-        """What is in the key, is recorded already, or is written by the job. Imports list the `_homes`."""
+        self._user_folders = {Path.cwd(), *(path.parent for path in code)}
+        self._skipped = {*code, *self._user_folders}
+        """Paths not to record: those in the key, already seen, or written by the job, and folders that imports list."""
         for module in (path for path in code if path.suffix == ".py"):
             for path in _named_files(module):
                 self._record(path, writes=False)
 
-    def _is_the_users(self, path: Path) -> bool:
-        """Their code opened it itself, or through a library if it lies in their folders."""
+    def _is_opened_by_user_code(self, path: Path) -> bool:
+        """An access through a library counts only if the file lies in one of the user's folders."""
         callers = list(_callers())
         if self._code.isdisjoint(callers):
             return False
-        if any(map(path.is_relative_to, self._homes)):
+        if any(map(path.is_relative_to, self._user_folders)):
             return True
         is_import = callers[0].startswith("<frozen importlib")
         return not is_import and next(itertools.filterfalse(_is_standard_library, callers)) in self._code
@@ -94,9 +92,9 @@ class _Recorder:
         name = portable(path)
         if not _may_be_data(path, name):
             return
-        is_new = path not in self._settled
-        self._settled.add(path)
-        if writes and name in self.opened:  # A log or a cache of the code's own.
+        is_new = path not in self._skipped
+        self._skipped.add(path)
+        if writes and name in self.opened:  # The code writes it, so it is a log or a cache and not an input.
             del self.opened[name]
             write_json(self._note, self.opened)
         elif is_new and not writes and (digest := _digest(path, self._hashes)):
@@ -109,7 +107,7 @@ class _Recorder:
                 return
             with suppress(ValueError):
                 path = Path(importlib.util.source_from_cache(str(path)))
-        if self._is_the_users(path):
+        if self._is_opened_by_user_code(path):
             self._record(path, writes=writes)
 
 
@@ -124,13 +122,13 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 @cache
 def _install_hook() -> None:
-    """Python cannot take an audit hook away again."""
+    """Installs it once per process, since an audit hook cannot be removed."""
     sys.addaudithook(_audit)
 
 
 @contextmanager
 def recording_opened_files(code: Collection[Path], work: Path, hashes: HashCache) -> Iterator[dict[str, str]]:
-    """Yields the hashes by name, of the files that `code` reads or names, and of the folders that it lists."""
+    """Yields a dictionary that collects the hashes of the files that `code` reads or names, and folders it lists."""
     recorder = _Recorder(code, work / NOTE, hashes)
     if code:
         _install_hook()

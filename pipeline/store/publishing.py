@@ -1,6 +1,10 @@
-"""Puts entries of the store at the paths under `results/` that users see."""
+"""Publishes stored results: copies or links their files to the paths under `results/` that users see.
+
+Each publication leaves a record in `.store/published/`, which lists its files and the entries that they came from.
+"""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,10 +14,10 @@ from filelock import FileLock
 
 from pipeline.errors import UserError
 from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json, write_readable_json
-from pipeline.store.edits import keep_edits
-from pipeline.store.entries import Entry
+from pipeline.store.entries import Entry, damaged_file_error
 from pipeline.store.hashing import hash_file, hash_value
 from pipeline.store.manifests import FORMAT_VERSION, add_counts, counts_by_source
+from pipeline.store.user_files import back_up_edits, park_added_files
 
 # Small files are copied. Snakemake refuses to replace a read-only output, and editors change files in place.
 LINK_FROM_BYTES = 16 * 2**20
@@ -22,16 +26,16 @@ FOLDER_CONFIG = "config.json"
 
 @dataclass(frozen=True)
 class Part:
-    """One entry's share of a publication."""
+    """The files that one entry of the store contributes to a publication."""
 
     entry: str
     """`<stage>/<key>`."""
     names: dict[str, str] | None = None
-    """Its outputs to publish, and their names there. None means all, as they are."""
+    """Maps each output to publish to its published name. None publishes all outputs under their own names."""
     source: str | None = None
-    """The source that its counts belong to."""
+    """The data source under which the manifest lists this entry's counts."""
     model_keys: dict[str, Any] = field(default_factory=dict)
-    """Unkeyed settings, which its model folders are published with."""
+    """Unkeyed model settings, which are written into the `config.json` of each published model folder."""
 
     @property
     def key(self) -> str:
@@ -44,6 +48,8 @@ def record_name(folder: str, manifest: str) -> str:
 
 @dataclass(frozen=True)
 class Publication:
+    """What one folder under `results/` should hold."""
+
     folder: str
     """Relative to `results/`."""
     parts: list[Part]
@@ -52,9 +58,9 @@ class Publication:
     """Further fields for the manifest."""
     configfiles: list[str] = field(default_factory=list)
     marks: list[str] = field(default_factory=list)
-    """What else than its entries tells it from an earlier publication of its name."""
+    """Labels that make it differ from an earlier publication of the same entries."""
     expects: dict[str, list[str]] = field(default_factory=dict)
-    """The `identity` of other publications, by name or pattern. Publishing withdraws those that have another."""
+    """The `identity` that other publications must have, by name or glob. Publishing this one removes any that don't."""
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> "Publication":
@@ -75,17 +81,18 @@ class Publication:
         return self.entries + self.marks
 
     def stamp(self, store: Path) -> str:
-        """Changes whenever publishing would give other files."""
+        """A hash that changes whenever publishing again would give different files."""
         entries = [Entry(store / part.entry) for part in self.parts]
         states = [(read_note(entry.manifest_file).get("outputs"), entry.out.exists()) for entry in entries]
         return hash_value([[asdict(part) for part in self.parts], self.notes, self.marks, self.configfiles, states])
 
     def withdraws(self, records: dict[str, dict[str, Any]]) -> list[str]:
+        """The names of the publications that would be stale beside this one."""
         patterns = [pattern for pattern in self.expects if "*" in pattern]
-        policed = [name for name in records if name in self.expects or any(fnmatchcase(name, p) for p in patterns)]
+        checked = [name for name in records if name in self.expects or any(fnmatchcase(name, p) for p in patterns)]
         return [
             name
-            for name in policed
+            for name in checked
             if records[name].get("identity", records[name]["entries"]) != self.expects.get(name)
         ]
 
@@ -126,14 +133,14 @@ def _joint_manifest(publication: Publication, manifests: list[dict[str, Any]]) -
 
 
 def _folder_config(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """For a format that describes its files in a `config.json`. The counts of its shards are summed."""
+    """Joins the shards' descriptions, for a token format that describes its files in a `config.json`."""
     sizes = add_counts(
         {key: value for key, value in part.items() if key.endswith(("_tokens", "_bytes"))} for part in parts
     )
     return {"format_version": FORMAT_VERSION} | parts[0] | sizes
 
 
-def _place(source: Path, target: Path) -> None:
+def _copy_or_link(source: Path, target: Path) -> None:
     if target.exists() and target.samefile(source):
         return
     with replacing(target) as scratch:
@@ -153,19 +160,17 @@ def _remove_files(results: Path, names: set[str]) -> None:
 
 
 @dataclass(frozen=True)
-class _File:
+class _StoredFile:
     source: Path
     digest: str
     model_keys: dict[str, Any]
 
     def check(self) -> None:
         if not self.source.exists() or hash_file(self.source) != self.digest:
-            raise UserError(
-                f"{self.source}: is damaged or missing. Run `snakelm verify --repair`, then repeat the command."
-            )
+            raise damaged_file_error(self.source)
 
-    def place(self, target: Path) -> str:
-        """Returns the digest of what is then there."""
+    def publish(self, target: Path) -> str:
+        """Returns the hash of the published file. It is another only for a `config.json` that takes `model_keys`."""
         config = read_json(self.source) if self.model_keys and self.source.name == FOLDER_CONFIG else {}
         if "snakelm" in config:
             model = config["snakelm"]["model"]
@@ -173,99 +178,114 @@ class _File:
                 model[key] = model.get(key, {}) | value if isinstance(value, dict) else value
             write_json(target, config)
             return hash_file(target)
-        _place(self.source, target)
+        _copy_or_link(self.source, target)
         return self.digest
 
 
-def _files(publication: Publication, store: Path) -> tuple[dict[str, _File], dict[str, str]]:
-    """By their names in its folder; and the digests of those that were pruned."""
-    files = {}
-    freed = {}
-    for part in publication.parts:
-        entry = Entry(store / part.entry)
-        for name, digest in entry.outputs().items():
-            target = name if part.names is None else part.names.get(name)
-            if target and entry.freed:
-                freed[target] = digest
-            elif target:
-                files[target] = _File(entry.out / name, digest, part.model_keys)
-    return files, freed
-
-
-def protect_edits(publication: Publication, store: Path) -> list[Path]:
-    """Of the files that publishing it would replace or remove. Returns the paths of all those files."""
-    record = read_note(_record_file(store, publication.name))
-    folder = store.parent / publication.folder
-    paths = [store.parent / name for name in record.get("files", [])]
-    paths += [folder / name for name in _files(publication, store)[0]]
-    _keep_edits(store, paths, folder / publication.manifest, record, publication.entries)
-    return paths
-
-
-def _keep_edits(store: Path, paths: list[Path], manifest: Path, record: dict[str, Any], coming: list[str]) -> None:
-    """`record` is that of what is published now, and `coming` are the entries that take its place."""
-    entries = [*record.get("entries", []), *coming]
-    outputs = (read_note(Entry(store / name).manifest_file).get("outputs", {}) for name in entries)
-    keep_edits(paths, manifest, {*record.get("digests", []), *(digest for own in outputs for digest in own.values())})
+def _back_up_edits(store: Path, record: dict[str, Any], manifest: Path, new_files: dict[Path, str]) -> None:
+    """Backs up the user's edits to the files that `record` lists, and to the paths that `new_files` will replace."""
+    manifests = [manifest, *(Entry(store / name).manifest_file for name in record.get("entries", []))]
+    known_digests = {*record.get("digests", []), *new_files.values()}
+    for path in manifests:
+        known_digests.update(read_note(path).get("outputs", {}).values())
+    paths = {*new_files, *(store.parent / name for name in record.get("files", []))}
+    back_up_edits(paths - {manifest}, known_digests)
 
 
 def _withdraw(store: Path, name: str, record: dict[str, Any]) -> None:
     manifest = store.parent / record["manifest"]
-    _keep_edits(store, [store.parent / file for file in record["files"]], manifest, record, [])
+    _back_up_edits(store, record, manifest, {})
     print(f"[publish] removed {manifest.parent}, which other settings made. It stays in the store.")
     _remove_files(store.parent, set(record["files"]))
     remove(_record_file(store, name))
 
 
-def _write(publication: Publication, store: Path, files: dict[str, _File], freed: dict[str, str]) -> None:
-    folder = store.parent / publication.folder
-    manifests = [Entry(store / part.entry).manifest() for part in publication.parts]
-    described = [manifest["folder_config"] for manifest in manifests if "folder_config" in manifest]
-    names = [*files, publication.manifest, *([FOLDER_CONFIG] if described else [])]
-    listed = {(Path(publication.folder) / name).as_posix() for name in names}
-    record_file = _record_file(store, publication.name)
-    earlier = set(read_note(record_file).get("files", []))
-    record = {
-        "entries": publication.entries,
-        "identity": publication.identity,
-        "configfiles": publication.configfiles,
-        "manifest": (Path(publication.folder) / publication.manifest).as_posix(),
-        "publication": asdict(publication) | {"expects": {}},
-    }
-    # Until the stamp is written the record lists the files of both results, so a kill here leaves no stray.
-    write_json(record_file, record | {"files": sorted(listed | earlier)})
-    _remove_files(store.parent, earlier - listed)
-    outputs = {name: file.place(folder / name) for name, file in files.items()}
-    if described:
-        write_json(folder / FOLDER_CONFIG, _folder_config(described))
-        outputs[FOLDER_CONFIG] = hash_file(folder / FOLDER_CONFIG)
-    manifest = manifests[0] if len(manifests) == 1 else _joint_manifest(publication, manifests)
-    manifest |= {"outputs": outputs, **({"freed": freed} if freed else {}), **publication.notes}
-    write_readable_json(folder / publication.manifest, manifest)
-    seal = {"manifest_sha256": hash_file(folder / publication.manifest), "stamp": publication.stamp(store)}
-    write_json(record_file, record | {"files": sorted(listed), "digests": list(outputs.values())} | seal)
+class Publisher:
+    """Writes one publication's files under `results/`."""
+
+    def __init__(self, publication: Publication, store: Path) -> None:
+        self._publication = publication
+        self._store = store
+        self._folder = store.parent / publication.folder
+        self._manifest_file = self._folder / publication.manifest
+        self._record_file = _record_file(store, publication.name)
+        self._manifests: list[dict[str, Any]] = []
+        self._files: dict[str, _StoredFile] = {}
+        """By their names in the published folder."""
+        self._pruned: dict[str, str] = {}
+        """The names and hashes of the files that `snakelm prune` has deleted."""
+        for part in publication.parts:
+            entry = Entry(store / part.entry)
+            manifest = entry.manifest()
+            self._manifests.append(manifest)
+            for name, digest in manifest["outputs"].items():
+                target = name if part.names is None else part.names.get(name)
+                if target and entry.freed:
+                    self._pruned[target] = digest
+                elif target:
+                    self._files[target] = _StoredFile(entry.out / name, digest, part.model_keys)
+
+    def protect_user_files(self, folders: Iterable[Path]) -> None:
+        """Saves the user's edits, and the files that they added to `folders`, before Snakemake deletes the outputs."""
+        self._back_up_edits()
+        ours = {self._folder / name for name in self._files}
+        ours |= {self._store.parent / name for record in published(self._store).values() for name in record["files"]}
+        park_added_files(self._store, folders, ours)
+
+    def publish(self) -> None:
+        for file in self._files.values():
+            file.check()
+        with FileLock(self._store / "publishing.lock"):
+            if self._manifest_file.exists():  # Otherwise Snakemake has deleted the outputs, after `protect_user_files`.
+                self._back_up_edits()
+            self._write()
+            records = published(self._store) if self._publication.expects else {}
+            for name in self._publication.withdraws(records):
+                _withdraw(self._store, name, records[name])
+
+    def publish_file(self, path: Path) -> None:
+        """Publishes one file again. Snakemake deletes it when it is a target or the input of a user's rule."""
+        name = path.relative_to(self._folder).as_posix()
+        if name in self._pruned:
+            raise UserError(f"{path}: was pruned")
+        if name not in self._files:
+            raise UserError(f"{path}: is not among this result's files: {', '.join(list(self._files)[:12])}")
+        self._files[name].check()
+        self._files[name].publish(path)
+
+    def _back_up_edits(self) -> None:
+        new_files = {self._folder / name: file.digest for name, file in self._files.items()}
+        _back_up_edits(self._store, read_note(self._record_file), self._manifest_file, new_files)
+
+    def _write(self) -> None:
+        publication = self._publication
+        shard_configs = [manifest["folder_config"] for manifest in self._manifests if "folder_config" in manifest]
+        names = [*self._files, publication.manifest, *([FOLDER_CONFIG] if shard_configs else [])]
+        new_files = {(Path(publication.folder) / name).as_posix() for name in names}
+        old_files = set(read_note(self._record_file).get("files", []))
+        record = {
+            "entries": publication.entries,
+            "identity": publication.identity,
+            "configfiles": publication.configfiles,
+            "manifest": (Path(publication.folder) / publication.manifest).as_posix(),
+            "publication": asdict(publication) | {"expects": {}},
+        }
+        # Until the end the record lists the old files and the new, so that a kill leaves no file unaccounted for.
+        write_json(self._record_file, record | {"files": sorted(new_files | old_files)})
+        _remove_files(self._store.parent, old_files - new_files)
+
+        outputs = {name: file.publish(self._folder / name) for name, file in self._files.items()}
+        if shard_configs:
+            write_json(self._folder / FOLDER_CONFIG, _folder_config(shard_configs))
+            outputs[FOLDER_CONFIG] = hash_file(self._folder / FOLDER_CONFIG)
+        manifest = self._manifests[0] if len(self._manifests) == 1 else _joint_manifest(publication, self._manifests)
+        manifest |= {"outputs": outputs, **({"freed": self._pruned} if self._pruned else {}), **publication.notes}
+        write_readable_json(self._manifest_file, manifest)
+
+        record |= {"files": sorted(new_files), "digests": list(outputs.values())}
+        record |= {"manifest_sha256": hash_file(self._manifest_file), "stamp": publication.stamp(self._store)}
+        write_json(self._record_file, record)
 
 
 def publish(publication: Publication, store: Path) -> None:
-    files, freed = _files(publication, store)
-    for file in files.values():
-        file.check()
-    with FileLock(store / "publishing.lock"):
-        # Snakemake deletes the manifest with the other outputs, and its job before has then protected the edits.
-        if (store.parent / publication.folder / publication.manifest).exists():
-            protect_edits(publication, store)
-        _write(publication, store, files, freed)
-        records = published(store) if publication.expects else {}
-        for name in publication.withdraws(records):
-            _withdraw(store, name, records[name])
-
-
-def publish_file(publication: Publication, store: Path, path: Path) -> None:
-    """One file again, for a rule that reads it: Snakemake has removed it, as it does any output."""
-    name = path.relative_to(store.parent / publication.folder).as_posix()
-    files, freed = _files(publication, store)
-    if name not in files:
-        why = "was pruned" if name in freed else f"is not among this result's files: {', '.join(list(files)[:12])}"
-        raise UserError(f"{path}: {why}")
-    files[name].check()
-    files[name].place(path)
+    Publisher(publication, store).publish()

@@ -17,7 +17,8 @@ from pipeline.store.jobs import Job, Ref
 ID_DIGITS = 8
 # The stage's name keeps YAML from reading the digits as a number.
 RUN_ID = re.compile(rf"([a-z_]+)-([0-9a-f]{{{ID_DIGITS}}})")
-DECAY_SHARE, FEWEST_DECAY_STEPS = 0.2, 10
+DECAY_SHARE = 0.2
+FEWEST_DECAY_STEPS = 10
 METRICS = "metrics.jsonl"
 
 
@@ -26,7 +27,7 @@ def run_id(job: Job | Ref) -> str:
 
 
 def continued_id(job: Job) -> str | None:
-    """Of the run that this job goes on from. A job that trains has its keys under its stage's name."""
+    """The job's `continue_from`: the id of the stored run that it continues, if any."""
     section = job.settings.get(job.stage)
     return section.get("continue_from") if isinstance(section, dict) else None
 
@@ -39,15 +40,15 @@ class StoredRun:
     date: datetime
     """When it finished, or last saved."""
     steps: int
-    """Those that it finished, or saved."""
+    """The steps that it trained or, if it is unfinished, the step of its last checkpoint."""
     planned_steps: int | None
     parameters: int | None
     loss: float | None
     """The lowest validation loss."""
     reward: float | None
-    """The highest held-out reward, of a run that has that instead."""
+    """The highest validation reward, for an RL run."""
     records: list[dict[str, Any]]
-    """Those of `metrics.jsonl`, up to `steps`."""
+    """The lines of `metrics.jsonl`, up to `steps`."""
 
     @property
     def id(self) -> str:
@@ -55,7 +56,7 @@ class StoredRun:
 
     @property
     def steps_to_finish(self) -> int:
-        """A total that gives a stopped run a short decay."""
+        """The total number of steps that finishes a stopped run early, with a short learning rate decay."""
         steps = self.steps + max(FEWEST_DECAY_STEPS, round(DECAY_SHARE * self.steps))
         return max(self.steps + 1, min(steps, self.planned_steps or steps))
 
@@ -68,7 +69,7 @@ class StoredRun:
         return bool(self._states())
 
     def states(self) -> list[Path]:
-        """The checkpoints that another run can go on from, the earliest first."""
+        """The checkpoints that `continue_from` can start from, the earliest first. Raises `UserError` if none."""
         if states := self._states():
             return states
         raise UserError(
@@ -97,7 +98,7 @@ def checkpoint_step(path: Path) -> int:
 
 
 def read_run(entry: Entry) -> StoredRun | None:
-    """None where the entry has neither a model nor a checkpoint."""
+    """The training run in an entry. None if the entry has neither a model nor a checkpoint."""
     job = entry.job()
     manifest = read_note(entry.manifest_file)
     finished = "steps" in manifest and (entry.out / METRICS).exists()
@@ -109,23 +110,23 @@ def read_run(entry: Entry) -> StoredRun | None:
     records = _records((entry.out if finished else entry.work) / METRICS)
     date = datetime.fromtimestamp(last_written.stat().st_mtime).astimezone()
     records = [record for record in records if record["step"] <= steps]
-    loss, reward = (
-        facts.get(f"best_{key}", best((record[key] for record in records if key in record), default=None))
-        for key, best in (("val_loss", min), ("val_reward", max))
-    )
+    losses = [record["val_loss"] for record in records if "val_loss" in record]
+    rewards = [record["val_reward"] for record in records if "val_reward" in record]
+    loss = facts.get("best_val_loss", min(losses, default=None))
+    reward = facts.get("best_val_reward", max(rewards, default=None))
     return StoredRun(
         job, entry, finished, date, steps, facts.get("steps"), facts.get("parameters"), loss, reward, records
     )
 
 
 def stored_runs(store: Path, stages: Iterable[str]) -> list[StoredRun]:
-    """The oldest first."""
+    """The runs of these training stages, the oldest first."""
     runs = (read_run(entry) for stage in stages for entry in all_entries(store, stage))
     return sorted(filter(None, runs), key=lambda run: run.date)
 
 
 def job_named(store: Path, name: str) -> Job:
-    """That of a run, even if its results are gone."""
+    """The job of the run with this id, even if its outputs are gone."""
     match = RUN_ID.fullmatch(name)
     folders = sorted(store.glob(f"{match[1]}/{match[2]}*")) if match else []
     for job in filter(None, (Entry(folder).job() for folder in folders)):
@@ -140,7 +141,7 @@ def find_run(store: Path, name: str) -> StoredRun:
 
 
 def continued_job(store: Path, job: Job) -> Job | None:
-    """That of the run which this one goes on from, if the store has it."""
+    """The job of the run that `job` continues, if the store has it."""
     with suppress(UserError):
         return job_named(store, continued_id(job) or "")
     return None

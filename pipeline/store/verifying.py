@@ -1,4 +1,4 @@
-"""Checks every result against its manifest, reading every byte."""
+"""`snakelm verify`: checks every stored and published file against the checksum in its manifest."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +41,7 @@ class Verification:
 
 
 def verify(results: Path, *, repair: bool = False) -> Verification:
-    """With `repair`, forget what is damaged, so that the next run rebuilds it or publishes it again."""
+    """With `repair`, discards what is damaged, so that the next run rebuilds it or publishes it again."""
     store = results / ".store"
     found = Verification()
     for entry in all_entries(store):

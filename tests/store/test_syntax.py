@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from pipeline.store.syntax import analyse
+from pipeline.store import syntax
 from tests.projects import ROOT, needs_program
 
 SOURCE = """
@@ -34,7 +34,7 @@ if __name__ == "__main__":
 )
 def test_the_hash_changes_with_all_but_comments_docstrings_and_layout(old, new, matters):
     assert old in SOURCE
-    before, after = (analyse(text.encode())["hash"] for text in (SOURCE, SOURCE.replace(old, new)))
+    before, after = (syntax.analyse(text.encode())["hash"] for text in (SOURCE, SOURCE.replace(old, new)))
     assert (before != after) == matters
 
 
@@ -48,8 +48,6 @@ print(json.dumps({str(path): analyse(path.read_bytes()) for path in pathlib.Path
 @pytest.mark.slow
 def test_every_file_has_the_same_hash_under_another_python():
     other = needs_program("python3.14" if sys.version_info < (3, 14) else "python3.11")
-    ours, theirs = (
-        json.loads(subprocess.check_output([one, "-c", HASH_ALL], cwd=ROOT)) for one in (sys.executable, other)
-    )
-    assert len(ours) > 100
-    assert theirs == ours
+    theirs = json.loads(subprocess.check_output([other, "-c", HASH_ALL], cwd=ROOT))
+    assert len(theirs) > 100
+    assert theirs == {name: syntax.analyse((ROOT / name).read_bytes()) for name in theirs}

@@ -101,8 +101,9 @@ def test_each_job_has_a_bar_that_fits_with_its_loss_and_its_time_left(on_termina
     capsys.readouterr()
     send("progress", **progress(10_000, left=30))
     first, second = without_escape_codes(capsys.readouterr().err).split("\n")
-    assert re.match(r"\[pretr.*\]  25% .*loss 2.500, 10 min left", first)
-    assert re.match(r"\[a-.*\]  50% ━.*loss 2.500, 30 s left", second)
+    assert re.match(r"\[pretr\w*\]  25% .*loss 2.500, 10 min left", first)
+    assert re.match(r"\[a-.*\]  50% .*loss 2.500, 30 s left", second)
+    assert ("━" in first) == (columns > 40)
     assert ("12,346 tokens/s" in first) == (columns == 160)
     assert max(len(first), len(second)) < columns
 

@@ -1,4 +1,4 @@
-"""Commands for the user to copy. They work in the folder and the shell that the run was started from."""
+"""Builds the commands that a run suggests. They work when pasted into the shell and folder that started the run."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.training_stages import STAGES, is_chat_stage
 from pipeline.engine.planning.variant import Variant
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 from pipeline.engine.snakemake.projects import OPTIONS_VARIABLE
@@ -18,24 +19,24 @@ REPORT = "results/report.html"
 
 
 def _program(name: str) -> str:
-    """With its path where the environment is not activated, as under `make`."""
+    """The program's name, or its full path if the environment is not activated, as under `make`."""
     ours = Path(sysconfig.get_path("scripts"), name)
     found = shutil.which(name)
     return name if not ours.exists() or (found and ours.samefile(found)) else str(ours)
 
 
-def _opening() -> str:
-    """One in the language of the text, once that has been evaluated."""
-    samples = read_note(Path("results/eval/samples.json")).get("pretrain", {}).get("prompts", [])
+def _example_prompt() -> str:
+    """A prompt from the evaluation's samples if there are any, so that it is in the language of the training text."""
+    samples = read_note(Path("results/eval/samples.json")).get(STAGES[0], {}).get("prompts", [])
     prompts = (sample["prompt"] for sample in samples)
     return next(
         (text for text in prompts if text.isprintable() and text[:1].isalnum() and "'" not in text), "Once upon a time"
     )
 
 
-def words_to_try(variant: Variant, job: Job, model: str) -> list[str]:
-    """Those after `snakelm` that run the model of a training job."""
-    words = ["generate", model, "--prompt", _opening()] if job.stage == "pretrain" else ["chat", model]
+def arguments_to_try(variant: Variant, job: Job, model: str) -> list[str]:
+    """The arguments of the `snakelm` command that tries out a training job's model."""
+    words = ["chat", model] if is_chat_stage(job.stage) else ["generate", model, "--prompt", _example_prompt()]
     brings_code = ":" in variant.setup.model.arch or variant.config.trust_remote_code
     return words + ["--trust-remote-code"] * brings_code
 
@@ -45,13 +46,13 @@ class Commands:
         self._workflow = workflow
         self._adapter = adapter
         self._start = Path(workflow.rundir)
-        # Snakemake's settings no longer tell what was typed from what a profile or a default gave.
+        # Snakemake's parsed settings don't say which options the user typed, so the arguments are used.
         typed = os.environ.pop(OPTIONS_VARIABLE, None)
         self._runner = ["snakemake"] if typed is None else ["snakelm", "run"]
         self._options = sys.argv[1:] if typed is None else shlex.split(typed)
 
     def path(self, path: Path | str) -> str:
-        """From one in the working directory, which --directory may have changed."""
+        """A path as the user's shell would find it. `--directory` may have changed the working directory."""
         absolute = Path(path).absolute()
         return str(absolute.relative_to(self._start) if absolute.is_relative_to(self._start) else absolute)
 
@@ -63,16 +64,17 @@ class Commands:
         return self._line("snakelm", *words)
 
     def in_working_directory(self, *words: str) -> str:
-        """For a `snakelm` command that reads the store."""
+        """A `snakelm` command that reads the store, and so must run in the working directory."""
         if Path.cwd() == self._start:
             return self.snakelm(*words)
         return f"(cd {shlex.quote(self.path('.'))} && {shlex.join([_program('snakelm'), *words])})"
 
     def again(self) -> str:
+        """The command that started this run."""
         return self._line(*self._runner, *self._options)
 
     def with_config(self, assignment: str) -> str:
-        """Of several --config, Snakemake takes only the last. Of its words, the later ones win."""
+        """This run's command with one more setting. It joins the last `--config`, as Snakemake ignores the others."""
         options = list(self._options)
         flags = [index for index, word in enumerate(options) if word in ("--config", "-C")]
         end = options.index("--") if "--" in options else len(options)
@@ -82,7 +84,7 @@ class Commands:
         return self._line(*self._runner, *options)
 
     def for_the_report(self) -> str:
-        """The same run without its targets, and without what ends it early."""
+        """This run's command without its targets, `--until` and `--omit-from`, so that it builds the report."""
         settings = self._workflow.dag_settings
         targets = {*settings.targets, *settings.until, *settings.omit_from, "--until", "-U", "--omit-from", "-O", "--"}
         options = [word for word in self._options if word not in targets]

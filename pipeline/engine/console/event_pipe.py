@@ -1,4 +1,4 @@
-"""The pipe that is the standard error of every local job."""
+"""A named pipe that collects the standard error of all local jobs, and parses it into events."""
 
 import json
 import os
@@ -18,21 +18,21 @@ SECONDS_BETWEEN_READS = 0.1
 
 class EventPipe:
     def __init__(self, receive: Callable[[list[dict[str, Any]]], None]) -> None:
-        """`receive` gets what has arrived, several times a second. What a library printed is of the kind `output`."""
+        """Calls `receive` with the new events several times a second. Plain text becomes an `output` event."""
         self._receive = receive
         self._path = Path(tempfile.mkdtemp(prefix="snakelm-"), "events")
         os.mkfifo(self._path)
-        self._pipe = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)  # As a writer too, so that it never ends.
+        self._pipe = os.open(self._path, os.O_RDWR | os.O_NONBLOCK)  # Also for writing, so it never reaches EOF.
         self._rest = b""
         self._closing = threading.Event()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def redirection(self, key: str) -> str:
-        """The start of a job's shell command."""
+        """A prefix for a job's shell command that sends its standard error to this pipe."""
         return f"2>>{shlex.quote(str(self._path))} {EVENTS_VARIABLE}={key} "
 
-    def _arrived(self) -> list[dict[str, Any]]:
+    def _read_events(self) -> list[dict[str, Any]]:
         with suppress(BlockingIOError):
             while True:
                 self._rest += os.read(self._pipe, 2**16)
@@ -40,24 +40,24 @@ class EventPipe:
         events = []
         for line in lines:
             output, _, event = line.decode(errors="replace").partition(EVENT_MARK)
-            # Of a library's own progress bar, only the last state.
+            # Keep only the last state of a library's own progress bar.
             if output := output.rstrip().rpartition("\r")[2]:
                 events.append({"kind": "output", "text": output})
             try:
                 events += [json.loads(event)] if event else []
-            except ValueError:  # Another process wrote into the middle of a long one.
+            except ValueError:  # Another process wrote into the middle of a long event.
                 events.append({"kind": "output", "text": event})
         return events
 
     def _read(self) -> None:
-        """It passes events on a moment late. By then Snakemake has noticed a Ctrl-C that caused them."""
+        """Delivers events one interval late, so that Snakemake has already noticed a Ctrl-C that caused them."""
         events: list[dict[str, Any]] = []
         while not self._closing.wait(SECONDS_BETWEEN_READS):
             self._receive(events)
-            events = self._arrived()
-        events += self._arrived()
+            events = self._read_events()
+        events += self._read_events()
         self._rest += b"\n"
-        self._receive(events + self._arrived())
+        self._receive(events + self._read_events())
 
     def close(self) -> None:
         self._closing.set()

@@ -1,7 +1,7 @@
-"""Takes the place of Snakemake's handler for the terminal. The log file has a handler of its own, and gets everything.
+"""Replaces Snakemake's terminal output with a brief one. Snakemake's log file still gets everything.
 
-It is no logger plugin, because Snakemake must find a plugin installed and named in a profile before it reads the
-Snakefile. A clone may not be installed, and a Snakefile that includes ours has other profiles.
+This is a logging handler and not a logger plugin, because a plugin must be installed and named in a profile before the
+Snakefile is read. A clone may not be installed, and a Snakefile that includes ours has its own profiles.
 """
 
 import logging
@@ -31,9 +31,9 @@ from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE, Job
 from pipeline.store.publishing import published
 
-# Only what is listed here is left out, so a message that a later Snakemake adds is shown.
+# Only the messages listed here are hidden, so a message that a later Snakemake adds is shown.
 ROUTINE_EVENTS = {"workflow_started", "run_info", "resources_info", "job_started", "progress"}
-ROUTINE = (
+ROUTINE_MESSAGES = (
     "Assuming unrestricted shared filesystem",
     "Building DAG of jobs",
     "Using shell",
@@ -48,7 +48,7 @@ ROUTINE = (
     "Shutting down",
     "Elapsed time",
 )
-OF_ANY_FAILURE = (
+GENERIC_FAILURES = (
     "Exiting because a job execution failed",
     "Removing output files of failed job",
     "WorkflowError:\nAt least one job did not complete successfully",
@@ -56,7 +56,7 @@ OF_ANY_FAILURE = (
 
 
 def _event(record: logging.LogRecord) -> str | None:
-    """Its kind, as Snakemake's interface for loggers defines it."""
+    """The record's kind of event, as Snakemake's interface for loggers defines it."""
     return getattr(record, "event", None)
 
 
@@ -66,8 +66,10 @@ class ConsoleHandler(logging.Handler):
         self._adapter = adapter
         self._workflow = workflow
         self._commands = Commands(workflow, adapter)
-        self._usual = next((handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None)
-        """None where the user has chosen a logger plugin."""
+        self._default_handler = next(
+            (handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None
+        )
+        """Snakemake's own handler for the terminal. None if the user has chosen a logger plugin."""
         self._display = ProgressDisplay()
         self._pipe: EventPipe | None = None
         self._held: list[logging.LogRecord] = []
@@ -75,11 +77,11 @@ class ConsoleHandler(logging.Handler):
         self._first_job_date = 1.0
         self._published_before = published(STORE)
         self._started: dict[int, Job | None] = {}
-        """The jobs of our rules, by Snakemake's ids. One that only publishes has no job of ours."""
+        """The started jobs of our rules, by Snakemake's job id. The value is None for a rule that only publishes."""
         self._failed: dict[str, Job] = {}
         self._stage_sizes: Counter[str] = Counter()
         self._idle = False
-        self._others_failed = False
+        self._user_rule_failed = False
         self._publishing_failed = False
         self._disk_is_full = False
         self._interrupted = False
@@ -88,10 +90,10 @@ class ConsoleHandler(logging.Handler):
     def install(self) -> None:
         if not self._workflow.is_main_process or self._workflow.output_settings.dryrun:
             return
-        if self._usual:
-            logger.removeHandler(self._usual)
+        if self._default_handler:
+            logger.removeHandler(self._default_handler)
         logger.addHandler(self)
-        logging.raiseExceptions = False  # Or a full disk gives a traceback for each line of Snakemake's log.
+        logging.raiseExceptions = False  # Otherwise a full disk gives a traceback for each line of Snakemake's log.
         CONSOLE.no_color |= self._workflow.output_settings.nocolor
         self._adapter.redirection = self._redirection
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -99,7 +101,7 @@ class ConsoleHandler(logging.Handler):
             signal.signal(signal.SIGINT, self._interrupt)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        """Snakemake stops as for KeyboardInterrupt, but prints no traceback. A second Ctrl-C leaves it to finish."""
+        """On SystemExit Snakemake stops without a traceback. A second Ctrl-C is ignored, so that jobs can save."""
         if not self._interrupted:
             self._interrupted = self._display.stopping = True
             raise SystemExit(128 + number)
@@ -111,7 +113,7 @@ class ConsoleHandler(logging.Handler):
     @property
     def _is_brief(self) -> bool:
         settings = self._workflow.output_settings
-        in_full = settings.verbose or settings.printshellcmds or settings.debug_dag or not self._usual
+        in_full = settings.verbose or settings.printshellcmds or settings.debug_dag or not self._default_handler
         return self._runs_jobs and self._workflow.local_exec and not in_full
 
     def _redirection(self, key: str) -> str:
@@ -133,7 +135,7 @@ class ConsoleHandler(logging.Handler):
             self._first_job_date = date_of(SCRATCH / "started")
         job = self._started[record.jobid] = self._adapter.asked.get(record.wildcards.get("key"))
         if job and self._is_brief:
-            # A checkpoint adds jobs, but all of a stage's at once.
+            # A Snakemake checkpoint adds jobs later, but it adds all jobs of a stage at once.
             if not self._stage_sizes[job.stage]:
                 needed = self._workflow.dag.needrun_jobs(exclude_finished=False)
                 self._stage_sizes = Counter(one.wildcards_dict.get("stage") for one in needed if self._is_ours(one))
@@ -144,7 +146,7 @@ class ConsoleHandler(logging.Handler):
 
     def _fail(self, job: Job | None) -> None:
         if job is None:
-            self._others_failed = True
+            self._user_rule_failed = True
             return
         self._failed[job.key] = job
         if date_of(Entry.of(STORE, job).no_retry) >= self._first_job_date:
@@ -153,12 +155,12 @@ class ConsoleHandler(logging.Handler):
             self._display.fail(job, keep_going=self._workflow.execution_settings.keep_going)
 
     def _give_up(self, job: Job) -> None:
-        """Snakemake would repeat a job that a user's mistake has ended, as it does one that was killed."""
+        """Uses up the retries of a job that failed from a user's mistake, since they would fail in the same way."""
         for one in self._workflow.dag.jobs:
             if self._is_ours(one) and one.wildcards_dict.get("key") == job.key:
                 one.attempt = one.restart_times + 1
 
-    def _follow(self, record: Any) -> None:
+    def _track(self, record: Any) -> None:
         event = _event(record)
         if event in ("job_finished", "job_error"):
             self._display.foreign_jobs.discard(record.job_id if event == "job_finished" else record.jobid)
@@ -186,25 +188,25 @@ class ConsoleHandler(logging.Handler):
             case "error" if "CalledProcessError" in text:  # It comes just before the job's error.
                 return self._interrupted or " -P -m pipeline." in text
         if text.startswith("Complete log(s)"):
-            return not self._others_failed
-        if text.startswith(OF_ANY_FAILURE):
+            return not self._user_rule_failed
+        if text.startswith(GENERIC_FAILURES):
             is_explained = self._failed or self._interrupted or self._publishing_failed or self._disk_is_full
-            return bool(is_explained) and not self._others_failed
-        return event in ROUTINE_EVENTS or text.startswith(ROUTINE)
+            return bool(is_explained) and not self._user_rule_failed
+        return event in ROUTINE_EVENTS or text.startswith(ROUTINE_MESSAGES)
 
     def _pass_on(self, *records: logging.LogRecord) -> None:
-        if self._usual:
+        if self._default_handler:
             with self._display.without_bars():
                 for record in records:
-                    self._usual.handle(record)
+                    self._default_handler.handle(record)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._follow(record)
+        self._track(record)
         if record.levelno >= logging.WARNING and is_disk_full(str(record.msg)):  # Snakemake's own files didn't fit.
             self._disk_is_full = True
             return
-        opens_a_run = _event(record) == "workflow_started" or str(record.msg).startswith(ROUTINE[0])
-        if opens_a_run and not self._workflow.executor_plugin:  # Whether it is a local one is not yet known.
+        opens_a_run = _event(record) == "workflow_started" or str(record.msg).startswith(ROUTINE_MESSAGES[0])
+        if opens_a_run and not self._workflow.executor_plugin:  # It is not yet known whether the run is local.
             self._held.append(record)
         elif not self._is_brief:
             self._pass_on(*self._held, record)
@@ -212,7 +214,7 @@ class ConsoleHandler(logging.Handler):
         elif not self._is_routine(record):
             self._pass_on(record)
 
-    def _conclude(self) -> None:
+    def _print_ending(self) -> None:
         failed = [job for job in self._failed.values() if not Entry.of(STORE, job).done.exists()]
         explain_failures(failed, self._adapter, self._commands, self._first_job_date)
         if self._adapter.partial_report:
@@ -222,12 +224,12 @@ class ConsoleHandler(logging.Handler):
         elif self._adapter.asked and (self._idle or (self._started and not any(self._workflow.dag.needrun_jobs()))):
             summary = Summary(self._adapter, self._commands)
             if self._idle:
-                summary.of_idle_run()
+                summary.print_results()
             else:
-                summary.of_run(time.monotonic() - self._began, self._published_before, self._display.warnings)
+                summary.print_all(time.monotonic() - self._began, self._published_before, self._display.warnings)
 
     def close(self) -> None:
-        """Snakemake calls this at the end of every run, idle or not, and whichever handlers the Snakefile has."""
+        """Prints the summary. Unlike `onsuccess:`, this is called after every run, and a user cannot override it."""
         if self._open:
             self._open = False
             if self._pipe:
@@ -237,8 +239,8 @@ class ConsoleHandler(logging.Handler):
                 if self._disk_is_full:
                     say(f"error: {DISK_FULL}", ERROR)
                 elif self._runs_jobs:
-                    self._conclude()
-            except Exception:  # Snakemake would drop it in silence.
+                    self._print_ending()
+            except Exception:  # Snakemake would swallow it.
                 traceback.print_exc()
             if signal.getsignal(signal.SIGINT) == self._interrupt and not self._interrupted:
                 signal.signal(signal.SIGINT, signal.default_int_handler)

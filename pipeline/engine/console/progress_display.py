@@ -103,7 +103,7 @@ class _JobProgress:
         return f"[{self.name}] {', '.join(facts + self._jobs_done)}"
 
     def bar(self, width: int) -> RenderableType:
-        """One line. In a narrow terminal the step and the speed go first, then the bar and the name get shorter."""
+        """One line. In a narrow terminal the speed and the step are left out first, then the bar, then part of the name."""
         if not self.training:
             return Text(self.line(), no_wrap=True, overflow="crop")
         step = self.training["step"]
@@ -113,9 +113,11 @@ class _JobProgress:
         for detail in [_step(self.training), *self._jobs_done, *_speed(self.training)]:
             if len(f"[{self.name}] {percent}  {facts}, {detail}") + 3 * MIN_BAR_WIDTH <= width:
                 facts += f", {detail}"
-        name = self.name[: max(1, width - len(f"[] {percent}  {facts}") - MIN_BAR_WIDTH)]
+        name = self.name[: max(1, width - len(f"[] {percent} {facts}"))]
         left = f"[{name}] {percent}"
-        bar_width = min(BAR_WIDTH, max(1, width - len(f"{left}  {facts}")))
+        bar_width = min(BAR_WIDTH, width - len(f"{left}  {facts}"))
+        if bar_width < MIN_BAR_WIDTH:
+            return Text(f"{left} {facts}", no_wrap=True, overflow="crop")
         row = Table.grid(padding=(0, 1))
         row.add_row(left, ProgressBar(steps, step, bar_width), facts)
         return row

@@ -1,8 +1,8 @@
-"""The last lines of a run that ended early."""
+"""Prints the last lines of a run that failed or was interrupted."""
 
 from collections.abc import Iterator, Sequence
 
-from pipeline.engine.console.commands import Commands, words_to_try
+from pipeline.engine.console.commands import Commands, arguments_to_try
 from pipeline.engine.jobs.job_output import job_name
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
 from pipeline.engine.terminal import ERROR, say, show
@@ -15,14 +15,14 @@ from pipeline.store.runs import StoredRun, read_run
 def _reason(job: Job, adapter: SnakemakeAdapter, since: float) -> str:
     entry = Entry.of(STORE, job)
     if date_of(entry.error_file) >= since:
-        return entry.error_file.read_text(encoding="utf-8") or DISK_FULL  # Or the message would have fitted.
+        return entry.error_file.read_text(encoding="utf-8") or DISK_FULL  # Only a full disk leaves it empty.
     if adapter.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
         return f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
     return f"{job.stage} was killed, or could not start. Snakemake's log in .snakemake/log/ has its exit status."
 
 
 def explain_failures(failed: Sequence[Job], adapter: SnakemakeAdapter, commands: Commands, since: float) -> None:
-    """Each reason once. `since` is when the run began, by the clock that dates the files."""
+    """Prints each distinct error once. `since` is the run's start time, to tell its error files from older ones."""
     by_reason: dict[str, list[Job]] = {}
     for job in failed:
         by_reason.setdefault(_reason(job, adapter, since), []).append(job)
@@ -34,7 +34,7 @@ def explain_failures(failed: Sequence[Job], adapter: SnakemakeAdapter, commands:
             show(f"In {job_name(job)}{more}. Its log: {commands.path(log)}")
 
 
-def _ways_on(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands) -> Iterator[str]:
+def _finish_or_try(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands) -> Iterator[str]:
     job = run.job
     keys = f"{{continue_from: {run.id}, steps: {run.steps_to_finish}}}"
     finish = f"To finish {job.stage} early, with {run.steps_to_finish - run.steps:,} more steps"
@@ -50,7 +50,7 @@ def _ways_on(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands) -> I
     variant = adapter.plan.variant_of(job)
     if not variant.setup.stand_in:
         yield "To try it as it is:"
-        yield f"  {commands.in_working_directory(*words_to_try(variant, job, run.id))}"
+        yield f"  {commands.in_working_directory(*arguments_to_try(variant, job, run.id))}"
 
 
 def explain_interruption(started: Sequence[Job], adapter: SnakemakeAdapter, commands: Commands) -> None:
@@ -67,5 +67,5 @@ def explain_interruption(started: Sequence[Job], adapter: SnakemakeAdapter, comm
                 lines.append(f"{job_name(job)} had saved no step yet.")
     lines += ["To go on, repeat the command:", f"  {commands.again()}"]
     if saved and not saved[0].finished:
-        lines += _ways_on(saved[0], adapter, commands)
+        lines += _finish_or_try(saved[0], adapter, commands)
     show("\n".join(lines))

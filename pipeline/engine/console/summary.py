@@ -1,9 +1,9 @@
-"""The last lines of a run that succeeded: scores, warnings, where the results are, and what to do next."""
+"""Prints the last lines of a successful run: scores, warnings, where the results are, and what to do next."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.engine.console.commands import Commands, words_to_try
+from pipeline.engine.console.commands import Commands, arguments_to_try
 from pipeline.engine.console.progress_display import Warnings
 from pipeline.engine.console.scores import Evaluation, Score
 from pipeline.engine.jobs.job_output import job_name, stored_warnings
@@ -20,7 +20,7 @@ Records = dict[str, dict[str, Any]]
 
 
 class Summary:
-    """A run of the config is known by its prefix, the folder below `results/` that it is published in."""
+    """Each variant is identified by its prefix, the folder below `results/` that it is published in."""
 
     def __init__(self, adapter: SnakemakeAdapter, commands: Commands) -> None:
         self._adapter = adapter
@@ -39,14 +39,14 @@ class Summary:
         self._prefixes = [prefix for prefix in self._current if prefix in asked and self._models(prefix)]
 
     def _is_current(self, target: Target, records: Records) -> bool:
-        """It is there, and as this config makes it."""
+        """Whether the result is published, and is the one that this config gives."""
         publication = self._plan.publications.get(target.name)
         if publication is None or any(part.key in self._plan.pending for part in publication.parts):
             return False
         return publication.is_current(STORE, records)
 
     def _models(self, prefix: str) -> dict[str, str]:
-        """The folders, by stage."""
+        """The model folder of each training stage."""
         models = (target for target in self._current[prefix] if target.stage.trains)
         return {target.stage.name: self._commands.path(target.path("model")) for target in models}
 
@@ -78,12 +78,12 @@ class Summary:
             yield f"- and {len(self._prefixes) - MOST_RUNS:,} more runs"
 
     def _warnings(self, seen: Warnings) -> list[str]:
-        """Also those of planning, and of the stages that did not have to run."""
+        """The warnings of this run's jobs, of planning, and the stored ones of jobs that did not have to run."""
         for job in self._plan.graph.ancestors(self._adapter.asked).values():
             for text in stored_warnings(Entry.of(STORE, job)):
                 seen.add(job_name(job), text)
         of_jobs = seen.lines()
-        # A job repeats what planning could foresee.
+        # Skip a planning warning that a job has repeated.
         planned = (text for text in self._adapter.warnings if text.lower() not in " ".join(of_jobs).lower())
         return [*(f"snakelm: {text}" for text in planned), *of_jobs]
 
@@ -91,7 +91,7 @@ class Summary:
     def _report(self) -> Target | None:
         return next((one for one in self._current[self._home] if one.stage.compares), None)
 
-    def _places(self) -> Iterator[str]:
+    def _locations(self) -> Iterator[str]:
         if len(self._prefixes) > 1:
             yield f"Models: {self._commands.path('results/experiments')}/"
         if len(self._prefixes) == 1 or "" in self._prefixes:
@@ -103,7 +103,7 @@ class Summary:
         if report := self._report:
             yield f"Report: {self._commands.path(report.path('report.html'))}"
 
-    def _next(self) -> Iterator[str]:
+    def _next_commands(self) -> Iterator[str]:
         if self._is_smoke_test or not self._prefixes:
             if self._is_smoke_test or not self._report:
                 yield "Next, the whole run:"
@@ -114,24 +114,24 @@ class Summary:
             yield f"  {self._commands.for_the_report()}"
         variant = self._plan.variants[self._prefixes[0]]
         *_, (stage, folder) = self._models(self._prefixes[0]).items()
-        if not variant.setup.stand_in:  # Such a tokenizer has no text.
+        if not variant.setup.stand_in:  # Without a real tokenizer there is no text to generate.
             yield f"{'Next,' if self._report else 'Or'} try {'a' if len(self._prefixes) > 1 else 'the'} model:"
-            yield f"  {self._commands.snakelm(*words_to_try(variant, variant.training[stage], folder))}"
+            yield f"  {self._commands.snakelm(*arguments_to_try(variant, variant.training[stage], folder))}"
 
-    def of_idle_run(self) -> None:
-        if lines := [*self._places(), *self._next()]:
+    def print_results(self) -> None:
+        if lines := [*self._locations(), *self._next_commands()]:
             show("\n".join(lines))
 
-    def of_run(self, seconds: float, before: Records, seen: Warnings) -> None:
+    def print_all(self, seconds: float, before: Records, seen: Warnings) -> None:
         """`before` is what was published when the run began."""
         lines = ["", f"{'The smoke test passed' if self._is_smoke_test else 'Finished'} in {duration(seconds)}."]
         if len(self._prefixes) > 1:
             lines += self._several_runs(before)
-        elif self._prefixes and not self._is_smoke_test:  # The scores of two steps say nothing.
+        elif self._prefixes and not self._is_smoke_test:  # A smoke test's scores mean nothing.
             lines += self._one_run(self._prefixes[0], before)
         if any("±" in line for line in lines):
             lines.append("± is the standard error.")
         show("\n".join(lines))
         for line in self._warnings(seen):
             show(line, WARNING)
-        self.of_idle_run()
+        self.print_results()

@@ -1,1 +1,1 @@
-"""What happens inside the process of one job."""
+"""The code that runs inside each job's own process, around its stage's `run`."""

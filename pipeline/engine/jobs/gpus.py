@@ -1,4 +1,4 @@
-"""Shares this machine's GPUs among local jobs. Snakemake counts them as a resource, and a lock says which is whose."""
+"""Shares this machine's GPUs among local jobs. Snakemake limits how many are in use; file locks assign them."""
 
 import atexit
 import json
@@ -25,13 +25,14 @@ VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 
 @dataclass(frozen=True)
 class Survey:
+    """The kind of device that `device:` resolves to on this machine, and the number of such GPUs."""
+
     kind: str
     count: int
-    """Of the GPUs of this kind."""
     notice: str | None
 
     def claim(self, device: str, wanted: int) -> str | None:
-        """What `claim_gpus` reads, for a job that takes so many."""
+        """The value of `CLAIM_VARIABLE` for a job that needs `wanted` GPUs. None if there is nothing to choose."""
         if self.kind not in VISIBLE or self.count < 2:
             return None
         variable = VISIBLE[self.kind]
@@ -57,8 +58,8 @@ def survey(device: str) -> Survey:
     return Survey(**found)
 
 
-def _free(names: list[str], wanted: int) -> list[str] | None:
-    """Holds them until this process ends."""
+def _lock_gpus(names: list[str], wanted: int) -> list[str] | None:
+    """Locks `wanted` of the GPUs until this process ends, and returns them. None if too few are free."""
     with ExitStack() as held:
         taken: list[str] = []
         for name in names:
@@ -73,11 +74,11 @@ def _free(names: list[str], wanted: int) -> list[str] | None:
 
 
 def claim_gpus() -> None:
-    """In a job's first process, before torch is imported. It and its children then see only their own GPUs."""
+    """Waits for free GPUs, and hides all others from this process and its children. Call it before importing torch."""
     if CLAIM_VARIABLE not in os.environ:
         return
     claim = json.loads(os.environ.pop(CLAIM_VARIABLE))
-    while not (taken := _free(claim["names"], claim["wanted"])):
+    while not (taken := _lock_gpus(claim["names"], claim["wanted"])):
         time.sleep(0.5)
     if claim["variable"]:
         os.environ[claim["variable"]] = ",".join(taken)

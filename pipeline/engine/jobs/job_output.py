@@ -1,7 +1,7 @@
-"""What a job says: in the terminal, in its log, and of its failure.
+"""Sets up a job's logging, and records why it failed.
 
-The log has every level. Where `EVENTS_VARIABLE` is set, standard error leads to Snakemake's process, which alone writes
-to the terminal. The job then sends it events, each a line of JSON, and keeps the level DEBUG to its log.
+The job's `stage.log` gets every level. In a local run only Snakemake's process writes to the terminal: it sets
+`EVENTS_VARIABLE` and reads the job's standard error, to which the job sends INFO and above as lines of JSON.
 """
 
 import json
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 EVENTS_VARIABLE = "SNAKELM_EVENTS"
 """Holds the key of the job."""
 EVENT_MARK = "\x1e"
-"""Tells an event from what a library prints."""
+"""Starts each event, to tell it from the text that a library prints to standard error."""
 INTERRUPTED = "interrupted. Repeat the command to go on."
 
 
@@ -34,7 +34,7 @@ def job_name(job: Job) -> str:
 
 
 def counted(counts: Mapping[str, int], dropped: Mapping[str, int] | None = None) -> dict[str, Any]:
-    """The `extra` of a line that each shard logs. Of many shards, the terminal shows only the sums, by these names."""
+    """Pass this as `extra=` when each shard logs a line. With many shards, the terminal shows only the sums."""
     return {"counts": {**counts, "dropped": dict(dropped or {})}}
 
 
@@ -45,7 +45,7 @@ def send(kind: str, **fields: Any) -> None:
             os.write(sys.stderr.fileno(), line.encode())
 
 
-class _Events(logging.Handler):
+class _EventHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.INFO:
             kind = "explained error" if getattr(record, "explained", False) else record.levelname.lower()
@@ -53,9 +53,9 @@ class _Events(logging.Handler):
 
 
 def _warnings_file(entry: Entry) -> Path | None:
-    """By content, so that a job which reuses the result of another has its warnings too."""
+    """It is named by the content key, so that a job which reuses another job's result also has its warnings."""
     content_key = read_note(entry.manifest_file).get("content_key")
-    return entry.folder.parent / "by-content" / f"{content_key}.warnings.json" if content_key else None
+    return entry.content_index(content_key).with_suffix(".warnings.json") if content_key else None
 
 
 def stored_warnings(entry: Entry) -> list[str]:
@@ -63,8 +63,8 @@ def stored_warnings(entry: Entry) -> list[str]:
     return read_note(path).get("warnings", []) if path else []
 
 
-class _Warnings(logging.Handler):
-    """Keeps those of the stage. The workflow's own are about this attempt, and not about its result."""
+class _WarningCollector(logging.Handler):
+    """Stores the stage's warnings for later summaries. The engine's own are left out, as they concern one attempt."""
 
     def __init__(self, entry: Entry) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ def _log_to(name: str, entry: Entry, level: int) -> logging.Logger:
     root = logging.getLogger("pipeline")
     root.setLevel(level)
     root.propagate = False  # A library may give the root logger a handler, which would print each line again.
-    terminal = _Events() if EVENTS_VARIABLE in os.environ else logging.StreamHandler()
+    terminal = _EventHandler() if EVENTS_VARIABLE in os.environ else logging.StreamHandler()
     for handler in (terminal, logging.FileHandler(entry.log, encoding="utf-8", errors="backslashreplace")):
         handler.setFormatter(logging.Formatter("[%(job)s] %(message)s", defaults={"job": name}))
         root.addHandler(handler)
@@ -95,8 +95,8 @@ def _log_to(name: str, entry: Entry, level: int) -> logging.Logger:
 
 @contextmanager
 def logging_job(job: Job, entry: Entry) -> Iterator[None]:
-    """In a job's main process."""
-    warnings = _Warnings(entry)
+    """Sets up logging in a job's main process."""
+    warnings = _WarningCollector(entry)
     _log_to(job_name(job), entry, logging.DEBUG).addHandler(warnings)
     try:
         yield
@@ -106,12 +106,12 @@ def logging_job(job: Job, entry: Entry) -> Iterator[None]:
 
 
 def log_only_errors(rank: int, entry: Entry) -> None:
-    """In its other processes, which would repeat the main one."""
+    """Sets up logging in the other processes of a distributed job, whose lines would repeat the main process's."""
     _log_to(f"process {rank}", entry, logging.ERROR)
 
 
 def _explain(error: BaseException) -> str | None:
-    """The message for a failure that is not a fault of snakelm."""
+    """The message to show without a traceback, or None if the error is a bug."""
     if isinstance(error, UserError):
         return str(error)
     if is_out_of_memory(error):
@@ -120,7 +120,7 @@ def _explain(error: BaseException) -> str | None:
 
 
 def _would_recur(error: BaseException) -> bool:
-    """Another attempt helps only after a stop, a crash or a lack of memory, of which it asks for more."""
+    """A retry can help after a signal, a crash, or running out of memory, since it requests more memory."""
     if isinstance(error, StoppedError) or any(map(is_out_of_memory, filter(None, (error, error.__context__)))):
         return False
     return isinstance(error, UserError) or is_disk_full(error)
@@ -132,7 +132,7 @@ def forget_failure(entry: Entry) -> None:
 
 
 def record_failure(entry: Entry, error: BaseException) -> None:
-    """The first failure is the cause: when one process of a job dies, the others fail after it."""
+    """Logs the error. Only the first is stored: when one process of a job dies, the others fail because of it."""
     if isinstance(error, KeyboardInterrupt) or (isinstance(error, StoppedError) and error.signal_name == "SIGINT"):
         message: str | None = INTERRUPTED
         log.debug("%s", str(error) or message)

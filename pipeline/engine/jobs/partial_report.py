@@ -1,4 +1,4 @@
-"""The comparison of the runs that have finished, which names the others as failed or unfinished."""
+"""Writes the report when some experiments have failed. It compares the finished ones, and lists the others."""
 
 import os
 import subprocess
@@ -23,14 +23,15 @@ def _failure(plan: Plan, run: Variant) -> str | None:
     for job in pending:
         error = Entry.of(STORE, job).error_file
         if error.exists() and (reason := error.read_text(encoding="utf-8")) != INTERRUPTED:
-            if plan.config.report.include_text or stages[job.stage].trains:  # One about a source can quote its text.
+            # A data stage's error may quote the user's text.
+            if plan.config.report.include_text or stages[job.stage].trains:
                 return f"failed in {job.stage}: {reason.removeprefix(job.stage + ': ')}"
             return f"failed in {job.stage}"
     return "has not finished" if pending else None
 
 
 def compare_finished_runs(plan: Plan) -> str:
-    """Snakemake cannot: the rule waits for every run. Returns what to tell the user."""
+    """Runs the report's job directly, as its rule would wait for every experiment. Returns a message for the user."""
     plan.main.failures = {name: failure for name, run in plan.runs.items() if (failure := _failure(plan, run))}
     finished = len(plan.runs) - len(plan.main.failures)
     if not finished:

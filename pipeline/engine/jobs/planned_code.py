@@ -1,4 +1,4 @@
-"""Makes sure that a job runs the code that its key stands for."""
+"""Fails a job if its code was edited after planning, since its result would then be stored under the wrong key."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ def _changed(file: str) -> UserError:
 
 
 class _ImportCheck:
-    """A module may be imported long after the job began. This finds none itself."""
+    """An import hook that checks each module again, since it may be imported long after the job began."""
 
     def __init__(self, job: Job, read: dict[Path, bytes]) -> None:
         self._job = job
@@ -41,7 +41,7 @@ class _ImportCheck:
 
 @contextmanager
 def planned_code(job: Job) -> Iterator[list[Path]]:
-    """Yields the user's own files of code. An edit to a module that the job has imported cannot reach it any more."""
+    """Checks the job's code now and at each import. Yields the paths of the user's own code files."""
     sys.path += [folder for name in job.search_path if (folder := str(Path(name).absolute())) not in sys.path]
     admit_modules(job.modules)
     index = CodeIndex()

@@ -1,4 +1,4 @@
-"""Runs one job: check its code and its inputs, reuse stored work if there is any, else call the stage."""
+"""Runs one job: checks its code and its inputs, reuses a stored result if there is one, or else calls the stage."""
 
 import argparse
 import gc
@@ -33,7 +33,8 @@ from pipeline.store.atomic import (
     write_readable_json,
     write_text,
 )
-from pipeline.store.entries import STATE, Entry, all_entries
+from pipeline.store.code import is_our_module
+from pipeline.store.entries import STATE, Entry, all_entries, damaged_file_error
 from pipeline.store.hashing import HashCache, hash_file, hash_value
 from pipeline.store.history import remember
 from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
@@ -46,13 +47,14 @@ log = logging.getLogger(__name__)
 
 # Set for a job that the Slurm profile submitted without the executor's own srun.
 OWN_STEP_VARIABLE = "SNAKELM_OWN_STEP"
+WORK_ORIGIN = "content.json"
 LIBRARIES = ["torch", "numpy", "pyarrow", "tokenizers", "tiktoken", "safetensors", "datasets", "rensa", "matplotlib"]
 LIBRARIES += ["transformers", "peft", "jax", "optax", "torchax", "torchtitan", "lm_eval", "gguf"]
 
 
 def task_of(stage: Stage, job: Job, entry: Entry, threads: int) -> Task[Any]:
     settings = stage.settings.model_validate(merged(job.settings, job.options))
-    return Task(job, settings, entry.folder.parents[1], entry.out, entry.work, threads)
+    return Task(job, settings, entry.store, entry.out, entry.work, threads)
 
 
 def _check_files(job: Job, hashes: HashCache) -> None:
@@ -69,14 +71,13 @@ def _input_digests(job: Job, store: Path, hashes: HashCache) -> dict[str, str]:
         for file, digest in outputs.items():
             path = entry.out / file
             if not path.exists() or hashes.hash(path) != digest:
-                raise UserError(
-                    f"{path}: is damaged or missing. Run `snakelm verify --repair`, then repeat the command."
-                )
+                raise damaged_file_error(path)
         digests[name] = hash_value(outputs)
     return digests
 
 
 def _is_intact(entry: Entry, content_key: str, hashes: HashCache) -> bool:
+    """Whether the entry holds a finished, current and undamaged result for this content key."""
     manifest = read_note(entry.manifest_file)
     return (
         manifest.get("content_key") == content_key
@@ -89,49 +90,52 @@ def _is_intact(entry: Entry, content_key: str, hashes: HashCache) -> bool:
     )
 
 
-def _read_same_bytes(stage: Stage, earlier: Entry, digests: dict[str, str]) -> bool:
+def _had_same_inputs(stage: Stage, earlier: Entry, digests: dict[str, str]) -> bool:
     stored = earlier.job()
     if stored is None:
         return False
-    inputs = {
-        name: (Entry.of(earlier.folder.parents[1], ref), ref)
-        for name, ref in main_inputs(stored.inputs, stage.side_edges).items()
-    }
-    return all(
-        entry.manifest_file.exists() and entry.digest(ref.part) == digests.get(name)
-        for name, (entry, ref) in inputs.items()
-    )
+    for name, ref in main_inputs(stored.inputs, stage.side_edges).items():
+        source = Entry.of(earlier.store, ref)
+        if not source.manifest_file.exists() or source.digest(ref.part) != digests.get(name):
+            return False
+    return True
+
+
+def _work_origin(entry: Entry, hashes: HashCache) -> dict[str, Any]:
+    """What the checkpoints in an entry's `work/` were made from. Empty if a file that the job opened has changed."""
+    is_stale = changed_files(read_note(entry.work / OPENED_NOTE), hashes)
+    return {} if is_stale else read_note(entry.work / WORK_ORIGIN)
 
 
 def _prepare_work(
-    stage: Stage, job: Job, entry: Entry, twin: Entry, digests: dict[str, str], hashes: HashCache
+    stage: Stage, job: Job, entry: Entry, equivalent: Entry, digests: dict[str, str], hashes: HashCache
 ) -> dict[str, Any]:
-    """Keeps checkpoints, or takes over another job's, only if they were made from the very same bytes."""
-    note_name = "content.json"
-    note = {"content_key": job.content_key(digests)}
+    """Keeps the job's checkpoints, or takes over another job's, if they were made from exactly the same input bytes.
 
-    def read_note_of(other: Entry) -> dict[str, Any]:
-        is_stale = changed_files(read_note(other.work / OPENED_NOTE), hashes)
-        return {} if is_stale else read_note(other.work / note_name)
-
-    if note.items() <= (own := read_note_of(entry)).items():
-        return own
+    Returns their origin, for the manifest.
+    """
+    content_key = job.content_key(digests)
+    origin = _work_origin(entry, hashes)
+    if origin.get("content_key") == content_key:
+        return origin
     remove(entry.work)
-    earlier = None
-    if note.items() <= (theirs := read_note_of(twin)).items():
-        earlier, note = twin, theirs
-    elif job.resumes and _read_same_bytes(stage, Entry(entry.folder.with_name(job.resumes)), digests):
-        earlier = Entry(entry.folder.with_name(job.resumes))
-        note["resumed_from"] = job.resumes
-    elif job.resumes:
-        log.warning(
-            f"Warning: the unfinished run had other inputs, so this one starts anew. keep: {job.stage} resumes it."
-        )
-    if earlier:
-        with suppress(Timeout, FileNotFoundError), earlier.lock.acquire(blocking=False):
-            earlier.work.rename(entry.work)
-    write_json(entry.work / note_name, note)
-    return note
+    donor: Entry | None = equivalent
+    origin = _work_origin(equivalent, hashes)
+    if origin.get("content_key") != content_key:
+        donor = None
+        origin = {"content_key": content_key}
+        if job.resumes and _had_same_inputs(stage, entry.sibling(job.resumes), digests):
+            donor = entry.sibling(job.resumes)
+            origin["resumed_from"] = job.resumes
+        elif job.resumes:
+            log.warning(
+                f"Warning: the unfinished run had other inputs, so this one starts anew. keep: {job.stage} resumes it."
+            )
+    if donor:
+        with suppress(Timeout, FileNotFoundError), donor.lock.acquire(blocking=False):
+            donor.work.rename(entry.work)
+    write_json(entry.work / WORK_ORIGIN, origin)
+    return origin
 
 
 def _versions() -> dict[str, str]:
@@ -157,78 +161,103 @@ def _compute(stage: Stage, job: Job, entry: Entry, threads: int, hashes: HashCac
     return {"outputs": outputs, "versions": _versions(), **({"opened": opened} if opened else {}), **record}
 
 
-def _keep_state(folder: Path, entry: Entry) -> None:
-    for name, path in files_under(folder).items():
-        link(path, entry.state / name)
+def _link_files(source: Path, target: Path) -> None:
+    for name, path in files_under(source).items():
+        link(path, target / name)
 
 
-def _set_aside(job: Job, entry: Entry, opened: dict[str, str]) -> None:
-    """A result of other `opened` files has this job's key. It stays in the store under a key of its own."""
-    aside = replace(job, key=hash_value([job.key, opened])[:KEY_LENGTH])
-    other = Entry(entry.folder.with_name(aside.key))
-    other.discard()
-    for name, path in files_under(entry.out).items():
-        link(path, other.out / name)
-    _keep_state(entry.state, other)
-    aside.write(other.job_file)
-    write_readable_json(other.manifest_file, entry.manifest() | {"key": aside.key})
+def _link_result(source: Entry, target: Entry) -> dict[str, Any]:
+    """Replaces the target's result with hard links to the source's. Returns the source's manifest."""
+    target.discard()
+    target.out.mkdir(parents=True)
+    manifest = source.manifest()
+    for name in manifest["outputs"]:
+        link(source.out / name, target.out / name)
+    _link_files(source.state, target.state)
+    write_json(target.usage_file, read_note(source.usage_file))
+    return manifest
+
+
+def _set_aside_if_stale(job: Job, entry: Entry, hashes: HashCache) -> None:
+    """If a file that the user's code opened has changed, the job runs again under the same key.
+
+    The old result is first stored under a key of its own, so that undoing the change restores it.
+    """
+    opened = read_note(entry.manifest_file).get("opened", {})
+    if changed_files(opened, hashes) and all((entry.out / name).exists() for name in entry.outputs()):
+        old_job = replace(job, key=hash_value([job.key, opened])[:KEY_LENGTH])
+        aside = entry.sibling(old_job.key)
+        manifest = _link_result(entry, aside)
+        old_job.write(aside.job_file)
+        write_readable_json(aside.manifest_file, manifest | {"key": old_job.key})
+
+
+def _equivalent_entry(job: Job, entry: Entry, content_key: str, hashes: HashCache) -> Entry:
+    """The entry that last ran a job with this content key. Its result or its checkpoints may be reusable."""
+    if not all(map(is_our_module, job.modules)):
+        # The user's code may open files, and then several results share a content key. At most one is current.
+        for other in all_entries(entry.store, job.stage):
+            if _is_intact(other, content_key, hashes):
+                return other
+    return entry.sibling(read_note(entry.content_index(content_key)).get("key", job.key))
+
+
+def _write_manifest(job: Job, entry: Entry, digests: dict[str, str], record: dict[str, Any]) -> None:
+    identity = {
+        "format_version": FORMAT_VERSION,
+        "stage": job.stage,
+        "key": job.key,
+        "recipe": job.recipe,
+        "content_key": job.content_key(digests),
+        "settings": job.settings,
+        "files": job.files,
+        "inputs": {name: vars(ref) | {"sha256": digests[name]} for name, ref in job.inputs.items()},
+    }
+    # The identity comes first in the file, and also overrides that of a reused record.
+    write_readable_json(entry.manifest_file, identity | record | identity | {"code": job.code})
 
 
 def _mark_done(entry: Entry) -> None:
-    """Snakemake compares the content of small inputs, so it stands for the outputs."""
+    """`done` holds the hash of the outputs, because Snakemake compares small input files by their content."""
     write_text(entry.done, entry.digest() + "\n")
 
 
 def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
+    """Finishes the entry: with its own result if that is intact, else with an equivalent job's, else by running."""
     if job.kept and entry.manifest_file.exists() and not entry.freed:  # Also under --forceall.
         _mark_done(entry)
         return
     job.write(entry.job_file)
-    store = entry.folder.parents[1]
     hashes = HashCache(SCRATCH)
     _check_files(job, hashes)
-    digests = _input_digests(job, store, hashes)
+    digests = _input_digests(job, entry.store, hashes)
     hashes.save()
     content_key = job.content_key(digests)
-    index = store / job.stage / "by-content" / f"{content_key}.json"
-    twin = Entry(entry.folder.with_name(read_note(index).get("key", job.key)))
-    opened = read_note(entry.manifest_file).get("opened", {})
-    if changed_files(opened, hashes) and not entry.freed:
-        _set_aside(job, entry, opened)
-    if job.search_path:  # Only a user's code opens files, and then several results can share a content key.
-        twin = next((other for other in all_entries(store, job.stage) if _is_intact(other, content_key, hashes)), twin)
+    _set_aside_if_stale(job, entry, hashes)
+    equivalent = _equivalent_entry(job, entry, content_key, hashes)
 
     if _is_intact(entry, content_key, hashes):
         record = entry.manifest()
-    elif _is_intact(twin, content_key, hashes):
+    elif _is_intact(equivalent, content_key, hashes):
         log.info("its inputs have the same bytes as before, so the stored result is reused")
-        entry.discard()
-        record = twin.manifest()
-        write_json(entry.usage_file, read_note(twin.usage_file))
-        entry.out.mkdir()
-        for name in record["outputs"]:
-            link(twin.out / name, entry.out / name)
-        _keep_state(twin.state, entry)
+        record = _link_result(equivalent, entry)
     else:
         entry.discard()
-        note = _prepare_work(stage, job, entry, twin, digests, hashes)
-        write_json(index, {"key": job.key})
-        record = _compute(stage, job, entry, threads, hashes) | note
+        origin = _prepare_work(stage, job, entry, equivalent, digests, hashes)
+        write_json(entry.content_index(content_key), {"key": job.key})  # Already now, for the checkpoints.
+        record = _compute(stage, job, entry, threads, hashes) | origin
         _check_files(job, hashes)
-        _keep_state(entry.work / STATE, entry)
+        _link_files(entry.work / STATE, entry.state)
 
-    links = {name: vars(ref) | {"sha256": digests[name]} for name, ref in job.inputs.items()}
-    identity = {"format_version": FORMAT_VERSION, "stage": job.stage, "key": job.key, "recipe": job.recipe}
-    identity |= {"content_key": content_key, "settings": job.settings, "files": job.files, "inputs": links}
-    write_readable_json(entry.manifest_file, identity | record | identity | {"code": job.code})
-    write_json(index, {"key": job.key})
+    _write_manifest(job, entry, digests, record)
+    write_json(entry.content_index(content_key), {"key": job.key})
     remove(entry.work)
     _mark_done(entry)
 
 
 @dataclass(frozen=True)
 class CommandLine:
-    """That of every stage."""
+    """The arguments that every stage's module takes."""
 
     job_file: Path
     threads: int = 1
@@ -236,7 +265,7 @@ class CommandLine:
 
     @classmethod
     def parse(cls, stage: Stage) -> "CommandLine":
-        gc.set_threshold(100_000)  # At the usual 700, a fifth of the imports' time is searches for garbage.
+        gc.set_threshold(100_000)  # At the default of 700, garbage collection takes a fifth of the import time.
         parser = argparse.ArgumentParser(description=stage.title)
         parser.add_argument("job_file", type=Path, help="such as the job.json in an entry of the store")
         parser.add_argument("--threads", type=int, default=1)
@@ -257,32 +286,32 @@ class CommandLine:
         return job, Entry(self.job_file.absolute().parent) if in_entry else Entry.of(STORE.absolute(), job)
 
 
-def _owning(entry: Entry) -> AbstractContextManager[object]:
+def _lock(entry: Entry) -> AbstractContextManager[object]:
     try:
         return entry.lock.acquire(blocking=False)
     except Timeout:
-        log.info("waiting for another process that is still at work on this stage")
+        log.info("waiting for another process that is still running this job")
         return entry.lock.acquire()
 
 
 def _hasten_exit() -> None:
-    """Python would spend up to a second on searching the libraries for garbage as it exits."""
+    """Skips the garbage collection at exit, which takes up to a second with the large libraries loaded."""
     if "triton" not in sys.modules:  # Triton 3.9 would report what is then left as leaks, in 30 lines.
         gc.freeze()
 
 
 def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
-    """Returns what made it fail, which it has reported."""
+    """Runs the job that the command line names. If it fails, the error is logged, recorded and returned."""
     job, entry = command.read()
     with ExitStack() as stack:
         stack.callback(_hasten_exit)
         try:
             entry.folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(logging_job(job, entry))
-            stack.enter_context(_owning(entry))
+            stack.enter_context(_lock(entry))
             forget_failure(entry)
             if command.invocation:
-                remember(entry.folder.parents[1], read_json(command.invocation), {job.slot: job.key})
+                remember(entry.store, read_json(command.invocation), {job.slot: job.key})
             execute(stage, job, entry, command.threads)
         except (Exception, KeyboardInterrupt) as error:
             record_failure(entry, error)
@@ -291,6 +320,6 @@ def run_job(stage: Stage, command: CommandLine) -> BaseException | None:
 
 
 def main(stage: Stage) -> int:
-    """Returns the exit status."""
+    """The entry point of a stage's module. Returns the exit status."""
     claim_gpus()
     return 1 if run_job(stage, CommandLine.parse(stage)) else 0

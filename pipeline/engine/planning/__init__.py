@@ -1,1 +1,1 @@
-"""From the declarations of the stages and a config to keyed jobs, and which of them have to run."""
+"""Turns a config into jobs with keys, and finds those that have to run. Start reading at `declarations.py`."""

@@ -1,4 +1,4 @@
-"""What a config publishes under `results/`: the paths that its rules declare, and the entries behind them."""
+"""Works out what a config publishes under `results/`: the paths that are targets, and the stored files behind them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +22,10 @@ def experiment_prefix(name: str) -> str:
 
 @dataclass(frozen=True)
 class Target:
-    """One run's result of one stage. Its paths are known from the config, before any job is planned."""
+    """One stage's result in one variant. Its paths follow from the config alone, before any job is planned."""
 
     prefix: str
+    """The variant's folder below `results/`: "", "smoke/" or "experiments/NAME/"."""
     stage: Stage
     result: Result
 
@@ -90,7 +91,7 @@ class Publications(dict[str, Publication]):
         self._targets = {prefix: list(targets(pipeline, prefix)) for prefix in variants}
         self._lineage: dict[str, set[str]] = {}
         self.made_from: dict[str, list[Target]] = {}
-        """Publishing a result first publishes these."""
+        """For each target, the upstream targets that are published before it."""
         everything = [target for own in self._targets.values() for target in own]
         for target in sorted(everything, key=lambda target: target.stage.compares):
             self._add(target)
@@ -120,12 +121,12 @@ class Publications(dict[str, Publication]):
         )
 
     def _covered(self, target: Target, variant: Variant) -> Iterator[list[Target]]:
-        """The targets of each run that this one is about."""
+        """The targets of each variant that `target` covers: all compared runs for the report, else its own variant."""
         runs = list(variant.runs.values()) if target.stage.compares else [variant]
         return (self._targets[prefix] for prefix, run in self._variants.items() if run in runs)
 
     def _sources_of(self, target: Target, variant: Variant) -> list[Target]:
-        """The nearest results that it is made from."""
+        """The targets that are directly upstream of `target`."""
 
         def is_made_from(later: Target, earlier: Target) -> bool:
             return later != earlier and {part.key for part in self[earlier.name].parts} <= self._lineage[later.name]
@@ -137,7 +138,7 @@ class Publications(dict[str, Publication]):
         return nearest
 
     def _expected(self, target: Target) -> dict[str, list[str]]:
-        """The results that must not outlast this one unless they are as planned."""
+        """Its `Publication.expects`: the other results that publishing it removes if they are not as planned."""
         own = self._targets[target.prefix]
         expected: dict[str, list[str]] = {}
         is_final = target.stage.compares and not target.prefix

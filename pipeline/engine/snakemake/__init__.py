@@ -1,1 +1,1 @@
-"""What the Snakefile and the rules ask of snakelm."""
+"""Connects the plan to Snakemake: the functions that the Snakefile and `rules/` call."""

@@ -1,4 +1,4 @@
-"""What each job asks a cluster for."""
+"""Computes the resources that each job requests from a cluster."""
 
 import math
 import subprocess
@@ -14,12 +14,12 @@ RESOURCES = ["mem_mb", "runtime", gpus.RESOURCE, "slurm_account", "slurm_partiti
 RESOURCES += ["nodes", "tasks", "tasks_per_gpu", "mpi", "slurm_extra"]
 # A retry follows a crash or a kill, so it asks for more. A job that only ran out of time requeues itself.
 GROWTH = 1.5
-MOST_GROWTH = 4
+MAX_GROWTH_STEPS = 4
 
 
 @cache
 def _has_gpus(partition: str | None) -> bool:
-    """The login node has none, so Slurm is asked."""
+    """Asks Slurm, since the login node itself may have no GPU. If Slurm doesn't answer, assumes that it has."""
     command = ["sinfo", "--noheader", "--format=%G", *([f"--partition={partition}"] if partition else [])]
     try:
         return "gpu" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -37,8 +37,9 @@ def _takes_gpus(plan: Plan, job: Job) -> bool:
 
 
 def needs(plan: Plan, job: Job, attempt: int, *, on_gpu: bool) -> Needs:
+    """The stage's estimate of memory and time, increased for each retry."""
     estimate = plan.pipeline.stages[job.stage].estimate(job, plan.variant_of(job), on_gpu)
-    return Needs(*(math.ceil(amount * GROWTH ** min(attempt - 1, MOST_GROWTH)) for amount in estimate))
+    return Needs(*(math.ceil(amount * GROWTH ** min(attempt - 1, MAX_GROWTH_STEPS)) for amount in estimate))
 
 
 def request(plan: Plan, job: Job, attempt: int, *, on_slurm: bool) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def request(plan: Plan, job: Job, attempt: int, *, on_slurm: bool) -> dict[str, 
     asked["slurm_account"] = cluster.account
     asked["slurm_partition"] = (gpu and cluster.gpu_partition) or cluster.partition
     if gpu:
-        # The plugin's `gpu` resource counts for the whole job, and can start a task for each GPU. This is per node.
+        # `gres` is per node. The plugin's `gpu` resource is per job, and can start one task for each GPU.
         asked |= {"gres": ":".join(filter(None, ("gpu", cluster.gpu_type, str(count)))), "tasks_per_gpu": 0}
     if stage.trains:
         # With any `mpi` resource the plugin starts no srun. The stage starts its own, with one launcher per node.

@@ -1,4 +1,4 @@
-"""From Snakemake's `config` to ours."""
+"""Finds out which config the user gave Snakemake, and reads it as a `RawConfig`."""
 
 import json
 import shlex
@@ -20,16 +20,16 @@ from pipeline.store.publishing import published
 class Invocation:
     raw: RawConfig
     configfiles: list[str]
-    """Those that the user named."""
+    """The config files that the user named."""
     record: dict[str, Any]
     """What `snakelm prune` and `snakelm report` need to plan the same again."""
     default: Path | None = None
-    """The file that stands in where the user gave no config."""
+    """The demo's config file, if it is used because the user named none."""
     is_section: bool = False
-    """It is a part of Snakemake's config, or made by Python code, so `--config` doesn't reach its keys."""
+    """The config is one section of Snakemake's, or was built by Python code, so `--config` cannot set its keys."""
 
     def refuse_to_replace(self) -> None:
-        """A forgotten --configfile must not put the demo in the place of the user's model."""
+        """Stops a forgotten --configfile from replacing the user's results with the demo's."""
         if self.default is None:
             return
         for record in published(STORE).values():
@@ -44,25 +44,26 @@ class Invocation:
 
 
 def read_invocation(workflow: Any, config: dict[str, Any]) -> Invocation:
-    """Where `config` is just what its files say, those are read again, for their line numbers and their numbers."""
+    """If `config` came straight from files, they are read again: Snakemake loses line numbers and misreads `1e-3`."""
     on_command_line = [portable(Path(file)) for file in workflow.overwrite_configfiles]
     in_snakefile = [name for file in workflow.configfiles if (name := portable(Path(file))) not in on_command_line]
     files = list(dict.fromkeys([*in_snakefile, *on_command_line]))
     overrides = dict(workflow.config_settings.config or {})
     refuse_untyped_schema(overrides)
-    of_files: dict[str, Any] = {}
+    from_files: dict[str, Any] = {}
     for values in [*(yaml.safe_load(Path(file).read_bytes()) or {} for file in files), overrides]:
-        update_config(of_files, values)
+        update_config(from_files, values)
 
-    if not config or config == of_files:
+    if not config or config == from_files:
         # --configfile replaces the demo. Snakemake's `configfile:` would merge the two.
-        default = None if files else DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else workflow_folder() / DEFAULT_CONFIG
+        demo = DEFAULT_CONFIG if DEFAULT_CONFIG.exists() else workflow_folder() / DEFAULT_CONFIG
+        default = None if files else demo
         read = [portable(default)] if default else files
         raw = read_config(list(map(Path, read)), overrides)
         return Invocation(raw, files, {"configfiles": read, "overrides": overrides}, default)
 
-    # A module was given one section of them, or Python code made the config.
-    if section := next((name for name, values in of_files.items() if values == config), None):
+    # A Snakemake `module` was given one section of the files, or Python code built the config.
+    if section := next((name for name, values in from_files.items() if values == config), None):
         raw = read_config(list(map(Path, files)), overrides).section(section)
     else:
         raw = read_config([], json.loads(json.dumps(config, default=str)), "the Snakefile's config")

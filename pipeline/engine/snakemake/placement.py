@@ -1,4 +1,4 @@
-"""Where jobs run, and what each asks for there: threads, GPUs, memory and time."""
+"""Finds out whether jobs run locally or on a cluster, and decides their threads, GPUs, memory and time."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ class Placement:
 
     @property
     def schedules(self) -> bool:
-        """A run or a dry run. A job on a cluster reads the Snakefile again, and is neither."""
+        """True in the main process of a run or a dry run. False in a cluster job, which reads the Snakefile again."""
         return bool(self._workflow.is_main_process and self._workflow.executor_plugin)
 
     @property
@@ -46,7 +46,7 @@ class Placement:
         return bool(self._on_slurm or self._workflow.non_local_exec or self._workflow.remote_exec)
 
     def survey(self, device: str) -> gpus.Survey | None:
-        """Only where jobs are about to run on this machine, with this Python. It makes the GPUs a resource."""
+        """Counts the local GPUs and registers them as a resource. None unless jobs will run here, with this Python."""
         if not self.executes or self._on_cluster or self.conda or device in ("cpu", "jax:cpu"):
             return None
         found = gpus.survey(device)
@@ -76,7 +76,7 @@ class Placement:
             raise UserError(f"processes: {processes} need a {found.kind} device each, and here are {found.count}")
 
     def variables(self, plan: Plan, job: Job) -> dict[str, str]:
-        """For the job's environment."""
+        """The environment variables that tell a job where it runs."""
         if self._stages[job.stage].trains and self._on_slurm:
             return {OWN_STEP_VARIABLE: "1"}
         found = self._local_gpus(plan, job)
@@ -84,7 +84,7 @@ class Placement:
         return {gpus.CLAIM_VARIABLE: claim} if claim else {}
 
     def threads(self, plan: Plan, job: Job) -> int:
-        """Snakemake scales a local job down to --cores. Its own count of them is missing under --dag."""
+        """`ALL_CORES` stands for all: Snakemake caps it at --cores, and `workflow.cores` is unset under --dag."""
         declared = self._stages[job.stage].threads
         if threads := declared(job) if callable(declared) else declared:
             return threads

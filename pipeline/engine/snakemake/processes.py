@@ -1,4 +1,4 @@
-"""Snakemake as a process: its stale lock, and the signals that it doesn't pass on."""
+"""Works around two habits of Snakemake's process: it leaves its lock behind when killed, and forwards no signals."""
 
 import atexit
 import os
@@ -32,7 +32,8 @@ def _is_alive(path: Path) -> bool:
 def claim_folder(unlock_command: str) -> str | None:
     """Clears Snakemake's lock if its owner is certainly dead. Returns what to tell the user about that lock.
 
-    Every run holds a lock of the kernel while it lives. Those need not reach from one host of a cluster to another.
+    Each run holds a kernel file lock while it lives. Such locks may not work across hosts, so a lock that was taken
+    on another host is never cleared.
     """
     others_live = [path for path in RUNS.glob("*") if _is_alive(path)]
     own = FileLock(RUNS / f"{socket.gethostname()}-{os.getpid()}", thread_local=False)

@@ -1,4 +1,4 @@
-"""`snakelm init` and `snakelm run`: a project in any folder."""
+"""The commands `snakelm init` and `snakelm run`, with which a project can live in any folder."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ OPTIONS_VARIABLE = "SNAKELM_RUN_OPTIONS"
 """Tells the workflow how `snakelm run` was called, so that it can print commands of the same kind."""
 SNAKEFILE_NAMES = ("Snakefile", "snakefile", "workflow/Snakefile", "workflow/snakefile")
 OWN_DATA = Path("config/my.yaml")
-# As `-m snakemake`, which answers Ctrl-C with a traceback until it has read our Snakefile.
+# Like `python -m snakemake`, but without the traceback that an early Ctrl-C would print.
 SNAKEMAKE = """import runpy
 try: runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
 except KeyboardInterrupt: raise SystemExit(130)"""
@@ -35,7 +35,7 @@ def init(folder: Path) -> None:
 
 
 def _snakefile(directory: Path | None) -> Path:
-    """That of the working directory, that of this one, or ours."""
+    """The user's Snakefile in `--directory` or in the current folder, or else snakelm's."""
     own = (folder / name for folder in filter(None, (directory, Path())) for name in SNAKEFILE_NAMES)
     return next(filter(Path.is_file, own), workflow_folder() / "Snakefile")
 
@@ -47,9 +47,9 @@ def _runs_here(options: list[str]) -> bool:
 
 
 def run(options: list[str]) -> None:
-    """Becomes Snakemake, so that signals reach it. The workflow forwards them, and clears a dead run's lock.
+    """Replaces this process with Snakemake, so that signals reach it directly.
 
-    A Snakefile of the user's runs without our profile, under which their rules would miss changes of code and params.
+    A user's Snakefile runs without snakelm's profile, which would make their rules ignore changed code and params.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="+", action="extend", default=[], type=Path)

@@ -1,4 +1,4 @@
-"""What the rules in `rules/publish.smk` run."""
+"""The program that the rules in `rules/publish.smk` run."""
 
 import argparse
 import os
@@ -10,8 +10,8 @@ from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.atomic import read_json
 from pipeline.store.history import remember
 from pipeline.store.jobs import STORE
-from pipeline.store.own_files import put_back, set_aside
-from pipeline.store.publishing import Publication, protect_edits, publish, publish_file
+from pipeline.store.publishing import Publication, Publisher
+from pipeline.store.user_files import restore_added_files
 
 
 def main() -> None:
@@ -25,15 +25,16 @@ def main() -> None:
     request = read_json(arguments.request)
     publication = Publication.from_values(request["publication"])
     folders = list(map(Path, request["folders"]))
+    publisher = Publisher(publication, STORE)
     if arguments.set_aside:
-        set_aside(STORE, folders, protect_edits(publication, STORE))
+        publisher.protect_user_files(folders)
     elif arguments.file:
-        publish_file(publication, STORE, arguments.file)
+        publisher.publish_file(arguments.file)
     else:
-        os.utime(arguments.request)  # It may have been dated ahead, and no output may be older than an input.
-        publish(publication, STORE)
+        os.utime(arguments.request)  # Planning may have dated it in the future, and the outputs must be newer.
+        publisher.publish()
         if folders:
-            put_back(STORE, STORE.parent / publication.folder)
+            restore_added_files(STORE, STORE.parent / publication.folder)
         remember(STORE, read_json(arguments.invocation), request["slots"])
     arguments.log.write_text("".join(f"{part.entry}\n" for part in publication.parts), encoding="utf-8")
 
