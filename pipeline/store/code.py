@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ def _other_digest(path: Path, content: bytes) -> str:
     return _digest(content.replace(b"\r\n", b"\n"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Module:
     name: str
     root: Path
@@ -99,6 +100,8 @@ class _Module:
 
 
 class CodeIndex:
+    """Reads each file once, so make a new index to see edits. Parsed files are also cached on disk, by their hash."""
+
     def __init__(self) -> None:
         self._cache_file = SCRATCH / "code.json"
         self._cache = read_note(self._cache_file)
@@ -106,6 +109,8 @@ class CodeIndex:
         self._analyser = Path(syntax.__file__).read_bytes()
         self._modules: dict[tuple[Path, str], _Module | None] = {}
         self._hashes: dict[tuple[str, ...], dict[str, str]] = {}
+        self._cached_dependencies = cache(self._dependencies)
+        self._cached_file_hashes = cache(self._file_hashes)
         self.read: dict[Path, bytes] = {}
         """The bytes of each file at the time when it was hashed."""
 
@@ -145,16 +150,34 @@ class CodeIndex:
                 elif name and (has_neighbours or _top(name) == _top(module.name)):
                     yield module.root, name
 
-    def _reached(self, names: Iterable[str], *, keyed_only: bool) -> Iterator[_Module]:
+    def _existing(self, places: Iterable[tuple[Path, str]], *, keyed_only: bool) -> list[_Module]:
+        modules = (self._module(*place) for place in places if not keyed_only or self._is_keyed(*place))
+        return [module for module in modules if module]
+
+    def _dependencies(self, module: _Module, keyed_only: bool) -> list[_Module]:
+        return self._existing(self._imported_by(module, with_ours=keyed_only), keyed_only=keyed_only)
+
+    def _reached(self, names: Iterable[str], *, keyed_only: bool) -> set[_Module]:
         """These modules and all that they import, at any depth, including imports inside functions."""
-        pending = [(root, name) for name in names if (root := root_of(name))]
-        seen = set()
+        places = [(root, name) for name in names if (root := root_of(name))]
+        pending = self._existing(places, keyed_only=keyed_only)
+        reached = set()
         while pending:
-            place = pending.pop()
-            if place not in seen and (not keyed_only or self._is_keyed(*place)) and (module := self._module(*place)):
-                yield module
-                pending += self._imported_by(module, with_ours=keyed_only)
-            seen.add(place)
+            module = pending.pop()
+            if module not in reached:
+                reached.add(module)
+                pending += self._cached_dependencies(module, keyed_only)
+        return reached
+
+    def _file_hashes(self, module: _Module) -> dict[str, str]:
+        hashes = {}
+        for path in module.files():
+            name = path.relative_to(module.root).as_posix()
+            if path == module.path:
+                hashes[name] = module.facts["hash"]
+            else:
+                hashes[name] = _other_digest(path, self.read.setdefault(path, path.read_bytes()))
+        return hashes
 
     def hashes(self, names: Iterable[str]) -> dict[str, str]:
         """The hash of each file of these modules and of all that they import, by relative file name."""
@@ -162,17 +185,15 @@ class CodeIndex:
         if names not in self._hashes:
             found = {}
             for module in self._reached(names, keyed_only=True):
-                for path in module.files():
-                    content = self.read.setdefault(path, path.read_bytes())
-                    digest = module.facts["hash"] if path == module.path else _other_digest(path, content)
-                    found[path.relative_to(module.root).as_posix()] = digest
+                found |= self._cached_file_hashes(module)
             self._hashes[names] = dict(sorted(found.items()))
         return self._hashes[names]
 
     def own_files(self, names: Iterable[str]) -> dict[str, Path]:
         """The user's own files among these modules and all that they import, by relative file name."""
         own = (module for module in self._reached(names, keyed_only=False) if not is_our_module(module.name))
-        return {path.relative_to(module.root).as_posix(): path for module in own for path in module.files()}
+        files = {path.relative_to(module.root).as_posix(): path for module in own for path in module.files()}
+        return dict(sorted(files.items()))
 
     def save(self) -> None:
         if self._analysed:

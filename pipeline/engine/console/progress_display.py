@@ -103,7 +103,7 @@ class _JobProgress:
         return f"[{self.name}] {', '.join(facts + self._jobs_done)}"
 
     def bar(self, width: int) -> RenderableType:
-        """One line. In a narrow terminal the speed and the step are left out first, then the bar, then part of the name."""
+        """One line. A narrow terminal loses the speed and the step first, then the bar, then part of the name."""
         if not self.training:
             return Text(self.line(), no_wrap=True, overflow="crop")
         step = self.training["step"]
