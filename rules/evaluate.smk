@@ -1,7 +1,11 @@
+from pipeline.config.training_stages import STAGES
+from pipeline.stages.planning.models import MODEL_STAGES
+
+
 # Score one model on the benchmark tasks.
 use rule stage as benchmark with:
     input:
-        model=stored("adopt", "pretrain", "sft", "dpo", "rl"),
+        model=stored(*MODEL_STAGES),
         questions=stored("ingest", "download"),
         data=stored("fetch_tasks"),
     wildcard_constraints:
@@ -11,7 +15,7 @@ use rule stage as benchmark with:
 # Score and sample the models.
 use rule stage as evaluate with:
     input:
-        models=stored("adopt", "pretrain", "sft", "dpo", "rl"),
+        models=stored(*MODEL_STAGES),
         text=stored("split", "tokens", "ingest", "download"),
         chats=stored("chats"),
         pairs=stored("preferences", "reference"),
@@ -43,6 +47,6 @@ use rule stage as exportable with:
 # Write the last model as GGUF with a Modelfile, or with packed weights.
 use rule stage as export with:
     input:
-        model=stored("pretrain", "sft", "dpo", "rl"),
+        model=stored(*STAGES),
     wildcard_constraints:
         stage="export",

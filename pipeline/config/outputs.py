@@ -11,9 +11,9 @@ from pipeline.config.training import Length
 QUANTIZER = "llama-quantize"
 AUTO_PROMPTS = 3
 SPLIT_OFF_SAMPLE = 500
-"""So many of the chats that snakelm split off are answered, which gives a share a standard error of at most 2.2%."""
+"""The default cap on the chats to answer, where snakelm split them off. A share then has an error of at most 2.2%."""
 LEAST_ANSWER_TOKENS = 64
-"""The room for an answer in a benchmark file, which short samples must not shrink."""
+"""An answer to a question in a benchmark file may be this long, however low `eval.max_tokens` is."""
 
 
 def _prompts(value: Any) -> Any:
@@ -24,32 +24,37 @@ class ScoringSettings(Settings):
     """How a model is scored and sampled on the held-out data."""
 
     seq_len: Length | Auto = "auto"
-    """The window for bits per byte. `auto` is the pretraining length, and for an experiment that of the base."""
+    """The window in tokens for bits per byte. `auto` is the pretraining length, in experiments the base run's."""
     max_documents: PositiveInt | None = None
-    """Score a seeded sample of so many validation documents. By default all are scored."""
+    """Score a seeded sample of this many validation documents. By default all are scored."""
     max_chats: PositiveInt | None = None
-    """Answer a seeded sample of so many held-out chats. By default all of `data.chat_validation`, or else 500."""
+    """Answer a seeded sample of this many held-out chats. By default all of `data.chat_validation`, or else 500."""
     max_problems: PositiveInt | None = None
-    """Answer a seeded sample of so many held-out problems. By default all are answered."""
+    """Answer a seeded sample of this many held-out problems. By default all are answered."""
     max_tokens: PositiveInt = 64
-    """The length of a sample, and the cap on an answer unless twice its reference is longer."""
+    """The most tokens of a sample or an answer. An answer may always be twice as long as its reference."""
     prompts: Annotated[Auto | tuple[str, ...], BeforeValidator(_prompts, json_schema_input_type=str | list[str])] = (
         "auto"
     )
     """Prompts for the samples. `auto` takes three from the validation text, or else from the held-out chats."""
+
+    @property
+    def fixed_seq_len(self) -> int | None:
+        """None leaves the window to each model's pretraining length."""
+        return None if self.seq_len == "auto" else self.seq_len
 
 
 class TaskSettings(Settings):
     """How a benchmark task is run."""
 
     task_limit: PositiveInt | None = None
-    """Score a seeded sample of so many items of each task. By default all are scored."""
+    """Score a seeded sample of this many items of each task. By default all are scored."""
     apply_chat_template: bool = True
-    """Whether a chat model gets generative questions through its template. False is the harness's plain text."""
+    """Whether a chat model gets generative questions through its chat template. If false, it gets plain text."""
     shots: NonNegativeInt | None = None
-    """Solved examples before each question. By default the task's own number, which is 0 for a file."""
+    """The number of few-shot examples before each question. By default the task's own, which is 0 for a file."""
     task_seq_len: Length | None = None
-    """A cap on the tokens that the model reads of an item at once. By default its `max_seq_len`."""
+    """The context length for benchmarks, in tokens. By default the model's `max_seq_len`."""
 
 
 class EvalSettings(TaskSettings, ScoringSettings):
@@ -68,9 +73,9 @@ class ReportSettings(Settings):
     """`results/report.html` and `results/tables/`."""
 
     include_text: bool = True
-    """False keeps all text of your data, your prompts and the models out of them."""
+    """If false, the report and its tables show no text from your data, your prompts or the models."""
     budgets: Annotated[tuple[PositiveFloat, ...], BeforeValidator(as_list)] = ()
-    """FLOP budgets for which the scaling fit names a size. By default 1, 3 and 10 times the largest run's."""
+    """FLOP budgets for which the scaling fit recommends a size. By default 1, 3 and 10 times the largest run's."""
 
 
 class ExportSettings(Settings):
@@ -81,5 +86,5 @@ class ExportSettings(Settings):
 
     @property
     def programs(self) -> dict[str, str]:
-        """Those that it needs, and what asks for each."""
+        """The programs that the export needs on the PATH, each with the setting that needs it."""
         return {QUANTIZER: f"export.type: {self.type}"} if self.type == "q4_k_m" else {}

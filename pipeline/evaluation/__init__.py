@@ -1,1 +1,1 @@
-"""Scores of a trained model."""
+"""Scores and samples of trained models. Start at `evaluator.py`. The metrics are listed in `config/metrics.py`."""

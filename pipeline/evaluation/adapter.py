@@ -1,4 +1,4 @@
-"""Any model of ours as a model of lm-evaluation-harness. It tokenises, cuts and stops as the `hf` model does."""
+"""Wraps any snakelm model for lm-evaluation-harness. It tokenises, truncates and stops as the `hf` model does."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from pipeline.config.families import FOREIGN_FAMILY
 from pipeline.data.batch import IGNORE, Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.errors import UserError, needing_extra
-from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batched, row_nlls
+from pipeline.evaluation.likelihood import CPU_BATCH_TOKENS, batches_by_length, row_nlls
 from pipeline.generation.batching import generate_together
 from pipeline.generation.constraints import constraints_for
 from pipeline.generation.requests import Request
@@ -31,20 +31,20 @@ with needing_extra("eval", "eval.tasks"):
     from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-USUAL_TOP_K = 50
-"""What `transformers` draws from unless it is told otherwise."""
-FOLLOWED_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
-IDLE_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "length_penalty": 1, "use_cache": True}
+DEFAULT_TOP_K = 50
+"""The default of `transformers`."""
+SUPPORTED_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
+NO_OP_OPTIONS = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "length_penalty": 1, "use_cache": True}
 
 Window = tuple[TokenIds, int]
-"""Tokens, and how many of the last are scored."""
+"""Token ids, and how many of the last ones are scored."""
 
 
 def generation_options(task: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A task's `generation_kwargs`. One that we can't follow is refused, since the score would not be the task's."""
+    """A task's `generation_kwargs`. An unsupported one is refused, since ignoring it would change the score."""
     options = dict(normalize_gen_kwargs(dict(given), DEFAULT_MAX_GEN_TOKS))
     for key, value in options.items():
-        if key not in FOLLOWED_OPTIONS and value not in (None, IDLE_OPTIONS.get(key)):
+        if key not in SUPPORTED_OPTIONS and value not in (None, NO_OP_OPTIONS.get(key)):
             raise UserError(
                 f"eval.tasks: {task} generates with {key}: {value}, which snakelm cannot do. "
                 "Remove the task, and run the harness itself on the model's folder."
@@ -53,9 +53,9 @@ def generation_options(task: str | None, given: Mapping[str, Any]) -> dict[str, 
 
 
 def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], TokenIds], TokenIds]:
-    """The tokenizer's `encode`, and what stands in place of an empty context.
+    """The tokenizer's `encode`, and the prefix token that replaces an empty context.
 
-    Unlike ours, the tokenizer that is read from the saved files takes a marker's spelling for that marker.
+    Unlike ours, the tokenizer that the harness loads turns the text of a special token into that token.
     """
     with TemporaryDirectory() as folder:
         saved.tokenizer.save(Path(folder), saved.training.chat)
@@ -71,18 +71,18 @@ def _as_the_harness_loads_it(saved: SavedModel) -> tuple[Callable[[str], TokenId
 
 
 class ChatPrompt(str):
-    """The harness passes a prompt on as text. This one keeps its tokens, so that a marker's spelling stays text."""
+    """The harness passes prompts on as text. This one keeps its token ids, so that special tokens in it stay text."""
 
     tokens: TokenIds
 
 
 def _without_system_turn(messages: list[Message]) -> list[Message]:
-    """Its text opens the user's first message instead."""
+    """For templates that refuse a system message: its text goes at the start of the user's first message."""
     system, first, *rest = messages
     return [Message(role=first["role"], content=f"{system['content']}\n\n{first['content']}"), *rest]
 
 
-class _Answer:
+class _Generation:
     def __init__(
         self, saved: SavedModel, prompt: TokenIds, sampling: Sampling, until: Sequence[str], *, chat: bool
     ) -> None:
@@ -94,10 +94,10 @@ class _Answer:
         self.ended = False
         stops = answer_stops(tokenizer) if chat else set(tokenizer.stop_ids(chat=saved.training.chat is not None))
         constraints = constraints_for(saved, stops, prompt)
-        self.request = Request(prompt, stops, sampling, self._take, constraints)
+        self.request = Request(prompt, stops, sampling, self._on_token, constraints)
 
-    def _take(self, token: TokenIds) -> bool:
-        """A task may stop at a marker's spelling too. A chat model runs on, since it may still be reasoning."""
+    def _on_token(self, token: TokenIds) -> bool:
+        """Returns whether to go on. A chat model runs past a task's stop strings, since it may still be reasoning."""
         self.tokens = np.concatenate([self.tokens, token])
         self.ended = token.flat[0] in self.request.stops
         if not (self.ended or self.chat):
@@ -127,15 +127,15 @@ class Adapter(LM):  # type: ignore[misc]
         settings = saved.model.settings
         self._saved = saved
         self.seq_len = min(seq_len or settings.max_seq_len, settings.max_seq_len)
-        own_length = max(saved.training.seq_len, tuned_len)
+        own_length = max(saved.training.seq_len, saved.training.longest_seq_len, tuned_len)
         self.trained_len = settings.max_seq_len if settings.arch == FOREIGN_FAMILY else own_length
         self.cut: set[tuple[str, int]] = set()
         """The items, by task and number, that lost the start of a prompt or the end of an answer to `seq_len`."""
         self.past_trained: set[tuple[str, int]] = set()
-        """Those of which the model read more than `trained_len` tokens at once."""
+        """The items of which the model read more than `trained_len` tokens at once."""
         self.unended: set[tuple[str, int]] = set()
-        """Those that were asked through the chat template, and whose answer reached its limit."""
-        self._bare, self._prefix = _as_the_harness_loads_it(saved)
+        """The items that went through the chat template, and whose answer reached its limit without an EOS token."""
+        self._encode_without_bos, self._prefix = _as_the_harness_loads_it(saved)
 
     def _record(self, request: Any, read: int, *, cut: bool) -> None:
         item = (request.task_name, request.doc_id)
@@ -148,7 +148,7 @@ class Adapter(LM):  # type: ignore[misc]
         return np.array_equal(tokens[:1], self._prefix)
 
     def _encode(self, text: str) -> TokenIds:
-        tokens = self._bare(text)
+        tokens = self._encode_without_bos(text)
         return tokens if self._starts_with_prefix(tokens) else np.concatenate([self._saved.tokenizer.bos_ids(), tokens])
 
     def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> ChatPrompt:
@@ -176,12 +176,12 @@ class Adapter(LM):  # type: ignore[misc]
     def _pair(self, context: str, continuation: str) -> tuple[TokenIds, TokenIds]:
         """A space at the context's end goes with the continuation."""
         if not context:
-            after = self._bare(continuation)
+            after = self._encode_without_bos(continuation)
             return self._prefix, after[1:] if self._starts_with_prefix(after) else after
         stem = context.rstrip()
         after = self._encode(context + continuation)[len(self._encode(stem)) :]
-        if not len(after):  # It merged into the context's last token. Scored as nothing, it would beat every choice.
-            after = self._bare(context[len(stem) :] + continuation)
+        if not len(after):  # It merged into the context's last token. With no tokens it would beat every choice.
+            after = self._encode_without_bos(context[len(stem) :] + continuation)
         return self._prompt(stem), after
 
     def _windows(self, before: TokenIds, after: TokenIds) -> list[Window]:
@@ -194,7 +194,7 @@ class Adapter(LM):  # type: ignore[misc]
         return windows
 
     def _are_greedy(self, batch: Batch) -> list[bool]:
-        """A few rows at a time, since this holds all their logits."""
+        """Whether each row's targets are the likeliest tokens. It takes a few rows at a time, to hold fewer logits."""
         model = self._saved.model
         parts = (torch.from_numpy(part.inputs).to(model.device) for part in batch.split(CPU_BATCH_TOKENS))
         likeliest = torch.cat([model.logits(tokens_BT).argmax(-1) for tokens_BT in parts]).cpu().numpy()
@@ -206,9 +206,9 @@ class Adapter(LM):  # type: ignore[misc]
         model = self._saved.model
         windows = [(owner, *window) for owner, pair in enumerate(pairs) for window in self._windows(*pair)]
         sequences = [tokens for _, tokens, _ in windows]
-        firsts = [len(tokens) - count for _, tokens, count in windows]
+        first_targets = [len(tokens) - count for _, tokens, count in windows]
         scores = [(0.0, checks_greedy)] * len(pairs)
-        for chosen, batch in batched(model, sequences, firsts):
+        for chosen, batch in batches_by_length(model, sequences, first_targets):
             greedy = self._are_greedy(batch) if checks_greedy else [False] * len(batch)
             for index, nll, is_greedy in zip(chosen, row_nlls(model, batch).tolist(), greedy, strict=False):
                 owner = windows[index][0]
@@ -228,8 +228,8 @@ class Adapter(LM):  # type: ignore[misc]
             self._record(request, min(len(tokens), self.seq_len), cut=False)
         return [score for score, _ in self._score(pairs, checks_greedy=False)]
 
-    def _answer(self, request: Any, prompt: TokenIds, options: Mapping[str, Any], draw: int) -> _Answer:
-        """The harness leaves a prompt only what the longest answer doesn't need. Here it keeps half the window.
+    def _answer(self, request: Any, prompt: TokenIds, options: Mapping[str, Any], draw: int) -> _Generation:
+        """Truncates a long prompt to leave room for the answer. Unlike in the harness, it keeps half the window.
 
         A chat's prompt stays whole if it fits, since a cut would break its template.
         """
@@ -241,11 +241,11 @@ class Adapter(LM):  # type: ignore[misc]
             max_tokens=min(wanted, self.seq_len - len(kept)),
             temperature=float(options.get("temperature", 1.0)) if options["do_sample"] else 0.0,
             seed=stream_seed(request.task_name, request.doc_id, draw),
-            top_k=options.get("top_k", USUAL_TOP_K),
+            top_k=options.get("top_k", DEFAULT_TOP_K),
             top_p=options.get("top_p", 1.0),
             repetition_penalty=options.get("repetition_penalty", 1.0),
         )
-        return _Answer(self._saved, kept, sampling, options["until"], chat=chat)
+        return _Generation(self._saved, kept, sampling, options["until"], chat=chat)
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         """Each sample has a seed of its own, which doesn't depend on the other tasks and items."""

@@ -1,12 +1,21 @@
-"""Exact match and token F1 of greedy answers to held-out chats."""
+"""A model's outputs on held-out chats: their loss, and its greedy answers with their exact match and token F1."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import regex
 
+from pipeline.config.metrics import ANSWERS, CHAT_LOSSES
+from pipeline.data.batches import PackedChats
+from pipeline.evaluation.held_out import held_out_chats
+from pipeline.evaluation.likelihood import sequence_losses
+from pipeline.evaluation.packed_chats import validation_digests
+from pipeline.evaluation.scoring import Outputs, OutputsByKind, identify
+from pipeline.evaluation.uncertainty import Estimate, mean, seeded_sample
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, content_of
 from pipeline.models.folders import SavedModel
@@ -15,72 +24,128 @@ from pipeline.tokenization.chat import Chat, Message, is_trained, message_pieces
 from pipeline.tokenization.jinja import RefusedChatError
 
 UNSPACED = "".join(rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"))
-# Unlike that of `re`, this `\w` takes in combining marks.
+# Unlike that of `re`, this `\w` includes combining marks.
 WORD = regex.compile(rf"[\w&&[{UNSPACED}]]\p{{M}}*|[\w--[{UNSPACED}]]+", regex.VERSION1)
 ANSWER_ROOM = 2
-"""Times the reference's length. With no more room than that length, half of all good answers would be cut."""
+"""An answer may be this many times as long as its reference. At 1, half of all good answers would be cut off."""
 
 
-def exact_match(given: str, reference: str) -> bool:
-    """Only white space around an answer is forgiven."""
-    return given.strip() == reference.strip()
+@dataclass(frozen=True)
+class Answer:
+    """The model's greedy answer to one turn of a held-out chat."""
+
+    context: Chat
+    """The chat up to that turn."""
+    reference: str
+    completion: Completion
+
+    @property
+    def prompt(self) -> str:
+        """The last message before the answer."""
+        return self.context["messages"][-1]["content"]
+
+    @property
+    def text(self) -> str:
+        """What the model wrote, without its reasoning."""
+        return self.completion.after_reasoning
+
+    @property
+    def ended(self) -> bool:
+        """Whether the model ended it with an EOS token, before the limit."""
+        return self.completion.finished
+
+    @property
+    def is_exact(self) -> bool:
+        return self.ended and exact_match(self.text, self.reference)
+
+    def as_sample(self) -> dict[str, Any]:
+        """Its entry in `samples.json`."""
+        return {
+            "prompt": self.prompt,
+            "reference": self.reference,
+            "answer": self.text,
+            "exact": self.is_exact,
+            "f1": token_f1(self.text, self.reference),
+            "ended": self.ended,
+        }
 
 
-def token_f1(given: str, reference: str) -> float:
-    """Over lower-case words, without punctuation. In a script without spaces, over characters."""
-    ours, theirs = (Counter(WORD.findall(text.casefold())) for text in (given, reference))
-    if not ours or not theirs:
-        return float(exact_match(given, reference))
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+def exact_match(text: str, reference: str) -> bool:
+    """Only white space around an answer is ignored."""
+    return text.strip() == reference.strip()
 
 
-def before_stop(tokenizer: Tokenizer, answer: TokenIds) -> TokenIds:
-    stops = np.flatnonzero(np.isin(token_ids_of(answer), tokenizer.stop_ids(chat=True)))
-    return answer[: stops.min(initial=len(answer))]
+def token_f1(text: str, reference: str) -> float:
+    """F1 over lower-case words, without punctuation. In a script without spaces it is over characters."""
+    words = Counter(WORD.findall(text.casefold()))
+    reference_words = Counter(WORD.findall(reference.casefold()))
+    if not words or not reference_words:
+        return float(exact_match(text, reference))
+    return 2 * (words & reference_words).total() / (words.total() + reference_words.total())
 
 
-def _written(tokenizer: Tokenizer, chat: Chat, turn: int, *, reasons: bool) -> TokenIds:
-    """The answer at `turn` as the model should write it, without the token that ends it."""
+def exact_match_rate(answers: Sequence[Answer]) -> Estimate:
+    return mean(answer.is_exact for answer in answers)
+
+
+def mean_token_f1(answers: Sequence[Answer]) -> Estimate:
+    return mean(token_f1(answer.text, answer.reference) for answer in answers)
+
+
+def eos_rate(answers: Sequence[Answer]) -> Estimate:
+    return mean(answer.ended for answer in answers)
+
+
+def before_eos(tokenizer: Tokenizer, token_ids: TokenIds) -> TokenIds:
+    stops = np.flatnonzero(np.isin(token_ids_of(token_ids), tokenizer.stop_ids(chat=True)))
+    return token_ids[: stops.min(initial=len(token_ids))]
+
+
+def _reference_ids(tokenizer: Tokenizer, chat: Chat, turn: int, *, include_reasoning: bool) -> TokenIds:
+    """The answer at `turn` as the model should write it, without its EOS token."""
     earlier: list[Message] = [{**message, "weight": 0} for message in chat["messages"][:turn]]
-    alone: Chat = {**chat, "messages": [*earlier, chat["messages"][turn]]}
-    [rendered] = render_parts(tokenizer, alone, include_reasoning=reasons)
-    return before_stop(tokenizer, rendered.tokens[rendered.trained])
+    only_this_turn: Chat = {**chat, "messages": [*earlier, chat["messages"][turn]]}
+    [rendered] = render_parts(tokenizer, only_this_turn, include_reasoning=include_reasoning)
+    return before_eos(tokenizer, rendered.tokens[rendered.trained])
 
 
-def _question(saved: SavedModel, chat: Chat, max_tokens: int) -> tuple[str, str, Completion] | None:
-    """Of the last trained turn that fits the model's context: the question, the answer, and the model's own."""
+def _pending_answer(saved: SavedModel, chat: Chat, max_tokens: int) -> Answer | None:
+    """The answer to the chat's last trained turn that fits the model's context. It has yet to be generated."""
     tokenizer = saved.tokenizer
-    reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
+    include_reasoning = bool(saved.training.chat and saved.training.chat.include_reasoning)
     for turn in reversed([index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]):
         context: Chat = {**chat, "messages": chat["messages"][:turn]}
         try:
-            written = _written(tokenizer, chat, turn, reasons=reasons)
-        except RefusedChatError:  # Counted when the chats were packed.
+            reference_ids = _reference_ids(tokenizer, chat, turn, include_reasoning=include_reasoning)
+        except RefusedChatError:  # Such chats were counted when they were packed.
             return None
         prompt = chat_prompt(saved, context)
-        if len(prompt) + len(written) <= saved.model.settings.max_seq_len:
-            sampling = Sampling(max_tokens=max(max_tokens, ANSWER_ROOM * len(written) + 1))
+        if len(prompt) + len(reference_ids) <= saved.model.settings.max_seq_len:
+            sampling = Sampling(max_tokens=max(max_tokens, ANSWER_ROOM * len(reference_ids) + 1))
             plain = "".join(message_pieces(chat["messages"][turn]))
-            reference = content_of(tokenizer, written, prompt) if tokenizer.template else plain
-            return chat["messages"][turn - 1]["content"], reference, Completion(saved, prompt, sampling)
+            reference = content_of(tokenizer, reference_ids, prompt) if tokenizer.template else plain
+            return Answer(context, reference, Completion(saved, prompt, sampling))
     return None
 
 
-def _scored(question: str, reference: str, completion: Completion) -> dict[str, Any]:
-    given = completion.after_reasoning
-    return {
-        "prompt": question,
-        "reference": reference,
-        "answer": given,
-        "exact": completion.finished and exact_match(given, reference),
-        "f1": token_f1(given, reference),
-        "ended": completion.finished,
-        "completion": completion,
-    }
-
-
-def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int) -> list[dict[str, Any]]:
+def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int) -> list[Answer]:
     """The model answers each chat's last trained turn that fits its context, given all that comes before."""
-    asked = [found for chat in chats if (found := _question(saved, chat, max_tokens))]
-    complete_together(saved, [completion for _, _, completion in asked])
-    return [_scored(*one) for one in asked]
+    answers = [answer for chat in chats if (answer := _pending_answer(saved, chat, max_tokens))]
+    complete_together(saved, [answer.completion for answer in answers])
+    return answers
+
+
+def chat_outputs(
+    saved: SavedModel, folder: Path, count: int, max_answers: int | None, max_tokens: int
+) -> OutputsByKind:
+    """The loss on all `count` held-out chats, and the answers to a seeded sample of `max_answers` of them."""
+    chats = held_out_chats(folder)
+    losses = sequence_losses(saved.model, PackedChats.of(folder, "val"))
+    # The prompts count as text where there is text, so that runs with different system prompts compare.
+    same_targets = identify(chats, validation_digests(folder, with_prompts=not chats))
+    details = {"chat_tokens": sum(loss.tokens for loss in losses)}
+    outputs: OutputsByKind = {CHAT_LOSSES: Outputs(losses, same_targets, count, details=details)}
+    if answers := answer_chats(saved, (chats[index] for index in seeded_sample(len(chats), max_answers)), max_tokens):
+        same_questions = identify([(answer.context, answer.reference) for answer in answers], max_tokens)
+        outputs[ANSWERS] = Outputs(answers, same_questions, len(answers), len(chats))
+    return outputs

@@ -1,10 +1,10 @@
-"""The data that models are scored on."""
+"""The held-out data that models are scored on."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,16 +20,22 @@ BLOCK_TOKENS = 2**20
 Item = TypeVar("Item")
 
 
-def evenly_spaced(length: int, most: int) -> list[int]:
-    count = min(length, most)
+class EncodedDocument(NamedTuple):
+    token_ids: TokenIds
+    text: bytes
+
+
+def evenly_spaced(length: int, limit: int) -> list[int]:
+    """At most `limit` indices below `length`."""
+    count = min(length, limit)
     return [index * length // count for index in range(count)]
 
 
-def _sampled(read: Callable[[], Iterable[Item]], most: int | None) -> Iterable[Item]:
-    """It reads the items twice, so as not to hold them all."""
-    if most is None:
+def _sampled(read: Callable[[], Iterable[Item]], limit: int | None) -> Iterable[Item]:
+    """A seeded sample of the items. They are read twice, so that they need not all fit in memory."""
+    if limit is None:
         return read()
-    chosen = set(seeded_sample(sum(1 for _ in read()), most))
+    chosen = set(seeded_sample(sum(1 for _ in read()), limit))
     return (item for index, item in enumerate(read()) if index in chosen)
 
 
@@ -38,13 +44,14 @@ def held_out_chats(folder: Path) -> list[Chat]:
 
 
 def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[TokenIds]:
+    """Splits a token file at its end-of-text tokens."""
     stream = TokenStream([path], tokenizer)
     start = 0
     while start < len(stream):
         tokens = stream.read(start, start + BLOCK_TOKENS)
         pieces = np.split(tokens, np.flatnonzero(token_ids_of(tokens[1:]) == tokenizer.end_of_text) + 1)
         if len(pieces) > 1 and start + len(tokens) < len(stream):
-            pieces.pop()  # It goes on beyond this block, and so opens the next.
+            pieces.pop()  # The last document may continue, so the next block starts with it.
         start += sum(map(len, pieces))
         documents = (piece[token_ids_of(piece) != tokenizer.end_of_text] for piece in pieces)
         yield from filter(len, documents)
@@ -52,15 +59,20 @@ def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[TokenIds]:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Any of them may be absent."""
+    """Where each held-out set is. A run may lack any of them."""
 
-    documents: Path | None
-    tokens: Path | None
-    """Stands in for the documents where the user gave only token files."""
-    chats: Path | None
+    documents: Path | None = None
+    tokens: Path | None = None
+    """A token file, which takes the place of the documents where the user gave only tokens."""
+    chats: Path | None = None
     pairs: Path | None = None
     reference: Path | None = None
+    """The log-probabilities that DPO's reference model gives the pairs."""
     problems: Path | None = None
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.documents or self.tokens)
 
     def _all_documents(self) -> Iterable[Document]:
         return read_documents(self.documents) if self.documents else ()
@@ -71,14 +83,14 @@ class HeldOut:
     def document_count(self, tokenizer: Tokenizer) -> int:
         return sum(1 for _ in self._all_documents()) + sum(1 for _ in self._all_tokens(tokenizer))
 
-    def texts(self, tokenizer: Tokenizer, most: int | None) -> Iterator[bytes]:
-        """All documents, or a seeded sample of `most`."""
-        yield from (one.text.encode() for one in _sampled(self._all_documents, most))
-        yield from map(tokenizer.decode_bytes, _sampled(lambda: self._all_tokens(tokenizer), most))
+    def texts(self, tokenizer: Tokenizer, limit: int | None) -> Iterator[bytes]:
+        """All documents, or a seeded sample of `limit` of them."""
+        yield from (document.text.encode() for document in _sampled(self._all_documents, limit))
+        yield from map(tokenizer.decode_bytes, _sampled(lambda: self._all_tokens(tokenizer), limit))
 
-    def encoded(self, tokenizer: Tokenizer, most: int | None) -> Iterator[tuple[TokenIds, int]]:
-        """The same documents, as their tokens and their sizes in bytes."""
-        for one in _sampled(self._all_documents, most):
-            yield tokenizer.encode(one.text), one.size
-        for tokens in _sampled(lambda: self._all_tokens(tokenizer), most):
-            yield tokens, len(tokenizer.decode_bytes(tokens))
+    def encoded(self, tokenizer: Tokenizer, limit: int | None) -> Iterator[EncodedDocument]:
+        """The same documents as `texts`, with their token ids."""
+        for document in _sampled(self._all_documents, limit):
+            yield EncodedDocument(tokenizer.encode(document.text), document.text.encode())
+        for token_ids in _sampled(lambda: self._all_tokens(tokenizer), limit):
+            yield EncodedDocument(token_ids, tokenizer.decode_bytes(token_ids))

@@ -1,82 +1,110 @@
-"""The reward on held-out problems, and pass@k."""
+"""A model's rollouts on held-out problems, with their mean reward and pass@k."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pipeline.config.metrics import GREEDY_ROLLOUTS, SAMPLED_GROUPS
 from pipeline.config.own_code import module_of
 from pipeline.config.rl import AnsweringSettings
 from pipeline.data.seeding import stream_seed
 from pipeline.evaluation.held_out import evenly_spaced
-from pipeline.evaluation.uncertainty import mean_with_error, seeded_sample
+from pipeline.evaluation.samples import ANSWERS_SHOWN
+from pipeline.evaluation.scoring import Outputs, OutputsByKind, identify
+from pipeline.evaluation.uncertainty import Estimate, mean, seeded_sample
 from pipeline.models.folders import SavedModel
-from pipeline.rl.problems import read_problems
-from pipeline.rl.rewards import Rewards
+from pipeline.rl.problems import Problem, read_problems
 from pipeline.rl.rollouts import Rollout, RolloutGenerator
 from pipeline.store.code import CodeIndex
 from pipeline.store.hashing import hash_value
 
-ANSWERS_SHOWN = 8
+
+class SampledGroup(NamedTuple):
+    """The answers that were sampled for one problem."""
+
+    size: int
+    correct: int
+    """How many of them got the full reward."""
 
 
-def pass_at(k: int, answers: int, right: int) -> float:
-    """The chance that at least one of k is right, without bias (Chen et al., 2021)."""
-    return 1 - math.comb(answers - right, k) / math.comb(answers, k)
+def mean_reward(rollouts: Sequence[Rollout]) -> Estimate:
+    return mean(rollout.reward for rollout in rollouts)
 
 
-def _pass_rates(groups: Sequence[Sequence[Rollout]], rewards: Rewards) -> dict[str, float | None]:
-    size = len(groups[0])
-    counts = [sum(rewards.is_full(one.reward) for one in group) for group in groups]
-    rates: dict[str, float | None] = {}
-    for k in sorted({*(2**power for power in range(size.bit_length())), size}):
-        rates |= mean_with_error(f"pass@{k}", (pass_at(k, size, right) for right in counts))
-    return rates
+def reward_parts(rollouts: Sequence[Rollout]) -> dict[str, Estimate] | None:
+    """The mean of each reward function, where there are several."""
+    names = list(rollouts[0].parts)
+    if len(names) < 2:
+        return None
+    return {name: mean(rollout.parts[name] for rollout in rollouts) for name in names}
 
 
-def _identity(settings: AnsweringSettings, max_tokens: int) -> str:
-    """Equal where two runs' rewards were measured alike."""
+def pass_at(k: int, size: int, correct: int) -> float:
+    """The unbiased estimate of the chance that at least one of k answers is correct (Chen et al., 2021)."""
+    return 1 - math.comb(size - correct, k) / math.comb(size, k)
+
+
+def pass_at_each_k(groups: Sequence[SampledGroup]) -> dict[str, Estimate]:
+    """For each power of two up to the group size, and for that size."""
+    size = groups[0].size
+    ks = sorted({*(2**power for power in range(size.bit_length())), size})
+    return {str(k): mean(pass_at(k, size, group.correct) for group in groups) for k in ks}
+
+
+def _reward_id(settings: AnsweringSettings, max_tokens: int) -> str:
+    """A hash of the reward functions, with their code, and of the limit on an answer."""
     code = CodeIndex().hashes([module_of(name) for name in settings.own_rewards])
     return hash_value([settings.reward, settings.json_schema, max_tokens, code])[:8]
 
 
-def score_problems(
-    saved: SavedModel, path: Path, settings: AnsweringSettings, most: int | None, most_sampled: int | None, seed: int
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The scores, and some greedy answers. Every model of a run gets the same problems and random numbers.
+def _content(problem: Problem) -> Any:
+    """All that the model or a reward function can see of a problem."""
+    return problem.chat, problem.accepted, problem.record
 
-    `most` caps the problems, and `most_sampled` those of them that pass@k is taken on.
+
+def problem_outputs(
+    saved: SavedModel,
+    path: Path,
+    settings: AnsweringSettings,
+    max_problems: int | None,
+    max_sampled: int | None,
+    seed: int,
+) -> tuple[OutputsByKind, list[dict[str, Any]]]:
+    """The rollouts, and a few greedy ones for `samples.json`. Every model of a run gets the same problems and seeds.
+
+    `max_problems` caps the problems, and `max_sampled` those among them that pass@k is computed on.
     """
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
     generator = RolloutGenerator(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
-    prompts, _ = generator.tokenize(read_problems(path))
-    max_tokens = generator.answer_limit(prompts)
-    total = len(prompts)
-    prompts = [prompts[index] for index in seeded_sample(total, most)]
+    is_correct = generator.rewards.is_full
+    all_prompts, _ = generator.tokenize(read_problems(path))
+    max_tokens = generator.answer_limit(all_prompts)
+    reward_id = _reward_id(settings, max_tokens)
+
+    prompts = [all_prompts[index] for index in seeded_sample(len(all_prompts), max_problems)]
     greedy = [group[0] for group in generator.rollouts(saved.model, prompts, max_tokens)]
-    scores: dict[str, Any] = {
-        **mean_with_error("reward", (one.reward for one in greedy)),
-        "problems": len(prompts),
-        "reward_id": _identity(settings, max_tokens),
+    same_problems = identify([_content(prompt.problem) for prompt in prompts], reward_id)
+
+    sampled = seeded_sample(len(prompts), max_sampled)
+    seeds = [stream_seed(seed, "pass at k", index) for index in sampled]
+    rollouts = generator.rollouts(saved.model, [prompts[index] for index in sampled], max_tokens, seeds)
+    groups = [SampledGroup(len(group), sum(is_correct(rollout.reward) for rollout in group)) for group in rollouts]
+    same_sampling = identify(same_problems, sampled, settings.temperature)
+
+    outputs: OutputsByKind = {
+        GREEDY_ROLLOUTS: Outputs(greedy, same_problems, len(greedy), len(all_prompts), {"reward_id": reward_id}),
+        SAMPLED_GROUPS: Outputs(groups, same_sampling, len(groups), len(all_prompts)),
     }
-    if len(settings.reward) > 1:
-        parts = {name: mean_with_error("mean", (one.parts[name] for one in greedy)) for name in settings.reward}
-        scores["rewards"] = {name: part["mean"] for name, part in parts.items()}
-        scores["rewards_standard_error"] = {name: part["mean_standard_error"] for name, part in parts.items()}
-    some = seeded_sample(len(prompts), most_sampled)
-    seeds = [stream_seed(seed, "pass at k", index) for index in some]
-    groups = generator.rollouts(saved.model, [prompts[index] for index in some], max_tokens, seeds)
-    scores |= _pass_rates(groups, generator.rewards) | {"problems_sampled": len(some)}
-    scores |= {f"{count}_out_of": total for count in ("problems", "problems_sampled") if scores[count] < total}
-    shown = [(prompts[index].problem, greedy[index]) for index in evenly_spaced(len(prompts), ANSWERS_SHOWN)]
-    return scores, [
+    samples = [
         {
-            "prompt": problem.prompt,
-            "reference": problem.expected,
-            "answer": one.text,
-            "ended": one.ended,
-            "reward": one.reward,
-            "full_marks": generator.rewards.is_full(one.reward),
+            "prompt": prompts[index].problem.prompt,
+            "reference": prompts[index].problem.expected,
+            "answer": greedy[index].text,
+            "ended": greedy[index].ended,
+            "reward": greedy[index].reward,
+            "full_marks": is_correct(greedy[index].reward),
         }
-        for problem, one in shown
+        for index in evenly_spaced(len(prompts), ANSWERS_SHOWN)
     ]
+    return outputs, samples

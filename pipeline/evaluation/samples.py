@@ -1,4 +1,4 @@
-"""Samples to read: their prompts, and what a model makes of them."""
+"""The samples of `samples.json`: choosing their prompts, and generating from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,29 +9,30 @@ import numpy as np
 import regex
 
 from pipeline.config.outputs import AUTO_PROMPTS
-from pipeline.data.batch import IGNORE
 from pipeline.data.batches import PackedChats
 from pipeline.evaluation.held_out import HeldOut, evenly_spaced
+from pipeline.evaluation.packed_chats import chats_in_row
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt
 from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import TokenIds, token_ids_of
+from pipeline.tokenization.base import TokenIds, Tokenizer
 from pipeline.tokenization.chat import Chat
 
+ANSWERS_SHOWN = 8
 TEMPERATURE = 0.7
 OPENING_BYTES = 64
-"""Bytes say about as much in one script as in another, and characters or words don't."""
-MOST_CANDIDATES = 1000
+"""The length of a prompt that is taken from a document. Unlike words, bytes mean about the same in every script."""
+MAX_CANDIDATES = 1000
 PLACEHOLDER = "placeholder"
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    asked: TokenIds | None = None
-    """Its tokens as a user's message."""
-    opened: TokenIds | None = None
-    """Its tokens as the start of a document."""
+    chat_ids: TokenIds | None = None
+    """Its token ids as a user's message, if it is given in that form."""
+    text_ids: TokenIds | None = None
+    """Its token ids as the start of a document, if it is given in that form."""
 
 
 def _as_message(saved: SavedModel, text: str) -> TokenIds:
@@ -39,7 +40,7 @@ def _as_message(saved: SavedModel, text: str) -> TokenIds:
 
 
 def opening(document: bytes, size: int = OPENING_BYTES) -> str:
-    """At most its first `size` bytes, up to the end of a word, or of a letter and its marks where no space is near."""
+    """At most the document's first `size` bytes, cut after a word. With no space nearby, it is cut after a letter."""
     text = document.decode(errors="ignore").lstrip() + " "
     cut = len(text[:size].encode()[:size].decode(errors="ignore"))
     ends = [letter.start() for letter in regex.finditer(r"\X", text[: cut + 1])]
@@ -49,35 +50,35 @@ def opening(document: bytes, size: int = OPENING_BYTES) -> str:
 
 def _openings(saved: SavedModel, held_out: HeldOut) -> list[Prompt]:
     size = min(OPENING_BYTES, saved.model.settings.max_seq_len // 2)
-    documents = held_out.texts(saved.tokenizer, MOST_CANDIDATES)
+    documents = held_out.texts(saved.tokenizer, MAX_CANDIDATES)
     texts = list(dict.fromkeys(filter(None, (opening(document, size) for document in documents))))
-    running = [text for text in texts if "\n" not in text]  # The others are mostly titles and tables of contents.
-    texts = running if len(running) >= AUTO_PROMPTS else texts
+    prose = [text for text in texts if "\n" not in text]  # The others are mostly titles and tables of contents.
+    texts = prose if len(prose) >= AUTO_PROMPTS else texts
     chosen = (texts[index] for index in evenly_spaced(len(texts), AUTO_PROMPTS))
-    return [Prompt(text, opened=text_prompt(saved, text)) for text in chosen]
+    return [Prompt(text, text_ids=text_prompt(saved, text)) for text in chosen]
 
 
 def _questions(saved: SavedModel, folder: Path) -> list[Prompt]:
-    """From the rows, since pairs and chats that came as tokens are stored in no other form."""
+    """Read from the packed rows, since pairs and pretokenised chats are stored in no other form."""
     rows = PackedChats.of(folder, "val")
     before, _, after = saved.tokenizer.decode(_as_message(saved, PLACEHOLDER)).partition(PLACEHOLDER)
     prompts = {}
     for index in evenly_spaced(len(rows), AUTO_PROMPTS):
-        row = rows.fetch([index], [0], 1)
-        tokens = row.inputs[0, : np.argmax(token_ids_of(row.targets[0]) != IGNORE) + 1]
+        chat = next(chats_in_row(rows, index))
+        tokens = chat.token_ids[: np.argmax(chat.trained)]
         text = saved.tokenizer.decode(tokens).removeprefix(before).removesuffix(after)
-        prompts[text] = Prompt(text, asked=tokens)
+        prompts[text] = Prompt(text, chat_ids=tokens)
     return list(prompts.values())
 
 
 def held_out_prompts(saved: SavedModel, held_out: HeldOut) -> list[Prompt]:
-    """The openings of validation documents, or without any, what held-out chats ask."""
+    """The first words of some validation documents. Without documents, the questions of some held-out chats."""
     chats = held_out.chats or held_out.pairs
     return _openings(saved, held_out) or (_questions(saved, chats) if chats else [])
 
 
 def given_prompt(saved: SavedModel, text: str) -> Prompt:
-    """Nothing tells whether it is a question or an opening, so a run with a chat model puts it as both."""
+    """A prompt from `eval.prompts` may be a question or the start of a text, so a chat model gets it in both forms."""
     return Prompt(text, _as_message(saved, text) if saved.training.chat else None, text_prompt(saved, text))
 
 
@@ -89,13 +90,19 @@ def sample(
     for index, prompt in enumerate(prompts):
         # With one seed for all, a small model would write the same phrases after each prompt.
         sampling = Sampling(max_tokens, TEMPERATURE, (seed + index) % 2**63)
-        given = (tokens for tokens in (prompt.asked, prompt.opened) if tokens is not None)
+        given = (tokens for tokens in (prompt.chat_ids, prompt.text_ids) if tokens is not None)
         forms.append([Completion(saved, tokens, sampling) for tokens in given])
     completions = [completion for own in forms for completion in own]
     complete_together(saved, completions)
     entries = [
-        {"prompt": prompt.text, "format": "text" if prompt.asked is None else "chat"}
+        {"prompt": prompt.text, "format": "text" if prompt.chat_ids is None else "chat"}
         | dict(zip(("text", "continuation"), (completion.text for completion in own), strict=False))
         for prompt, own in zip(prompts, forms, strict=True)
     ]
     return entries, completions
+
+
+def trained_pieces(tokenizer: Tokenizer, folder: Path) -> list[tuple[str, bool]]:
+    """The first held-out chat as pieces of text, each with whether it is trained."""
+    chat = next(chats_in_row(PackedChats.of(folder, "val"), 0))
+    return [(tokenizer.decode(token_ids), trained) for token_ids, trained in chat.runs()]

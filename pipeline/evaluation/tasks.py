@@ -1,4 +1,4 @@
-"""Benchmark tasks for lm-evaluation-harness: its own by name, and one for each of the user's files."""
+"""Loads and runs benchmark tasks with lm-evaluation-harness: its own tasks, and one for each of the user's files."""
 
 import json
 import logging
@@ -21,6 +21,7 @@ from pipeline.config.outputs import LEAST_ANSWER_TOKENS
 from pipeline.data.documents import Document
 from pipeline.errors import UserError, needing_extra
 from pipeline.evaluation.adapter import Adapter, ChatPrompt, generation_options
+from pipeline.evaluation.scoring import identify
 from pipeline.evaluation.uncertainty import seeded_sample
 from pipeline.store.hashing import hash_value
 
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 Tasks = dict[str, dict[str, Any]]
 """`tasks` and `groups`, as the harness loads them."""
-PLACE = re.compile(r"(:| row | item )\d+$")
+POSITION_SUFFIX = re.compile(r"(:| row | item )\d+$")
 
 
 def _check_can_run(name: str, task: Any) -> None:
@@ -46,10 +47,10 @@ def _check_can_run(name: str, task: Any) -> None:
         generation_options(name, task.config.generation_kwargs or {})
 
 
-def _fix_items(task: Any) -> None:
-    """The harness prepares a task's items anew whenever it reads them, and relies on the cache of `datasets`.
+def _freeze_items(task: Any) -> None:
+    """Prepares a task's items once. The harness does so at each read, and relies on the cache of `datasets`.
 
-    Data in memory has no cache. A task that shuffles its choices would be asked in one order and marked in another.
+    Data in memory has no cache. A task that shuffles its choices would be asked in one order and scored in another.
     """
     items = task.task_docs
     setattr(task, "test_docs" if task.has_test_docs() else "validation_docs", lambda: items)
@@ -70,7 +71,7 @@ def harness_tasks(names: Sequence[str], folder: Path, *, download: bool = False)
     for name in set(names) - set(manager.all_tasks):
         near = suggestion(name, manager.all_tasks)
         raise UserError(
-            f"eval.tasks: '{name}' is no file and no task of the harness. {near if len(near) < 200 else ''}"
+            f"eval.tasks: '{name}' is neither a file nor a task of the harness. {near if len(near) < 200 else ''}"
         )
     # As the harness does. Some tasks shuffle their choices with these generators.
     random.seed(DEFAULT_RANDOM_SEED)
@@ -82,18 +83,18 @@ def harness_tasks(names: Sequence[str], folder: Path, *, download: bool = False)
         raise UserError(f"eval.tasks: cannot get the data of {', '.join(names)}: {str(error)[:300]}") from None
     for name, task in tasks["tasks"].items():
         _check_can_run(name, task)
-        _fix_items(task)
+        _freeze_items(task)
     return tasks
 
 
 def _good_is_likelier(_: dict[str, Any], both: Sequence[tuple[float, bool]]) -> dict[str, float]:
-    """The harness gives a tie to the first choice, which in a pair is always the right one."""
+    """A tie counts half. The harness would give it to the first choice, which in a pair is always the right one."""
     good, bad = (score for score, _ in both)
     return {"acc": ((good > bad) + (good >= bad)) / 2}
 
 
 def _as_messages(max_tokens: int) -> dict[str, Any]:
-    """A question is the user's message as it stands, as in training, and the answer runs to the end of its turn."""
+    """Task settings for a chat model: the question is the user's message, unchanged, and the answer ends at EOS."""
     return {
         "description": "system",  # The harness looks this up in the item.
         "doc_to_text": lambda item: item["question"],
@@ -102,7 +103,7 @@ def _as_messages(max_tokens: int) -> dict[str, Any]:
 
 
 def _file_task(name: str, items: list[dict[str, Any]], max_tokens: int, *, chat: bool) -> Any:
-    """The fields are functions, since the harness would take a user's text in a string for a template."""
+    """The fields are functions, since the harness would treat a string with the user's text as a Jinja template."""
     if len(kinds := {item["kind"] for item in items}) > 1:
         raise UserError(f"eval.tasks: {name} mixes items of the kinds {' and '.join(sorted(kinds))}")
     kind = items[0]["kind"]
@@ -131,14 +132,14 @@ def _file_task(name: str, items: list[dict[str, Any]], max_tokens: int, *, chat:
     return ConfigurableTask(config=config)
 
 
-def _bare(answer: str) -> str:
+def _normalized(answer: str) -> str:
     return " ".join(answer.casefold().split()).rstrip(".!")
 
 
 def _is_right(given: str, item: dict[str, Any]) -> bool:
     """The whole answer counts, or its first line, or what follows its `####`. An item of format 1 has one answer."""
     readings = (given, given.partition("\n")[0], given.rpartition("####")[2])
-    return not set(map(_bare, readings)).isdisjoint(map(_bare, item.get("answers") or [item["answer"]]))
+    return not set(map(_normalized, readings)).isdisjoint(map(_normalized, item.get("answers") or [item["answer"]]))
 
 
 def file_tasks(
@@ -148,13 +149,13 @@ def file_tasks(
     *,
     chat: bool = False,
 ) -> dict[str, Any]:
-    """Each is named after its file. With `chat`, questions are worded for a chat template."""
+    """One task per file, named after it and unlike the names in `taken`. `chat` words them for a chat template."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     tasks: dict[str, Any] = {}
     for documents in sources:
         files: dict[str, list[dict[str, Any]]] = {}
         for document in documents:
-            files.setdefault(PLACE.sub("", document.origin), []).append(json.loads(document.text))
+            files.setdefault(POSITION_SUFFIX.sub("", document.origin), []).append(json.loads(document.text))
         for file, items in files.items():
             name = re.sub(r"(\.\w+){1,2}$", "", file)
             while name in tasks or name in taken:
@@ -174,7 +175,7 @@ def _asks_if_greedy(task: Any) -> bool:
 
 
 def _chance(task: Any, metric: str, sample: list[int] | None) -> float | None:
-    """Of a guess. It is known only where one choice is right."""
+    """The score of a random guess. For multiple choice it is known only where exactly one choice is right."""
     if metric == "exact_match":
         return 0.0
     if task is None or task.config.output_type != "multiple_choice" or not metric.startswith("acc"):
@@ -189,14 +190,14 @@ def _number(value: Any) -> float | None:
 
 
 def _set_shots(name: str, task: Any, shots: int | None) -> None:
-    """As in the harness, a task that says 0 keeps that."""
+    """As in the harness, a task that is fixed at 0 shots stays at 0."""
     own = task.config.num_fewshot
     if own == 0 and shots:
-        log.info(f"{name} is fixed at 0 shots, so eval.shots leaves it alone")
+        log.info(f"{name} is fixed at 0 shots, so eval.shots does not apply to it")
     count = (own or 0) if shots is None or own == 0 else shots
     among_its_items = task.config.fewshot_split == task.config.test_split
     if count and among_its_items and task.config.test_split and count >= (items := len(task.fewshot_docs())):
-        raise UserError(f"eval.shots: {name} has {items} items, too few for {count} solved ones before each")
+        raise UserError(f"eval.shots: {name} has {items} items, too few for {count} examples before each. Lower it.")
     task.set_config("num_fewshot", count)
     task.set_fewshot_seed(DEFAULT_OTHER_SEED)
 
@@ -209,12 +210,12 @@ def _ask_through_template(task: Any, model: Adapter) -> None:
 
 
 def _was_templated(task: Any) -> bool:
-    """By its prompts, since a task with code of its own may build them as it likes."""
+    """Whether the chat template was applied. Only the prompts show that, since a task's own code may build them."""
     return isinstance(task.instances[0].args[0], ChatPrompt)
 
 
 def _conditions(name: str, model: Adapter, tasks: Tasks, found: dict[str, Any]) -> dict[str, Any]:
-    """What to state beside a score. A group's counts are the sums of its tasks'."""
+    """What a published score must state. A group's counts are the sums over its tasks."""
     group = tasks["groups"].get(name)
     members = [task.task_name for task in group.get_all_tasks()] if group else [name]
     items, all_items = (sum(found["n-samples"][member][key] for member in members) for key in ("effective", "original"))
@@ -231,6 +232,14 @@ def _conditions(name: str, model: Adapter, tasks: Tasks, found: dict[str, Any]) 
         "shots": found["n-shot"].get(name),
         "version": found["versions"].get(name),
     } | ({"members": members} if group else {})
+
+
+def _measured_on(name: str, tasks: Tasks, entry: dict[str, Any]) -> str:
+    """Hashes the scored items and how they were asked. The window counts only where it cut an item."""
+    members = (tasks["tasks"][member] for member in entry.get("members", [name]))
+    items = [list({request.doc_id: request.doc for request in task.instances}.values()) for task in members]
+    asked = [entry[key] for key in ("metric", "shots", "version", "chat_template")]
+    return identify(json.dumps(items, sort_keys=True, default=str), asked, entry["cut"] and entry["seq_len"])
 
 
 def run_tasks(
@@ -263,6 +272,7 @@ def run_tasks(
                 **_conditions(name, model, tasks, found),
                 "metrics": values,
             }
+            scores[name]["measured_on"] = _measured_on(name, tasks, scores[name])
         elif name in own:
             log.warning(f"Warning: {name} is left out, since none of its metrics is a finite number")
     return scores

@@ -1,25 +1,25 @@
-"""What is amiss in one model's scores, in words for the terminal and the report alike."""
+"""Warnings about one model's scores. The terminal and the report both show them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 MUCH_FORGOTTEN = 0.1
-"""A rise of the loss on general text, as a share of it."""
+"""A relative rise of the loss on general text."""
 MANY_UNENDED = 0.2
 MANY_PAST_TRAINED = 0.1
-MOST_NAMED = 5
+MAX_NAMED = 5
 
 
-def _counted(tasks: Mapping[str, Mapping[str, Any]], key: str, least_share: float = 0.0) -> str:
-    """Of the tasks in which more than that share of the items count. A group stands for its tasks."""
+def _counted(tasks: Mapping[str, Mapping[str, Any]], key: str, min_share: float = 0.0) -> str:
+    """Lists the tasks in which `key` counts more than `min_share` of the items. A group is listed for its tasks."""
     members = {member for own in tasks.values() for member in own.get("members", ())}
     counts = [
         f"{own[key]:,} of {own['items']:,} in {name}"
         for name, own in tasks.items()
-        if own.get(key, 0) > least_share * own["items"] and name not in members
+        if own.get(key, 0) > min_share * own["items"] and name not in members
     ]
-    more = [f"those of {len(counts) - MOST_NAMED} more tasks"] if len(counts) > MOST_NAMED else []
-    return ", ".join(counts[:MOST_NAMED] + more)
+    more = [f"some in {len(counts) - MAX_NAMED} more tasks"] if len(counts) > MAX_NAMED else []
+    return ", ".join(counts[:MAX_NAMED] + more)
 
 
 def of_benchmarks(scores: Mapping[str, Any]) -> Iterator[str]:
@@ -28,8 +28,8 @@ def of_benchmarks(scores: Mapping[str, Any]) -> Iterator[str]:
     if cut := _counted(tasks, "cut"):
         has_shots = any(own.get("cut") and own.get("shots") for own in tasks.values())
         yield (
-            f"Benchmark items were cut to fit {lengths['seq_len']:,} tokens: {cut}. Those scores don't compare with "
-            f"ones on whole items.{' Fewer eval.shots make prompts shorter.' if has_shots else ''}"
+            f"Benchmark items were cut to fit {lengths['seq_len']:,} tokens: {cut}. Their scores cannot be compared "
+            f"with scores on whole items.{' A lower eval.shots makes the prompts shorter.' if has_shots else ''}"
         )
     if past := _counted(tasks, "past_trained", MANY_PAST_TRAINED):
         yield (
@@ -39,23 +39,23 @@ def of_benchmarks(scores: Mapping[str, Any]) -> Iterator[str]:
     if unended := _counted(tasks, "unended", MANY_UNENDED):
         yield (
             f"Answers to benchmark questions did not end within their limit: {unended}. If the model needs more room "
-            "to reach its answer, raise eval.max_tokens for a file of yours."
+            "to reach its answer, raise eval.max_tokens. That applies only to your own files."
         )
 
 
 def of_tuning(stage: str, scores: Mapping[str, Any], *, has_init: bool = False) -> Iterator[str]:
-    """For the model of a stage that trains on chats.
+    """Warnings about a fine-tuned model.
 
-    Only a model that `init` brought has something to forget. One that was pretrained in this run was made for this
-    fine-tuning, and less of that would only make it worse at its task.
+    Forgetting is a warning only if the run started from an `init` model. A model that was pretrained in this run was
+    made for this fine-tuning, and less fine-tuning would only make it worse at its task.
     """
     forgetting = scores.get("forgetting", {})
     rise = forgetting.get("rise", 0)
     own_rise = min(rise, forgetting.get("rise_in_stage", rise))  # An earlier stage may be to blame.
     if has_init and own_rise > MUCH_FORGOTTEN:
         yield (
-            f"The model has forgotten much: its loss on general text is {rise:.0%} higher than before fine-tuning. "
-            f"If it must do more than this task, a lower {stage}.lr or fewer steps would keep more."
+            f"The model shows forgetting: its loss on general text is {rise:.0%} higher than before fine-tuning. "
+            f"If it must do more than this task, a lower {stage}.lr or fewer steps would forget less."
         )
     answered = scores.get("chats_answered", 0)
     if (unended := round((1 - scores.get("answers_ended", 1)) * answered)) > MANY_UNENDED * answered:

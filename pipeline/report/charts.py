@@ -12,6 +12,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
+from pipeline.config.training_stages import is_chat_stage
 from pipeline.report.earlier import EarlierRuns
 from pipeline.report.ranking import SeedGroup
 from pipeline.report.runs import Run
@@ -19,7 +20,7 @@ from pipeline.report.scaling import ScalingFit
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31", "#222222")
 OTHERS = "#b8c0c8"
-MOST_POINTS = 400
+MAX_POINTS = 400
 STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "snakelm", "font.size": 10}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 REWARD_PANELS = {
@@ -27,8 +28,8 @@ REWARD_PANELS = {
     "reward": "reward of a step's sampled answers",
     "answer_tokens": "tokens per answer",
     "entropy": "entropy per token",
-    "equal_groups": "groups of equal rewards",
-    "kl": "KL from the start",
+    "equal_groups": "groups with equal rewards",
+    "kl": "KL from the initial model",
 }
 Records = Sequence[dict[str, Any]]
 
@@ -39,6 +40,7 @@ def colour(place: int) -> str:
 
 @contextmanager
 def _chart(drawn: list[Markup], x: str, y: str, size: tuple[float, float]) -> Iterator[Any]:
+    """Gives the axes to draw on, and afterwards appends the chart to `drawn`."""
     with mpl.rc_context(STYLE):
         figure = Figure(figsize=size, layout="constrained")
         axes = figure.subplots()
@@ -55,13 +57,13 @@ def _chart(drawn: list[Markup], x: str, y: str, size: tuple[float, float]) -> It
 
 
 def _line(axes: Any, records: Records, x: str, y: str, scale: float = 1, **style: Any) -> list[float]:
-    shown = records[:: math.ceil(len(records) / MOST_POINTS) or 1]
+    shown = records[:: math.ceil(len(records) / MAX_POINTS) or 1]
     axes.plot([record[x] for record in shown], values := [scale * record[y] for record in shown], **style)
     return values
 
 
 def _zoom(axes: Any, later: Sequence[float], lines: int) -> None:
-    """On the values after step 0, which would flatten the rest."""
+    """Fits the y axis to the values after step 0. The loss at step 0 is so high that it would flatten the curve."""
     if len(later) > 2 * lines:
         margin = 0.1 * (max(later) - min(later)) + 1e-3
         axes.set_ylim(min(later) - margin, max(later) + 2 * margin)
@@ -78,16 +80,18 @@ def _reward_charts(lines: Sequence[tuple[str, Records]]) -> tuple[list[Markup], 
         if any(key in records[-1] for _, records in lines):
             is_main = key.endswith("reward")
             with _chart(main if is_main else small, "step", label, (5.2, 3.2) if is_main else (3.0, 2.2)) as axes:
-                for own, records in lines:
+                for line_colour, records in lines:
                     style = {"marker": "o", "ms": 3} if key == "val_reward" else {"lw": 1.1}
-                    _line(axes, [record for record in records if key in record], "step", key, color=own, **style)
+                    _line(
+                        axes, [record for record in records if key in record], "step", key, color=line_colour, **style
+                    )
                 if not is_main:
                     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     return main, small
 
 
 def stage_charts(groups: Sequence[SeedGroup], stage: str) -> tuple[list[Markup], list[Markup]]:
-    """The validation curves, and the smaller ones. A stage that runs share is drawn once, in the best one's colour."""
+    """The validation curves, and the smaller ones. A job that runs share is drawn once, in the best run's colour."""
     shown: dict[tuple[str, ...], tuple[str, Run]] = {}
     for place, group in enumerate(groups):
         for run in group.runs:
@@ -95,20 +99,21 @@ def stage_charts(groups: Sequence[SeedGroup], stage: str) -> tuple[list[Markup],
                 shown.setdefault(run.keys(stage), (colour(place), run))
     lines = list(reversed(shown.values()))  # The best is drawn last, on top.
     if "val_reward" in lines[0][1].records[stage][0]:
-        return _reward_charts([(own, run.records[stage]) for own, run in lines])
-    in_bits = stage == "pretrain" and all("val" in run.bytes_per_token for _, run in lines)
+        return _reward_charts([(line_colour, run.records[stage]) for line_colour, run in lines])
+    in_bits = not is_chat_stage(stage) and all("val" in run.bytes_per_token for _, run in lines)
     unit = "validation bits per byte" if in_bits else "validation loss"
     main: list[Markup] = []
     small: list[Markup] = []
     for x in ("tokens", "seconds"):
         with _chart(main, x, unit, (5.2, 3.2)) as axes:
             later = []
-            for own, run in lines:
+            for line_colour, run in lines:
                 scale = 1 / math.log(2) / run.bytes_per_token["val"] if in_bits else 1
-                later += _line(axes, _validated(run.records[stage]), x, "val_loss", scale, color=own, marker="o", ms=3)[
-                    1:
-                ]
-            if stage == "pretrain":
+                values = _line(
+                    axes, _validated(run.records[stage]), x, "val_loss", scale, color=line_colour, marker="o", ms=3
+                )
+                later += values[1:]
+            if not is_chat_stage(stage):
                 _zoom(axes, later, len(lines))
     panels = {
         "loss": "training loss",
@@ -119,18 +124,22 @@ def stage_charts(groups: Sequence[SeedGroup], stage: str) -> tuple[list[Markup],
     for key, label in (panels | {"val_accuracy": "preference accuracy"}).items():
         if key in lines[0][1].records[stage][-1]:
             with _chart(small, "step", label, (3.0, 2.2)) as axes:
-                for own, run in lines:
+                for line_colour, run in lines:
                     records = [r for r in run.records[stage] if key in r and (r["step"] or key == "val_accuracy")]
-                    _line(axes, records, "step", key, color=own, lw=1.1, marker="." * (len(records) < 3))
+                    _line(axes, records, "step", key, color=line_colour, lw=1.1, marker="." * (len(records) < 3))
                 if key != "loss":
                     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     return main, small
 
 
 def history_chart(history: EarlierRuns) -> Markup | None:
-    """Of the runs whose losses compare with this one's."""
-    others = [one.run for one in history.earlier if history.shares_axis(one)]
-    if not others:
+    """The validation curves of this run, and of the earlier ones with the same validation data and objective."""
+    others = [
+        one.run
+        for one in history.earlier
+        if one.run.loss is not None and one.validation_id == history.this.validation_id
+    ]
+    if history.this.run.loss is None or not others:
         return None
     drawn: list[Markup] = []
     with _chart(drawn, "tokens", "validation loss", (5.2, 3.2)) as axes:
@@ -139,7 +148,7 @@ def history_chart(history: EarlierRuns) -> Markup | None:
             style: dict[str, Any] = {"label": run.id, "lw": 1.1} if place else {"label": "this run", "zorder": 3}
             style |= {"color": colour(place), "marker": "o", "ms": 2.5, "ls": "-" if run.finished else "--"}
             later += _line(axes, _validated(run.records), "tokens", "val_loss", **style)[1:]
-        if history.this.run.job.stage == "pretrain":
+        if not is_chat_stage(history.this.run.job.stage):
             _zoom(axes, later, len(others) + 1)
         axes.legend(frameon=False, fontsize=8)
     return drawn[0]

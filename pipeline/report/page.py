@@ -1,4 +1,4 @@
-"""Writes the report. Autoescaping keeps the text of users and models text."""
+"""Writes the report. Jinja escapes all text from users and models, so none of it can become HTML."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,24 +6,47 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from pipeline.config.metrics import Metric
 from pipeline.config.outputs import ReportSettings
 from pipeline.errors import UserError
-from pipeline.report import charts, earlier, findings, scaling, tables
+from pipeline.report import charts, conclusion, earlier, scaling, tables
 from pipeline.report.provenance import provenance
-from pipeline.report.ranking import rank
+from pipeline.report.ranking import Ranking, rank
 from pipeline.report.runs import Run
+from pipeline.report.warnings import all_warnings
 
 PAGE = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
 
 
-def shown(value: Any) -> str:
+def shown(value: Any, metric: Metric | None = None) -> str:
+    """A value as text: in its metric's format, or else with as many digits as suit its size."""
+    if value is None:
+        return ""
+    if metric:
+        return metric.formatted(value)
     if isinstance(value, float):
-        return f"{value:.1e}" if abs(value) >= 1e7 else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3f}"
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+        if abs(value) >= 1e7:
+            return f"{value:.1e}"
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _scaling_points(ranking: Ranking) -> list[scaling.Point]:
+    """The runs of the commonest family and token files. Of several with one size and one budget, the best counts."""
+    if ranking.stage != "pretrain" or ranking.metric.name != "bits_per_byte":
+        return []
+    series: dict[tuple[Any, ...], dict[tuple[float, float], scaling.Point]] = {}
+    for group in ranking.groups:
+        run = group.runs[0]
+        manifest = run.manifests["pretrain"]
+        point = scaling.Point(manifest["parameters"], manifest["tokens"], group.mean, manifest["flops"])
+        points = series.setdefault((manifest["resolved"]["model"]["arch"], run.keys("tokens")), {})
+        points.setdefault((point.parameters, point.tokens), point)
+    return sorted(max(series.values(), key=len).values())
 
 
 def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.ScalingFit | None, str | None]:
-    """The fit, or why there is none. Runs of one size or one budget were not meant for one."""
+    """The fit, or why there is none. Runs that all have one size or one budget are no scaling study, so get neither."""
     if len({point.parameters for point in points}) < 2 or len({point.tokens for point in points}) < 2:
         return None, None
     try:
@@ -32,17 +55,17 @@ def _scaling(points: Sequence[scaling.Point]) -> tuple[scaling.ScalingFit | None
         return None, str(error)
 
 
-def shortened(text: str, most: int) -> str:
-    """It keeps the end too, where a prompt has its question."""
-    return text if len(text) <= most else f"{text[: most // 3]} […] {text[-2 * most // 3 :]}"
+def shortened(text: str, limit: int) -> str:
+    """Cuts out the middle of a long text, since a prompt often ends with its question."""
+    return text if len(text) <= limit else f"{text[: limit // 3]} […] {text[-2 * limit // 3 :]}"
 
 
 def write_report(
     folder: Path, runs: Sequence[Run], settings: ReportSettings, config: Mapping[str, Any], store: Path | None
 ) -> None:
-    """Earlier runs come from the `store`, if one is given."""
+    """Writes `report.html` and `tables/`. Earlier runs are listed from the `store`, if one is given."""
     ranking = rank(runs)
-    fitted, refusal = _scaling(findings.scaling_points(ranking))
+    fitted, refusal = _scaling(_scaling_points(ranking))
     done = ranking.runs
     histories = earlier.histories(store, done) if store else {}
     found = tables.all_tables(runs, ranking, fitted, settings.budgets, histories)
@@ -55,14 +78,15 @@ def write_report(
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"shown": shown, "shortened": shortened, "stage_title": done[0].title}
     environment.globals |= {"ERROR": tables.ERROR, "COUNT": tables.COUNT, "TOTAL": tables.TOTAL}
+    environment.globals["column_metrics"] = tables.column_metrics(ranking)
     environment.tests["detail"] = lambda column: str(column).endswith((tables.ERROR, tables.COUNT, tables.TOTAL))
     template = environment.from_string(PAGE)
     page = template.render(
         runs=done,
         many=len(runs) > 1,
-        verdict=findings.verdict(ranking, len(runs) - len(done)) if len(runs) > 1 else None,
-        description=findings.describe(done[0]),
-        warnings=findings.warnings(runs, ranking),
+        verdict=conclusion.verdict(ranking, len(runs) - len(done)) if len(runs) > 1 else None,
+        description=conclusion.describe(done[0]),
+        warnings=all_warnings(runs, ranking),
         tables=found,
         family_tables=tables.family_tables,
         scores=tables.beside_baselines(found["scores"], done[0]),

@@ -12,7 +12,7 @@ CONFIG_FILE = "reproduce.yaml"
 
 
 def command(config: Mapping[str, Any]) -> str:
-    """It brings the whole config, since the run's own files may have changed, and `--config` is in none of them."""
+    """Shell lines that repeat the run. They hold the whole config, since its files may change and lack `--config`."""
     text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None)
     return f"cat > {CONFIG_FILE} <<'EOF'\n{text}EOF\nsnakelm run --configfile {CONFIG_FILE}"
 

@@ -1,43 +1,23 @@
-"""Orders the runs. Those that differ only in their seed form one group, which is ranked by its mean."""
+"""Orders the runs. Runs that differ only in their seed form one group, which is ranked by its mean."""
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from pipeline.config.measures import Estimate, estimate
+from pipeline.config.metrics import Metric
+from pipeline.config.scores import Score, main_score, read_scores
+from pipeline.config.training_stages import STAGES, is_chat_stage
+from pipeline.errors import UserError
 from pipeline.report.runs import Run
-
-
-@dataclass(frozen=True)
-class RankingMetric:
-    key: str
-    label: str
-    stage: str | None
-    """Whose score counts. None is the last stage's."""
-    sign: int = 1
-    """−1 where higher is better."""
-
-    def estimate(self, run: Run) -> Estimate | None:
-        scores = run.scores.get(self.stage, {}) if self.stage else run.final
-        return estimate(scores, self.key) if self.key in scores else None
-
-    def of(self, run: Run) -> float | None:
-        found = self.estimate(run)
-        return found.value if found else None
-
-
-BITS_PER_BYTE = RankingMetric("bits_per_byte", "bits per byte", "pretrain")
-CHAT_LOSS = RankingMetric("chat_loss", "chat loss", None)
-TOKEN_LOSS = RankingMetric("loss", "nats per token", None)
-PREFERENCE = RankingMetric("preference_accuracy", "preference accuracy", None, -1)
-REWARD = RankingMetric("reward", "reward", None, -1)
 
 
 @dataclass(frozen=True)
 class SeedGroup:
     runs: list[Run]
-    values: list[float]
+    scores: list[Score]
+    """Each run's score in the metric of the ranking."""
 
     @property
     def name(self) -> str:
@@ -48,23 +28,34 @@ class SeedGroup:
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(self.values)
+        return statistics.fmean(score.value for score in self.scores)
 
     @property
     def spread(self) -> float | None:
         """The standard deviation over seeds."""
-        return statistics.stdev(self.values) if len(self.values) > 1 else None
+        return statistics.stdev(score.value for score in self.scores) if len(self.scores) > 1 else None
 
 
 @dataclass(frozen=True)
 class Ranking:
-    measure: RankingMetric
+    stage: str | None
+    """The stage whose main metric ranks the runs. None if they have no such metric in common."""
     groups: list[SeedGroup]
     """The best first."""
 
     @property
+    def metric(self) -> Metric:
+        return self.groups[0].scores[0].metric
+
+    @property
     def runs(self) -> list[Run]:
         return [run for group in self.groups for run in group.runs]
+
+
+class _Criterion(NamedTuple):
+    stage: str | None
+    scores: dict[str, Score]
+    """By the name of the run."""
 
 
 def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
@@ -75,17 +66,33 @@ def _grouped(runs: Sequence[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
+def _criteria(runs: Sequence[Run]) -> Iterator[_Criterion]:
+    """The scores that all runs have: each stage's main metric, and then any other score of their final models."""
+    for stage in STAGES:
+        # Fine-tuning is judged by the final model. A base model is judged before any fine-tuning changes it.
+        models = {run.name: run.final if is_chat_stage(stage) else run.scores.get(stage, {}) for run in runs}
+        scores = {name: score for name, stored in models.items() if (score := main_score(stored, stage))}
+        if len(scores) == len(runs) and len({score.metric for score in scores.values()}) == 1:
+            yield _Criterion(stage, scores)
+    finals = {run.name: read_scores(run.final) for run in runs}
+    for metric in finals[runs[0].name]:
+        if all(metric in scores for scores in finals.values()):
+            yield _Criterion(None, {name: scores[metric] for name, scores in finals.items()})
+
+
 def rank(runs: Sequence[Run]) -> Ranking:
-    """By the first stage in which the groups differ: runs that share their pretraining tie in its score."""
-    groups = _grouped([run for run in runs if not run.failure])
-    measures = {"pretrain": BITS_PER_BYTE, "sft": CHAT_LOSS, "dpo": PREFERENCE, "rl": REWARD}
-    known = {stage: one for stage, one in measures.items() if all(one.of(run) is not None for g in groups for run in g)}
-    has_bits = all("bits_per_byte" in run.final for group in groups for run in group)
-    known = known or {"": RankingMetric("bits_per_byte", "bits per byte", None) if has_bits else TOKEN_LOSS}
+    """Ranks by the main metric of the first stage in which the groups differ. Earlier stages would give a tie."""
+    finished = [run for run in runs if not run.failure]
+    groups = _grouped(finished)
+    criteria = list(_criteria(finished))
+    if not criteria:
+        raise UserError("the experiments have no score in common to rank them by. Give them the same data.validation.")
 
-    def differs(stage: str) -> bool:
-        return len({frozenset(run.keys(stage) for run in group) for group in groups}) > 1
+    def groups_differ(criterion: _Criterion) -> bool:
+        stage = criterion.stage
+        return stage is not None and len({frozenset(run.keys(stage) for run in group) for group in groups}) > 1
 
-    measure = known[next(filter(differs, known), next(iter(known)))]
-    scored = [SeedGroup(group, [measure.of(run) or 0.0 for run in group]) for group in groups]
-    return Ranking(measure, sorted(scored, key=lambda group: measure.sign * group.mean))
+    stage, scores = next(filter(groups_differ, criteria), criteria[0])
+    scored = [SeedGroup(group, [scores[run.name] for run in group]) for group in groups]
+    higher_is_better = scored[0].scores[0].metric.higher_is_better
+    return Ranking(stage, sorted(scored, key=lambda group: group.mean, reverse=higher_is_better))

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from pipeline.config.data_roles import TEXT
 from pipeline.config.jobs import RunOutlineSettings
+from pipeline.config.scores import Score, headline_scores, main_score
+from pipeline.config.training_stages import TRAINING_STAGES, is_chat_stage
 from pipeline.engine.planning.declarations import Task
 from pipeline.report.sharing import shareable_text
 from pipeline.store.atomic import read_json
@@ -14,22 +17,27 @@ from pipeline.store.jobs import Ref
 from pipeline.store.manifests import add_counts, counts_by_source
 from pipeline.store.runs import run_id
 
+UNEQUAL_BUDGET = 1.1
+"""Runs whose FLOPs or training text differ by more than this factor are not compared fairly."""
+
 
 @dataclass
 class Run:
     name: str
     settings: dict[str, Any]
-    """Those in which it differs from other runs."""
+    """The settings in which it differs from other runs."""
     failure: str | None = None
-    """A run with one has nothing else."""
+    """Why it has no result. All the fields below are then empty."""
     titles: Mapping[str, str] = field(default_factory=dict)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Of each data result, such as `tokens`."""
+    """The counts in the manifests of each data result, such as `tokens`."""
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
     manifests: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Of each training stage."""
+    """The manifest of each training stage."""
     records: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """The `metrics.jsonl` of each training stage."""
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Its `eval/metrics.json`."""
     samples: dict[str, dict[str, Any]] = field(default_factory=dict)
     evaluated: datetime | None = None
     jobs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -42,8 +50,8 @@ class Run:
 
     @property
     def tuned(self) -> list[str]:
-        """Those of them that were trained on chats."""
-        return [name for name in self.stages if name in self.manifests and name != "pretrain"]
+        """The stages that made chat models."""
+        return list(filter(is_chat_stage, self.stages))
 
     @property
     def has_init(self) -> bool:
@@ -57,27 +65,56 @@ class Run:
 
     @property
     def final(self) -> dict[str, Any]:
+        """The stored scores of the last model."""
         return self.scores[self.stages[-1]]
+
+    @property
+    def chat_scores(self) -> list[Score]:
+        """The last model's main and headline scores, without those on pretraining text."""
+        if not self.tuned:
+            return []
+        main = [score for stage in self.tuned if (score := main_score(self.final, stage))]
+        by_metric = {score.metric: score for score in main + headline_scores(self.final, self.tuned[-1])}
+        return [score for metric, score in by_metric.items() if metric.outputs.role != TEXT.name]
+
+    @property
+    def headline_scores(self) -> list[Score]:
+        """The scores that sum the run up. Those on text are the pretrained model's, before any fine-tuning."""
+        pretrained = [stage for stage in self.stages if stage in TRAINING_STAGES and not is_chat_stage(stage)]
+        on_text = headline_scores(self.scores[pretrained[-1]], pretrained[-1]) if pretrained else []
+        return on_text + self.chat_scores
+
+    @property
+    def flops(self) -> float:
+        return float(sum(manifest["flops"] for manifest in self.manifests.values()))
+
+    @property
+    def bytes_seen(self) -> float | None:
+        """How much text it was pretrained on, if that is known."""
+        if "pretrain" not in self.manifests or "train" not in self.bytes_per_token:
+            return None
+        return float(self.manifests["pretrain"]["tokens"] * self.bytes_per_token["train"])
 
     @property
     def baselines(self) -> dict[str, float]:
         return dict(self.final.get("baselines", {}))
 
     def id(self, stage: str) -> str:
-        """As `snakelm runs` lists it."""
+        """The id of a stage's run, as `snakelm runs` lists it."""
         return run_id(Ref(stage, self.manifests[stage]["key"]))
 
     def title(self, model: str) -> str:
-        """Of a stage, or of a snapshot such as `sft/ckpt_60`."""
+        """The title of a stage, or of a snapshot such as `sft/ckpt_60`."""
         stage, _, snapshot = model.partition("/ckpt_")
         return self.titles[stage] + (f" at {snapshot}%" if snapshot else "")
 
     def keys(self, *stages: str) -> tuple[str, ...]:
+        """The store keys of its jobs in these stages."""
         return tuple(key for key, job in self.jobs.items() if job["stage"] in stages)
 
     @property
     def bytes_per_token(self) -> dict[str, float]:
-        """Of the `train` and the `val` text, where its size is known."""
+        """For the `train` and the `val` text, each if its size is known."""
         jobs = [job for job in self.jobs.values() if job["stage"] == "tokens"]
         sides = {
             side: add_counts(job["counts"] for job in jobs if job["settings"]["side"] == side)
@@ -89,7 +126,7 @@ class Run:
 def read_run(
     task: Task[Any], prefix: str, outline: RunOutlineSettings, stages: Sequence[str], titles: Mapping[str, str]
 ) -> Run:
-    """From the task's inputs whose names start with `prefix`."""
+    """Reads one run from the task's inputs whose names start with `prefix`."""
     run = Run(outline.name, outline.settings, outline.failure and shareable_text(outline.failure), titles)
     manifests = {name: task.manifest(name) for name in task.job.inputs if name.startswith(prefix)}
     for name, manifest in manifests.items():

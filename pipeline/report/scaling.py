@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from pipeline.errors import UserError
 
-LEAST_POINTS, LEAST_PER_AXIS, FREE = 7, 3, 5
+MIN_POINTS = 7
+MIN_PER_AXIS = 3
+LAW_PARAMETERS = 5
 EXPONENTS = (0.02, 2.0)
 RESAMPLES = 200
 Floats = NDArray[np.float64]
@@ -45,7 +47,7 @@ class ScalingFit:
     points: list[Point]
     law: Law
     resampled: list[Law]
-    """Fits to the same runs with their residuals drawn anew."""
+    """Bootstrap fits to the same runs, with resampled residuals."""
     error: float
     """The residuals' standard deviation."""
 
@@ -55,11 +57,13 @@ class ScalingFit:
         return float(low), float(high)
 
     def advice(self, flops: float) -> dict[str, float]:
+        """The compute-optimal model size for a budget, with its 90% interval, its tokens and its expected loss."""
         product = flops / float(np.median([point.flops / point.parameters / point.tokens for point in self.points]))
-        size, (low, high) = self.law.best_size(product), self.interval(lambda law: law.best_size(product))
-        return {"flops": flops, "parameters": size, "low": low, "high": high, "tokens": product / size} | {
-            "loss": float(self.law(size, product / size))
-        }
+        size = self.law.best_size(product)
+        low, high = self.interval(lambda law: law.best_size(product))
+        tokens = product / size
+        loss = float(self.law(size, tokens))
+        return {"flops": flops, "parameters": size, "low": low, "high": high, "tokens": tokens, "loss": loss}
 
 
 def _solve(sizes: Floats, tokens: Floats, losses: Floats, starts: Sequence[Sequence[float]]) -> Law:
@@ -82,17 +86,18 @@ def _solve(sizes: Floats, tokens: Floats, losses: Floats, starts: Sequence[Seque
 def fit(points: Sequence[Point]) -> ScalingFit:
     sizes, tokens, losses = (np.array([point[column] for point in points], dtype=np.float64) for column in range(3))
     counts = len({point[:2] for point in points}), len(set(sizes)), len(set(tokens))
-    if counts[0] < LEAST_POINTS or min(counts[1:]) < LEAST_PER_AXIS:
+    if counts[0] < MIN_POINTS or min(counts[1:]) < MIN_PER_AXIS:
         raise UserError(
-            f"A scaling law has {FREE} free numbers, so a fit needs at least {LEAST_POINTS} runs, over "
-            f"{LEAST_PER_AXIS} sizes and {LEAST_PER_AXIS} token budgets. Here are {counts[0]}, over {counts[1]} "
-            f"and {counts[2]}."
+            f"A scaling law has {LAW_PARAMETERS} parameters, so a fit needs at least {MIN_POINTS} runs, over "
+            f"{MIN_PER_AXIS} sizes and {MIN_PER_AXIS} token budgets. There are {counts[0]} runs, over "
+            f"{counts[1]} sizes and {counts[2]} budgets."
         )
     grid = list(itertools.product(np.geomspace(0.03, 1.9, 12).tolist(), repeat=2))
     law = _solve(sizes, tokens, losses, grid)
     fitted = law(sizes, tokens)
-    # A fit's own residuals are smaller than the noise, by the numbers that it was free to choose.
-    residuals, random = (losses - fitted) * np.sqrt(len(points) / (len(points) - FREE)), np.random.default_rng(0)
+    # A fit's residuals understate the noise, so they are scaled up by its degrees of freedom.
+    residuals = (losses - fitted) * np.sqrt(len(points) / (len(points) - LAW_PARAMETERS))
+    random = np.random.default_rng(0)
     resampled = [
         _solve(sizes, tokens, fitted + random.choice(residuals, len(points)), [law[3:]]) for _ in range(RESAMPLES)
     ]

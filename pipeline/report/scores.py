@@ -1,24 +1,25 @@
-"""The scores of runs as one table, for the report and for `snakelm.results`."""
+"""`snakelm.results`: the scores of all runs of a working directory as one DataFrame."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from pipeline.config.experiments import BASE
+from pipeline.config.scores import StoredScores, read_scores
 from pipeline.errors import UserError
 from pipeline.store.atomic import read_json
 
-METRICS = "eval/metrics.json"
+METRICS_FILE = "eval/metrics.json"
 
 
-def score_table(runs: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> pd.DataFrame:
-    """From the scores by run and model. Nested ones get dotted names, such as `tasks.hellaswag.score`."""
-    return pd.json_normalize(
-        [{"run": run, "model": model, **scores} for run, models in runs.items() for model, scores in models.items()]
-    )
+def _score_table(runs: Mapping[str, Mapping[str, StoredScores]]) -> pd.DataFrame:
+    """The scores come first, and then all else that is stored. Nested keys are dotted: `tasks.hellaswag.score`."""
+    rows = [{"run": run, "model": model, **stored} for run, models in runs.items() for model, stored in models.items()]
+    frame = pd.json_normalize(rows)
+    scores = [name for row in rows for name in read_scores(row)]
+    return frame[list(dict.fromkeys(["run", "model", *scores, *frame.columns]))]
 
 
 def results(folder: str | os.PathLike[str] = ".") -> pd.DataFrame:
@@ -26,8 +27,8 @@ def results(folder: str | os.PathLike[str] = ".") -> pd.DataFrame:
     given = Path(folder).expanduser()
     home = given / "results" if (given / "results").is_dir() else given
     own_name = home.resolve().name if home.resolve().parent.name == "experiments" else BASE
-    files = {own_name: home / METRICS}
-    files |= {path.parents[1].name: path for path in sorted(home.glob(f"experiments/*/{METRICS}"))}
+    files = {own_name: home / METRICS_FILE}
+    files |= {path.parents[1].name: path for path in sorted(home.glob(f"experiments/*/{METRICS_FILE}"))}
     runs = {}
     for name, path in files.items():
         try:
@@ -37,5 +38,5 @@ def results(folder: str | os.PathLike[str] = ".") -> pd.DataFrame:
         except (OSError, ValueError) as error:
             raise UserError(f"{path}: cannot read it: {error}") from None
     if not runs:
-        raise UserError(f"{given}: has no {METRICS}. Run snakemake without a target, which evaluates the models.")
-    return score_table(runs)
+        raise UserError(f"{given}: has no {METRICS_FILE}. Run snakemake without a target, which evaluates the models.")
+    return _score_table(runs)

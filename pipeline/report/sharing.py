@@ -1,4 +1,4 @@
-"""Takes out of a report what its author would not hand on: the secrets of URLs, and the folders of their machine."""
+"""Removes from a report what its author would not want to share: secrets in URLs, and the folders of their machine."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def shareable_text(text: str) -> str:
 
 
 def _whole_value(value: str) -> str:
-    """A value of the config that is a path is known to be one to its end, whatever its folders are called."""
+    """For a config value. Unlike a path inside a message, it is known where this one ends, whatever it contains."""
     path = Path(value)
     if not path.is_absolute() or not path.name:
         return shareable_text(value)
@@ -33,7 +33,7 @@ def _whole_value(value: str) -> str:
 
 
 def shareable_config(value: Any, *, text: bool, key: str = "") -> Any:
-    """Prompts are kept only if `text` may be shown. They are no paths, even where they start with a slash."""
+    """Prompts are kept only if `text` is true. They are never treated as paths, even if they start with a slash."""
     if isinstance(value, Mapping):
         shown = {}
         for name, item in value.items():

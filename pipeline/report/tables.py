@@ -2,47 +2,33 @@
 
 import json
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from pipeline.config.measures import Estimate, estimate, prompt_format
+from pipeline.config.data_roles import ROLE_STAGES
+from pipeline.config.metrics import Metric
+from pipeline.config.scores import Score, StoredScores, prompt_format, read_scores, shown_scores
 from pipeline.report.earlier import EarlierRuns
-from pipeline.report.findings import bytes_seen, flops
-from pipeline.report.ranking import BITS_PER_BYTE, Ranking
+from pipeline.report.ranking import Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import ScalingFit
 from pipeline.store.jobs import Ref
 from pipeline.store.runs import StoredRun, run_id
 
-SCORES = {
-    "bits_per_byte": "Bits per byte",
-    "chat_loss": "Chat loss",
-    "exact_match": "Exact match",
-    "token_f1": "Token F1",
-    "answers_ended": "Answers that end",
-    "preference_accuracy": "Preference accuracy",
-    "chosen_likelier": "Chosen is likelier",
-    "reward": "Reward",
-}
-ERROR, COUNT, TOTAL = " (standard error)", " (count)", " (whole set)"
-"""The ends of the names of a score's further columns. The page shows them in the score's own cell."""
-RANKED_SCORES = ("chat_loss", "exact_match", "preference_accuracy", "reward")
-BASELINES = {
-    "untrained": ("Untrained", "bits_per_byte"),
-    "xz": ("The compressor xz", "bits_per_byte"),
-    "commonest_answer": ("Always the commonest answer", "exact_match"),
-}
-"""Each one's label, and the score that it stands beside."""
+ERROR = " (standard error)"
+COUNT = " (count)"
+TOTAL = " (whole set)"
+"""These three end the headings of a score's further columns. The page shows their values in the score's own cell."""
+SEED_MEAN = "Mean of seeds"
+SEED_SPREAD = "Spread of seeds"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
-    """Without empty columns. Its cells are Python's values and None, so that a count beside a gap stays whole."""
+    """A table without its empty columns. Its cells are Python objects, so a gap doesn't turn counts into floats."""
     frame = rows.astype(object) if isinstance(rows, pd.DataFrame) else pd.DataFrame(list(rows), dtype=object)
     frame = frame.dropna(axis="columns", how="all")
     return frame.where(frame.notna(), None)
@@ -64,24 +50,33 @@ def _setting(value: Any) -> Any:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _columns(label: str, found: Estimate | None) -> dict[str, Any]:
-    values = (found.value, found.error, found.count, found.total) if found else (None,) * 4
-    return {label + end: value for end, value in zip(("", ERROR, COUNT, TOTAL), values, strict=True)}
+def _columns(score: Score, heading: str | None = None) -> dict[str, Any]:
+    heading = heading or score.metric.heading
+    return {
+        heading: score.value,
+        heading + ERROR: score.standard_error,
+        heading + COUNT: score.count,
+        heading + TOTAL: score.total,
+    }
 
 
-def _score_columns(scores: Mapping[str, Any], labels: Mapping[str, str]) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    for key, label in labels.items():
-        row |= _columns(label, estimate(scores, key) if key in scores else None)
-    return row
+def _score_columns(scores: Iterable[Score]) -> dict[str, Any]:
+    return {heading: value for score in scores for heading, value in _columns(score).items()}
+
+
+def column_metrics(ranking: Ranking) -> dict[str, Metric]:
+    """By heading, the metric whose format each column of scores has."""
+    scores = (score for run in ranking.runs for stored in run.scores.values() for score in shown_scores(stored))
+    metrics = {score.metric.heading: score.metric for score in scores}
+    return metrics | dict.fromkeys((SEED_MEAN, SEED_SPREAD), ranking.metric)
 
 
 def _reasons(counts: dict[str, int]) -> str | None:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or None
 
 
-def sharing(runs: Sequence[Run], *stages: str) -> list[tuple[str | None, Run]]:
-    """One run for each set that shares these stages, and the set's names unless it is all of them."""
+def _distinct(runs: Sequence[Run], *stages: str) -> list[tuple[str | None, Run]]:
+    """One run from each set of runs that share these stages' jobs, with the set's names if there are several sets."""
     sets: dict[tuple[str, ...], list[Run]] = {}
     for run in runs:
         sets.setdefault(run.keys(*stages), []).append(run)
@@ -93,44 +88,45 @@ def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
         return {key: _setting(value) for key, value in run.settings.items()}
 
     for place, group in enumerate(ranking.groups, 1):
-        for run in group.runs:
-            row = {"Rank": place, "Run": run.name}
-            row |= _columns(ranking.measure.label.capitalize(), ranking.measure.estimate(run))
-            row |= {"Mean of seeds": group.mean if len(group.runs) > 1 else None, "Spread of seeds": group.spread}
-            if bits := BITS_PER_BYTE.estimate(run):
-                row |= _columns("Bits per byte", bits)
-            row |= _score_columns(run.final, {key: SCORES[key] for key in RANKED_SCORES})
-            seen, seconds = bytes_seen(run), sum(manifest["seconds"] for manifest in run.manifests.values())
-            row |= {"Parameters": run.first["parameters"], "Bytes seen": seen and round(seen), "FLOPs": flops(run)}
-            yield row | {"Seconds": round(seconds)} | settings(run)
-    for run in (run for run in runs if run.failure):
-        yield {
-            "Run": run.name,
-            "Status": "failed" if (run.failure or "").startswith("failed") else "unfinished",
-        } | settings(run)
+        for run, score in zip(group.runs, group.scores, strict=True):
+            yield {
+                "Rank": place,
+                "Run": run.name,
+                **_columns(score),
+                SEED_MEAN: group.mean if len(group.runs) > 1 else None,
+                SEED_SPREAD: group.spread,
+                **_score_columns(other for other in run.headline_scores if other.metric != score.metric),
+                "Parameters": run.first["parameters"],
+                "Bytes seen": run.bytes_seen and round(run.bytes_seen),
+                "FLOPs": run.flops,
+                "Seconds": round(sum(manifest["seconds"] for manifest in run.manifests.values())),
+                **settings(run),
+            }
+    for run in runs:
+        if run.failure:
+            status = "failed" if run.failure.startswith("failed") else "unfinished"
+            yield {"Run": run.name, "Status": status, **settings(run)}
+
+
+def _models(runs: Sequence[Run]) -> Iterator[tuple[dict[str, Any], Run, StoredScores]]:
+    """Each scored model of each run: the first cells of its rows, the run, and its stored scores."""
+    for run in runs:
+        for model, stored in run.scores.items():
+            yield {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)}, run, stored
 
 
 def _scores(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    for run in runs:
-        for model, scores in run.scores.items():
-            labels = SCORES | {key: key.capitalize() for key in scores if re.fullmatch(r"pass@\d+", key)}
-            if "note" in scores:
-                labels["loss"] = "Nats per token"
-            row = {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)}
-            row |= _score_columns(scores, labels)
-            for name, value in scores.get("rewards", {}).items():
-                error = scores.get("rewards_standard_error", {}).get(name)
-                row |= _columns(f"Reward: {name}", replace(estimate(scores, "reward"), value=value, error=error))
-            yield row
+    return (row | _score_columns(shown_scores(stored)) for row, _, stored in _models(runs))
 
 
 def _baselines(run: Run) -> Iterable[dict[str, Any]]:
-    for key, (label, score) in BASELINES.items():
-        if key in run.baselines:
-            yield {"Model": label, SCORES[score]: run.baselines[key]}
+    for score in shown_scores(run.final):
+        for baseline, value in score.baselines.items():
+            yield {"Model": baseline.heading, score.metric.heading: value}
 
 
 def beside_baselines(scores: pd.DataFrame, run: Run) -> pd.DataFrame:
+    """The table of scores as the page shows it, below a row for each baseline of this run."""
     rows = [*_baselines(run), *({str(key): value for key, value in row.items()} for row in scores.to_dict("records"))]
     return table(rows)[scores.columns]
 
@@ -141,22 +137,19 @@ def _state(run: StoredRun) -> str:
 
 
 def _listed(history: EarlierRuns) -> Iterable[dict[str, Any]]:
-    labels = {"loss": "Loss", **SCORES}
-    for one in (history.this, *history.earlier):
-        run = one.run
+    for listed in (history.this, *history.earlier):
+        run = listed.run
         steps_key = f"{run.job.stage}.steps"
-        settings = [f"{key}: {_setting(value)}" for key, value in one.settings.items() if key != steps_key]
-        unlike = [labels[key] for key in one.figures if not history.compares(one, key)]
-        row = {"Id": run.id, "Loss": one.figures["loss"].value if "loss" in one.figures else None}
-        for key, label in SCORES.items():
-            row |= _columns(label, one.figures[key].estimate if key in one.figures else None)
-        yield row | {
+        settings = [f"{key}: {_setting(value)}" for key, value in listed.settings.items() if key != steps_key]
+        yield {
+            "Id": run.id,
+            **_score_columns(listed.scores.values()),
             "Steps": run.steps,
             "Parameters": run.parameters,
-            "State": "this run" if one is history.this else _state(run),
+            "State": "this run" if listed is history.this else _state(run),
             "Date": f"{run.date:%Y-%m-%d %H:%M}",
             "Differs in": ", ".join(settings) or None,
-            "Not comparable": ", ".join(unlike) or None,
+            "Not comparable": ", ".join(score.metric.heading for score in history.not_comparable(listed)) or None,
         }
 
 
@@ -165,36 +158,42 @@ def history_table(history: EarlierRuns) -> pd.DataFrame:
 
 
 def _forgetting(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    for run in runs:
-        for model, scores in run.scores.items():
-            if own := scores.get("forgetting"):
-                row = {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model)}
-                row["Compared with"] = run.title(own["since"])
-                row |= _score_columns(run.scores[own["since"]], {"loss": "Loss before"})
-                row |= _score_columns(scores, {"loss": "Loss after"})
-                yield row | {"Rise in %": 100 * own["rise"]}
+    for row, run, stored in _models(runs):
+        if forgetting := stored.get("forgetting"):
+            yield row | {
+                "Compared with": run.title(forgetting["since"]),
+                **_columns(read_scores(run.scores[forgetting["since"]])["loss"], "Loss before"),
+                **_columns(read_scores(stored)["loss"], "Loss after"),
+                "Rise in %": 100 * forgetting["rise"],
+            }
 
 
-def _benchmarks(runs: Sequence[Run]) -> pd.DataFrame:
-    labels = {"metric": "Metric", "score": "Score", "stderr": "Standard error", "chance": "Chance", "items": "Items"}
-    labels |= {"all_items": "Of all", "format": "Asked as", "shots": "Shots"}
-    labels |= {"unended": "Not ended", "cut": "Cut", "past_trained": "Past trained length"}
-    rows = [
-        {"Run": run.name if len(runs) > 1 else None, "Model": run.title(model), "Task": task, **own}
-        | {"format": prompt_format(own)}
-        for run in runs
-        for model, scores in run.scores.items()
-        for task, own in scores.get("tasks", {}).items()
-    ]
-    return pd.DataFrame(rows, columns=["Run", "Model", "Task", *labels], dtype=object).rename(columns=labels)
+def _benchmarks(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
+    for row, _, stored in _models(runs):
+        for name, task in stored.get("tasks", {}).items():
+            yield row | {
+                "Task": name,
+                "Metric": task["metric"],
+                "Score": task["score"],
+                "Standard error": task["stderr"],
+                "Chance": task["chance"],
+                "Items": task["items"],
+                "Items in the task": task.get("all_items"),
+                "Prompt format": prompt_format(task),
+                "Shots": task.get("shots"),
+                "Not ended": task.get("unended"),
+                "Cut": task.get("cut"),
+                "Past trained length": task.get("past_trained"),
+            }
 
 
 def _sources(runs: Sequence[Run]) -> pd.DataFrame:
     rows = []
-    for names, run in sharing(runs, "clean", "chats", "preferences", "problems"):
+    for names, run in _distinct(runs, *ROLE_STAGES):
         for source, counts in run.sources.items():
             row = {"Runs": names, "Source": source, "Records": counts["records"], "Read": counts["read"]}
             row |= {"Kept": counts["read"] - sum(counts["dropped"].values()), "Dropped": _reasons(counts["dropped"])}
+            row["Passages cut"] = counts.get("cut_passages")
             rows.append(row | {"Files skipped": _reasons(counts.get("skipped_files", {}))})
     frame = pd.DataFrame(rows, dtype=object)
     if frame.empty:
@@ -205,7 +204,7 @@ def _sources(runs: Sequence[Run]) -> pd.DataFrame:
 
 
 def _texts(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    for names, run in sharing(runs, "tokenizer", "fetch_tokenizer", "tokens"):
+    for names, run in _distinct(runs, "tokenizer", "fetch_tokenizer", "tokens"):
         data, sizes = run.counts.get("data", {}), run.bytes_per_token
         row = {
             "Runs": names,
@@ -213,17 +212,20 @@ def _texts(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
             "Training bytes": data.get("train_bytes"),
         }
         row |= {"Held-out documents": data.get("validation_documents"), "Held-out bytes": data.get("validation_bytes")}
-        row |= {"Ids": run.counts["tokenizer"]["vocab_size"], "Tokens": run.counts.get("tokens", {}).get("tokens")}
+        row |= {
+            "Vocabulary": run.counts["tokenizer"]["vocab_size"],
+            "Tokens": run.counts.get("tokens", {}).get("tokens"),
+        }
         yield row | {"Bytes per token": sizes.get("train"), "Bytes per held-out token": sizes.get("val")}
 
 
 def _packing(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
-    for names, run in sharing(runs, "chats"):
+    for names, run in _distinct(runs, "chats"):
         if chats := run.counts.get("chats"):
             row = {"Runs": names, "Chats": chats["train_chats"], "Held out": chats["validation_chats"]}
-            row |= {"Cut at a turn": chats["cut"], "Rows": chats["rows"], "Row length": chats["seq_len"]}
+            row |= {"Truncated": chats["cut"], "Rows": chats["rows"], "Row length": chats["seq_len"]}
             yield row | {
-                "Longer rows": chats.get("long_rows") or None,
+                "Extra-long rows": chats.get("long_rows") or None,
                 "Share filled": chats["tokens"] / chats.get("positions", chats["rows"] * chats["seq_len"]),
                 "Trained tokens": chats["trained_tokens"],
             }
@@ -262,7 +264,7 @@ def _scaling(fitted: ScalingFit, budgets: Sequence[float]) -> Iterable[dict[str,
 
 
 def family_tables(run: Run) -> dict[str, pd.DataFrame]:
-    """What the last model's family has to show, and what generation did."""
+    """The diagnostics of the last model's family, and statistics of its generation, by heading."""
     tables = {
         heading: table({"": label} | row for label, row in rows.items())
         for heading, rows in run.final.get("diagnostics", {}).items()
@@ -274,7 +276,7 @@ def family_tables(run: Run) -> dict[str, pd.DataFrame]:
 
 
 def _diagnostics(runs: Sequence[Run]) -> pd.DataFrame:
-    """All those tables as one, with a row for each cell."""
+    """All the `family_tables` as one table, with a row for each of their cells."""
     cells = [
         frame.assign(Run=run.name, Table=heading, Row=frame.get(""))
         .drop(columns="", errors="ignore")
@@ -293,7 +295,7 @@ def all_tables(
     budgets: Sequence[float],
     histories: Mapping[str, EarlierRuns],
 ) -> dict[str, pd.DataFrame]:
-    """By the name of each one's CSV file."""
+    """The tables, by the names of their CSV files."""
     done = ranking.runs
     return {
         "runs": table(_ranked(runs, ranking)),

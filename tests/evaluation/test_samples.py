@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pipeline.evaluation.suite import Suite
 
 import snakelm
 from pipeline.config.keys import keyed_values
@@ -11,7 +12,6 @@ from pipeline.data.documents import read_documents
 from pipeline.evaluation.answers import answer_chats
 from pipeline.evaluation.held_out import HeldOut
 from pipeline.evaluation.samples import held_out_prompts, opening
-from pipeline.evaluation.suite import Suite
 from pipeline.models.folders import load_model
 from pipeline.store.atomic import write_readable_json
 from pipeline.tokenization.base import ChatStyle

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from pipeline.config.measures import estimate
+
 from pipeline.engine.console.scores import Evaluation
 from pipeline.evaluation import held_out, suite
 from pipeline.evaluation.likelihood import score_texts

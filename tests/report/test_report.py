@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
+from pipeline.report.findings import harmful_spikes, no_better_than_baselines, spikes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snakelm
 from pipeline.errors import UserError
-from pipeline.report.findings import harmful_spikes, no_better_than_baselines, spikes
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Point, fit
 from pipeline.report.tables import table, write_csv

@@ -1,26 +1,54 @@
-"""Stored runs side by side: the settings in which they differ, and `snakelm runs`."""
+"""Compares the stored runs for `snakelm runs` and the report: their scores, and the settings in which they differ."""
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from pipeline.config.base import flattened
-from pipeline.store.entries import Entry
+from pipeline.config.metrics import METRICS, TOKEN_LOSSES, Metric
+from pipeline.config.scores import Score, StoredScores, headline_scores
+from pipeline.engine.terminal import table_lines
+from pipeline.store.atomic import read_note
+from pipeline.store.entries import Entry, all_entries
 from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import Job
 from pipeline.store.runs import StoredRun, read_run
 
-# A job has these for itself, or they repeat others.
+# These settings are internal to a job, or repeat others.
 NOT_SHOWN = ("sources.", "fixed_keys", "base", "backend", "model_changes")
 SHARED_SECTIONS = ("data.", "tokenizer.")
-# Of a run that starts from another, these are said of that one.
-OF_THE_PARENT = ("tokenizer.", "data.text", "data.validation")
-MOST_SHOWN = 4
+# For a run that starts from another run's model, these are shown only with that parent.
+PARENT_KEYS = ("tokenizer.", "data.text", "data.validation")
+MAX_SHOWN = 4
+VALIDATION_LOSS = Metric("val_loss", "loss", TOKEN_LOSSES, None, higher_is_better=False, format=".4f")
+"""The loss that a stage logs while it trains."""
 
 
-def _preparation(run: StoredRun) -> Iterator[Job]:
-    """The jobs that made its data, as far as they are still stored."""
-    store = run.entry.folder.parents[1]
+class StoredEvaluation(NamedTuple):
+    job: Job
+    models: dict[str, StoredScores]
+    """Its `metrics.json`."""
+
+    def of(self, run: StoredRun) -> StoredScores:
+        """The scores of that run's model. They are empty if this evaluation was of other models."""
+        return self.models.get(run.job.stage, {}) if run.job.ref("model/") in self.job.inputs.values() else {}
+
+
+def stored_evaluations(store: Path) -> list[StoredEvaluation]:
+    """The newest first."""
+    files = {entry: file for entry in all_entries(store, "evaluate") if (file := entry.out / "metrics.json").exists()}
+    entries = sorted(files, key=lambda entry: -files[entry].stat().st_mtime)
+    return [StoredEvaluation(job, read_note(files[entry])) for entry in entries if (job := entry.job())]
+
+
+def _store_of(run: StoredRun) -> Path:
+    return run.entry.folder.parents[1]
+
+
+def _data_jobs(run: StoredRun) -> Iterator[Job]:
+    """The jobs that made the run's data, as far as they are still stored."""
+    store = _store_of(run)
     pending = [ref for name, ref in run.job.inputs.items() if name != "parent"]
     seen = set()
     while pending:
@@ -34,7 +62,7 @@ def _preparation(run: StoredRun) -> Iterator[Job]:
 def _data_settings(run: StoredRun) -> dict[str, Any]:
     values: dict[str, Any] = {}
     sources: dict[str, dict[str, list[Job]]] = {}
-    for job in _preparation(run):
+    for job in _data_jobs(run):
         found = flattened(job.settings) | flattened(job.settings.get("learned_with") or {}, "tokenizer.")
         values |= {key: value for key, value in found.items() if key.startswith((*SHARED_SECTIONS, run.job.stage))}
         if "source" in job.settings and "label" in job.options:
@@ -54,16 +82,17 @@ def _settings(run: StoredRun) -> dict[str, Any]:
     values = {key: value for key, value in own.items() if not key.startswith(NOT_SHOWN)} | job.keyed.get("compared", {})
     values["model.size"] = (job.options.get("model") or {}).get("size")
     values["init"] = (job.options.get(job.stage) or {}).get("init")
-    if "parent" in job.inputs and (parent := read_run(Entry.of(run.entry.folder.parents[1], job.inputs["parent"]))):
-        data = {key: value for key, value in _data_settings(run).items() if not key.startswith(OF_THE_PARENT)}
+    if "parent" in job.inputs and (parent := read_run(Entry.of(_store_of(run), job.inputs["parent"]))):
+        data = {key: value for key, value in _data_settings(run).items() if not key.startswith(PARENT_KEYS)}
         return data | values | {"parent": parent.id}
     return _data_settings(run) | values | {"parent": None}
 
 
 def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
-    """For each run, the keys that it sets and in which the runs of its stage differ. A source's `#` tells its content.
+    """For each run, its values of the settings in which the runs of its stage differ.
 
-    A key of the model counts only among runs of one preset, and `code` only where nothing else tells two runs apart.
+    A source is followed by `#` and a hash of its content. A key under `model:` is compared only between runs of the
+    same preset. `code` is a hash of the source code, shown only where nothing else tells two runs apart.
     """
     settings = [_settings(run) for run in runs]
 
@@ -73,7 +102,7 @@ def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     def differs(key: str, own: dict[str, Any], peers: list[dict[str, Any]]) -> bool:
         if key.startswith("model.") and key not in ("model.arch", "model.size"):
             peers = [peer for peer in peers if preset(peer) == preset(own) or own["model.size"] is None]
-        # One that another run doesn't have at all follows from a choice that is shown.
+        # If another run lacks the key altogether, that follows from some other setting, which is shown.
         return any(peer.get(key, own[key]) != own[key] for peer in peers)
 
     found = []
@@ -86,7 +115,14 @@ def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     return found
 
 
+def _newest_scores(run: StoredRun, evaluations: Sequence[StoredEvaluation]) -> dict[str, float]:
+    stored = next(filter(None, (evaluation.of(run) for evaluation in evaluations)), None) or {}
+    return {score.metric.name: score.value for score in headline_scores(stored, run.job.stage)}
+
+
 def as_records(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
+    """What `snakelm runs --json` prints."""
+    evaluations = stored_evaluations(_store_of(runs[0])) if runs else []
     return [
         {
             "id": run.id,
@@ -99,6 +135,7 @@ def as_records(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
             "parameters": run.parameters,
             "loss": run.loss,
             "reward": run.reward,
+            "scores": _newest_scores(run, evaluations),
             "can_continue": run.can_continue,
             "settings": settings,
             "path": str(run.entry.folder),
@@ -119,25 +156,25 @@ def _notes(run: StoredRun, settings: dict[str, Any]) -> str:
         for key, value in settings.items()
         if key != f"{run.job.stage}.steps"
     ]
-    if len(words) > MOST_SHOWN + 1:
-        words[MOST_SHOWN:] = [f"and {len(words) - MOST_SHOWN} more"]
+    if len(words) > MAX_SHOWN + 1:
+        words[MAX_SHOWN:] = [f"and {len(words) - MAX_SHOWN} more"]
     return " ".join([f"[{run.job.run}]"] * bool(run.job.run) + words)
 
 
+def _best_validation(run: StoredRun) -> str:
+    """The figure that chose the run's best step. It is named unless it is the loss."""
+    if run.reward is not None:
+        return Score(METRICS["reward"], run.reward).described
+    return "" if run.loss is None else VALIDATION_LOSS.formatted(run.loss)
+
+
 def as_lines(runs: Sequence[StoredRun]) -> list[str]:
-    rows = [("id", "date", "size", "steps", "loss", "state", "differs in")]
+    """What `snakelm runs` prints."""
+    rows = []
     for run, settings in zip(runs, differing_settings(runs), strict=True):
-        planned = "" if run.finished or not run.planned_steps else f"/{run.planned_steps:,}"
-        loss = "" if run.loss is None else f"{run.loss:.4f}"
-        if run.reward is not None:
-            loss = f"reward {run.reward:.3f}"
-        state = "finished" if run.finished else "unfinished"
         date = f"{run.date:%Y-%m-%d %H:%M}"
-        rows.append(
-            (run.id, date, _size(run.parameters), f"{run.steps:,}{planned}", loss, state, _notes(run, settings))
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><<", widths, strict=True)).rstrip()
-        for row in rows
-    ]
+        steps = f"{run.steps:,}" + ("" if run.finished or not run.planned_steps else f"/{run.planned_steps:,}")
+        state = "finished" if run.finished else "unfinished"
+        rows.append((run.id, date, _size(run.parameters), steps, _best_validation(run), state, _notes(run, settings)))
+    header = ("id", "date", "size", "steps", "loss", "state", "differs in")
+    return table_lines(header, rows, right_aligned=("size", "steps", "loss"))

@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from pipeline.config.jobs import OnDeviceSettings
-from pipeline.config.measures import prompt_format, task_estimate
 from pipeline.config.outputs import LEAST_ANSWER_TOKENS, TaskSettings
+from pipeline.config.scores import prompt_format, task_score
 from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.engine.planning.variant import Variant
@@ -21,20 +21,20 @@ from pipeline.store.jobs import Job
 log = logging.getLogger("pipeline.stages")
 
 CHAT_ANSWER_TOKENS = 256
-"""A chat model may explain before it answers. The room costs nothing where it ends its turn sooner."""
+"""A chat model may explain before it answers. The higher limit costs nothing if it ends its turn sooner."""
 REASONED_ANSWER_TOKENS = 1024
 
 
 class HarnessSettings(TaskSettings):
     tasks: tuple[str, ...]
     max_tokens: int = LEAST_ANSWER_TOKENS
-    """Of an answer to a question in one of the user's files."""
+    """The most tokens of an answer to a question in one of the user's files."""
 
 
 class BenchmarkSettings(OnDeviceSettings):
     eval: HarnessSettings
     model: dict[str, Any]
-    """Its keys for generation."""
+    """The keys under `model:` that change generation."""
 
 
 def plan(variant: Variant) -> list[Job]:
@@ -90,7 +90,7 @@ def run(task: Task[BenchmarkSettings]) -> dict[str, Any]:
     tasks["tasks"] |= file_tasks(items, {*tasks["tasks"], *tasks["groups"]}, max_tokens, chat=chat)
     scores = run_tasks(adapter, tasks, settings.task_limit, settings.shots, chat=chat)
     for name, own in scores.items():
-        log.info(f"{saved.training.stage}: {name} {own['metric']} {task_estimate(own).text()} ({prompt_format(own)})")
+        log.info(f"{saved.training.stage}: {name} {own['metric']} {task_score(name, own)} ({prompt_format(own)})")
     write_readable_json(task.out / "scores.json", scores)
     return {"device": runtime.name}
 

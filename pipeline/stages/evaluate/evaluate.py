@@ -3,17 +3,22 @@
 import itertools
 import logging
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.data_roles import DATA_ROLES, PROBLEMS
 from pipeline.config.jobs import OnDeviceSettings
-from pipeline.config.measures import estimate
+from pipeline.config.metrics import metric_modules
 from pipeline.config.outputs import ScoringSettings
 from pipeline.config.rl import AnsweringSettings
+from pipeline.config.scores import headline_scores
+from pipeline.config.training_stages import TRAINING_STAGES, is_chat_stage
 from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Result, Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
+from pipeline.report import caveats
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import (
     MODEL_STAGES,
@@ -40,35 +45,43 @@ from pipeline.store.publishing import Part
 log = logging.getLogger("pipeline.stages")
 
 
-_HEADLINES = ("bits_per_byte", "chat_loss", "exact_match", "token_f1", "preference_accuracy", "reward")
-_BASELINES = {"bits_per_byte": ("xz", "untrained"), "exact_match": ("commonest_answer",)}
-_UNTUNED = (START, "pretrain")
+HELD_OUT_FILES = {
+    "documents": "val.parquet",
+    "tokens": "tokens.bin",
+    "chats": "",
+    "pairs": "",
+    "reference": "",
+    "problems": "val.jsonl",
+}
+"""For each field of `HeldOut`, its file in the input of that name. An empty name stands for the whole folder."""
 
 
 class EvaluateSettings(OnDeviceSettings):
     eval: ScoringSettings
     seed: int
     model: dict[str, Any]
-    """Its keys for generation."""
+    """The keys under `model:` that change generation."""
     rl: AnsweringSettings | None = None
     named: tuple[str, ...] = ()
-    """Which of the held-out `chats` and `problems` the user named."""
+    """The data roles whose validation records the user named, such as `chats`."""
 
 
 def _window(variant: Variant) -> int | str:
-    """`auto` leaves it to each model's folder, which is right only where all of them were pretrained alike."""
+    """The value of `eval.seq_len`. It stays `auto` only if this run was pretrained with the base run's length."""
     config = variant.config
     base = (variant.base or variant).config
     alike = config.init == base.init and config.pretrain.seq_len == base.pretrain.seq_len and not config.pretrain.init
     if config.eval.seq_len != "auto" or alike:
         return config.eval.seq_len
     if base.pretrain.seq_len > variant.setup.model.max_seq_len:
-        raise UserError(f"its model cannot take the base's {base.pretrain.seq_len} tokens. Set eval.seq_len.")
+        raise UserError(
+            f"its model cannot take the base run's windows of {base.pretrain.seq_len} tokens. Set a lower eval.seq_len."
+        )
     return base.pretrain.seq_len
 
 
 def _general_text(variant: Variant) -> list[PlannedSource]:
-    """`data.validation` where there is no text to split. That of an experiment is its base's."""
+    """The sources of `data.validation`, in a run without pretraining text. An experiment takes the base run's."""
     if ranked_on(variant):
         return []
     return validation_sources(variant.base or variant) or validation_sources(variant)
@@ -91,17 +104,16 @@ def plan(variant: Variant) -> list[Job]:
     models = scored_models(variant)
     inputs = {f"model/{name}": model for name, model in models.items() if model} | _held_out(variant)
     inputs |= {f"tasks/{name}": job.ref() for name, job in zip(models, variant.jobs("benchmark"), strict=False)}
-    own_sets = {"chats": config.data.chat_validation, "problems": config.data.problem_validation}
     settings = EvaluateSettings(
         device=config.device,
         eval=config.eval.narrowed(ScoringSettings).model_copy(update={"seq_len": _window(variant)}),
         seed=config.seed,
         model=generation_keys(variant.setup.model),
         rl=rl_settings(variant).narrowed(AnsweringSettings) if "problems" in inputs else None,
-        named=tuple(name for name, sources in own_sets.items() if sources),
+        named=tuple(name for name, role in DATA_ROLES.items() if role.validation and role.validation.sources(config)),
     )
     files = start_files(variant) if None in models.values() else {}
-    modules = loading_modules(variant.setup) + (reward_modules(variant) if settings.rl else [])
+    modules = loading_modules(variant.setup) + metric_modules() + (reward_modules(variant) if settings.rl else [])
     return [variant.add("evaluate", settings, inputs=inputs, files=files, modules=modules)]
 
 
@@ -117,74 +129,75 @@ def _joined(files: list[Path], target: Path) -> Path:
 
 
 def _forgetting(name: str, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Against the last model before fine-tuning, on the same tokens."""
-    if name.partition("/")[0] in _UNTUNED or "bits_per_byte" not in scores[name]:
+    """How much a chat model's loss on the validation text rose since the last model before fine-tuning."""
+    if not is_chat_stage(name) or "bits_per_byte" not in scores[name]:
         return {}
-    since = next(model for model in reversed(scores) if model in _UNTUNED)
-    before, after = scores[since]["loss"], scores[name]["loss"]
+    earlier = [model for model in scores if "/" not in model and model != name.partition("/")[0]]
+    since = [model for model in earlier if not is_chat_stage(model)][-1]
+    before = scores[since]["loss"]
+    after = scores[name]["loss"]
     if not before:
         return {}
-    found = {"since": since, "loss_before": before, "loss_after": after, "rise": after / before - 1}
-    parent = next(model for model in reversed(scores) if "/" not in model and model != name.partition("/")[0])
-    if parent != since:
-        found["rise_in_stage"] = after / scores[parent]["loss"] - 1
-    return {"forgetting": found}
+    forgetting = {"since": since, "loss_before": before, "loss_after": after, "rise": after / before - 1}
+    if earlier[-1] != since:
+        forgetting["rise_in_stage"] = after / scores[earlier[-1]]["loss"] - 1
+    return {"forgetting": forgetting}
 
 
-def _beside(key: str, scores: dict[str, Any]) -> str:
-    known = scores.get("baselines", {})
-    shown = [f"{name.replace('_', ' ')} {known[name]:.3f}" for name in _BASELINES.get(key, ()) if name in known]
-    return f" ({', '.join(shown)})" if shown else ""
-
-
-def _headlines(scores: dict[str, Any], *, has_init: bool) -> str:
-    if "note" in scores:
-        return f"loss {estimate(scores, 'loss').text()}; {scores['note']}"
-    headlines = [f"{key} {estimate(scores, key).text()}{_beside(key, scores)}" for key in _HEADLINES if key in scores]
+def _log_scores(name: str, scores: dict[str, Any], *, has_init: bool) -> None:
+    parts = [score.described for score in headline_scores(scores, name)]
     if has_init and "forgetting" in scores:
-        headlines.append(f"loss on general text {scores['forgetting']['rise']:+.1%}")
-    return ", ".join(headlines)
+        parts.append(f"loss on general text {scores['forgetting']['rise']:+.1%}")
+    log.info(f"{name}: {', '.join(parts)}" + (f"; {scores['note']}" if "note" in scores else ""))
+    if "/" in name:  # A snapshot would repeat its stage's warnings.
+        return
+    of_tuning = caveats.of_tuning(name, scores, has_init=has_init) if is_chat_stage(name) else ()
+    for caveat in (*of_tuning, *caveats.of_benchmarks(scores)):
+        log.warning(f"Warning: {name}: {caveat}")
+
+
+def _rollout_settings(task: Task[EvaluateSettings], models: Iterable[str]) -> AnsweringSettings | None:
+    """Answers to problems get the same limit as in the last stage that trained on problems."""
+    if task.settings.rl is None:
+        return None
+    stages = [name for name in models if name in TRAINING_STAGES and TRAINING_STAGES[name].role == PROBLEMS.name]
+    return task.settings.rl.model_copy(update={"max_tokens": task.manifest(f"model/{stages[-1]}")["max_tokens"]})
 
 
 def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     from pipeline.devices.runtime import Runtime
+    from pipeline.evaluation.evaluator import Evaluator
     from pipeline.evaluation.held_out import HeldOut
-    from pipeline.evaluation.suite import Suite
     from pipeline.models.folders import TrainingInfo, load_model
-    from pipeline.report import caveats
 
     settings = task.settings
     inputs = task.job.inputs
     runtime = Runtime.start(settings.device, "fp32", task.threads)
-    folders = {"start": task.model("start")} if task.files else {}
+    folders = {START: task.model(START)} if task.files else {}
     folders |= {name.removeprefix("model/"): task.model(name) for name in inputs if name.startswith("model/")}
-    files = {"documents": "val.parquet", "tokens": "tokens.bin", "chats": "", "pairs": "", "reference": ""}
-    files["problems"] = "val.jsonl"
-    paths = {name: task.input(name) / file if name in inputs else None for name, file in files.items()}
+    paths = {name: task.input(name) / file for name, file in HELD_OUT_FILES.items() if name in inputs}
     if general := task.input_files("validation", "documents.parquet"):
         paths["documents"] = _joined(general, task.work / "val.parquet")
     last = [folder for name, folder in folders.items() if "/" not in name][-1]
-    style = TrainingInfo.read(read_versioned(last / "config.json", "snakelm")["training"]).chat
-    # Answers get the room that they had in training.
-    answering = settings.rl and settings.rl.model_copy(update={"max_tokens": task.manifest("model/rl")["max_tokens"]})
-    chat_count = task.manifest("chats")["counts"]["validation_chats"] if "chats" in inputs else None
-    suite = Suite(
-        HeldOut(**paths), settings.eval, settings.seed, style, answering, named=settings.named, chat_count=chat_count
+    evaluator = Evaluator(
+        HeldOut(**paths),
+        settings.eval,
+        settings.seed,
+        TrainingInfo.read(read_versioned(last / "config.json", "snakelm")["training"]).chat,
+        _rollout_settings(task, folders),
+        named=settings.named,
+        chat_count=task.manifest("chats")["counts"]["validation_chats"] if "chats" in inputs else 0,
     )
     scores: dict[str, dict[str, Any]] = {}
     samples = {}
     for name, folder in folders.items():
         saved = load_model(folder, settings.model)
         saved.model.to(runtime.device)
-        scores[name], samples[name] = suite.evaluate(saved, is_base=name.partition("/")[0] == "pretrain")
+        scores[name], samples[name] = evaluator.evaluate(saved, is_base=name != START and not is_chat_stage(name))
         scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
             scores[name]["tasks"] = read_json(task.input(f"tasks/{name}") / "scores.json")
-        log.info(f"{name}: {_headlines(scores[name], has_init=START in folders)}")
-        if "/" not in name:
-            tuning = () if name in _UNTUNED else caveats.of_tuning(name, scores[name], has_init=START in folders)
-            for caveat in (*tuning, *caveats.of_benchmarks(scores[name])):
-                log.warning(f"Warning: {name}: {caveat}")
+        _log_scores(name, scores[name], has_init=START in folders)
     write_readable_json(task.out / "metrics.json", scores)
     write_readable_json(task.out / "samples.json", samples)
     return {"device": runtime.name}

@@ -22,9 +22,9 @@ class ReportJobSettings(Settings):
     report: ReportSettings
     runs: tuple[RunOutlineSettings, ...]
     stages: Unkeyed[tuple[str, ...]]
-    """In the order of the pipeline."""
+    """All stages, in the order of the pipeline."""
     titles: Unkeyed[dict[str, str]]
-    """By the name of a result."""
+    """The title of each result, by its name."""
     config: Unkeyed[dict[str, Any]]
     lists_earlier: Unkeyed[bool] = True
 
@@ -39,7 +39,7 @@ def _values(run: Variant, keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _differing(runs: Mapping[str, Variant]) -> dict[str, dict[str, Any]]:
-    """Each run's value of the keys that differ: those that experiments set, and those that a family does."""
+    """Each run's values of the keys that differ, whether an experiment or a family's defaults set them."""
     keys = dict.fromkeys(key for run in runs.values() for key in run.changes)
     for run in runs.values():
         model = run.setup.model
@@ -51,7 +51,7 @@ def _differing(runs: Mapping[str, Variant]) -> dict[str, dict[str, Any]]:
 
 
 def _inputs(variant: Variant, prefix: str) -> tuple[dict[str, Ref], dict[str, str]]:
-    """Every job of a run, under the name of its result; and the source of those that have one."""
+    """Every job of a run as an input, named after its result. Also the data source of each input that has one."""
     jobs = variant.graph.ancestors(job.key for stage in _READS for job in variant.jobs(stage))
     inputs: dict[str, Ref] = {}
     sources: dict[str, str] = {}
