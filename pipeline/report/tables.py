@@ -11,6 +11,7 @@ import pandas as pd
 from pipeline.config.data_roles import ROLE_STAGES
 from pipeline.config.metrics import Metric
 from pipeline.config.scores import Score, StoredScores, prompt_format, read_scores, shown_scores
+from pipeline.engine.planning.run_table import VALIDATION_LOSS
 from pipeline.report.earlier import EarlierRuns
 from pipeline.report.ranking import Ranking
 from pipeline.report.runs import Run
@@ -67,7 +68,7 @@ def _score_columns(scores: Iterable[Score]) -> dict[str, Any]:
 def column_metrics(ranking: Ranking) -> dict[str, Metric]:
     """By heading, the metric whose format each column of scores has."""
     scores = (score for run in ranking.runs for stored in run.scores.values() for score in shown_scores(stored))
-    metrics = {score.metric.heading: score.metric for score in scores}
+    metrics = {metric.heading: metric for metric in (VALIDATION_LOSS, *(score.metric for score in scores))}
     return metrics | dict.fromkeys((SEED_MEAN, SEED_SPREAD), ranking.metric)
 
 

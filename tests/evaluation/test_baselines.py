@@ -51,7 +51,7 @@ def test_the_baselines_take_the_scored_text_and_the_commonest_answer_in_training
     write_jsonl(finished.folder / "chats.jsonl", chats[:30])
     write_jsonl(finished.folder / "held.jsonl", chats[30:])
     data = {"chat_validation": "held.jsonl", "chat_clean": {"decontaminate": False, "near_duplicates": False}}
-    finished.configure(data=data, eval={"max_chats": 5, "max_documents": 1}).build()
+    finished.configure(data=data, eval={"max_chats": 5, "max_documents": 1}).build("eval")
     scores = finished.json("eval/metrics.json")["sft"]
     assert scores["baselines"]["commonest_answer"] == 2 / 5
     (scored,) = (text for text in validation_texts(finished) if len(text.encode()) == scores["bytes"])
@@ -59,5 +59,5 @@ def test_the_baselines_take_the_scored_text_and_the_commonest_answer_in_training
     written = (finished.results / "eval" / "samples.json").read_text(encoding="utf-8")
     assert '"commonest_answer": "Да"' in written
     assert json.loads(written)["sft"]["commonest_answer"] == "Да"
-    assert f"(xz {scores['baselines']['xz']:.3f}, untrained {scores['baselines']['untrained']:.3f})" in caplog.text
-    assert "(commonest answer 0.400)" in caplog.text
+    assert f"(xz: {scores['baselines']['xz']:.3f})" in caplog.text
+    assert "(commonest answer: 40%)" in caplog.text

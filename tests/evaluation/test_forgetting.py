@@ -54,7 +54,7 @@ def test_each_tuned_model_is_compared_with_the_pretrained_one(finished, caplog):
     assert [float(row["Rise in %"]) / 100 for row in rows] == pytest.approx(rises)
     assert {row["Compared with"] for row in rows} == {"Pretraining"}
     assert rises[1] > 0.1
-    assert "forgotten" not in (finished.results / "report.html").read_text() + caplog.text
+    assert "shows forgetting" not in (finished.results / "report.html").read_text() + caplog.text
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_forgetting_is_a_warning_for_a_model_that_init_brings(finished, caplog):
     sft = {"init": "base", "optimizer": "adamw", "lr": 0.05}
     finished.configure(data=data, model=None, tokenizer=None, pretrain=None, sft=sft).build()
     rise = finished.json("eval/metrics.json")["sft"]["forgetting"]["rise"]
-    finding = rf"forgotten much: its loss on general text is {rise:.0%} higher .* a lower sft\.lr"
+    finding = rf"shows forgetting: its loss on general text is {rise:.0%} higher .* a lower sft\.lr"
     assert re.search(finding, (finished.results / "report.html").read_text())
     assert re.search(finding, caplog.text)
 

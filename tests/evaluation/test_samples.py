@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from pipeline.evaluation.suite import Suite
 
 import snakelm
 from pipeline.config.keys import keyed_values
 from pipeline.config.outputs import ScoringSettings
 from pipeline.data.documents import read_documents
 from pipeline.evaluation.answers import answer_chats
+from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.held_out import HeldOut
 from pipeline.evaluation.samples import held_out_prompts, opening
 from pipeline.models.folders import load_model
@@ -56,7 +56,7 @@ def test_an_answer_may_run_to_max_tokens_however_short_its_reference(finished_on
     )
     chat = {"messages": [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "a"}]}
     [answer] = answer_chats(saved, [chat], 40)
-    assert (answer["completion"].counts["passes"], answer["ended"]) == (40, False)
+    assert (answer.completion.counts["passes"], answer.ended) == (40, False)
 
 
 def test_equal_weights_give_equal_samples_whether_or_not_their_folder_is_a_chat_model_s(finished_once):
@@ -64,8 +64,8 @@ def test_equal_weights_give_equal_samples_whether_or_not_their_folder_is_a_chat_
     tuned = load_model(folder)
     plain = replace(tuned, training=replace(tuned.training, chat=None))
     settings = ScoringSettings(prompts="Who is Mia?", max_tokens=12)
-    suite = Suite(HeldOut(None, None, None), settings, 5, ChatStyle())
-    [before], [after] = (suite.evaluate(saved)[1]["prompts"] for saved in (plain, tuned))
+    evaluator = Evaluator(HeldOut(), settings, 5, ChatStyle())
+    [before], [after] = (evaluator.evaluate(saved).samples["prompts"] for saved in (plain, tuned))
     model, options = snakelm.load(folder), {"max_tokens": 12, "temperature": 0.7, "seed": 5}
     expected = {
         key: model.completion("Who is Mia?", chat=chat, **options).complete().text
@@ -77,14 +77,14 @@ def test_equal_weights_give_equal_samples_whether_or_not_their_folder_is_a_chat_
 def test_default_prompts_come_from_the_validation_text_or_else_the_held_out_chats(finished_once):
     saved = load_model(finished_once.results / "sft" / "model")
     documents, chats = finished_once.results / "data" / "val.parquet", finished_once.results / "chats"
-    prompts = held_out_prompts(saved, HeldOut(documents, None, chats))
+    prompts = held_out_prompts(saved, HeldOut(documents=documents, chats=chats))
     texts = [document.text for document in read_documents(documents)]
     assert len({prompt.text for prompt in prompts}) == min(3, len(texts))
-    assert all(any(text.startswith(prompt.text) for text in texts) and prompt.asked is None for prompt in prompts)
+    assert all(any(text.startswith(prompt.text) for text in texts) and prompt.chat_ids is None for prompt in prompts)
 
     asked = {json.loads(line)["messages"][0]["content"] for line in (chats / "val.jsonl").read_text().splitlines()}
-    prompts = held_out_prompts(saved, HeldOut(None, None, chats))
+    prompts = held_out_prompts(saved, HeldOut(chats=chats))
     assert prompts
     for prompt in prompts:
         assert prompt.text in asked
-        assert saved.tokenizer.decode(prompt.asked).endswith(f"{prompt.text}<|im_end|>\n<|im_start|>assistant\n")
+        assert saved.tokenizer.decode(prompt.chat_ids).endswith(f"{prompt.text}<|im_end|>\n<|im_start|>assistant\n")

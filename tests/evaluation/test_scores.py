@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.evaluation.answers import exact_match, token_f1
-from pipeline.evaluation.likelihood import score_texts
+from pipeline.evaluation.text import score_texts
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, text_prompt
 from pipeline.models.folders import load_model

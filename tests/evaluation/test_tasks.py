@@ -76,7 +76,8 @@ def test_files_and_named_tasks_are_scored_with_errors_and_chance(finished, monke
     scores = finished.json("eval/metrics.json")
     assert (list(scores), downloads) == (["pretrain", "sft", "sft/ckpt_60"], ["transitive"])
     tasks = scores["pretrain"]["tasks"]
-    assert tasks["order"] | {"version": 1.0} == tasks["blimp_transitive"]
+    from_harness = tasks["blimp_transitive"]
+    assert tasks["order"] | {"version": 1.0, "measured_on": from_harness["measured_on"]} == from_harness
     assert (tasks["order"]["score"] > 0.85, tasks["order"]["chance"], tasks["order"]["items"]) == (True, 0.5, 40)
     assert (tasks["guess"]["score"], tasks["guess"]["chance"]) == (0.25, 0.25)
     assert tasks["guess"]["stderr"] == pytest.approx((0.25 * 0.75 / 7) ** 0.5)
@@ -103,7 +104,9 @@ def test_an_answer_to_a_file_s_question_may_run_to_max_tokens(project, max_token
 
 
 def test_an_unknown_task_is_named(tmp_path, few_tasks):
-    with pytest.raises(UserError, match=r"'helaswag' is no file and no task of the harness. Did you mean 'hellaswag'"):
+    with pytest.raises(
+        UserError, match=r"'helaswag' is neither a file nor a task of the harness. Did you mean 'hellaswag'"
+    ):
         harness_tasks(["helaswag"], tmp_path)
 
 
@@ -239,9 +242,9 @@ def test_scores_that_were_asked_in_different_ways_are_not_compared(finished):
         finished.configure(eval={"tasks": "sums.csv", "apply_chat_template": templated}).build("eval")
         evaluations.append(Evaluation(finished.entry("evaluate")))
     before, now = evaluations
-    assert str(before.scores("sft")[-1]) == "sums exact_match 0.000 ± 0.000 on 2 items (chat template)"
-    assert str(now.scores_against(before, "sft")[-1]).endswith("(plain text), not comparable with the last run")
-    assert str(now.scores_against(before, "pretrain")[-1]).endswith("(plain text), as in the last run")
+    assert before.scores_against(None, "sft")[-1] == "sums exact_match 0.000 ± 0.000 on 2 items (chat template)"
+    assert now.scores_against(before, "sft")[-1].endswith("(plain text), not comparable with the last run")
+    assert now.scores_against(before, "pretrain")[-1].endswith("(plain text), as in the last run")
 
 
 @pytest.mark.parametrize(

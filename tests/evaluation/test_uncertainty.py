@@ -9,23 +9,22 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pipeline.config.measures import estimate
 
 from pipeline.engine.console.scores import Evaluation
-from pipeline.evaluation import held_out, suite
-from pipeline.evaluation.likelihood import score_texts
-from pipeline.evaluation.uncertainty import mean_with_error, ratio_error, seeded_sample
+from pipeline.evaluation import evaluator, held_out
+from pipeline.evaluation.text import score_texts
+from pipeline.evaluation.uncertainty import bootstrap, mean, ratio, seeded_sample
 from tests.generation.test_chat import saved
 from tests.projects import stories, write_jsonl
 
 
 @settings(max_examples=50, derandomize=True)
 @given(st.integers(0, 500), st.integers(1, 500))
-def test_a_sample_has_distinct_items_and_grows_with_its_cap(length, most):
-    sample = seeded_sample(length, most)
+def test_a_sample_has_distinct_items_and_grows_with_its_cap(length, limit):
+    sample = seeded_sample(length, limit)
     assert sample == sorted(set(sample) & set(range(length)))
-    assert len(sample) == min(length, most)
-    assert set(sample) <= set(seeded_sample(length, most + 1))
+    assert len(sample) == min(length, limit)
+    assert set(sample) <= set(seeded_sample(length, limit + 1))
 
 
 @pytest.mark.parametrize("label", [lambda row: row // 40, lambda row: row % 77], ids=["sorted", "in turn"])
@@ -35,10 +34,14 @@ def test_a_sample_covers_the_labels_however_the_file_is_ordered(label):
 
 
 def test_the_error_of_a_share_is_the_binomial_one():
-    assert mean_with_error("a", [1] * 30 + [0] * 70) == pytest.approx(
-        {"a": 0.3, "a_standard_error": (0.21 / 99) ** 0.5}
-    )
-    assert mean_with_error("a", [1]) == {"a": 1, "a_standard_error": None}
+    assert mean([1] * 30 + [0] * 70) == pytest.approx((0.3, (0.21 / 99) ** 0.5))
+    assert mean([1]) == bootstrap(statistics.median, [1]) == (1, None)
+
+
+def test_the_bootstrapped_error_of_a_median_is_the_known_one_for_normal_values():
+    samples = np.random.default_rng(0).normal(size=(10, 101)).tolist()
+    errors = [bootstrap(statistics.median, values).standard_error for values in samples]
+    assert statistics.fmean(errors) == pytest.approx(math.sqrt(math.pi / 2 / 101), rel=0.2)
 
 
 def test_the_error_of_a_loss_per_token_is_that_of_a_bootstrap_over_documents():
@@ -46,7 +49,9 @@ def test_the_error_of_a_loss_per_token_is_that_of_a_bootstrap_over_documents():
     sizes = random.integers(10, 1000, 200)
     totals = sizes * random.normal(3, 0.5, 200)
     draws = random.integers(200, size=(4000, 200))
-    assert ratio_error(totals, sizes) == pytest.approx((totals[draws].sum(1) / sizes[draws].sum(1)).std(), rel=0.05)
+    assert ratio(totals, sizes).standard_error == pytest.approx(
+        (totals[draws].sum(1) / sizes[draws].sum(1)).std(), rel=0.05
+    )
 
 
 def test_the_error_of_bits_per_byte_follows_from_each_document_s_own_score():
@@ -64,19 +69,14 @@ def test_a_token_file_is_read_to_its_end_in_whole_documents(tmp_path, monkeypatc
     documents = [[50 + number] * (1 + number % 11) for number in range(40)]
     tokens = [token for document in documents for token in (*document, tokenizer.end_of_text)]
     np.array(tokens, dtype=tokenizer.dtype).tofile(tmp_path / "val.bin")
-    found = held_out.HeldOut(None, tmp_path / "val.bin", None).encoded(tokenizer, None)
+    found = held_out.HeldOut(tokens=tmp_path / "val.bin").encoded(tokenizer, None)
     assert [ids.tolist() for ids, _ in found] == documents
-
-
-def test_a_score_of_an_earlier_release_is_shown_with_what_it_has():
-    assert estimate({"chat_loss": 1.5}, "chat_loss").text() == "1.500"
-    assert estimate({"exact_match": 0.79, "chats_answered": 100}, "exact_match").text(".1%") == "79% on 100 chats"
 
 
 @pytest.mark.slow
 def test_a_named_set_is_answered_whole_and_each_place_shows_the_count_and_error(finished, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(suite, "SPLIT_OFF_SAMPLE", 2)
+    monkeypatch.setattr(evaluator, "SPLIT_OFF_SAMPLE", 2)
     split_off = finished.configure(eval={"max_chats": None}).build("eval").json("eval/metrics.json")["sft"]
     assert split_off["chats_answered"] == 2 < split_off["chats_answered_out_of"] == split_off["chats"]
 
@@ -86,8 +86,8 @@ def test_a_named_set_is_answered_whole_and_each_place_shows_the_count_and_error(
     scores = finished.configure(data={"chat_validation": "held.jsonl"}).build().json("eval/metrics.json")["sft"]
     assert (scores["chats"], scores["chats_answered"]) == (120, 120)
     loss = f"{scores['chat_loss']:.3f} ± {scores['chat_loss_standard_error']:.3f}"
-    assert f"chat_loss {loss} on 120 chats" in caplog.text
-    summary = list(map(str, Evaluation(finished.entry("evaluate")).scores("sft")))
+    assert f"chat loss {loss} on 120 chats" in caplog.text
+    summary = Evaluation(finished.entry("evaluate")).scores_against(None, "sft")
     assert f"chat loss {loss} on 120 chats" in summary
     assert all("±" in line for line in summary)
     assert f"{loss}<small>n = 120</small>" in (finished.results / "report.html").read_text()

@@ -54,8 +54,8 @@ def test_earlier_runs_stand_beside_this_one_and_change_no_key(finished, monkeypa
     assert "pretrain.lr: 0.003" in listed[stopped]["Differs in"]
     assert "tokenizer.vocab_size: 300" in listed[other_tokens]["Differs in"]
     shown = page(finished)
-    assert re.search(rf"Pretraining went on from step \d+ of {first} to step 30", shown)
-    assert f"({float(listed[other_tokens]['Loss']):.3f})" in shown
+    assert re.search(rf"Pretraining continued {first} from step \d+ to step 30", shown)
+    assert f"({float(listed[other_tokens]['Loss']):.4f})" in shown
     curves = re.findall(r">(pretrain-\w+)</text>", shown)
     assert curves == [stopped, first]
 
@@ -72,7 +72,9 @@ def test_the_report_has_a_date_and_baselines_and_its_command_reproduces_the_run(
     date = datetime.fromisoformat(re.search(r'<time datetime="(.*?)"', shown)[1])
     assert 0 <= (datetime.now().astimezone() - date).total_seconds() < 600
     baselines = finished.json("eval/metrics.json")["sft"]["baselines"]
-    assert f"where xz needs {baselines['xz']:.3f} and the untrained model {baselines['untrained']:.3f}" in shown
+    assert (
+        f"xz compressor gets {baselines['xz']:.3f} and the untrained model gets {baselines['untrained']:.3f}" in shown
+    )
     constant = re.search(r"the commonest answer gets ([\d.]+)%", shown)[1]
     assert float(constant) == pytest.approx(100 * baselines["commonest_answer"], abs=0.05)
 

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-from pipeline.report.findings import harmful_spikes, no_better_than_baselines, spikes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snakelm
@@ -12,6 +11,7 @@ from pipeline.errors import UserError
 from pipeline.report.runs import Run
 from pipeline.report.scaling import Point, fit
 from pipeline.report.tables import table, write_csv
+from pipeline.report.warnings import harmful_spikes, no_better_than_baselines, spikes
 from tests.projects import ROOT, needs_program, questions, write_jsonl
 
 SYNTHETIC_IDS = 585
@@ -66,7 +66,7 @@ def test_a_spike_is_a_warning_only_if_the_validation_loss_rose_with_it(loss_afte
 def test_a_score_that_a_baseline_reaches_is_a_warning(bits, exact, commonest, expected):
     tuned = {"bits_per_byte": 3.0, "exact_match": exact, "baselines": {"xz": 2.0, "commonest_answer": commonest}}
     tuned["chats_answered"] = 50
-    run = Run("base", {}, scores={"pretrain": {"bits_per_byte": bits}, "sft": tuned})
+    run = Run("base", {}, scores={"pretrain": {"bits_per_byte": bits, "baselines": tuned["baselines"]}, "sft": tuned})
     assert re.findall("xz|commonest", " ".join(no_better_than_baselines(run))) == expected
 
 
@@ -126,9 +126,9 @@ def test_chat_losses_compare_where_the_held_out_chats_are_the_same(finished):
     report = finished.results / "report.html"
     finished.configure(data={"chat_validation": "held.jsonl"}, experiments={"a": {"data": {"chats": "fewer.jsonl"}}})
     finished.build()
-    assert "their chat losses" not in report.read_text()
+    assert "cannot be compared between the runs: chat loss" not in report.read_text()
     finished.configure(experiments={"a": {"data": {"chat_validation": "other.jsonl"}}}).build()
-    assert "their chat losses" in report.read_text()
+    assert "cannot be compared between the runs: chat loss" in report.read_text()
 
 
 def test_the_comparison_recipe_gives_each_family_equal_flops(project):
