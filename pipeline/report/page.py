@@ -76,7 +76,7 @@ def write_report(
             tables.write_csv(table, folder / "tables" / f"{name}.csv")
 
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"shown": shown, "shortened": shortened, "stage_title": done[0].title}
+    environment.filters |= {"shown": shown, "shortened": shortened, "stage_title": Run.title}
     environment.globals |= {"ERROR": tables.ERROR, "COUNT": tables.COUNT, "TOTAL": tables.TOTAL}
     environment.globals["column_metrics"] = tables.column_metrics(ranking)
     environment.tests["detail"] = lambda column: str(column).endswith((tables.ERROR, tables.COUNT, tables.TOTAL))

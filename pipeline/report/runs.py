@@ -1,7 +1,7 @@
 """What the report knows of each run."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -28,7 +28,6 @@ class Run:
     """The settings in which it differs from other runs."""
     failure: str | None = None
     """Why it has no result. All the fields below are then empty."""
-    titles: Mapping[str, str] = field(default_factory=dict)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The counts in the manifests of each data result, such as `tokens`."""
     sources: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -103,10 +102,12 @@ class Run:
         """The id of a stage's run, as `snakelm runs` lists it."""
         return run_id(Ref(stage, self.manifests[stage]["key"]))
 
-    def title(self, model: str) -> str:
-        """The title of a stage, or of a snapshot such as `sft/ckpt_60`."""
+    @staticmethod
+    def title(model: str) -> str:
+        """The title of a scored model: `start`, a stage, or a snapshot such as `sft/ckpt_60`."""
         stage, _, snapshot = model.partition("/ckpt_")
-        return self.titles[stage] + (f" at {snapshot}%" if snapshot else "")
+        title = TRAINING_STAGES[stage].title if stage in TRAINING_STAGES else "Starting model"
+        return f"{title} at {snapshot}%" if snapshot else title
 
     def keys(self, *stages: str) -> tuple[str, ...]:
         """The store keys of its jobs in these stages."""
@@ -123,11 +124,9 @@ class Run:
         return {side: counts["bytes"] / counts["tokens"] for side, counts in sides.items() if counts.get("bytes")}
 
 
-def read_run(
-    task: Task[Any], prefix: str, outline: RunOutlineSettings, stages: Sequence[str], titles: Mapping[str, str]
-) -> Run:
+def read_run(task: Task[Any], prefix: str, outline: RunOutlineSettings, stages: Sequence[str]) -> Run:
     """Reads one run from the task's inputs whose names start with `prefix`."""
-    run = Run(outline.name, outline.settings, outline.failure and shareable_text(outline.failure), titles)
+    run = Run(outline.name, outline.settings, outline.failure and shareable_text(outline.failure))
     manifests = {name: task.manifest(name) for name in task.job.inputs if name.startswith(prefix)}
     for name, manifest in manifests.items():
         result = name.split("/")[1]

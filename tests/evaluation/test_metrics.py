@@ -95,17 +95,13 @@ def test_the_scores_of_earlier_releases_are_shown_with_what_they_have_and_compar
 def test_bits_per_byte_compare_across_tokenizers_but_not_across_texts_or_windows(finished_once):
     model = saved()
     other_tokenizer = load_model(finished_once.results / "pretrain" / "model")
-    scores = score_texts(model, ["Mia was a little fox.", "Ben ran."], 16)
-    assert comparable(scores, score_texts(saved("llama"), ["Mia was a little fox.", "Ben ran."], 16)) == {
-        "bits_per_byte",
-        "loss",
-    }
-    assert comparable(scores, score_texts(other_tokenizer, ["Mia was a little fox.", "Ben ran."], 16)) == {
-        "bits_per_byte"
-    }
-    assert comparable(scores, score_texts(model, ["Mia was a little owl.", "Ben ran."], 16)) == set()
-    assert comparable(scores, score_texts(model, ["Mia was a little fox.Ben", " ran."], 16)) == set()
-    assert comparable(scores, score_texts(model, ["Mia was a little fox.", "Ben ran."], 8)) == set()
+    texts = ["Mia was a little fox.", "Ben ran."]
+    scores = score_texts(model, texts, 16)
+    assert comparable(scores, score_texts(saved("llama"), texts, 16)) == {"bits_per_byte", "loss"}
+    assert comparable(scores, score_texts(other_tokenizer, texts, 16)) == {"bits_per_byte"}
+    assert comparable(scores, score_texts(model, texts, 8)) == set()
+    for other_texts in (["Mia was a little owl.", "Ben ran."], ["Mia was a little fox.Ben", " ran."]):
+        assert comparable(scores, score_texts(model, other_texts, 16)) == set()
 
 
 @pytest.mark.parametrize("change", [{"max_chats": 2}, {"max_tokens": 3}])

@@ -45,7 +45,7 @@ def test_a_new_metric_is_stored_and_shown_everywhere_and_retrains_nothing(finish
     module, entry = code_blocks("Adding a metric")
     checkout = Checkout(finished)
     checkout.write("pipeline/evaluation/similarity.py", module)
-    checkout.insert_before("pipeline/config/metrics.py", r"^\)\nMETRICS", entry)
+    checkout.insert_before("pipeline/config/metrics.py", r"^\)\nMETRICS", f"{entry},")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(checkout.root), str(ROOT)])}
     subprocess.run([sys.executable, "-P", "-c", USE_THE_EDITED_CODE], cwd=finished.folder, env=environment, check=True)
     seen = json.loads((finished.folder / "seen.json").read_text())

@@ -23,8 +23,6 @@ class ReportJobSettings(Settings):
     runs: tuple[RunOutlineSettings, ...]
     stages: Unkeyed[tuple[str, ...]]
     """All stages, in the order of the pipeline."""
-    titles: Unkeyed[dict[str, str]]
-    """The title of each result, by its name."""
     config: Unkeyed[dict[str, Any]]
     lists_earlier: Unkeyed[bool] = True
 
@@ -77,13 +75,11 @@ def plan(variant: Variant) -> list[Job]:
         inputs |= own
         shown = shareable_config(differing, text=report.include_text)
         runs.append(RunOutlineSettings(name=name, settings=shown, sources=sources, failure=failure))
-    results = [result for run in variant.runs.values() for result in run.results.values()]
     config = {key: value for key, value in variant.raw.values.items() if key != "custom"}
     settings = ReportJobSettings(
         report=report,
         runs=tuple(runs),
         stages=tuple(variant.planners),
-        titles={result.name: result.title for result in results},
         config=shareable_config(config, text=report.include_text),
         lists_earlier=not variant.name,  # The smoke test compares with nothing.
     )
@@ -95,10 +91,7 @@ def run(task: Task[ReportJobSettings]) -> dict[str, Any]:
     from pipeline.report.runs import read_run
 
     settings = task.settings
-    runs = [
-        read_run(task, f"{number}/", outline, settings.stages, settings.titles)
-        for number, outline in enumerate(settings.runs)
-    ]
+    runs = [read_run(task, f"{number}/", outline, settings.stages) for number, outline in enumerate(settings.runs)]
     write_report(task.out, runs, settings.report, settings.config, task.store if settings.lists_earlier else None)
     return {}
 
