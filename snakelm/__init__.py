@@ -13,7 +13,7 @@ from pipeline.version import VERSION  # noqa: E402
 from snakelm import rewards  # noqa: E402
 
 if TYPE_CHECKING:
-    from pipeline.report.scores import results
+    from pipeline.report.results import results
     from snakelm.api import Conversation, Model, load
 
 __all__ = ["SNAKEFILE", "Conversation", "Model", "UserError", "load", "results", "rewards"]
@@ -27,4 +27,4 @@ def __getattr__(name: str) -> Any:
     """The API imports torch or pandas, which a Snakefile must not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'snakelm' has no attribute '{name}'")
-    return getattr(importlib.import_module("pipeline.report.scores" if name == "results" else "snakelm.api"), name)
+    return getattr(importlib.import_module("pipeline.report.results" if name == "results" else "snakelm.api"), name)

@@ -12,7 +12,7 @@ from pipeline.config.loading import changed_model
 from pipeline.config.own_code import trusting
 from pipeline.devices.finding import pick_device
 from pipeline.errors import UserError
-from pipeline.evaluation.likelihood import score_texts
+from pipeline.evaluation.text import score_texts
 from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt

@@ -10,7 +10,7 @@ from pipeline.config.rl import RlSettings
 from pipeline.devices.runtime import Runtime
 from pipeline.doctor.checks import DeviceChecks
 from pipeline.doctor.tiny_models import tiny_hub_model
-from pipeline.evaluation.likelihood import score_texts
+from pipeline.evaluation.text import score_texts
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
 from pipeline.models.folders import SavedModel, TrainingInfo

@@ -9,7 +9,8 @@ from pipeline.data.batches import PackedChats
 from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
 from pipeline.errors import UserError
-from pipeline.evaluation.likelihood import mean_loss, score_texts
+from pipeline.evaluation.likelihood import mean_loss
+from pipeline.evaluation.text import score_texts
 from pipeline.models.folders import load_model
 from pipeline.store.manifests import FORMAT_VERSION
 from pipeline.store.verifying import verify

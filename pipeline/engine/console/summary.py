@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.engine.console.commands import Commands, arguments_to_try
 from pipeline.engine.console.progress_display import Warnings
-from pipeline.engine.console.scores import Evaluation, Score
+from pipeline.engine.console.scores import Evaluation
 from pipeline.engine.jobs.job_output import job_name, stored_warnings
 from pipeline.engine.planning.results import SMOKE, Target, targets
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
@@ -50,7 +50,7 @@ class Summary:
         models = (target for target in self._current[prefix] if target.stage.trains)
         return {target.stage.name: self._commands.path(target.path("model")) for target in models}
 
-    def _scores(self, prefix: str, model: str, before: Records) -> list[Score]:
+    def _scores(self, prefix: str, model: str, before: Records) -> list[str]:
         target = next((target for target in self._current[prefix] if target.result.concludes), None)
         if not target:
             return []
