@@ -1,14 +1,17 @@
-"""Follows a walk-through of `docs/guides/` as its reader does. Each fenced block must be one of these:
+"""Follows a guide of `docs/guides/` as its reader does. Each fenced block must be one of these:
 
 - `yaml` or `python` whose first line is `# NAME`: a file to write.
 - `sh`: commands to run.
 - `text` after `sh`: lines that those commands print, in that order. Numbers may differ, and `…` stands for anything.
 
-Only two things are changed. Each `steps:` is divided by a constant, and a run's id is the one that was really printed.
+Each `steps:` is divided by a constant, and a run's id is replaced by the one that was really printed. To save starting
+a process for every job, the jobs of `snakelm run` are computed in this process first. The real command then finds them
+in the store, publishes them and prints its summary.
 """
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -77,6 +80,10 @@ def match_output(shown, printed):
     return ids
 
 
+def commands_of(script):
+    return script.replace("\\\n", "").splitlines()
+
+
 class Reader(Project):
     """Works in an empty folder, on one CPU, with snakelm's commands on the PATH."""
 
@@ -93,24 +100,32 @@ class Reader(Project):
         """Each block of commands as the page has it, with its output."""
 
     def follow(self, name, wrapper=(), before=lambda script: None):
-        """`wrapper` is a program that runs each block of commands, and `before` is called with each."""
+        """`wrapper` is a program that runs each shell command, and `before` is called with each block of commands."""
         for block in blocks_of((GUIDES / name).read_text(encoding="utf-8")):
             if isinstance(block, File):
                 (self.folder / block.name).write_text(self._adapted(block.text), encoding="utf-8")
             else:
                 before(block.script)
-                output = self.run(self._adapted(block.script), wrapper).output
+                output = "".join(self._run(command, wrapper) for command in commands_of(self._adapted(block.script)))
                 self.printed.append((block.script, output))
                 self.ids |= match_output(block.shown, output)
 
-    def run(self, script, wrapper=(), check=True):
-        typing = {"input": TYPED_INTO_CHAT} if "snakelm chat" in script else {"stdin": subprocess.DEVNULL}
-        command = [*self._one_cpu, *wrapper, "bash", "-e", "-o", "pipefail", "-c", script]
-        return self._call(command, check, env=self.environment, timeout=900, **typing)
+    def shell(self, command, wrapper=()):
+        words = [*self._one_cpu, *wrapper, "bash", "-o", "pipefail", "-c", command]
+        return self._call(words, check=True, env=self.environment, timeout=900, stdin=subprocess.DEVNULL).output
 
     def outputs(self, words):
-        """Of the blocks that have these words."""
+        """What was printed by each block that has these words."""
         return [output for script, output in self.printed if words in script]
+
+    def _run(self, command, wrapper):
+        program, *arguments = shlex.split(command, comments=True)
+        if program != "snakelm":
+            return self.shell(command, wrapper)
+        if arguments[0] != "run":
+            return self.snakelm(*arguments, typed=TYPED_INTO_CHAT.encode()).output
+        results = [Path(word).parts[1] for word in arguments if word.startswith("results/")]
+        return self.build(*results, publish=False).output + self.shell(command, wrapper)
 
     def _adapted(self, text):
         text = re.sub(r"(?<=\bsteps: )\d+", lambda steps: str(int(steps[0]) // self.shrink), text)

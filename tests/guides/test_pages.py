@@ -1,18 +1,23 @@
-"""What can be checked of the walk-throughs without running them, and the means by which they are run."""
+"""Checks the links, configs and commands of the manual without running them, and the code that follows a guide."""
 
 import re
+import shlex
 
 import pytest
 import yaml
 
+from pipeline import cli
 from pipeline.config.base import nested
 from pipeline.config.experiments import expand
 from pipeline.config.loading import RawConfig
 from tests.guides import test_walkthroughs
-from tests.guides.pages import FENCED, GUIDES, Commands, File, Reader, blocks_of, match_output
+from tests.guides.pages import FENCED, GUIDES, Commands, File, Reader, blocks_of, commands_of, match_output
 from tests.projects import ROOT
 
 PAGES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(GUIDES.glob("*.md"))}
+TOPICS = ("data", "training", "post-training", "evaluation", "using", "hardware", "models", "extending")
+MANUAL = [ROOT / "README.md", *(ROOT / "docs" / f"{topic}.md" for topic in TOPICS)]
+TEXT_SUFFIXES = ("", ".py", ".smk", ".yaml", ".jinja", ".rst")
 
 
 def first_config(name):
@@ -48,13 +53,51 @@ def test_the_cluster_runs_the_same_config():
 
 def test_links_between_the_pages_of_the_manual_lead_to_a_file_and_a_heading():
     broken = []
-    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"), ROOT / "examples" / "README.md"):
+    patterns = ("*.md", "docs/**/*.md", "config/*.md", "examples/*.md")
+    for page in (page for pattern in patterns for page in ROOT.glob(pattern)):
         for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", FENCED.sub("", page.read_text(encoding="utf-8"))):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.relative_to(ROOT)}: {link}")
-    assert broken == []
+    assert not broken, "\n".join(broken)
+
+
+def test_the_pages_that_code_and_configs_name_exist():
+    folders = ("pipeline", "snakelm", "rules", "config", "profiles", "examples", "benchmarks")
+    files = [ROOT / "Snakefile", *(path for folder in folders for path in (ROOT / folder).rglob("*"))]
+    texts = [path.read_text(encoding="utf-8") for path in files if path.suffix in TEXT_SUFFIXES and path.is_file()]
+    named = {name for text in texts for name in re.findall(r"\bdocs/[\w/-]+\.md", text)}
+    assert "docs/extending.md" in named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_the_configs_in_the_manual_are_valid(page, monkeypatch):
+    for example in ("own-model", "own-loss"):
+        monkeypatch.syspath_prepend(ROOT / "examples" / example)
+    configs = fenced_blocks(page, "yaml")
+    assert configs or page.name == "using.md"
+    for text in configs:
+        shown = RawConfig(yaml.safe_load(text), {})
+        if "data" not in shown.values:
+            shown = RawConfig({"data": {"text": "corpus/", "chats": "chats.jsonl"}}, {}).merged(shown)
+        shown.validate()
+        for point in expand(shown):
+            point.raw.validate()
+
+
+def test_the_snakelm_commands_in_the_manual_have_valid_options():
+    lines = [line for page in MANUAL for script in fenced_blocks(page, "sh") for line in commands_of(script)]
+    commands = [shlex.split(line.partition("&&")[0], comments=True) for line in lines if line.startswith("snakelm ")]
+    assert len(commands) > 10
+    for _, *arguments in commands:
+        _, unknown = cli._parser().parse_known_args(arguments)
+        assert arguments[0] == "run" or not unknown
+
+
+def fenced_blocks(page, language):
+    return [text for found, text in FENCED.findall(page.read_text(encoding="utf-8")) if found == language]
 
 
 def anchors(page):
@@ -79,6 +122,6 @@ def test_shown_output_may_differ_only_in_numbers_ids_and_what_it_leaves_out():
             match_output(shown, other)
 
 
-def test_a_command_that_fails_within_a_block_is_noticed(tmp_path):
+def test_a_command_that_fails_within_a_pipe_is_noticed(tmp_path):
     with pytest.raises(AssertionError):
-        Reader(tmp_path / "work", shrink=1).run("false | cat\ntrue")
+        Reader(tmp_path / "work", shrink=1).shell("false | cat")

@@ -1,4 +1,4 @@
-"""The walk-throughs of `docs/guides/`, as they are printed, on small files of the reader's."""
+"""Follows each guide of `docs/guides/` on small data, and checks its results."""
 
 import csv
 import html
@@ -15,17 +15,19 @@ from tests.export.servers import Ollama
 from tests.guides.pages import GUIDES, TYPED_INTO_CHAT, Reader
 from tests.projects import ROOT, Project, edit, stories
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.end_to_end
 
 
 @pytest.fixture
 def reader(tmp_path):
-    """With some documents, beside a clone."""
+    """Has some documents, and works beside a clone whose profiles a test may edit."""
     reader = Reader(tmp_path / "work", shrink=30)
-    clone = Project(reader.folder).copy_code().rename(tmp_path / "snakelm")
-    shutil.copytree(ROOT / "examples", clone / "examples")
+    clone = tmp_path / "snakelm"
+    shutil.copytree(ROOT / "profiles", clone / "profiles")
+    for name in ("Snakefile", "rules", "config", "envs", "examples", "pipeline", "snakelm"):
+        (clone / name).symlink_to(ROOT / name)
     (reader.folder / "my-texts").mkdir()
-    texts = stories(1500)
+    texts = stories(750)
     for number in range(5):
         (reader.folder / "my-texts" / f"{number}.txt").write_text("\n\n".join(texts[number::5]))
     return reader
@@ -33,7 +35,7 @@ def reader(tmp_path):
 
 def test_own_documents(reader):
     reader.follow("own-documents.md")
-    first, longer = sorted(json.loads(reader.run("snakelm runs --json").output), key=lambda run: run["steps"])
+    first, longer = sorted(json.loads(reader.snakelm("runs", "--json").output), key=lambda run: run["steps"])
     assert (first["steps"], longer["steps"]) == (20, 60)
     assert longer["settings"]["pretrain.continue_from"] == first["id"]
     assert longer["loss"] < first["loss"]
@@ -55,7 +57,9 @@ def test_spreadsheet(tmp_path):
     with Ollama(tmp_path).serving() as ollama:
 
         def keep_it_small(script):
-            """`ollama run` has no options for these. Two threads take minutes while other tests hold a core."""
+            if "snakelm run" in script:
+                reader.configure(eval={"max_tokens": 4, "prompts": ["Hello"]})
+            # `ollama run` has no options for these. Two threads take minutes while other tests hold a core.
             if "ollama run" in script:
                 limits = {"from": "my-model", "parameters": {"num_thread": 1, "num_predict": 16}}
                 ollama("api/create", model="my-model", stream=False, **limits)
@@ -69,9 +73,10 @@ def test_spreadsheet(tmp_path):
     assert "fox" in served["message"]["content"]
     assert served["message"]["content"] in answer
     [run_in_ollama] = reader.outputs("ollama run")
-    assert re.search("[A-Za-z]{3}", run_in_ollama)  # It draws its words at random.
+    assert re.search("[A-Za-z]{3}", run_in_ollama)  # Ollama samples, so the words vary.
 
 
+@pytest.mark.usefixtures("own_modules")
 def test_own_architecture(reader):
     reader.follow("own-architecture.md")
     scores = snakelm.results(reader.folder)
@@ -86,17 +91,24 @@ def test_own_architecture(reader):
 
     network = reader.folder / "gated_conv_network.py"
     edit(network, "The simplest cache", "A plain cache")
-    assert reader.run("snakelm run --configfile my.yaml").idle
+    assert not reader.pending()
     edit(network, "F.glu(", "2 * F.glu(")
-    planned = reader.run("snakelm run -n --configfile my.yaml").output
-    assert "the code in gated_conv_network.py changed" in planned
-    assert re.search(r"^pretrain +3$", planned, re.MULTILINE)
+    assert "the code in gated_conv_network.py changed" in reader.notices()
+    assert not reader.pending(*(f"experiments/seed-{seed}/pretrain" for seed in range(3)))
+    for seed in range(3):
+        assert reader.pending(f"experiments/conv_seed-{seed}/pretrain") == {"pretrain"}
 
 
 def test_cluster(reader, tmp_path):
     with (tmp_path / "snakelm" / "profiles" / "slurm" / "config.yaml").open("a") as profile:
         profile.write(WITHOUT_ACCOUNTING)
-    reader.follow("cluster.md", beside_slurm())
+
+    def prepare_the_data(script):
+        """Each job under Slurm takes seconds to start, and tests/engine/test_slurm.py submits the data stages."""
+        if "--profile" in script:
+            reader.build("tokens", publish=False)
+
+    reader.follow("cluster.md", beside_slurm(), before=prepare_the_data)
     [output] = reader.outputs("--profile")
     assert re.search(r"submitted with SLURM jobid \d+ \(log: \S+/rule_pretrain/", output)
 
