@@ -14,7 +14,7 @@ class StoppedError(UserError):
     """A signal stopped a training job after it had saved a checkpoint."""
 
     def __init__(self, signal_name: str, step: int) -> None:
-        super().__init__(f"stopped by {signal_name}, and saved step {step}. Repeat the command to go on.")
+        super().__init__(f"stopped by {signal_name}, and saved step {step}. Repeat the command to resume.")
         self.signal_name = signal_name
 
 

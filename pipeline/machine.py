@@ -12,7 +12,7 @@ from pathlib import Path
 KEYED = False
 
 OUT_OF_MEMORY = "out of memory. Use a smaller model, or a machine with more memory."
-DISK_FULL = "the disk is full. Free some space (see `snakelm prune`), then repeat the command to go on."
+DISK_FULL = "the disk is full. Free some space (see `snakelm prune`), then repeat the command to resume."
 
 
 def available_cpus() -> int:

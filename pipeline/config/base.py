@@ -117,7 +117,8 @@ class Settings(BaseModel):
                     raise BadKeyError(str(key), f"unknown key. {hint}")
                 if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                     raise BadKeyError(
-                        key, f"expected a number or text, found {value}. YAML reads yes, no, on and off so too."
+                        key,
+                        f"expected a number or text, found {value}. YAML also reads yes, no, on and off as true or false.",
                     )
         return values
 

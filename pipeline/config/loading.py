@@ -179,7 +179,7 @@ def refuse_untyped_schema(overrides: Mapping[str, Any]) -> None:
     """Snakemake drops the quotes of `--config`, so that a JSON Schema's "5" cannot be told from its 5."""
     for key, value in flattened(overrides).items():
         if "json_schema." in key and any(isinstance(one, str) and _typed(one) is not one for one in as_list(value)):
-            raise UserError(f"--config: {key}: {value} could be text or not. Put the schema in a file, and name that.")
+            raise UserError(f"--config: {key}: cannot tell whether {value} is a string. Put the schema in a file.")
 
 
 def read_config(

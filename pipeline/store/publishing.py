@@ -195,7 +195,7 @@ def _back_up_edits(store: Path, record: dict[str, Any], manifest: Path, new_file
 def _withdraw(store: Path, name: str, record: dict[str, Any]) -> None:
     manifest = store.parent / record["manifest"]
     _back_up_edits(store, record, manifest, {})
-    print(f"[publish] removed {manifest.parent}, which other settings made. It stays in the store.")
+    print(f"[publish] removed {manifest.parent}, which was built with other settings. It stays in the store.")
     _remove_files(store.parent, set(record["files"]))
     remove(_record_file(store, name))
 

@@ -73,16 +73,17 @@ class StoredRun:
         if states := self._states():
             return states
         raise UserError(
-            f"the store has no state of {self.id} to go on from. It was pruned, `keep_state` was off, or an earlier "
-            f"release trained it. {self.job.stage}.init starts from a copy of its model, with a new optimiser. "
-            f"If you had a model of these settings, and only the code has changed, `keep: {self.job.stage}` keeps it."
+            f"the store has no optimiser state of {self.id} to continue from. It was pruned, `keep_state` was off, or "
+            f"an earlier release trained the model. {self.job.stage}.init can start from a copy of the model, with a "
+            "new optimiser. If you have already trained with these settings and only the code has changed, "
+            f"`keep: {self.job.stage}` keeps that model."
         )
 
     def too_short(self) -> UserError:
         enough = 2 * self.steps if self.finished else self.steps_to_finish
         return UserError(
-            f"the length is the total, and {self.id} is stored only from step {checkpoint_step(self.states()[0]):,} "
-            f"on. Give more, such as {self.job.stage}.steps: {enough}."
+            f"the length counts the steps that {self.id} has already trained, and its earliest saved state is at step "
+            f"{checkpoint_step(self.states()[0]):,}. Set a greater total, such as {self.job.stage}.steps: {enough}."
         )
 
 

@@ -39,7 +39,7 @@ def test_undoing_an_edit_to_a_file_that_own_code_reads_restores_the_result(tmp_p
     job_types = {"copy": JobType("pipeline.version", Settings, (), (), False)}
     with chdir(tmp_path / "project"):
         graph = Graph(job_types, None, HashCache(SCRATCH), CodeIndex(), {})
-        job = graph.add("copy", Settings(), {}, {}, ["word_reader"], {})
+        job = graph.add("copy", Settings(), {}, {}, ["word_reader"], {}, {})
         entry = Entry.of(STORE, job)
         for words in ("first", "second", "first", "second"):
             (tmp_path / "project" / "words.txt").write_text(words)

@@ -181,8 +181,8 @@ def test_ctrl_c_saves_all_processes_and_suggests_commands_that_work(finished):
     (checkpoint,) = finished.results.glob(f".store/{name.replace('-', '/')}*/work/checkpoints/step-*")
     assert int(checkpoint.name.split("-")[1]) == int(step.replace(",", ""))
     assert "% " not in output  # The bar is gone.
-    assert command_after("To go on", output) == command
-    assert finished.snakelm(*arguments_of(command_after("To try it", output))).output.strip()
+    assert command_after("To resume", output) == command
+    assert finished.snakelm(*arguments_of(command_after("To try the checkpoint", output))).output.strip()
 
     finishing = parse_args(arguments_of(command_after("To finish pretrain early", output))[1:])[1]
     overrides = json.loads(json.dumps(read_config([], parse_config(finishing.config)).values))
@@ -205,7 +205,7 @@ def starts(module):
 @pytest.mark.end_to_end
 def test_ctrl_c_while_a_stage_starts_is_no_error(project):
     output = Terminal(project.folder, RUN).interrupt(starts("pipeline.stages.data.ingest"))
-    assert f"To go on, repeat the command:\n  {RUN}" in output
+    assert f"To resume, repeat the command:\n  {RUN}" in output
 
 
 OWN_RULES = f"""

@@ -39,7 +39,7 @@ def _finish_or_try(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands
     keys = f"{{continue_from: {run.id}, steps: {run.steps_to_finish}}}"
     finish = f"To finish {job.stage} early, with {run.steps_to_finish - run.steps:,} more steps"
     if len(adapter.plan.runs) > 1 or job.run:
-        yield f"{finish}, give a config with only this run's settings these keys:"
+        yield f"{finish}, put this run's settings in a config of their own, and add:"
         yield f"  {job.stage}: {keys}"
     elif adapter.invocation.is_section:
         yield f"{finish}, add these keys to the config:"
@@ -49,7 +49,7 @@ def _finish_or_try(run: StoredRun, adapter: SnakemakeAdapter, commands: Commands
         yield f"  {commands.with_config(f'{job.stage}={keys}')}"
     variant = adapter.plan.variant_of(job)
     if not variant.setup.stand_in:
-        yield "To try it as it is:"
+        yield "To try the checkpoint:"
         yield f"  {commands.in_working_directory(*arguments_to_try(variant, job, run.id))}"
 
 
@@ -64,8 +64,8 @@ def explain_interruption(started: Sequence[Job], adapter: SnakemakeAdapter, comm
                 lines.append(f"{job_name(job)} is saved at step {run.steps:,}{planned}, as the run {run.id}.")
                 saved.append(run)
             else:
-                lines.append(f"{job_name(job)} had saved no step yet.")
-    lines += ["To go on, repeat the command:", f"  {commands.again()}"]
+                lines.append(f"{job_name(job)} had not saved a checkpoint yet.")
+    lines += ["To resume, repeat the command:", f"  {commands.again()}"]
     if saved and not saved[0].finished:
         lines += _finish_or_try(saved[0], adapter, commands)
     show("\n".join(lines))

@@ -26,7 +26,7 @@ EVENTS_VARIABLE = "SNAKELM_EVENTS"
 """Holds the key of the job."""
 EVENT_MARK = "\x1e"
 """Starts each event, to tell it from the text that a library prints to standard error."""
-INTERRUPTED = "interrupted. Repeat the command to go on."
+INTERRUPTED = "interrupted. Repeat the command to resume."
 
 
 def job_name(job: Job) -> str:

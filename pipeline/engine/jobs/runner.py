@@ -129,7 +129,8 @@ def _prepare_work(
             origin["resumed_from"] = job.resumes
         elif job.resumes:
             log.warning(
-                f"Warning: the unfinished run had other inputs, so this one starts anew. keep: {job.stage} resumes it."
+                f"Warning: the unfinished run had different inputs, so training restarts from step 0. "
+                f"To resume that run instead, set keep: {job.stage}."
             )
     if donor:
         with suppress(Timeout, FileNotFoundError), donor.lock.acquire(blocking=False):

@@ -92,7 +92,7 @@ class Plan:
                 continue
             parts = published_parts(stage, variant)
             if parts and (result := stage.publishes):
-                variant.results[stage.name] = PlannedResult(result.name, stage.title, result.concludes, parts)
+                variant.results[stage.name] = PlannedResult(result.name, result.concludes, parts)
 
     def _kept_training(self, variant: Variant) -> list[Job]:
         names = [name for name, stage in self.pipeline.stages.items() if stage.trains]
@@ -110,7 +110,7 @@ class Plan:
             found = keeping.keep(self.graph, training, kept_keys)
             if training and found is not training[-1] and not training[-1].kept and variant in self.runs.values():
                 notices.append(
-                    f"keep: the store has no {training[-1].slot} model of these settings and data, so it is trained"
+                    f"keep: no stored {training[-1].slot} model has these settings and data, so it is trained"
                 )
         return notices
 
@@ -193,7 +193,7 @@ class Plan:
     def warnings(self) -> list[str]:
         """Warnings about settings that are probably mistakes. Earlier releases accepted them, so they still run."""
         unused: dict[str, str] = {}
-        used = set()  # A key of the base may serve only one of its experiments.
+        used = set()  # A key of the main config is fine if any one experiment uses it.
         for variant in self.runs.values():
             conditions = dict(unused_keys(variant.config))
             for key in variant.raw.given_keys:
@@ -215,6 +215,6 @@ class Plan:
             first = first_with.setdefault(keys, name)
             if first != name:
                 warnings.append(
-                    f"warning: the runs {first} and {name} differ in nothing that has an effect, so they are one"
+                    f"warning: the runs {first} and {name} are identical, as the settings that differ have no effect"
                 )
         return warnings

@@ -18,7 +18,12 @@ from pipeline.store.opened_files import changed_files
 from pipeline.store.runs import continued_id, read_run, run_id
 from pipeline.version import VERSION
 
-SHOWN = 4
+MAX_LISTED = 4
+
+
+def _first_few(items: list[str], separator: str) -> str:
+    more = f" and {len(items) - MAX_LISTED} more" if len(items) > MAX_LISTED else ""
+    return separator.join(items[:MAX_LISTED]) + more
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -26,7 +31,7 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def _changed_settings(plan: Plan, before: Job, job: Job) -> list[str]:
-    """Only those that change the key: a setting that was added since is none."""
+    """The changed settings that are in the key. One that was added since the last run counts as its default."""
     settings = stored_settings(plan.graph, before, job)
     if settings is None:
         return []
@@ -39,7 +44,7 @@ def _changed_settings(plan: Plan, before: Job, job: Job) -> list[str]:
 
 
 def _causes(plan: Plan, before: Job, job: Job) -> list[str]:
-    # The settings of a stage that compares describe the runs, and are not the user's.
+    # The report's settings are derived from the runs, so the user would not recognise them.
     causes = [] if job.reads_manifests else _changed_settings(plan, before, job)
     for name in _differences(before.files, job.files):
         if name == FINDINGS:
@@ -48,10 +53,12 @@ def _causes(plan: Plan, before: Job, job: Job) -> list[str]:
         event = "was added" if name not in before.files else "changed" if name in job.files else "was removed"
         causes.append(f"{job.paths.get(name, name)} {event}")
     if before.version != VERSION and before.code != job.code:
-        return [*causes, f"snakelm {before.version} made its result, and this is {VERSION}"]
-    # A setting that picks other modules is the cause, and those modules are not.
+        return [*causes, f"snakelm changed from {before.version} to {VERSION}"]
+    # If a setting selected other modules, only the setting is reported.
     changed = [name for name in job.changed_code(before.code) if not causes or name in job.code.keys() & before.code]
-    return causes + [f"the code in {name} changed" for name in changed]
+    if changed:
+        causes.append(f"the code in {_first_few(changed, ', ')} changed")
+    return causes
 
 
 def _start(job: Job) -> str:
@@ -59,7 +66,7 @@ def _start(job: Job) -> str:
 
 
 def _offer_to_continue(job: Job, before: Job, earlier: Entry) -> str | None:
-    """Where only the length has changed."""
+    """Suggests `continue_from` if only the length of training has changed."""
     run = read_run(earlier)
     lengths = {f"{job.stage}.{key}" for key in (*LENGTH_KEYS, "replans")}
     changed = set(_differences(flattened(before.settings), flattened(job.settings)))
@@ -74,57 +81,73 @@ def _offer_to_continue(job: Job, before: Job, earlier: Entry) -> str | None:
     )
 
 
-def _restart_warning(plan: Plan, job: Job, earlier: Entry, *, certain: bool) -> str:
+def _restart_notice(plan: Plan, job: Job, earlier: Entry, *, certain: bool) -> str:
     if job.resumes:
-        warning = f"{job.slot}: will resume the unfinished run of earlier code"
+        notice = f"{job.slot}: will resume the unfinished run that earlier code started"
         if any(ref.key in plan.pending for ref in job.inputs.values()):
-            warning += f", if its inputs turn out the same. `--config keep={job.stage}` keeps those that it had"
-        return f"{warning}."
-    condition = "" if certain else " if the bytes of its inputs turn out to differ"
-    warning = f"{job.slot}: will {_start(job)}{condition}. "
+            notice += f", unless its rebuilt inputs differ. `--config keep={job.stage}` keeps the old inputs"
+        return f"{notice}."
+    condition = "" if certain else " if its rebuilt inputs differ from the old ones"
+    notice = f"{job.slot}: will {_start(job)}{condition}. "
     finished = earlier.manifest_file.exists()
     if is_same_work(plan.graph, job, earlier):
-        saves = "keeps the finished model, and those before it" if finished else "resumes the unfinished run"
-        warning += f"Its settings and data are the same, so `--config keep={job.stage}` {saves}. "
+        saves = "keeps the finished model and the stages before it" if finished else "resumes the unfinished run"
+        notice += f"Its settings and data are the same, so `--config keep={job.stage}` {saves}. "
     if not finished:
-        return f"{warning}The unfinished run keeps its checkpoints: undo the change to finish it."
-    return f"{warning}The finished model stays in the store, and `snakelm runs` lists it."
+        return f"{notice}The unfinished run keeps its checkpoints: undo the change to finish it."
+    return f"{notice}The finished model stays in the store, and `snakelm runs` lists it."
+
+
+def _is_new_source(plan: Plan, job: Job, upstream_keys: set[str]) -> bool:
+    stage = plan.pipeline.stages[job.stage]
+    is_source = (stage.local or not stage.reads) and not job.inputs and job.key in upstream_keys
+    return is_source and job.key in plan.pending
+
+
+def _reads_only_stored_files(job: Job) -> bool:
+    """Its files are an upstream job's outputs, such as downloads, so a change in them is reported for that job."""
+    paths = [Path(path) for name, path in job.paths.items() if name != FINDINGS]
+    return bool(paths) and all(path.is_relative_to(STORE) for path in paths)
+
+
+def _compare(plan: Plan, job: Job, earlier: Entry) -> tuple[list[str], str | None]:
+    """Compares a job with the last run's job in its slot. Returns why it reruns, and what happens to its model."""
+    before = earlier.job()
+    trains = plan.pipeline.stages[job.stage].trains
+    if before is None:
+        return [], None
+    if before.key == job.key:
+        opened = {} if job.kept else read_note(earlier.manifest_file).get("opened", {})
+        return [f"{name} changed" for name in changed_files(opened, plan.graph.hashes)], None
+    if _reads_only_stored_files(job) and not trains:
+        return [], None
+    if job.key not in plan.pending:
+        restored = f"{job.slot}: a model with these settings is already in the store, so it is restored"
+        return [], restored if trains else None
+    causes = _causes(plan, before, job)
+    notice = None
+    if trains and (earlier.manifest_file.exists() or earlier.checkpoints):
+        notice = _offer_to_continue(job, before, earlier)
+        if notice is None and continued_id(job) != run_id(before):
+            notice = _restart_notice(plan, job, earlier, certain=bool(causes))
+    return [_first_few(causes, "; ")] if causes else [], notice
 
 
 def explain(plan: Plan) -> list[str]:
-    """One line per cause. A stage that only follows another gets a line if it trains."""
+    """One line for each cause of reruns, naming its stages. Then one for each model that is retrained or restored."""
     last = last_keys(STORE)
-    stages: dict[str, dict[str, None]] = {}
-    warnings = []
-    read = {ref.key for job in plan.slots.values() for ref in job.inputs.values()}
+    upstream_keys = {ref.key for job in plan.slots.values() for ref in job.inputs.values()}
+    stages_by_cause: dict[str, dict[str, None]] = {}
+    notices = []
     for slot, job in plan.slots.items():
-        key = job.key
-        stage = plan.pipeline.stages[job.stage]
-        if slot not in last:
-            is_source = (stage.local or not stage.reads) and not job.inputs and key in read
-            if last and is_source and key in plan.pending:
-                stages.setdefault(f"{slot.removeprefix(stage.name + ' ')} is new", {})[stage.name] = None
-            continue
-        earlier = Entry(STORE / stage.name / last[slot])
-        before = earlier.job()
-        paths = [Path(path) for name, path in job.paths.items() if name != FINDINGS]
-        takes_stored_files = paths and all(path.is_relative_to(STORE) for path in paths)
-        if before and before.key == key and not job.kept:
-            for name in changed_files(read_note(earlier.manifest_file).get("opened", {}), plan.graph.hashes):
-                stages.setdefault(f"{name} changed", {})[stage.name] = None
-        if before is None or before.key == key or (takes_stored_files and not stage.trains):
-            continue
-        if key not in plan.pending:
-            if stage.trains:
-                warnings.append(f"{slot}: the store holds the model of these settings, so it is restored")
-            continue
-        causes = _causes(plan, before, job)
-        if causes:
-            more = f" and {len(causes) - SHOWN} more" if len(causes) > SHOWN else ""
-            stages.setdefault("; ".join(causes[:SHOWN]) + more, {})[stage.name] = None
-        if stage.trains and (earlier.manifest_file.exists() or earlier.checkpoints):
-            if offer := _offer_to_continue(job, before, earlier):
-                warnings.append(offer)
-            elif continued_id(job) != run_id(before):
-                warnings.append(_restart_warning(plan, job, earlier, certain=bool(causes)))
-    return [f"{', '.join(names)}: out of date because {cause}" for cause, names in stages.items()] + warnings
+        causes = []
+        if slot in last:
+            causes, notice = _compare(plan, job, Entry(STORE / job.stage / last[slot]))
+            if notice:
+                notices.append(notice)
+        elif last and _is_new_source(plan, job, upstream_keys):
+            causes = [f"{slot.removeprefix(job.stage + ' ')} is new"]
+        for cause in causes:
+            stages_by_cause.setdefault(cause, {})[job.stage] = None
+    lines = [f"{', '.join(stages)}: out of date because {cause}" for cause, stages in stages_by_cause.items()]
+    return lines + notices

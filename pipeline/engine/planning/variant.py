@@ -21,10 +21,9 @@ Planner = Callable[["Variant"], list[Job]]
 
 
 class PlannedResult(NamedTuple):
-    """The stored files that a variant will publish as one result. `Result` and `Stage` describe the other fields."""
+    """The stored files that a variant will publish as one result. `Result` describes the other fields."""
 
     name: str
-    title: str
     concludes: bool
     parts: list[Part]
 

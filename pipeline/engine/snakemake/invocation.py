@@ -36,10 +36,10 @@ class Invocation:
             files = record["configfiles"]
             if files and [Path(file).resolve() for file in files] != [self.default.resolve()]:
                 raise UserError(
-                    f"results/ was made with --configfile {shlex.join(files)}, and this run has none. To go on with "
-                    "it, repeat the command with:\n"
+                    f"results/ was made with --configfile {shlex.join(files)}, and this run has none. To use that "
+                    "config again, repeat the command with:\n"
                     f"  --configfile {shlex.join(str(Path(file).absolute()) for file in files)}\n"
-                    f"To replace it on purpose, pass --configfile {shlex.quote(str(self.default))}."
+                    f"To replace those results with the demo's, pass --configfile {shlex.quote(str(self.default))}."
                 )
 
 

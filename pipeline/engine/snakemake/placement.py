@@ -67,7 +67,7 @@ class Placement:
 
     def check(self, plan: Plan, job: Job) -> None:
         if job.options.get("nodes", 1) > 1 and self.executes and not (self._on_slurm or "SLURM_JOB_ID" in os.environ):
-            raise UserError("nodes: several need a Slurm allocation. Add --profile profiles/slurm.")
+            raise UserError("nodes: training on several nodes needs a Slurm allocation. Add --profile profiles/slurm.")
         model = plan.variant_of(job).setup.model if self._stages[job.stage].trains else None
         if model and model.needs_linux and sys.platform != "linux" and not self._on_cluster:
             raise UserError(f"model.arch: {model.arch} trains only on Linux. {model.needs_linux}")
