@@ -68,4 +68,4 @@ def replacement(key: object, section: str) -> str | None:
     in_stage = {f"{stage}.{ours}": names for ours, names in IN_A_TRAINING_STAGE.items()}
     name = str(key).lstrip("-").replace("-", "_")
     found = next((ours for ours, names in (in_stage | ELSEWHERE).items() if name in names), None)
-    return found and f"Here that is {found}."
+    return found and f"In snakelm that is {found}."

@@ -45,7 +45,7 @@ def _select_device(name: str, distributed: Distributed) -> torch.device:
         kind = next(filter(usable_count, ACCELERATORS if name == "auto" else [name]), None)
         if kind and (present := usable_count(kind)) < distributed.local_world_size:
             raise UserError(
-                f"processes: {distributed.local_world_size} need a {kind} device each, and here are {present}"
+                f"processes: {distributed.local_world_size} need one {kind} device each, but this machine has {present}"
             )
         name = f"{kind}:{distributed.local_rank}" if kind else name
     kind, _, index = name.partition(":")

@@ -111,7 +111,7 @@ def test_a_sweep_runs_one_job_on_each_card_however_many_cores_there_are(project,
     assert jobs[2][1] > min(job[2] for job in jobs[:2] if job[0] == jobs[2][0])
 
     refused = project.configure(processes=3, sweep=None).snakemake(check=False, env=environment)
-    assert "processes: 3 need a cuda device each, and here are 2" in refused.output
+    assert "processes: 3 need one cuda device each, but this machine has 2" in refused.output
 
 
 @pytest.mark.slow

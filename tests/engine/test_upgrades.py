@@ -43,7 +43,7 @@ def test_keep_goes_on_to_the_report_without_training(release, tmp_path):
 def test_without_keep_it_says_what_it_will_retrain_and_how_to_avoid_that(release, tmp_path):
     project = unpacked(release, "finished", tmp_path)
     notices = project.notices()
-    assert f"snakelm {release} made its result" in notices
+    assert f"snakelm changed from {release} to" in notices
     assert " changed from " not in notices
     for stage in ("pretrain", "sft", "dpo"):
         assert (

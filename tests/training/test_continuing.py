@@ -187,7 +187,7 @@ def trained(tmp_path_factory):
     [
         ("pretrain", {"pretrain": {"continue_from": "pretrain-00000000"}}, "holds no run named 'pretrain-00000000'"),
         ("pretrain", {"pretrain": {"continue_from": "../../x"}}, "holds no run named"),
-        ("pretrain", {"pretrain": {"steps": 10}}, "stored only from step 10 on. Give more, such as pretrain.steps: 40"),
+        ("pretrain", {"pretrain": {"steps": 10}}, "at step 10. Set a greater total, such as pretrain.steps: 40"),
         ("pretrain", {"pretrain": {"optimizer": "adamw"}}, "has pretrain.optimizer = muon, and the config has adamw"),
         ("pretrain", {"model": {"layers": 1}}, "and the config has 1"),
         ("pretrain", {"tokenizer": {"vocab_size": 300}}, "has tokenizer.vocab_size = 400, and the config has 300"),

@@ -147,7 +147,7 @@ def test_two_launchers_stand_in_for_two_nodes(tmp_path):
     one = small(tmp_path / "one").build("pretrain")
     two = in_two_processes(small(tmp_path / "two"), nodes=2).build("tokens")
     outside = {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
-    assert "need a Slurm allocation" in two.snakemake("results/pretrain/model", check=False, env=outside).output
+    assert "needs a Slurm allocation" in two.snakemake("results/pretrain/model", check=False, env=outside).output
     allocation = {"PATH": f"{srun.parent}:{os.environ['PATH']}", "SLURM_JOB_ID": "1", "MASTER_ADDR": "127.0.0.1"}
     output = two.snakemake("results/pretrain/model", env=outside | allocation).output
     assert output.count("[pretrain] finished in") == 1

@@ -73,7 +73,9 @@ class Placement:
             raise UserError(f"model.arch: {model.arch} trains only on Linux. {model.needs_linux}")
         found = self._local_gpus(plan, job)
         if found and found.count < (processes := job.options.get("processes", 1)):
-            raise UserError(f"processes: {processes} need a {found.kind} device each, and here are {found.count}")
+            raise UserError(
+                f"processes: {processes} need one {found.kind} device each, but this machine has {found.count}"
+            )
 
     def variables(self, plan: Plan, job: Job) -> dict[str, str]:
         """The environment variables that tell a job where it runs."""
