@@ -281,7 +281,7 @@ VALUES = st.recursive(
     | st.integers()
     | st.floats(allow_nan=False, allow_infinity=False)
     | st.text()
-    | st.just("[NaN, \\ud800]"),
+    | st.just("[NaN, \\ud800, 1e5, 2.5E-3]"),
     lambda inner: st.lists(inner) | st.fixed_dictionaries({"k": inner}),
     max_leaves=4,
 )

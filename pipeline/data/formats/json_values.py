@@ -17,8 +17,14 @@ TOO_DEEP = f"the record is nested more than {MAX_NESTING} levels deep"
 # ijson refuses the NaN and Infinity that Python writes, hides or refuses a broken character, and forgets how an
 # exponent was spelled. So that a document reads like JSON Lines, these pass through the parser in a disguise.
 _DISGUISES = {"NaN": "0E-78097078", "Infinity": "0E-73110102"}
-_EXPONENT = re.compile(r"[0-9][eE][-+0-9]")
-_NUMBER_WITH_EXPONENT = re.compile(r"(?<![^\s:,\[])-?[0-9]{1,99}(\.[0-9]{1,99})?[eE][-+]?[0-9]{1,9}(?![^\s,\]}])")
+# Searching a line for a class of characters is slow. So each class is first translated to a single character: digits
+# and signs to `0`, what may surround a value to `,`, and control characters to a zero byte.
+_CLASSES = bytes.maketrans(
+    b"123456789+-E" + b" \n:[]}" + bytes([*range(10), *range(11, 32)]), b"00000000000e" + b",,,,,," + bytes(31)
+)
+_EXPONENT = re.compile(rb"0e0{1,9}(?![^,\0])")
+_MANTISSA = re.compile(rb"(?<![^,\0])[0.]{1,200}\Z")
+_NUMBER = re.compile(rb"-?(0|[1-9][0-9]*)(\.[0-9]+)?[eE][-+]?[0-9]+")
 _SPELLING_PREFIX = "0.69120112111"
 """A number with an exponent is disguised as this, followed by the bytes of its spelling as one integer."""
 _DISGUISED_SPELLING = re.compile(re.escape(_SPELLING_PREFIX) + "([0-9]+)")
@@ -33,16 +39,28 @@ def _with_escapes(string: re.Match[str]) -> str:
     return _CONTROL_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", string[0])
 
 
+def _with_disguised_exponents(data: bytes, classes: bytes) -> bytes:
+    pieces = []
+    done = 0
+    for exponent in _EXPONENT.finditer(classes):
+        mantissa = _MANTISSA.search(classes, max(done, exponent.start() - 200), exponent.start() + 1)
+        if mantissa and (number := _NUMBER.fullmatch(data, mantissa.start(), exponent.end())):
+            pieces += [data[done : number.start()], f"{_SPELLING_PREFIX}{int.from_bytes(number[0])}".encode()]
+            done = number.end()
+    return b"".join([*pieces, data[done:]]) if pieces else data
+
+
 def _disguised(line: str) -> bytes:
-    if _CONTROL_CHARACTER.search(line.lstrip()):
-        line = _STRING.sub(_with_escapes, line)
-    if _EXPONENT.search(line):
-        line = _NUMBER_WITH_EXPONENT.sub(lambda found: f"{_SPELLING_PREFIX}{int.from_bytes(found[0].encode())}", line)
-    for word, number in _DISGUISES.items():
-        line = line.replace(word, number)
     if "\\ud" in line or "\\uD" in line or not line.isascii():
         line = _BROKEN_CHARACTER.sub(lambda found: _BROKEN if found[1] else found[0], line)
-    return line.encode()
+    data = line.encode()
+    classes = data.translate(_CLASSES)
+    data = _with_disguised_exponents(data, classes)
+    if b"\0" in classes.lstrip(b"\0"):
+        data = _STRING.sub(_with_escapes, data.decode()).encode()
+    for word, number in _DISGUISES.items():
+        data = data.replace(word.encode(), number.encode())
+    return data
 
 
 def _spelling(disguised: re.Match[str]) -> str:

@@ -58,6 +58,14 @@ class TableRow(NamedTuple):
         return list(filter(None, map(str.strip, self.cells)))
 
     @property
+    def label(self) -> str:
+        """The first cell that is not blank."""
+        for cell in self.cells:
+            if text := cell.strip():
+                return text
+        return ""
+
+    @property
     def width(self) -> int:
         return len(self.filled)
 
@@ -93,18 +101,17 @@ def _column_names(header: TableRow, name: str) -> list[str]:
 
 def _is_total(row: TableRow) -> bool:
     """Whether a row has a label such as "Total", and otherwise only amounts."""
-    label = next(filter(None, map(str.strip, row.cells)), "")
-    return bool(_TOTAL_LABEL.fullmatch(label)) and row.width > 1 and all(map(_AMOUNT.fullmatch, row.filled[1:]))
+    return bool(_TOTAL_LABEL.fullmatch(row.label)) and row.width > 1 and all(map(_AMOUNT.fullmatch, row.filled[1:]))
 
 
 def _is_footer(row: TableRow) -> bool:
     """Whether a row below a total is a remark, such as "Source: our survey"."""
-    return row.width == 1 or (row.width > 1 and bool(_FOOTER_LABEL.match(row.filled[0])))
+    return row.width == 1 or (row.width > 1 and bool(_FOOTER_LABEL.match(row.label)))
 
 
 def _ends_a_block(total: TableRow, below: deque[TableRow]) -> bool:
     """Whether a row sums those above it, given the next two rows. Amid other data, "total" may be a record's text."""
-    label = _TOTAL_LABEL.fullmatch(total.filled[0])
+    label = _TOTAL_LABEL.fullmatch(total.label)
     if len(below) < 2 or (label and label["partial"]):
         return True
     return below[0].line > total.line + 1 or _is_total(below[0]) or _is_footer(below[0])
@@ -112,7 +119,7 @@ def _ends_a_block(total: TableRow, below: deque[TableRow]) -> bool:
 
 def _body(rows: Iterable[TableRow], header: TableRow) -> Iterator[TableRow]:
     """The rows below the header that are not blank. Totals, and the footer lines below them, are marked as dropped."""
-    remaining = (row for row in rows if row.line > header.line and (row.problem or any(map(str.strip, row.cells))))
+    remaining = (row for row in rows if row.line > header.line and (row.problem or row.label))
     yield from itertools.islice(remaining, 1)  # The first row has nothing above it to sum.
     ahead: deque[TableRow] = deque()
     is_below_total = False
@@ -127,6 +134,13 @@ def _body(rows: Iterable[TableRow], header: TableRow) -> Iterator[TableRow]:
         yield row._replace(problem=DroppedError(reason)) if is_below_total else row
 
 
+def _repeats_header(row: TableRow, names: list[str]) -> bool:
+    """`names` are the header's, case-folded. Nearly every row is told apart by its first cell."""
+    if len(names) < 2 or row.label.casefold() != names[0]:
+        return False
+    return [cell.casefold() for cell in row.filled] == names
+
+
 def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter: str | None = None) -> Iterator[Record]:
     """Yields a record for each row below the header. With a `delimiter`, a row with extra cells is malformed."""
     if header.line > 1:
@@ -136,10 +150,9 @@ def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter:
     repeated = [column.casefold() for column in names if column]
     for row in _body(rows, header):
         location = f":{row.line}"
-        filled = row.filled
         if row.problem:
             yield Record(location, row.problem)
-        elif len(filled) == len(repeated) > 1 and [cell.casefold() for cell in filled] == repeated:
+        elif _repeats_header(row, repeated):
             yield Record(location, DroppedError("repeated header"))
         elif delimiter and any(map(str.strip, row.cells[len(names) :])):
             problem = f"has {len(row.cells)} cells, but the header has {len(names)}"

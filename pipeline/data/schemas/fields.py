@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import lru_cache
+from json.encoder import encode_basestring
 from typing import Any
 
 from pipeline.data.records import JsonNumber
@@ -48,9 +49,10 @@ def text_length(value: Any) -> int:
     """The number of characters in all the strings of a value."""
     if isinstance(value, str):
         return len(value)
-    if isinstance(value, _CONTAINERS):
-        return sum(map(text_length, value.values() if isinstance(value, dict) else value))
-    return 0
+    if not isinstance(value, _CONTAINERS):
+        return 0
+    items = value.values() if isinstance(value, dict) else value
+    return sum(text_length(item) for item in items if not isinstance(item, float))  # Scores and embeddings are many.
 
 
 def describe_type(value: Any) -> str:
@@ -64,6 +66,10 @@ def as_json(value: Any) -> str:
 
 def as_written(value: Any) -> str:
     """Like `as_json`, but each number is spelled as in its file. It is for values that are trained as text."""
+    if isinstance(value, str):
+        return encode_basestring(value)
+    if type(value) is int:
+        return str(value)
     if isinstance(value, JsonNumber):
         return value.spelling
     if isinstance(value, Decimal):
@@ -71,7 +77,7 @@ def as_written(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(as_written, value))}]"
     if isinstance(value, dict):
-        members = (f"{as_json(str(key))}: {as_written(item)}" for key, item in value.items())
+        members = [f"{encode_basestring(str(key))}: {as_written(item)}" for key, item in value.items()]
         return f"{{{', '.join(members)}}}"
     return as_json(value)
 
