@@ -116,10 +116,8 @@ class Settings(BaseModel):
                     hint = replacement(key, section) or suggestion(key, cls.model_fields)
                     raise BadKeyError(str(key), f"unknown key. {hint}")
                 if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
-                    raise BadKeyError(
-                        key,
-                        f"expected a number or text, found {value}. YAML also reads yes, no, on and off as true or false.",
-                    )
+                    hint = "YAML also reads yes, no, on and off as true or false."
+                    raise BadKeyError(key, f"expected a number or text, found {value}. {hint}")
         return values
 
     @model_validator(mode="before")
