@@ -13,7 +13,7 @@ from pipeline.data.documents import Document
 from pipeline.data.formats.text_encoding import describe_undecodable
 from pipeline.data.pieces import cut_document, cut_long_documents, join_parts
 from pipeline.data.reader import SourceReader
-from pipeline.data.records import MAX_RECORD_CHARS, DroppedError, Record, RecordStream, SkippedError
+from pipeline.data.records import MAX_RECORD_CHARS, TEXT_SCHEMAS, DroppedError, Record, RecordStream, SkippedError
 from pipeline.data.schemas.choices import MixedNumberingError
 from pipeline.data.schemas.columns import UnknownSchemaError
 from pipeline.data.schemas.fields import Fields, all_text, as_json, has_content, normalize_key, text_length
@@ -28,7 +28,6 @@ BYTES_PER_TOKEN = 4
 SKIPS_SHOWN = 5
 METADATA_SHARE = 0.2
 RECORDS_SURVEYED = 5_000
-NEED_RECORDS = {"chats": "chats", "preferences": "preferences", "problems": "problems", "task": "tasks"}
 
 
 def _checked_size(text: str) -> int:
@@ -46,7 +45,8 @@ class Ingest:
     def __init__(self, reader: SourceReader, *, include_reasoning: bool = False) -> None:
         self._reader = reader
         self._source = reader.source
-        self._role = reader.role
+        self._target_schema = reader.target_schema
+        self._takes_every_string = reader.target_schema == "benchmark" and not reader.source.mapped
         self._stats = reader.stats
         self._include_reasoning = include_reasoning
         self._records = 0
@@ -59,6 +59,11 @@ class Ingest:
         self._has_category = False
         self._first_schema_error: UserError | None = None
         self._missing_columns = [column for columns in self._source.mapped.values() for column in columns]
+
+    @property
+    def _plural(self) -> str:
+        """What messages call the examples, such as "chats"."""
+        return "documents" if self._target_schema in TEXT_SCHEMAS else self._target_schema.removesuffix("s") + "s"
 
     def _check_category(self, value: Any) -> None:
         category = Fields(value).peek("category") if isinstance(value, dict) else None
@@ -77,7 +82,7 @@ class Ingest:
                 continue
             stats.unused_chars += text_length(unused.value)
             if stats.unused[unused.key] == 1:
-                if self._role == "problems":
+                if self._target_schema == "problems":
                     if not may_belong_to_prompt(unused.key, unused.value):
                         continue
                     stats.unseen_text.append(unused.key)
@@ -92,14 +97,14 @@ class Ingest:
         if self._source.category_filter:
             self._check_category(value)
         if stream.is_plain_text:
-            if self._role in NEED_RECORDS:
+            if self._target_schema not in TEXT_SCHEMAS:
                 raise UserError(
-                    f"{stream.display_name}: is plain text, and {NEED_RECORDS[self._role]} need JSON, JSONL, CSV, "
+                    f"{stream.display_name}: is plain text, and {self._plural} need JSON, JSONL, CSV, "
                     "TSV, XLSX or Parquet"
                 )
             self._inline_markers += value.count(END_OF_TEXT) if stream.format == "text" else 0
             return [value]
-        if self._role == "benchmark" and not self._source.mapped:
+        if self._takes_every_string:
             return [as_json(list(all_text(value)))]
         texts = list(map(serialize, parser.read(value, record.bad_cells)))
         if not parser.is_all_used():
@@ -141,7 +146,7 @@ class Ingest:
 
     def _surveyed(self, stream: RecordStream, parser: RecordParser) -> Iterator[Record]:
         """Lets the parser look at the first records, and then returns all the records."""
-        if stream.is_plain_text:
+        if stream.is_plain_text or self._takes_every_string:
             return stream.records
         seen: list[Record] = []
 
@@ -201,7 +206,7 @@ class Ingest:
         """Yields the documents of one file. Long plain text comes in several parts."""
         is_table = stream.format in ("csv", "tsv", "xlsx")
         parser = RecordParser(
-            self._role, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
+            self._target_schema, self._source.mapped, include_reasoning=self._include_reasoning, is_table=is_table
         )
         before = self._records
         try:
@@ -238,7 +243,7 @@ class Ingest:
     def documents(self, files: Mapping[str, Path], *, alone: bool = True) -> Generator[Document]:
         """Reads the source. `alone` says that `files` are all its files, and not one job's share of them."""
         read = (document for stream in self._reader.streams(files) for document in self._read(stream))
-        if self._role != "text":
+        if self._target_schema != "text":
             yield from self._capped(join_parts(read))
             return
         documents = self._capped(cut_long_documents(read))
@@ -254,7 +259,7 @@ class Ingest:
 
     def _are_unused_harmless(self) -> bool:
         stats = self._stats
-        if self._role == "problems" or not stats.remedies.keys() <= {"column", "outside"}:
+        if self._target_schema == "problems" or not stats.remedies.keys() <= {"column", "outside"}:
             return False
         named = self._source.mapped.keys()
         if not stats.remedies or any(named >= parts for parts in ({"text"}, {"messages"}, {"prompt", "answer"})):
@@ -277,7 +282,7 @@ class Ingest:
             if self._source.category_filter and not self._has_category:
                 why = "category_filter is set, and no record has a 'category'"
             name = without_secrets(self._source.path or label)
-            raise UserError(f"{name}: holds no {NEED_RECORDS.get(self._role, 'documents')} ({why})")
+            raise UserError(f"{name}: holds no {self._plural} ({why})")
         if required and self._missing_columns and self._stats.schemas:
             column = self._missing_columns[0]
             raise UserError(f"{label}: has no column '{column}'. {suggestion(column, self._stats.unused)}".strip())

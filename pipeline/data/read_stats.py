@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipeline.config.data_roles import DATA_ROLES, Use
 from pipeline.data.records import NAMES_SHOWN, FileTally
 from pipeline.data.schemas.fields import has_content, text_length
 
@@ -16,7 +17,6 @@ _CHAT_MARKER = re.compile(
 )
 _HELD_OUT_NAME = re.compile(r"(?:^|[\W_])(?:val|valid|validation|dev|test|eval)(?:[\W_\d]|$)", re.IGNORECASE)
 DATA_FORMATS = ("text", "json", "jsonl", "csv", "tsv", "parquet")
-KEYS_TO_HOLD_OUT = {"text": "data.validation", "chats": "data.chat_validation", "problems": "data.problem_validation"}
 
 
 @dataclass
@@ -89,11 +89,11 @@ class ReadStats:
             found.append(f"the answers in {names} are read as counting the choices from 1")
         return found
 
-    def warnings(self, role: str) -> list[str]:
+    def warnings(self, target_schema: str) -> list[str]:
         found = []
         if self.skipped.counts:
             found.append(f"skipped {self.skipped}")
-        if self.unused and not self.are_unused_harmless and role != "problems":  # A reward may use them.
+        if self.unused and not self.are_unused_harmless and target_schema != "problems":  # A reward may use them.
             # The advice that ends in a line to paste comes last.
             ways = " ".join(self.remedies[kind][1] for kind in sorted(self.remedies, key="column".__eq__))
             found.append(f"{self._unused_keys()}. {ways}")
@@ -101,17 +101,14 @@ class ReadStats:
             ways = " ".join(way for _, way in self.remedies.values())
             found.append(f"the model doesn't see the text in {', '.join(self.unseen_text)}; only a reward can. {ways}")
         if self.markers:
-            harm = "are trained as plain text" if role == "text" else "stay plain text"
+            harm = "are trained as plain text" if target_schema == "text" else "stay plain text"
             found.append(
                 f"{max(self.markers.values()):,} records hold the markers of a chat template "
                 f"({', '.join(sorted(self.markers))}), which {harm}. Give the chats as messages, without them."
             )
-        if (
-            self.splits.counts["held out"]
-            and self.splits.counts["other"]
-            and role in (*KEYS_TO_HOLD_OUT, "preferences")
-        ):
-            key = f", and name a validation file as {KEYS_TO_HOLD_OUT[role]}" if role in KEYS_TO_HOLD_OUT else ""
+        trained = (role for role in DATA_ROLES.values() if role.use is Use.TRAINING and role.schema == target_schema)
+        if self.splits.counts["held out"] and self.splits.counts["other"] and (role := next(trained, None)):
+            key = f", and name a validation file as {role.validation.key}" if role.validation else ""
             found.append(
                 f"trains on {self.splits.counts['held out']} files whose names say that they are held out "
                 f"({self.splits.names('held out')}). List them under the source's exclude{key}."

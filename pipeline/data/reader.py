@@ -19,7 +19,7 @@ from pipeline.data.formats.plain_text import read_text
 from pipeline.data.formats.tables import ExpectedColumns
 from pipeline.data.formats.text_encoding import read_lines, without_code_fence
 from pipeline.data.read_stats import ReadStats
-from pipeline.data.records import Record, RecordStream
+from pipeline.data.records import TEXT_SCHEMAS, Record, RecordStream
 from pipeline.data.schemas import detection
 from pipeline.data.schemas.columns import KNOWN_COLUMNS, STANDARD_COLUMNS
 from pipeline.data.schemas.fields import normalize_key
@@ -43,18 +43,20 @@ class SourceReader:
     def __init__(
         self,
         source: Source,
-        role: str,
+        target_schema: str,
         work: Path,
         threads: int = 1,
         cache: Path | None = None,
         fetched: Sequence[Path] = (),
     ) -> None:
-        """`work` is a scratch folder, and `cache` keeps the texts of converted documents.
+        """`target_schema` is the schema of the source's data role, such as `chats`.
+
+        `work` is a scratch folder, and `cache` keeps the texts of converted documents.
 
         For a Hub data set, `fetched` has the folder of its listing, followed by the folders of its downloaded shards.
         """
         self.source = source
-        self.role = role
+        self.target_schema = target_schema
         self.stats = ReadStats()
         self.remote: dict[str, Any] = {}
         """What identifies remote data: its revision or its checksum."""
@@ -70,7 +72,7 @@ class SourceReader:
         named = {*requested, *(column.partition(".")[0] for column in requested)}
         if named and named.isdisjoint(map(normalize_key, cells)):
             return False
-        return detection.fits(dict.fromkeys(cells, ""), self.role, self.source.mapped)
+        return detection.fits(dict.fromkeys(cells, ""), self.target_schema, self.source.mapped)
 
     def _records(self, file: File) -> Iterator[Record]:
         with reporting_damage(file.display_name):
@@ -90,7 +92,9 @@ class SourceReader:
             return read_text(lines, self.source.separator if file.format == "text" else None)
         lines = without_code_fence(lines)
         if file.format in ("json", "jsonl"):
-            holds_records = partial(detection.wraps_records, role=self.role, mapped=self.source.mapped)
+            holds_records = partial(
+                detection.wraps_records, target_schema=self.target_schema, mapped=self.source.mapped
+            )
             return read_json(
                 lines,
                 file.display_name,
@@ -114,7 +118,7 @@ class SourceReader:
     def _sheets(self, file: File) -> Iterator[RecordStream]:
         from pipeline.data.formats.sheets import WorkbookReader
 
-        as_text = self.role not in detection.FINDERS and not self.source.mapped
+        as_text = self.target_schema in TEXT_SCHEMAS and not self.source.mapped
         workbook = WorkbookReader(self._expected, self.stats.skipped, as_text=as_text)
         with with_random_access(file) as stream:
             yield from workbook.read(stream, file.name, file.display_name)
@@ -188,6 +192,8 @@ class SourceReader:
         elif source.hub:
             yield RecordStream(source.split, source.label, self._hub_records(), "hub")
         else:
-            unpack = partial(without_archives, source=source, role=self.role, skipped=self.stats.skipped)
+            unpack = partial(
+                without_archives, source=source, target_schema=self.target_schema, skipped=self.stats.skipped
+            )
             with closing(self.conversion):
                 yield from self._in_order(file for outer in self._files(paths) for file in unpack(outer))

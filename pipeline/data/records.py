@@ -10,6 +10,8 @@ MAX_NESTING = 100
 MAX_EXPANSION = 300
 """The largest compression ratio that is accepted, to stop decompression bombs. Ordinary text reaches about 5."""
 NAMES_SHOWN = 3
+TEXT_SCHEMAS = ("text", "validation", "benchmark")
+"""The target schemas whose examples are texts, so that any file can be read as them. The others need records."""
 
 
 def max_decompressed_bytes(compressed_bytes: int) -> int:

@@ -197,6 +197,11 @@ def test_answers_that_count_from_0_and_from_1_stop_even_with_skip(
     assert "on_error" not in str(error.value)
 
 
+@pytest.mark.parametrize(("role", "column"), [("benchmark", "question"), ("validation", "text")])
+def test_the_numbering_does_not_matter_where_the_answers_are_not_read(tmp_path, role, column):
+    assert len(texts(save(tmp_path, "a.csv", f"{column},A,B,answer\nQ,x,y,0\nQ,x,y,2"), role=role)) == 2
+
+
 def test_answers_of_0_and_3_that_are_texts_of_their_choices_are_read(tmp_path):
     path = save(tmp_path, "a.csv", "question,A,B,C,answer\nQ,5,0,7,0\nQ,3,8,9,3\nQ,4,5,6,6")
     assert right_choices(path)[0] == ["0", "3", "6"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pipeline.data.records import TEXT_SCHEMAS
 from pipeline.data.schemas import chats, pairs, problems, tasks, texts
 from pipeline.data.schemas.choices import ANSWERS, has_choices
 from pipeline.data.schemas.columns import STANDARD_COLUMNS, ColumnMap, Row, UnknownSchemaError
@@ -163,37 +164,38 @@ def _problems(row: Row) -> RecordSchema:
     return RecordSchema(schema.name, partial(problems.with_record, schema.adapter), schema.columns)
 
 
-CHAT_ROLES = ("chats", "problems")
-FINDERS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task}
+MESSAGE_LIST_SCHEMAS = ("chats", "problems")
+"""The target schemas for which a bare list, or the source's `text_column`, holds messages."""
+_DETECTORS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task}
 
 
-def for_role(mapped: ColumnMap, role: str) -> ColumnMap:
+def with_messages_column(mapped: ColumnMap, target_schema: str) -> ColumnMap:
     """For chats, the source's `text_column` names the column of the messages."""
-    if role not in CHAT_ROLES or "text" not in mapped:
+    if target_schema not in MESSAGE_LIST_SCHEMAS or "text" not in mapped:
         return mapped
     return {"messages" if part == "text" else part: columns for part, columns in mapped.items()}
 
 
-def detect_schema(record: dict[str, Any], role: str, mapped: ColumnMap) -> RecordSchema:
-    row = Row(Fields(record), for_role(mapped, role))
+def detect_schema(record: dict[str, Any], target_schema: str, mapped: ColumnMap) -> RecordSchema:
+    row = Row(Fields(record), with_messages_column(mapped, target_schema))
     row.check_mapped("text", "messages", "prompt", "answer", "chosen", "rejected")
-    return FINDERS.get(role, _text)(row)
+    return _DETECTORS.get(target_schema, _text)(row)
 
 
-def fits(record: dict[str, Any], role: str, mapped: ColumnMap) -> bool:
+def fits(record: dict[str, Any], target_schema: str, mapped: ColumnMap) -> bool:
     """Whether a record has known columns, even if it is unclear which of them to use."""
     try:
-        detect_schema(record, role, mapped)
+        detect_schema(record, target_schema, mapped)
     except UnknownSchemaError as error:
         return error.ambiguous
     return True
 
 
-def wraps_records(key: str, first: Any, role: str, mapped: ColumnMap) -> bool:
+def wraps_records(key: str, first: Any, target_schema: str, mapped: ColumnMap) -> bool:
     """Whether the list under this key of a JSON file holds the file's records. `first` is its first item."""
     name = normalize_key(key)
     if is_message(first) or name in NO_WRAPPERS or Row(Fields({}), mapped).is_claimed(name):
         return False
-    if role in FINDERS and isinstance(first, str):
+    if target_schema not in TEXT_SCHEMAS and isinstance(first, str):
         return False
-    return name in WRAPPERS or (isinstance(first, dict) and fits(first, role, mapped))
+    return name in WRAPPERS or (isinstance(first, dict) and fits(first, target_schema, mapped))

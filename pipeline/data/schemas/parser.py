@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from pipeline.data.records import DroppedError, Record
+from pipeline.data.records import TEXT_SCHEMAS, DroppedError, Record
 from pipeline.data.schemas.choices import has_choices, survey_choices
 from pipeline.data.schemas.columns import (
     STANDARD_COLUMNS,
@@ -16,7 +16,7 @@ from pipeline.data.schemas.columns import (
     UnknownSchemaError,
     columns_line,
 )
-from pipeline.data.schemas.detection import CHAT_ROLES, FINDERS, RecordSchema, detect_schema, for_role
+from pipeline.data.schemas.detection import MESSAGE_LIST_SCHEMAS, RecordSchema, detect_schema, with_messages_column
 from pipeline.data.schemas.fields import Fields, as_json, describe_type, normalize_key, text_length
 from pipeline.data.schemas.texts import chat_as_text
 from pipeline.errors import MalformedError
@@ -39,21 +39,23 @@ class Unused(NamedTuple):
     """`column`, or one of `REMEDIES`."""
 
 
-def _as_record(value: Any, role: str) -> dict[str, Any]:
+def _as_record(value: Any, target_schema: str) -> dict[str, Any]:
     """Wraps a record that is not an object. It may be a text, a list of texts or a list of messages."""
-    if isinstance(value, list) and (role in CHAT_ROLES or any(isinstance(item, dict) for item in value)):
+    if isinstance(value, list) and (
+        target_schema in MESSAGE_LIST_SCHEMAS or any(isinstance(item, dict) for item in value)
+    ):
         return {"messages": value}
-    if role in FINDERS or not isinstance(value, str | list):
+    if target_schema not in TEXT_SCHEMAS or not isinstance(value, str | list):
         raise MalformedError(f"expected an object, found {describe_type(value)}")
     return {"text": value}
 
 
 class RecordParser:
     def __init__(
-        self, role: str, mapped: ColumnMap, *, include_reasoning: bool = False, is_table: bool = False
+        self, target_schema: str, mapped: ColumnMap, *, include_reasoning: bool = False, is_table: bool = False
     ) -> None:
-        self._role = role
-        self._mapped = for_role(mapped, role)
+        self._target_schema = target_schema
+        self._mapped = with_messages_column(mapped, target_schema)
         self._include_reasoning = include_reasoning
         self._row = Row(Fields({}), {})
         self._keys: tuple[str, ...] = ()
@@ -68,13 +70,15 @@ class RecordParser:
         if first is None or not has_choices(Row(Fields(first.value), self._mapped)):
             return
         with suppress(UnknownSchemaError):  # Reading the record reports it.
-            columns = detect_schema(first.value, self._role, self._mapped).columns
+            columns = detect_schema(first.value, self._target_schema, self._mapped).columns
+            if "answer" not in columns:
+                return
             rows = ((one.place_in_file, Row(Fields(one.value), columns)) for one in itertools.chain([first], objects))
             self.conventions = survey_choices(rows, self.conventions)
 
     def _find(self, record: dict[str, Any]) -> RecordSchema:
         try:
-            return detect_schema(record, self._role, self._mapped)
+            return detect_schema(record, self._target_schema, self._mapped)
         except UnknownSchemaError as error:
             problem = str(error) if str(error).endswith("?") else f"{error}."
             message = f"{problem} Its columns are: {', '.join(record) or '(none)'}."
@@ -90,7 +94,7 @@ class RecordParser:
 
         If a column in `bad_cells` is used, the record is dropped for the reason given there.
         """
-        record = value if isinstance(value, dict) else _as_record(value, self._role)
+        record = value if isinstance(value, dict) else _as_record(value, self._target_schema)
         schema = self.schema = self.schema or self._find(record)
         keys = tuple(record)
         if keys != self._keys:
@@ -98,7 +102,7 @@ class RecordParser:
             self._unclaimed = {}
         self._row = Row(Fields(record), schema.columns, self._unclaimed, self.conventions)
         try:
-            examples = list(map(self._for_role, schema.adapter(self._row)))
+            examples = list(map(self._converted, schema.adapter(self._row)))
         except MalformedError:
             self._drop_if_bad_cell_used(bad_cells or {})
             raise
@@ -110,10 +114,10 @@ class RecordParser:
             if not self._row.fields.is_unused(column):
                 raise DroppedError(reason) from None
 
-    def _for_role(self, example: Any) -> Any:
+    def _converted(self, example: Any) -> Any:
         if not isinstance(example, dict) or "messages" not in example:
             return example
-        if self._role in FINDERS:
+        if self._target_schema not in TEXT_SCHEMAS:
             return example if example["messages"] else None
         return chat_as_text(cast(Chat, example), include_reasoning=self._include_reasoning)
 
@@ -143,7 +147,7 @@ class RecordParser:
         name = normalize_key(unused.key)
         if _ID.search(name) or (self.schema and self.schema.name == "minimal pair"):
             return True
-        return self._role == "preferences" and name in STANDARD_COLUMNS["answer"]
+        return self._target_schema == "preferences" and name in STANDARD_COLUMNS["answer"]
 
     def remedy(self, unused: Unused) -> tuple[int, str]:
         """The number of characters under an unused key, and advice on how to use it."""

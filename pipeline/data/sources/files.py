@@ -44,7 +44,7 @@ def with_random_access(file: File, *, unpack: bool = True) -> Iterator[IO[bytes]
 
 
 def without_archives(
-    file: File, source: Source, role: str, skipped: FileTally, budget: SizeBudget | None = None, depth: int = 1
+    file: File, source: Source, target_schema: str, skipped: FileTally, budget: SizeBudget | None = None, depth: int = 1
 ) -> Iterator[File]:
     """Yields the file itself or, if it is an archive, the files in it."""
     if file.format not in ARCHIVES:
@@ -57,11 +57,11 @@ def without_archives(
         for member in MEMBERS[file.format](stream, file.display_name, budget):
             name = f"{file.name}/{member.name}"
             kind = format_of(member.name) if source.format in ARCHIVES else format_in(source, member.name)
-            reason = reason_to_skip(member.name, kind, source, role) or member.skip_reason
+            reason = reason_to_skip(member.name, kind, source, target_schema) or member.skip_reason
             if reason or not member.size:
                 skipped.add(reason or "empty", name)
                 continue
             is_one_pass = member.size > HELD_IN_MEMORY
             content = member.open if is_one_pass else partial(io.BytesIO, member.open().read())
             inner = File(name, f"{file.display_name}/{member.name}", kind or "", content, is_one_pass)
-            yield from without_archives(inner, source, role, skipped, budget, depth + 1)
+            yield from without_archives(inner, source, target_schema, skipped, budget, depth + 1)

@@ -10,11 +10,9 @@ from pathlib import Path, PurePosixPath
 from pipeline.config.data import Source
 from pipeline.config.file_types import PLAIN, format_in, unsupported
 from pipeline.config.urls import without_secrets
-from pipeline.data.records import FileTally
+from pipeline.data.records import TEXT_SCHEMAS, FileTally
 from pipeline.errors import UserError
 from pipeline.store.jobs import STORE
-
-ROLES_OF_TEXT = ("text", "validation", "benchmark")
 
 
 @dataclass
@@ -36,7 +34,7 @@ def _is_excluded(name: str, source: Source) -> bool:
     return any(fnmatchcase(form, pattern.rstrip("/")) for pattern in source.exclude for form in forms)
 
 
-def reason_to_skip(name: str, kind: str | None, source: Source, role: str) -> str | None:
+def reason_to_skip(name: str, kind: str | None, source: Source, target_schema: str) -> str | None:
     """Why a file in a folder or an archive is not read, or None if it is. `kind` is its format."""
     path = PurePosixPath(name)
     if any(_is_hidden(part) for part in path.parts if part != ".."):
@@ -45,7 +43,7 @@ def reason_to_skip(name: str, kind: str | None, source: Source, role: str) -> st
         return "excluded"
     if kind is None:
         return f"unsupported {path.suffix.lower()}" if path.suffix else "without an extension"
-    return f"{path.suffix.lower()} without records" if kind in PLAIN and role not in ROLES_OF_TEXT else None
+    return f"{path.suffix.lower()} without records" if kind in PLAIN and target_schema not in TEXT_SCHEMAS else None
 
 
 def _is_results(folder: Path) -> bool:
@@ -111,7 +109,7 @@ def _expand(pattern: Path, search: _Search) -> tuple[Path, list[Path]]:
     return base, sorted(found, key=str if "**" in pattern.parts else None)
 
 
-def list_files(source: Source, key: str, role: str = "text") -> Listing:
+def list_files(source: Source, key: str, target_schema: str = "text") -> Listing:
     """Lists a source's files. A path that exists is never treated as a glob. `key` names the source in errors."""
     path = Path(os.path.expanduser(source.path or ""))
     if path.is_file():
@@ -135,7 +133,7 @@ def list_files(source: Source, key: str, role: str = "text") -> Listing:
     listing = Listing(skipped=search.skipped)
     for file in found:
         name = os.fsencode(file.relative_to(base).as_posix()).decode(errors="backslashreplace")
-        if reason := reason_to_skip(name, format_in(source, name), source, role):
+        if reason := reason_to_skip(name, format_in(source, name), source, target_schema):
             listing.skipped.add(reason, name)
         elif not file.is_file():
             listing.skipped.add("broken link or special file", name)
