@@ -12,6 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.config.data_roles import INSPECTED_ROLES
 from pipeline.errors import UserError
 from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory
 
@@ -116,8 +117,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     values = override(values, read_assignments(arguments.set))
     (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm inspect"}).validate().data.text
     include_reasoning = bool(setup and setup.config.data.include_reasoning)
-    role = {"benchmark": "task"}.get(arguments.role, arguments.role) or role
-    found = sample(source, role, max(1, arguments.examples), include_reasoning=include_reasoning)
+    found = sample(source, arguments.role or role, max(1, arguments.examples), include_reasoning=include_reasoning)
     for line in describe(found, source, arguments.examples, setup, include_reasoning=include_reasoning):
         print(line)
 
@@ -208,8 +208,7 @@ def _add_setup_commands(commands: "Commands") -> None:
 
     add = _add_command(commands, "inspect", _inspect, "Show how data is read and which tokens are trained").add_argument
     add("source", help="a file, folder, glob or URL, or a Hub data set that the config names")
-    roles = ("text", "chats", "preferences", "problems", "benchmark")
-    add("--as", dest="role", choices=roles, help="read it as this kind of data (default: guessed from its columns)")
+    add("--as", dest="role", choices=INSPECTED_ROLES, help="read it as this kind of data (default: guessed)")
     add("--configfile", **CONFIG_FILES, help="use this config's chat template and its settings for the source")
     add("--set", **ASSIGNMENTS, help="set a config key of the source, such as columns.prompt=Title")
     add("--examples", type=_at_least(0, int), default=3, metavar="N", help="examples to show (default: %(default)s)")

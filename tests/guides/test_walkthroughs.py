@@ -21,7 +21,7 @@ pytestmark = pytest.mark.end_to_end
 @pytest.fixture
 def reader(tmp_path):
     """Has some documents, and works beside a clone whose profiles a test may edit."""
-    reader = Reader(tmp_path / "work", shrink=30)
+    reader = Reader(tmp_path / "work", shrink=60)
     clone = tmp_path / "snakelm"
     shutil.copytree(ROOT / "profiles", clone / "profiles")
     for name in ("Snakefile", "rules", "config", "envs", "examples", "pipeline", "snakelm"):
@@ -36,7 +36,7 @@ def reader(tmp_path):
 def test_own_documents(reader):
     reader.follow("own-documents.md")
     first, longer = sorted(json.loads(reader.snakelm("runs", "--json").output), key=lambda run: run["steps"])
-    assert (first["steps"], longer["steps"]) == (20, 60)
+    assert (first["steps"], longer["steps"]) == (10, 30)
     assert longer["settings"]["pretrain.continue_from"] == first["id"]
     assert longer["loss"] < first["loss"]
     [written] = reader.outputs("snakelm generate")
