@@ -6,14 +6,14 @@ import json
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from pipeline.config.data import Source
+from pipeline.config.data_roles import CHAT_SCHEMAS, CHATS, DATA_ROLES, PREFERENCES, TASKS, TEXT, DataRole, Use
 from pipeline.config.file_types import format_in, unsupported
 from pipeline.config.setup import Setup
 from pipeline.config.tokenizers import BytesSettings
@@ -31,18 +31,17 @@ from pipeline.tokenization.base import Corpus, Tokenizer, build_tokenizer, load_
 from pipeline.tokenization.chat import TokenizedChat, render_parts, render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
-MOST_DOCUMENTS = 500
-SECONDS = 0.5
+MAX_DOCUMENTS = 500
+MAX_SECONDS = 0.5
 SHOWN_CHARS = 400
 TRAINED = "⟦{}⟧"
-ROLES = {"data.chats": "chats", "data.chat_validation": "chats", "data.preferences": "preferences"}
-ROLES |= {"data.text": "text", "data.validation": "text", "eval.tasks": "task"}
-ROLES |= {"data.problems": "problems", "data.problem_validation": "problems"}
 
 
 @dataclass(frozen=True)
 class Sample:
-    role: str
+    """The start of a source, read in one role."""
+
+    role: DataRole
     listing: Listing
     documents: list[Document]
     counts: dict[str, Any]
@@ -51,68 +50,79 @@ class Sample:
 
 
 def in_config(name: str, setup: Setup | None) -> tuple[dict[str, Any], str | None]:
-    """The keys of the source of this name, and its role, where the config has it."""
-    for key, role in ROLES.items():
-        for source in attrgetter(key)(setup.config) if setup else ():
-            origin = isinstance(source, Source) and (source.path or source.hub)
+    """The settings of the source with this path and the name of its role, if the config has such a source."""
+    if setup is None:
+        return {"path": name}, None
+    roles = [role for role in DATA_ROLES.values() if role.schema != "benchmark"]
+    # A file that is both text and chats is shown as chats, which have more to get wrong.
+    for role in sorted(roles, key=lambda role: role.schema not in CHAT_SCHEMAS):
+        for source in role.sources(setup.config):
+            origin = source.path or source.hub
             if origin and Path(origin).expanduser().absolute() == Path(name).absolute():
-                return source.model_dump(exclude_defaults=True), role
+                return source.model_dump(exclude_defaults=True), role.name
     return {"path": name}, None
 
 
-def _sample(source: Source, role: str, least: int, *, include_reasoning: bool) -> Sample:
+def _read_start(source: Source, role: DataRole, min_documents: int, *, include_reasoning: bool) -> Sample:
     if source.url and not format_in(source, source.label):
         raise UserError(unsupported(source.label))
-    listing = list_files(source, "SOURCE", role) if source.path and not source.url else Listing()
+    listing = list_files(source, "SOURCE", role.schema) if source.path and not source.url else Listing()
     documents = []
     is_whole = True
     with tempfile.TemporaryDirectory() as work:
-        reader = SourceReader(source, role, Path(work))
+        reader = SourceReader(source, role.schema, Path(work))
         ingest = Ingest(reader, include_reasoning=include_reasoning)
-        end = None
+        deadline = None
         with closing(ingest.documents(listing.files, alone=False)) as found:
             for document in found:
-                end = end or time.monotonic() + SECONDS  # The first one waits for its reader's imports.
+                # The clock starts after the first document, which waits for the imports of its reader.
+                deadline = deadline or time.monotonic() + MAX_SECONDS
                 documents.append(document)
-                if len(documents) >= least and (len(documents) >= MOST_DOCUMENTS or time.monotonic() > end):
+                is_enough = len(documents) >= MAX_DOCUMENTS or time.monotonic() > deadline
+                if is_enough and len(documents) >= min_documents:
                     is_whole = False
                     break
     return Sample(role, listing, documents, ingest.counts(required=is_whole), reader.stats, is_whole)
 
 
-def sample(source: Source, role: str | None, least: int, *, include_reasoning: bool) -> Sample:
-    """Without a role, in the one that its shape suggests."""
+def _read_as_records(read_as: Callable[[DataRole], Sample], text_error: UserError) -> Sample:
+    """For a source that cannot be read as text: the first other role that fits it."""
+    errors = {}
+    for role in (PREFERENCES, CHATS, TASKS):
+        try:
+            found = read_as(role)
+        except UserError as error:
+            errors[role] = str(error)
+            continue
+        if "question" not in found.stats.schemas:  # Nearly any two columns pass for a benchmark question.
+            return found
+    if "columns: {" not in errors[CHATS] or errors[CHATS] == str(text_error):
+        raise text_error
+    raise UserError(f"as text: {text_error}\nas chats: {errors[CHATS]}") from None
 
-    def read_as(role: str) -> Sample:
-        return _sample(source, role, least, include_reasoning=include_reasoning)
+
+def sample(source: Source, role: str | None, min_documents: int, *, include_reasoning: bool) -> Sample:
+    """Reads the start of a source in the role of this name. Without a name, its columns decide the role."""
+
+    def read_as(role: DataRole) -> Sample:
+        return _read_start(source, role, min_documents, include_reasoning=include_reasoning)
 
     if role:
-        return read_as(role)
+        return read_as(DATA_ROLES[role])
     try:
-        as_text = read_as("text")
-    except UserError as text_error:
-        errors = {"text": str(text_error)}
-        for other in ("preferences", "chats", "task"):
-            try:
-                found = read_as(other)
-            except UserError as error:
-                errors[other] = str(error)
-            else:
-                if "question" not in found.stats.schemas:  # Nearly any two columns pass for that.
-                    return found
-        if "columns: {" not in errors["chats"] or errors["chats"] == errors["text"]:
-            raise
-        raise UserError(f"as text: {errors['text']}\nas chats: {errors['chats']}") from None
+        as_text = read_as(TEXT)
+    except UserError as error:
+        return _read_as_records(read_as, error)
     unused = set(map(normalize_key, as_text.stats.unused))
     has_chats = bool(set(as_text.stats.schemas) - {"text"})
     has_chosen = has_chats or not unused.isdisjoint(STANDARD_COLUMNS["chosen"])
     if "chosen" in source.mapped or (has_chosen and not unused.isdisjoint(STANDARD_COLUMNS["rejected"])):
-        return read_as("preferences")
-    return read_as("chats") if has_chats else as_text
+        return read_as(PREFERENCES)
+    return read_as(CHATS) if has_chats else as_text
 
 
 def chat_tokenizer(setup: Setup | None) -> Tokenizer:
-    """One that lays chats out as the run's does. All that have no template of their own do so alike."""
+    """A tokenizer with the run's chat template. All tokenizers that snakelm trains share one template."""
     start = setup and setup.start
     if start and start.importer:
         return importlib.import_module(start.importer).adopt_tokenizer(str(start.folder or start.name))
@@ -122,7 +132,7 @@ def chat_tokenizer(setup: Setup | None) -> Tokenizer:
 
 
 def _shortened(text: str) -> str:
-    """A terminal would obey the control characters in a user's text."""
+    """The start and the end of the text, with control characters escaped so that the terminal doesn't obey them."""
     if len(text) > SHOWN_CHARS:
         text = f"{text[: SHOWN_CHARS * 3 // 4]} […] {text[-SHOWN_CHARS // 4 :]}"
     return "".join(
@@ -130,7 +140,7 @@ def _shortened(text: str) -> str:
     )
 
 
-def _sequence(tokenizer: Tokenizer, rendered: TokenizedChat) -> str:
+def _show_sequence(tokenizer: Tokenizer, rendered: TokenizedChat) -> str:
     pieces = []
     for is_trained, run in itertools.groupby(range(len(rendered.tokens)), rendered.trained.__getitem__):
         text = _shortened(tokenizer.decode(rendered.tokens[list(run)]))
@@ -138,17 +148,17 @@ def _sequence(tokenizer: Tokenizer, rendered: TokenizedChat) -> str:
     return "".join(pieces).rstrip()
 
 
-def _marked(tokenizer: Tokenizer, chat: Any, *, include_reasoning: bool) -> str:
+def _show_chat(tokenizer: Tokenizer, chat: Any, *, include_reasoning: bool) -> str:
     try:
         parts = render_parts(tokenizer, chat, include_reasoning=include_reasoning)
     except RefusedChatError as error:
         return f"Warning:  it is dropped: {_shortened(str(error))}"
     lost = tokenizer.template.left_out(chat, include_reasoning=include_reasoning) if tokenizer.template else set()
     warnings = "".join(f"Warning:  the model's chat template leaves out {name}\n" for name in sorted(lost))
-    return warnings + "\n--- and, in a sequence of its own:\n".join(_sequence(tokenizer, part) for part in parts)
+    return warnings + "\n--- and, in a sequence of its own:\n".join(_show_sequence(tokenizer, part) for part in parts)
 
 
-def _problem(tokenizer: Tokenizer, example: dict[str, Any], *, include_reasoning: bool) -> str:
+def _show_problem(tokenizer: Tokenizer, example: dict[str, Any], *, include_reasoning: bool) -> str:
     asked, expected = split_answer(example)
     try:
         prompt = tokenizer.decode(render_prompt(tokenizer, asked, include_reasoning=include_reasoning))
@@ -159,7 +169,7 @@ def _problem(tokenizer: Tokenizer, example: dict[str, Any], *, include_reasoning
     return "\n".join(map(_shortened, [*lines, f"columns for a reward: {', '.join(example['record'])}"]))
 
 
-def _item(item: dict[str, Any]) -> str:
+def _show_task_item(item: dict[str, Any]) -> str:
     if "choices" in item:
         answers = [f"{'right' if at == item['answer'] else 'wrong'}: {text}" for at, text in enumerate(item["choices"])]
     else:
@@ -167,24 +177,26 @@ def _item(item: dict[str, Any]) -> str:
     return "\n".join(map(_shortened, filter(None, [item["question"], *answers])))
 
 
+def _show_pair(tokenizer: Tokenizer, pair: dict[str, Any], *, include_reasoning: bool) -> str:
+    chosen = _show_chat(tokenizer, pair, include_reasoning=include_reasoning)
+    rejected = _show_chat(tokenizer, pair | {"messages": pair["rejected"]}, include_reasoning=include_reasoning)
+    return f"chosen:\n{chosen}\nrejected:\n{rejected}"
+
+
+_SHOW_BY_SCHEMA = {"chats": _show_chat, "preferences": _show_pair, "problems": _show_problem}
+
+
 def _examples(found: Sample, count: int, setup: Setup | None, *, include_reasoning: bool) -> Iterator[str]:
-    tokenizer = chat_tokenizer(setup if found.role in ("chats", "preferences", "problems") else None)
+    schema = found.role.schema
+    tokenizer = chat_tokenizer(setup if schema in CHAT_SCHEMAS else None)
     for document in found.documents[:count]:
         yield f"\n--- {document.origin}"
-        if found.role == "text":
-            yield TRAINED.format(_shortened(document.text))
-            continue
-        example = json.loads(document.text)
-        if found.role == "task":
-            yield _item(example)
-        elif found.role == "chats":
-            yield _marked(tokenizer, example, include_reasoning=include_reasoning)
-        elif found.role == "problems":
-            yield _problem(tokenizer, example, include_reasoning=include_reasoning)
+        if schema in CHAT_SCHEMAS:
+            yield _SHOW_BY_SCHEMA[schema](tokenizer, json.loads(document.text), include_reasoning=include_reasoning)
+        elif schema == "task":
+            yield _show_task_item(json.loads(document.text))
         else:
-            for side, key in (("chosen", "messages"), ("rejected", "rejected")):
-                chat = example | {"messages": example[key]}
-                yield f"{side}:\n{_marked(tokenizer, chat, include_reasoning=include_reasoning)}"
+            yield TRAINED.format(_shortened(document.text))
 
 
 def _listed(counts: Counter[str]) -> str:
@@ -194,7 +206,7 @@ def _listed(counts: Counter[str]) -> str:
 def describe(
     found: Sample, source: Source, count: int, setup: Setup | None, *, include_reasoning: bool
 ) -> Iterator[str]:
-    """The lines to print."""
+    """The lines that `snakelm inspect` prints, with `count` examples."""
     stats = found.stats
     files = found.listing.files
     if files:
@@ -208,8 +220,7 @@ def describe(
         yield f"Encoding: {_listed(stats.encodings.counts)}"
     elif not stats.formats.keys().isdisjoint(("text", "code", "json", "jsonl", "csv", "tsv")):
         yield "Encoding: ascii so far"
-    role = "benchmark" if found.role == "task" else found.role
-    yield f"Shape:    {_listed(stats.schemas) or 'plain text'}, as {role}"
+    yield f"Shape:    {_listed(stats.schemas) or 'plain text'}, as {found.role.name}"
     extent = "all" if found.is_whole else "the first"
     read = found.counts["records"]
     records = f"{extent} {read:,} records" if read != 1 else f"the {'only' if found.is_whole else 'first'} record"
@@ -218,7 +229,7 @@ def describe(
     if not found.is_whole:
         for name in itertools.islice(files, stats.formats.total(), None):
             stats.note_file(name, format_in(source, name) or "")
-    yield from (f"Warning:  {warning}" for warning in stats.warnings(found.role))
-    if count and found.role != "task":
-        yield f"\nWhat is trained stands in {TRAINED.format(' ')}."
+    yield from (f"Warning:  {warning}" for warning in stats.warnings(found.role.schema))
+    if count and found.role.schema != "task":
+        yield f"\nWhat is {'trained' if found.role.use is Use.TRAINING else 'scored'} stands in {TRAINED.format(' ')}."
     yield from _examples(found, count, setup, include_reasoning=include_reasoning)

@@ -26,7 +26,7 @@ def clean(project, sources, validation=None, **data):
     for name, documents in {**sources, **({"val": validation} if validation else {})}.items():
         write_jsonl(project.folder / f"{name}.jsonl", [{"text": text} for text in documents])
     data |= {"text": [f"{name}.jsonl" for name in sources], "validation": "val.jsonl" if validation else None}
-    project.configure(data=data).build("data")
+    project.configure(data=data | {"chats": None}, sft=None).build("data")
 
     def read(pattern):
         return [
@@ -121,19 +121,18 @@ def test_nothing_left_on_one_side_is_an_error(project):
 
 
 @pytest.mark.slow
-def test_the_tokens_are_the_same_for_any_sharding(tmp_path):
+def test_the_tokens_are_the_same_for_any_sharding(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.data.documents.GROUP_BYTES", 2**20 // 20)
     outputs = []
-    for shard_mb in (256, 0.9):
+    for shard_mb in (256, 0.045):
         project = Project.create(tmp_path / str(shard_mb))
         for part in range(2):
-            write_jsonl(
-                project.folder / "big" / f"{part}.jsonl", [{"text": prose(part * 900 + i)} for i in range(1000)]
-            )
-        project.configure(data={"text": "big", "shard_mb": shard_mb}, tokenizer={"sample_mb": 0.1}).build("tokens")
+            write_jsonl(project.folder / "big" / f"{part}.jsonl", [{"text": prose(part * 45 + i)} for i in range(50)])
+        project.configure(data={"text": "big", "shard_mb": shard_mb}, tokenizer={"sample_mb": 0.02}).build("tokens")
         shards = sorted(project.results.glob("tokens/train*.bin"))
         outputs.append(
             (len(shards), b"".join(path.read_bytes() for path in shards), project.json("tokenizer/tokenizer.json"))
         )
     assert [count for count, _, _ in outputs] == [1, 4]
     assert outputs[0][1:] == outputs[1][1:]
-    assert len(np.frombuffer(outputs[0][1], "<u2")) > 500_000
+    assert len(np.frombuffer(outputs[0][1], "<u2")) > 25_000

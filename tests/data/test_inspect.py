@@ -87,8 +87,9 @@ def test_a_run_names_what_it_skips_and_holds_out_and_prune_frees_the_converted_t
         (folder / f"{number}.docx").write_bytes(docx([story]))
     (folder / "scan.pdf").write_bytes(pdf([[]]))
     (folder / "old.doc").write_bytes(b"x")
-    output = project.configure(data={"text": "papers"}).snakemake("results/data/manifest.json").output
-    assert "skips 1 unsupported .doc (old.doc)" in output
+    project.configure(data={"text": "papers", "chats": None}, sft=None)
+    assert "skips 1 unsupported .doc (old.doc)" in project.notices()
+    output = project.build("data").output
     assert "skipped 1 with only pictures, which need OCR (scan.pdf)" in output
     assert ".docx" in output.partition("held out for validation")[2].partition("\n")[0]
     assert sum(project.json("data/manifest.json")["counts"]["skipped_files"].values()) == 2
