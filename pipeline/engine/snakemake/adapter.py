@@ -293,12 +293,22 @@ class SnakemakeAdapter:
 
     # The stages' rules
 
+    def _skipped_inputs(self, job: Job) -> set[str]:
+        """The keys of the jobs that Snakemake must not see as this job's inputs."""
+        if job.reads_manifests:
+            return self.plan.pruned
+        dag = self._workflow.dag
+        if job.key in self.plan.pending or dag.forcerules or dag.forcefiles:
+            return set()
+        # Pruned documents that are read again for another job would otherwise rerun all that was made from them.
+        return self.plan.pending
+
     def stored(self, *stages: str) -> InputFunction:
         """An edge: the finished jobs of these stages that a job reads."""
 
         def edge(wildcards: Any) -> list[str]:
             job = self._job(wildcards)
-            skipped = self.plan.pruned if job.reads_manifests else set()
+            skipped = self._skipped_inputs(job)
             refs = [ref for ref in job.inputs.values() if ref.stage in stages and ref.key not in skipped]
             date = float("inf") if job.key in self.plan.pending else date_of(Entry.of(STORE, job).done)
             return [*older_than(date, (Entry.of(STORE, ref).done for ref in refs)), *self._replan_before(job)]
