@@ -214,6 +214,8 @@ def test_a_malformed_record_names_its_line_or_is_counted(tmp_path, name, content
         ("a.csv", 'id,text\n1,"never closed\n2,b', "a.csv:2: a quotation mark is never closed"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b" "c"}]', "a.json:3: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "cut off"),
+        ("a.json", '[\n{"text": "a"},\n]', "a.json:3: not valid JSON.* a comma after the last item"),
+        ("a.json", '[\n{"text": "a",}\n]', "a.json:2: not valid JSON.* a comma after the last item"),
         ("a.txt", " \n\n", "holds no documents"),
         ("a.txt", b"PK\x03\x04 zipped", "ZIP"),
         (

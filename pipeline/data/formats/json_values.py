@@ -101,6 +101,8 @@ class _Document:
         except (ijson.JSONError, ValueError, ArithmeticError) as error:
             message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
             problem = message.partition("\n")[0].rpartition("error: ")[2].rstrip(".")
+            if "unallowed token" in problem or "invalid object key" in problem:
+                problem += ". Look for a comma after the last item"
             cut = "the file ends inside a value, so it was cut off"
             raise self._fail(cut if "premature" in problem else f"not valid JSON: {problem}") from None
 
