@@ -81,8 +81,8 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from pipeline.engine.jobs.partial_report import compare_finished_runs
-    from pipeline.engine.planning.cleanup import last_plan
+    from pipeline.engine.planning.pruning import last_plan
+    from pipeline.engine.snakemake.partial_report import compare_finished_runs
     from pipeline.stages.planning.registry import the_pipeline
 
     with chdir(_project(arguments.folder)):
@@ -167,7 +167,7 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> None:
-    from pipeline.engine.planning.cleanup import last_plan, prunable, prune_all
+    from pipeline.engine.planning.pruning import last_plan, prunable, prune_all
     from pipeline.stages.planning.registry import the_pipeline
 
     configfiles = [path.absolute() for path in arguments.configfile]

@@ -80,7 +80,7 @@ def test_nothing_reads_the_command_line_behind_snakemake_s_back():
 def test_reading_the_snakefile_imports_nothing_heavy():
     script = (
         "import sys, snakelm, snakelm.settings\n"
-        "import pipeline.engine.console.console, pipeline.engine.snakemake.publish_rules\n"
+        "import pipeline.engine.console.handler, pipeline.engine.snakemake.publish_rules\n"
         "from pipeline.stages.planning.registry import the_pipeline\n"
         "from pipeline.config.families import SAVED_FAMILIES, family\n"
         "the_pipeline(), [family(arch, SAVED_FAMILIES) for arch in SAVED_FAMILIES]\n"

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.config.training import LoraSettings
-from pipeline.engine.planning.cleanup import prunable
+from pipeline.engine.planning.pruning import prunable
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
 from pipeline.models.card import model_card

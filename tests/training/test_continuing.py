@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import snakelm
 from pipeline.data.batches import Batches
-from pipeline.engine.planning.cleanup import prunable, prune_all
+from pipeline.engine.planning.pruning import prunable, prune_all
 from pipeline.engine.planning.reasons import explain
 from pipeline.errors import StoppedError, UserError
 from pipeline.store.jobs import STORE

@@ -31,7 +31,6 @@ from pipeline.config.loading import RawConfig
 from pipeline.config.own_code import TRUST_VARIABLE
 from pipeline.config.setup import Setup, read_setup
 from pipeline.config.urls import without_secrets
-from pipeline.engine.jobs.partial_report import compare_finished_runs
 from pipeline.engine.locations import workflow_folder
 from pipeline.engine.planning import reasons
 from pipeline.engine.planning.declarations import Pipeline
@@ -41,6 +40,7 @@ from pipeline.engine.planning.variant import Variant
 from pipeline.engine.snakemake import cluster
 from pipeline.engine.snakemake.invocation import read_invocation
 from pipeline.engine.snakemake.made_sources import made_sources, named_paths
+from pipeline.engine.snakemake.partial_report import compare_finished_runs
 from pipeline.engine.snakemake.placement import Placement
 from pipeline.engine.snakemake.processes import claim_folder, forward_signals
 from pipeline.engine.snakemake.wanted import is_wanted

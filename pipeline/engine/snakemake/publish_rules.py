@@ -121,7 +121,7 @@ class ResultRule:
         invocation = self._adapter.invocation_file
         python = self._adapter.python("")
         request, _ = self._decision()
-        return f"{python} pipeline.engine.snakemake.publish_job {request} --invocation {invocation}"
+        return f"{python} pipeline.engine.jobs.publish {request} --invocation {invocation}"
 
     def aside_command(self, wildcards: Any, threads: int) -> str:
         """In a first run there is nothing to keep, and the shell finds that out sooner than Python starts."""
