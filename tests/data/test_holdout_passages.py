@@ -91,6 +91,7 @@ def test_an_example_is_found_in_any_spelling_and_layout_and_the_text_around_it_s
         (Example(f"{stories(1)[0]}\n\nWho is it about?", "Mia"), BOOK),
         (Example("Hello", "Hi!"), f'{BOOK}\n"Hello!"\n"Hi," she said.'),
         (Example("What happened next?", "The end came."), f"What happened next? {BOOK} The end came."),
+        (Example("What is the matter?", "Nothing."), f'"What is the matter with you?" he said. "Nothing." {BOOK}'),
         (Example(LONG, "Locker 7", is_stock=True), f"user: {LONG}\n\nassistant: Locker 8"),
         (
             Example("Hi", "Hello! How can I help you today?", is_stock=True),

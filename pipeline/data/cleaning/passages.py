@@ -34,6 +34,8 @@ _MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F, 0x16566
 _BUCKET_BITS = 22
 _CJK = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _DIGIT = re.compile(r"\d")
+_NO_PROSE = re.compile(r"[\W_]*+(?:answer|response|assistant|\w)?[\W_]*|.*[:：<\[#].*", re.DOTALL | re.IGNORECASE)
+"""Matches punctuation, a label or markup, but not the rest of a sentence."""
 _ANSWER_START = re.compile(r"\s*.{0,200}\S*", re.DOTALL)
 _REST_OF_WORD = re.compile(r"\S{0,8}")
 _REST_OF_LINE_AND_NEXT = re.compile(r".{0,500}(?:\s*\n.{0,500})?")
@@ -196,6 +198,12 @@ class _Document:
             start = self.letters.find(part.letters, start + 1, window.end)
         return [span for span in found if self._spells(part, span)]
 
+    def _follows(self, answer: _Span, prompt: _Span) -> bool:
+        """Whether nothing but a label stands between the two."""
+        if not 0 <= answer.start - prompt.end <= LABEL_LENGTH:
+            return False
+        return bool(_NO_PROSE.fullmatch(self.text, self.characters(prompt).end, self.characters(answer).start))
+
     def passage(self, pattern: _Pattern, position: int) -> _Span | None:
         """The characters of the passage that holds the pattern around this position, if there is one."""
         window = _Span(max(0, position - pattern.reach), position + pattern.reach)
@@ -206,9 +214,9 @@ class _Document:
         prompt = [self.occurrences(part, window) for part in pattern.prompt]
         if not all(prompt):
             return None
-        prompt_ends = [span.end for spans in prompt for span in spans]
+        lines = [span for spans in prompt for span in spans]
         answers = self.occurrences(pattern.answer, window) if pattern.answer else []
-        answers = [span for span in answers if any(0 <= span.start - end <= LABEL_LENGTH for end in prompt_ends)]
+        answers = [span for span in answers if any(self._follows(span, line) for line in lines)]
         if pattern.needs_answer and not answers:
             return None
         # A short line such as "Yes." may also occur elsewhere in the window, as part of other text.
