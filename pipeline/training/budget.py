@@ -1,4 +1,4 @@
-"""Chooses what the config left open: the length and, for a time budget, the model's size and the batch."""
+"""Resolves the `auto` settings: the run's length and, under a time budget, the model's size and the batch size."""
 
 import copy
 import math
@@ -20,10 +20,10 @@ from pipeline.training.plan.size import ladder, nearest, shape_for_text
 from pipeline.training.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.trainer import Trainer
 
-# A run repays a cold compilation from about this many FLOPs. A clock would make the choice, and so the bits, vary.
+# Compiling pays from about this many FLOPs. Deciding by a clock would make the weights differ between reruns.
 # In bf16 a CPU takes up to a minute to compile, and then saves a quarter. In float32 it saves nothing.
 COMPILE_ON_CPUS_FROM_FLOPS = {"bf16": 2e14, "fp16": math.inf, "fp32": math.inf}
-# An estimate: a minute or two of the cards that have each precision.
+# An estimate: a minute or two on the cards that have each precision.
 COMPILE_ON_ACCELERATORS_FROM_FLOPS = {"bf16": 1e16, "fp16": 2e15, "fp32": 1e15}
 COMPILE_FROM_MINUTES = 5
 
@@ -31,19 +31,23 @@ COMPILE_FROM_MINUTES = 5
 # (Hoffmann et al., 2022), and the batch by their cube root (DeepSeek LLM, 2024).
 # At that budget, 2 layers of width 96 beat 2 × 128 and 3 × 96 by 0.015 bits per byte. Twice the batch gained nothing,
 # and doubling it after 60% of a run cost 0.01, so there is no batch ramp.
-ANCHOR_FLOPS, ANCHOR_PARAMETERS, ANCHOR_STEP_TOKENS = 7.5e12, 170_000, 2048
-# Little text limits both.
+ANCHOR_FLOPS = 7.5e12
+ANCHOR_PARAMETERS = 170_000
+ANCHOR_STEP_TOKENS = 2048
+# A small corpus limits both the model and the batch.
 MOST_PARAMETERS_PER_TOKEN = 5
 FEWEST_EPOCH_STEPS = 128
-# An accelerator could pass over it thousands of times. Its time goes into a larger model, and then the run ends early.
+# An accelerator could pass over it thousands of times. Instead it trains a larger model, and then ends early.
 MOST_EPOCHS = 32
 SMALLEST_STEP_TOKENS = 1024
-MEASURING_SHARE, LONGEST_MEASURING = 0.004, 5.0
+# Timing the step takes this share of the budget, and at most this many seconds.
+MEASURING_SHARE = 0.004
+LONGEST_MEASURING = 5.0
 TRIAL_TOKENS = 2**16
 
 
 def _order_seed(spec: TrainingSpec) -> int | None:
-    """A model that pretraining starts from may have seen this very text, under this very seed."""
+    """Continued pretraining gets a new order of rows, as the model may have seen this text under this very seed."""
     if spec.start is None or spec.chat:
         return None
     before = spec.start.training
@@ -53,10 +57,11 @@ def _order_seed(spec: TrainingSpec) -> int | None:
 def resolve_fixed(
     spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int
 ) -> ResolvedSettings:
+    """For a run whose shape, batch size and length in rows are known."""
     flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * rows * spec.train.length
     least = (COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS)[runtime.precision]
     if spec.chat and (spec.train.span > 1 or not shape.packs):
-        least *= MOST_SHAPES / 2  # Each is compiled, the later ones faster.
+        least *= MOST_SHAPES / 2  # Each shape is compiled, the later ones faster.
     if spec.supervision:  # Its batches have ever new shapes.
         least = math.inf
     compiles = shape.repays_compiling and flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
@@ -114,7 +119,7 @@ def _guess(spec: TrainingSpec, runtime: Runtime, rate: float, seconds: float) ->
 
 
 def steps_that_fit(spec: TrainingSpec, guess: ResolvedSettings, runtime: Runtime, budget: Clock) -> float:
-    """Timed on a model that is then thrown away. The clock corrects what this gets wrong."""
+    """Times a few steps of a throwaway trainer. During training, the clock corrects this estimate."""
     trial = Trainer(replace(spec, start=copy.deepcopy(spec.start)), guess, runtime, counted_tokens=TRIAL_TOKENS)
     step = min(trial.schedule.steps - 1, trial.shortcuts.short_steps)
     seconds = min(LONGEST_MEASURING, MEASURING_SHARE * budget.budget)
@@ -124,11 +129,12 @@ def steps_that_fit(spec: TrainingSpec, guess: ResolvedSettings, runtime: Runtime
         batch, _ = trial.supervision.prepare_batch(trial.backend, step, trial.batches.batch(step))
         float(trial.backend.update(step, batch, 0.01)["grad_norm"])
         times.append(clock.now() - started)
-    # The first compiles and allocates.
+    # The first step doesn't count, as it compiles and allocates.
     return runtime.distributed.broadcast(0.95 * budget.left() / statistics.median(times[1:]))
 
 
 def resolve_settings(spec: TrainingSpec, runtime: Runtime, budget: Clock | None = None) -> ResolvedSettings:
+    """All processes call this together. `budget` is the clock of a run with `minutes`."""
     settings = spec.settings
     if not budget:
         shape = shape_for_text(spec)

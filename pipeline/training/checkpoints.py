@@ -1,11 +1,14 @@
 """Checkpoints: one safetensors file each, with its checksum in its name, so one rename commits both.
 
-The schedule, the data position and the random state are all functions of the seed, the step and the plans.
+A checkpoint holds the weights, the optimiser state and the `History`. The learning rate, the position in the data and
+the random state need no saving, as they are functions of the seed, the step and `History.plans`.
 """
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,25 +30,26 @@ log = logging.getLogger(__name__)
 
 KEPT = 2
 ORIGIN = "origin.safetensors"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 @dataclass
 class History:
-    """All that the loop itself remembers."""
+    """The trainer's own state."""
 
     step: int = 0
     seconds: float = 0.0
     records: list[dict[str, Any]] = field(default_factory=list)
     best: dict[str, Any] = field(default_factory=dict)
-    """The record with the lowest validation loss."""
+    """The record of the best validation so far."""
     plans: list[tuple[int, int]] = field(default_factory=list)
-    """Those of `StepBudget`, once a time budget has changed them."""
+    """The plans of `StepBudget`, once a time budget has changed them."""
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class RunNote:
-    """What a later run must know beside a checkpoint."""
+    """What `continue_from` must know of a run besides its checkpoint. It is stored next to the checkpoint."""
 
     steps: int
     parameters: int
@@ -58,6 +62,8 @@ class RunNote:
     count_init: bool
     eval_tokens: int
     schedule: dict[str, Any]
+    trained_token_ids: list[int] | None = None
+    """See `token_rows.py`. None in a note from before release 0.3.0."""
 
     @classmethod
     def beside(cls, checkpoint: Path) -> "RunNote":
@@ -65,28 +71,27 @@ class RunNote:
 
 
 class Checkpoints:
-    """Only the main process writes, and all read."""
+    """The checkpoints of one run. Only the main process writes them, and all processes read them."""
 
     def __init__(
         self, folder: Path, distributed: Distributed = ONE_PROCESS, note: Callable[[], RunNote] | None = None
     ) -> None:
-        """`note` gives what another run must know, to go on from one of them."""
         self._note = lambda: asdict(note()) if note else {}
         self._folder = folder
-        self._aside = folder.parent / "best.safetensors"
+        self._best_file = folder.parent / "best.safetensors"
         self._distributed = distributed
 
-    def set_aside(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A copy that is mapped from the disk, so that the best weights take no memory."""
+    def save_best(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Writes the best weights so far, and returns them mapped from that file, so that they take no memory."""
         if not self._distributed.is_main:
             return {}
         self._folder.mkdir(parents=True, exist_ok=True)
-        remove(self._aside)  # The copy before keeps its own bytes.
-        save_file(dict(weights), self._aside)
-        return self.last_set_aside()
+        remove(self._best_file)  # Tensors that are mapped from the old file must keep their values.
+        save_file(dict(weights), self._best_file)
+        return self.load_best()
 
-    def last_set_aside(self) -> dict[str, Tensor]:
-        return load_file(self._aside)
+    def load_best(self) -> dict[str, Tensor]:
+        return load_file(self._best_file)
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("step-*.safetensors"), reverse=True)
@@ -99,14 +104,14 @@ class Checkpoints:
                 remove(old)
 
     def keep(self, history: History, state: Mapping[str, Tensor]) -> None:
-        """The one state that outlasts the run. It does without the best weights."""
+        """Saves the state that is kept for `continue_from` after the run has ended, without the best weights."""
         if self._distributed.is_main:
             with replacing(self._folder.with_name(STATE)) as scratch:
                 _write(scratch, replace(history, best_weights={}), state)
                 write_json(scratch / RUN_NOTE, self._note())
 
     def origin(self) -> tuple[History, dict[str, Tensor]] | None:
-        """The checkpoint of another run that this one goes on from."""
+        """The checkpoint of another run that this one continues from."""
         path = self._folder.with_name(ORIGIN)
         return read_checkpoint(path) if self._distributed.broadcast(path.exists()) else None
 
@@ -115,7 +120,7 @@ class Checkpoints:
         return read_checkpoint(self._folder / name) if name else None
 
     def _newest_sound(self) -> str | None:
-        for leftover in self._folder.glob("*tmp*"):  # Of a save that was killed.
+        for leftover in self._folder.glob("*tmp*"):  # Left by a save that was killed.
             remove(leftover)
         for path in self._newest_first():
             if is_sound(path):
@@ -141,7 +146,7 @@ def _write(folder: Path, history: History, state: Mapping[str, Tensor]) -> None:
 
 
 def read_history(path: Path) -> History:
-    """Without the best weights."""
+    """Reads only the history, and leaves its `best_weights` empty."""
     with safe_open(path, "np") as file:
         facts = json.loads(file.get_tensor("history").tobytes())
     check_version(facts, path)
@@ -156,3 +161,19 @@ def read_checkpoint(path: Path) -> tuple[History, dict[str, Tensor]]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     return replace(read_history(path), best_weights=under("best/")), under("state/")
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[str]]:
+    """Defers `STOP_SIGNALS`, so that the step can finish and be saved. Yields a list that collects their names."""
+    received: list[str] = []
+
+    def note(number: int, frame: object) -> None:
+        received.append(signal.Signals(number).name)
+
+    earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -15,9 +15,12 @@ KEYED = False
 STARTED_VARIABLE = "SNAKELM_STAGE_STARTED"
 FINISHING_SECONDS = 0.6
 # The length changes when the run would miss its end by this share of the time left, and by this share of the budget.
-TOLERANCE, LEAST_TOLERANCE = 0.15, 0.01
+TOLERANCE = 0.15
+LEAST_TOLERANCE = 0.01
 # The speed is that of the last steps: at least so many, and this share of the budget, up to so many seconds.
-WINDOW_STEPS, WINDOW_SHARE, LONGEST_WINDOW = 8, 0.03, 20.0
+WINDOW_STEPS = 8
+WINDOW_SHARE = 0.03
+LONGEST_WINDOW = 20.0
 # While much time is left it looks further back, so that a passing stall changes nothing.
 SHARE_OF_TIME_LEFT = 0.4
 MANY_STEPS = 1000
@@ -26,13 +29,13 @@ now = time.monotonic
 
 
 def note_start() -> None:
-    """For a stage's first process, and those that it starts."""
+    """Records when this process started, so that its imports count too. Its child processes inherit the time."""
     os.environ.setdefault(STARTED_VARIABLE, str(time.time() - time.process_time()))
 
 
 class Clock:
     def __init__(self, seconds: float, record: Path | None = None) -> None:
-        """`record` keeps the time that was spent, for the attempt after a kill."""
+        """The file `record` keeps the time that was spent, so that a resumed run gets only what is left."""
         self.budget = seconds
         self.spent_before = float(read_note(record).get("seconds", 0)) if record else 0.0
         age = time.time() - float(os.environ.get(STARTED_VARIABLE, time.time()))
@@ -54,7 +57,7 @@ class Clock:
         self._write()
 
     def __exit__(self, *error: object) -> None:
-        with suppress(OSError):  # It would hide the error that is on its way.
+        with suppress(OSError):  # A full disk must not hide the error that is being raised.
             self._write()
 
     def _write(self) -> None:
@@ -64,7 +67,7 @@ class Clock:
 
     @contextmanager
     def pause(self, kind: str) -> Iterator[None]:
-        """Around what is no part of a step: a `validation` or a `save`."""
+        """Times a `validation` or a `save` apart from the step in which it happens."""
         started = now()
         yield
         self._pauses[kind] = now() - started
@@ -87,7 +90,7 @@ class Clock:
         return max(1e-9, (self._window - sum(outliers)) / (len(self._steps) - len(outliers)))
 
     def steps_that_fit(self, planned: int, eval_every: int) -> int:
-        """Called before each step, with the steps that the plan still has. It keeps to them while they nearly fit."""
+        """How many more steps to take. It is called before each step, and keeps to `planned` while they nearly fit."""
         if now() - self._recorded >= min(LONGEST_WINDOW, LEAST_TOLERANCE * self.budget):
             self._write()
         each = self._seconds_per_step()

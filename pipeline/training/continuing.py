@@ -1,4 +1,4 @@
-"""`continue_from`: a run that takes up the weights, the optimiser and the rows of a stored one.
+"""`continue_from`: a run that takes over the weights, the optimiser state and the data position of a stored run.
 
 It is planned like any run of its total length, and enters that plan at the stored step.
 """
@@ -43,7 +43,7 @@ def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:
 
 
 def _rows_left(spec: TrainingSpec, base: ResolvedSettings, start: Continuation) -> int:
-    """Of a length that counts from the start of the first run."""
+    """The rows that are still to be trained. The configured length counts from the start of the first run."""
     settings = spec.settings
     batch = base.global_batch
     if settings.steps:
@@ -60,7 +60,7 @@ def _is_before_decay(checkpoint: Path) -> bool:
 
 
 def _take_over(checkpoint: Path, state: Path | None, work: Path) -> None:
-    """Links, so that the run needs nothing more of the earlier one. `state` stands until this run has its own."""
+    """Links the earlier run's files into `work`. `state` serves as this run's kept state until it saves its own."""
     remove(work / ORIGIN)
     link(checkpoint, work / ORIGIN)
     if state:
@@ -106,7 +106,7 @@ def resolve_continued(
         raise earlier.too_short()
     latest = max(options, key=checkpoint_step)
     undecayed = max(filter(_is_before_decay, options), key=checkpoint_step, default=latest)
-    # A longer run has no use for steps at a falling rate.
+    # A run that is longer than the earlier one continues from before the learning rate decayed.
     chosen = undecayed if math.ceil(options[latest].total_rows / batch) > note.steps else latest
     if is_main:
         _take_over(chosen, undecayed if spec.settings.keep_state else None, work)

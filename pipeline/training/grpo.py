@@ -1,7 +1,7 @@
-"""Reinforcement learning: the model writes its batches, and learns from the answers that beat their group's mean.
+"""GRPO: the policy samples a group of rollouts for each prompt, and learns from those that beat the group's mean.
 
-Each batch serves one update, so the ratio of GRPO (Shao et al.) is 1 and nothing is clipped. The loss is a mean over
-all tokens of a step's answers (Yu et al., DAPO).
+Each batch serves one update, so the importance ratio of GRPO (Shao et al.) is 1 and nothing is clipped. The loss is a
+mean over all tokens of a step's rollouts (Yu et al., DAPO).
 """
 
 import logging
@@ -32,7 +32,7 @@ from pipeline.training.supervision import BestModelMetric, Supervision
 
 log = logging.getLogger(__name__)
 
-LENGTH_STEP = 16  # Off a CPU, each new shape has a cost.
+LENGTH_STEP = 16  # On an accelerator each new shape has a cost, so lengths are rounded up to a multiple.
 WATCHED_STEPS = 10
 NEARLY_ALL = 0.95
 
@@ -46,14 +46,14 @@ def policy_gradient(kl_weight: float, temperature: float) -> Objective:
     def sums(model: LanguageModel, inputs: Inputs) -> Sums:
         assert inputs.advantages is not None, "answers come with their advantages"
         nll_BT = replace(inputs, options=replace(inputs.options, temperature=temperature)).run(model).nll_BT
-        figures = {"total": (inputs.advantages * nll_BT).sum(), "loss": -inputs.advantages.sum()}
+        metrics = {"total": (inputs.advantages * nll_BT).sum(), "loss": -inputs.advantages.sum()}
         if inputs.start_nll is None:
-            return figures
-        gain_BT = inputs.start_nll - nll_BT  # log(p / p of the start), and 0 where there is no target.
-        kl = (torch.exp(-gain_BT) + gain_BT - 1).sum()
-        # The gradient of KL · ratio is the gain times that of log p.
-        total = figures["total"] + kl_weight * gain_BT.square().sum() / 2
-        return {"total": total, "loss": figures["loss"] + kl_weight * kl, "kl": kl}
+            return metrics
+        log_ratio_BT = inputs.start_nll - nll_BT  # log(p / p of the start), and 0 where there is no target.
+        kl = (torch.exp(-log_ratio_BT) + log_ratio_BT - 1).sum()
+        # The gradient of KL · ratio is the log ratio times that of log p.
+        total = metrics["total"] + kl_weight * log_ratio_BT.square().sum() / 2
+        return {"total": total, "loss": metrics["loss"] + kl_weight * kl, "kl": kl}
 
     return Objective(sums, "recomputed", has_reference=True)
 
@@ -61,12 +61,12 @@ def policy_gradient(kl_weight: float, temperature: float) -> Objective:
 def advantages(rewards: Sequence[float], *, scaled: bool) -> list[float]:
     if len(set(rewards)) == 1:
         return [0.0] * len(rewards)
-    leads = np.array(rewards) - np.mean(rewards)
-    return list(leads / (np.std(rewards, ddof=1) + 1e-4) if scaled else leads)
+    group_advantages = np.array(rewards) - np.mean(rewards)
+    return list(group_advantages / (np.std(rewards, ddof=1) + 1e-4) if scaled else group_advantages)
 
 
 class ProblemDataset(RowDataset):
-    """A row only names its problem, as the target, and its epoch. The answers are written when their step has come."""
+    """A row holds only a problem's index, as its target, and the epoch, as its input. Rollouts are sampled later."""
 
     def __init__(self, count: int, length: int, answers: int) -> None:
         self._count = count
@@ -90,15 +90,18 @@ class TrainingSample(NamedTuple):
 
 
 def samples_of(
-    prompt: TokenIds, group: Sequence[Rollout], leads: Sequence[float], *, every: bool
+    prompt: TokenIds, group: Sequence[Rollout], group_advantages: Sequence[float], *, every: bool
 ) -> list[TrainingSample]:
-    """Unless `every` answer is needed, equal ones become one, and those without an advantage are left out."""
+    """Unless `every` rollout is needed, equal ones are merged, and those whose advantage is 0 are left out."""
     if every:
-        return [TrainingSample(prompt, one.tokens, lead) for one, lead in zip(group, leads, strict=True)]
+        return [
+            TrainingSample(prompt, one.tokens, advantage)
+            for one, advantage in zip(group, group_advantages, strict=True)
+        ]
     copies = Counter(map(id, group))
     distinct = {
-        id(one): TrainingSample(prompt, one.tokens, lead * copies[id(one)])
-        for one, lead in zip(group, leads, strict=True)
+        id(one): TrainingSample(prompt, one.tokens, advantage * copies[id(one)])
+        for one, advantage in zip(group, group_advantages, strict=True)
     }
     return [sample for sample in distinct.values() if sample.advantage]
 
@@ -114,7 +117,7 @@ def batch_of(samples: Sequence[TrainingSample], rows: int, length: int, features
 
 
 class GrpoSupervision(Supervision):
-    criterion = BestModelMetric("val_reward", "held-out reward", higher_is_better=True)
+    best_model_metric = BestModelMetric("val_reward", "held-out reward", higher_is_better=True)
 
     def __init__(
         self,
@@ -126,7 +129,7 @@ class GrpoSupervision(Supervision):
         model: LanguageModel,
         runtime: Runtime,
     ) -> None:
-        """Before a back end has taken the model."""
+        """It must be built before the back end, which may shard or compile the model."""
         assert isinstance(spec.settings, RlSettings)
         self._settings = spec.settings
         self._generator = generator
@@ -136,13 +139,13 @@ class GrpoSupervision(Supervision):
         self._spec = spec
         self._runtime = runtime
         self._model = model
-        writes_itself = spec.backend.updates_model and not spec.sharded and model.settings.portable() == model.settings
-        self._policy = model if writes_itself else self._copy()
-        self._start = self._copy() if self._settings.kl else None
+        can_generate = spec.backend.updates_model and not spec.sharded and model.settings.portable() == model.settings
+        self._policy = model if can_generate else self._copy()
+        self._reference = self._copy() if self._settings.kl else None
         self._recent: dict[int, dict[str, float]] | None = {}
 
     def _copy(self) -> LanguageModel:
-        """One that can generate, in one process. It shares the frozen weights."""
+        """A copy of the model that can generate in one process. It shares the frozen weights."""
         model = self._model
         if model.settings.portable() == model.settings:
             copy = deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
@@ -163,7 +166,7 @@ class GrpoSupervision(Supervision):
             return self._generator.rollouts(policy.eval(), prompts, self._max_tokens, seeds)
 
     def _means(self, totals: dict[str, tuple[float, float]]) -> dict[str, float]:
-        """Of sums and their counts, over all processes."""
+        """Turns pairs of a sum and a count into means over all processes."""
         sums = torch.tensor(list(totals.values()), dtype=torch.float64)
         self._runtime.distributed.all_reduce([sums])
         return {name: total / max(1, count) for name, (total, count) in zip(totals, sums.tolist(), strict=True)}
@@ -179,15 +182,15 @@ class GrpoSupervision(Supervision):
             totals |= {f"reward_{name}": sum(one.parts[name] for one in answers) for name in names}
         return {name: (total, len(answers)) for name, total in totals.items()}
 
-    def _watch(self, step: int, figures: dict[str, float]) -> None:
-        """Says once when the groups have nothing to teach."""
+    def _warn_of_equal_rewards(self, step: int, metrics: dict[str, float]) -> None:
+        """Warns once if nearly all groups have equal rewards throughout, since those give no gradient."""
         if self._recent is None:
             return
-        self._recent[step] = figures
+        self._recent[step] = metrics
         self._recent.pop(step - WATCHED_STEPS, None)
         if len(self._recent) < min(WATCHED_STEPS, self._settings.steps or WATCHED_STEPS):
             return
-        means = {name: statistics.fmean(one[name] for one in self._recent.values()) for name in figures}
+        means = {name: statistics.fmean(one[name] for one in self._recent.values()) for name in metrics}
         if means["equal_groups"] < NEARLY_ALL:
             return
         self._recent = None
@@ -203,19 +206,25 @@ class GrpoSupervision(Supervision):
         )
 
     @torch.no_grad()
-    def _start_nll(self, start: LanguageModel, batch: Batch, micro_tokens: int) -> np.ndarray:
+    def _start_nll(self, reference: LanguageModel, batch: Batch, micro_tokens: int) -> np.ndarray:
         options = ForwardOptions(
             "recomputed", few_shapes=not self._runtime.on_cpu, temperature=self._settings.temperature
         )
         parts = []
         for micro in batch.split(micro_tokens):
             with self._runtime.autocast():
-                losses = start(to_device(micro.inputs, start.device), None, torch.tensor(micro.targets), options)
+                losses = reference(
+                    to_device(micro.inputs, reference.device), None, torch.tensor(micro.targets), options
+                )
             parts.append(losses.nll_BT.float().cpu().numpy())
         return np.concatenate(parts)
 
     def _batch(self, samples: list[TrainingSample], tokens: int, micro_tokens: int) -> Batch:
-        """With one shape in all processes. The loss is divided by its targets, and was meant for all `tokens`."""
+        """Builds a batch that has the same shape in all processes.
+
+        The back end divides the loss by the batch's targets, but it should be a mean over all `tokens` of the rollouts,
+        including those that were left out. So the advantages are scaled down to match.
+        """
         distributed = self._runtime.distributed
         kept, tokens = distributed.sums([sum(len(one.answer) for one in samples), tokens])
         longest = max((len(one.prompt) + len(one.answer) - 1 for one in samples), default=1)
@@ -226,37 +235,41 @@ class GrpoSupervision(Supervision):
             length = self._spec.train.length
         samples = sorted(samples, key=lambda one: len(one.prompt) + len(one.answer))
         batch = batch_of(samples, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
-        return batch.with_extras(start_nll=self._start_nll(self._start, batch, micro_tokens)) if self._start else batch
+        return (
+            batch.with_extras(start_nll=self._start_nll(self._reference, batch, micro_tokens))
+            if self._reference
+            else batch
+        )
 
     def prepare_batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
         settings = self._settings
-        named = [
+        drawn = [
             (int(index), int(epoch))
             for index, epoch in zip(rows.targets[:, 0], rows.inputs[:, 0], strict=True)
             if index != IGNORE
         ]
-        prompts = [self._train[index] for index, _ in named]
+        prompts = [self._train[index] for index, _ in drawn]
         groups = self._rollouts(
-            backend, prompts, [stream_seed(self._spec.seed, "answers", step, *one) for one in named]
+            backend, prompts, [stream_seed(self._spec.seed, "answers", step, *one) for one in drawn]
         )
         every = bool(settings.kl or settings.objective or not self._spec.backend.many_shapes)
         samples = []
         equal = 0
         for one, group in zip(prompts, groups, strict=True):
-            leads = advantages([rollout.reward for rollout in group], scaled=settings.scale_advantages)
-            equal += not any(leads)
-            samples += samples_of(one.prompt, group, leads, every=every)
+            group_advantages = advantages([rollout.reward for rollout in group], scaled=settings.scale_advantages)
+            equal += not any(group_advantages)
+            samples += samples_of(one.prompt, group, group_advantages, every=every)
         if prompts and not samples:  # Every weight then has a gradient, if only of 0.
             samples = [TrainingSample(prompts[0].prompt, groups[0][0].tokens, 0.0)]
         totals = self._totals(groups)
         tokens = int(totals["answer_tokens"][0])
         totals["entropy"] = sum(one.entropy for group in groups for one in group), tokens
-        figures = self._means(totals | {"equal_groups": (equal, len(groups))})
-        self._watch(step, figures)
-        return self._batch(samples, tokens, backend.micro_tokens), figures
+        metrics = self._means(totals | {"equal_groups": (equal, len(groups))})
+        self._warn_of_equal_rewards(step, metrics)
+        return self._batch(samples, tokens, backend.micro_tokens), metrics
 
     def validate(self, backend: Backend, rows: Iterable[Batch]) -> dict[str, float]:
-        """Of greedy answers."""
+        """Rewards the greedy answer to each validation problem."""
         indices = np.concatenate([batch.targets[:, 0] for batch in rows])
         prompts = [self._held_out[index] for index in indices if index != IGNORE]
         return self._means(self._totals(self._rollouts(backend, prompts, None)))

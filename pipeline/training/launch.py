@@ -1,4 +1,7 @@
-"""Starts the processes of a training job: srun starts one launcher per node, and torchrun that node's workers."""
+"""Starts the processes of a training job, and calls the stage's `run` in each.
+
+A job of one process runs right here. Otherwise torchrun starts a node's workers, and srun one torchrun on each node.
+"""
 
 import logging
 import os
@@ -97,7 +100,7 @@ def _requeue() -> None:
 
 
 def _run_main_process(stage: Stage, command: CommandLine, distributed: "Distributed") -> int:
-    """It keeps the store. The others wait to hear whether there is anything to compute."""
+    """Only this process writes to the store. It tells the others whether to train, as a stored result may serve."""
     computes = False
 
     def announced(task: Task[Any]) -> dict[str, Any]:
@@ -123,14 +126,14 @@ def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distrib
 
 
 def _build_native_step(job: Job) -> None:
-    """The compiler takes seconds, which pass while PyTorch is imported."""
+    """Compiles the native step in the background while PyTorch is imported. Both take seconds."""
     sources = [ROOT / name for name in job.code if name.endswith(".cpp")]
     if sources and job.options["device"] in ("auto", "cpu") and job.options[job.stage]["kernels"] != "torch":
         load_in_background(sources)
 
 
 def main(stage: Stage) -> int:
-    """Returns the exit status."""
+    """The entry point of a training stage's module. Returns the exit status."""
     claim_gpus()
     note_start()
     command = CommandLine.parse(stage)

@@ -24,7 +24,7 @@ class Inputs:
     documents: Tensor | None
     options: ForwardOptions
     extras: Mapping[str, Tensor]
-    """Those of the `Batch`."""
+    """The `extras` of the `Batch`, on the device."""
 
     @property
     def reference(self) -> Tensor | None:
@@ -50,21 +50,21 @@ class Inputs:
         return model(self.tokens, self.documents, self.targets, self.options)
 
     def row_sums(self, values_BT: Tensor) -> Tensor:
-        """Over each row of the batch as it was before any packing."""
+        """Sums per-token values over each row of the batch, as the rows were before any packing."""
         return (values_BT if self.places is None else F.pad(values_BT.flatten(), (0, 1))[self.places]).sum(1)
 
 
 Sums = dict[str, Tensor]
-"""`total`, which is minimised, and the figures to log, `loss` among them. A back end divides by `Batch.count`."""
+"""Sums over a micro-batch: `total` is minimised, and `loss` and any others are logged. See `Batch.count`."""
 
 
 @dataclass(frozen=True)
 class Objective:
     sums: Callable[[LanguageModel, Inputs], Sums]
     loss_form: Literal["plain", "fused", "recomputed"] = "plain"
-    """The fastest of `ForwardOptions` that gives it what it needs."""
+    """How the model computes the per-token losses. `ForwardOptions` says what each form allows."""
     has_reference: bool = False
-    """It relies on stored scores or sampled answers, so the model must draw nothing: no dropout or random depth."""
+    """Whether it relies on stored scores or sampled answers. The model then runs without dropout or random depth."""
 
 
 def _cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:
@@ -79,11 +79,11 @@ def _row_nlls(model: LanguageModel, inputs: Inputs) -> Sums:
 
 CROSS_ENTROPY = Objective(_cross_entropy, "fused")
 ROW_NLLS = Objective(_row_nlls, "recomputed", has_reference=True)
-"""For scoring a reference in the very way that `preference` scores the policy."""
+"""Scores DPO's reference model in exactly the way that `preference` scores the policy."""
 
 
 def wins(margins: Tensor) -> Tensor:
-    """A tie counts half. Before the first update every margin is 0, but for rounding."""
+    """1 for a positive margin, 0 for a negative one, and ½ for one that is 0 but for rounding, as all are at first."""
     return ((margins > 1e-3).float() + (margins > -1e-3).float()) / 2
 
 

@@ -27,8 +27,8 @@ def _event_writer(folder: Path) -> Any:
     return SummaryWriter(str(folder), flush_secs=5)
 
 
-def _figure(record: dict[str, Any]) -> str:
-    """A policy's loss says nothing of how well it does."""
+def _headline(record: dict[str, Any]) -> str:
+    """The loss, or in RL the reward, since a policy's loss says nothing of how well it does."""
     name = "reward" if "reward" in record else "loss"
     return f"{name} {record[name]:.3f}"
 
@@ -93,13 +93,13 @@ class Progress(NullProgress):
             step, then = self._timed_from
             left = (time.monotonic() - then) / (self._step - step) * (self._steps - self._step)
         speed = self._record["tokens_per_second"]
-        figure = _figure(self._record)
+        figure = _headline(self._record)
         send("progress", step=self._step, steps=self._steps, seconds_left=left, figure=figure, tokens_per_second=speed)
 
     def add(self, record: dict[str, Any]) -> None:
         self._write([record])
         self._send()
-        status = _figure(record)
+        status = _headline(record)
         if speed := record["tokens_per_second"]:
             status += f", {speed:,.0f} tokens/s, {duration((self._tokens - record['tokens']) / speed)} left"
         scores = (name for name in ("loss", "reward") if f"val_{name}" in record)

@@ -1,4 +1,4 @@
-"""Scores DPO's reference on the policy's back end and in its precision, so that every margin starts at 0."""
+"""Scores DPO's reference model on the policy's back end and in its precision, so that all margins start at 0."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +33,22 @@ class ReferenceScorer:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
             filled = fills_rows(pairs.rows, model, ROW_NLLS, kind)
             shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, filled=filled)
-        rules = param_group_configs(settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std)
+        param_groups = param_group_configs(
+            settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std
+        )
         self._backend = kind(
-            model, rules, self.runtime, micro_tokens=tokens, grad_clip=0, seed=0, objective=ROW_NLLS, shapes=shapes
+            model,
+            param_groups,
+            self.runtime,
+            micro_tokens=tokens,
+            grad_clip=0,
+            seed=0,
+            objective=ROW_NLLS,
+            shapes=shapes,
         )
 
     def log_probabilities(self, rows: RowDataset) -> NDArray[np.float32]:
-        """Of each row's trained tokens."""
+        """The summed log-probability of each row's target tokens."""
         pairs = _unscored(rows)
         batches = validation_batches(pairs, len(pairs), self._pairs_per_batch)
         micros = (micro for batch in batches for micro in batch.split(self._tokens) if micro.count)

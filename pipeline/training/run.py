@@ -1,4 +1,4 @@
-"""One training stage from start to end: resolve its settings, train, and write the results."""
+"""Runs one training job: loads its model, resolves the `auto` settings, trains, and writes the results."""
 
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -14,16 +14,15 @@ from pipeline.errors import UserError
 from pipeline.store.atomic import files_under, link, read_note, write_json
 from pipeline.store.runs import METRICS, find_run
 from pipeline.tokenization.base import Tokenizer
-from pipeline.training import announcements
+from pipeline.training import reporting
 from pipeline.training.budget import resolve_settings
 from pipeline.training.clock import Clock
 from pipeline.training.continuing import resolve_continued
-from pipeline.training.eos_check import eos_probability, warn_of_endless_answers
-from pipeline.training.manifest import manifest_fields
+from pipeline.training.eos_check import eos_probability, warn_if_eos_is_unlikely
 from pipeline.training.objectives import Objective, own_objective
-from pipeline.training.plan.memory import advising_on_memory, check_room, host_memory
+from pipeline.training.plan.memory import check_room, explaining_out_of_memory, host_memory
 from pipeline.training.saving import save_weights
-from pipeline.training.spec import ResolvedSettings, Supervising, TrainingSpec
+from pipeline.training.spec import ResolvedSettings, SupervisionFactory, TrainingSpec
 from pipeline.training.start_model import chat_style, load_parent
 from pipeline.training.trainer import Trainer
 
@@ -36,12 +35,50 @@ def train_task(
     *,
     tokenizer: Tokenizer | None = None,
     precision: str = "auto",
-    supervision: Supervising | None = None,
+    supervision: SupervisionFactory | None = None,
 ) -> dict[str, Any]:
-    """Fills the task's `out`, and returns what its manifest records.
+    """Trains on `rows`, writes the model to `task.out`, and returns the fields of the job's manifest.
 
-    `tokenizer` is for a new model. `objective` and `precision` hold where the settings name none.
+    `tokenizer` is needed only for a new model. The config's own `objective` and `precision` override these.
     """
+    spec = _spec(task, rows, validation, objective, tokenizer, precision, supervision)
+    settings = spec.settings
+    work = task.work
+    clock = None
+    if settings.minutes:
+        clock = Clock(60 * settings.minutes, work / "clock.json" if spec.distributed.is_main else None)
+    tensorboard = task.store.parent / "tensorboard" / task.job.run / spec.stage if settings.tensorboard else None
+
+    with explaining_out_of_memory(spec.stage, settings, settings.batch_size), clock or nullcontext():
+        runtime, resolved = _resolve(spec, task.threads, work / "choices.json", clock)
+        trainer = Trainer(spec, resolved, runtime)
+        reporting.log_kernels(trainer, work / "kernels.json")
+        reporting.log_start(trainer, clock)
+        with explaining_out_of_memory(spec.stage, settings, trainer.micro_rows):
+            trainer.train(work, clock, tensorboard)
+        eos = eos_probability(trainer)
+    if not spec.distributed.is_main:
+        return {}
+
+    _write_results(trainer, task.out, work)
+    reporting.log_end(trainer, clock)
+    fields = reporting.manifest_fields(trainer)
+    if eos is not None:
+        warn_if_eos_is_unlikely(spec.stage, eos)
+        fields["chance_to_end"] = eos
+    return fields
+
+
+def _spec(
+    task: Task[TrainingJobSettings],
+    rows: RowDataset,
+    validation: RowDataset,
+    objective: Objective,
+    tokenizer: Tokenizer | None,
+    precision: str,
+    supervision: SupervisionFactory | None,
+) -> TrainingSpec:
+    """Joins the other processes, and loads the model to start from if there is one."""
     job = task.settings
     settings = job.training
     if settings.precision == "auto":
@@ -58,7 +95,7 @@ def train_task(
         model = start.model.settings
         tokenizer = start.tokenizer
     assert tokenizer, "a new model needs a tokenizer"
-    spec = TrainingSpec(
+    return TrainingSpec(
         stage=task.job.stage,
         settings=settings,
         model=model,
@@ -79,32 +116,6 @@ def train_task(
         distributed=distributed,
         sharded=job.sharding == "fsdp",
     )
-    return _train(spec, task)
-
-
-def _train(spec: TrainingSpec, task: Task[TrainingJobSettings]) -> dict[str, Any]:
-    settings = spec.settings
-    work = task.work
-    clock = None
-    if settings.minutes:
-        clock = Clock(60 * settings.minutes, work / "clock.json" if spec.distributed.is_main else None)
-    tensorboard = task.store.parent / "tensorboard" / task.job.run / spec.stage if settings.tensorboard else None
-    with advising_on_memory(spec.stage, settings, settings.batch_size), clock or nullcontext():
-        runtime, resolved = _resolve(spec, task.threads, work / "choices.json", clock)
-        trainer = Trainer(spec, resolved, runtime)
-        announcements.announce_kernels(trainer, work / "kernels.json")
-        announcements.announce_start(trainer, clock)
-        with advising_on_memory(spec.stage, settings, trainer.micro_rows):
-            trainer.train(work, clock, tensorboard)
-        chance_to_end = eos_probability(trainer)
-    if not spec.distributed.is_main:
-        return {}
-    _write_results(trainer, task.out, work)
-    announcements.announce_end(trainer, clock)
-    if chance_to_end is None:
-        return manifest_fields(trainer)
-    warn_of_endless_answers(spec.stage, chance_to_end)
-    return manifest_fields(trainer) | {"chance_to_end": chance_to_end}
 
 
 def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None) -> tuple[Runtime, ResolvedSettings]:
@@ -132,15 +143,16 @@ def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None
 
 
 def _write_results(trainer: Trainer, out: Path, work: Path) -> None:
+    """The best weights become the stage's model. The metrics and the snapshots are linked from `work`."""
     spec = trainer.spec
     history = trainer.history
-    criterion = trainer.supervision.criterion
-    has_improved = history.best["step"] and history.best[criterion.key] != history.records[0][criterion.key]
+    metric = trainer.supervision.best_model_metric
+    has_improved = history.best["step"] and history.best[metric.key] != history.records[0][metric.key]
     if spec.settings.must_improve and not has_improved:
-        change = "rise" if criterion.higher_is_better else "fall"
+        change = "rise" if metric.higher_is_better else "fall"
         raise UserError(
-            f"{spec.stage}.must_improve: the {criterion.title} did not {change}: "
-            f"from {history.best[criterion.key]:.4f} to {history.records[-1][criterion.key]:.4f}"
+            f"{spec.stage}.must_improve: the {metric.title} did not {change}: "
+            f"from {history.best[metric.key]:.4f} to {history.records[-1][metric.key]:.4f}"
         )
     save_weights(out / "model", spec, trainer.model, history.best_weights, history.best, whole=True)
     trainer.model.write_extras(out, history.best_weights)

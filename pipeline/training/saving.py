@@ -45,7 +45,7 @@ def save_weights(
     *,
     whole: bool,
 ) -> None:
-    """`record` is the metrics record of their step. A folder that isn't `whole` may leave frozen weights out."""
+    """`record` has the metrics of the weights' step. Unless the folder must be `whole`, it may omit frozen weights."""
     settings = model.settings
     if isinstance(model, SupportsCalibration) and not spec.supervision:  # RL has no rows to calibrate on.
         batches = validation_batches(spec.validation, min(len(spec.validation), CALIBRATION_ROWS), 1)

@@ -1,4 +1,4 @@
-"""What a stage asks to be trained, and what the run then chooses for itself."""
+"""The trainer's two inputs: what a stage asks for, and the values that its `auto` settings were resolved to."""
 
 import math
 from collections.abc import Callable
@@ -33,17 +33,18 @@ class TrainingSpec:
     start: SavedModel | None = None
     """The model to start from. Without one, the weights are new."""
     chat: ChatStyle | None = None
+    """None for plain text."""
     datasets: tuple[str, ...] = ()
-    """Those of the Hub that the rows come from."""
+    """The names of the Hub data sets that the rows come from, for the model card."""
     fixed_keys: dict[str, Any] | None = None
     """Under `size: auto`, the model keys that the user gave. The run chooses the others."""
     free_batch: bool = False
-    """The user left the batch to `size: auto`."""
+    """Whether `size: auto` chooses the batch size too."""
     free_vocabulary: bool = False
-    """And the size of the vocabulary."""
+    """Whether `size: auto` chose the size of the vocabulary too."""
     objective: Objective = CROSS_ENTROPY
-    supervision: "Supervising | None" = None
-    """Without one, the rows have their targets."""
+    supervision: "SupervisionFactory | None" = None
+    """Builds the `Supervision` of a stage whose rows don't come with their targets, such as RL."""
     device: str = "cpu"
     distributed: Distributed = ONE_PROCESS
     sharded: bool = False
@@ -60,12 +61,12 @@ class TrainingSpec:
         return load_object(BACKENDS[self.settings.backend(self.device)])
 
 
-Supervising = Callable[[TrainingSpec, LanguageModel, Runtime], Supervision]
+SupervisionFactory = Callable[[TrainingSpec, LanguageModel, Runtime], Supervision]
 
 
 @dataclass(frozen=True)
 class Continuation:
-    """Where a run takes up an earlier one."""
+    """The point at which a run with `continue_from` takes over from the earlier one."""
 
     step: int
     position: int
@@ -81,17 +82,17 @@ class ResolvedSettings:
     model: dict[str, Any]
     global_batch: int
     total_rows: int
-    """As first planned. Each step of an earlier run counts as one of this batch."""
+    """The run's length as first planned. Each step of an earlier run counts as `global_batch` rows."""
     precision: str
     compile: bool
     cpu: bool
     """Whether the run began on a CPU, where a sampled softmax pays."""
     micro_rows: int | None = None
-    """Where the run chose its batch, this stands for `batch_size`. Either is lowered to fit the memory."""
+    """Replaces `batch_size` if the run chose its batch. Either is lowered to fit the memory."""
     most_steps: int | None = None
-    """Where the text is too little for the time."""
+    """A limit on the steps, if the corpus is too small for the time budget."""
     order_seed: int | None = None
-    """Where the rows are not in the order of the run's own seed."""
+    """The seed of the order of rows, if that is not the run's own seed."""
     continued: Continuation | None = None
 
     @classmethod
@@ -103,7 +104,7 @@ class ResolvedSettings:
 
     @property
     def steps(self) -> int:
-        """As first planned."""
+        """The number of steps as first planned."""
         return math.ceil(self.total_rows / self.global_batch)
 
     @property

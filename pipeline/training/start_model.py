@@ -14,8 +14,10 @@ from pipeline.config.training import LoraSettings, TrainSettings
 from pipeline.data.seeding import stream_seed
 from pipeline.engine.planning.declarations import Task
 from pipeline.models.folders import SavedModel, TrainingInfo, load_model
-from pipeline.store.atomic import read_json
+from pipeline.store.atomic import read_json, read_note
+from pipeline.store.entries import Entry, run_note
 from pipeline.store.manifests import read_versioned
+from pipeline.store.runs import find_run
 from pipeline.tokenization.base import ChatStyle, load_tokenizer
 
 
@@ -29,7 +31,11 @@ def load_start(
     chats: bool = False,
     added_words: Sequence[int] = (),
 ) -> SavedModel:
-    """With new adapters under LoRA, which name `base` as their base, and train the rows of the `added_words`."""
+    """Loads a model folder for training, with `changes` to its settings.
+
+    Under LoRA it gets new adapters, which name `base` as their base model. `chats` prepares it to learn the chat
+    format. `added_words` are the ids of added tokens whose embeddings it is to learn, even under LoRA.
+    """
     if isinstance(settings.lora, LoraSettings):
         lora = importlib.import_module(LORA_MODULE)
         seed = stream_seed(seed, "adapters")
@@ -54,12 +60,22 @@ def chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
     return next((ChatStyle(**read_json(path)) for path in style_files if path.exists()), None)
 
 
+def _inherited_token_ids(task: Task[TrainingJobSettings]) -> list[int]:
+    """Under LoRA, the tokens whose rows the run that `continue_from` names has trained. See `token_rows.py`."""
+    settings = task.settings.training
+    if not (settings.lora and settings.continue_from):
+        return []
+    # A run that has checkpoints of its own no longer needs those of the earlier run.
+    states = Entry.of(task.store, task.job).checkpoints or find_run(task.store, settings.continue_from).states()
+    return read_note(run_note(states[-1])).get("trained_token_ids") or []
+
+
 def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
     """The ids of the tokenizer's added tokens that the job trains on. Many models have hundreds that no chat holds."""
     added = list(load_tokenizer(task.model("parent")).added_words)
     if not added or chat_style(task) is None:
         return added
-    found: set[int] = set()
+    found = set(added) & set(_inherited_token_ids(task))
     for path in (path for name in task.job.inputs for path in task.input(name).glob("train*.safetensors")):
         rows = load_file(path)
         found.update(np.intersect1d(added, np.union1d(rows["inputs"], rows["targets"])).tolist())

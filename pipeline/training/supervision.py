@@ -1,4 +1,4 @@
-"""How a run learns how it is doing. By default from targets that are stored with its rows."""
+"""Where a run's targets and validation scores come from. By default the rows hold the targets; `grpo.py` differs."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from pipeline.training.backends.base import Backend
 
 @dataclass(frozen=True)
 class BestModelMetric:
-    """The figure of a validation by which the best weights are chosen."""
+    """The validation metric by which the best weights are chosen."""
 
     key: str
     title: str
@@ -21,19 +21,19 @@ class BestModelMetric:
         if not best:
             return True
         gain = record[self.key] - best[self.key]
-        # Few held-out answers often tie in their reward, and the later model has then learnt from more.
+        # Rewards on a small validation set often tie. The later model then wins, as it has learnt from more.
         return bool(gain >= 0 if self.higher_is_better else gain < 0)
 
 
 class Supervision:
     """All processes call each method together."""
 
-    criterion = BestModelMetric("val_loss", "validation loss")
+    best_model_metric = BestModelMetric("val_loss", "validation loss")
 
     def prepare_batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
-        """What the update that follows `step` finished ones learns from, and figures to log with it."""
+        """Turns the dataset's rows into the batch of this step, counted from 0. Also returns metrics to log."""
         return rows, {}
 
     def validate(self, backend: Backend, rows: Iterable[Batch]) -> dict[str, float]:
         scores = backend.evaluate(rows)
-        return scores | {"ppl": math.exp(min(scores["loss"], 700))}
+        return scores | {"ppl": math.exp(min(scores["loss"], 700))}  # A larger exponent would overflow.

@@ -1,4 +1,8 @@
-"""The one trainer, for every stage, model and back end. In a run of several processes, all call it together."""
+"""The one trainer, for every stage, model and back end.
+
+It decides when to log, validate and save. Its `Backend` does the computing: `backend.update` runs the forward and the
+backward pass and the optimiser's step. With several processes, each builds a trainer and calls the same methods.
+"""
 
 import logging
 import math
@@ -22,154 +26,168 @@ from pipeline.errors import StoppedError, UserError
 from pipeline.models.base import Role, build_model
 from pipeline.store.runs import METRICS
 from pipeline.training.backends.base import Backend
-from pipeline.training.checkpoints import Checkpoints, History, RunNote
+from pipeline.training.checkpoints import Checkpoints, History, RunNote, stop_requests
 from pipeline.training.clock import Clock
-from pipeline.training.optim.param_groups import ParamGroupConfig, Start, forgetting, param_group_configs
+from pipeline.training.optim.param_groups import ParamGroupConfig, Start, param_group_configs, with_weight_decay_over
 from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.plan.micro_batch import MicroBatch, Workload, fit_micro_batch
-from pipeline.training.plan.repetition import plan_repetition
+from pipeline.training.plan.regularisation import plan_regularisation
 from pipeline.training.plan.schedule import plan_schedule
 from pipeline.training.plan.shapes import choose_shapes, fills_rows
 from pipeline.training.plan.shortcuts import MOST_COUNTED, Counts, bigram_weights, choose_shortcuts, token_matrices
 from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
 from pipeline.training.saving import save_weights
-from pipeline.training.signals import stop_requests
 from pipeline.training.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.supervision import Supervision
+from pipeline.training.token_rows import match_token_rows, trained_token_ids
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Building one writes nothing to the disk, since a time budget builds throwaway ones to time a step."""
+    """Building one writes no file of the run, since a time budget builds throwaway trainers to time a step."""
 
     def __init__(
         self, spec: TrainingSpec, resolved: ResolvedSettings, runtime: Runtime, counted_tokens: int = MOST_COUNTED
     ) -> None:
+        """`counted_tokens` limits the tokens whose counts serve `count_init` and the sampled softmax."""
         self.spec = spec
         self.resolved = resolved
         self.runtime = runtime
         self._counted_tokens = counted_tokens
         settings = spec.settings
 
-        self.shape = spec.model if spec.start else model_settings(resolved.model)
+        # The model
+        self.model_settings = spec.model if spec.start else model_settings(resolved.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
-        self.model = spec.start.model if spec.start else build_model(self.shape, spec.tokenizer)
+        self.model = spec.start.model if spec.start else build_model(self.model_settings, spec.tokenizer)
         self._token_matrices = token_matrices(self.model)
-        self.repetition = plan_repetition(settings, self.shape, spec.train, resolved, new=spec.start is None)
-        if self.repetition.dropout is not None:
-            self.model.set_dropout(self.repetition.dropout)
+        self.regularisation = plan_regularisation(spec, self.model_settings, resolved)
+        if self.regularisation.dropout is not None:
+            self.model.set_dropout(self.regularisation.dropout)
         self.supervision = spec.supervision(spec, self.model, runtime) if spec.supervision else Supervision()
         self.kernels = choose_kernels(spec, resolved, self.model, runtime)
 
+        # The batches
         self._step_budget = StepBudget(settings.replans or [(0, resolved.steps)])
         self.shortcuts = choose_shortcuts(spec, resolved, can_count=self._token_matrices is not None)
         self._fills_rows = fills_rows(spec.train, self.model, spec.objective, spec.backend)
         self.batches = self._build_batches()
-        self.rules = self._build_param_groups()
+
+        # The optimiser's settings and the schedule
+        self.param_groups = self._build_param_groups()
         self.schedule = plan_schedule(
             spec,
-            self.shape,
+            self.model_settings,
             self._step_budget,
             resolved,
-            self.rules[Role.HIDDEN].lr,
-            self.repetition.decay_fraction,
-            sampled=self.shortcuts.sampled_steps > 0,
+            lr=self.param_groups[Role.HIDDEN].lr,
+            default_decay_fraction=self.regularisation.decay_fraction,
+            sampled_softmax=self.shortcuts.sampled_steps > 0,
         )
 
-        own_rows = math.ceil(resolved.global_batch / spec.distributed.world_size)
-        self.asked = MicroBatch(min(own_rows, resolved.micro_rows or settings.batch_size), settings.grad_checkpoint)
-        self.fitted = fit_micro_batch(self.model, runtime, Workload.of(spec, self.kernels.backend), self.asked)
+        # The back end, with micro-batches that fit the memory
+        rows_per_process = math.ceil(resolved.global_batch / spec.distributed.world_size)
+        requested_rows = min(rows_per_process, resolved.micro_rows or settings.batch_size)
+        self.requested = MicroBatch(requested_rows, settings.grad_checkpoint)
+        self.fitted = fit_micro_batch(self.model, runtime, Workload.of(spec, self.kernels.backend), self.requested)
         self.micro_rows = self.fitted.rows
         self.backend = self._build_backend()
 
     def train(self, work: Path, clock: Clock | None = None, tensorboard: Path | None = None) -> History:
-        """Trains to the end, from the last checkpoint in `work` if there is one. `clock` is that of a time budget."""
+        """Trains to the last step, from the newest checkpoint in the folder `work` if it has one.
+
+        With a `clock`, the number of steps is adjusted on the way so that the run ends within its time budget.
+        """
         distributed = self.spec.distributed
         self._work = work
         self._clock = clock
         self.checkpoints = Checkpoints(work / "checkpoints", distributed, self._run_note)
         self._progress = Progress(work / METRICS, tensorboard) if distributed.is_main else NullProgress()
-        with stop_requests() as stops, closing(self._progress), closing(Prefetcher(self.batches)) as reader:
-            self._start()
-            self._saved_at = time.monotonic()
-            self._busy_seconds = 0.0
-            self._speed_from_step = self.history.step
+        with stop_requests() as signals, closing(self._progress), closing(Prefetcher(self.batches)) as prefetcher:
+            self._resume_or_start()
             while self.history.step < self.schedule.steps:
-                self._step(reader, stops)
+                started = time.monotonic()
+                self._fit_steps_to_time_budget()
+                step = self.history.step
+                batch, batch_metrics = self.supervision.prepare_batch(self.backend, step, prefetcher.batch(step))
+                lr_scale = self.schedule.lr_scale(step)
+                metrics = self.backend.update(step, batch, lr_scale)
+                self.history.step += 1
+                self._log_and_save({**metrics, **batch_metrics}, lr_scale, started, signals)
         return self.history
 
-    def _step(self, reader: Prefetcher, stops: list[str]) -> None:
+    def _log_and_save(self, metrics: Mapping[str, Any], lr_scale: float, started: float, signals: list[str]) -> None:
+        """Does what the schedule asks for after a step. If a signal has arrived, it saves a checkpoint and stops."""
         history = self.history
         schedule = self.schedule
-        started = time.monotonic()
-        self._keep_to_the_clock()
-
-        lr_scale = schedule.lr_scale(history.step)
-        batch, batch_metrics = self.supervision.prepare_batch(self.backend, history.step, reader.batch(history.step))
-        metrics = self.backend.update(history.step, batch, lr_scale)
-        step = history.step = history.step + 1
+        step = history.step
         self._progress.tick()
 
         snapshots = schedule.snapshots_at(step)
         validates = step % schedule.eval_every == 0 or step == schedule.steps or bool(snapshots)
         logs = validates or step % schedule.log_every == 0
-        is_due = schedule.checkpoint_due(step, time.monotonic() - self._saved_at)
-        stopping, is_due = self.spec.distributed.any(bool(stops), is_due)
-        saves = stopping or is_due
+        checkpoint_due = schedule.checkpoint_due(step, time.monotonic() - self._saved_at)
+        stops, checkpoint_due = self.spec.distributed.any(bool(signals), checkpoint_due)
+        saves_checkpoint = stops or checkpoint_due
         keeps_state = schedule.keeps_state_at(step)
-        # Reading the metrics waits for the device, so it is done only where they are needed.
-        values = self._finite({**metrics, **batch_metrics}) if logs or saves or keeps_state else {}
+        # Reading the metrics waits for the device. So it is done only to log them, or so as to save no diverged model.
+        values = self._finite(metrics) if logs or saves_checkpoint or keeps_state else {}
         self._busy_seconds += time.monotonic() - started
 
         if logs:
-            values |= {"lr": schedule.lr * lr_scale, "tokens_per_second": self._take_speed()}
+            values |= {"lr": schedule.lr * lr_scale, "tokens_per_second": self._tokens_per_second()}
             self._log(values, started, validates=validates)
         if snapshots:
             self._save_snapshots(snapshots)
         if keeps_state:
             with self._untimed("save"):
                 self.checkpoints.keep(history, self.backend.save())
-        if saves:
+        if saves_checkpoint:
             with self._untimed("save"):
                 self.checkpoints.save(history, self.backend.save())
             self._saved_at = time.monotonic()
         history.seconds += time.monotonic() - started
-        if stopping:
-            raise StoppedError(stops[0] if stops else "a signal", step)
+        if stops:
+            raise StoppedError(signals[0] if signals else "a signal", step)
 
     # Starting
 
-    def _start(self) -> None:
-        """From this run's last checkpoint, from the run that `continue_from` names, or from step 0."""
+    def _resume_or_start(self) -> None:
+        """Starts from this run's last checkpoint, else from the run that `continue_from` names, else from step 0."""
         self.history, state = self.checkpoints.latest() or (History(), None)
         if state:
             log.info("resuming from the checkpoint at step %d", self.history.step)
             self.backend.restore(state)
-            self.history.best_weights = self.checkpoints.set_aside(self.history.best_weights)
+            self.history.best_weights = self.checkpoints.save_best(self.history.best_weights)
         elif earlier := self.checkpoints.origin():
             self.history, state = earlier
             self._continue_from(state)
-        self._follow_plans()
+        self._apply_replans()
         self._progress.start(self.history.step, self.history.records)
         if not state:
-            self._log_untrained_model()
+            self._log_step_zero()
+        self._saved_at = time.monotonic()
+        self._busy_seconds = 0.0
+        self._speed_from_step = self.history.step
 
-    def _continue_from(self, state: Mapping[str, torch.Tensor]) -> None:
-        """The earlier run's best weights, if they came along, compete on this run's validation rows."""
+    def _continue_from(self, earlier_state: Mapping[str, torch.Tensor]) -> None:
+        """Takes over another run's state. If its best weights came along, they are validated on this run's data."""
         history = self.history
         record = dict(history.best)
         history.best = {}
         history.plans = []
-        state = self.backend.save() | dict(state)  # What only this run has, such as a loss scale, starts anew.
+        fresh = self.backend.save()  # What only this run has, such as a loss scale, keeps its initial value.
+        state = fresh | match_token_rows(earlier_state, fresh, self.spec, self.model)
         if history.best_weights:
-            self.backend.restore(state | {f"model/{name}": weight for name, weight in history.best_weights.items()})
+            best = {f"model/{name}": weight for name, weight in history.best_weights.items()}
+            self.backend.restore(state | match_token_rows(best, fresh, self.spec, self.model))
             self._validate(record)
         self.backend.restore(state)
 
-    def _log_untrained_model(self) -> None:
-        """The record of step 0. `count_init` sets its weights only afterwards."""
+    def _log_step_zero(self) -> None:
+        """Logs and validates the model before any update. Only after that does `count_init` set its weights."""
         started = time.monotonic()
         batch, batch_metrics = self.supervision.prepare_batch(self.backend, 0, self.batches.batch(0))
         values = self._finite({"loss": self.backend.evaluate([batch])["loss"], **batch_metrics})
@@ -190,9 +208,9 @@ class Trainer:
         """Adds the scores to the record, and keeps the weights if they are the best so far."""
         scores = self.supervision.validate(self.backend, self.validation_batches())
         record |= self._finite({f"val_{name}": value for name, value in scores.items()})
-        if self.supervision.criterion.prefers(record, self.history.best):
+        if self.supervision.best_model_metric.prefers(record, self.history.best):
             self.history.best = record
-            self.history.best_weights = self.checkpoints.set_aside(self.backend.weights())
+            self.history.best_weights = self.checkpoints.save_best(self.backend.weights())
 
     def _log(self, values: dict[str, float], started: float, *, validates: bool) -> None:
         step = self.history.step
@@ -206,6 +224,7 @@ class Trainer:
         self._progress.add(record)
 
     def _finite(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """Reads the metrics from the device, and stops the run if it has diverged."""
         values = {name: float(value) for name, value in metrics.items()}
         if all(map(math.isfinite, values.values())):
             return values
@@ -218,8 +237,8 @@ class Trainer:
             message += f" Some models overflow in fp16, and need {stage}.precision: fp32."
         raise UserError(message)
 
-    def _take_speed(self) -> float:
-        """Tokens per second since the last call, without validation and saving."""
+    def _tokens_per_second(self) -> float:
+        """The speed since the last call. Time spent on validation and saving doesn't count."""
         tokens = self.batches.tokens(self.history.step) - self.batches.tokens(self._speed_from_step)
         speed = tokens / self._busy_seconds
         self._busy_seconds = 0.0
@@ -239,7 +258,7 @@ class Trainer:
         return RunNote(
             steps=self.schedule.steps,
             parameters=self.model.parameter_counts()["parameters"],
-            model=self.shape.dump(without={"size"}),
+            model=self.model_settings.dump(without={"size"}),
             global_batch=self.batches.size,
             order_seed=self.batches.seed,
             epoch_rows=len(rows),
@@ -247,16 +266,17 @@ class Trainer:
             origin=self.batches.origin,
             count_init=self.shortcuts.count_init,
             eval_tokens=self.schedule.eval_rows * rows.length,
-            schedule=asdict(self.schedule.rates),
+            schedule=asdict(self.schedule.lr_schedule),
+            trained_token_ids=trained_token_ids(self.model),
         )
 
     # A time budget
 
     def _untimed(self, kind: str) -> AbstractContextManager[None]:
-        """Tells the clock that this time is no step's."""
+        """Keeps this time out of the clock's estimate of how long a step takes."""
         return self._clock.pause(kind) if self._clock else nullcontext()
 
-    def _keep_to_the_clock(self) -> None:
+    def _fit_steps_to_time_budget(self) -> None:
         """Changes the run's length to the steps that still fit. The main process's clock decides."""
         if not self._clock:
             return
@@ -267,13 +287,13 @@ class Trainer:
         changes = distributed.is_main and step > self.batches.origin.step and steps != self._step_budget.steps
         if distributed.any(changes)[0]:
             self.history.plans = self._step_budget.replanned(step, distributed.broadcast(steps))
-            self._follow_plans()
+            self._apply_replans()
 
-    def _follow_plans(self) -> None:
+    def _apply_replans(self) -> None:
         self._step_budget.plans = self.history.plans or self._step_budget.plans
         self._progress.plan(self._step_budget.steps, self.batches.tokens(self._step_budget.steps))
 
-    # The parts
+    # Building the parts
 
     def _build_batches(self) -> Batches:
         spec = self.spec
@@ -301,12 +321,13 @@ class Trainer:
         if spec.objective.has_reference:
             start = "tuned"
         step_tokens = self.resolved.global_batch * spec.train.length
-        shape = self.shape
+        model = self.model_settings
         groups = param_group_configs(
-            settings, shape.width, step_tokens, self.resolved.steps, start, shape.embedding_std
+            settings, model.width, step_tokens, self.resolved.steps, start, model.embedding_std
         )
-        if self.repetition.memory_steps and settings.optimizer == "muon" and settings.weight_decay == "auto":
-            return forgetting(groups, self.repetition.memory_steps)
+        timescale = self.regularisation.weight_decay_steps
+        if timescale and settings.optimizer == "muon" and settings.weight_decay == "auto":
+            return with_weight_decay_over(groups, timescale)
         return groups
 
     def _build_backend(self) -> Backend:
@@ -314,10 +335,10 @@ class Trainer:
         micro_tokens = self.micro_rows * spec.train.length * spec.settings.span
         shapes = None
         if spec.chat and not spec.supervision and (self.kernels.compiled or not self.runtime.on_cpu):
-            shapes = choose_shapes(self.batches, micro_tokens, self.shape.max_seq_len, filled=self._fills_rows)
+            shapes = choose_shapes(self.batches, micro_tokens, self.model_settings.max_seq_len, filled=self._fills_rows)
         backend = self.kernels.backend(
             self.model,
-            self.rules,
+            self.param_groups,
             self.runtime,
             micro_tokens=micro_tokens,
             grad_clip=spec.settings.grad_clip,
@@ -335,7 +356,7 @@ class Trainer:
 
     @cached_property
     def _counts(self) -> Counts:
-        """Of the tokens in the run's first batches."""
+        """Counts of the tokens in the run's first batches."""
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
         limit = None if self.resolved.continued else self.batches.limit
         whole = replace(self.batches, share=WHOLE, origin=START, limit=limit)

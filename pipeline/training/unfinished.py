@@ -1,4 +1,4 @@
-"""The model of a run that has only checkpoints so far."""
+"""Makes a model folder from the last checkpoint of an unfinished run, so that `snakelm.load` can open it."""
 
 import tempfile
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ def _write_checkpoint(run: StoredRun, task: Task[TrainingJobSettings], shape: Mo
 
 @contextmanager
 def checkpoint_folder(run: StoredRun, pipeline: Pipeline) -> Iterator[Path]:
-    """The weights of its last checkpoint, as a model folder that lasts for the block."""
+    """Yields a temporary model folder."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, run.id)
         with naming_damage(run.entry.work):

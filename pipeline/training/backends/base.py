@@ -1,4 +1,7 @@
-"""The back-end seam: all that the loop knows of a device and its library."""
+"""The interface through which the trainer computes. A back end owns the model on its device, and the optimisers.
+
+`torch_backend.py` is the usual one, and the one to read first. `native.py` replaces it for dense models on a CPU.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -23,14 +26,14 @@ class Backend(ABC):
     many_shapes: ClassVar[bool] = True
     """Whether a run can change the number of its rows, as short rows and packed pairs do."""
     fuses: ClassVar[bool] = True
-    """Whether its attention and its loss do without holding all their scores."""
+    """Whether its attention and its loss are fused, and so never hold all attention scores or logits at once."""
     holds_micro_batch: ClassVar[bool] = True
     """Whether its memory grows with the rows of a micro-batch."""
     updates_model: ClassVar[bool] = True
-    """Whether the model that it was given has the weights of each step."""
+    """Whether it updates the weights in the model that it was given, and not in a copy."""
     samples_softmax: ClassVar[bool] = False
     relative_work: ClassVar[float] = 1.0
-    """The FLOPs of its step, over those of a forward and a backward pass."""
+    """The FLOPs of its step, relative to those of a forward and a backward pass."""
 
     @staticmethod
     def start(device: str, precision: str, threads: int, distributed: Distributed) -> Runtime:
@@ -39,7 +42,7 @@ class Backend(ABC):
     def __init__(
         self,
         model: LanguageModel,
-        rules: Mapping[Role, ParamGroupConfig],
+        param_groups: Mapping[Role, ParamGroupConfig],
         runtime: Runtime,
         *,
         micro_tokens: int,
@@ -54,7 +57,7 @@ class Backend(ABC):
         self._model = model
         self._objective = objective
         self._model_with_loss = ModelWithLoss(model, objective)
-        self._rules = rules
+        self._param_groups = param_groups
         self._runtime = runtime
         self._micro_tokens = micro_tokens
         self._grad_clip = grad_clip
@@ -68,7 +71,7 @@ class Backend(ABC):
 
     @property
     def micro_tokens(self) -> int:
-        """What the device's memory takes at once."""
+        """The most tokens in one micro-batch."""
         return self._micro_tokens
 
     @abstractmethod
@@ -76,30 +79,31 @@ class Backend(ABC):
         """Puts the model on the device, and builds the optimisers."""
 
     def sample_softmax(self, draw_rates_V: Tensor, is_sampled: Callable[[int], bool]) -> None:
-        """In the updates for whose step `is_sampled` holds."""
+        """Turns on the sampled softmax, for the steps for which `is_sampled` is true."""
         rates_V = draw_rates_V.to(self._runtime.device)
         self._draw_rates = lambda step: rates_V if is_sampled(step) else None
 
-    def _start_training(self) -> None:
+    def _set_train_mode(self) -> None:
         if self._objective.has_reference:
             self._model.without_dropout()
         else:
             self._model.train()
 
     @abstractmethod
-    def update(self, step: int, batch: Batch, scale: float) -> Mapping[str, SupportsFloat]:
-        """One optimiser step at `scale` times the peak rates. Returns `loss`, `grad_norm` and the model's own figures.
+    def update(self, step: int, batch: Batch, lr_scale: float) -> Mapping[str, SupportsFloat]:
+        """Runs the forward pass, the backward pass and one optimiser step at `lr_scale` times the peak learning rates.
 
-        Its randomness depends on the seed and `step` alone. Reading a figure waits until the weights are updated.
+        Returns `loss`, `grad_norm` and any other metrics. Reading one waits until the weights are updated. The
+        randomness of a step depends on the seed and on `step` alone.
         """
 
     @abstractmethod
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The means of the objective's figures."""
+        """The means of the objective's metrics over these batches."""
 
     @abstractmethod
     def row_figure(self, batch: Batch, name: str) -> Tensor:
-        """A figure of the objective that has a value for each row, as `evaluate` computes it, on the host."""
+        """A metric of the objective that has a value for each row, on the host. It is computed as in `evaluate`."""
 
     @abstractmethod
     def weights(self) -> dict[str, Tensor]:
@@ -110,4 +114,5 @@ class Backend(ABC):
         """The weights and the optimiser state, on the host."""
 
     @abstractmethod
-    def restore(self, state: Mapping[str, Tensor]) -> None: ...
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Loads what `save` returned."""

@@ -1,7 +1,7 @@
 """The JAX back end. TorchAX traces the PyTorch model, and optax updates its weights.
 
-The model itself is never moved to JAX, which would untie shared weights. It stays on the host as a form, and each
-step fills it with arrays.
+The model itself is never moved to JAX, which would untie shared weights. It stays on the host, and each step calls
+it with JAX arrays in place of its weights.
 """
 
 import math
@@ -39,16 +39,16 @@ Arrays = dict[str, Any]
 SHORTEST_REACH = 128
 
 
-def _transform(rule: ParamGroupConfig) -> Any:
-    """The update at the peak rate."""
+def _transform(config: ParamGroupConfig) -> Any:
+    """The optax transformation of one parameter group, at its peak learning rate."""
     scalings = []
-    if rule.kind == "adamw":
-        scalings = [optax.scale_by_adam(*rule.betas, eps=rule.eps)]
-    elif rule.kind == "muon":
+    if config.kind == "adamw":
+        scalings = [optax.scale_by_adam(*config.betas, eps=config.eps)]
+    elif config.kind == "muon":
         by_shape = optax.stateless_with_tree_map(lambda step, _: step * max(1, step.shape[0] / step.shape[1]) ** 0.5)
         axes = partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0))
-        scalings = [optax.contrib.scale_by_muon(beta=rule.betas[0], weight_dimension_numbers=axes), by_shape]
-    return optax.chain(*scalings, optax.add_decayed_weights(rule.weight_decay), optax.scale(-rule.lr))
+        scalings = [optax.contrib.scale_by_muon(beta=config.betas[0], weight_dimension_numbers=axes), by_shape]
+    return optax.chain(*scalings, optax.add_decayed_weights(config.weight_decay), optax.scale(-config.lr))
 
 
 class _ProductsInBf16(TorchFunctionMode):
@@ -65,7 +65,7 @@ def _recomputed(block: torch.nn.Module, x: Tensor, *rest: Any) -> Tensor:
 
 
 def _reach(batch: Batch) -> int | None:
-    """A power of two that no document exceeds. Each value is compiled once."""
+    """How far back attention must look: a power of two that no document exceeds. Each value is compiled once."""
     if batch.documents is None:
         return None
     longest = int(document_lengths(batch.documents, batch.used).max())
@@ -93,13 +93,17 @@ class JaxBackend(Backend):
         self._weights = {name: self._array(weight) for name, weight in model.named_parameters()}
         self._buffers = {name: self._array(buffer) for name, buffer in model.named_buffers()}
         labels = {name: role.value for name, role in model.roles().items()}
-        rules = {role.value: _transform(rule) for role, rule in self._rules.items() if role.value in labels.values()}
-        self._optimizer = optax.partition(rules, labels)
+        param_groups = {
+            role.value: _transform(config)
+            for role, config in self._param_groups.items()
+            if role.value in labels.values()
+        }
+        self._optimizer = optax.partition(param_groups, labels)
         self._moments = jax.device_put(self._optimizer.init(self._weights), self._everywhere)
         self._step = jax.jit(
-            self._stepped, donate_argnums=(0, 1), static_argnames="reach", out_shardings=self._everywhere
+            self._train_step, donate_argnums=(0, 1), static_argnames="reach", out_shardings=self._everywhere
         )
-        self._score = jax.jit(self._scored, static_argnames="reach", out_shardings=self._everywhere)
+        self._score = jax.jit(self._eval_step, static_argnames="reach", out_shardings=self._everywhere)
 
     def _array(self, tensor: Tensor) -> Any:
         return jax.device_put(tensor.detach().numpy().copy(), self._everywhere)
@@ -128,18 +132,18 @@ class JaxBackend(Backend):
             sums = jax_view(torch.func.functional_call(self._model_with_loss, torch_view(state), arguments))
         return sums.pop("total"), sums
 
-    def _stepped(
+    def _train_step(
         self,
         weights: Arrays,
         moments: Any,
         buffers: Arrays,
         inputs: Arrays,
         share: Any,
-        scale: Any,
+        lr_scale: Any,
         seed: Any,
         reach: int | None,
     ) -> tuple[Arrays, Any, Arrays]:
-        self._start_training()
+        self._set_train_mode()
 
         def accumulate(total: Arrays, micro: tuple[Arrays, Any]) -> tuple[Arrays, Arrays]:
             gradients, sums = jax.grad(self._sums, has_aux=True)(weights, buffers, *micro, reach)
@@ -150,17 +154,17 @@ class JaxBackend(Backend):
         norm = optax.tree.norm(gradients) * share
         factor = share * (jnp.minimum(1, self._grad_clip / (norm + 1e-6)) if self._grad_clip else 1)
         updates, moments = self._optimizer.update(optax.tree.scale(factor, gradients), moments, weights)
-        figures = {name: values.sum() * share for name, values in sums.items()} | {"grad_norm": norm}
-        return optax.apply_updates(weights, optax.tree.scale(scale, updates)), moments, figures
+        metrics = {name: values.sum() * share for name, values in sums.items()} | {"grad_norm": norm}
+        return optax.apply_updates(weights, optax.tree.scale(lr_scale, updates)), moments, metrics
 
-    def _scored(self, weights: Arrays, buffers: Arrays, inputs: Arrays, reach: int | None) -> Arrays:
+    def _eval_step(self, weights: Arrays, buffers: Arrays, inputs: Arrays, reach: int | None) -> Arrays:
         self._model.eval()
         return jax.lax.map(partial(self._sums, weights, buffers, key=jax.random.key(0), reach=reach), inputs)[1]
 
-    def update(self, step: int, batch: Batch, scale: float) -> dict[str, Any]:
-        numbers = 1 / max(1, batch.count), scale
+    def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, Any]:
+        numbers = 1 / max(1, batch.count), lr_scale
         seed = np.uint32(stream_seed(self._seed, "dropout", step) % 2**32)
-        self._weights, self._moments, figures = self._step(
+        self._weights, self._moments, metrics = self._step(
             self._weights,
             self._moments,
             self._buffers,
@@ -171,7 +175,7 @@ class JaxBackend(Backend):
         )
         # The loss can be ready before the update is, and a time that ended there would be too short.
         jax.block_until_ready(self._weights)
-        return dict(figures)
+        return dict(metrics)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         sums = []

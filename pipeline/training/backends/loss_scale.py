@@ -18,8 +18,8 @@ class LossScale:
     def value(self) -> float:
         return float(self._value)
 
-    def asks_again(self, gradient_norm: float) -> bool:
-        """After an overflow the step is repeated at half the scale, so no batch is lost. At 1 the run has diverged."""
+    def update_and_retry(self, gradient_norm: float) -> bool:
+        """Returns whether to repeat the step, at half the scale. An overflow at scale 1 means that the run diverged."""
         if not math.isfinite(gradient_norm) and self.value > 1:
             self._value /= 2
             self._good_steps.zero_()

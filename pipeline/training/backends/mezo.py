@@ -31,7 +31,7 @@ class MezoBackend(TorchBase):
     def _prepare(self) -> None:
         self._weights = self._model.to(self._runtime.device).trained_parameters()
         self._roles = self._model.roles()
-        self._constants = self._rules[Role.HIDDEN].mezo
+        self._constants = self._param_groups[Role.HIDDEN].mezo
         kept = self._weights if self._constants.momentum else {}
         self._velocity = {name: torch.zeros_like(weight) for name, weight in kept.items()}
 
@@ -53,20 +53,22 @@ class MezoBackend(TorchBase):
 
     def _means(self, step: int, batch: Batch, *, tally: bool) -> dict[str, float]:
         micros, count = self._micro_batches(batch)
-        parts = [self._sums(micro, replace(self._training(step, at), tally=tally)) for at, micro in micros.items()]
-        return {name: float(value) / max(1, count) for name, value in self._added(parts, torch.float64).items()}
+        parts = [
+            self._forward(micro, replace(self._train_options(step, at), tally=tally)) for at, micro in micros.items()
+        ]
+        return {name: float(value) / max(1, count) for name, value in self._reduced(parts, torch.float64).items()}
 
-    def _descend(self, step: int, masks: Mapping[str, Tensor], slope: float, scale: float) -> None:
+    def _descend(self, step: int, masks: Mapping[str, Tensor], slope: float, lr_scale: float) -> None:
         for name, rows, z in self._direction(step, masks):
-            rule = self._rules[self._roles[name]]
+            config = self._param_groups[self._roles[name]]
             change = z.mul_(slope)
             if self._velocity:
                 change = self._velocity[name][rows].mul_(self._constants.momentum).add_(change)
-            lr = rule.lr * scale
-            self._weights[name][rows].add_(change, alpha=-lr).mul_(1 - lr * rule.weight_decay)
+            lr = config.lr * lr_scale
+            self._weights[name][rows].add_(change, alpha=-lr).mul_(1 - lr * config.weight_decay)
 
     @torch.no_grad()
-    def update(self, step: int, batch: Batch, scale: float) -> dict[str, float]:
+    def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, float]:
         model = self._model.eval()
         masks = model.nonzero_codes() if self._constants.nonzero_mask and isinstance(model, Ternary) else {}
         eps = self._constants.eps
@@ -81,11 +83,11 @@ class MezoBackend(TorchBase):
             self._move(step, masks, -offset)
         slope = (passes[0]["total"] - passes[1]["total"]) / (2 * eps)
         if math.isfinite(slope):
-            self._descend(step, masks, slope, scale)
+            self._descend(step, masks, slope, lr_scale)
         sound = [means for means in passes if math.isfinite(means["total"])] or passes
-        figures = {name: sum(means[name] for means in sound) / len(sound) for name in passes[0] if name != "total"}
+        metrics = {name: sum(means[name] for means in sound) / len(sound) for name in passes[0] if name != "total"}
         own = {name: float(value) for name, value in self._after_update().items() if value.isfinite()}
-        return figures | own | {"grad_norm": abs(slope) if math.isfinite(slope) else 0.0}
+        return metrics | own | {"grad_norm": abs(slope) if math.isfinite(slope) else 0.0}
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {f"{name}/velocity": velocity for name, velocity in self._velocity.items()}

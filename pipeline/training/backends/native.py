@@ -42,7 +42,7 @@ def library_of(model: LanguageModel) -> Library:
 
 
 def allocate_gradients(model: LanguageModel) -> Tensor:
-    """Returns the one tensor of which they are all parts."""
+    """Gives each trained weight a gradient that is a view of one flat tensor, and returns that tensor."""
     weights = list(model.trained_parameters().values())
     sizes = [weight.numel() + -weight.numel() % ALIGNMENT for weight in weights]
     gradients = torch.zeros(sum(sizes))
@@ -52,24 +52,25 @@ def allocate_gradients(model: LanguageModel) -> Tensor:
 
 
 def _scrambled_copy(model: LanguageModel, generator: torch.Generator) -> LanguageModel:
-    """A new model has weights of 0, which would hide what lies before them."""
+    """A copy with random weights and no dropout. A new model's zero weights would hide errors in earlier layers."""
     twin = copy.deepcopy(model).train()
     for module in twin.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     for weight in twin.parameters():
-        is_gain = weight.ndim == 1
-        weight.data.normal_(is_gain, 0.2 if is_gain else weight.shape[-1] ** -0.5, generator=generator)
+        is_norm_weight = weight.ndim == 1
+        weight.data.normal_(is_norm_weight, 0.2 if is_norm_weight else weight.shape[-1] ** -0.5, generator=generator)
     return twin
 
 
 def _agrees(model: LanguageModel, length: int) -> bool:
+    """Whether the native step gives the model's own losses and gradients."""
     generator = torch.Generator().manual_seed(0)
     twin = _scrambled_copy(model, generator)
     weights = list(twin.trained_parameters().values())
     allocate_gradients(twin)
     step = step_of(model)(twin, library_of(model), workers=1, threads=1, bf16=False)
-    # A whole row finds a change of the positions or of the mask, and a short one of the borders between documents.
+    # The long row tests the positions and the mask. The short one tests the borders between documents.
     for size, documents in ((length, None), (min(length, 12), torch.arange(min(length, 12))[None] // 5)):
         tokens, targets = torch.randint(TRIAL_IDS, (2, 1, size), generator=generator)
         losses = twin(tokens, documents, targets, ForwardOptions("fused", seed=0))
@@ -92,7 +93,7 @@ class NativeBackend(TorchBase):
 
     @staticmethod
     def check_that_it_wins(model: LanguageModel, runtime: Runtime) -> None:
-        """It does as long as most threads have a worker's memory."""
+        """The native step is faster than PyTorch as long as most threads can have a gradient of their own."""
         parameters = model.parameter_counts()["parameters"]
         if GRADIENT_BYTES // (4 * parameters) < max(2, min(0.75 * runtime.threads, ENOUGH_WORKERS)):
             raise UnavailableError(f"each thread would need its own gradient of {parameters:,} parameters")
@@ -101,8 +102,8 @@ class NativeBackend(TorchBase):
     def check(model: LanguageModel, length: int) -> str:
         """Returns the instruction set that the step will use, or raises `UnavailableError`.
 
-        The step is a second spelling of the model, which an edit to the first would leave behind. So it is tried
-        against the model's own loss and gradients.
+        The step implements the model a second time, in C++, and would not follow an edit to the Python code. So it is
+        compared with the model's own loss and gradients.
         """
         step_of(model).check_parts(model)
         instructions = library_of(model).instructions
@@ -120,11 +121,11 @@ class NativeBackend(TorchBase):
         self._step = step_of(model)(model, library, workers=workers, threads=threads, bf16=bf16)
         updates = Updates(library, threads)
         self._clip = Clipping(updates, self._gradients, self._grad_clip)
-        self._optimizers = build_optimizers(model, self._rules, self._runtime, updates.optimizer)
+        self._optimizers = build_optimizers(model, self._param_groups, self._runtime, updates.optimizer)
 
-    def _own_loss(self, batch: Batch, learning: BackwardOptions | None = None) -> float:
-        """Summed over this process's rows."""
-        return float(self._step.run(batch.inputs, batch.documents, batch.targets, learning).sum(dtype=np.float64))
+    def _own_loss(self, batch: Batch, backward: BackwardOptions | None = None) -> float:
+        """The loss summed over this process's rows. With `backward`, it also computes the gradients."""
+        return float(self._step.run(batch.inputs, batch.documents, batch.targets, backward).sum(dtype=np.float64))
 
     def _over_processes(self, value: float) -> float:
         total = torch.tensor(value, dtype=torch.float64)
@@ -132,7 +133,7 @@ class NativeBackend(TorchBase):
         return float(total)
 
     @torch.no_grad()
-    def update(self, step: int, batch: Batch, scale: float) -> dict[str, float]:
+    def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, float]:
         distributed = self._runtime.distributed
         count = max(1, *distributed.sums([batch.count]))
         seed = stream_seed(self._seed, "native", step, distributed.rank) % 2**32
@@ -140,7 +141,7 @@ class NativeBackend(TorchBase):
         distributed.all_reduce([self._gradients])
         norm = self._clip()
         for optimizer in self._optimizers:
-            optimizer.step(scale)
+            optimizer.step(lr_scale)
         return {"loss": loss / count, "grad_norm": norm}
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:

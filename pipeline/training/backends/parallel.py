@@ -22,7 +22,7 @@ def tables(model_with_loss: ModelWithLoss) -> dict[str, Tensor]:
 
 
 def replicate(model_with_loss: ModelWithLoss) -> nn.parallel.DistributedDataParallel:
-    """NCCL cannot add sparse gradients, so the tables are left to `average_rows`."""
+    """Wraps the model in DDP. NCCL cannot add sparse gradients, so the n-gram tables are left to `average_rows`."""
     wrapper = nn.parallel.DistributedDataParallel
     # All processes built the same model from the same seed, and each keeps tallies of its own in its buffers.
     is_renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters  # From torch 2.13 on.
@@ -68,7 +68,7 @@ class _ReduceInBf16:
 def shard(model_with_loss: ModelWithLoss, runtime: Runtime, *, bf16: bool) -> None:
     """Moves one block at a time from the host to the device, so that the whole model never has to fit there.
 
-    With `bf16` the weights and the gradients travel in it. The shards stay in float32.
+    With `bf16`, weights and gradients are sent between processes in bf16. The shards stay in float32.
     """
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -81,7 +81,7 @@ def shard(model_with_loss: ModelWithLoss, runtime: Runtime, *, bf16: bool) -> No
             sharded.set_custom_reduce_scatter(_ReduceInBf16())
 
 
-def hold_back(model_with_loss: Any, *, is_last: bool, is_only: bool) -> None:
+def set_fsdp_accumulation(model_with_loss: Any, *, is_last: bool, is_only: bool) -> None:
     """Between the micro-batches of a step, each process keeps the whole weights and its whole gradients."""
     model_with_loss.set_requires_gradient_sync(is_last)
     model_with_loss.set_reshard_after_backward(is_last)

@@ -71,11 +71,15 @@ def _packed(batch: Batch, rows: int, length: int) -> Batch | None:
 
 @dataclass(frozen=True)
 class Shapes:
-    """`trimmed` takes any shape, and `whole` is for rows that are full. The others are for one sequence to a row."""
+    """Reshapes a micro-batch, in one of four ways.
+
+    `trimmed` removes all padding, and so gives any shape. `whole` changes nothing. `cut` shortens the rows to one of
+    `sizes`. `packed` puts several sequences into each row.
+    """
 
     kind: Literal["trimmed", "whole", "cut", "packed"] = "trimmed"
     sizes: Sequence[int] = ()
-    """The row lengths to cut to, or the tokens to pack into. What none of them holds stays whole."""
+    """The row lengths to cut to, or the token counts to pack into. A batch that fits none of them stays whole."""
     longest_row: int = 0
 
     @classmethod
@@ -85,7 +89,7 @@ class Shapes:
     @classmethod
     def to_pack(cls, samples: Sequence[Batch], longest_row: int) -> "Shapes":
         needed = [_tokens_to_hold(batch, longest_row) for batch in samples]
-        # Other batches than these will come, and one that none of the sizes holds is mostly padding.
+        # The last size is for batches that are larger than any of the samples, which would otherwise stay unpacked.
         return cls("packed", [*best_sizes(needed, MOST_SHAPES - 2), _aligned(1.25 * max(needed))], longest_row)
 
     def __call__(self, batch: Batch) -> Batch:

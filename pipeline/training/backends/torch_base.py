@@ -1,4 +1,4 @@
-"""What the two back ends in PyTorch share: micro-batches, evaluation and the state."""
+"""What the back ends that keep their weights in PyTorch share: micro-batches, evaluation, saving and restoring."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
@@ -21,9 +21,9 @@ from pipeline.training.optim.shards import own, share_of, whole
 
 class TorchBase(Backend):
     def _micro_batches(self, batch: Batch) -> tuple[dict[int, Batch], int]:
-        """By their numbers among those of all processes, and the `count` of all processes together.
+        """This process's micro-batches, keyed by their index in the global batch, and the global batch's `count`.
 
-        The processes exchange tensors in a pass, so one without targets takes part where another has some.
+        Processes exchange tensors during a pass. So a micro-batch is skipped only if it has no targets in any of them.
         """
         distributed = self._runtime.distributed
         micros = batch.split(self._micro_tokens)
@@ -32,17 +32,18 @@ class TorchBase(Backend):
         return {first + index: micro for index, micro in enumerate(micros) if counts[index]}, sum(counts)
 
     @property
-    def _scoring(self) -> ForwardOptions:
+    def _eval_options(self) -> ForwardOptions:
         return ForwardOptions(self._objective.loss_form, few_shapes=not self._runtime.on_cpu)
 
-    def _training(self, step: int, micro_batch: int) -> ForwardOptions:
+    def _train_options(self, step: int, micro_batch: int) -> ForwardOptions:
         seed = None if self._objective.has_reference else stream_seed(self._seed, "pass", step, micro_batch)
-        return replace(self._scoring, seed=seed, tally=True, compiled=self._compiled)
+        return replace(self._eval_options, seed=seed, tally=True, compiled=self._compiled)
 
-    def _sums(self, micro: Batch, options: ForwardOptions, model_with_loss: torch.nn.Module | None = None) -> Sums:
+    def _forward(self, micro: Batch, options: ForwardOptions, model_with_loss: torch.nn.Module | None = None) -> Sums:
+        """The forward pass: runs the model and the objective on one micro-batch."""
         batch = self._shapes(micro)
         device = self._runtime.device
-        # The targets stay on the host, where finding the ignored ones stalls no device.
+        # The targets stay on the host, so that finding the ignored ones doesn't wait for the device.
         tensors = {
             name: torch.tensor(array) if name == "targets" else to_device(array, device)
             for name, array in batch.arrays().items()
@@ -53,8 +54,8 @@ class TorchBase(Backend):
         with self._runtime.autocast():
             return (model_with_loss or self._model_with_loss)(tensors, options)
 
-    def _added(self, parts: list[Sums], dtype: torch.dtype = torch.float32) -> Sums:
-        """Over the micro-batches of all processes."""
+    def _reduced(self, parts: list[Sums], dtype: torch.dtype = torch.float32) -> Sums:
+        """Adds up the sums of the micro-batches of all processes."""
         if not parts:
             return {name: torch.zeros((), device=self._runtime.device) for name in ("total", "loss")}
         sums = torch.stack([torch.stack([value.detach().float() for value in part.values()]) for part in parts])
@@ -76,15 +77,15 @@ class TorchBase(Backend):
         # A second compilation, for evaluation, would cost more than it saves.
         with torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
             for micros, count in map(self._micro_batches, batches):
-                parts += [self._sums(micro, self._scoring) for micro in micros.values()]
+                parts += [self._forward(micro, self._eval_options) for micro in micros.values()]
                 total += count
-        sums = self._added(parts, torch.float64)
+        sums = self._reduced(parts, torch.float64)
         return {name: float(value) / total for name, value in sums.items() if name != "total"}
 
     @torch.no_grad()
     def row_figure(self, batch: Batch, name: str) -> Tensor:
         self._model.eval()
-        return self._sums(batch, self._scoring)[name].cpu()
+        return self._forward(batch, self._eval_options)[name].cpu()
 
     @abstractmethod
     def _optimizer_state(self) -> dict[str, Tensor]: ...

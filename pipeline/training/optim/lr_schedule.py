@@ -15,16 +15,16 @@ class LrSchedule:
 
     @property
     def decay_start(self) -> int:
-        """A cosine falls from the warm-up on, so its middle stands for that."""
+        """The step at which the decay begins. A cosine decays from the warm-up on, so its midpoint is taken."""
         share = 0.5 if self.kind == "cosine" else self.decay_fraction
         return max(self.warmup, math.floor(self.steps * (1 - share)))
 
     def joined(self, step: int, scale: float) -> "LrSchedule":
-        """For a run that enters it at this step and rate. Within the decay, it falls from there."""
+        """For a continued run that starts at this step and scale. If that lies in the decay, it decays from there."""
         return replace(self, factor=scale / self(step)) if step > self.decay_start else self
 
     def __call__(self, step: float) -> float:
-        """For the update that follows `step` finished ones. Neither the first nor the last has rate 0."""
+        """The scale of the learning rate at this step, counted from 0. It is above 0 at the first and the last step."""
         if step < self.warmup:
             return min(1.0, (step + 1) / self.warmup)
         if self.kind == "cosine":

@@ -28,7 +28,7 @@ def newton_schulz(x_NRC: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
 
 
 def gram_quintics(x_NRC: Tensor) -> Tensor:
-    """The same end in under half the work: three steps on the small Gram matrix. It needs float32."""
+    """Like `newton_schulz` in under half the work, by three steps on the small Gram matrix. It needs float32."""
     x_NRC = x_NRC / (x_NRC.norm(dim=(1, 2), keepdim=True) + 1e-12)  # Fourth powers of a tiny gradient would underflow.
     gram = x_NRC @ x_NRC.mT
     scale = gram.norm(dim=(1, 2), keepdim=True) + 1e-12
@@ -50,18 +50,18 @@ def orthogonalise(x_NRC: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Muon:
-    """Matrices of one shape are stacked, so that each product serves all of them. Processes share out a stack."""
+    """Matrices of one shape are stacked and orthogonalised together. Each process does a part of the stack."""
 
     def __init__(
         self,
         weights: Mapping[str, Tensor],
-        rule: ParamGroupConfig,
+        config: ParamGroupConfig,
         dtype: torch.dtype,
         heads: Mapping[str, int] | None = None,
         distributed: Distributed = ONE_PROCESS,
     ) -> None:
         """A matrix in `heads` counts as that many blocks of rows, each treated alone."""
-        self._rule = rule
+        self._config = config
         self._dtype = dtype
         self._distributed = distributed
         self._stacks: dict[tuple[int, ...], list[Tensor]] = {}
@@ -74,23 +74,23 @@ class Muon:
         }
 
     def _direction(self, update_NRC: Tensor) -> Tensor:
-        if self._rule.kind == "muon":
+        if self._config.kind == "muon":
             return orthogonalise(update_NRC, self._dtype)
-        return newton_schulz(update_NRC, self._dtype, self._rule.constants.newton_schulz_steps)
+        return newton_schulz(update_NRC, self._dtype, self._config.constants.newton_schulz_steps)
 
     def _size(self, rows: int, columns: int) -> float:
-        if self._rule.kind == "muon":
+        if self._config.kind == "muon":
             return max(1, rows / columns) ** 0.5
-        return self._rule.constants.update_rms * max(rows, columns) ** 0.5
+        return self._config.constants.update_rms * max(rows, columns) ** 0.5
 
-    def step(self, scale: float) -> None:
-        lr = self._rule.lr * scale
-        beta = self._rule.betas[0]
+    def step(self, lr_scale: float) -> None:
+        lr = self._config.lr * lr_scale
+        beta = self._config.betas[0]
         for (rows, columns, blocks), stack in self._stacks.items():
             gradient = torch.stack([weight.grad for weight in stack if weight.grad is not None])
             momentum = self._momenta[rows, columns, blocks].lerp_(gradient, 1 - beta)
             nesterov = gradient.lerp_(momentum, beta)
-            # Orthogonalising needs whole matrices. Shards are gathered a few at a time, to keep their saving.
+            # Orthogonalising needs whole matrices. Shards are gathered a few at a time, to save memory.
             at_once = self._distributed.world_size if is_shard(gradient) else len(stack)
             for first in range(0, len(stack), at_once):
                 part = whole(nesterov[first : first + at_once])
@@ -98,6 +98,6 @@ class Muon:
                 direction = self._distributed.map_sharded(self._direction, matrices, self._dtype)
                 updates = share_of(direction.to(part.dtype).contiguous().view_as(part), nesterov)
                 for weight, update in zip(stack[first : first + at_once], updates, strict=True):
-                    if self._rule.weight_decay:
-                        own(weight).mul_(1 - lr * self._rule.weight_decay)
+                    if self._config.weight_decay:
+                        own(weight).mul_(1 - lr * self._config.weight_decay)
                     own(weight).add_(update, alpha=-lr * self._size(rows // blocks, columns))

@@ -1,4 +1,4 @@
-"""The update rules in PyTorch. Their whole state is named tensors, which a checkpoint stores without a pickle."""
+"""The optimisers in PyTorch. Their whole state is named tensors, which a checkpoint stores without a pickle."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
@@ -18,12 +18,12 @@ from pipeline.training.optim.sinkhorn import Sinkhorn
 class Optimizer(Protocol):
     state: dict[str, Tensor]
 
-    def step(self, scale: float) -> None:
-        """Every parameter has a gradient. `scale` is the schedule's share of the peak rate."""
+    def step(self, lr_scale: float) -> None:
+        """Every parameter has a gradient. `lr_scale` multiplies the peak learning rate."""
 
 
 def _with_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """This process's shares."""
+    """This process's shards of the weights, and of their gradients."""
     gradients = [own(weight.grad).to_dense() for weight in weights if weight.grad is not None]
     return [own(weight) for weight in weights], gradients
 
@@ -31,17 +31,17 @@ def _with_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tenso
 class AdamW:
     """Through torch's functional form. `torch.optim.AdamW` would first import the compiler, for seconds."""
 
-    def __init__(self, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
         self._weights = dict(weights)
-        self._rule = rule
+        self._config = config
         self.state = {
             f"{name}/{part}": torch.zeros_like(w) for name, w in weights.items() for part in ("mean", "square")
         }
         first, weight = next(iter(weights.items()))
         self._count = self.state[f"{first}/count"] = torch.zeros((), device=weight.device)
 
-    def step(self, scale: float) -> None:
-        rule = self._rule
+    def step(self, lr_scale: float) -> None:
+        config = self._config
         adamw(
             *_with_gradients(list(self._weights.values())),
             [own(self.state[f"{name}/mean"]) for name in self._weights],
@@ -49,11 +49,11 @@ class AdamW:
             [],
             list(self._count.repeat(len(self._weights))),  # It advances a count for each weight.
             fused=True,
-            lr=rule.lr * scale,
-            beta1=rule.betas[0],
-            beta2=rule.betas[1],
-            weight_decay=rule.weight_decay,
-            eps=rule.eps,
+            lr=config.lr * lr_scale,
+            beta1=config.betas[0],
+            beta2=config.betas[1],
+            weight_decay=config.weight_decay,
+            eps=config.eps,
             amsgrad=False,
             maximize=False,
         )
@@ -61,45 +61,45 @@ class AdamW:
 
 
 class Sgd:
-    def __init__(self, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
         self._weights = list(weights.values())
-        self._rule = rule
+        self._config = config
         self.state: dict[str, Tensor] = {}
 
-    def step(self, scale: float) -> None:
-        lr = self._rule.lr * scale
+    def step(self, lr_scale: float) -> None:
+        lr = self._config.lr * lr_scale
         for weight, gradient in zip(*_with_gradients(self._weights), strict=True):
-            weight.mul_(1 - lr * self._rule.weight_decay).add_(gradient, alpha=-lr)
+            weight.mul_(1 - lr * self._config.weight_decay).add_(gradient, alpha=-lr)
 
 
 def build_optimizer(
-    weights: Mapping[str, Tensor], rule: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
+    weights: Mapping[str, Tensor], config: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
 ) -> Optimizer:
     """`heads` are the model's `query_heads`."""
-    if rule.kind in ("muon", "muon_rms"):
-        return Muon(weights, rule, runtime.dtype, heads if rule.constants.headwise else None, runtime.distributed)
+    if config.kind in ("muon", "muon_rms"):
+        return Muon(weights, config, runtime.dtype, heads if config.constants.headwise else None, runtime.distributed)
     kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
-    return kinds[rule.kind](weights, rule)
+    return kinds[config.kind](weights, config)
 
 
 def build_optimizers(
     model: LanguageModel,
-    rules: Mapping[Role, ParamGroupConfig],
+    param_groups: Mapping[Role, ParamGroupConfig],
     runtime: Runtime,
     build: Callable[..., Optimizer] = build_optimizer,
 ) -> list[Optimizer]:
-    """One per distinct rule."""
+    """One optimiser for each distinct parameter group."""
     roles = model.roles()
     groups: dict[ParamGroupConfig, dict[str, Tensor]] = {}
     for name, weight in model.trained_parameters().items():
-        groups.setdefault(rules[roles[name]], {})[name] = weight
-    return [build(weights, rule, runtime, model.query_heads()) for rule, weights in groups.items()]
+        groups.setdefault(param_groups[roles[name]], {})[name] = weight
+    return [build(weights, config, runtime, model.query_heads()) for config, weights in groups.items()]
 
 
 def clip_gradients(weights: Sequence[Tensor], cap: float, loss_scale: float = 1.0) -> Tensor:
     """Gives every weight a gradient, and scales them to a joint norm of at most `cap`. Returns the norm before.
 
-    They come `loss_scale` times too large.
+    The gradients are also divided by `loss_scale`.
     """
     values = []
     for weight in weights:

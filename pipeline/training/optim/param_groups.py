@@ -1,4 +1,4 @@
-"""An optimiser choice as data: an update rule and its rates for each role. Each back end builds its own from it."""
+"""The algorithm, learning rate and weight decay for each role of weights. Back ends build their optimisers from it."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -7,7 +7,10 @@ from pipeline.config.training import MezoSettings, MuonSinkhornSettings, TrainSe
 from pipeline.models.base import Role
 
 Start = Literal["random", "counted", "trained", "tuned"]
-"""Where the weights begin. The more they know already, the smaller the steps."""
+"""How the weights were initialised. The more they know already, the lower the default learning rate.
+
+`counted` is `count_init`, `trained` is a parent model, and `tuned` is one that DPO or RL should stay close to.
+"""
 
 START_SCALES = {"trained": 0.3, "tuned": 0.03}
 # Without decay, Muon's weights grow through a long run. Short runs are best without it.
@@ -23,7 +26,7 @@ class ParamGroupConfig:
     betas: tuple[float, float] = (0.9, 0.95)
     """Muon's momentum is the first."""
     eps: float = 1e-8
-    """AdamW's."""
+    """AdamW's epsilon."""
     constants: MuonSinkhornSettings = MuonSinkhornSettings()  # noqa: RUF009
     mezo: MezoSettings = MezoSettings()  # noqa: RUF009
 
@@ -31,7 +34,7 @@ class ParamGroupConfig:
         return {name: value for name, value in vars(self).items() if name not in ("constants", "mezo")}
 
 
-def _muon_rules(
+def _muon_groups(
     settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start
 ) -> dict[Role, ParamGroupConfig]:
     """Tuned at 2 layers of width 128, on 400,000 tokens of children's books in steps of 2,048, with one seed.
@@ -57,21 +60,21 @@ def _muon_rules(
     }
 
 
-def forgetting(rules: dict[Role, ParamGroupConfig], steps: float) -> dict[Role, ParamGroupConfig]:
-    """With the weight decay under which an update fades within about so many steps at the peak rate.
+def with_weight_decay_over(param_groups: dict[Role, ParamGroupConfig], steps: float) -> dict[Role, ParamGroupConfig]:
+    """Sets the weight decay under which an update fades within about this many steps at the peak learning rate.
 
-    In the trials of plan/repetition.py, decay of the embedding and the head saved 0.053 nats per character at 16
+    In the trials of plan/regularisation.py, decay of the embedding and the head saved 0.053 nats per character at 16
     epochs, and three times as much of it gave 0.015 back. Averaging the weights added nothing to it.
     """
     strengths = {Role.HIDDEN: 0.7, Role.EMBEDDING: 1.0, Role.HEAD: 1.0}
-    return rules | {
-        role: replace(rules[role], weight_decay=strength / (rules[role].lr * steps))
+    return param_groups | {
+        role: replace(param_groups[role], weight_decay=strength / (param_groups[role].lr * steps))
         for role, strength in strengths.items()
     }
 
 
-def _muon_sinkhorn_rules(settings: TrainSettings, start: Start) -> dict[Role, ParamGroupConfig]:
-    """One rate for all, times a multiplier per group. Only Muon's weights decay."""
+def _muon_sinkhorn_groups(settings: TrainSettings, start: Start) -> dict[Role, ParamGroupConfig]:
+    """One learning rate for all, times a multiplier per group. Only Muon's weights decay."""
     lr = {"trained": 3e-4, "tuned": 3e-5}.get(start, 3e-3) if settings.lr == "auto" else settings.lr
     constants = settings.muon_sinkhorn
     decay = 0.0 if settings.weight_decay == "auto" else settings.weight_decay
@@ -85,7 +88,7 @@ def _muon_sinkhorn_rules(settings: TrainSettings, start: Start) -> dict[Role, Pa
     }
 
 
-def _plain_rules(
+def _plain_groups(
     settings: TrainSettings, kind: Literal["adamw", "sgd"], width: int, start: Start
 ) -> dict[Role, ParamGroupConfig]:
     usual, decay = (0.1, 0.0) if kind == "sgd" else (min(3e-3, 0.5 / width), 0.1)
@@ -95,7 +98,7 @@ def _plain_rules(
     return {role: ParamGroupConfig(kind, lr, 0.0 if role == Role.GAIN else decay, betas) for role in Role}
 
 
-def _mezo_rules(settings: TrainSettings) -> dict[Role, ParamGroupConfig]:
+def _mezo_groups(settings: TrainSettings) -> dict[Role, ParamGroupConfig]:
     lr = 1e-5 if settings.lr == "auto" else settings.lr
     decay = 0.1 if settings.weight_decay == "auto" else settings.weight_decay
     betas = settings.mezo.momentum, 0.0
@@ -108,18 +111,20 @@ def _mezo_rules(settings: TrainSettings) -> dict[Role, ParamGroupConfig]:
 def param_group_configs(
     settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start, embedding_std: float = 0.8
 ) -> dict[Role, ParamGroupConfig]:
-    """`embedding_std` is the size that the family starts its embedding at."""
+    """`embedding_std` is the standard deviation with which the family initialises its embedding."""
     if settings.optimizer == "muon":
-        rules = _muon_rules(settings, width, step_tokens, steps, start)
+        param_groups = _muon_groups(settings, width, step_tokens, steps, start)
     elif settings.optimizer == "muon_sinkhorn":
-        rules = _muon_sinkhorn_rules(settings, start)
+        param_groups = _muon_sinkhorn_groups(settings, start)
     elif settings.optimizer == "mezo":
-        rules = _mezo_rules(settings)
+        param_groups = _mezo_groups(settings)
     else:
-        rules = _plain_rules(settings, settings.optimizer, width, start)
+        param_groups = _plain_groups(settings, settings.optimizer, width, start)
     if settings.optimizer == "adamw":
         # AdamW's steps have one size for all weights, so a large embedding needs a rate to match. It decays no faster.
-        rule = rules[Role.EMBEDDING]
+        config = param_groups[Role.EMBEDDING]
         factor = max(1.0, embedding_std / (0.04 if start == "random" else 0.3))
-        rules[Role.EMBEDDING] = replace(rule, lr=rule.lr * factor, weight_decay=rule.weight_decay / factor)
-    return rules | {Role.TABLE: replace(rules[Role.TABLE], lr=rules[Role.TABLE].lr * settings.engram_lr_mult)}
+        param_groups[Role.EMBEDDING] = replace(config, lr=config.lr * factor, weight_decay=config.weight_decay / factor)
+    return param_groups | {
+        Role.TABLE: replace(param_groups[Role.TABLE], lr=param_groups[Role.TABLE].lr * settings.engram_lr_mult)
+    }

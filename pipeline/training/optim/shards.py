@@ -6,17 +6,17 @@ from torch import Tensor
 
 
 def is_shard(tensor: Tensor) -> bool:
-    """By an attribute, because importing DTensor takes a second."""
+    """Whether it is a DTensor. Importing that class, for `isinstance`, would take a second."""
     return hasattr(tensor, "device_mesh")
 
 
 def own(tensor: Any) -> Tensor:
-    """This process's part. Changing it changes the tensor."""
+    """This process's shard. Changing it changes the tensor."""
     return tensor.to_local() if is_shard(tensor) else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """All processes have to call this together."""
+    """Gathers the full tensor. All processes call this together."""
     return tensor.full_tensor() if is_shard(tensor) else tensor
 
 

@@ -1,6 +1,6 @@
 """Sinkhorn momentum (DeepSeek, after SinkGD), for matrices whose rows are tokens or n-gram buckets.
 
-The rule decays every row's momentum at every step. Here a row is stored as of its last gradient, beside the
+The config decays every row's momentum at every step. Here a row is stored as of its last gradient, beside the
 decay that it has gathered since. So a step does scalar work per row of the table, and vector work only for
 the rows that it reads or moves.
 """
@@ -21,22 +21,22 @@ def balance(update_RC: Tensor, passes: int, eps: float) -> Tensor:
 
 
 class Sinkhorn:
-    def __init__(self, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
         self._weights = dict(weights)
-        self._rule = rule
+        self._config = config
         self.state: dict[str, Tensor] = {}
         for name, weight in weights.items():
             self.state[f"{name}/momentum"] = torch.zeros_like(weight)
             self.state |= {f"{name}/{part}": weight.new_zeros(len(weight)) for part in ("decay", "norm")}
 
-    def step(self, scale: float) -> None:
+    def step(self, lr_scale: float) -> None:
         for name, weight in self._weights.items():
             if weight.grad is not None:
-                self._update(name, weight, weight.grad, self._rule.lr * scale)
+                self._update(name, weight, weight.grad, self._config.lr * lr_scale)
 
     def _update(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
-        beta = self._rule.betas[0]
-        constants = self._rule.constants
+        beta = self._config.betas[0]
+        constants = self._config.constants
         momentum, decay_R, norm_R = (self.state[f"{name}/{part}"] for part in ("momentum", "decay", "norm"))
         if gradient.is_sparse:
             gradient = gradient.coalesce()

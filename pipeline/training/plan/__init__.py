@@ -1,1 +1,1 @@
-"""The plan of a run: its length, batch, schedule and shortcuts, and the parts that are built from them."""
+"""What the trainer decides before its first step: the schedule, the kernels, the micro-batch and the defaults."""

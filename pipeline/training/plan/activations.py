@@ -20,14 +20,14 @@ class Activations:
     """In bytes, without the weights."""
 
     fixed: float
-    """Whatever the batch: the copies of the weights that autocast makes."""
+    """What doesn't grow with the batch: the copies of the weights that autocast makes."""
     per_token: float
     per_token_checkpointed: float
     """Under gradient checkpointing. A pass without gradients needs no more than this."""
 
 
 def _kept_bytes(model: LanguageModel, runtime: Runtime, batch: Batch, options: ForwardOptions) -> list[int]:
-    """Outside the blocks, and then in each call of a block. Nothing is really kept, so even a large pass runs."""
+    """The bytes saved for the backward pass: outside the blocks, then in each block. It only counts them."""
     seen = weakref.WeakSet(weight.untyped_storage() for weight in model.parameters())
     parts = [0]
     current = [0]
@@ -56,7 +56,7 @@ def _kept_bytes(model: LanguageModel, runtime: Runtime, batch: Batch, options: F
 
 
 def measure(model: LanguageModel, runtime: Runtime, row: Batch, options: ForwardOptions) -> Activations:
-    """From a pass with this one row and a pass with two, on the device that the model is on."""
+    """Compares a pass over this one row with a pass over two copies of it, on the device that the model is on."""
     was_training = model.training
     model.train()
     one = _kept_bytes(model, runtime, row, options)

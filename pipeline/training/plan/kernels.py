@@ -1,4 +1,4 @@
-"""Chooses the code that runs a step: the family's native step where it wins, and else PyTorch, compiled or not."""
+"""Chooses the code that runs a step: the family's native step if it is faster, and else PyTorch, compiled or not."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,9 +18,10 @@ class Kernels:
     instructions: str | None = None
     """The instruction set of a native step."""
     obstacle: str | None = None
-    """Why a run on a CPU has no native step, unless the user wanted none."""
+    """Why a run on a CPU cannot use the native step. None under `kernels: torch`."""
     compiled: bool = False
     compiling_lacks: str | None = None
+    """What `torch.compile` would need and this machine doesn't have, such as a C++ compiler."""
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""Refuses a run that cannot fit the memory, and turns a lack of memory into advice that keeps the global batch."""
+"""Refuses a run that cannot fit the memory, and turns an out-of-memory error into advice on the batch size."""
 
 import os
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def _advice(stage: str, settings: TrainSettings, micro_rows: int) -> UserError:
 
 
 def host_memory() -> int:
-    """Bytes: the machine's, or a container's limit."""
+    """The machine's memory in bytes, or the container's limit if that is lower."""
     limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -36,7 +36,7 @@ def host_memory() -> int:
 
 
 def check_room(stage: str, what: str, needed: float, free: int, remedy: str) -> None:
-    """Linux kills a process that fills the memory, with no message, and a GPU would fail only after minutes."""
+    """Fails early, since Linux kills a process that fills the memory without a message, and a GPU fails only late."""
     if needed > free:
         raise UserError(
             f"{stage}: out of memory: {what} need at least {needed / 1e9:.3g} GB, and there is room for "
@@ -45,7 +45,7 @@ def check_room(stage: str, what: str, needed: float, free: int, remedy: str) -> 
 
 
 @contextmanager
-def advising_on_memory(stage: str, settings: TrainSettings, micro_rows: int) -> Iterator[None]:
+def explaining_out_of_memory(stage: str, settings: TrainSettings, micro_rows: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:

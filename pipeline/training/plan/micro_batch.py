@@ -1,4 +1,4 @@
-"""How many rows a device takes at once, by its memory and its speed. The global batch never depends on the memory."""
+"""Fits the micro-batch to the device's memory. The global batch never depends on the memory."""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +20,13 @@ from pipeline.training.plan.activations import Activations, measure
 from pipeline.training.plan.memory import check_room, host_memory
 from pipeline.training.spec import TrainingSpec
 
-# Bytes for each trained weight, beside itself: its gradient, two moments, and the optimiser's work.
+# Further bytes for each trained weight: its gradient, two moments, and the optimiser's temporary tensors.
 STATE_BYTES = 16
 LEAST_STATE_BYTES = 8  # The gradient and one moment.
-HELD_WHOLE = 8  # By FSDP between micro-batches: the weights and their gradients.
+FSDP_GATHERED_BYTES = 8  # Between micro-batches, FSDP holds all weights and their gradients.
 LOSS_BYTES = 12  # For each logit that the loss holds at once.
-PLAIN_BYTES, USUAL_HEAD = 10, 64  # Kept for each logit and score of attention, where nothing is fused.
+PLAIN_BYTES = 10  # Kept for each logit and each attention score, where nothing is fused.
+USUAL_HEAD = 64
 MOST_BYTES_PER_WIDTH = 1000  # For each token and block. Where even that much would fit, nothing is measured.
 USED_SHARE = 0.7  # The rest is for the backward pass's own tensors, and for fragmentation.
 HOST_TRIAL_TOKENS = 128
@@ -40,7 +41,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Workload:
-    """What a stage asks of a model."""
+    """What the memory of a stage's step depends on, besides the model."""
 
     stage: str
     backend: type[Backend]
@@ -48,7 +49,7 @@ class Workload:
     vocab_size: int
     length: int
     longest: int
-    """The few chats that exceed `length` run alone."""
+    """The length of the longest row. The few chats that exceed `length` run alone."""
     span: int
     """The sequences that count as one row: 2 for a preference pair."""
     features: Sequence[int]
@@ -77,27 +78,27 @@ class Workload:
 
 
 def fewest_rows(spec: TrainingSpec, shape: ModelSettings, rate: float) -> float:
-    """With fewer, a device of this many FLOP per second would wait for Python."""
+    """The smallest batch that keeps a device with `rate` FLOP per second from waiting for Python."""
     row_flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * spec.train.length
     return rate * LAUNCH_SECONDS * shape.operations_per_block * shape.depth / row_flops
 
 
 def room_beside(spec: TrainingSpec, shape: ModelSettings, free: int) -> float:
     """The bytes that a new model of this shape would leave for activations."""
-    each = 4 + STATE_BYTES + 2  # The last are autocast's copies.
-    held = each / spec.distributed.world_size + HELD_WHOLE if spec.sharded else each
+    each = 4 + STATE_BYTES + 2  # The weight, its state, and autocast's copy.
+    held = each / spec.distributed.world_size + FSDP_GATHERED_BYTES if spec.sharded else each
     return USED_SHARE * free - LOSS_BYTES * ACCELERATOR_CHUNK - held * shape.parameters(spec.tokenizer.vocab_size)
 
 
 def _free_memory(runtime: Runtime) -> int | None:
-    """The least of all processes. A CPU counts all of its memory, so that a rerun splits its batches the same way."""
+    """The minimum over the processes. A CPU counts all its memory, so that a rerun splits its batches the same way."""
     distributed = runtime.distributed
     free = host_memory() // distributed.local_world_size if runtime.on_cpu else runtime.free_memory()
     return None if free is None else int(distributed.all_gather(torch.tensor([free])).min())
 
 
 def _weight_bytes(model: LanguageModel, runtime: Runtime, work: Workload, state_bytes: int) -> float:
-    """With their training state. Weights that are on the accelerator already have left its free memory."""
+    """The weights and their training state. Weights that are already on the accelerator take no further memory."""
     weights = sum(weight.nbytes for weight in model.parameters() if weight.is_cpu)
     trained = sum(weight.numel() for weight in model.trained_parameters().values()) if work.has_gradients else 0
     held = weights + state_bytes * trained
@@ -107,20 +108,20 @@ def _weight_bytes(model: LanguageModel, runtime: Runtime, work: Workload, state_
 def _room(model: LanguageModel, runtime: Runtime, work: Workload, free: int, tokens: int) -> float:
     """The bytes that are left for activations."""
     logits = min(CPU_CHUNK if runtime.on_cpu else ACCELERATOR_CHUNK, tokens * work.vocab_size)
-    gathered = HELD_WHOLE * model.parameter_counts()["parameters"] if work.sharded else 0
+    gathered = FSDP_GATHERED_BYTES * model.parameter_counts()["parameters"] if work.sharded else 0
     return USED_SHARE * free - _weight_bytes(model, runtime, work, STATE_BYTES) - gathered - LOSS_BYTES * logits
 
 
 def _unfused_bytes(shape: ModelSettings, work: Workload, layers: int) -> float:
-    """For each token: all its logits, and its scores of attention in so many layers."""
+    """The bytes per token for all its logits, and for its attention scores in this many layers."""
     return PLAIN_BYTES * (work.vocab_size + work.longest * layers * shape.width / USUAL_HEAD)
 
 
 def _activations(model: LanguageModel, runtime: Runtime, work: Workload) -> Activations:
-    """A model that is to be sharded may not fit on one device, and is tried on the host with a short row."""
+    """Measures them. A model to be sharded may not fit on one device, so it runs on the host with a short row."""
     length = min(work.length, HOST_TRIAL_TOKENS) if work.sharded else work.length
     tokens = np.zeros((1, length, *work.features), dtype=np.int64)
-    # A second document of one token makes attention take the way of packed rows, at nearly the full length.
+    # A second document of one token makes attention use its code for packed rows, at nearly the full length.
     documents = 1 + (np.arange(length)[None] == length - 1) if work.packed and model.settings.packs else None
     options = ForwardOptions(work.objective.loss_form, few_shapes=not runtime.on_cpu)
     if not work.sharded:
@@ -160,7 +161,7 @@ def fit_micro_batch(model: LanguageModel, runtime: Runtime, work: Workload, aske
     needs_checkpointing = work.has_gradients and kept.fixed + longest * kept.per_token > room
     grad_checkpoint = asked.grad_checkpoint or needs_checkpointing
     per_token = kept.per_token if work.has_gradients and not grad_checkpoint else kept.per_token_checkpointed
-    # Half, because the figure is generous and only what cannot run is to be refused.
+    # Only half counts, because the estimate is high, and only a run that cannot work should be refused.
     least += longest * per_token / 2
     remedy = f"Use a smaller model, or set a shorter {work.stage}.seq_len."
     check_room(work.stage, f"the model and one row of {work.longest:,} tokens", least, free, remedy)

@@ -1,4 +1,4 @@
-"""The schedule of a run: its length, rates, validations and saves, with every `auto` resolved."""
+"""The schedule of a run: its length, learning rates, validations and saves, with every `auto` resolved."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from pipeline.training.spec import ResolvedSettings, TrainingSpec
 VALIDATIONS = 10
 VALIDATION_SHARE = 0.1  # Of the training tokens. A forward pass costs a third of a step.
 LEAST_VALIDATION_TOKENS = 8192
-SECONDS_PER_SAVED_PARAMETER = 2e-6  # Some 50 times what saving takes.
+SECONDS_PER_SAVED_PARAMETER = 2e-6  # About 50 times what saving takes.
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,12 @@ class Schedule:
     stage: str
     step_budget: StepBudget
     lr: float
-    rates: LrSchedule
+    """The peak learning rate of the hidden matrices."""
+    lr_schedule: LrSchedule
     eval_every: int
     eval_rows: int
     snapshots: dict[int, list[str]]
-    """A position on the course to the names of the folders that are saved there."""
+    """The names of the snapshot folders, by the `StepBudget.position` at which they are saved."""
     log_every: int
     checkpoint_every: int | None
     checkpoint_seconds: float
@@ -37,26 +38,27 @@ class Schedule:
         return self.step_budget.steps
 
     def lr_scale(self, step: int) -> float:
-        return self.rates(self.step_budget.position(step))
+        return self.lr_schedule(self.step_budget.position(step))
 
     def snapshots_at(self, step: int) -> list[str]:
-        before, after = self.step_budget.position(step - 1), self.step_budget.position(step)
+        before = self.step_budget.position(step - 1)
+        after = self.step_budget.position(step)
         return [name for position, names in self.snapshots.items() if before < position <= after for name in names]
 
     def keeps_state_at(self, step: int) -> bool:
-        """Whether the decay begins there."""
-        start = max(1, self.rates.decay_start)
+        """Whether the learning rate begins to decay at this step. That is the best state to continue from."""
+        start = max(1, self.lr_schedule.decay_start)
         return self.keeps_state and self.step_budget.position(step - 1) < start <= self.step_budget.position(step)
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
-        # The last one covers a kill or a full disk while the model is written.
+        # A last checkpoint saves the run if it is killed, or the disk fills, while the model is written.
         at_end = step == self.steps and seconds_since >= 10
         return by_steps or at_end or seconds_since >= self.checkpoint_seconds
 
 
 def length_in_rows(spec: TrainingSpec, shape: ModelSettings, batch: int) -> int:
-    """How many rows the run is first planned for, at any length but `minutes`."""
+    """The length of the run in rows, from `steps`, `tokens`, `epochs` or the default. `budget.py` handles `minutes`."""
     settings = spec.settings
     train = spec.train
     if settings.replans:
@@ -76,10 +78,10 @@ def plan_schedule(
     model: ModelSettings,
     step_budget: StepBudget,
     resolved: ResolvedSettings,
-    lr: float,
-    usual_decay: float,
     *,
-    sampled: bool,
+    lr: float,
+    default_decay_fraction: float,
+    sampled_softmax: bool,
 ) -> Schedule:
     settings = spec.settings
     validation = spec.validation
@@ -91,30 +93,32 @@ def plan_schedule(
         longest = settings.longest_warmup(steps)
         warmup = min(settings.warmup, steps if longest is None else longest)
     floor = {"wsd": 0.0, "cosine": 0.1}[settings.schedule] if settings.min_lr_ratio == "auto" else settings.min_lr_ratio
-    decay = usual_decay if settings.decay_fraction == "auto" else settings.decay_fraction
-    rates = LrSchedule(settings.schedule, steps, warmup, decay, floor)
+    decay = default_decay_fraction if settings.decay_fraction == "auto" else settings.decay_fraction
+    lr_schedule = LrSchedule(settings.schedule, steps, warmup, decay, floor)
     if continued := resolved.continued:
-        rates = replace(rates, warmup=min(warmup, steps // 2)).joined(continued.step, continued.lr_scale)
+        lr_schedule = replace(lr_schedule, warmup=min(warmup, steps // 2))
+        lr_schedule = lr_schedule.joined(continued.step, continued.lr_scale)
     snapshots: dict[int, list[str]] = {}
     for name, fraction in settings.snapshot_names.items():
         snapshots.setdefault(max(resolved.origin.step + 1, round(fraction * steps)), []).append(name)
     eval_every = max(10, math.ceil(steps / VALIDATIONS)) if settings.eval_every == "auto" else settings.eval_every
     if settings.eval_tokens == "auto":
-        share = VALIDATION_SHARE / 3 if sampled else VALIDATION_SHARE  # Its softmax is exact, and dearer.
+        # Validation uses the full softmax, so it costs more per token than training with a sampled one.
+        share = VALIDATION_SHARE / 3 if sampled_softmax else VALIDATION_SHARE
         share *= spec.train.span / validation.span
         budget = share * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
         cap = max(LEAST_VALIDATION_TOKENS, int(budget))
     else:
         cap = len(validation) * validation.length if settings.eval_tokens == "all" else settings.eval_tokens
     checkpoint_seconds = 60 * settings.checkpoint_minutes
-    if settings.minutes:  # The time since the last checkpoint is lost to a kill, so they are as frequent as is cheap.
+    if settings.minutes:  # A kill wastes the budget since the last checkpoint, so save as often as is cheap.
         cheap = SECONDS_PER_SAVED_PARAMETER * model.parameters(spec.tokenizer.vocab_size)
         checkpoint_seconds = min(checkpoint_seconds, max(cheap, 60 * settings.minutes / 10))
     return Schedule(
         stage=spec.stage,
         step_budget=step_budget,
         lr=lr,
-        rates=rates,
+        lr_schedule=lr_schedule,
         eval_every=eval_every,
         eval_rows=min(len(validation), max(1, cap // validation.length)),
         snapshots=snapshots,

@@ -1,4 +1,4 @@
-"""The shortcuts of a short pretraining run: first weights from counts, short rows and a sampled softmax.
+"""The shortcuts of a short pretraining run: initial weights from token counts, short rows and a sampled softmax.
 
 Gradient descent spends the first few hundred steps on learning which token follows which. Counts give that in a
 second. Only batches that the run will train on are counted, so it sees no text beyond its budget.
@@ -60,7 +60,7 @@ def choose_shortcuts(spec: TrainingSpec, resolved: ResolvedSettings, *, can_coun
         short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and many_shapes and length >= 4 * SHORT_ROW else 0.0
     sampled = settings.sampled_softmax
     if sampled == "auto":
-        # Under a time budget it always buys more steps than it costs. Else more time could give a worse model.
+        # A time budget always uses it, since it gains more steps than it costs, however long the run is.
         is_timed = new and tokens >= SHORTCUT_TOKENS[0] and bool(settings.minutes or settings.replans)
         sampled = 0.9 if (short_run or is_timed) and sampling_pays else 0.0
     counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
@@ -85,17 +85,18 @@ class Counts:
         return cls(inputs_N, targets_N, frequency_V / frequency_V.sum())
 
     def draw_rates(self) -> Tensor:
-        """The chance of each id to be drawn: word2vec's power of its frequency."""
+        """Each token's probability of being in the sampled softmax: its frequency to the power 0.75, as in word2vec."""
         weights = self.frequency_V**0.75
         return (weights * (SAMPLED_IDS / weights.sum())).clamp(max=1)
 
     def bigram_factors(self, width: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The commonest ids, and factors whose product is their smoothed pointwise mutual information."""
+        """The commonest token ids, and factors whose product is their smoothed pointwise mutual information."""
         frequency, ids = self.frequency_V.sort(descending=True, stable=True)
         size = min(MOST_PAIRED_IDS, len(ids))
         frequency = frequency[:size]
         ranks = ids.argsort()
-        first, second = ranks[self.inputs_N], ranks[self.targets_N]
+        first = ranks[self.inputs_N]
+        second = ranks[self.targets_N]
         cells = (first * size + second)[(first < size) & (second < size)]
         pairs = torch.bincount(cells, minlength=size * size).view(size, size).float()
         information = pairs.div_(frequency[:, None] * (len(first) + len(ids))).div_(frequency).add_(0.3).log_()

@@ -1,4 +1,4 @@
-"""The size of a new model whose config gives neither a shape nor a time budget. It follows the text."""
+"""The size of a new model whose config gives neither a shape nor a time budget. It depends on the amount of text."""
 
 import math
 
@@ -8,7 +8,11 @@ from pipeline.config.model import ModelSettings
 from pipeline.training.spec import TrainingSpec
 
 PARAMETERS_PER_TOKEN = 2.0
-"""Of the blocks. docs/training.md has the trials."""
+"""Parameters of the blocks per token of text.
+
+On children's books with one seed, this rule beat 4 layers of width 256 at 53,000 tokens (2.273 against 2.354 bits per
+byte, for a quarter of the FLOPs) and tied it at 160,000 (1.903 against 1.894, for half).
+"""
 MOST_EPOCHS = 16
 
 
@@ -19,12 +23,12 @@ def ladder(spec: TrainingSpec) -> list[ModelSettings]:
 
 
 def nearest(shapes: list[ModelSettings], parameters: float) -> ModelSettings:
-    """By the ratio of their blocks' parameters."""
+    """The shape whose blocks come closest to this many parameters, by ratio."""
     return min(shapes, key=lambda shape: abs(math.log(shape.parameters(0) / parameters)))
 
 
 def shape_for_text(spec: TrainingSpec) -> ModelSettings:
-    """The family's default shape is the largest, so that much text doesn't start a run of weeks."""
+    """The shape is never larger than the family's default, so that a large corpus doesn't start a run of weeks."""
     if spec.fixed_keys is None:
         return spec.model
     smaller = [shape for shape in ladder(spec) if shape.parameters(0) < spec.model.parameters(0)]
@@ -32,7 +36,7 @@ def shape_for_text(spec: TrainingSpec) -> ModelSettings:
 
 
 def default_epochs(spec: TrainingSpec, shape: ModelSettings) -> float:
-    """A model that is smaller for its little text spends a part of the time that this saves on more epochs."""
+    """If a small corpus got a smaller model, a part of the time that this saves goes into more epochs."""
     if spec.fixed_keys is None:
         return spec.settings.usual_epochs
     shrinkage = max(1, spec.model.parameters(0) / shape.parameters(0))

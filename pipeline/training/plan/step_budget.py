@@ -1,8 +1,8 @@
 """The length of a run, which a time budget changes on the way.
 
-A run's course (its rates, shortcuts and snapshots) is laid out for the length that it had at first. When the length
-changes, what is left of the course is spread evenly over the steps that are left. So the list of changes is all that
-it takes to resume or to repeat the run.
+The learning rate, the shortcuts and the snapshots are scheduled for the run's first length. When the length changes,
+the rest of that schedule is stretched or squeezed evenly over the remaining steps. So the list of changes is all that
+is needed to resume or to repeat the run.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class StepBudget:
         return [*(plan for plan in self.plans if plan[0] < step), (step, length)]
 
     def position(self, step: int) -> float:
-        """How far along its course the run is after so many steps, in steps of the first plan."""
+        """The step of the first plan's schedule that corresponds to this step."""
         if step >= self.steps:
             return self.first_steps
         position = 0.0

@@ -18,7 +18,7 @@ from pipeline.training.optim.param_groups import ParamGroupConfig
 
 SOURCE = Path(__file__).with_name("updates.cpp")
 STRETCH = 2**15
-"""The numbers that one task takes."""
+"""How many values one task of a thread updates."""
 
 
 class Slot(ctypes.Structure):
@@ -45,7 +45,7 @@ def _slots(groups: Iterable[Sequence[Any]], *, cut: bool) -> ctypes.Array[Slot]:
 
 @dataclass(frozen=True)
 class Updates:
-    """The gradients must keep their memory from step to step."""
+    """Calls the compiled optimisers. They hold pointers, so the gradients must stay at the same addresses."""
 
     library: Library
     threads: int
@@ -54,22 +54,22 @@ class Updates:
         self.library.call(name, self.threads, slots, len(slots), *arguments)
 
     def optimizer(
-        self, weights: Mapping[str, Tensor], rule: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
+        self, weights: Mapping[str, Tensor], config: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
     ) -> Optimizer:
-        """Like `build_optimizer`, which it leaves the other rules to, and Muon's work to share among processes."""
-        if rule.kind == "adamw":
-            return NativeAdamW(self, weights, rule)
+        """Like `build_optimizer`, on which it falls back for other algorithms, and for Muon in several processes."""
+        if config.kind == "adamw":
+            return NativeAdamW(self, weights, config)
         is_small = all(min(weight.shape) <= LARGEST_FOR_QUINTICS for weight in weights.values())
-        if rule.kind == "muon" and is_small and runtime.distributed.world_size == 1:
-            return NativeMuon(self, weights, rule, runtime.dtype)
-        return build_optimizer(weights, rule, runtime, heads)
+        if config.kind == "muon" and is_small and runtime.distributed.world_size == 1:
+            return NativeMuon(self, weights, config, runtime.dtype)
+        return build_optimizer(weights, config, runtime, heads)
 
 
 class NativeMuon(Muon):
     def __init__(
-        self, updates: Updates, weights: Mapping[str, Tensor], rule: ParamGroupConfig, dtype: torch.dtype
+        self, updates: Updates, weights: Mapping[str, Tensor], config: ParamGroupConfig, dtype: torch.dtype
     ) -> None:
-        super().__init__(weights, rule, dtype)
+        super().__init__(weights, config, dtype)
         self._updates = updates
         groups = [
             (weight, weight.grad, momentum)
@@ -80,23 +80,23 @@ class NativeMuon(Muon):
         self._slots = _slots(sorted(groups, key=lambda group: -group[0].numel()), cut=False)
         self._quintics = (c_float * (3 * len(QUINTICS)))(*(term for terms in QUINTICS for term in terms))
 
-    def step(self, scale: float) -> None:
-        rates = ctypes.byref(Rates(self._rule.lr * scale, self._rule.weight_decay, self._rule.betas[0]))
+    def step(self, lr_scale: float) -> None:
+        rates = ctypes.byref(Rates(self._config.lr * lr_scale, self._config.weight_decay, self._config.betas[0]))
         self._updates.call("muon_step", self._slots, rates, self._quintics, len(QUINTICS), self._dtype != torch.float32)
 
 
 class NativeAdamW(AdamW):
-    def __init__(self, updates: Updates, weights: Mapping[str, Tensor], rule: ParamGroupConfig) -> None:
-        super().__init__(weights, rule)
+    def __init__(self, updates: Updates, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
+        super().__init__(weights, config)
         self._updates = updates
         state = self.state
         groups = ((one, one.grad, state[f"{name}/mean"], state[f"{name}/square"]) for name, one in weights.items())
         self._slots = _slots(groups, cut=True)
 
-    def step(self, scale: float) -> None:
-        rule = self._rule
+    def step(self, lr_scale: float) -> None:
+        config = self._config
         self._count += 1
-        rates = Rates(rule.lr * scale, rule.weight_decay, *rule.betas, rule.eps, float(self._count))
+        rates = Rates(config.lr * lr_scale, config.weight_decay, *config.betas, config.eps, float(self._count))
         self._updates.call("adamw_step", self._slots, ctypes.byref(rates))
 
 
@@ -107,7 +107,7 @@ class Clipping:
         self._cap = c_float(cap)
 
     def __call__(self) -> float:
-        """Returns the norm before."""
+        """Clips the gradients, and returns their norm before clipping."""
         norm = c_float()
         self._updates.call("clip_gradients", self._slots, self._cap, ctypes.byref(norm))
         return norm.value

@@ -1,7 +1,8 @@
-"""What a run says of itself. None of it can change the model."""
+"""The lines that a training run logs at its start and end, and its manifest. None of this can change the model."""
 
 import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from pipeline.engine.terminal import duration
 from pipeline.models.base import Role
 from pipeline.store.atomic import read_note, write_json
 from pipeline.training.clock import Clock
-from pipeline.training.manifest import run_flops
 from pipeline.training.trainer import Trainer
 
 KEYED = False
@@ -22,8 +22,8 @@ MANY_EPOCHS = 10
 MUCH_WORSE = 0.05
 
 
-def announce_kernels(trainer: Trainer, record: Path) -> None:
-    """`record` tells the next attempt what this one ran."""
+def log_kernels(trainer: Trainer, record: Path) -> None:
+    """Says why the native step or the compiler isn't used. The file `record` tells a resumed run what this one used."""
     spec = trainer.spec
     kernels = trainer.kernels
     if kernels.obstacle and spec.settings.kernels == "native":
@@ -39,7 +39,7 @@ def announce_kernels(trainer: Trainer, record: Path) -> None:
 
 
 def _repeating_config(trainer: Trainer) -> list[str]:
-    """Lines to paste into a config."""
+    """The config lines with which a run that had a time budget can be repeated exactly."""
     spec = trainer.spec
     resolved = trainer.resolved
     rows = resolved.global_batch // spec.distributed.world_size
@@ -63,12 +63,12 @@ def _repeating_config(trainer: Trainer) -> list[str]:
     ]
 
 
-def announce_start(trainer: Trainer, clock: Clock | None) -> None:
+def log_start(trainer: Trainer, clock: Clock | None) -> None:
     """All processes call this together."""
     spec = trainer.spec
     runtime = trainer.runtime
     schedule = trainer.schedule
-    if trainer.fitted != trainer.asked:
+    if trainer.fitted != trainer.requested:
         rows = f"{trainer.micro_rows} row{'s' * (trainer.micro_rows > 1)}"
         checkpointing = ", with gradient checkpointing" if trainer.fitted.grad_checkpoint else ""
         log.info(f"to fit the memory, a step runs {rows} at a time{checkpointing}. The global batch stays the same.")
@@ -105,43 +105,41 @@ def announce_start(trainer: Trainer, clock: Clock | None) -> None:
     capped = f"{schedule.eval_rows * length:,} of {len(spec.validation) * length:,} tokens"
     extent = "the whole set" if schedule.eval_rows == len(spec.validation) else capped
     log.debug(f"validating every {schedule.eval_every:,} steps on {extent}")
-    if schedule.rates.warmup >= schedule.steps:
-        log.warning(f"Warning: {spec.stage}.warmup covers all {schedule.steps} steps, so the rate only rises.")
-    elif spec.settings.warmup not in ("auto", schedule.rates.warmup):
+    if schedule.lr_schedule.warmup >= schedule.steps:
+        log.warning(f"Warning: {spec.stage}.warmup covers all {schedule.steps} steps, so the learning rate only rises.")
+    elif spec.settings.warmup not in ("auto", schedule.lr_schedule.warmup):
         log.warning(
             f"Warning: {spec.stage}.warmup: {spec.settings.warmup} steps would reach into the decay of so short a "
-            f"run, so it takes {schedule.rates.warmup}."
+            f"run, so it takes {schedule.lr_schedule.warmup}."
         )
-    if trainer.repetition.dropout:
-        log.debug(f"dropout is {trainer.repetition.dropout:g}, against memorising the text")
+    if trainer.regularisation.dropout:
+        log.debug(f"dropout is {trainer.regularisation.dropout:g}, against memorising the text")
     # Many epochs over a few chats are often right. The report warns if their validation loss rises.
-    is_guarded = trainer.repetition.dropout or (
-        trainer.repetition.memory_steps and trainer.rules[Role.HEAD].weight_decay
+    is_guarded = trainer.regularisation.dropout or (
+        trainer.regularisation.weight_decay_steps and trainer.param_groups[Role.HEAD].weight_decay
     )
     if spec.chat is None and epochs > MANY_EPOCHS and not is_guarded:
         log.warning(f"Warning: {epochs:.0f} epochs over the same data will memorise it. Add data, or shorten the run.")
 
 
-def announce_end(trainer: Trainer, clock: Clock | None) -> None:
+def log_end(trainer: Trainer, clock: Clock | None) -> None:
     spec = trainer.spec
     resolved = trainer.resolved
     history = trainer.history
     step = history.best["step"]
-    criterion = trainer.supervision.criterion
+    metric = trainer.supervision.best_model_metric
     if step == 0:
         log.warning(
-            f"Warning: training never beat step 0 in {criterion.title}, so the saved model is the one it started from. "
+            f"Warning: training never beat step 0 in {metric.title}, so the saved model is the one it started from. "
             f"Lower {spec.stage}.lr, train for longer, or check the data."
         )
-    best = history.best[criterion.key]
-    sign = -1 if criterion.higher_is_better else 1
-    inherited = (
-        record.get(criterion.key, best) for record in history.records if record["step"] <= resolved.origin.step
-    )
+    best = history.best[metric.key]
+    sign = -1 if metric.higher_is_better else 1
+    inherited = (record.get(metric.key, best) for record in history.records if record["step"] <= resolved.origin.step)
     earlier = min(inherited, key=lambda value: sign * value, default=best)
     if sign * (best - earlier) > MUCH_WORSE:
         log.warning(
-            f"Warning: {spec.settings.continue_from} had a {criterion.title} of {earlier:.4f} before this run went on "
+            f"Warning: {spec.settings.continue_from} had a {metric.title} of {earlier:.4f} before this run went on "
             "from it. Unless the data has changed, its model is the better one."
         )
     seconds = clock.spent() if clock else history.seconds
@@ -150,4 +148,52 @@ def announce_end(trainer: Trainer, clock: Clock | None) -> None:
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(trainer)]))
     total = ", with the earlier run's steps" if resolved.continued and not clock else ""
     sample = ", on a sample of the held-out data" if trainer.schedule.eval_rows < len(spec.validation) else ""
-    log.info(f"finished in {duration(seconds)}{total}. Best {criterion.title} {best:.4f}, at step {step:,}{sample}")
+    log.info(f"finished in {duration(seconds)}{total}. Best {metric.title} {best:.4f}, at step {step:,}{sample}")
+
+
+def run_flops(trainer: Trainer) -> float:
+    spec = trainer.spec
+    per_token = trainer.model_settings.flops_per_token(spec.tokenizer.vocab_size, spec.train.length)
+    return per_token * trainer.batches.tokens(trainer.schedule.steps) * spec.backend.relative_work
+
+
+def manifest_fields(trainer: Trainer) -> dict[str, Any]:
+    """What a finished run records in its `manifest.json`."""
+    spec = trainer.spec
+    resolved = trainer.resolved
+    runtime = trainer.runtime
+    history = trainer.history
+    schedule = trainer.schedule
+    metric = trainer.supervision.best_model_metric.key
+    continued = resolved.continued and {"id": spec.settings.continue_from, "step": resolved.continued.step}
+    return {
+        **({"continued_from": continued} if continued else {}),
+        "device": runtime.name,
+        "precision": runtime.precision,
+        "threads": runtime.threads,
+        "processes": spec.distributed.world_size,
+        "sharding": "fsdp" if spec.sharded else "ddp",
+        "compiled": trainer.kernels.compiled,
+        "kernels": "native" if trainer.kernels.instructions else spec.settings.backend(spec.device),
+        "instructions": trainer.kernels.instructions,
+        **trainer.model.parameter_counts(),
+        "steps": schedule.steps,
+        "tokens": trainer.batches.tokens(schedule.steps),
+        "epochs": round(trainer.batches.epoch(schedule.steps), 4),
+        "flops": run_flops(trainer),
+        "seconds": round(history.seconds, 2),
+        "best_step": history.best["step"],
+        f"best_{metric}": history.best[metric],
+        "peak_memory_bytes": runtime.peak_memory(),
+        "resolved": {
+            **asdict(resolved),
+            **asdict(trainer.shortcuts),
+            "dropout": trainer.regularisation.dropout,
+            "replans": schedule.step_budget.plans,
+            "seq_len": spec.train.length,
+            "schedule": asdict(schedule.lr_schedule),
+            "eval_every": schedule.eval_every,
+            "eval_tokens": schedule.eval_rows * spec.train.length,
+            "optimizer": {role.value: config.describe() for role, config in trainer.param_groups.items()},
+        },
+    }
