@@ -36,7 +36,6 @@ class TrainingStage:
     """The default learning rate with LoRA."""
     optional: bool = False
     """An optional stage runs only if the config has its section. The others run whenever the config has their data."""
-    scores: tuple[str, ...] = ()
 
     def settings_class(self) -> Any:
         """Imports the stage's module, and returns its subclass of `TrainSettings`."""
@@ -63,7 +62,6 @@ _TABLE = (
         main_metric="bits_per_byte",
         hub_lr=2e-5,
         lora_lr=2e-4,
-        scores=("bits_per_byte",),
     ),
     TrainingStage(
         name="sft",
@@ -76,7 +74,6 @@ _TABLE = (
         main_metric="chat_loss",
         hub_lr=2e-5,
         lora_lr=2e-4,
-        scores=("exact_match", "token_f1"),
     ),
     TrainingStage(
         name="dpo",
@@ -89,7 +86,6 @@ _TABLE = (
         main_metric="preference_accuracy",
         hub_lr=2e-6,
         lora_lr=2e-5,
-        scores=("preference_accuracy",),
     ),
     TrainingStage(
         name="rl",
@@ -102,7 +98,6 @@ _TABLE = (
         main_metric="reward",
         hub_lr=2e-6,
         lora_lr=1e-4,
-        scores=("reward",),
     ),
 )
 TRAINING_STAGES = {stage.name: stage for stage in _TABLE}

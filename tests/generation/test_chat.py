@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -73,15 +71,15 @@ def test_every_family_chats_and_a_seed_repeats_it(arch):
     assert answers[0] == answers[1] != answers[2]
 
 
-@pytest.mark.slow
 def test_chat_reads_a_pipe_and_resets(finished_once):
-    folder, options = finished_once.results / "sft" / "model", {"temperature": 1.0, "max_tokens": 6, "top_k": 20}
+    folder = finished_once.results / "sft" / "model"
+    options = {"temperature": 1.0, "max_tokens": 6, "top_k": 20}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command = [sys.executable, "-m", "pipeline.cli", "chat", folder, "--system", "Hi", *flags]
     lines = b"Who?\r\n\nWhy \xff?\n/reset\nWho?\n/exit\nnever read\n"
-    output = subprocess.run(command, input=lines, capture_output=True, check=True, cwd=ROOT).stdout.decode()
+    output = finished_once.snakelm("chat", folder, "--system", "Hi", *flags, typed=lines).output
     conversation = snakelm.load(folder).chat("Hi", **options)
-    first, second = conversation.say("Who?"), conversation.say("Why \ufffd?")
+    first = conversation.say("Who?")
+    second = conversation.say("Why \ufffd?")
     assert output == f"{first}\n{second}\n{first}\n"
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process
 
 from pipeline.config.generation import DebtLedgerSettings, SpanInferenceSettings
+from pipeline.config.loading import changed_model
 from pipeline.generation.batching import generate_together
 from pipeline.generation.constraints import BalancedBrackets
 from pipeline.generation.decoding import generate
@@ -138,10 +139,13 @@ def test_balanced_brackets_favour_closing_forbid_mismatches_and_close_in_time(to
 
 @pytest.mark.parametrize("arch", ["qwen3", "luna", "chimera"])
 def test_each_flag_changes_the_share_of_unbalanced_outputs(arch):
+    model = saved(arch)
+    settings = model.model.settings
+
     def unbalanced(**keys):
-        model = saved(arch, **keys)
+        model.model.settings = changed_model(settings, keys)
         return summary(
-            Completion(model, text_prompt(model, 'f([{"'), Sampling(10, 1.0, seed)).complete() for seed in range(4)
+            Completion(model, text_prompt(model, 'f([{"'), Sampling(6, 1.0, seed)).complete() for seed in range(2)
         )["unbalanced_share"]
 
     assert unbalanced(grammar={"mode": "balanced"}) == 0

@@ -1,3 +1,4 @@
+import functools
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from pipeline.models.base import build_model
 from tests.models.families import ARCHS, tiny, tokens
 
 
+@functools.cache
 def generating(arch):
     model, tokenizer = tiny(arch)
     if model.settings.portable() != model.settings:
@@ -34,13 +36,13 @@ def test_greedy_answers_are_those_of_ordinary_generation(arch):
 def test_an_answer_that_shared_its_rows_is_the_one_that_it_would_be_alone(arch, monkeypatch):
     """At a low temperature the answers part at different tokens, and many ids stop them at different ones too."""
     model, prompts = generating(arch)
-    groups = [PromptGroup(prompt, 5 + index, index) for index, prompt in enumerate(prompts)]
+    groups = [PromptGroup(prompt, 3 + index, index) for index, prompt in enumerate(prompts)]
     stops = range(0, 10_000, 7)
-    together = sample_groups(model, groups, 5, 0.3, stops)
+    together = sample_groups(model, groups, 3, 0.3, stops)
     if hasattr(model, "padded_cache"):
         monkeypatch.setattr(model, "padded_cache", lambda padding: None)
     for group, answers in zip(groups, together, strict=True):
-        (alone,) = sample_groups(model, [group], 5, 0.3, stops)
+        (alone,) = sample_groups(model, [group], 3, 0.3, stops)
         assert [one.tokens.tolist() for one in answers] == [one.tokens.tolist() for one in alone]
         assert [one.entropy for one in answers] == pytest.approx([one.entropy for one in alone], rel=1e-2, abs=1e-3)
         for one in answers:

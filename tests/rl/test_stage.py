@@ -10,14 +10,27 @@ from safetensors.numpy import load_file
 import snakelm
 from pipeline.errors import UserError
 from pipeline.generation.groups import sample_groups
+from pipeline.models.folders import TrainingInfo, save_model
 from pipeline.store.runs import run_id
-from tests.models.families import ARCHS
+from pipeline.tokenization.base import ChatStyle
+from tests.models.families import ARCHS, tiny
 from tests.models.foreign import HEADERS, foreign_folder
 from tests.projects import Project, edit, pairs, questions, write_jsonl
 from tests.rl.projects import with_problems
-from tests.training.interruptions import at_step, crash, resumable, untimed
+from tests.training.interruptions import at_step, crash, untimed
 
 pytestmark = pytest.mark.slow
+
+
+def from_tiny_model(project, arch="qwen3", **rl):
+    """Reinforcement learning alone, on an untrained chat model. That spares the data stages and two trainings."""
+    shape = {"layers": 4, "layer_pattern": "GD XM TM SK"} if arch == "chimera" else {}
+    dropout = {"dropout": 0.1} if arch in ("qwen3", "llama", "luna") else {}
+    model, tokenizer = tiny(arch, randomised=False, **shape, **dropout)
+    training = TrainingInfo("sft", 1, 1, 1.0, 32, ChatStyle())
+    save_model(project.folder / "start", model, model.trained_state(), tokenizer, training)
+    project.configure(data={"text": None, "chats": None}, model=None, tokenizer=None, pretrain=None, sft=None)
+    return with_problems(project, init="start", **rl)
 
 
 def prompts(path):
@@ -25,39 +38,29 @@ def prompts(path):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_family_resumes_bit_for_bit(tmp_path, monkeypatch, arch):
-    project = resumable(tmp_path, arch, steps=3).configure(sft={"steps": 2})
-    with_problems(
-        project,
-        steps=4,
-        eval_every=4,
-        group_size=2,
-        checkpoint_every=2,
-        kl=0.05,
-        lr=0.003,
-        temperature=0.8,
-        precision="fp32",
-    ).build("rl")
-    weights, records = project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))
-    assert weights != project.weights("sft")
-    assert records[1]["kl"] == pytest.approx(0, abs=1e-6) and records[-1]["kl"] > 1e-6
-    shutil.rmtree(project.entry("rl").folder)
-    at_step(monkeypatch, 3, crash)
-    with pytest.raises(RuntimeError, match="power cut"):
-        project.build("rl")
+def test_every_family_learns_what_the_reward_pays_for_and_resumes_bit_for_bit(project, monkeypatch, arch):
+    """The reward pays for an answer that starts with a letter. Short prompts keep the steps cheap."""
+    (project.folder / "lettered.py").write_text("def reward(prompt, answer):\n    return answer[:1].isalpha()\n")
+    length = {"steps": 5, "checkpoint_every": 4, "eval_every": 5, "batch_size": 2, "group_size": 12, "max_tokens": 2}
+    rates = {"optimizer": "adamw", "lr": 0.05, "kl": 0.01, "temperature": 0.8, "precision": "fp32"}
+    from_tiny_model(project, arch, reward="lettered:reward", **length, **rates)
+    write_jsonl(project.folder / "problems.jsonl", [{"prompt": f"{number}"} for number in range(8)])
+
+    def results():
+        return project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))
+
+    at_step(monkeypatch, 4, lambda: shutil.copytree(project.entry("rl").folder, project.folder / "stopped"))
     project.build("rl")
-    assert (project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))) == (weights, records)
+    weights, records = results()
+    assert records[-1]["reward"] > records[0]["reward"] + 0.25
+    assert records[1]["kl"] == pytest.approx(0, abs=1e-6)
+    assert records[-1]["kl"] > 1e-6
 
-
-@pytest.mark.parametrize("arch", ARCHS)
-def test_every_family_learns_what_the_reward_pays_for(tmp_path, arch):
-    """An answer is one token, and the reward pays for a space before it."""
-    project = resumable(tmp_path, arch, steps=2).configure(sft={"steps": 1})
-    (tmp_path / "spaced.py").write_text("def reward(prompt, answer):\n    return answer.startswith(' ')\n")
-    keys = {"steps": 8, "batch_size": 4, "group_size": 8, "max_tokens": 1, "eval_every": 8, "eval_tokens": 64}
-    with_problems(project, reward="spaced:reward", optimizer="adamw", lr=0.02, **keys).build("rl")
-    rewards = [record["reward"] for record in project.metrics("rl")]
-    assert rewards[-1] > rewards[0] + 0.25
+    folder = project.entry("rl").folder
+    shutil.rmtree(folder)
+    shutil.move(project.folder / "stopped", folder)
+    assert "resuming from the checkpoint at step 4" in project.build("rl").output
+    assert results() == (weights, records)
 
 
 def test_the_best_model_by_held_out_reward_is_scored_reported_and_used(project, monkeypatch):
@@ -95,7 +98,8 @@ def test_the_best_model_by_held_out_reward_is_scored_reported_and_used(project, 
 def test_no_stage_trains_on_a_prompt_that_another_holds_out(project, named):
     """The chats and the problems are the same questions, and the caps make them hold out different ones."""
     records = questions(60)
-    with_problems(project, steps=1).configure(data={"chat_validation_fraction": 0.2})
+    with_problems(project, steps=1, max_tokens=1)
+    project.configure(data={"chat_validation_fraction": 0.2}, pretrain={"steps": 1}, sft={"steps": 1})
     write_jsonl(project.folder / "problems.jsonl", [{**one, "weight": 1} for one in records])
     if named:
         write_jsonl(project.folder / "test.jsonl", [{**one, "weight": 2} for one in records[:9]])
@@ -113,14 +117,14 @@ def test_no_stage_trains_on_a_prompt_that_another_holds_out(project, named):
 
 
 def test_a_model_that_never_earns_anything_is_told_what_to_do(project, caplog):
-    with_problems(project, reward="exact", steps=2, max_tokens=2).build("rl")
+    from_tiny_model(project, reward="exact", steps=2, max_tokens=2).build("rl")
     assert re.search(r"can learn nothing yet. \d+% of the answers were cut off: raise rl.max_tokens", caplog.text)
     assert "only a reward of your own would use the problems' weight" in caplog.text
-    assert project.weights("rl") == project.weights("sft")
+    assert project.weights("rl") == (project.folder / "start" / "model.safetensors").read_bytes()
 
 
 def test_problems_that_the_reward_cannot_judge_are_counted_or_refused(project):
-    with_problems(project, reward="number", steps=1)
+    with_problems(project, reward="number", steps=1, max_tokens=1).configure(pretrain={"steps": 1}, sft={"steps": 1})
     sums = [{"question": f"{number} + 1?", "answer": f"#### {number + 1}"} for number in range(60)]
     sums[2]["answer"] = "three"
     write_jsonl(project.folder / "problems.jsonl", sums)
@@ -146,7 +150,7 @@ def test_a_schema_file_is_checked_and_in_the_key(project):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_model_of_transformers_starts_without_any_other_data(tmp_path, lora):
-    project = with_problems(Project.create(tmp_path), steps=3, lr=0.01, kl=0.1, lora=lora)
+    project = with_problems(Project.create(tmp_path), steps=3, lr=0.01, kl=0.1, lora=lora, precision="fp32")
     start = foreign_folder(tmp_path / "start", template=HEADERS)
     config = {"data": {"text": None, "chats": None}, "model": None, "tokenizer": None, "pretrain": None, "sft": None}
     project.configure(**config, rl={"init": str(start)}).build()
@@ -159,10 +163,9 @@ def test_a_model_of_transformers_starts_without_any_other_data(tmp_path, lora):
 
 
 @pytest.mark.parametrize("arch", ["qwen3", "chimera"])
-def test_answers_are_sampled_from_the_weights_and_the_depth_that_are_trained(tmp_path, monkeypatch, arch):
+def test_answers_are_sampled_from_the_weights_and_the_depth_that_are_trained(project, monkeypatch, arch):
     """Fused AdamW changes the weights without a trace in their tensors. Chimera's valve would pick another depth."""
-    project = resumable(tmp_path, arch, steps=2).configure(sft={"steps": 2})
-    with_problems(project, optimizer="adamw", lr=0.03, steps=3, group_size=2, max_tokens=2, eval_every=3)
+    from_tiny_model(project, arch, optimizer="adamw", lr=0.03, steps=3, group_size=2, max_tokens=2, eval_every=3)
     errors = []
 
     def checked(model, groups, *rest):
@@ -199,7 +202,7 @@ def test_a_file_that_a_reward_reads_or_imports_by_name_counts_and_its_own_log_do
     (project.folder / "weight.txt").write_text("1")
     (project.folder / "empty.db").touch()
     (project.folder / "words").mkdir()
-    with_problems(project, reward=f"{name}:score", steps=2, checkpoint_every=1).build("rl")
+    from_tiny_model(project, reward=f"{name}:score", steps=2, checkpoint_every=1).build("rl")
     assert set(project.json("rl/manifest.json")["opened"]) == {"weight.txt", "words", "empty.db", f"{name}_helper.py"}
     key = project.plan().slots["rl"].key
     assert key not in project.plan().pending
@@ -219,8 +222,7 @@ def test_a_file_that_a_reward_reads_or_imports_by_name_counts_and_its_own_log_do
 
 
 def test_a_stopped_run_without_chats_has_the_chat_style_of_its_start(project, monkeypatch):
-    shutil.copytree(project.build("sft").results / "sft" / "model", project.folder / "start")
-    with_problems(project, init="start", checkpoint_every=1).configure(data={"text": None, "chats": None}, model=None)
+    from_tiny_model(project, checkpoint_every=1)
     at_step(monkeypatch, 2, crash)
     with pytest.raises(RuntimeError, match="power cut"):
         project.build("rl")
