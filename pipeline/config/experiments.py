@@ -25,7 +25,7 @@ class Experiment:
     name: str
     raw: RawConfig
     changes: dict[str, Any]
-    """By dotted key."""
+    """How it differs from the base config, by dotted key."""
 
 
 def _word(value: Any) -> str:
@@ -38,14 +38,15 @@ def _word(value: Any) -> str:
 
 
 def _grid(raw: RawConfig) -> dict[str, RawConfig]:
-    """Each combination by its name, such as `lr-0.01_seed-1`. Its keys are dotted."""
+    """Each combination of the sweep by its name, such as `lr-0.01_seed-1`. Its keys are dotted."""
     axes = _axes(raw.values.get("sweep") or {})
     for key, values in axes.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"{raw.place(f'sweep.{key}')}: sweep.{key}: expected a list of values, found {values!r}")
     ends = [key.rpartition(".")[2] for key in axes]
     labels = [end if ends.count(end) == 1 else key for key, end in zip(axes, ends, strict=True)]
-    places, points = {key: raw.place(f"sweep.{key}") for key in axes}, dict[str, RawConfig]()
+    places = {key: raw.place(f"sweep.{key}") for key in axes}
+    points: dict[str, RawConfig] = {}
     for values in itertools.product(*axes.values()):
         name = "_".join(f"{_word(label)}-{_word(value)}" for label, value in zip(labels, values, strict=True))
         if name in points or len(points) == MOST_VARIANTS:
@@ -66,7 +67,8 @@ def _axes(sweep: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _entries(raw: RawConfig) -> dict[str, RawConfig]:
     entries = {}
     for key, changes in (raw.values.get("experiments") or {}).items():
-        name, prefix = str(key), f"experiments.{key}."
+        name = str(key)
+        prefix = f"experiments.{key}."
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name) or name == BASE:
             raise UserError(
                 f"{raw.place(prefix[:-1])}: experiments: '{name}' cannot name a folder here. "

@@ -1,4 +1,4 @@
-"""Settings of the aids to generation. They stand under `model:`, and a model folder keeps them as its defaults."""
+"""Settings of speculative and constrained decoding. They stand under `model:`, and a model folder keeps them."""
 
 from typing import Literal
 
@@ -8,21 +8,21 @@ from pipeline.config.base import Settings
 
 
 class SpanInferenceSettings(Settings):
-    """Speculative decoding: drafts are spans that the prompt or the output had before. The text stays the same."""
+    """Speculative decoding, with drafts that are looked up in the text so far. It doesn't change the output."""
 
     enabled: bool = False
-    """Chimera turns it on."""
+    """Whether to decode speculatively. Chimera does by default."""
     bank_entries: PositiveInt = 524_288
-    """The most contexts that are remembered."""
+    """The most n-grams that are indexed."""
     bank_max_tokens: PositiveInt = 8
-    """The longest draft."""
+    """The most tokens in one draft."""
 
 
 class GrammarSettings(Settings):
     """A token mask that tracks brackets, double quotes and code fences."""
 
     enabled: bool = True
-    """Off, it masks nothing in any mode."""
+    """If false, no token is masked in any mode."""
     mode: Literal["plain_text", "balanced"] = "plain_text"
     """`balanced` forbids a token that closes the wrong thing. `plain_text` masks nothing."""
 
@@ -31,8 +31,8 @@ class DebtLedgerSettings(Settings):
     """In grammar mode `balanced`, makes the model close what it has opened before it ends."""
 
     enabled: bool = True
-    """Off, a text may end with items open."""
+    """If false, a text may end with a bracket, quote or fence still open."""
     max_outstanding: PositiveInt = 64
-    """With so many items open, no more may be opened."""
+    """The deepest nesting that is allowed."""
     pressure_weight: NonNegativeFloat = 0.3
-    """A token that closes the last item gains this in its logit, per open item."""
+    """Added to the logit of a token that closes the innermost item, once for each open item."""

@@ -35,17 +35,17 @@ class AnsweringSettings(Settings):
     """How problems are answered and rewarded, in training and in evaluation."""
 
     reward: Weights = Field({"exact": 1.0}, min_length=1)
-    """`exact`, `number`, `json` or `my_module:my_reward`. Several are added: a list, or each with its weight."""
+    """`exact`, `number`, `json` or `my_module:my_reward`. For a sum of several, give a list or their weights."""
     json_schema: dict[str, Any] | str | None = None
     """The JSON Schema that the reward `json` asks for, or its file."""
     group_size: int = Field(8, ge=2)
-    """Answers per prompt."""
+    """The number of rollouts that are sampled for each prompt."""
     temperature: PositiveFloat = 1.0
-    """Of the sampled answers."""
+    """The temperature at which rollouts are sampled."""
     seq_len: Length | Auto = "auto"
     """The most tokens of a prompt with its answer. `auto` is the model's `max_seq_len`."""
     max_tokens: PositiveInt | Auto = "auto"
-    """Of an answer. `auto` is 1.5 times the expected ones: at least 128 but for `exact`, and 512 more to reason."""
+    """The limit per answer. `auto` is 1.5 times the expected answers: 128 or more unless `exact`, +512 to reason."""
 
     @field_validator("reward")
     @classmethod
@@ -75,11 +75,11 @@ class RlSettings(AnsweringSettings, TrainSettings):
     cross_entropy = False
 
     kl: NonNegativeFloat = 0.0
-    """The weight of a penalty for leaving the starting model, of which it keeps a copy. 0.01 to 0.1 is usual."""
+    """The weight of the KL penalty against the starting model, which is then kept in memory. Try 0.01 to 0.1."""
     scale_advantages: bool = True
-    """Divide each answer's lead over its group's mean reward by the group's standard deviation."""
+    """Divide each advantage, the reward minus its group's mean, by the group's standard deviation."""
     batch_size: Execution[PositiveInt] = 16
-    """Prompts per process, times `grad_accum`, in a step. A micro-batch holds as many answers."""
+    """Each process takes this many prompts times `grad_accum` in a step. A micro-batch holds this many rollouts."""
 
     @model_validator(mode="before")
     @classmethod

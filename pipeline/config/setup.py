@@ -38,9 +38,9 @@ class Start:
     folder: Path | None
     """None for a Hub name."""
     importer: str | None
-    """The module that takes it in, if another tool wrote it."""
+    """The module that imports it, if another tool wrote the folder."""
     changes: dict[str, Any]
-    """The config's own keys for it."""
+    """The keys under `model:` that the config changes in it."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Setup:
     tokenizer: type[TokenizerSettings]
     start: Start | None = None
     stand_in: TokenizerSettings | None = None
-    """For token files that came without their tokenizer."""
+    """A placeholder tokenizer, for token files that came without theirs."""
 
     @classmethod
     def without_start(cls, config: Config) -> "Setup":
@@ -58,7 +58,7 @@ class Setup:
 
 
 def _changes_to(model: ModelSettings, raw: RawConfig, config: Config, where: str, *, foreign: bool) -> dict[str, Any]:
-    """Refuses a key that would change the shape."""
+    """The config's changes to the `init` model. A key that would change its shape is refused."""
     given = {key: value for key, value in (raw.values.get("model") or {}).items() if key != "size"}
     changes = {key: value for key, value in given.items() if key in model.free_keys & set(type(model).model_fields)}
     theirs = flattened(model.dump())
@@ -105,7 +105,7 @@ def _setup(raw: RawConfig) -> Setup:
 
 
 def _check_warmups(raw: RawConfig, config: Config) -> None:
-    """Of those that the user gave. A recipe's is shortened to fit, as is any in a run of unknown length."""
+    """Refuses a warm-up that the user set and that reaches into the decay. The trainer shortens any other to fit."""
     for name, stage in config.stages.items():
         key = f"{name}.warmup"
         steps = None if stage.continue_from else config.known_steps(name)

@@ -20,7 +20,7 @@ class SmokeSettings(Settings):
     batch_size: PositiveInt | None = None
     """Rows per step. By default the stage's own, and 1 with `device: cpu`."""
     max_documents: PositiveInt | None = None
-    """A cap on each source. By default none, so that the real run shares the data, and 1,000 with `device: cpu`."""
+    """The most records per source. By default all, so that the real run reuses the data; 1,000 with `device: cpu`."""
 
     @property
     def rows(self) -> int | None:

@@ -32,25 +32,25 @@ class MuonSinkhornSettings(Settings):
     """The constants of `optimizer: muon_sinkhorn`."""
 
     momentum: Beta = 0.95
-    """Of both rules."""
+    """The momentum of both Muon and Sinkhorn."""
     newton_schulz_steps: PositiveInt = 5
-    """Muon's steps."""
+    """The Newton-Schulz iterations in each step of Muon."""
     update_rms: PositiveFloat = 0.2
-    """Muon's step is about this times the rate, per weight."""
+    """Muon moves each weight by about this times the learning rate."""
     headwise: bool = False
-    """Muon treats each head of a query matrix alone."""
+    """Muon orthogonalises each head of a query matrix separately."""
     sinkhorn_passes: PositiveInt = 5
-    """Passes over rows and columns in turn. It must be odd."""
+    """How many times rows and columns are normalised in turn. It must be odd."""
     sinkhorn_threshold: NonNegativeFloat = 0.1
     """A row moves if its update's norm is above this share of the mean."""
     sinkhorn_eps: PositiveFloat = 1e-8
     """Added to each norm."""
     sinkhorn_scale: PositiveFloat = 0.18
-    """A row that moves does so by this times the rate, per weight."""
+    """In a row that moves, each weight does so by about this times the learning rate."""
     embedding_lr_mult: PositiveFloat = 1.0
-    """Multiplies the embedding's rate."""
+    """Multiplies the embedding's learning rate."""
     head_lr_mult: PositiveFloat = 1.0
-    """Multiplies the head's rate."""
+    """Multiplies the head's learning rate."""
 
     @field_validator("sinkhorn_passes")
     @classmethod
@@ -66,11 +66,11 @@ class MezoSettings(Settings):
     eps: PositiveFloat = 1e-3
     """The size of the perturbation."""
     direction: Literal["rademacher", "gaussian"] = "rademacher"
-    """Whether a direction's entries are ±1 or normal."""
+    """Whether the entries of the random direction are ±1 or normally distributed."""
     momentum: Beta = 0.0
-    """0.9 is usual. It keeps a buffer as large as the weights."""
+    """The momentum, such as 0.9. Above 0 it needs a buffer as large as the weights."""
     nonzero_mask: bool = False
-    """Leave alone the ternary weights whose code is 0, which all but freezes them."""
+    """Don't perturb the ternary weights that round to 0. This all but freezes them."""
 
 
 class LoraSettings(Settings):
@@ -94,16 +94,16 @@ class TrainSettings(Settings):
     """The keys that every training stage takes."""
 
     usual_epochs: ClassVar[int] = 2
-    """The length where none is given."""
+    """The number of epochs if the config gives no length."""
     span: ClassVar[int] = 1
-    """The rows that one example takes."""
+    """The rows of a batch that one example takes: 2 for a preference pair."""
     cross_entropy: ClassVar[bool] = True
-    """Whether that is the stage's own loss."""
+    """Whether the stage's objective is plain cross-entropy. Only then can it use the native step."""
 
     init: Unkeyed[str | None] = None
     """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
     continue_from: str | None = None
-    """The id of a stored run to train on from, or to finish early. `steps`, `epochs` or `tokens` is then the total."""
+    """The id of a stored run to continue, or to finish early. `steps`, `epochs` or `tokens` is then the total."""
     lora: Annotated[LoraSettings | bool | None, BeforeValidator(_as_section)] = None
     """`true`, or the keys below: train adapters instead of all weights."""
     objective: str | None = None
@@ -118,7 +118,7 @@ class TrainSettings(Settings):
     minutes: PositiveFloat | None = None
     """The length in time, for the whole stage. The run sets its steps by the clock, and prints how to repeat it."""
     replans: tuple[tuple[NonNegativeInt, PositiveInt], ...] = ()
-    """Beside `steps`, as a run of `minutes` prints it: pairs of a step and the length that the run had from then on."""
+    """Repeats a run that had `minutes`. Copy it and `steps` from what that run printed."""
 
     seq_len: Length | Auto = 256
     """Tokens per row."""
@@ -130,47 +130,47 @@ class TrainSettings(Settings):
     optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd", "mezo"] = "muon"
     """`muon` trains the hidden matrices with Muon and the rest with AdamW."""
     muon_sinkhorn: MuonSinkhornSettings = MuonSinkhornSettings()
-    """The constants of that optimiser."""
+    """The constants of `optimizer: muon_sinkhorn`."""
     mezo: MezoSettings = MezoSettings()
-    """The constants of that optimiser."""
+    """The constants of `optimizer: mezo`."""
     engram_lr_mult: PositiveFloat = 1.0
-    """Multiplies the rate of n-gram tables."""
+    """Multiplies the learning rate of n-gram tables."""
     lr: PositiveFloat | Auto = "auto"
-    """The peak rate of the hidden matrices. The other groups scale with it."""
+    """The peak learning rate of the hidden matrices. Those of the other weights scale with it."""
     warmup: NonNegativeInt | Auto = "auto"
     """Steps of linear warm-up."""
     schedule: Literal["wsd", "cosine"] = "wsd"
-    """Warm-up, stable, linear decay; or warm-up and cosine decay."""
+    """After the warm-up, `wsd` holds the learning rate and then decays it linearly. `cosine` decays it at once."""
     decay_fraction: Share | Auto = "auto"
     """The share of the run in which `wsd` decays. `auto` is half, and 0.8 in pretraining of 10 epochs or more."""
     min_lr_ratio: Share | Auto = "auto"
-    """The final rate over the peak rate. `auto` is 0 for `wsd` and 0.1 for `cosine`."""
+    """The final learning rate as a share of the peak. `auto` is 0 for `wsd` and 0.1 for `cosine`."""
     weight_decay: NonNegativeFloat | Auto = "auto"
-    """Decoupled weight decay. It never reaches gains. In pretraining, `auto` follows the epochs."""
+    """Decoupled weight decay. Norm weights have none. In pretraining, `auto` depends on the number of epochs."""
     betas: tuple[Beta, Beta] | Auto = "auto"
     """AdamW's betas."""
     grad_clip: NonNegativeFloat = 1.0
-    """The cap on the gradient's norm. 0 turns it off. MeZO has no gradient to clip."""
+    """The maximum norm of the gradient. 0 turns it off. MeZO has no gradient to clip."""
 
     eval_every: PositiveInt | Auto = "auto"
     """Steps between validations. The first and the last step are always validated."""
     eval_tokens: PositiveInt | Literal["auto", "all"] = "auto"
-    """The cap on the tokens of one validation. `auto` keeps validation near 3% of the run."""
+    """The most tokens in one validation. `auto` keeps validation near 3% of the run."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (1.0,)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
     save_precision: Literal["fp32", "bf16", "start"] = "fp32"
-    """Of the weights in its model folders. `bf16` halves their size. `start`, LoRA's default, is the start model's."""
+    """The precision of the saved weights. `start`, the default with LoRA, keeps that of the starting model."""
     must_improve: bool = False
     """Fail, instead of warning, when the validation loss never falls below that of step 0."""
 
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """`auto` is bf16 where the hardware has it, and else on a GPU with tensor cores fp16, with loss scaling."""
+    """`auto` is bf16 if the hardware has it, else fp16 with loss scaling on a GPU with tensor cores, else fp32."""
     kernels: Execution[Literal["auto", "native", "torch"]] = "auto"
-    """The code of a dense model's step on a CPU. `auto` is the native step where it can run and is faster."""
+    """What computes a dense model's step on a CPU. `auto` takes the native C++ step if it can run and is faster."""
     compile: Execution[bool | Auto] = "auto"
-    """Use `torch.compile`. `auto` does where a run in PyTorch is long enough to repay it."""
+    """Use `torch.compile`. `auto` uses it if a run in PyTorch is long enough to repay the time."""
     grad_checkpoint: Execution[bool] = False
-    """Recompute each block in the backward pass, to save memory."""
+    """Gradient checkpointing: recompute each block in the backward pass, to save memory."""
     log_every: Execution[PositiveInt] = 10
     """Steps between records in `metrics.jsonl`."""
     checkpoint_every: Execution[PositiveInt | None] = None
@@ -215,11 +215,11 @@ class TrainSettings(Settings):
 
     @property
     def rows(self) -> int:
-        """Of one step and process."""
+        """The rows that one process takes in one step."""
         return self.batch_size * self.grad_accum
 
     def longest_warmup(self, steps: int) -> int | None:
-        """Where a decay is set to start, in a run of this length."""
+        """The step at which the decay starts in a run of this length, if the config sets `decay_fraction`."""
         if self.schedule == "wsd" and self.decay_fraction != "auto":
             return math.floor(steps * (1 - self.decay_fraction))
         return None
@@ -229,7 +229,7 @@ class TrainSettings(Settings):
         return {f"ckpt_{round(100 * fraction, 4):g}": fraction for fraction in self.snapshots}
 
     def against_native(self, model: ModelSettings, *, sharded: bool) -> str | None:
-        """What keeps a run from the native step on any machine."""
+        """Why these settings rule out the native step on every machine, or None if they don't."""
         obstacles = {
             f"{model.arch} models have no native step": not model.native_step,
             "the native step has no LoRA": self.lora,
@@ -246,7 +246,7 @@ class TrainSettings(Settings):
 
 
 class PretrainSettings(TrainSettings):
-    """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs (more of little text)."""
+    """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs (more for a small corpus)."""
 
     usual_epochs = 4  # Beyond these, repeated text is worth ever less (Muennighoff et al., 2023).
 
@@ -255,13 +255,13 @@ class PretrainSettings(TrainSettings):
     mask_documents: bool = False
     """Keep the documents in one row from seeing each other."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
-    """Of a dense model's embeddings and blocks, in this stage. `auto` grows with the epochs and the model's size."""
+    """Dropout in a dense model during this stage. `auto` grows with the epochs and the model's size."""
     count_init: bool | Auto = "auto"
-    """Start the embedding and the head from counts of token pairs. `auto` does in a short run."""
+    """Initialise the embedding and the head from bigram counts. `auto` does so in a short run."""
     short_rows: Share | Auto = "auto"
     """The share of the run whose rows are cut to 32 tokens. `auto` is up to 0.6 in a short run."""
     sampled_softmax: Share | Auto = "auto"
-    """The share of the run that scores only a sample of the ids. `auto` is 0.9 in a short or timed CPU run."""
+    """The share of the run with a sampled softmax. `auto` is 0.9 in a short or timed CPU run."""
 
     @model_validator(mode="after")
     def _rows_can_be_cut(self) -> Self:
@@ -288,9 +288,9 @@ class DpoSettings(TrainSettings):
     cross_entropy = False
 
     beta: PositiveFloat = 0.1
-    """A higher one keeps the model nearer to the one that it starts from."""
+    """The strength of DPO's implicit KL penalty. A higher value keeps the model closer to the reference."""
     optimizer: Literal["muon", "muon_sinkhorn", "adamw", "sgd", "mezo"] = "adamw"
-    """As in the other stages."""
+    """The optimiser, with the same choices as in the other stages."""
     seq_len: Length | Auto = "auto"
     """A limit on the tokens of a prompt with its answer. `auto` keeps every pair that fits the model."""
     batch_size: Execution[PositiveInt] = 8

@@ -1,4 +1,4 @@
-"""The rows of one step, on the host."""
+"""The one type of batch: token ids, targets and any named extras, as NumPy arrays on the host."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -45,7 +45,7 @@ class Batch:
         return replace(self, extras={**self.extras, **extras})
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        """All of them, by name."""
+        """All arrays of the batch, by name."""
         documents = {} if self.documents is None else {"documents": self.documents}
         return {"inputs": self.inputs, "targets": self.targets, **documents, **self.extras}
 
@@ -66,11 +66,11 @@ class Batch:
         return self._mapped(lambda array, _: array[rows])
 
     def padded(self, rows: int) -> "Batch":
-        """With further rows that have no targets."""
+        """Padded to this many rows. The new rows have no targets."""
         return self._mapped(lambda array, padding: _padded(array, 0, rows, padding))
 
     def widened(self, length: int) -> "Batch":
-        """With further columns that have no targets."""
+        """Padded to rows of this length. The new positions have no targets."""
         return self._mapped(lambda array, padding: _padded(array, 1, length, padding) if array.ndim > 1 else array)
 
     def first_columns(self, count: int) -> "Batch":
@@ -82,7 +82,7 @@ class Batch:
 
     @property
     def used(self) -> Array:
-        """The length of each row up to its last target. No target can see what follows."""
+        """The length of each row up to its last target. What follows cannot affect the loss."""
         is_target = token_ids_of(self.targets, 2) != IGNORE
         return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
 

@@ -1,4 +1,4 @@
-"""Reads the next batch while the device works on this one."""
+"""Reads the next batch while the device works on the current one."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 

@@ -1,4 +1,7 @@
-"""The batches seam: `batch(step)` is a pure function of the seed and the step, so resuming needs no state."""
+"""The datasets that the trainer reads, and `Batches`, which takes the place of a data loader.
+
+`Batches.batch(step)` is a pure function of the seed and the step, so resuming needs no saved state.
+"""
 
 import bisect
 from abc import ABC, abstractmethod
@@ -23,10 +26,10 @@ SORTED_BATCHES = 32
 
 
 class RowDataset(ABC):
-    """Rows that are addressed by index."""
+    """A dataset whose rows of tokens are fetched by index."""
 
     length: int
-    """Of a usual row. The few chats that exceed it have longer rows of their own."""
+    """The tokens in a usual row. The few chats that exceed it have longer rows of their own."""
     span = 1
     """The rows of a batch that one index stands for."""
 
@@ -48,15 +51,15 @@ class RowDataset(ABC):
         return self.lengths[-1]
 
     def width(self, indices: Sequence[int]) -> int:
-        """Of a batch of these rows."""
+        """The row length of a batch of these rows."""
         return self.length
 
 
 class TokenWindows(RowDataset):
-    """Consecutive windows that share one token, so that every token but a source's first is a target once.
+    """Pretraining rows: windows that overlap by one token, so that each token but a source's first is a target once.
 
-    A source with weight w fills w times its own number of places in an epoch. Where that is no whole
-    pass, the next epoch takes the windows that this one left out. Each pass after the first cuts at new places.
+    A source with weight w contributes w times its number of windows to an epoch. If that is not a whole pass over it,
+    the next epoch takes the windows that this one left out. Each later pass shifts the borders between the windows.
     """
 
     def __init__(
@@ -68,7 +71,10 @@ class TokenWindows(RowDataset):
         separator: int | None = None,
     ) -> None:
         """With a `separator`, each such token starts a new document id."""
-        self.length, self._streams, self._seed, self._separator = length, streams, seed, separator
+        self.length = length
+        self._streams = streams
+        self._seed = seed
+        self._separator = separator
         self._windows = [max(0, -(-(len(stream) - 1) // length)) for stream in streams]
         self._places = [
             max(min(1, count), round(count * weight)) for count, weight in zip(self._windows, weights, strict=True)
@@ -83,7 +89,8 @@ class TokenWindows(RowDataset):
         for row, (index, epoch) in enumerate(zip(indices, epochs, strict=True)):
             end = 0
             for number, piece in enumerate(self._pieces(index, epoch)):
-                start, end = end, batch.put(row, end, piece)
+                start = end
+                end = batch.put(row, start, piece)
                 if batch.documents is not None:
                     batch.documents[row, start:] = number
         if batch.documents is not None:
@@ -91,10 +98,11 @@ class TokenWindows(RowDataset):
         return batch
 
     def _pieces(self, index: int, epoch: int) -> list[TokenIds]:
-        """One, except that the first window of a later pass holds what the moved cuts leave at the two ends."""
+        """A window's tokens. In a shifted pass, the first window has two pieces: the source's start and its end."""
         source = bisect.bisect_right(self._starts, index) - 1
         stream = self._streams[source]
-        count, places = self._windows[source], self._places[source]
+        count = self._windows[source]
+        places = self._places[source]
         passes, window = divmod(epoch * places + index - self._starts[source], count)
         if places % count:
             window = int(shuffled(np.array([window]), count, stream_seed(self._seed, "mixing", source))[0])
@@ -107,6 +115,8 @@ class TokenWindows(RowDataset):
 
 
 class PackedChats(RowDataset):
+    """The rows that a data stage has packed into safetensors files, one file for each row length."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         files = (safe_open(path, "np") for path in paths)
         self._files = sorted(files, key=lambda file: file.get_slice("inputs").get_shape()[1])
@@ -151,7 +161,10 @@ class PreferencePairs(RowDataset):
     span = 2
 
     def __init__(self, rows: RowDataset, reference: NDArray[np.float32]) -> None:
-        self.length, self._rows, self._reference = rows.length, rows, reference
+        """`reference` has each row's log-probability under the reference model."""
+        self.length = rows.length
+        self._rows = rows
+        self._reference = reference
 
     def __len__(self) -> int:
         return len(self._rows) // 2
@@ -180,7 +193,7 @@ def _order(seed: int, epoch: int, count: int, block: int) -> list[int]:
 
 
 class DataParallelShard(NamedTuple):
-    """Which of the processes this is. Each takes as many neighbouring rows of a batch, and reads no others."""
+    """This process's part of each global batch. All take equally many neighbouring rows, and read no others."""
 
     rank: int = 0
     processes: int = 1
@@ -206,7 +219,7 @@ def _by_length(rows: RowDataset, indices: tuple[int, ...], size: int, seed: int)
 
 
 class StartingPoint(NamedTuple):
-    """The steps, the rows of this data and the tokens that earlier runs took."""
+    """Where a continued run starts: the steps, the rows of this dataset and the tokens of the earlier runs."""
 
     step: int = 0
     position: int = 0
@@ -255,7 +268,7 @@ class Batches:
         return self.share.fetch(self.rows, self._indices(places), [epoch for epoch, _ in places], self.size)
 
     def batch(self, step: int, read: Batch | None = None) -> Batch:
-        """This process's share of the update that follows `step` finished ones."""
+        """This process's share of the batch of this step, counted from 0."""
         batch = self.read(step) if read is None else read
         return batch.cut(SHORT_ROW) if self.is_short and self.is_short(step) else batch
 
@@ -271,7 +284,7 @@ class Batches:
 
 
 def validation_batches(rows: RowDataset, count: int, size: int, share: DataParallelShard = WHOLE) -> Iterator[Batch]:
-    """`count` of the rows, evenly spread and always the same. Each process gets `size` of them at a time."""
+    """Batches of `count` rows, evenly spread and always the same. Each process gets `size` rows at a time."""
     indices = [index * len(rows) // count for index in range(count)]
     together = size * share.processes
     for start in range(0, count, together):

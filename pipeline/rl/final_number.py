@@ -96,7 +96,7 @@ def _value(found: re.Match[str]) -> Fraction | None:
 
 
 def _only_number(text: str) -> Fraction | None:
-    """Of one number with any unit, or of an equation that ends in one."""
+    """The value of a text that is one number with any unit, or an equation that ends in one. Else None."""
     result = text.rpartition("=")[2]
     found = list(NUMBER.finditer(result))
     is_several_equations = re.search(r"=.*(,|;|\bor\b|\band\b).*=", text)
@@ -116,7 +116,7 @@ def _boxed_number(text: str) -> Fraction | None:
 
 
 def final_number(text: str) -> Fraction | None:
-    r"""The one that is marked last, by `\boxed{}` or by `####`. Without a mark, the last one."""
+    r"""The number that is marked last, by `\boxed{}` or by `####`. Without a mark, the last number in the text."""
     text = _respelled(text)
     after_hashes = [found for mark in _HASHES.finditer(text) if (found := NUMBER.match(text, mark.end()))]
     box_starts = [box.end() for box in _BOX.finditer(text)]

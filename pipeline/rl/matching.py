@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pipeline.rl.final_number import final_number
 
 Expected = str | float | Sequence[str | float] | None
-"""Of several, any is right."""
+"""The right answer, or a list of answers that are all right."""
 
 
 def _as_texts(expected: Expected) -> list[str]:

@@ -1,4 +1,4 @@
-"""The files of `results/problems`."""
+"""A problem for reinforcement learning: a prompt with its expected answer, as stored in `results/problems`."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from pipeline.tokenization.chat import Chat
 
 MOST_DROPPED = 0.2
 Faults = dict[str, list[str]]
-"""Why problems cannot be used, each with their origins."""
+"""For each reason why problems cannot be used, the file and line of each such problem."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Problem:
     origin: str
     """Its file and line."""
     chat: Chat
-    """Up to the answer."""
+    """The messages before the answer."""
     expected: str | None
     record: dict[str, Any]
     """All its columns, as they are in the user's file."""
@@ -46,7 +46,7 @@ def read_problems(path: Path) -> Iterator[Problem]:
 
 
 def describe_faults(faults: Faults, kept: int, side: str, most: float = MOST_DROPPED) -> list[str]:
-    """Refuses more than this share of them, and a side without any problem."""
+    """A sentence for each kind of fault. It raises if no problem is left, or more than the share `most` is dropped."""
     total = kept + sum(map(len, faults.values()))
     lines = [
         f"{origins[0]}: {len(origins):,} of {total:,} {side} problems are {fault}, starting with this one."

@@ -1,4 +1,4 @@
-"""What an answer earns. An answer is only ever read as text."""
+"""The reward functions, built in and the user's own. A model's answer is only ever read as text, never run."""
 
 import inspect
 import json
@@ -20,11 +20,11 @@ from pipeline.rl.matching import Expected, exact, number
 from pipeline.rl.problems import Problem
 
 Reward = Callable[[Problem, str, bool], Any]
-"""Of a problem, the model's answer, and whether the model ended that itself."""
+"""It takes a problem, the model's answer, and whether that ended with a stop token."""
 
 
 def unfit(problem: Problem, rewards: Collection[str]) -> str | None:
-    """Why these rewards cannot judge its answers."""
+    """Why these rewards cannot judge answers to this problem, or None if they can."""
     if not problem.prompt.strip():
         return "without a prompt"
     if not problem.accepted and not {"exact", "number"}.isdisjoint(rewards):
@@ -51,7 +51,7 @@ def _json(validator: Any, problem: Problem, answer: str, ended: bool) -> bool:
 
 
 def _own(name: str) -> Reward:
-    """It gets the prompt and the answer, and by name whichever columns it asks for."""
+    """Wraps a user's function. That gets the prompt, the answer, and as keywords the columns that it names."""
     try:
         function = load_object(name)
         parameters = list(inspect.signature(function).parameters.values())
@@ -84,7 +84,7 @@ class Rewards:
         self._weights = settings.reward
         self._rewards = {name: _own(name) if is_own(name) else built_in[name] for name in settings.reward}
         self.full_marks = sum(weight for weight in self._weights.values() if weight > 0)
-        """What an answer earns that gets 1 from each reward, and 0 from those that are penalties."""
+        """The total of a perfect answer: 1 from each reward, and 0 from each that has a negative weight."""
 
     def _one(self, name: str, problem: Problem, answer: str, ended: bool) -> float:
         where = f"{problem.origin}: rl.reward: {name}"
@@ -104,7 +104,7 @@ class Rewards:
         raise UserError(f"{where} must return a finite number, and returned {value!r:.80} for {answer[:200]!r}.")
 
     def parts(self, problem: Problem, answer: str, ended: bool) -> dict[str, float]:
-        """By name, before their weights."""
+        """The value of each reward function by its name, before its weight."""
         return {name: self._one(name, problem, answer, ended) for name in self._rewards}
 
     def total(self, parts: dict[str, float]) -> float:

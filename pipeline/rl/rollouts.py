@@ -16,9 +16,13 @@ from pipeline.tokenization.base import TokenIds, Tokenizer
 from pipeline.tokenization.chat import render_prompt
 from pipeline.tokenization.jinja import RefusedChatError
 
-ROOM_TO_EXPLAIN, ROOM_TO_REASON = 128, 512
-# Of the lengths of the expected answers.
-SAMPLED_ANSWERS, ANSWER_QUANTILE, ANSWER_MARGIN = 2000, 0.99, 1.5
+# `max_tokens: auto` is a margin times a quantile of the lengths of some expected answers.
+SAMPLED_ANSWERS = 2000
+ANSWER_QUANTILE = 0.99
+ANSWER_MARGIN = 1.5
+# It is at least this for an answer that may explain itself, and this much more for a model that reasons.
+ROOM_TO_EXPLAIN = 128
+ROOM_TO_REASON = 512
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,12 @@ class TokenizedPrompt:
 @dataclass(frozen=True)
 class Rollout:
     tokens: TokenIds
-    """With the token that ended it."""
+    """Including the stop token, if the model wrote one."""
     text: str
     ended: bool
     reward: float
     parts: dict[str, float]
+    """The value of each reward function, before its weight."""
     entropy: float
     """Summed over its tokens."""
 
@@ -52,7 +57,7 @@ class RolloutGenerator:
         self._stops = answer_stops(tokenizer)
 
     def _tokenized(self, problem: Problem) -> TokenizedPrompt | str:
-        """Or why the problem cannot be used."""
+        """The tokenised prompt, or else the reason why the problem cannot be used."""
         if fault := unfit(problem, self.settings.reward):
             return fault
         try:
@@ -72,7 +77,7 @@ class RolloutGenerator:
         return prompts, faults
 
     def answer_limit(self, prompts: Sequence[TokenizedPrompt]) -> int:
-        """What `max_tokens` comes to."""
+        """The value of `max_tokens`, with `auto` resolved for these problems."""
         if self.settings.max_tokens != "auto":
             return self.settings.max_tokens
         some = prompts[:: math.ceil(len(prompts) / SAMPLED_ANSWERS)]
@@ -82,10 +87,10 @@ class RolloutGenerator:
             return needed + ROOM_TO_REASON
         return needed if list(self.settings.reward) == ["exact"] else max(needed, ROOM_TO_EXPLAIN)
 
-    def _rollout(self, prompts: TokenizedPrompt, tokens: TokenIds, entropy: float) -> Rollout:
+    def _rollout(self, prompt: TokenizedPrompt, tokens: TokenIds, entropy: float) -> Rollout:
         ended = tokens[-1:].flat[0] in self._stops
-        text = content_of(self._tokenizer, tokens[:-1] if ended else tokens, prompts.prompt)
-        parts = self.rewards.parts(prompts.problem, text, ended)
+        text = content_of(self._tokenizer, tokens[:-1] if ended else tokens, prompt.prompt)
+        parts = self.rewards.parts(prompt.problem, text, ended)
         return Rollout(tokens, text, ended, self.rewards.total(parts), parts, entropy)
 
     def rollouts(
@@ -95,7 +100,7 @@ class RolloutGenerator:
         max_tokens: int,
         seeds: Sequence[int] | None = None,
     ) -> list[list[Rollout]]:
-        """A group for each problem, from its seed. Without seeds, its one greedy answer.
+        """Samples a group of rollouts for each problem, from its seed. Without seeds, each gets one greedy rollout.
 
         Equal answers in a group are one object, which is rewarded once.
         """
@@ -103,7 +108,8 @@ class RolloutGenerator:
             PromptGroup(one.prompt, min(max_tokens, self.longest - len(one.prompt)), seeds[index] if seeds else 0)
             for index, one in enumerate(prompts)
         ]
-        size, temperature = (self.settings.group_size, self.settings.temperature) if seeds else (1, 0.0)
+        size = self.settings.group_size if seeds else 1
+        temperature = self.settings.temperature if seeds else 0.0
         found = []
         for one, answers in zip(prompts, sample_groups(model, groups, size, temperature, self._stops), strict=True):
             distinct = {answer.tokens.tobytes(): answer for answer in answers}

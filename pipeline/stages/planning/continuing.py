@@ -1,4 +1,4 @@
-"""Finds the run that `continue_from` names, and refuses what cannot go on from it, before any job starts."""
+"""Finds the run that `continue_from` names, and refuses a config that cannot continue it, before any job starts."""
 
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ def _refusal(variant: Variant, stage: str, problem: object) -> UserError:
 
 
 def continued(variant: Variant, stage: str) -> Job | None:
+    """The stored job that the stage's `continue_from` names, if it names one."""
     settings = variant.config.stages.get(stage)
     if settings is None or settings.continue_from is None:
         return None
@@ -32,14 +33,17 @@ def continued(variant: Variant, stage: str) -> Job | None:
 
 
 def _refuse_differences(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-    """By dotted key."""
+    """Compares two sets of values by dotted key. `name` is the id of the stored run."""
     for key, value in ours.items():
         if value != theirs.get(key):
             raise UserError(f"{name} has {key} = {theirs.get(key)}, and the config has {value}. Set it as it was.")
 
 
 def learned_tokenizer(variant: Variant, earlier: Job, keys: dict[str, Any]) -> dict[str, Path]:
-    """Its files. Learning it again from other text would give other tokens. `keys` are the config's."""
+    """The files of the earlier run's tokenizer. Training it again on other text would give other tokens.
+
+    `keys` are the config's tokenizer settings, which must be those that it was trained with.
+    """
     entry = Entry.of(STORE, earlier.inputs["tokenizer"])
     stored = entry.job()
     try:
@@ -55,7 +59,7 @@ def learned_tokenizer(variant: Variant, earlier: Job, keys: dict[str, Any]) -> d
 
 
 def _lasting_settings(job: Job) -> dict[str, Any]:
-    """Those that the stored state has the form of."""
+    """The settings that decide which tensors a checkpoint has, and so cannot change in a continued run."""
     section = job.settings[job.stage]
     lasting = {"optimizer": section["optimizer"], "lora": bool(section["lora"])}
     return (
@@ -66,7 +70,7 @@ def _lasting_settings(job: Job) -> dict[str, Any]:
 
 
 def _check_start(variant: Variant, job: Job, run: StoredRun) -> None:
-    """The model that both runs began with: it has the frozen weights, and the result must not misstate its origin."""
+    """Both runs must have the same parent model: it supplies any frozen weights, and is recorded as the origin."""
     graph = variant.graph
     ours = job.inputs.get("parent")
     theirs = run.job.inputs.get("parent")

@@ -1,4 +1,4 @@
-"""Rough needs of a job, from the sizes of its model and its data. A retry asks for more, so they may err low."""
+"""Rough memory and time for a cluster job, from its model and data. They may be low, as a retry asks for more."""
 
 import math
 from pathlib import Path
@@ -21,10 +21,12 @@ UNKNOWN_DOWNLOAD_TOKENS = 1e9
 # Sustained FLOP per second. The GPU's is a guess for a small model on a data-centre card.
 GPU_RATE = 4e13
 CPU_CORE_RATE = 2e10
-FLOAT32_SHARE = 0.2  # Of a GPU's rate, for scoring.
-GENERATED_COST = 10  # Of a generated token, in scored ones.
+FLOAT32_SHARE = 0.2  # Scoring is in float32, at this share of a GPU's rate.
+GENERATED_COST = 10  # Generating a token costs as much as scoring this many.
 USUAL_HELD_OUT_TOKENS = 2e6
-USUAL_TASK_ITEMS, USUAL_ITEM_TOKENS, USUAL_ANSWER_TOKENS = 10_000, 400, 30
+USUAL_TASK_ITEMS = 10_000
+USUAL_ITEM_TOKENS = 400
+USUAL_ANSWER_TOKENS = 30
 DATA_BYTES_PER_MINUTE = 1e8
 DATA_EDGES = ("documents", "train", "pairs", *(role.name for role in TRAINED_CHAT_ROLES))
 
@@ -65,13 +67,13 @@ def streaming(job: Job, variant: Variant, on_gpu: bool) -> Needs:
 
 
 def indexing(job: Job, variant: Variant, on_gpu: bool) -> Needs:
-    """Its memory grows with its input."""
+    """For a job whose memory grows with its input."""
     size = _data_bytes(job, variant)
     return Needs(2000 + size / 1e7, 10 + size / DATA_BYTES_PER_MINUTE)
 
 
 def _forward_passes(job: Job, variant: Variant, on_gpu: bool, scored: float, generated: float = 0) -> Needs:
-    """Over so many tokens."""
+    """For a job that scores and generates these numbers of tokens."""
     model = _model(variant)
     flops = (scored + GENERATED_COST * generated) * model.flops_per_token(USUAL_VOCAB_SIZE, USUAL_LENGTH) / 3
     seconds = flops / (_rate(job, variant, on_gpu) * (FLOAT32_SHARE if on_gpu else 1))
@@ -79,7 +81,7 @@ def _forward_passes(job: Job, variant: Variant, on_gpu: bool, scored: float, gen
 
 
 def scoring(job: Job, variant: Variant, on_gpu: bool) -> Needs:
-    """All of its data, once."""
+    """For a job that scores all of its data once."""
     return _forward_passes(job, variant, on_gpu, _data_bytes(job, variant) / BYTES_PER_TOKEN)
 
 
@@ -101,7 +103,7 @@ def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Needs:
 
 
 def answering(job: Job, variant: Variant, on_gpu: bool) -> Needs:
-    """Training on answers that the model first has to write."""
+    """For reinforcement learning: training, plus the generation of the rollouts."""
     config = variant.config
     stage = config.rl
     needs = training(job, variant, on_gpu)

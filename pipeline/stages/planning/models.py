@@ -50,7 +50,7 @@ def _refuse_published(base: Path, adapter: Path) -> None:
 
 
 def start_files(variant: Variant) -> dict[str, Path]:
-    """Of the local folder that `init` names. For an adapter, also those of its local base."""
+    """The files of the local folder that `init` names. For an adapter, also those of its local base model."""
     start = variant.setup.start
     if start is None or start.folder is None:
         return {}
@@ -65,7 +65,7 @@ def start_files(variant: Variant) -> dict[str, Path]:
 
 
 def models_before(variant: Variant, stage: str | None = None) -> dict[str, Ref | None]:
-    """By name and in order, up to a training stage or to the end. None stands for the user's own folder."""
+    """The run's models in order, before this training stage or else all. None stands for the user's own folder."""
     models: dict[str, Ref | None] = {}
     if variant.setup.start:
         adopted = variant.job("adopt")
@@ -78,7 +78,7 @@ def models_before(variant: Variant, stage: str | None = None) -> dict[str, Ref |
 
 
 def scored_models(variant: Variant) -> dict[str, Ref | None]:
-    """With the snapshots that `eval.models` names."""
+    """All models of the run, and the snapshots that `eval.models` names."""
     config = variant.config
     models: dict[str, Ref | None] = {}
     for name, model in models_before(variant).items():
@@ -98,17 +98,17 @@ def reading(variant: Variant, edge: str, model: Ref | None, inputs: Mapping[str,
 
 
 def loading_modules(setup: Setup) -> list[str]:
-    """What loading a model folder imports by name."""
+    """The modules that loading the run's model imports by name. A job that loads it has them in its key."""
     return [type(setup.model).__module__, *setup.model.portable().modules(), setup.tokenizer.module]
 
 
 def generation_keys(model: ModelSettings) -> dict[str, Any]:
-    """They are in no key of training. So a job that generates is given them, and so is a published folder."""
+    """The model's decoding settings. Training ignores them, so they are added when a model is used or published."""
     return {key: value for key, value in split_values(model)[1].items() if key != "size"}
 
 
 def model_parts(variant: Variant, stage: str) -> list[Part]:
-    """A published folder also names its preset, whose recipe a run that starts from it takes."""
+    """A published folder also names its preset, so that a run which starts from it gets the preset's defaults."""
     model = variant.setup.model
     preset = {"size": model.size} if model.size in model.presets else {}
     return [Part(job.entry_name, model_keys=generation_keys(model) | preset) for job in variant.jobs(stage)]

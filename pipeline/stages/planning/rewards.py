@@ -1,4 +1,4 @@
-"""What a job that rewards answers is given."""
+"""Plans the settings and the modules of a job that computes rewards: `rl`, and the evaluation after it."""
 
 import json
 from pathlib import Path
@@ -27,7 +27,7 @@ def _schema(given: dict[str, Any] | str, where: str) -> Any:
 
 
 def rl_settings(variant: Variant) -> RlSettings:
-    """With the content of a schema's file, so that it is in the key."""
+    """The `rl` section. A JSON Schema that it names as a file is read in, so that its content is in the key."""
     settings = variant.config.rl
     if settings.json_schema is None:
         return settings
@@ -36,7 +36,7 @@ def rl_settings(variant: Variant) -> RlSettings:
 
 
 def reward_modules(variant: Variant) -> list[str]:
-    """The user's own."""
+    """The modules of the user's own reward functions."""
     names = variant.config.rl.own_rewards
     try:
         for name in names:

@@ -17,7 +17,7 @@ from pipeline.store.jobs import Job
 class ReferenceSettings(OnDeviceSettings):
     backend: str
     dpo: DpoSettings
-    """Only what decides how the policy is computed, so that runs with other rates share one reference."""
+    """Only what decides how the policy is computed, so that runs with other learning rates share a reference."""
     model_changes: dict[str, Any] = {}
 
 
@@ -40,7 +40,7 @@ def plan(variant: Variant) -> list[Job]:
 
 
 def run(task: Task[ReferenceSettings]) -> dict[str, Any]:
-    """`train` and `policy_val` are computed as DPO computes its policy, and `val` as evaluation does."""
+    """Stores each answer's log-probability: `train` and `policy_val` as DPO computes them, `val` as evaluation does."""
     from safetensors.numpy import save_file
 
     from pipeline.data.batches import PackedChats
