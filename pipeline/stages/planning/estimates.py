@@ -9,6 +9,7 @@ from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import AUTO_PROMPTS, SPLIT_OFF_SAMPLE
 from pipeline.config.training import TOKENS_PER_PARAMETER
 from pipeline.engine.planning.declarations import Needs
+from pipeline.engine.planning.graph import FINDINGS
 from pipeline.engine.planning.variant import Variant
 from pipeline.store.atomic import read_note
 from pipeline.store.entries import Entry
@@ -35,7 +36,7 @@ def _data_bytes(job: Job, variant: Variant) -> float:
     """What a job reads: its inputs as they are stored, or else what those will be made from."""
     if job.stage == "download" and not job.paths:
         return float(BYTES_PER_TOKEN * (job.settings["source"]["max_tokens"] or UNKNOWN_DOWNLOAD_TOKENS))
-    size: float = sum(Path(path).stat().st_size for path in job.paths.values())
+    size: float = sum(Path(path).stat().st_size for name, path in job.paths.items() if name != FINDINGS)
     for name, ref in job.inputs.items():
         if name.partition("/")[0] not in DATA_EDGES:
             continue
