@@ -21,6 +21,10 @@ from pipeline.report.scaling import ScalingFit
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31", "#222222")
 OTHERS = "#b8c0c8"
 MAX_POINTS = 400
+LARGE = (5.2, 3.2)
+SMALL = (3.0, 2.3)
+MARGINS = (0.9, 0.5, 0.2, 0.22)
+"""Left, bottom, right and top, in inches. Matplotlib's automatic layout would more than double a report's time."""
 STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "snakelm", "font.size": 10}
 STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 REWARD_PANELS = {
@@ -42,13 +46,15 @@ def colour(place: int) -> str:
 def _chart(drawn: list[Markup], x: str, y: str, size: tuple[float, float]) -> Iterator[Any]:
     """Gives the axes to draw on, and afterwards appends the chart to `drawn`."""
     with mpl.rc_context(STYLE):
-        figure = Figure(figsize=size, layout="constrained")
-        axes = figure.subplots()
+        figure = Figure(figsize=size)
+        width, height = size
+        left, bottom, right, top = MARGINS
+        axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
         yield axes
         axes.set(xlabel=x, ylabel=y)
-        axes.xaxis.set_major_formatter(
-            EngFormatter(sep="") if axes.get_xlim()[1] > 1000 else axes.xaxis.get_major_formatter()
-        )
+        for axis in (axes.xaxis, axes.yaxis):
+            if axis.get_view_interval()[1] > 1000:
+                axis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(axis="y", color="#eeeeee")
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
@@ -79,7 +85,7 @@ def _reward_charts(lines: Sequence[tuple[str, Records]]) -> tuple[list[Markup], 
     for key, label in REWARD_PANELS.items():
         if any(key in records[-1] for _, records in lines):
             is_main = key.endswith("reward")
-            with _chart(main if is_main else small, "step", label, (5.2, 3.2) if is_main else (3.0, 2.2)) as axes:
+            with _chart(main if is_main else small, "step", label, LARGE if is_main else SMALL) as axes:
                 for line_colour, records in lines:
                     style = {"marker": "o", "ms": 3} if key == "val_reward" else {"lw": 1.1}
                     _line(
@@ -105,7 +111,7 @@ def stage_charts(groups: Sequence[SeedGroup], stage: str) -> tuple[list[Markup],
     main: list[Markup] = []
     small: list[Markup] = []
     for x in ("tokens", "seconds"):
-        with _chart(main, x, unit, (5.2, 3.2)) as axes:
+        with _chart(main, x, unit, LARGE) as axes:
             later = []
             for line_colour, run in lines:
                 scale = 1 / math.log(2) / run.bytes_per_token["val"] if in_bits else 1
@@ -123,7 +129,7 @@ def stage_charts(groups: Sequence[SeedGroup], stage: str) -> tuple[list[Markup],
     }
     for key, label in (panels | {"val_accuracy": "preference accuracy"}).items():
         if key in lines[0][1].records[stage][-1]:
-            with _chart(small, "step", label, (3.0, 2.2)) as axes:
+            with _chart(small, "step", label, SMALL) as axes:
                 for line_colour, run in lines:
                     records = [r for r in run.records[stage] if key in r and (r["step"] or key == "val_accuracy")]
                     _line(axes, records, "step", key, color=line_colour, lw=1.1, marker="." * (len(records) < 3))
@@ -142,7 +148,7 @@ def history_chart(history: EarlierRuns) -> Markup | None:
     if history.this.run.loss is None or not others:
         return None
     drawn: list[Markup] = []
-    with _chart(drawn, "tokens", "validation loss", (5.2, 3.2)) as axes:
+    with _chart(drawn, "tokens", "validation loss", LARGE) as axes:
         later = []
         for place, run in enumerate([history.this.run, *others]):
             style: dict[str, Any] = {"label": run.id, "lw": 1.1} if place else {"label": "this run", "zorder": 3}

@@ -1,10 +1,11 @@
 """Writes the report. Jinja escapes all text from users and models, so none of it can become HTML."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from pipeline.config.metrics import Metric
 from pipeline.config.outputs import ReportSettings
@@ -60,6 +61,15 @@ def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 3]} […] {text[-2 * limit // 3 :]}"
 
 
+@cache
+def _template() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"shown": shown, "shortened": shortened, "stage_title": Run.title}
+    environment.globals |= {"ERROR": tables.ERROR, "COUNT": tables.COUNT, "TOTAL": tables.TOTAL}
+    environment.tests["detail"] = lambda column: str(column).endswith((tables.ERROR, tables.COUNT, tables.TOTAL))
+    return environment.from_string(PAGE)
+
+
 def write_report(
     folder: Path, runs: Sequence[Run], settings: ReportSettings, config: Mapping[str, Any], store: Path | None
 ) -> None:
@@ -75,19 +85,14 @@ def write_report(
         if not table.empty:
             tables.write_csv(table, folder / "tables" / f"{name}.csv")
 
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"shown": shown, "shortened": shortened, "stage_title": Run.title}
-    environment.globals |= {"ERROR": tables.ERROR, "COUNT": tables.COUNT, "TOTAL": tables.TOTAL}
-    environment.globals["column_metrics"] = tables.column_metrics(ranking)
-    environment.tests["detail"] = lambda column: str(column).endswith((tables.ERROR, tables.COUNT, tables.TOTAL))
-    template = environment.from_string(PAGE)
-    page = template.render(
+    page = _template().render(
         runs=done,
         many=len(runs) > 1,
         verdict=conclusion.verdict(ranking, len(runs) - len(done)) if len(runs) > 1 else None,
         description=conclusion.describe(done[0]),
         warnings=all_warnings(runs, ranking),
         tables=found,
+        column_metrics=tables.column_metrics(ranking),
         family_tables=tables.family_tables,
         scores=tables.beside_baselines(found["scores"], done[0]),
         histories=histories,

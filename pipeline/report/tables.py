@@ -84,7 +84,7 @@ def _distinct(runs: Sequence[Run], *stages: str) -> list[tuple[str | None, Run]]
     return [(", ".join(run.name for run in own) if len(sets) > 1 else None, own[0]) for own in sets.values()]
 
 
-def _ranked(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
+def ranked_rows(runs: Sequence[Run], ranking: Ranking) -> Iterable[dict[str, Any]]:
     def settings(run: Run) -> dict[str, Any]:
         return {key: _setting(value) for key, value in run.settings.items()}
 
@@ -299,7 +299,7 @@ def all_tables(
     """The tables, by the names of their CSV files."""
     done = ranking.runs
     return {
-        "runs": table(_ranked(runs, ranking)),
+        "runs": table(ranked_rows(runs, ranking)),
         "scores": table(_scores(done)),
         "baselines": table({"Run": run.name} | row for run in done for row in _baselines(run)),
         "earlier": table(row for history in histories.values() for row in _listed(history)),

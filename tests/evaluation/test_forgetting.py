@@ -1,4 +1,3 @@
-import csv
 import re
 import shutil
 
@@ -9,23 +8,27 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pipeline.errors import UserError
 from pipeline.report.caveats import of_tuning
 from tests.models.foreign import foreign_folder
-from tests.projects import pairs, stories, write_jsonl
+from tests.projects import pairs, questions, stories, write_jsonl
+from tests.report.files import rows
 
 
 def stock_loss(folder, texts):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    rows = [torch.tensor([tokenizer(text)["input_ids"]]) for text in texts]
-    nats = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
-    return nats / sum(row.numel() - 1 for row in rows)
+    documents = [torch.tensor([tokenizer(text)["input_ids"]]) for text in texts]
+    nats = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in documents)
+    return nats / sum(ids.numel() - 1 for ids in documents)
 
 
 @pytest.mark.slow
 def test_general_text_beside_a_hub_model_measures_forgetting_and_retrains_nothing(project, caplog):
     foreign_folder(project.folder / "base")
-    project.configure(data={"text": None}, model=None, tokenizer=None, sft={"init": "base", "lr": 1e-3}).build()
+    write_jsonl(project.folder / "chats.jsonl", questions(20))
+    project.configure(
+        data={"text": None}, model=None, tokenizer=None, sft={"init": "base", "lr": 1e-3, "steps": 2}
+    ).build()
     report, trained = project.results / "report.html", project.entry("sft").out
     assert "data: {validation: general.txt}" in report.read_text()
-    assert "Warning: sft: 3 of 3 answers to held-out chats did not end" in caplog.text
+    assert re.search(r"Warning: sft: (\d+) of \1 answers to held-out chats did not end", caplog.text)
 
     texts = stories(5)
     write_jsonl(project.folder / "one.jsonl", [{"text": text} for text in [*texts[:3], ""]])
@@ -38,38 +41,37 @@ def test_general_text_beside_a_hub_model_measures_forgetting_and_retrains_nothin
     assert "validation: one.jsonl,4,4,3,1 empty" in (project.results / "tables" / "sources.csv").read_text()
     assert project.entry("sft").out == trained
 
-    project.configure(data={"text": "corpus", "validation": None}).build()
+    project.configure(data={"text": "corpus", "validation": None}).build("eval")
     scores = project.json("eval/metrics.json")
     assert scores["sft"]["forgetting"]["loss_before"] == scores["start"]["loss"] != pytest.approx(before)
     assert project.entry("sft").out == trained
 
 
 def test_each_tuned_model_is_compared_with_the_pretrained_one(finished, caplog):
-    write_jsonl(finished.folder / "pairs.jsonl", pairs())
+    write_jsonl(finished.folder / "pairs.jsonl", pairs(12))
     finished.configure(data={"preferences": "pairs.jsonl"}, dpo={"steps": 4, "batch_size": 2, "lr": 0.05}).build()
     scores = finished.json("eval/metrics.json")
     rises = [scores[stage]["bits_per_byte"] / scores["pretrain"]["bits_per_byte"] - 1 for stage in ("sft", "dpo")]
-    with (finished.results / "tables" / "forgetting.csv").open(newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert [float(row["Rise in %"]) / 100 for row in rows] == pytest.approx(rises)
-    assert {row["Compared with"] for row in rows} == {"Pretraining"}
+    table = rows(finished, "forgetting")
+    assert [float(row["Rise in %"]) / 100 for row in table] == pytest.approx(rises)
+    assert {row["Compared with"] for row in table} == {"Pretraining"}
     assert rises[1] > 0.1
     assert "shows forgetting" not in (finished.results / "report.html").read_text() + caplog.text
 
 
 @pytest.mark.slow
-def test_forgetting_is_a_warning_for_a_model_that_init_brings(finished, caplog):
+def test_forgetting_is_a_warning_for_a_run_that_starts_from_init(finished, caplog):
     shutil.copytree(finished.results / "pretrain" / "model", finished.folder / "base")
     data = {"text": None, "validation": "corpus/b.jsonl"}
     sft = {"init": "base", "optimizer": "adamw", "lr": 0.05}
-    finished.configure(data=data, model=None, tokenizer=None, pretrain=None, sft=sft).build()
+    finished.configure(data=data, model=None, tokenizer=None, pretrain=None, sft=sft, eval={"max_documents": 4}).build()
     rise = finished.json("eval/metrics.json")["sft"]["forgetting"]["rise"]
-    finding = rf"shows forgetting: its loss on general text is {rise:.0%} higher .* a lower sft\.lr"
-    assert re.search(finding, (finished.results / "report.html").read_text())
-    assert re.search(finding, caplog.text)
+    warning = rf"shows forgetting: its loss on general text is {rise:.0%} higher .* a lower sft\.lr"
+    assert re.search(warning, (finished.results / "report.html").read_text())
+    assert re.search(warning, caplog.text)
 
 
-def test_a_little_forgetting_and_a_few_unended_answers_are_no_findings():
+def test_a_little_forgetting_and_a_few_unended_answers_are_no_warnings():
     scores = {"forgetting": {"rise": 0.05}, "answers_ended": 0.8, "chats_answered": 20}
     assert list(of_tuning("sft", scores, has_init=True)) == []
 

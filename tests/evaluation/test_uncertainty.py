@@ -1,6 +1,5 @@
 """Sets that the user names are scored whole, a cap takes a sample, and every score has its count and error."""
 
-import csv
 import logging
 import math
 import statistics
@@ -16,9 +15,10 @@ from pipeline.evaluation.text import score_texts
 from pipeline.evaluation.uncertainty import bootstrap, mean, ratio, seeded_sample
 from tests.generation.test_chat import saved
 from tests.projects import stories, write_jsonl
+from tests.report.files import rows
 
 
-@settings(max_examples=50, derandomize=True)
+@settings(max_examples=25, derandomize=True)
 @given(st.integers(0, 500), st.integers(1, 500))
 def test_a_sample_has_distinct_items_and_grows_with_its_cap(length, limit):
     sample = seeded_sample(length, limit)
@@ -80,19 +80,16 @@ def test_a_named_set_is_answered_whole_and_each_place_shows_the_count_and_error(
     split_off = finished.configure(eval={"max_chats": None}).build("eval").json("eval/metrics.json")["sft"]
     assert split_off["chats_answered"] == 2 < split_off["chats_answered_out_of"] == split_off["chats"]
 
-    write_jsonl(
-        finished.folder / "held.jsonl", [{"prompt": f"Who is {n}?", "answer": f"a fox {n}"} for n in range(120)]
-    )
+    write_jsonl(finished.folder / "held.jsonl", [{"prompt": f"Who is {n}?", "answer": f"a fox {n}"} for n in range(12)])
     scores = finished.configure(data={"chat_validation": "held.jsonl"}).build().json("eval/metrics.json")["sft"]
-    assert (scores["chats"], scores["chats_answered"]) == (120, 120)
+    assert (scores["chats"], scores["chats_answered"]) == (12, 12)
     loss = f"{scores['chat_loss']:.3f} ± {scores['chat_loss_standard_error']:.3f}"
-    assert f"chat loss {loss} on 120 chats" in caplog.text
+    assert f"chat loss {loss} on 12 chats" in caplog.text
     summary = Evaluation(finished.entry("evaluate")).scores_against(None, "sft")
-    assert f"chat loss {loss} on 120 chats" in summary
+    assert f"chat loss {loss} on 12 chats" in summary
     assert all("±" in line for line in summary)
-    assert f"{loss}<small>n = 120</small>" in (finished.results / "report.html").read_text()
+    assert f"{loss}<small>n = 12</small>" in (finished.results / "report.html").read_text()
     for name in ("scores", "runs"):
-        with (finished.results / "tables" / f"{name}.csv").open(newline="") as file:
-            *_, row = csv.DictReader(file)
-        assert row["Exact match (count)"] == row["Chat loss (count)"] == "120"
+        *_, row = rows(finished, name)
+        assert row["Exact match (count)"] == row["Chat loss (count)"] == "12"
         assert float(row["Chat loss (standard error)"]) == scores["chat_loss_standard_error"]

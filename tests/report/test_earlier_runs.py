@@ -1,25 +1,22 @@
-import csv
 import html
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from pipeline.config.loading import read_config
 from pipeline.store.runs import run_id
+from tests.projects import ROOT, Project
+from tests.report.files import page, rows
 from tests.training.interruptions import at_step, crash
-
-
-def rows(project, name):
-    with (project.results / "tables" / f"{name}.csv").open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def page(project):
-    return (project.results / "report.html").read_text(encoding="utf-8")
 
 
 def pretraining(project):
@@ -31,7 +28,7 @@ def test_earlier_runs_stand_beside_this_one_and_change_no_key(finished, monkeypa
     first_loss = finished.json("pretrain/manifest.json")["best_val_loss"]
     first_bits = finished.json("eval/metrics.json")["pretrain"]["bits_per_byte"]
     assert "Earlier runs" not in page(finished)
-    finished.configure(data={"chats": None}, tokenizer={"vocab_size": 300}).build()
+    finished.configure(data={"chats": None}, tokenizer={"vocab_size": 300}).build("eval")
     other_tokens = pretraining(finished)
     finished.configure(tokenizer={"vocab_size": 400}, pretrain={"lr": 0.003, "checkpoint_every": 5})
     at_step(monkeypatch, 12, crash)
@@ -65,9 +62,27 @@ def test_earlier_runs_stand_beside_this_one_and_change_no_key(finished, monkeypa
     assert (plan.slots["report"].key, plan.slots["report"].key in plan.pending) == (planned, False)
 
 
-def test_the_report_has_a_date_and_baselines_and_its_command_reproduces_the_run(finished):
+def test_the_runs_of_an_earlier_release_are_listed_with_their_scores(finished):
+    with tarfile.open(ROOT / "tests" / "formats" / "release-0.1.0" / "finished.tar.xz") as archive:
+        archive.extractall(finished.folder / "old", filter="data")
+    old = Project(finished.folder / "old")
+    shutil.copytree(old.results / ".store", finished.results / ".store", dirs_exist_ok=True)
+    name = "sft-" + old.json("sft/manifest.json")["key"][:8]
+    chat_loss = old.json("eval/metrics.json")["sft"]["chat_loss"]
+    listed = {run["id"]: run for run in json.loads(finished.snakelm("runs", "--json").output)}
+    assert listed[name]["scores"]["chat_loss"] == chat_loss
+    finished.configure(report={"include_text": False}).build()
+    (row,) = (row for row in rows(finished, "earlier") if row["Id"] == name)
+    assert float(row["Chat loss"]) == chat_loss
+    assert "Chat loss" in row["Not comparable"]
+
+
+@pytest.mark.end_to_end
+def test_the_report_has_a_date_and_baselines_and_its_command_reproduces_the_run(finished, monkeypatch):
     finished.configure(eval={"prompts": ["Кто это? $HOME `id` 'EOF'\nEOF\n"]})
-    finished.snakemake("--config", "eval={max_tokens: 5}")
+    # As with `--config eval={max_tokens: 5}`.
+    monkeypatch.setattr("tests.projects.read_config", partial(read_config, overrides={"eval": {"max_tokens": "5"}}))
+    finished.build()
     shown = page(finished)
     date = datetime.fromisoformat(re.search(r'<time datetime="(.*?)"', shown)[1])
     assert 0 <= (datetime.now().astimezone() - date).total_seconds() < 600

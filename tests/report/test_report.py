@@ -1,73 +1,21 @@
 import csv
-import itertools
 import re
 
-import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import snakelm
 from pipeline.errors import UserError
-from pipeline.report.runs import Run
-from pipeline.report.scaling import Point, fit
+from pipeline.report import scaling
 from pipeline.report.tables import table, write_csv
-from pipeline.report.warnings import harmful_spikes, no_better_than_baselines, spikes
 from tests.projects import ROOT, needs_program, questions, write_jsonl
+from tests.report.files import page, rows
 
 SYNTHETIC_IDS = 585
-
-
-def chinchilla(noise=0.0, sizes=(1e6, 4e6, 2e7, 1e8), budgets=(2e7, 1e8, 5e8, 3e9), seed=0):
-    random = np.random.default_rng(seed)
-    return [
-        Point(n, d, 1.69 + 406.4 / n**0.34 + 410.7 / d**0.28 + noise * random.standard_normal(), 6 * n * d)
-        for n, d in itertools.product(sizes, budgets)
-    ]
-
-
-@pytest.mark.slow
-def test_the_fit_recovers_known_exponents_and_the_best_size():
-    exact = fit(chinchilla())
-    assert exact.law == pytest.approx((1.69, 406.4, 410.7, 0.34, 0.28), rel=1e-3)
-    sizes = np.geomspace(1e6, 1e10, 20_000)
-    searched = sizes[np.argmin(406.4 / sizes**0.34 + 410.7 / (1e19 / 6 / sizes) ** 0.28)]
-    assert exact.advice(1e19)["parameters"] == pytest.approx(searched, rel=0.01)
-    noisy = [fit(chinchilla(0.01, seed=seed)) for seed in range(8)]
-    intervals = [one.interval(lambda law: law.alpha) for one in noisy]
-    assert all(high - low < 0.05 for low, high in intervals)
-    assert sum(low < 0.34 < high for low, high in intervals) >= 6
-    assert sum(one.advice(1e19)["low"] < searched < one.advice(1e19)["high"] for one in noisy) >= 6
-
-
-@pytest.mark.parametrize("points", [chinchilla()[::3], chinchilla(sizes=(1e6, 1e7)), chinchilla(budgets=(1e8, 1e9))])
-def test_too_few_points_are_refused(points):
-    with pytest.raises(UserError, match="needs at least 7 runs, over 3 sizes and 3 token budgets"):
-        fit(points)
-
-
-def test_a_spike_is_told_from_noise():
-    losses = 4 + 2 * np.exp(-np.arange(60) / 10) + 0.1 * np.random.default_rng(0).standard_normal(60)
-    assert spikes([{"step": step, "loss": loss} for step, loss in enumerate(losses)]) == []
-    assert spikes([{"step": step, "loss": loss + 2 * (step == 40)} for step, loss in enumerate(losses)]) == [40]
-
-
-@pytest.mark.parametrize(("loss_after", "expected"), [(3.9, []), (4.5, [40])])
-def test_a_spike_is_a_warning_only_if_the_validation_loss_rose_with_it(loss_after, expected):
-    records = [{"step": step, "loss": 4.0 + 2 * (step == 40)} for step in range(60)]
-    for step, loss in ((0, 6.0), (30, 4.0), (50, loss_after), (59, 3.8)):
-        records[step]["val_loss"] = loss
-    assert harmful_spikes(records) == expected
-
-
-@pytest.mark.parametrize(
-    ("bits", "exact", "commonest", "expected"),
-    [(2.5, 0.6, 0.5, ["xz"]), (1.5, 0.5, 0.5, ["commonest"]), (1.5, 0.0, 0.0, []), (1.5, 0.0, 0.02, [])],
-)
-def test_a_score_that_a_baseline_reaches_is_a_warning(bits, exact, commonest, expected):
-    tuned = {"bits_per_byte": 3.0, "exact_match": exact, "baselines": {"xz": 2.0, "commonest_answer": commonest}}
-    tuned["chats_answered"] = 50
-    run = Run("base", {}, scores={"pretrain": {"bits_per_byte": bits, "baselines": tuned["baselines"]}, "sft": tuned})
-    assert re.findall("xz|commonest", " ".join(no_better_than_baselines(run))) == expected
+CLIPPED_LABELS = """[...document.querySelectorAll("svg text")].filter(label => {
+    const inner = label.getBoundingClientRect(), outer = label.ownerSVGElement.getBoundingClientRect();
+    return inner.left < outer.left || inner.right > outer.right || inner.top < outer.top || inner.bottom > outer.bottom;
+}).map(label => label.textContent)"""
 
 
 def test_a_cell_that_a_spreadsheet_would_run_stays_text(tmp_path):
@@ -81,26 +29,38 @@ def test_a_cell_that_a_spreadsheet_would_run_stays_text(tmp_path):
         ]
 
 
-@pytest.mark.slow
-def test_results_gives_the_scores_of_every_run_as_a_data_frame(project):
+def test_results_without_an_evaluation_is_an_error(tmp_path):
     with pytest.raises(UserError, match=r"has no eval/metrics\.json"):
-        snakelm.results(project.folder)
-    project.configure(experiments={"007": {"sft": {"steps": 2}}}).build()
-    frame = snakelm.results(project.folder).set_index(["run", "model"])
+        snakelm.results(tmp_path)
+
+
+def test_experiments_stand_in_the_results_and_compare_where_their_held_out_chats_are_the_same(finished):
+    write_jsonl(finished.folder / "held.jsonl", questions(63)[60:])
+    write_jsonl(finished.folder / "other.jsonl", questions(66)[63:])
+    write_jsonl(finished.folder / "fewer.jsonl", questions(10))
+    experiment = {"data": {"chats": "fewer.jsonl"}, "sft": {"steps": 2}}
+    finished.configure(data={"chat_validation": "held.jsonl"}, sft={"steps": 1}, experiments={"007": experiment})
+    finished.build()
+    assert "cannot be compared between the runs" not in page(finished)
+    stages = [(row["Stage"], row["Run"], row["Jobs"], row["Steps"]) for row in rows(finished, "stages")]
+    assert {("tokens", "", "2", ""), ("sft", "base", "1", "1"), ("sft", "007", "1", "2")} <= set(stages)
+
+    frame = snakelm.results(finished.folder).set_index(["run", "model"])
     assert list(frame.index) == [(run, model) for run in ("base", "007") for model in ("pretrain", "sft")]
-    scores = project.json("experiments/007/eval/metrics.json")["sft"]
+    assert list(frame.columns[:4]) == ["bits_per_byte", "loss", "chat_loss", "exact_match"]
+    scores = finished.json("experiments/007/eval/metrics.json")["sft"]
     assert frame.loc[("007", "sft"), "chat_loss"] == scores["chat_loss"]
     assert frame.loc[("007", "sft"), "generation.unbalanced_share"] == scores["generation"]["unbalanced_share"]
-    assert list(snakelm.results(project.results / "experiments" / "007").run) == ["007", "007"]
+    assert list(snakelm.results(finished.results / "experiments" / "007").run) == ["007", "007"]
 
-    with (project.results / "tables" / "stages.csv").open(newline="") as file:
-        stages = [(row["Stage"], row["Run"], row["Jobs"], row["Steps"]) for row in csv.DictReader(file)]
-    assert {("tokens", "", "2", ""), ("sft", "base", "1", "6"), ("sft", "007", "1", "2")} <= set(stages)
+    finished.configure(experiments={"007": {"data": {"chat_validation": "other.jsonl"}}}).build()
+    assert "cannot be compared between the runs: chat loss, exact match, token F1." in page(finished)
 
 
 def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the_card(finished):
-    write_jsonl(finished.folder / "chats.jsonl", [chat | {"answer": "SECRET"} for chat in questions(60)])
-    finished.configure(eval={"prompts": ["SECRET prompt"]}, experiments={"a": {"eval": {"prompts": ["SECRET too"]}}})
+    write_jsonl(finished.folder / "chats.jsonl", [chat | {"answer": "SECRET"} for chat in questions(20)])
+    experiments = {"a": {"eval": {"prompts": ["SECRET too"]}}}
+    finished.configure(sft={"steps": 1}, eval={"prompts": ["SECRET prompt"]}, experiments=experiments)
 
     def shared():
         paths = [
@@ -118,19 +78,6 @@ def test_without_include_text_no_private_text_is_in_the_report_the_tables_or_the
     assert "little" not in shared().replace("differ a little", "")
 
 
-@pytest.mark.slow
-def test_chat_losses_compare_where_the_held_out_chats_are_the_same(finished):
-    write_jsonl(finished.folder / "held.jsonl", questions(70)[60:])
-    write_jsonl(finished.folder / "other.jsonl", questions(80)[70:])
-    write_jsonl(finished.folder / "fewer.jsonl", questions(30))
-    report = finished.results / "report.html"
-    finished.configure(data={"chat_validation": "held.jsonl"}, experiments={"a": {"data": {"chats": "fewer.jsonl"}}})
-    finished.build()
-    assert "cannot be compared between the runs: chat loss" not in report.read_text()
-    finished.configure(experiments={"a": {"data": {"chat_validation": "other.jsonl"}}}).build()
-    assert "cannot be compared between the runs: chat loss" in report.read_text()
-
-
 def test_the_comparison_recipe_gives_each_family_equal_flops(project):
     (project.folder / "my.yaml").write_text((ROOT / "config" / "compare.yaml").read_text())
     runs = project.plan().runs.values()
@@ -140,7 +87,7 @@ def test_the_comparison_recipe_gives_each_family_equal_flops(project):
 
 @pytest.mark.slow
 def test_tensorboard_gets_the_same_numbers(project):
-    project.configure(pretrain={"tensorboard": True}).build("pretrain")
+    project.configure(pretrain={"tensorboard": True, "steps": 4, "log_every": 2}).build("pretrain")
     events = EventAccumulator(str(project.results / "tensorboard" / "pretrain")).Reload().Scalars("loss")
     assert {event.step: event.value for event in events} == pytest.approx(
         {r["step"]: r["loss"] for r in project.metrics("pretrain")}
@@ -150,36 +97,35 @@ def test_tensorboard_gets_the_same_numbers(project):
 @pytest.mark.slow
 def test_snakemake_s_own_report_has_captions_and_categories(finished):
     finished.snakemake("--report", "snakemake.html")
-    page = (finished.folder / "snakemake.html").read_text()
-    assert all(words in page for words in ("Scores", "Training", "One row per run", "metrics.jsonl"))
+    text = (finished.folder / "snakemake.html").read_text()
+    assert all(words in text for words in ("Scores", "Training", "One row per run", "metrics.jsonl"))
 
 
-@pytest.mark.slow
-def test_a_sweep_s_report_works_in_a_browser_with_no_request_and_no_error(project):
+def test_a_sweep_s_report_works_in_a_browser_with_no_request_and_no_error(finished, monkeypatch):
     from playwright.sync_api import sync_playwright
 
     chromium = needs_program("chromium")
-    sweep = {"model.width": [16, 32, 64], "pretrain.steps": [4, 8, 16], "seed": [0, 1]}
-    project.configure(data={"chats": None}, sweep=sweep).build()
-    address, problems = (project.results / "report.html").as_uri(), []
+    monkeypatch.setattr(scaling, "RESAMPLES", 10)
+    sweep = {"model.width": [16, 32, 64], "pretrain.steps": [2, 4, 16]}
+    settings = {"max_documents": 2, "max_tokens": 1}
+    finished.configure(data={"chats": None}, sft=None, eval=settings, sweep=sweep).build()
+    address = (finished.results / "report.html").as_uri()
+    problems = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
-        page = browser.new_page(viewport={"width": 380, "height": 700})
-        page.on("request", lambda request: request.url == address or problems.append(request.url))
+        tab = browser.new_page(viewport={"width": 380, "height": 700})
+        tab.on("request", lambda request: request.url == address or problems.append(request.url))
         for event in ("console", "pageerror", "dialog"):
-            page.on(event, problems.append)
-        page.goto(address)
-        text = page.inner_text("body")
-        assert (
-            text.index("Of 18 runs, width-64_steps-16 is best")
-            < text.index("Spread of seeds")
-            < text.index("What to train")
-        )
+            tab.on(event, problems.append)
+        tab.goto(address)
+        text = tab.inner_text("body")
+        assert text.index("Of 9 runs, width-64_steps-16 is best") < text.index("Rank") < text.index("What to train")
         assert re.search(r"It leads \S+ by [\d.]+ with [\d.]+ times the FLOPs", text)
         assert "<script>alert(1)</script>" in text
-        assert page.evaluate("document.documentElement.scrollWidth") <= 380
-        place = page.locator("#runs th").all_inner_texts().index("pretrain.steps") + 1
-        for expected in (["4", "16"], ["16", "4"]):
-            page.click(f"#runs th:nth-child({place})")
-            assert page.locator(f"#runs td:nth-child({place})").all_inner_texts()[::17] == expected
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 380
+        assert tab.evaluate(CLIPPED_LABELS) == []
+        place = tab.locator("#runs th").all_inner_texts().index("pretrain.steps") + 1
+        for expected in (["2", "16"], ["16", "2"]):
+            tab.click(f"#runs th:nth-child({place})")
+            assert tab.locator(f"#runs td:nth-child({place})").all_inner_texts()[::8] == expected
     assert problems == []

@@ -37,13 +37,16 @@ def test_the_report_and_its_tables_hold_no_secret_and_no_absolute_path(project, 
     elsewhere = tmp_path_factory.mktemp("PRIVATE folder")
     chats = str(shutil.copy(project.folder / "chats.jsonl", elsewhere))
     url = server.url.replace("//", "//alice@corp.example:PRIVATE@") + "/a.jsonl#token=PRIVATE"
-    project.configure(data={"text": url, "chats": chats}).build()
+    project.configure(
+        data={"text": url, "chats": chats}, pretrain={"steps": 1}, sft={"steps": 1}, eval={"max_documents": 2}
+    )
+    project.build("sft")
     start = str(shutil.copytree(project.results / "pretrain" / "model", elsewhere / "base"))
     experiments = {"other": {"data": {"validation": str(project.folder / "corpus" / "a.jsonl")}}}
     experiments["broken"] = {"data": {"chats": str(shutil.copy(project.folder / "my.yaml", elsewhere / "bad.jsonl"))}}
     changes = {"model": None, "tokenizer": None, "pretrain": None, "experiments": experiments}
     project.configure(data={"text": None, "validation": url}, sft={"init": start}, **changes)
-    project.snakemake("--keep-going", check=False)
+    project.build(keep_going=True).snakelm("report")
     page = (project.results / "report.html").read_text()
     assert all(words in page for words in ("Earlier runs", "broken failed in ingest", "init: …/base", "corpus/a.jsonl"))
     for text in (page, *map(Path.read_text, project.results.glob("tables/*"))):
