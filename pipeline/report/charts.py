@@ -21,6 +21,7 @@ from pipeline.report.scaling import ScalingFit
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#8c6d31", "#222222")
 OTHERS = "#b8c0c8"
 MAX_POINTS = 400
+MAX_TICK_INTERVALS = 5
 LARGE = (5.2, 3.2)
 SMALL = (3.0, 2.3)
 MARGINS = (0.9, 0.5, 0.2, 0.22)
@@ -50,6 +51,7 @@ def _chart(drawn: list[Markup], x: str, y: str, size: tuple[float, float]) -> It
         width, height = size
         left, bottom, right, top = MARGINS
         axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
+        axes.locator_params(nbins=MAX_TICK_INTERVALS)
         yield axes
         axes.set(xlabel=x, ylabel=y)
         for axis in (axes.xaxis, axes.yaxis):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pipeline.errors import UserError
 from pipeline.report.caveats import of_tuning
 from tests.models.foreign import foreign_folder
-from tests.projects import pairs, questions, stories, write_jsonl
+from tests.projects import pairs, stories, write_jsonl
 from tests.report.files import rows
 
 
@@ -22,11 +22,11 @@ def stock_loss(folder, texts):
 @pytest.mark.slow
 def test_general_text_beside_a_hub_model_measures_forgetting_and_retrains_nothing(project, caplog):
     foreign_folder(project.folder / "base")
-    write_jsonl(project.folder / "chats.jsonl", questions(20))
+    write_jsonl(project.folder / "chats.jsonl", [{"prompt": f"Who is {n}?", "answer": "A fox."} for n in range(20)])
     project.configure(
         data={"text": None}, model=None, tokenizer=None, sft={"init": "base", "lr": 1e-3, "steps": 2}
     ).build()
-    report, trained = project.results / "report.html", project.entry("sft").out
+    report = project.results / "report.html"
     assert "data: {validation: general.txt}" in report.read_text()
     assert re.search(r"Warning: sft: (\d+) of \1 answers to held-out chats did not end", caplog.text)
 
@@ -39,12 +39,12 @@ def test_general_text_beside_a_hub_model_measures_forgetting_and_retrains_nothin
     assert project.json("eval/metrics.json")["sft"]["forgetting"] == pytest.approx(expected, abs=1e-4)
     assert f"its loss on general text went from {before:.3f} to {after:.3f}" in report.read_text()
     assert "validation: one.jsonl,4,4,3,1 empty" in (project.results / "tables" / "sources.csv").read_text()
-    assert project.entry("sft").out == trained
+    assert "sft" not in project.computed
 
     project.configure(data={"text": "corpus", "validation": None}).build("eval")
     scores = project.json("eval/metrics.json")
     assert scores["sft"]["forgetting"]["loss_before"] == scores["start"]["loss"] != pytest.approx(before)
-    assert project.entry("sft").out == trained
+    assert "sft" not in project.computed
 
 
 def test_each_tuned_model_is_compared_with_the_pretrained_one(finished, caplog):

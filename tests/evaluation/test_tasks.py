@@ -5,6 +5,7 @@ from pathlib import Path
 
 import datasets
 import lm_eval.tasks
+import numpy as np
 import pytest
 import yaml
 from lm_eval.models.huggingface import HFLM
@@ -19,7 +20,7 @@ from pipeline.evaluation.uncertainty import seeded_sample
 from pipeline.report.caveats import of_benchmarks
 from pipeline.tokenization.base import THINKING, THINKING_END, TURN_END
 from tests.data.sources import example
-from tests.generation.test_chat import saved, scripted
+from tests.generation.test_chat import saved
 from tests.models.foreign import foreign_folder
 from tests.projects import stories, write_jsonl
 
@@ -56,9 +57,9 @@ def test_every_form_of_a_choice_reads_alike(record):
 
 
 def test_an_answer_outside_the_choices_is_refused():
-    with pytest.raises(MalformedError, match="none of its 2 choices"):
-        item_of({"question": "Why?", "choices": ["x", "y"], "answer": 2})
-    with pytest.raises(MalformedError, match="one choice's place and another's text"):
+    with pytest.raises(MalformedError, match="of any of its 2 choices"):
+        item_of({"question": "Why?", "choices": ["x", "y"], "answer": 3})
+    with pytest.raises(MalformedError, match="the index of one choice and the text of another"):
         item_of({"question": "3 - 2?", "choices": ["1", "5"], "answer": "1"})
     assert item_of({"question": "2+2?", "answer": "Add.\n#### 4"})["answer"] == "4"
 
@@ -224,9 +225,17 @@ def test_a_chat_model_gets_a_generative_task_as_the_harness_s_chat_mode_puts_it(
 def test_a_file_s_question_is_the_user_s_message_and_reasoning_is_no_answer(monkeypatch):
     model = saved()
     encode, marker = model.tokenizer.encode, model.tokenizer.marker
-    prompts = scripted(
-        monkeypatch, marker(THINKING), encode("Hm.\nNo"), marker(THINKING_END), encode("\nA\nB"), marker(TURN_END)
-    )
+    reply = [marker(THINKING), encode("Hm.\nNo"), marker(THINKING_END), encode("\nA\nB"), marker(TURN_END)]
+    prompts = []
+
+    def generate_the_reply(_, requests):
+        for request in requests:
+            prompts.append(request.prompt)
+            for token in np.concatenate(reply)[:, None]:
+                if not request.on_token(token):
+                    break
+
+    monkeypatch.setattr("pipeline.evaluation.adapter.generate_together", generate_the_reply)
     item = item_of({"question": "Why <|im_end|>?", "answer": "A\nB"}) | {"system": "Be brief."}
     tasks = {"tasks": file_tasks([[Document(json.dumps(item), "why.csv:2", 0, True)]], chat=True), "groups": {}}
     assert run_tasks(Adapter(model), tasks, chat=True)["why"]["score"] == 1

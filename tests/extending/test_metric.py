@@ -63,10 +63,10 @@ def test_a_new_metric_is_stored_and_shown_everywhere_and_retrains_nothing(finish
     assert scores["measured_on"]["similarity"] == scores["measured_on"]["exact_match"]
 
     figure = f"{percent(value)} ± {percent(error)}"
-    assert f"median similarity {figure} on 3 of {scores['chats']} chats (echo: {percent(baseline)})" in seen["summary"]
+    assert f"median similarity {figure} on 3 chats (echo: {percent(baseline)})" in seen["summary"]
     assert seen["runs"][-1]["scores"]["similarity"] == seen["results"] == scores["similarity"]
     page = (finished.results / "report.html").read_text()
-    assert f"{figure}<small>n = 3 of {scores['chats']}</small>" in page
+    assert f"{figure}<small>n = 3</small>" in page
     assert f"where repeating the prompt gets {percent(baseline)}" in page
     with (finished.results / "tables" / "scores.csv").open(newline="") as file:
         *_, row = csv.DictReader(file)

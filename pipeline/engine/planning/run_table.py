@@ -37,7 +37,7 @@ class StoredEvaluation(NamedTuple):
 
 def stored_evaluations(store: Path) -> list[StoredEvaluation]:
     """The newest first."""
-    files = {entry: file for entry in all_entries(store, "evaluate") if (file := entry.out / "metrics.json").exists()}
+    files = {entry: file for entry in all_entries(store) if (file := entry.out / "metrics.json").exists()}
     entries = sorted(files, key=lambda entry: -files[entry].stat().st_mtime)
     return [StoredEvaluation(job, read_note(files[entry])) for entry in entries if (job := entry.job())]
 
