@@ -8,10 +8,10 @@ PYTEST := $(BIN)/python -m pytest $(WORKERS)
 LIBRARY_TESTS := tests/data/test_hub_sources.py tests/devices tests/evaluation/test_tasks.py \
 	tests/models/test_brought.py tests/models/test_fine_tuning.py tests/models/test_hub.py \
 	tests/models/test_recent_models.py tests/tokenization tests/engine/test_upgrades.py
-# The tests start hundreds of processes, which would each compile snakelm anew.
+# The tests start many processes, which would each compile snakelm anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo setup test quick test-oldest test-newest lint generated bench
+.PHONY: demo setup test test-suite test-jax quick test-oldest test-newest lint generated bench
 
 demo: .venv/installed
 	$(BIN)/snakemake --cores all
@@ -20,9 +20,16 @@ demo: .venv/installed
 
 setup: .venv/installed-dev
 
-test: lint
-	$(PYTEST)
-	$(PYTEST) tests/training/test_jax.py
+# The three parts run side by side. The two short ones print when they end.
+test: setup
+	$(MAKE) --no-print-directory --jobs --keep-going --output-sync=target lint test-suite test-jax
+
+test-suite: setup
+	+$(PYTEST)
+
+# Importing TorchAX breaks torch.compile, so these tests have a process of their own.
+test-jax: setup
+	$(BIN)/python -m pytest tests/training/test_jax.py
 
 quick: lint
 	$(PYTEST) -m "not slow"

@@ -12,7 +12,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from pipeline.config.tokenizers import BpeSettings
-from pipeline.store import syntax
+from pipeline.store import code, syntax
 from pipeline.tokenization.base import Corpus, build_tokenizer
 from tests.projects import ROOT, Project, forget_own_modules, stories
 
@@ -43,14 +43,34 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "end_to_end: runs jobs through Snakemake, each in a process; implies slow")
 
 
-def pytest_collection_modifyitems(items):
-    """Also slow: the tests that take whole stages, and a shared test's cases for the two largest families."""
-    for item in items:
-        arguments = item.callspec.params.values() if hasattr(item, "callspec") else []
-        is_large = any(isinstance(value, str) and value in ("chimera", "torchtitan") for value in arguments)
-        takes_stages = {"finished_once", "precision"} & set(item.fixturenames)
-        if is_large or takes_stages or item.get_closest_marker("end_to_end"):
-            item.add_marker(pytest.mark.slow)
+def is_slow(item):
+    """Without the marker, too: the tests that take whole stages, and the cases for the two largest families."""
+    arguments = item.callspec.params.values() if hasattr(item, "callspec") else []
+    is_large = any(isinstance(value, str) and value in ("chimera", "torchtitan") for value in arguments)
+    takes_stages = {"finished_once", "precision"} & set(item.fixturenames)
+    return is_large or takes_stages or item.get_closest_marker("end_to_end")
+
+
+def with_long_tests_first(items, workers):
+    """Each worker starts on an equal slice of the list. A long test that started last would leave the others idle."""
+    long = [item for item in items if item.get_closest_marker("end_to_end")]
+    short = [item for item in items if not item.get_closest_marker("end_to_end")]
+    ordered = []
+    for worker in range(workers):
+        ordered += long[worker::workers]
+        missing = max(0, len(items) * (worker + 1) // workers - len(ordered))
+        ordered += short[:missing]
+        del short[:missing]
+    return ordered + short
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in filter(is_slow, items):
+        item.add_marker(pytest.mark.slow)
+    yield  # pytest deselects by the markers, and groups the tests by their fixtures.
+    if hasattr(config, "workerinput"):
+        items[:] = with_long_tests_first(items, config.workerinput["workercount"])
 
 
 def pytest_collection_finish():
@@ -79,6 +99,24 @@ def speed_measured_once():
         return speeds[key]
 
     with patch.object(Runtime, "matmul_flops", remembered):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def code_hashed_once():
+    """Each plan and each job would follow all of snakelm's imports again. No test edits the checkout itself."""
+    hashes = code.CodeIndex.hashes
+    known = {}
+
+    def remembered(index, names):
+        names = tuple(names)
+        if code.ROOT != ROOT or not all(name.startswith("pipeline.") for name in names):
+            return hashes(index, names)
+        if names not in known:
+            known[names] = hashes(index, names)
+        return dict(known[names])
+
+    with patch.object(code.CodeIndex, "hashes", remembered):
         yield
 
 

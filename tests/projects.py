@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,9 +32,11 @@ from pipeline.store import publishing
 from pipeline.store.entries import Entry
 from pipeline.store.history import remember
 from pipeline.store.jobs import STORE
+from tests.forked_snakemake import run_snakemake
 
 ROOT = Path(__file__).resolve().parents[1]
 LOGS = ".snakemake/log/*.log"
+MERGED_OUTPUT = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 INVOCATION = {"configfiles": ["my.yaml"], "overrides": {}}
 TINY = {
     "device": "cpu",
@@ -207,32 +210,40 @@ class Project:
         shutil.copyfile(ROOT / "Snakefile", self.code / "Snakefile")
         return self.code
 
-    def command(self, *arguments, configfile=True):
-        start = [sys.executable, "-P", "-m", "snakemake", *arguments, "-s", str(self.code / "Snakefile")]
+    def _snakemake_arguments(self, arguments, configfile):
         cores = [] if {"--cores", "--profile"} & set(arguments) else ["--cores", "1"]
-        return start + cores + (["--configfile", "my.yaml"] if configfile else [])
+        config = ["--configfile", "my.yaml"] if configfile else []
+        return [*arguments, "-s", str(self.code / "Snakefile"), *cores, *config]
+
+    def command(self, *arguments, configfile=True):
+        """Snakemake's command line."""
+        return [sys.executable, "-P", "-m", "snakemake", *self._snakemake_arguments(arguments, configfile)]
 
     def start(self, *arguments):
         """Snakemake, in the background."""
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(self.command(*arguments), cwd=self.folder, **options)
+        return subprocess.Popen(self.command(*arguments), cwd=self.folder, **MERGED_OUTPUT)
+
+    def _result(self, run, check):
+        """`run` returns an exit status and the output."""
+        earlier_logs = set(self.folder.glob(LOGS))
+        status, output = run()
+        assert not check or status == 0, output
+        return Result(status, output, "".join(map(Path.read_text, set(self.folder.glob(LOGS)) - earlier_logs)))
 
     def _call(self, command, check, **options):
-        logs = set(self.folder.glob(LOGS))
-        done = subprocess.run(
-            command,
-            cwd=self.folder,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            check=False,
-            **options,
-        )
-        assert not check or done.returncode == 0, done.stdout
-        return Result(done.returncode, done.stdout, "".join(map(Path.read_text, set(self.folder.glob(LOGS)) - logs)))
+        def run():
+            done = subprocess.run(command, cwd=self.folder, check=False, **MERGED_OUTPUT, **options)
+            return done.returncode, done.stdout
+
+        return self._result(run, check)
 
     def snakemake(self, *arguments, check=True, configfile=True, **options):
-        return self._call(self.command(*arguments, configfile=configfile), check, **options)
+        """With `options` for `subprocess.run`, such as `env`, it starts a new interpreter."""
+        if options:
+            return self._call(self.command(*arguments, configfile=configfile), check, **options)
+        return self._result(
+            partial(run_snakemake, self._snakemake_arguments(arguments, configfile), self.folder), check
+        )
 
     def python(self, script, *arguments, **variables):
         """Runs a script in a process of its own, which imports the copy of the code if there is one."""

@@ -15,6 +15,8 @@ from tests.projects import needs_program
 from tests.training.interruptions import at_step, crash, resumable, stop, untimed
 
 pytestmark = pytest.mark.usefixtures("precision")
+in_one_precision = pytest.mark.parametrize("precision", ["fp32"], indirect=True)
+"""For a behaviour that the precision has no part in. The other tests run in both."""
 SHORTCUTS = {"count_init": True, "short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True}
 
 
@@ -69,6 +71,7 @@ def test_resuming_is_bit_identical_on_the_fast_paths_too(tmp_path, monkeypatch, 
     assert straight.json("pretrain/manifest.json")["compiled"] == ("compile" in keys)
 
 
+@in_one_precision
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(tmp_path, monkeypatch, caplog):
     straight, broken = resumable(tmp_path / "a").build("pretrain"), resumable(tmp_path / "b")
     at_step(monkeypatch, 10, crash)
@@ -90,6 +93,7 @@ def test_the_length_is_set_in_steps_or_tokens(project, precision, length, steps)
     assert records[-1]["val_ppl"] == pytest.approx(math.exp(records[-1]["val_loss"]))
 
 
+@in_one_precision
 def test_with_no_length_a_small_corpus_gets_four_epochs(project, caplog):
     project.configure(pretrain={"steps": None, "batch_size": 64}).build("pretrain")
     assert project.metrics("pretrain")[-1]["epoch"] == 4
@@ -97,6 +101,7 @@ def test_with_no_length_a_small_corpus_gets_four_epochs(project, caplog):
     assert "Warning" not in caplog.text
 
 
+@in_one_precision
 def test_the_best_weights_are_kept_and_many_epochs_are_warned_of(project, caplog):
     text = {"path": "corpus", "max_documents": 4}
     unguarded = {"steps": 200, "eval_every": 10, "dropout": 0, "weight_decay": 0}
@@ -108,6 +113,7 @@ def test_the_best_weights_are_kept_and_many_epochs_are_warned_of(project, caplog
     assert "epochs over the same data will memorise it" in caplog.text
 
 
+@in_one_precision
 def test_a_run_that_never_beats_step_0_is_warned_of(project, caplog):
     project.configure(pretrain={"lr": 30.0, "steps": 3}).build("pretrain")
     assert "never beat step 0" in caplog.text
@@ -127,12 +133,14 @@ def test_a_run_that_cannot_work_stops_and_leaves_no_model(project, changes, mess
     assert not list(project.results.rglob("model.safetensors"))
 
 
+@in_one_precision
 def test_running_out_of_memory_names_a_split_that_keeps_the_batch(project, monkeypatch):
     at_step(monkeypatch, 0, lambda: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(UserError, match=r"pretrain.batch_size: 3 and pretrain.grad_accum: 6"):
         project.configure(pretrain={"batch_size": 9, "grad_accum": 2}).build("pretrain")
 
 
+@in_one_precision
 def test_without_a_compiler_training_is_eager_with_a_notice(project, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert (
@@ -162,6 +170,7 @@ def test_init_takes_the_weights_and_the_tokenizer_with_fresh_counters(project):
         finished.configure(model={"width": 128}).plan()
 
 
+@in_one_precision
 def test_sft_init_needs_no_text_and_scores_the_starting_model(project):
     finished = project.build("sft")
     expected = load_file(finished.results / "sft" / "model" / "model.safetensors")
