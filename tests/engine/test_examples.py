@@ -9,9 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 import snakelm
-from tests.projects import ROOT, Project, edit, forget_own_modules
+from tests.projects import ROOT, Project, edit, forget_own_modules, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,8 @@ class Example(Project):
 
     def __init__(self, name, tmp_path, site=None):
         super().__init__(Path(shutil.copytree(ROOT / "examples" / name, tmp_path / name)))
+        if (self.folder / "Snakefile").exists():
+            self.code = self.folder
         self.environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         if site:
             self.environment["PYTHONPATH"] = str(site)
@@ -59,21 +62,29 @@ def test_one_call_follows_a_change_through_included_rules_of_the_installed_packa
     example = Example("include", tmp_path, site)
     (example.folder / "pipeline.py").write_text("raise SystemExit('the wrong pipeline')")
     summary = example.folder / "summary.txt"
+
+    def expected_summary():
+        return f"{example.json('eval/metrics.json')['pretrain']['bits_per_byte']:.4f} bits per byte\n"
+
     everything = "snakelm run all results/tokens/train.bin results/report.html --cores 1"
     assert example.run(everything).trained == {"pretrain"}
     assert example.json("pretrain/manifest.json")["kernels"] == "native"
     assert (example.results / "tokens" / "train.bin").stat().st_size > 10_000
     assert (example.results / "report.html").exists()
     first = summary.read_text()
-    assert first == f"{example.json('eval/metrics.json')['pretrain']['bits_per_byte']:.4f} bits per byte\n"
+    assert first == expected_summary()
     assert example.run(everything).idle
 
+    # The store gets the model of smaller tables from this process, and the next call has to go back to it.
+    made = example.folder / "made" / "tables.jsonl"
+    tables = made.read_bytes()
+    write_jsonl(made, [{"text": f"{a} times {b} is {a * b}."} for a in range(1, 21) for b in range(1, 21)])
+    shutil.copyfile(example.folder / "config.yaml", example.folder / "my.yaml")
+    example.build("eval", publish=False)
+    made.write_bytes(tables)
     edit(example.folder / "config.yaml", "largest: 30", "largest: 20")
-    assert example.run("snakemake --cores 1").trained == {"pretrain"}
-    assert summary.read_text() != first
-    edit(example.folder / "config.yaml", "largest: 20", "largest: 30")
     assert example.run("snakemake --cores 1").trained == set()
-    assert summary.read_text() == first
+    assert first != summary.read_text() == expected_summary()
 
 
 @pytest.mark.end_to_end
@@ -85,25 +96,32 @@ def test_one_call_follows_a_change_through_a_module(tmp_path):
         model = snakelm.load(example.results / "sft" / "model")
         return model.generate("What is the capital of Italy?", chat=True, max_tokens=16) + "\n"
 
-    assert example.run("snakemake --cores 1").trained == {"pretrain", "sft"}
+    settings = yaml.safe_load((example.folder / "config.yaml").read_text())["language_model"]
+    (example.folder / "my.yaml").write_text(yaml.safe_dump(settings))
+    example.configure(data={"chats": None}).build("pretrain", publish=False)  # This only saves time.
+    assert example.run("snakemake --cores 1").trained == {"sft"}
     first = answer.read_text()
     assert first == answered()
-    assert example.run("snakemake --cores 1").idle
+    assert example.snakemake(configfile=False).idle
     edit(example.folder / "capitals.txt", "Rome", "Milan")
     assert example.run("snakemake --cores 1").trained == {"sft"}
     assert first != answer.read_text() == answered()
     (example.folder / "capitals.txt").touch()
-    assert example.run("snakemake --cores 1").trained == set()
+    assert example.snakemake("results/sft/model", configfile=False).trained == set()
 
 
 def test_a_module_names_errors_after_its_checkpoint_and_refuses_a_prefix(tmp_path):
     example = Example("module", tmp_path)
+
+    def output():
+        return example.snakemake(configfile=False, check=False).output
+
     edit(example.folder / "config.yaml", "{synthetic: stories, max_documents: 200}", "lost.txt")
-    assert "snakelm: error: data.text: lost.txt does not exist" in example.run("snakemake --cores 1", False).output
+    assert "snakelm: error: data.text: lost.txt does not exist" in output()
     (example.folder / "lost.txt").write_bytes(b"a\0b\0\0\0c")
-    assert "snakelm: error: lost.txt" in example.run("snakemake --cores 1", check=False).output
+    assert "snakelm: error: lost.txt" in output()
     edit(example.folder / "Snakefile", "    config:\n", '    prefix:\n        "lm"\n    config:\n')
-    assert "prefix: cannot move results/" in example.run("snakemake -n", check=False).output
+    assert "prefix: cannot move results/" in output()
 
 
 READER = """
@@ -174,7 +192,7 @@ def test_an_own_reward_judges_the_answers_of_a_hub_model(tmp_path, own_modules):
     example = Example("own-reward", tmp_path)
     example.run("python make_questions.py")
     small = {"steps": 2, "batch_size": 1, "group_size": 4, "max_tokens": 16, "eval_tokens": 100, "log_every": 1}
-    example.configure(rl=small).build("rl")
+    example.configure(rl=small | {"snapshots": [], "keep_state": False}).build("rl")
     records = example.metrics("rl")
     assert 0 < records[0]["reward"] < 1 and any(record["grad_norm"] for record in records)
     assert (example.results / "rl/adapter/adapter_model.safetensors").exists()

@@ -1,6 +1,7 @@
 """What enters the key of a job."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +28,7 @@ FROM_SFT_ON = {"sft", "evaluate", "report", "export"}
         ({"pretrain": {"eval_every": 3}}, {"pretrain"} | FROM_SFT_ON),
         ({"seed": 1}, {"pretrain"} | FROM_SFT_ON),
         ({"data": {"text": {"path": "corpus/*.jsonl", "weight": 2}}}, {"pretrain"} | FROM_SFT_ON),
-        ({"data": {"chat_validation_fraction": 0.1}}, {"holdout", "chats"} | FROM_SFT_ON),
+        ({"data": {"chat_validation_fraction": 0.1}}, {"holdout", "scan", "chats"} | FROM_SFT_ON),
         ({"sft": {"seq_len": 128}}, {"chats"} | FROM_SFT_ON),
         ({"eval": {"max_chats": 1}}, {"evaluate", "report"}),
         ({"model": {"grammar": {"mode": "balanced"}}}, {"evaluate", "report"}),
@@ -47,7 +48,7 @@ def test_adding_a_source_reads_only_that_source(project):
 
 
 TRACE = """
-import inspect, json, sys
+import gc, inspect, json, sys
 from pathlib import Path
 from pipeline.stages.planning.registry import the_pipeline
 from pipeline.store.entries import Entry
@@ -66,6 +67,7 @@ for folder in sys.argv[1:]:
     entry.work.mkdir()
     stage = the_pipeline().stages[job.stage]
     task = task_of(stage, job, entry, 1)
+    gc.collect()  # Or a finaliser of the job before would count for this one.
     called = set()
     sys.setprofile(note)
     stage.run(task)
@@ -76,7 +78,9 @@ print(json.dumps(files_by_job))
 
 
 def is_unkeyed(name):
-    return any("KEYED = False" in path.read_text() for path in (ROOT / name, (ROOT / name).with_name("__init__.py")))
+    """The module says so, or a package around it."""
+    packages = [ROOT / folder / "__init__.py" for folder in Path(name).parents[:-1]]
+    return any("KEYED = False" in path.read_text() for path in (ROOT / name, *packages))
 
 
 def test_a_key_covers_every_file_whose_functions_really_run_unless_it_says_that_it_is_unkeyed(finished):

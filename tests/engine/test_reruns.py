@@ -9,7 +9,7 @@ from tests.projects import Project, edit, questions, stories, write_jsonl
 
 FROM_SFT_ON = {"sft", "evaluate", "report"}
 TEXT_STAGES = {"ingest", "fingerprint", "split", "clean", "tokenizer", "tokens"}
-FROM_TEXT_ON = TEXT_STAGES | {"chats", "pretrain"} | FROM_SFT_ON
+FROM_TEXT_ON = TEXT_STAGES | {"holdout", "scan", "chats", "pretrain"} | FROM_SFT_ON
 
 
 def add_code(path):
@@ -66,7 +66,7 @@ def test_a_file_added_to_or_removed_from_a_glob_reruns_what_follows(finished):
 
 def test_the_chat_data_reruns_sft_but_not_the_tokenizer_or_pretraining(finished):
     write_jsonl(finished.folder / "chats.jsonl", questions(70))
-    assert finished.pending() == {"ingest", "holdout", "chats"} | FROM_SFT_ON
+    assert finished.pending() == {"ingest", "holdout", "scan", "chats"} | FROM_SFT_ON
 
 
 def test_an_evaluation_setting_reruns_only_the_evaluation(finished):
@@ -149,8 +149,9 @@ def test_deleted_results_come_back_and_a_deleted_entry_is_recomputed(finished):
     assert finished.weights("pretrain") == before
 
 
-def test_forceall_runs_every_stage(finished):
-    assert finished.dry_run("--forceall").stages == FROM_TEXT_ON | {"holdout"}
+def test_forceall_runs_every_stage_whose_files_are_read(finished):
+    """What `scan` found is in the key of `clean`, and no job reads its files."""
+    assert finished.dry_run("--forceall").stages == FROM_TEXT_ON - {"scan"}
 
 
 def test_a_run_without_configfile_refuses_to_replace_results_made_with_one(finished):

@@ -52,7 +52,7 @@ def test_a_full_disk_is_named_the_previous_model_stays_and_the_run_can_be_repeat
         resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
 
     expected = finished.weights("pretrain")
-    finished.configure(pretrain={"checkpoint_every": 5, "snapshots": [1]})  # A new key, and the same weights.
+    finished.configure(pretrain={"checkpoint_every": 5, "snapshots": [0.5, 1]})  # A new key, and the same weights.
     result = finished.snakemake(TARGET, check=False, preexec_fn=small_disk)
     assert result.status != 0
     assert "snakelm: error: the disk is full" in result.output
