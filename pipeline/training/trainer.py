@@ -107,6 +107,9 @@ class Trainer:
         self._progress = Progress(work / METRICS, tensorboard) if distributed.is_main else NullProgress()
         with stop_requests() as signals, closing(self._progress), closing(Prefetcher(self.batches)) as prefetcher:
             self._resume_or_start()
+            self._saved_at = time.monotonic()
+            self._busy_seconds = 0.0
+            self._speed_from_step = self.history.step
             while self.history.step < self.schedule.steps:
                 started = time.monotonic()
                 self._fit_steps_to_time_budget()
@@ -168,9 +171,6 @@ class Trainer:
         self._progress.start(self.history.step, self.history.records)
         if not state:
             self._log_step_zero()
-        self._saved_at = time.monotonic()
-        self._busy_seconds = 0.0
-        self._speed_from_step = self.history.step
 
     def _continue_from(self, earlier_state: Mapping[str, torch.Tensor]) -> None:
         """Takes over another run's state. If its best weights came along, they are validated on this run's data."""

@@ -41,15 +41,15 @@ def prompts(path):
 def test_every_family_learns_what_the_reward_pays_for_and_resumes_bit_for_bit(project, monkeypatch, arch):
     """The reward pays for an answer that starts with a letter. Short prompts keep the steps cheap."""
     (project.folder / "lettered.py").write_text("def reward(prompt, answer):\n    return answer[:1].isalpha()\n")
-    length = {"steps": 7, "checkpoint_every": 6, "eval_every": 7, "batch_size": 2, "group_size": 12, "max_tokens": 1}
-    rates = {"optimizer": "adamw", "lr": 0.02, "kl": 0.01, "temperature": 0.8, "precision": "fp32"}
-    from_tiny_model(project, arch, reward="lettered:reward", **length, **rates)
+    length = {"steps": 8, "checkpoint_every": 7, "eval_every": 8, "batch_size": 2, "group_size": 16, "max_tokens": 1}
+    optimizer = {"optimizer": "adamw", "lr": 0.02, "warmup": 0, "decay_fraction": 0, "precision": "fp32"}
+    from_tiny_model(project, arch, reward="lettered:reward", kl=0.01, temperature=0.8, **length, **optimizer)
     write_jsonl(project.folder / "problems.jsonl", [{"prompt": f"{number}"} for number in range(8)])
 
     def results():
         return project.weights("rl", "ckpt_100"), untimed(project.metrics("rl"))
 
-    at_step(monkeypatch, 6, lambda: shutil.copytree(project.entry("rl").folder, project.folder / "stopped"))
+    at_step(monkeypatch, 7, lambda: shutil.copytree(project.entry("rl").folder, project.folder / "stopped"))
     project.build("rl")
     weights, records = results()
     assert records[-1]["reward"] > records[0]["reward"] + 0.25
@@ -59,7 +59,7 @@ def test_every_family_learns_what_the_reward_pays_for_and_resumes_bit_for_bit(pr
     folder = project.entry("rl").folder
     shutil.rmtree(folder)
     shutil.move(project.folder / "stopped", folder)
-    assert "resuming from the checkpoint at step 6" in project.build("rl").output
+    assert "resuming from the checkpoint at step 7" in project.build("rl").output
     assert results() == (weights, records)
 
 
