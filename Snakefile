@@ -19,7 +19,7 @@ from pipeline.engine.console.handler import ConsoleHandler
 from pipeline.engine.snakemake.publish_rules import PublishRules
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 
-# The libraries stay until the end. Searching them for garbage would slow every run.
+# Exempt the imported libraries from garbage collection, which would slow every run.
 gc.freeze()
 
 adapter = SnakemakeAdapter(the_pipeline(), workflow, config, checkpoints)

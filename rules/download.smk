@@ -8,7 +8,7 @@ use rule stage as list_hub with:
     localrule: True
 
 
-# Fetch one share of those files.
+# Download one shard of those files.
 use rule stage as fetch_hub with:
     input:
         listing=stored("list_hub"),
@@ -34,7 +34,7 @@ use rule stage as fetch_tokenizer with:
     localrule: True
 
 
-# Download or read the model of another tool that training starts from.
+# Import the model that `init` names, from the Hub or from another tool's folder.
 use rule stage as adopt with:
     input:
         files=adapter.after_made_sources,
@@ -43,7 +43,7 @@ use rule stage as adopt with:
     localrule: True
 
 
-# Download the data of the harness's tasks.
+# Download the data of the lm-evaluation-harness tasks.
 use rule stage as fetch_tasks with:
     wildcard_constraints:
         stage="fetch_tasks",

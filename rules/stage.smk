@@ -1,5 +1,5 @@
 rule stage:
-    """What the rules of all stages share. Each adds its edges, and narrows `stage` to its own name."""
+    """The template of every stage's rule, which adds its inputs and sets the wildcard `stage` to its own name."""
     output:
         "results/.store/{stage}/{key,[0-9a-f]+}/done",
     log:

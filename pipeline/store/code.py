@@ -183,7 +183,7 @@ class CodeIndex:
         """The hash of each file of these modules and of all that they import, by relative file name."""
         names = tuple(names)
         if names not in self._hashes:
-            found = {}
+            found: dict[str, str] = {}
             for module in self._reached(names, keyed_only=True):
                 found |= self._cached_file_hashes(module)
             self._hashes[names] = dict(sorted(found.items()))

@@ -12,7 +12,7 @@ from pipeline.engine import terminal
 from pipeline.engine.console.event_pipe import EventPipe
 from pipeline.engine.console.progress_display import ProgressDisplay
 from pipeline.engine.jobs.job_output import counted
-from pipeline.engine.snakemake.adapter import _gathered
+from pipeline.engine.planning.reasons import merge_similar
 from pipeline.store.jobs import Job
 
 
@@ -78,7 +78,12 @@ def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(display, 
 
 def test_planning_says_once_what_holds_for_many_experiments():
     notices = [f"run{number} sft: will restart" for number in range(30)] + ["sft: is restored", "cleared the lock"]
-    assert list(_gathered(notices)) == ["run0 sft and 29 more: will restart", "sft: is restored", "cleared the lock"]
+    merged = list(merge_similar(notices))
+    assert merged == [
+        "run0 sft and 29 more: will restart",
+        "sft: is restored",
+        "cleared the lock",
+    ]
 
 
 def test_a_piped_run_prints_progress_at_a_falling_rate(display, capsys, monkeypatch):

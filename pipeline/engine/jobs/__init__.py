@@ -1,1 +1,1 @@
-"""The code that runs inside each job's own process, around its stage's `run`."""
+"""The code that runs inside each job's own process: around a stage's `run`, or to publish a result."""

@@ -1,6 +1,6 @@
 """Tells the user which setting, file or module makes a stage run again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from pipeline.store.runs import continued_id, read_run, run_id
 from pipeline.version import VERSION
 
 MAX_LISTED = 4
+MAX_SIMILAR_NOTICES = 3
 
 
 def _first_few(items: list[str], separator: str) -> str:
@@ -140,7 +141,7 @@ def explain(plan: Plan) -> list[str]:
     stages_by_cause: dict[str, dict[str, None]] = {}
     notices = []
     for slot, job in plan.slots.items():
-        causes = []
+        causes: list[str] = []
         if slot in last:
             causes, notice = _compare(plan, job, Entry(STORE / job.stage / last[slot]))
             if notice:
@@ -151,3 +152,16 @@ def explain(plan: Plan) -> list[str]:
             stages_by_cause.setdefault(cause, {})[job.stage] = None
     lines = [f"{', '.join(stages)}: out of date because {cause}" for cause, stages in stages_by_cause.items()]
     return lines + notices
+
+
+def merge_similar(notices: Iterable[str]) -> Iterator[str]:
+    """Merges many notices that differ only before their colon, as a sweep's do, into "a and 29 more: ..."."""
+    subjects: dict[str, list[str]] = {}
+    for notice in dict.fromkeys(notices):
+        subject, colon, rest = notice.partition(": ")
+        subjects.setdefault(colon + rest, []).append(subject)
+    for rest, names in subjects.items():
+        if rest and len(names) > MAX_SIMILAR_NOTICES:
+            yield f"{names[0]} and {len(names) - 1} more{rest}"
+        else:
+            yield from (name + rest for name in names)

@@ -1,14 +1,14 @@
-"""What the Snakefile and the rules ask of snakelm.
+"""The functions that the Snakefile and the stages' rules call. They translate the plan into Snakemake's terms.
 
-The config is read with the Snakefile. Jobs are planned when Snakemake first asks for a rule's inputs, since only then
-are the user's own rules known, and the sources that they make. They are planned again after the checkpoint `replan`,
-which follows the searches whose findings enter other jobs' keys.
+The config is read together with the Snakefile. Jobs are planned later, when Snakemake first asks for a rule's inputs,
+because only then are the user's own rules known, which may create data sources. Jobs are planned again after the
+checkpoint `replan`, when a search has finished whose findings are part of other jobs' keys (see `Variant.add`).
 
-Whether a job has to run follows from its key, and Snakemake has to be told in its own terms:
-- A stage's job runs if its `done` is missing.
-- A result is published if its request, a file that planning writes, is newer than the result.
-- An input with a misleading date is `ancient()`. The others must not be: Snakemake never looks at a job behind one
-  that must run, unless a plain input leads there.
+snakelm decides from keys what has to run, while Snakemake decides from files and their dates. To make them agree:
+- A stage's only output is the file `done`, which planning deletes if the job has to run.
+- A result's rule has a request file as input. Planning makes it newer than the result if that has to be published.
+- An input is marked `ancient()` only if its date would cause a needless rerun. It cannot be marked always, because
+  Snakemake would then miss the upstream jobs that do have to run.
 """
 
 import importlib.util
@@ -39,11 +39,10 @@ from pipeline.engine.planning.results import SMOKE, Target, experiment_prefix, t
 from pipeline.engine.planning.variant import Variant
 from pipeline.engine.snakemake import cluster
 from pipeline.engine.snakemake.invocation import read_invocation
-from pipeline.engine.snakemake.made_sources import made_sources, named_paths
 from pipeline.engine.snakemake.partial_report import compare_finished_runs
 from pipeline.engine.snakemake.placement import Placement
 from pipeline.engine.snakemake.processes import claim_folder, forward_signals
-from pipeline.engine.snakemake.wanted import is_wanted
+from pipeline.engine.snakemake.user_rules import is_wanted, made_sources, named_paths
 from pipeline.engine.terminal import ERROR, WARNING, say
 from pipeline.errors import UserError, needing_extra
 from pipeline.machine import DISK_FULL, is_disk_full
@@ -56,12 +55,11 @@ from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
 SOURCES_MADE = SCRATCH / "sources-made"
 SEARCHED = SCRATCH / "searched"
-MOST_ALIKE = 3
 InputFunction = Callable[[Any], list[str]]
 
 
 def fail(message: str) -> NoReturn:
-    """It prints first: after a checkpoint, Snakemake catches the exit and drops its message."""
+    """Prints the error and exits. `sys.exit(message)` won't do: after a checkpoint, Snakemake drops the message."""
     say(f"error: {message}", ERROR)
     sys.exit(1)
 
@@ -74,13 +72,13 @@ def plain_errors() -> Iterator[None]:
     except UserError as error:
         fail(str(error))
     except OSError as error:
-        fail(DISK_FULL if is_disk_full(error) else f"{error}. Mend that, then repeat the command.")
+        fail(DISK_FULL if is_disk_full(error) else f"{error}. Fix that, then repeat the command.")
 
 
 def request_file(content: dict[str, Any]) -> Path:
-    """Named by what it asks for, so that no other run in this folder can change it.
+    """Writes the JSON file that tells a job what to do. It is named by its hash, so concurrent runs don't collide.
 
-    Each has a folder of its own, as Snakemake lists a folder once and misses the files that come later.
+    Each file has its own folder, because Snakemake lists a folder only once and would miss files that are added later.
     """
     path = SCRATCH / "requests" / hash_value(content)[:KEY_LENGTH] / "request.json"
     if not path.exists():
@@ -89,32 +87,19 @@ def request_file(content: dict[str, Any]) -> Path:
 
 
 def date_of(path: Path | str) -> float:
-    """0 for a file that is missing."""
+    """The modification time, or 0 if the file is missing."""
     with suppress(OSError):
         return os.stat(path).st_mtime
     return 0
 
 
 def older_than(date: float, paths: Iterable[Path | str]) -> list[str]:
-    """As inputs whose dates cannot make a job of this date run."""
+    """The paths as inputs for a job whose output has this date. Newer ones are marked `ancient()`."""
     return [ancient(str(path)) if date_of(path) > date else str(path) for path in dict.fromkeys(paths)]
 
 
-def _gathered(notices: Iterable[str]) -> Iterator[str]:
-    """What is said of many experiments alike is said once."""
-    subjects: dict[str, list[str]] = {}
-    for notice in dict.fromkeys(notices):
-        subject, colon, rest = notice.partition(": ")
-        subjects.setdefault(colon + rest, []).append(subject)
-    for rest, names in subjects.items():
-        if rest and len(names) > MOST_ALIKE:
-            yield f"{names[0]} and {len(names) - 1} more{rest}"
-        else:
-            yield from (name + rest for name in names)
-
-
 def _setup_so_far(raw: RawConfig) -> Setup:
-    """A rule may have yet to make a folder that the config names. Planning reports one that is really missing."""
+    """Tolerates a missing `init` folder, which a user's rule may still create. If none does, planning reports it."""
     with suppress(UserError):
         return read_setup(raw)
     return Setup.without_start(raw.validate())
@@ -124,20 +109,20 @@ class SnakemakeAdapter:
     def __init__(self, pipeline: Pipeline, workflow: Any, config: dict[str, Any], checkpoints: Any) -> None:
         self.pipeline = pipeline
         self.is_whole_workflow = Path(workflow.basedir).resolve() == workflow_folder()
-        """Nobody's Snakefile includes ours."""
+        """False if the user's Snakefile includes ours."""
         self._workflow = workflow
         self._checkpoints = checkpoints
         self.placement = Placement(pipeline, workflow, self._warn)
         self.asked: dict[str, Job] = {}
         """The jobs that the targets need, by key."""
         self.asked_results: dict[str, Target] = {}
-        """The results that they need, by name."""
+        """The results that the targets need, by name."""
         self.warnings: list[str] = []
-        """Those of planning."""
+        """The warnings that planning has printed."""
         self.partial_report: str | None = None
-        """What to say of the report that was written although some runs failed."""
+        """The message about the report, if one was written although some experiments failed."""
         self.redirection: Callable[[str], str] = lambda key: ""
-        """The start of a job's command, which sends its output elsewhere."""
+        """Given a job's key, returns a prefix for its command that redirects its output. `ConsoleHandler` sets it."""
         self._plan: Plan | None = None
         self._notices: set[str] = set()
         self._searches: dict[str, tuple[str, ...]] = {}
@@ -150,7 +135,7 @@ class SnakemakeAdapter:
                 raise UserError("a module's prefix: cannot move results/. Use workdir: or --directory instead.")
             self.invocation = read_invocation(workflow, config)
             self.setups = self._read_setups(self.invocation.raw)
-            """By the folder below `results/` that each run is published in."""
+            """Each variant's validated config, by the folder below `results/` that it is published in."""
             unlock = ["snakemake", "--unlock", "-s", str(workflow.main_snakefile), "-d", os.getcwd()]
             self._lock_notice = claim_folder(shlex.join(unlock)) if workflow.is_main_process else None
 
@@ -170,37 +155,38 @@ class SnakemakeAdapter:
             say(text, WARNING)
 
     @property
-    def _own_rules(self) -> list[Any]:
-        """Those of the user's."""
+    def _user_rules(self) -> list[Any]:
         ours = workflow_folder() / "rules"
         return [rule for rule in self._workflow.rules if not str(rule.snakefile).startswith(str(ours))]
 
     @cached_property
     def _made_sources(self) -> list[str]:
         paths = {path for setup in self.setups.values() for path in named_paths(setup.config)}
-        made = made_sources(paths, self._own_rules)
+        made = made_sources(paths, self._user_rules)
         if self._workflow.is_main_process and not all(map(os.path.exists, made)):
-            remove(SOURCES_MADE)  # Or Snakemake would see no need for them.
+            remove(SOURCES_MADE)  # Otherwise Snakemake would not rebuild the missing sources.
         return made
 
     def made_sources(self, wildcards: Any) -> list[str]:
+        """The inputs of the checkpoint `made_sources`: the data sources that the user's rules create."""
         return self._made_sources
 
     def after_made_sources(self, wildcards: Any) -> list[str]:
-        """The checkpoint, for a job that reads what it waited for."""
+        """An edge to the checkpoint `made_sources`, for a job that reads the user's files."""
         return [ancient(str(SOURCES_MADE))] if self._made_sources and self._job(wildcards).files else []
 
     def await_sources(self) -> list[str]:
-        """The checkpoint as an input. Until it has run this raises, and Snakemake calls the input function again."""
+        """The output of the checkpoint `made_sources`. Until that has run this raises, and is called again later."""
         if not self._made_sources:
             return []
-        with suppress(UserError):  # The scheduler starts before any job is planned, and takes no resource later.
+        with suppress(UserError):  # The GPUs must be registered now, before the scheduler starts.
             self.placement.survey(self.setups[""].config.device)
         self._checkpoints.made_sources.get()
         return [ancient(str(SOURCES_MADE))]
 
     @property
     def plan(self) -> Plan:
+        """The current plan. It is made at first use, and again after each job of the checkpoint `replan`."""
         passed = len(self._searches.keys() & self._checkpoints.created_output)
         if self._plan is None or passed > self._checkpoints_passed:
             self._checkpoints_passed = passed
@@ -218,7 +204,7 @@ class SnakemakeAdapter:
                 self._warn(warning)
         if self.placement.schedules and new_keys:
             notices = [text for text in [*reasons.explain(plan), self._lock_notice] if text]
-            for notice in _gathered(text for text in notices if text not in self._notices):
+            for notice in reasons.merge_similar(text for text in notices if text not in self._notices):
                 say(notice)
             self._notices.update(notices)
         if self.placement.executes:
@@ -233,7 +219,7 @@ class SnakemakeAdapter:
     def _forget_expected_updates(self) -> None:
         """Without this, a user's rule would run only because a result that it reads was waiting for the checkpoint.
 
-        Snakemake finds the inputs that really are going to change anew.
+        Snakemake then works out again which inputs are really going to change.
         """
         dag = self._workflow.dag
         for job in dag.jobs:
@@ -266,8 +252,8 @@ class SnakemakeAdapter:
             return []
         return self.await_searches(variant, [job.key])
 
-    def _check_means(self, job: Job) -> None:
-        """Only of the jobs that the targets need: a laptop may try the smoke test of a recipe for a cluster."""
+    def _check_requirements(self, job: Job) -> None:
+        """Refuses a job that cannot run here. Only needed jobs are checked, so a laptop can try a cluster recipe."""
         for extra, key in job.extras.items():
             missing = [module for module in EXTRAS[extra] if not importlib.util.find_spec(module)]
             if missing and not self.placement.conda:
@@ -287,7 +273,7 @@ class SnakemakeAdapter:
         job = self.plan.graph.jobs[wildcards.key]
         if self.placement.schedules and job.key in self.plan.pending and job.key not in self.asked:
             with plain_errors():
-                self._check_means(job)
+                self._check_requirements(job)
         self.asked[job.key] = job
         return job
 
@@ -304,7 +290,7 @@ class SnakemakeAdapter:
         return self.plan.pending
 
     def stored(self, *stages: str) -> InputFunction:
-        """An edge: the finished jobs of these stages that a job reads."""
+        """An input function for a rule. It returns the `done` files of the job's inputs from these stages."""
 
         def edge(wildcards: Any) -> list[str]:
             job = self._job(wildcards)
@@ -316,15 +302,15 @@ class SnakemakeAdapter:
         return edge
 
     def _is_asked_for(self, stage: str, training: Job) -> bool:
-        """The targets need its result, or the config has a section of its name and this is no smoke test."""
+        """Whether the targets need the stage's result, or the config has a section for it (except in a smoke test)."""
         plan = self.plan
         if stage in plan.main.raw.given_keys and plan.variant_of(training) is not plan.variants[SMOKE]:
             return True
         files = next(one for one in targets(self.pipeline, "") if one.stage.name == stage).files(self.setups[""])
-        return plan.graph.once(("wanted", stage), lambda: is_wanted(files, self._workflow.dag, self._own_rules))
+        return plan.graph.once(("wanted", stage), lambda: is_wanted(files, self._workflow.dag, self._user_rules))
 
     def preflight(self, stage: str) -> InputFunction:
-        """An edge that only makes training wait for a check. It is in no key, so the check retrains nothing."""
+        """An input function that makes training wait for a preflight check. The check is not in training's key."""
         later = self.pipeline.stages[stage].preflight_for
         assert later
 
@@ -332,21 +318,21 @@ class SnakemakeAdapter:
             job = self._job(wildcards)
             checks = [str(Entry.of(STORE, check).done) for check in self.plan.main.jobs(stage)]
             if job.key not in self.plan.pending:
-                # Snakemake would run a finished job again if it had other inputs than at that time.
+                # Snakemake would run a finished job again if its list of inputs changed.
                 before = self._workflow.persistence.input(IOFile(str(Entry.of(STORE, job).done))) or []
                 return [ancient(check) for check in checks if check in before]
             if not checks or not self._is_asked_for(later, job):
                 return []
             if self.placement.schedules:
                 with plain_errors():
-                    for cleared in self.plan.main.jobs(later):
-                        self._check_means(cleared)
+                    for later_job in self.plan.main.jobs(later):
+                        self._check_requirements(later_job)
             return checks
 
         return edge
 
     def python(self, key: str, **variables: str) -> str:
-        """Without -P, a `pipeline.py` in the user's folder would run instead of the package."""
+        """The start of a job's command. Without -P, a user's `pipeline.py` would hide our package."""
         variables["PYTHONPATH"] = python_path()
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         program = "python" if self.placement.conda else shlex.quote(sys.executable)
@@ -354,14 +340,14 @@ class SnakemakeAdapter:
 
     @cached_property
     def invocation_file(self) -> Path:
-        """Jobs copy it into the store. A URL's password must not get there, so then it only points to the record."""
+        """The record of the command line, which jobs copy into the store. With a password in it, they get a pointer."""
         text = json.dumps(self.invocation.record)
         with plain_errors():
             whole = request_file(self.invocation.record)
             return whole if without_secrets(text) == text else request_file({"kept_in": str(whole)})
 
     def command(self, wildcards: Any, threads: int) -> str:
-        """It takes `threads`, so Snakemake doesn't run a job again because this has changed."""
+        """A job's shell command. Snakemake ignores changes in a param that takes `threads`, so this reruns nothing."""
         job = self._job(wildcards)
         # OpenMP's threads spin for milliseconds by default, which starves their partners on a busy machine.
         variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000")}
@@ -379,7 +365,7 @@ class SnakemakeAdapter:
         return self.placement.threads(self.plan, self._job(wildcards))
 
     def priority(self, wildcards: Any) -> int:
-        """Bad chats should stop a run before hours of training, not after."""
+        """Data stages go first, so that bad chats stop a run before hours of pretraining and not after."""
         return 0 if self.pipeline.stages[wildcards.stage].trains else 1
 
     def resources(self) -> dict[str, Callable[..., Any]]:
@@ -389,7 +375,7 @@ class SnakemakeAdapter:
             def value(wildcards: Any, attempt: int) -> Any:
                 job = self._job(wildcards)
                 ask = partial(self.placement.request, self.plan, job, attempt)
-                # Snakemake asks again just before the job starts, when its inputs tell more of its size.
+                # Snakemake asks again just before the job starts, when its finished inputs allow a better estimate.
                 ready = all(Entry.of(STORE, ref).done.exists() for ref in job.inputs.values())
                 return self.plan.graph.once(("request", job.key, attempt, ready), ask).get(name)
 
@@ -397,7 +383,7 @@ class SnakemakeAdapter:
 
         return {name: resource(name) for name in cluster.RESOURCES}
 
-    # Handlers. A Snakefile that uses ours may not call them, so no result depends on them.
+    # Handlers. A Snakefile that includes ours may override them, so no result depends on them.
 
     def on_start(self) -> None:
         forward_signals()

@@ -1,4 +1,8 @@
-"""What the rules in `rules/publish.smk` ask of snakelm."""
+"""The functions that `rules/publish.smk` calls.
+
+Each result has two rules. Snakemake deletes a job's outputs before the job starts, so `publish_NAME_aside` first saves
+the user's edits and added files. Then `publish_NAME` copies the result from the store.
+"""
 
 import os
 import re
@@ -22,7 +26,7 @@ from pipeline.store.publishing import Publication, published
 
 
 class ResultRule:
-    """The rule that publishes one target."""
+    """The inputs, outputs and commands of the two rules that publish one target."""
 
     def __init__(
         self, adapter: SnakemakeAdapter, target: Target, name: str, records: Callable[[], dict[str, Any]]
@@ -34,20 +38,20 @@ class ResultRule:
         self.manifest = target.path(target.manifest)
         self.log = str(SCRATCH / "logs" / f"{name}.log")
         self.aside = str(SCRATCH / "aside" / name)
-        """Says that the user's edits and own files are safe. Snakemake deletes a job's outputs before it starts."""
+        """The output of the `_aside` rule."""
         self.aside_log = str(SCRATCH / "logs" / f"{name}_aside.log")
         self._adapter = adapter
         self._records = records
         self._requests: dict[tuple[str, ...], tuple[str, bool]] = {}
 
     def files(self, report: Callable[..., Any]) -> list[Any]:
-        """With captions for `snakemake --report`."""
+        """The output files. Those with a caption are wrapped in Snakemake's `report()`."""
         files = self.target.files(self.setup)
         return [report(file, **options) if (options := self.target.caption(file)) else file for file in files]
 
     @property
     def _date(self) -> float:
-        """Of its oldest output, as Snakemake finds it."""
+        """The date of the oldest output, which is what Snakemake compares with the inputs' dates."""
         dates = [date_of(f"{folder}/.snakemake_timestamp") or date_of(folder) for folder in self.folders]
         return min(filter(None, [*dates, *map(date_of, self.target.files(self.setup))]), default=0)
 
@@ -60,7 +64,7 @@ class ResultRule:
 
     @property
     def _checkpoints(self) -> list[str]:
-        """Those after which the publication is planned again."""
+        """The outputs of the checkpoint `replan` that this result waits for."""
         keys = [part.key for part in self._publication.parts]
         return self._adapter.await_searches(self._adapter.plan.variants[self.target.prefix], keys)
 
@@ -84,7 +88,7 @@ class ResultRule:
         with plain_errors():
             path = request_file(content)
             if self._adapter.placement.executes:
-                remove(Path(self.aside))  # That of a killed run.
+                remove(Path(self.aside))  # A killed run may have left it.
             if is_current:
                 return ancient(str(path))
             # Snakemake runs a job for an input that has new content and is newer than its oldest output.
@@ -103,18 +107,18 @@ class ResultRule:
         return request
 
     def stored(self, wildcards: Any) -> list[str]:
-        """The jobs whose files it publishes."""
+        """The `done` files of the jobs whose outputs are published."""
         parts = [part for part in self._publication.parts if part.key not in self._adapter.plan.pruned]
         return [*self._inputs([Entry(STORE / part.entry).done for part in parts]), *self._checkpoints]
 
     def made_from(self, wildcards: Any) -> list[str]:
-        """The results before it."""
+        """The manifests of the upstream results, which are published first."""
         self._adapter.await_sources()
         earlier = self._adapter.plan.publications.made_from.get(self.target.name, [])
         return self._inputs([target.path(target.manifest) for target in earlier])
 
     def just_before(self, wildcards: Any) -> list[str]:
-        """The same inputs, for a job that has to wait for them and nothing more."""
+        """The inputs of the `_aside` rule, which waits for the same jobs but must not rerun because of their dates."""
         return [ancient(str(path)) for path in [*self.stored(wildcards), *self.made_from(wildcards)]]
 
     def command(self, wildcards: Any, threads: int) -> str:
@@ -124,13 +128,15 @@ class ResultRule:
         return f"{python} pipeline.engine.jobs.publish {request} --invocation {invocation}"
 
     def aside_command(self, wildcards: Any, threads: int) -> str:
-        """In a first run there is nothing to keep, and the shell finds that out sooner than Python starts."""
+        """In a first run there is nothing to save. The shell checks that, which is faster than starting Python."""
         paths = [self.manifest, *self.folders, *self.target.files(self.setup)]
         nothing_there = " && ".join(f"test ! -e {shlex.quote(path)}" for path in paths)
         return f"if {nothing_there}; then exit; fi; {self.command(wildcards, threads)}"
 
 
 class PublishRules:
+    """The rules of all targets, and the functions of the rules `publish_file` and `publish_nothing`."""
+
     def __init__(self, adapter: SnakemakeAdapter) -> None:
         self.results: list[ResultRule] = []
         self._adapter = adapter
@@ -158,7 +164,7 @@ class PublishRules:
 
     @property
     def further_files(self) -> str:
-        """A constraint for the wildcard `path`."""
+        """A regular expression for the published files whose names depend on the data."""
         return "|".join(self._with_further_files.values())
 
     def _owner(self, path: str) -> ResultRule:
@@ -172,7 +178,7 @@ class PublishRules:
 
     @property
     def refused(self) -> str:
-        """A constraint for the wildcard `path`."""
+        """A regular expression for the paths that a user might ask for, but that this config doesn't produce."""
         return "|".join(map(re.escape, self._refusals))
 
     def refuse(self, wildcards: Any) -> list[str]:
