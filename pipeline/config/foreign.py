@@ -10,7 +10,7 @@ from pipeline.config.families import LAYOUTS
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import load_object
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.bases import base_of, base_places
 
 KEYED = False
@@ -48,14 +48,14 @@ def layouts() -> dict[str, FolderLayout]:
 
 
 def layout_of(folder: Path) -> FolderLayout | None:
-    config = read_note(folder / "config.json")
+    config = read_json_or_empty(folder / "config.json")
     if "snakelm" in config or "model_type" in config:
         return None
     return next((layout for layout in layouts().values() if layout.recognises(config)), None)
 
 
 def _is_stock(folder: Path) -> bool:
-    config, tokenizer = (read_note(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    config, tokenizer = (read_json_or_empty(folder / name) for name in ("config.json", "tokenizer_config.json"))
     # `transformers` copies our section into a config that it saves, and may save another tokenizer beside it.
     return "model_type" in config and any(file and "snakelm" not in file for file in (config, tokenizer))
 
@@ -73,7 +73,7 @@ def is_adapter(folder: Path) -> bool:
 
 def named_base(adapter: Path) -> str:
     """The name of the base model in the adapter's config, with `@revision` if it gives one."""
-    config = read_note(adapter / ADAPTER_CONFIG)
+    config = read_json_or_empty(adapter / ADAPTER_CONFIG)
     return "@".join(str(config[key]) for key in ("base_model_name_or_path", "revision") if config.get(key))
 
 

@@ -22,7 +22,7 @@ from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.models.card import model_card
 from pipeline.models.provenance import TrainingInfo
-from pipeline.store.atomic import read_note, replacing, write_json
+from pipeline.store.atomic import read_json_or_empty, replacing, write_json
 from pipeline.store.bases import base_places
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
 from pipeline.tokenization.base import Tokenizer, load_tokenizer, token_ids_of
@@ -46,7 +46,7 @@ def _generation_config(folder: Path, tokenizer: Tokenizer, training: TrainingInf
     stops = tokenizer.stop_ids(chat=training.chat is not None)
     # `generate` masks the padding token out of a prompt, so it must differ from the BOS token.
     padding = stops[0] if tokenizer.end_of_text in token_ids_of(tokenizer.bos_ids()) else tokenizer.end_of_text
-    return {"pad_token_id": padding, **read_note(folder / "generation_config.json"), "eos_token_id": stops}
+    return {"pad_token_id": padding, **read_json_or_empty(folder / "generation_config.json"), "eos_token_id": stops}
 
 
 def save_model(

@@ -15,7 +15,7 @@ from pipeline.engine.planning.results import SMOKE
 from pipeline.engine.planning.run_table import VALIDATION_LOSS, differing_settings, stored_evaluations
 from pipeline.report.runs import Run
 from pipeline.report.sharing import shareable_config
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import RUN_NOTE, Entry
 from pipeline.store.hashing import hash_value
 from pipeline.store.runs import StoredRun, stored_runs
@@ -61,7 +61,7 @@ def _has_comparable(scores: Scores, score: Score) -> bool:
 def _validation_id(store: Path, run: StoredRun) -> str:
     files = {}
     for edge, ref in run.job.inputs.items():
-        outputs = read_note(Entry.of(store, ref).manifest_file).get("outputs", {})
+        outputs = read_json_or_empty(Entry.of(store, ref).manifest_file).get("outputs", {})
         if edge in WHOLE_INPUTS:
             files[edge] = list(outputs.values()) or [ref.key]
         elif digests := [digest for name, digest in outputs.items() if name.startswith("val")]:
@@ -74,7 +74,9 @@ def _validation_loss(run: StoredRun, validation_id: str) -> Scores:
     """It is measured on a sample of the validation data, which `eval_tokens` and `seq_len` decide."""
     if run.loss is None:
         return {}
-    resolved = read_note(run.entry.manifest_file).get("resolved") or read_note(run.entry.work / RUN_NOTE)
+    resolved = read_json_or_empty(run.entry.manifest_file).get("resolved") or read_json_or_empty(
+        run.entry.work / RUN_NOTE
+    )
     sample = [resolved.get("eval_tokens"), run.job.settings[run.job.stage].get("seq_len")]
     return {VALIDATION_LOSS.name: Score(VALIDATION_LOSS, run.loss, measured_on=hash_value([validation_id, sample]))}
 
@@ -93,7 +95,7 @@ def _others(stored: Sequence[StoredRun], runs: Sequence[Run]) -> Iterator[Stored
     """The newest first. A run that was stored again under another key, with the same content, counts once."""
     seen = {job[key] for run in runs for job in run.jobs.values() for key in ("key", "content_key")}
     for run in reversed(stored):
-        content = read_note(run.entry.manifest_file).get("content_key", run.job.key)
+        content = read_json_or_empty(run.entry.manifest_file).get("content_key", run.job.key)
         if not {content, run.job.key} & seen and run.job.run != SMOKE.rstrip("/"):
             seen.add(content)
             yield run

@@ -67,7 +67,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def read_note(path: Path) -> dict[str, Any]:
+def read_json_or_empty(path: Path) -> dict[str, Any]:
     """Reads a JSON object that may be absent, such as a cache. Returns {} if the file is missing or damaged."""
     try:
         return dict(read_json(path))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.hashing import hash_file, hash_value
 
 ADAPTER_NOTE = "snakelm_base.json"
@@ -22,7 +22,9 @@ def note_base(base: Path, name: str | None) -> dict[str, Any]:
 
 
 def _note(folder: Path) -> dict[str, Any] | None:
-    return read_note(folder / ADAPTER_NOTE) or read_note(folder / "config.json").get("snakelm", {}).get("base")
+    return read_json_or_empty(folder / ADAPTER_NOTE) or read_json_or_empty(folder / "config.json").get(
+        "snakelm", {}
+    ).get("base")
 
 
 def base_places(folder: Path) -> list[str]:

@@ -19,7 +19,7 @@ from typing import Any
 
 from pipeline.errors import UserError
 from pipeline.store import syntax
-from pipeline.store.atomic import read_note, write_json
+from pipeline.store.atomic import read_json_or_empty, write_json
 from pipeline.store.jobs import SCRATCH
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -104,7 +104,7 @@ class CodeIndex:
 
     def __init__(self) -> None:
         self._cache_file = SCRATCH / "code.json"
-        self._cache = read_note(self._cache_file)
+        self._cache = read_json_or_empty(self._cache_file)
         self._analysed = False
         self._analyser = Path(syntax.__file__).read_bytes()
         self._modules: dict[tuple[Path, str], _Module | None] = {}

@@ -16,7 +16,7 @@ STATE = "state"
 RUN_NOTE = "run.json"
 
 
-def is_sound(checkpoint: Path) -> bool:
+def has_valid_checksum(checkpoint: Path) -> bool:
     """Whether the checkpoint matches its checksum, whose first digits end its file name."""
     return hash_file(checkpoint).startswith(checkpoint.stem.rpartition("-")[2])
 

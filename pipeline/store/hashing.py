@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_note, write_text
+from pipeline.store.atomic import read_json_or_empty, write_text
 
 
 def hash_value(value: Any) -> str:
@@ -25,7 +25,7 @@ class HashCache:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "hashes.json"
-        self._known = read_note(self._path)
+        self._known = read_json_or_empty(self._path)
         self._new: dict[str, Any] = {}
 
     def hash(self, path: Path) -> str:
@@ -50,5 +50,5 @@ class HashCache:
         """Two processes may race here. If so, some files are merely hashed again later."""
         if self._new:
             with suppress(OSError):
-                write_text(self._path, json.dumps(read_note(self._path) | self._new))
+                write_text(self._path, json.dumps(read_json_or_empty(self._path) | self._new))
             self._new = {}

@@ -6,17 +6,17 @@ from typing import Any
 
 from filelock import FileLock
 
-from pipeline.store.atomic import read_note, write_json
+from pipeline.store.atomic import read_json_or_empty, write_json
 
 
 def last_invocation(store: Path) -> dict[str, Any]:
     """The `configfiles` and `overrides` of the last run's command line."""
-    return read_note(store / "command.json")
+    return read_json_or_empty(store / "command.json")
 
 
 def last_keys(store: Path) -> dict[str, str]:
     """The key of the job that last ran, or was published, in each slot."""
-    return {slot: job["key"] for slot, job in read_note(store / "last-run.json").items()}
+    return {slot: job["key"] for slot, job in read_json_or_empty(store / "last-run.json").items()}
 
 
 def remember(store: Path, invocation: Mapping[str, Any], keys: Mapping[str, str]) -> None:

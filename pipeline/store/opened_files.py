@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipeline.store.atomic import read_note, write_json
+from pipeline.store.atomic import read_json_or_empty, write_json
 from pipeline.store.code import is_installed, is_ours
 from pipeline.store.hashing import HashCache, hash_value
 from pipeline.store.jobs import portable
@@ -67,7 +67,7 @@ def _may_be_data(path: Path, name: str) -> bool:
 
 class _Recorder:
     def __init__(self, code: Collection[Path], note: Path, hashes: HashCache) -> None:
-        self.opened: dict[str, str] = read_note(note)
+        self.opened: dict[str, str] = read_json_or_empty(note)
         self._note = note
         self._hashes = hashes
         self._code = {str(path) for path in code}

@@ -13,7 +13,15 @@ from typing import Any
 from filelock import FileLock
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import link, read_json, read_note, remove, replacing, write_json, write_readable_json
+from pipeline.store.atomic import (
+    link,
+    read_json,
+    read_json_or_empty,
+    remove,
+    replacing,
+    write_json,
+    write_readable_json,
+)
 from pipeline.store.entries import Entry, damaged_file_error
 from pipeline.store.hashing import hash_file, hash_value
 from pipeline.store.manifests import FORMAT_VERSION, add_counts, counts_by_source
@@ -83,7 +91,7 @@ class Publication:
     def stamp(self, store: Path) -> str:
         """A hash that changes whenever publishing again would give different files."""
         entries = [Entry(store / part.entry) for part in self.parts]
-        states = [(read_note(entry.manifest_file).get("outputs"), entry.out.exists()) for entry in entries]
+        states = [(read_json_or_empty(entry.manifest_file).get("outputs"), entry.out.exists()) for entry in entries]
         return hash_value([[asdict(part) for part in self.parts], self.notes, self.marks, self.configfiles, states])
 
     def withdraws(self, records: dict[str, dict[str, Any]]) -> list[str]:
@@ -111,7 +119,7 @@ def _record_file(store: Path, name: str) -> Path:
 
 def published(store: Path) -> dict[str, dict[str, Any]]:
     """The record of each publication, by name."""
-    records = {path.stem: read_note(path) for path in sorted(store.glob("published/*.json"))}
+    records = {path.stem: read_json_or_empty(path) for path in sorted(store.glob("published/*.json"))}
     return {name: record for name, record in records.items() if record}
 
 
@@ -187,7 +195,7 @@ def _back_up_edits(store: Path, record: dict[str, Any], manifest: Path, new_file
     manifests = [manifest, *(Entry(store / name).manifest_file for name in record.get("entries", []))]
     known_digests = {*record.get("digests", []), *new_files.values()}
     for path in manifests:
-        known_digests.update(read_note(path).get("outputs", {}).values())
+        known_digests.update(read_json_or_empty(path).get("outputs", {}).values())
     paths = {*new_files, *(store.parent / name for name in record.get("files", []))}
     back_up_edits(paths - {manifest}, known_digests)
 
@@ -255,14 +263,14 @@ class Publisher:
 
     def _back_up_edits(self) -> None:
         new_files = {self._folder / name: file.digest for name, file in self._files.items()}
-        _back_up_edits(self._store, read_note(self._record_file), self._manifest_file, new_files)
+        _back_up_edits(self._store, read_json_or_empty(self._record_file), self._manifest_file, new_files)
 
     def _write(self) -> None:
         publication = self._publication
         shard_configs = [manifest["folder_config"] for manifest in self._manifests if "folder_config" in manifest]
         names = [*self._files, publication.manifest, *([FOLDER_CONFIG] if shard_configs else [])]
         new_files = {(Path(publication.folder) / name).as_posix() for name in names}
-        old_files = set(read_note(self._record_file).get("files", []))
+        old_files = set(read_json_or_empty(self._record_file).get("files", []))
         record = {
             "entries": publication.entries,
             "identity": publication.identity,

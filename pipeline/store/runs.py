@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import Entry, all_entries, run_note
 from pipeline.store.jobs import Job, Ref
 
@@ -101,11 +101,11 @@ def checkpoint_step(path: Path) -> int:
 def read_run(entry: Entry) -> StoredRun | None:
     """The training run in an entry. None if the entry has neither a model nor a checkpoint."""
     job = entry.job()
-    manifest = read_note(entry.manifest_file)
+    manifest = read_json_or_empty(entry.manifest_file)
     finished = "steps" in manifest and (entry.out / METRICS).exists()
     if job is None or not (finished or entry.checkpoints):
         return None
-    facts = manifest if finished else read_note(run_note(entry.checkpoints[-1]))
+    facts = manifest if finished else read_json_or_empty(run_note(entry.checkpoints[-1]))
     last_written = entry.out / METRICS if finished else entry.checkpoints[-1]
     steps = manifest["steps"] if finished else checkpoint_step(last_written)
     records = _records((entry.out if finished else entry.work) / METRICS)

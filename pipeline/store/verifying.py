@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.errors import UserError
-from pipeline.store.atomic import read_note, remove, write_json
+from pipeline.store.atomic import read_json_or_empty, remove, write_json
 from pipeline.store.entries import all_entries
 from pipeline.store.hashing import hash_file
 from pipeline.store.manifests import check_version
@@ -32,7 +32,7 @@ class Verification:
         return True
 
     def folder(self, manifest_file: Path, folder: Path) -> bool:
-        manifest = read_note(manifest_file)
+        manifest = read_json_or_empty(manifest_file)
         if "outputs" not in manifest or not isinstance(manifest.get("format_version"), int):
             self.problems.append(f"{manifest_file}: is damaged")
             return False

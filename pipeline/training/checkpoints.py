@@ -20,7 +20,7 @@ from torch import Tensor
 
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.store.atomic import read_json, remove, replacing, sync, write_json
-from pipeline.store.entries import RUN_NOTE, STATE, is_sound, run_note
+from pipeline.store.entries import RUN_NOTE, STATE, has_valid_checksum, run_note
 from pipeline.store.hashing import hash_file
 from pipeline.store.manifests import FORMAT_VERSION, check_version
 
@@ -123,7 +123,7 @@ class Checkpoints:
         for leftover in self._folder.glob("*tmp*"):  # Left by a save that was killed.
             remove(leftover)
         for path in self._newest_first():
-            if is_sound(path):
+            if has_valid_checksum(path):
                 return path.name
             log.warning("Warning: the checkpoint %s is damaged, so the one before it is used, or else step 0", path)
             remove(path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pipeline.store.atomic import read_note, write_json
+from pipeline.store.atomic import read_json_or_empty, write_json
 
 KEYED = False
 
@@ -37,7 +37,7 @@ class Clock:
     def __init__(self, seconds: float, record: Path | None = None) -> None:
         """The file `record` keeps the time that was spent, so that a resumed run gets only what is left."""
         self.budget = seconds
-        self.spent_before = float(read_note(record).get("seconds", 0)) if record else 0.0
+        self.spent_before = float(read_json_or_empty(record).get("seconds", 0)) if record else 0.0
         age = time.time() - float(os.environ.get(STARTED_VARIABLE, time.time()))
         self._zero = now() - max(0.0, age) - self.spent_before
         self._record = record

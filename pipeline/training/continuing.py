@@ -14,7 +14,7 @@ from pipeline.data.batches import StartingPoint
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import UserError
 from pipeline.store.atomic import link, remove, replacing
-from pipeline.store.entries import STATE, is_sound, run_note
+from pipeline.store.entries import STATE, has_valid_checksum, run_note
 from pipeline.store.runs import StoredRun, checkpoint_step
 from pipeline.training.budget import resolve_fixed, steps_that_fit
 from pipeline.training.checkpoints import ORIGIN, RunNote, read_history
@@ -86,7 +86,7 @@ def resolve_continued(
     """All processes call this together."""
     is_main = spec.distributed.is_main
     checkpoints: list[Path] = spec.distributed.broadcast(earlier.states())
-    for damaged in spec.distributed.broadcast([*filterfalse(is_sound, checkpoints)] if is_main else []):
+    for damaged in spec.distributed.broadcast([*filterfalse(has_valid_checksum, checkpoints)] if is_main else []):
         raise UserError(f"{damaged}: is damaged. `snakelm verify --repair` removes it.")
     note = RunNote.beside(checkpoints[-1])
     shape = spec.model if spec.fixed_keys is None else model_settings(note.model)

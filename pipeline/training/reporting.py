@@ -10,7 +10,7 @@ from pipeline.config.families import model_settings
 from pipeline.config.keys import split_values
 from pipeline.engine.terminal import duration
 from pipeline.models.base import Role
-from pipeline.store.atomic import read_note, write_json
+from pipeline.store.atomic import read_json_or_empty, write_json
 from pipeline.training.clock import Clock
 from pipeline.training.trainer import Trainer
 
@@ -33,7 +33,7 @@ def log_kernels(trainer: Trainer, record: Path) -> None:
     if kernels.compiling_lacks and (spec.settings.compile is True or not kernels.obstacle):
         log.info("torch.compile lacks %s here, so training runs eagerly", kernels.compiling_lacks)
     if spec.distributed.is_main:
-        if (before := read_note(record).get("name", kernels.name)) != kernels.name:
+        if (before := read_json_or_empty(record).get("name", kernels.name)) != kernels.name:
             log.info(f"the last attempt ran {before}, and this one runs {kernels.name}, which rounds differently")
         write_json(record, {"name": kernels.name})
 

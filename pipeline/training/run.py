@@ -11,7 +11,7 @@ from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.engine.planning.declarations import Task
 from pipeline.errors import UserError
-from pipeline.store.atomic import files_under, link, read_note, write_json
+from pipeline.store.atomic import files_under, link, read_json_or_empty, write_json
 from pipeline.store.runs import METRICS, find_run
 from pipeline.tokenization.base import Tokenizer
 from pipeline.training import reporting
@@ -120,7 +120,7 @@ def _spec(
 
 def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None) -> tuple[Runtime, ResolvedSettings]:
     """Resolves every `auto`. A resumed run reads back from `record` what its first attempt chose."""
-    recorded = spec.distributed.broadcast(read_note(record))
+    recorded = spec.distributed.broadcast(read_json_or_empty(record))
     precision = recorded.get("precision", spec.settings.precision)
     runtime = spec.backend.start(spec.device, precision, threads, spec.distributed)
     if spec.chat is None and not spec.free_batch and len(spec.train) < spec.rows:

@@ -14,7 +14,7 @@ from pipeline.config.training import LoraSettings, TrainSettings
 from pipeline.data.seeding import stream_seed
 from pipeline.engine.planning.declarations import Task
 from pipeline.models.folders import SavedModel, TrainingInfo, load_model
-from pipeline.store.atomic import read_json, read_note
+from pipeline.store.atomic import read_json, read_json_or_empty
 from pipeline.store.entries import Entry, run_note
 from pipeline.store.manifests import read_versioned
 from pipeline.store.runs import find_run
@@ -67,7 +67,7 @@ def _inherited_token_ids(task: Task[TrainingJobSettings]) -> list[int]:
         return []
     # A run that has checkpoints of its own no longer needs those of the earlier run.
     states = Entry.of(task.store, task.job).checkpoints or find_run(task.store, settings.continue_from).states()
-    return read_note(run_note(states[-1])).get("trained_token_ids") or []
+    return read_json_or_empty(run_note(states[-1])).get("trained_token_ids") or []
 
 
 def _added_words(task: Task[TrainingJobSettings]) -> list[int]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from pipeline.data.formats import converters, markup, text_encoding
 from pipeline.data.records import SkippedError
 from pipeline.errors import MalformedError, UserError
-from pipeline.store.atomic import read_note, write_json
+from pipeline.store.atomic import read_json_or_empty, write_json
 from pipeline.store.hashing import hash_value
 
 # Starting a worker takes as long as converting about this many files.
@@ -87,7 +87,7 @@ class Conversion:
         """
         key = hash_value([_version(), kind, encoding, hashlib.sha256(data).hexdigest()])
         path = self._folder and self._folder / key[:2] / f"{key[2:32]}.json"
-        cached = read_note(path) if path else {}
+        cached = read_json_or_empty(path) if path else {}
         self.reused += bool(cached)
         wait = (lambda: cached) if cached else self._submit(kind, data, encoding)
 

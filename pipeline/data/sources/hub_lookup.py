@@ -13,7 +13,7 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFou
 from pipeline.config.data import Source
 from pipeline.data.sources.hub_client import reading, retrying
 from pipeline.data.sources.hub_listing import HubListing
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.hashing import hash_value
 
 # The builders that read each file by itself. Others join files, such as pictures with their captions.
@@ -84,7 +84,7 @@ def list_hub(source: Source) -> HubListing:
         fields = [field.name for field in dataclasses.fields(HubListing)]
         key = hash_value([name, commit, source.config, source.split, fields])
         cached = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "snakelm", key)
-        if read_note(cached / "listing.json"):
+        if read_json_or_empty(cached / "listing.json"):
             return HubListing.read(cached)
         listing = _list(source, commit)
     if listing.files:

@@ -12,7 +12,7 @@ from pipeline.config.training_stages import STAGES, is_chat_stage
 from pipeline.engine.planning.variant import Variant
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 from pipeline.engine.snakemake.projects import OPTIONS_VARIABLE
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.jobs import Job
 
 REPORT = "results/report.html"
@@ -27,7 +27,7 @@ def _program(name: str) -> str:
 
 def _example_prompt() -> str:
     """A prompt from the evaluation's samples if there are any, so that it is in the language of the training text."""
-    samples = read_note(Path("results/eval/samples.json")).get(STAGES[0], {}).get("prompts", [])
+    samples = read_json_or_empty(Path("results/eval/samples.json")).get(STAGES[0], {}).get("prompts", [])
     prompts = (sample["prompt"] for sample in samples)
     return next(
         (text for text in prompts if text.isprintable() and text[:1].isalnum() and "'" not in text), "Once upon a time"

@@ -1,7 +1,7 @@
 """The lines of scores in the terminal's summary, each compared with the last run's where that is possible."""
 
 from pipeline.config.scores import Score, headline_scores, prompt_format, task_score
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import Entry
 
 
@@ -18,7 +18,7 @@ class Evaluation:
     """The `metrics.json` of one entry of the store."""
 
     def __init__(self, entry: Entry) -> None:
-        self._models = read_note(entry.out / "metrics.json")
+        self._models = read_json_or_empty(entry.out / "metrics.json")
 
     def _described(self, model: str) -> list[tuple[Score, str]]:
         stored = self._models.get(model, {})

@@ -16,7 +16,7 @@ from typing import Any
 
 from pipeline.errors import StoppedError, UserError
 from pipeline.machine import DISK_FULL, OUT_OF_MEMORY, is_disk_full, is_out_of_memory
-from pipeline.store.atomic import read_note, remove, write_json
+from pipeline.store.atomic import read_json_or_empty, remove, write_json
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import Job
 
@@ -54,13 +54,13 @@ class _EventHandler(logging.Handler):
 
 def _warnings_file(entry: Entry) -> Path | None:
     """It is named by the content key, so that a job which reuses another job's result also has its warnings."""
-    content_key = read_note(entry.manifest_file).get("content_key")
+    content_key = read_json_or_empty(entry.manifest_file).get("content_key")
     return entry.content_index(content_key).with_suffix(".warnings.json") if content_key else None
 
 
 def stored_warnings(entry: Entry) -> list[str]:
     path = _warnings_file(entry)
-    return read_note(path).get("warnings", []) if path else []
+    return read_json_or_empty(path).get("warnings", []) if path else []
 
 
 class _WarningCollector(logging.Handler):

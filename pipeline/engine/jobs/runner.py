@@ -26,7 +26,7 @@ from pipeline.store.atomic import (
     files_under,
     link,
     read_json,
-    read_note,
+    read_json_or_empty,
     remove,
     sync,
     write_json,
@@ -78,7 +78,7 @@ def _input_digests(job: Job, store: Path, hashes: HashCache) -> dict[str, str]:
 
 def _is_intact(entry: Entry, content_key: str, hashes: HashCache) -> bool:
     """Whether the entry holds a finished, current and undamaged result for this content key."""
-    manifest = read_note(entry.manifest_file)
+    manifest = read_json_or_empty(entry.manifest_file)
     return (
         manifest.get("content_key") == content_key
         and entry.out.exists()
@@ -103,8 +103,8 @@ def _had_same_inputs(stage: Stage, earlier: Entry, digests: dict[str, str]) -> b
 
 def _work_origin(entry: Entry, hashes: HashCache) -> dict[str, Any]:
     """What the checkpoints in an entry's `work/` were made from. Empty if a file that the job opened has changed."""
-    is_stale = changed_files(read_note(entry.work / OPENED_NOTE), hashes)
-    return {} if is_stale else read_note(entry.work / WORK_ORIGIN)
+    is_stale = changed_files(read_json_or_empty(entry.work / OPENED_NOTE), hashes)
+    return {} if is_stale else read_json_or_empty(entry.work / WORK_ORIGIN)
 
 
 def _prepare_work(
@@ -175,7 +175,7 @@ def _link_result(source: Entry, target: Entry) -> dict[str, Any]:
     for name in manifest["outputs"]:
         link(source.out / name, target.out / name)
     _link_files(source.state, target.state)
-    write_json(target.usage_file, read_note(source.usage_file))
+    write_json(target.usage_file, read_json_or_empty(source.usage_file))
     return manifest
 
 
@@ -184,7 +184,7 @@ def _set_aside_if_stale(job: Job, entry: Entry, hashes: HashCache) -> None:
 
     The old result is first stored under a key of its own, so that undoing the change restores it.
     """
-    opened = read_note(entry.manifest_file).get("opened", {})
+    opened = read_json_or_empty(entry.manifest_file).get("opened", {})
     if changed_files(opened, hashes) and all((entry.out / name).exists() for name in entry.outputs()):
         old_job = replace(job, key=hash_value([job.key, opened])[:KEY_LENGTH])
         aside = entry.sibling(old_job.key)
@@ -200,7 +200,7 @@ def _equivalent_entry(job: Job, entry: Entry, content_key: str, hashes: HashCach
         for other in all_entries(entry.store, job.stage):
             if _is_intact(other, content_key, hashes):
                 return other
-    return entry.sibling(read_note(entry.content_index(content_key)).get("key", job.key))
+    return entry.sibling(read_json_or_empty(entry.content_index(content_key)).get("key", job.key))
 
 
 def _write_manifest(job: Job, entry: Entry, digests: dict[str, str], record: dict[str, Any]) -> None:

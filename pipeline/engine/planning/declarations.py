@@ -14,7 +14,7 @@ from pipeline.config.base import Settings
 from pipeline.config.setup import Setup
 from pipeline.engine.planning.graph import JobType, SettingsUpgrade
 from pipeline.engine.planning.variant import Planner, Variant
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import Job
 from pipeline.store.publishing import Part
@@ -65,13 +65,13 @@ class Task(Generic[S]):
 
     def usage(self, name: str) -> dict[str, Any]:
         """The time and memory that the job behind the input `name` took."""
-        return read_note(self._entry(name).usage_file)
+        return read_json_or_empty(self._entry(name).usage_file)
 
     def _entry(self, name: str) -> Entry:
         return Entry.of(self.store, self.job.inputs[name])
 
 
-class Needs(NamedTuple):
+class Resources(NamedTuple):
     """The memory and time that a job requests on a cluster, per node."""
 
     megabytes: float
@@ -143,7 +143,7 @@ class Stage:
     """The stage runs on Snakemake's own machine, never on a cluster's compute nodes, which may have no network."""
     threads: int | Callable[[Job], int | None] | None = 1
     """The threads of each job. None takes all cores."""
-    estimate: Callable[[Job, Variant, bool], Needs] = lambda job, variant, on_gpu: Needs(2000, 10)
+    estimate: Callable[[Job, Variant, bool], Resources] = lambda job, variant, on_gpu: Resources(2000, 10)
     """Estimates what a job should request on a cluster."""
     intermediate: bool = False
     """The outputs can be rebuilt from the sources, so `snakelm prune --documents` deletes them."""

@@ -10,7 +10,7 @@ from pipeline.config.loading import read_config
 from pipeline.engine.planning.declarations import Pipeline
 from pipeline.engine.planning.plan import Plan
 from pipeline.errors import UserError
-from pipeline.store.atomic import files_under, read_note, remove
+from pipeline.store.atomic import files_under, read_json_or_empty, remove
 from pipeline.store.bases import base_places
 from pipeline.store.entries import Entry, all_entries
 from pipeline.store.history import last_invocation
@@ -25,7 +25,7 @@ def last_plan(pipeline: Pipeline, configfiles: Sequence[Path]) -> Plan:
     if not last:
         raise UserError(f"{Path.cwd()}: holds no results of snakelm")
     if "kept_in" in last and not configfiles:  # The command held a password, so the store has only a pointer to it.
-        last = read_note(Path(last["kept_in"]))
+        last = read_json_or_empty(Path(last["kept_in"]))
         if not last:
             raise UserError("the last run's settings were kept under .snakemake/, which is gone. Repeat that run.")
     files = list(map(str, configfiles)) or last["configfiles"]

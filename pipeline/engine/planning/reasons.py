@@ -10,7 +10,7 @@ from pipeline.config.training import LENGTH_KEYS
 from pipeline.engine.planning.graph import FINDINGS
 from pipeline.engine.planning.keeping import is_same_work, stored_settings
 from pipeline.engine.planning.plan import Plan
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import Entry
 from pipeline.store.history import last_keys
 from pipeline.store.jobs import STORE, Job
@@ -118,7 +118,7 @@ def _compare(plan: Plan, job: Job, earlier: Entry) -> tuple[list[str], str | Non
     if before is None:
         return [], None
     if before.key == job.key:
-        opened = {} if job.kept else read_note(earlier.manifest_file).get("opened", {})
+        opened = {} if job.kept else read_json_or_empty(earlier.manifest_file).get("opened", {})
         return [f"{name} changed" for name in changed_files(opened, plan.graph.hashes)], None
     if _reads_only_stored_files(job) and not trains:
         return [], None

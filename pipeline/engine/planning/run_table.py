@@ -9,7 +9,7 @@ from pipeline.config.base import flattened
 from pipeline.config.metrics import METRICS, TOKEN_LOSSES, Metric
 from pipeline.config.scores import Score, StoredScores, headline_scores
 from pipeline.engine.terminal import table_lines
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import Entry, all_entries
 from pipeline.store.hashing import hash_value
 from pipeline.store.jobs import Job
@@ -39,7 +39,7 @@ def stored_evaluations(store: Path) -> list[StoredEvaluation]:
     """The newest first."""
     files = {entry: file for entry in all_entries(store) if (file := entry.out / "metrics.json").exists()}
     entries = sorted(files, key=lambda entry: -files[entry].stat().st_mtime)
-    return [StoredEvaluation(job, read_note(files[entry])) for entry in entries if (job := entry.job())]
+    return [StoredEvaluation(job, read_json_or_empty(files[entry])) for entry in entries if (job := entry.job())]
 
 
 def _store_of(run: StoredRun) -> Path:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from pipeline.engine.jobs import gpus
-from pipeline.engine.planning.declarations import Needs
+from pipeline.engine.planning.declarations import Resources
 from pipeline.engine.planning.plan import Plan
 from pipeline.store.jobs import Job
 
@@ -36,10 +36,10 @@ def _takes_gpus(plan: Plan, job: Job) -> bool:
     return device.startswith(("cuda", "xpu")) or (device == "jax:gpu" and job.settings.get("backend") == "jax")
 
 
-def needs(plan: Plan, job: Job, attempt: int, *, on_gpu: bool) -> Needs:
+def needs(plan: Plan, job: Job, attempt: int, *, on_gpu: bool) -> Resources:
     """The stage's estimate of memory and time, increased for each retry."""
     estimate = plan.pipeline.stages[job.stage].estimate(job, plan.variant_of(job), on_gpu)
-    return Needs(*(math.ceil(amount * GROWTH ** min(attempt - 1, MAX_GROWTH_STEPS)) for amount in estimate))
+    return Resources(*(math.ceil(amount * GROWTH ** min(attempt - 1, MAX_GROWTH_STEPS)) for amount in estimate))
 
 
 def request(plan: Plan, job: Job, attempt: int, *, on_slurm: bool) -> dict[str, Any]:

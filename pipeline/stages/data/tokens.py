@@ -16,7 +16,7 @@ from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.models import TOKENIZER_STAGES, tokenizer_job
 from pipeline.stages.planning.sources import shard_name, text_shards, token_files
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.jobs import Job, Ref
 from pipeline.store.publishing import Part
 
@@ -42,7 +42,7 @@ def _stated_count(variant: Variant, side: str) -> int | None:
     tokens = variant.config.data.tokens
     if not tokens or variant.setup.tokenizer.has_text or (side == "train" and len(token_files(variant)) > 2):
         return None
-    count = read_note(tokens.home / "config.json").get(f"{side}_tokens")
+    count = read_json_or_empty(tokens.home / "config.json").get(f"{side}_tokens")
     if count is not None and not (isinstance(count, int) and count > 1):
         raise UserError(f"{tokens.home / 'config.json'}: {side}_tokens: expected a count above 1, found {count!r}")
     return count

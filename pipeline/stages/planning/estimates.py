@@ -8,10 +8,10 @@ from pipeline.config.families import saved_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import AUTO_PROMPTS, SPLIT_OFF_SAMPLE
 from pipeline.config.training import TOKENS_PER_PARAMETER
-from pipeline.engine.planning.declarations import Needs
+from pipeline.engine.planning.declarations import Resources
 from pipeline.engine.planning.graph import FINDINGS
 from pipeline.engine.planning.variant import Variant
-from pipeline.store.atomic import read_note
+from pipeline.store.atomic import read_json_or_empty
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job
 
@@ -54,7 +54,7 @@ def _model(variant: Variant) -> ModelSettings:
     if adopted is None:
         return variant.setup.model
     folder = Entry.of(STORE, adopted).out / "model"
-    saved = read_note(folder / "config.json").get("snakelm")
+    saved = read_json_or_empty(folder / "config.json").get("snakelm")
     return saved_settings(saved["model"], folder) if saved else variant.setup.model
 
 
@@ -63,30 +63,30 @@ def _rate(job: Job, variant: Variant, on_gpu: bool) -> float:
     return float(job.options.get("processes", 1) * per_process)
 
 
-def streaming(job: Job, variant: Variant, on_gpu: bool) -> Needs:
-    return Needs(2000, 10 + _data_bytes(job, variant) / DATA_BYTES_PER_MINUTE)
+def streaming(job: Job, variant: Variant, on_gpu: bool) -> Resources:
+    return Resources(2000, 10 + _data_bytes(job, variant) / DATA_BYTES_PER_MINUTE)
 
 
-def indexing(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def indexing(job: Job, variant: Variant, on_gpu: bool) -> Resources:
     """For a job whose memory grows with its input."""
     size = _data_bytes(job, variant)
-    return Needs(2000 + size / 1e7, 10 + size / DATA_BYTES_PER_MINUTE)
+    return Resources(2000 + size / 1e7, 10 + size / DATA_BYTES_PER_MINUTE)
 
 
-def _forward_passes(job: Job, variant: Variant, on_gpu: bool, scored: float, generated: float = 0) -> Needs:
+def _forward_passes(job: Job, variant: Variant, on_gpu: bool, scored: float, generated: float = 0) -> Resources:
     """For a job that scores and generates these numbers of tokens."""
     model = _model(variant)
     flops = (scored + GENERATED_COST * generated) * model.flops_per_token(USUAL_VOCAB_SIZE, USUAL_LENGTH) / 3
     seconds = flops / (_rate(job, variant, on_gpu) * (FLOAT32_SHARE if on_gpu else 1))
-    return Needs(3000 + 12 * model.parameters(USUAL_VOCAB_SIZE) / 1e6, 20 + math.ceil(seconds / 60))
+    return Resources(3000 + 12 * model.parameters(USUAL_VOCAB_SIZE) / 1e6, 20 + math.ceil(seconds / 60))
 
 
-def scoring(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def scoring(job: Job, variant: Variant, on_gpu: bool) -> Resources:
     """For a job that scores all of its data once."""
     return _forward_passes(job, variant, on_gpu, _data_bytes(job, variant) / BYTES_PER_TOKEN)
 
 
-def evaluating(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def evaluating(job: Job, variant: Variant, on_gpu: bool) -> Resources:
     settings = variant.config.eval
     models = sum(name.startswith("model/") for name in job.inputs) + bool(job.files)
     prompts = AUTO_PROMPTS if settings.prompts == "auto" else len(settings.prompts)
@@ -95,7 +95,7 @@ def evaluating(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     return _forward_passes(job, variant, on_gpu, models * USUAL_HELD_OUT_TOKENS, models * generated)
 
 
-def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Resources:
     """Planning knows neither a task's size nor whether it generates, so each counts as a large one of both kinds."""
     settings = variant.config.eval
     items = len(settings.tasks) * (settings.task_limit or USUAL_TASK_ITEMS)
@@ -103,7 +103,7 @@ def benchmarking(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     return _forward_passes(job, variant, on_gpu, scored, items * USUAL_ANSWER_TOKENS)
 
 
-def answering(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def answering(job: Job, variant: Variant, on_gpu: bool) -> Resources:
     """For reinforcement learning: training, plus the generation of the rollouts."""
     config = variant.config
     stage = config.rl
@@ -113,10 +113,10 @@ def answering(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     prompts = (stage.steps or 0) * stage.rows or (stage.epochs or 1) * USUAL_TASK_ITEMS / config.world
     length = stage.max_tokens if isinstance(stage.max_tokens, int) else USUAL_ITEM_TOKENS / 4
     writing = _forward_passes(job, variant, on_gpu, 0, prompts * config.processes * stage.group_size * length)
-    return Needs(needs.megabytes + config.processes * writing.megabytes / 2, needs.minutes + writing.minutes)
+    return Resources(needs.megabytes + config.processes * writing.megabytes / 2, needs.minutes + writing.minutes)
 
 
-def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:
+def training(job: Job, variant: Variant, on_gpu: bool) -> Resources:
     config = variant.config
     model = _model(variant)
     stage = config.stages[job.stage]
@@ -130,4 +130,4 @@ def training(job: Job, variant: Variant, on_gpu: bool) -> Needs:
     # On a GPU the host still holds the weights and a checkpoint on its way to the disk.
     activations = 0 if on_gpu else 140 * stage.batch_size * length * model.width * model.depth
     per_parameter = 10 if stage.lora else 24  # LoRA peaks when it merges, with a float32 copy.
-    return Needs(config.processes * (2500 + (per_parameter * parameters + activations) / 1e6), 10 + 1.5 * minutes)
+    return Resources(config.processes * (2500 + (per_parameter * parameters + activations) / 1e6), 10 + 1.5 * minutes)

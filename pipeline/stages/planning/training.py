@@ -40,7 +40,7 @@ def training_stage(
     plan: Callable[[Variant], Job] | None = None,
     reads: tuple[str, ...] = (),
     side_edges: tuple[str, ...] = (),
-    estimate: Callable[[Job, Variant, bool], Needs] = estimates.training,
+    estimate: Callable[[Job, Variant, bool], Resources] = estimates.training,
 ) -> Stage:
     """Declares the entry `name` of `TRAINING_STAGES` as a stage of the pipeline.
 
