@@ -14,7 +14,7 @@ from pipeline.config.own_code import module_of
 from pipeline.config.setup import Setup
 from pipeline.config.training import TrainSettings
 from pipeline.config.training_stages import TRAINING_STAGES, TrainingStage
-from pipeline.engine.planning.declarations import Needs, Result, Stage, Task
+from pipeline.engine.planning.declarations import Resources, Result, Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.continuing import check_continuation
