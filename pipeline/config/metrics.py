@@ -166,5 +166,6 @@ METRICS = {metric.name: metric for metric in _TABLE}
 
 def metric_modules() -> list[str]:
     """The modules that the table names. They belong in the key of the evaluation, which imports them by name."""
-    functions = [entry.compute for metric in METRICS.values() for entry in (metric, *metric.baselines)]
+    functions = [metric.compute for metric in METRICS.values()]
+    functions += [baseline.compute for metric in METRICS.values() for baseline in metric.baselines]
     return sorted({function.partition(":")[0] for function in functions if function})

@@ -27,14 +27,14 @@ SMALL = (3.0, 2.3)
 MARGINS = (0.9, 0.5, 0.2, 0.22)
 """Left, bottom, right and top, in inches. Matplotlib's automatic layout would more than double a report's time."""
 STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "snakelm", "font.size": 10}
-STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.limits": (-4, 6)}
 REWARD_PANELS = {
     "val_reward": "held-out reward, greedy",
-    "reward": "reward of a step's sampled answers",
+    "reward": "training reward, sampled",
     "answer_tokens": "tokens per answer",
     "entropy": "entropy per token",
-    "equal_groups": "groups with equal rewards",
-    "kl": "KL from the initial model",
+    "equal_groups": "zero-variance groups",
+    "kl": "KL divergence",
 }
 Records = Sequence[dict[str, Any]]
 
@@ -52,6 +52,7 @@ def _chart(drawn: list[Markup], x: str, y: str, size: tuple[float, float]) -> It
         left, bottom, right, top = MARGINS
         axes = figure.add_axes((left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height))
         axes.locator_params(nbins=MAX_TICK_INTERVALS)
+        axes.locator_params("x", integer=x != "seconds")
         yield axes
         axes.set(xlabel=x, ylabel=y)
         for axis in (axes.xaxis, axes.yaxis):

@@ -61,7 +61,8 @@ def describe(run: Run) -> str:
     for stage in run.manifests:
         sentences += _stage_sentences(run, stage)
     already_told = [main_score(run.final, stage) for stage in run.tuned]
-    sentences += (f"The final model scores {_result(score)}." for score in run.chat_scores if score not in already_told)
+    for number, score in enumerate(score for score in run.chat_scores if score not in already_told):
+        sentences.append(f"{'It also' if number else 'The final model'} scores {_result(score)}.")
     if run.has_init and (forgetting := run.final.get("forgetting")):
         change = _change(read_scores(run.scores[forgetting["since"]])["loss"], read_scores(run.final)["loss"])
         sentences.append(f"Over all fine-tuning, its loss on general text went {change}: {forgetting['rise']:+.1%}.")

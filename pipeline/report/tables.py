@@ -179,7 +179,7 @@ def _benchmarks(runs: Sequence[Run]) -> Iterable[dict[str, Any]]:
                 "Standard error": task["stderr"],
                 "Chance": task["chance"],
                 "Items": task["items"],
-                "Items in the task": task.get("all_items"),
+                "Total items": task.get("all_items"),
                 "Prompt format": prompt_format(task),
                 "Shots": task.get("shots"),
                 "Not ended": task.get("unended"),

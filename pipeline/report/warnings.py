@@ -110,7 +110,10 @@ def _run_warnings(run: Run) -> Iterator[str]:
 
 
 def _budget_warnings(runs: Sequence[Run]) -> Iterator[str]:
-    budgets = {"bytes of text": [run.bytes_seen for run in runs], "FLOPs": [run.flops for run in runs]}
+    budgets: dict[str, list[float | None]] = {
+        "bytes of text": [run.bytes_seen for run in runs],
+        "FLOPs": [run.flops for run in runs],
+    }
     gaps = {}
     for unit, amounts in budgets.items():
         known = [amount for amount in amounts if amount]
