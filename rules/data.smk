@@ -14,7 +14,7 @@ use rule stage as fingerprint with:
         stage="fingerprint",
 
 
-# Find duplicates across all shards, and choose the validation documents. An experiment is given its base's.
+# Find duplicates across all shards, and choose the validation documents. An experiment gets those of its base.
 use rule stage as split with:
     input:
         documents=stored("ingest", "download"),

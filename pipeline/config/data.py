@@ -40,9 +40,9 @@ class ColumnSettings(Settings):
     """Which of a source's columns hold what. A dot reaches into an object, as in `data.question`."""
 
     text: Strings = ()
-    """A document. Several columns are its paragraphs."""
+    """The text of a document. Several columns are joined as paragraphs."""
     prompt: Strings = ()
-    """The user's message, or all messages before the answer. Several columns are its paragraphs."""
+    """The user's message, or all messages before the answer. Several columns are joined as paragraphs."""
     answer: str | None = None
     """The answer."""
     system: Strings = ()
@@ -58,7 +58,7 @@ class ColumnSettings(Settings):
     chosen: str | None = None
     """The better answer of a preference pair, or the good sentence of a minimal pair."""
     rejected: str | None = None
-    """The other one."""
+    """The worse answer of a preference pair, or the bad sentence of a minimal pair."""
     choices: Strings = ()
     """A list of choices, or one column for each."""
 
@@ -81,7 +81,7 @@ class Source(Settings):
     revision: str | None = None
     """The Hub branch, tag or commit. It is resolved to a commit once, and recorded."""
     streaming: Unkeyed[bool] = True
-    """Stream the Hub data set's files. `false` downloads each into the Hub's cache, where it serves offline too."""
+    """Stream the Hub data set's files. `false` downloads them into the Hub's cache, which also works offline."""
     sha256: str | None = Field(None, pattern=r"^[0-9a-fA-F]{64}$")
     """The checksum that a URL or a single file must have."""
     exclude: Unkeyed[Strings] = ()
@@ -96,14 +96,14 @@ class Source(Settings):
     text_column: str | None = None
     """The column that holds the text or the messages, instead of finding it."""
     columns: ColumnSettings = ColumnSettings()
-    """Its columns, where they don't have the usual names."""
+    """Which column holds what, if they don't have the usual names."""
     on_error: Literal["stop", "skip"] = "stop"
     """Whether a malformed record stops the run, or is counted and skipped."""
 
     max_documents: PositiveInt | None = None
     """Stop reading after this many documents or chats."""
     max_tokens: PositiveInt | None = None
-    """Stop reading after about this many tokens, at 4 bytes each: no tokenizer exists yet."""
+    """Stop reading after about this many tokens. A token counts as 4 bytes, as the tokenizer is trained later."""
     category_filter: Strings = ()
     """Keep records whose `category` contains one of these, in any letter case."""
     weight: Unkeyed[PositiveFloat] = 1.0
@@ -192,9 +192,9 @@ class OverlapSettings(Settings):
     """Which documents are dropped for sharing text with held-out data."""
 
     decontaminate: bool = True
-    """Drop a document that overlaps the validation set."""
+    """Drop a training document, or a chat, that overlaps the validation text."""
     overlap: float = Field(0.5, gt=0, le=1)
-    """The share of its own n-grams, or of one validation document's, that counts as an overlap."""
+    """The share of a document's n-grams, or of one validation document's, that the two must have in common."""
     ngram: int = Field(13, ge=3, le=64)
     """Words per n-gram in decontamination."""
 
@@ -222,10 +222,10 @@ class ChatCleanSettings(CleanSettings):
 
 
 class DataSeedSettings(Settings):
-    """What a stage that only shuffles or samples reads of `data`."""
+    """The part of `data` that a stage needs if it only shuffles or samples."""
 
     seed: NonNegativeInt = 0
-    """Governs splitting, sampling and mixing."""
+    """The seed for splitting, sampling and mixing the data."""
 
 
 class TextSplitSettings(DataSeedSettings):
@@ -254,9 +254,9 @@ class TokenFileSettings(Settings):
     """Token files that exist already. A bare string is a `folder`, and a list of two paths `train` and `val`."""
 
     folder: str | None = Field(None, min_length=1)
-    """It holds `train.bin` and `val.bin`, or `train_tokens.dat` and `val_tokens.dat`."""
+    """A folder with `train.bin` and `val.bin`, or `train_tokens.dat` and `val_tokens.dat`."""
     train: Strings = ()
-    """Instead, the training file by its own path: one, a glob or a list."""
+    """Instead of `folder`, the training files: a path, a glob or a list."""
     val: str | None = Field(None, min_length=1)
     """With `train`, the validation file."""
 
@@ -268,7 +268,7 @@ class TokenFileSettings(Settings):
 
     @property
     def home(self) -> Path:
-        """Where the files that describe them lie."""
+        """The folder of the token files, which may also hold their `config.json` and tokenizer."""
         return Path(self.folder).expanduser() if self.folder else Path(self.val or "").expanduser().parent
 
 
@@ -304,7 +304,7 @@ class SourceLists(_RoleSources):
     tokens: TokenFiles = None
     """Instead of `text`: a folder of uint16 token files, or the two as `{train: …, val: …}`."""
     chat_tokens: str | None = None
-    """Instead of `chats`: a folder with `train.pt` and `val.pt`, lists of (ids, mask)."""
+    """Instead of `chats`: a folder with `train.pt` and `val.pt`, lists of (token ids, loss mask)."""
 
 
 class DataSettings(ChatSettings, TextSplitSettings, SourceLists):

@@ -17,11 +17,11 @@ class SourceJobSettings(Settings):
     """The record schema of the source's data role."""
     source: Source
     alone: bool
-    """One job reads the whole source."""
+    """Whether this one job reads the whole source."""
     include_reasoning: bool = False
-    """Chats as text then have it, and without it other chats name it as unused."""
+    """Whether chats that are read as text include their reasoning. If false, reasoning is reported as unused."""
     url: dict[str, str] | None = None
-    """Stands for the URL in the key and the manifest, without its password or query."""
+    """The URL's name and hash, which replace it in the key and the manifest so that no password is stored."""
     hub: str | None = None
     label: Unkeyed[str]
     skipped: Unkeyed[dict[str, int]] = {}
@@ -31,12 +31,12 @@ class SourceJobSettings(Settings):
 class HubJobSettings(Settings):
     hub: str
     source: Source
-    """Only its keys that choose the rows and say how to fetch them."""
+    """Only the source's keys that choose the rows and say how to fetch them."""
 
 
 class HubShareSettings(HubJobSettings):
     share: tuple[int, int]
-    """An index, and the number of jobs. They take the files in turn."""
+    """This job's index, and the number of jobs that divide the files among them."""
 
 
 class OnDeviceSettings(Settings):
@@ -48,17 +48,17 @@ class TrainingJobSettings(OnDeviceSettings):
     backend: str
     global_batch: int | Auto
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)] | None = None
-    """Of a new model."""
+    """The settings of a model that is trained from random weights."""
     fixed_keys: dict[str, Any] | None = None
-    """Where the run chooses the shape, the model keys that the user gave."""
+    """If snakelm chooses the model's size, the model keys that the user gave and that must stay."""
     free_vocabulary: Unkeyed[bool] = False
     """Whether `size: auto` chose the size of the vocabulary too."""
     model_changes: dict[str, Any] = {}
-    """Of the model that `init` names."""
+    """The model keys that override those of the model that `init` names."""
     base: str | None = None
-    """What a LoRA adapter names as its base."""
+    """The base model that a LoRA adapter's config names."""
     datasets: Unkeyed[tuple[str, ...]] = ()
-    """The Hub's data sets that it trains on, for the model card. The keys of its inputs have their names."""
+    """The Hub data sets that it trains on, for the model card. The keys of its inputs already cover them."""
     processes: Execution[int] = 1
     nodes: Execution[int] = 1
     sharding: Execution[Literal["ddp", "fsdp"]] = "ddp"
@@ -74,7 +74,7 @@ class RowLengthSettings(Settings):
 
 
 class RowLimitSettings(Settings):
-    """What turning chats into rows needs to know of the model."""
+    """What packing needs to know about the model."""
 
     max_seq_len: int
     can_pack: bool
@@ -87,11 +87,11 @@ class ChatJobSettings(Settings):
 
 
 class RunOutlineSettings(Settings):
-    """What the config says of one run of a report."""
+    """One run of the report, as the config describes it."""
 
     name: str
     settings: dict[str, Any]
-    """Those in which it differs from other runs."""
+    """The settings in which it differs from other runs."""
     sources: dict[str, str]
     """The source that each input's counts belong to."""
     failure: str | None

@@ -1,4 +1,4 @@
-"""Documents on disk: Parquet in small row groups, so that any reader streams and any job can take a share."""
+"""Stores documents as Parquet in small row groups, so that readers can stream them and jobs can take a shard each."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,13 +14,13 @@ SCHEMA = pa.schema([("text", pa.large_string()), ("origin", pa.string()), ("size
 
 class Document(NamedTuple):
     text: str
-    """For a chat, its JSON."""
+    """The text, or the JSON of a chat, a pair or a benchmark item."""
     origin: str
     """The file and the line."""
     size: int
     """In UTF-8 bytes."""
     ends: bool
-    """False for a piece that the next one continues."""
+    """False for a piece of a long document that the next piece continues."""
 
 
 Shard = tuple[int, int]
@@ -29,7 +29,7 @@ WHOLE: Shard = (0, 1)
 
 
 def _table(documents: list[Document]) -> pa.Table:
-    """From raw buffers, because `pa.array` would spend half a second on importing pandas."""
+    """Builds the table from raw buffers, because `pa.array` would spend half a second on importing pandas."""
     count = len(documents)
 
     def strings(values: Iterable[str], kind: pa.DataType, offset: str) -> pa.Array:
@@ -54,10 +54,12 @@ def write_documents(path: Path, documents: Iterable[Document]) -> tuple[int, int
     with pq.ParquetWriter(path, SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
         for document in documents:
             held.append(document)
-            count, total = count + 1, total + document.size
+            count += 1
+            total += document.size
             if total - flushed >= GROUP_BYTES or len(held) >= 20_000:
                 writer.write_table(_table(held))
-                held, flushed = [], total
+                held = []
+                flushed = total
         if held:
             writer.write_table(_table(held))
     return count, total

@@ -15,7 +15,8 @@ def corpus_of(shards: Sequence[Path], seed: int, threads: int) -> Corpus:
 
     def sample(limit: int) -> Iterator[list[str]]:
         # A document's own hash decides, so the sample doesn't depend on how the text is sharded.
-        threshold, salt = 2**64 * limit / max(size, 1), stream_seed(seed, "tokenizer sample")
+        threshold = 2**64 * limit / max(size, 1)
+        salt = stream_seed(seed, "tokenizer sample")
         for shard in shards:
             for batch in read_batches(shard):
                 yield [

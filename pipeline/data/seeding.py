@@ -1,4 +1,4 @@
-"""Seeded choices that are pure functions of their arguments, and the same in every version of numpy."""
+"""Seeds, hashes and permutations that depend only on their arguments, and not on the version of NumPy."""
 
 import hashlib
 from typing import Any
@@ -10,7 +10,7 @@ Hashes = NDArray[np.uint64]
 
 
 def stream_seed(*purpose: int | str) -> int:
-    """A 63-bit seed of its own for each purpose."""
+    """An independent 63-bit seed for each purpose, as in `stream_seed(seed, "packing")`."""
     return int.from_bytes(hashlib.sha256(repr(purpose).encode()).digest()[:8], "little") >> 1
 
 
@@ -30,7 +30,8 @@ def shuffled(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.i
     bits = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
     keys = [stream_seed(seed, turn) for turn in range(6)]
-    values, pending = positions.astype(np.uint64), np.ones(len(positions), dtype=bool)
+    values = positions.astype(np.uint64)
+    pending = np.ones(len(positions), dtype=bool)
     while pending.any():
         left, right = values[pending] >> bits, values[pending] & mask
         for key in keys:

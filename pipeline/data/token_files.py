@@ -1,4 +1,4 @@
-"""Token files: headerless little-endian ids, each document followed by the end-of-text token."""
+"""Token files: little-endian token ids without a header, with an EOS token after each document."""
 
 import bisect
 import logging
@@ -20,18 +20,21 @@ from pipeline.tokenization.base import END_OF_TEXT, TokenIds, Tokenizer
 log = logging.getLogger(__name__)
 
 _BLOCK_TOKENS = 2**21
-_MOST_OPEN_SHARDS = 32  # Of each source. macOS allows a process 256 files.
+_MAX_OPEN_SHARDS = 32  # For each source. macOS allows a process 256 files.
 
 
 def _encode(tokenizer: Tokenizer, batch: list[Document]) -> TokenIds:
-    end, parts = tokenizer.marker(END_OF_TEXT), []
+    eos = tokenizer.marker(END_OF_TEXT)
+    parts = []
     for document in batch:
-        parts += [tokenizer.encode(document.text), end] if document.ends else [tokenizer.encode(document.text)]
+        parts.append(tokenizer.encode(document.text))
+        if document.ends:
+            parts.append(eos)
     return np.concatenate(parts, dtype=tokenizer.dtype.base, casting="unsafe")
 
 
 def write_tokens(documents: Path, tokenizer: Tokenizer, target: Path, threads: int) -> dict[str, int]:
-    """The encoders release the interpreter lock, so threads share the work. The order stays the file's."""
+    """Tokenises the documents in order. The tokenizers release the GIL, so threads can share the work."""
     counts = {"tokens": 0, "bytes": 0}
     pending: deque[Future[TokenIds]] = deque()
     with target.open("wb") as file, ThreadPoolExecutor(threads) as pool:
@@ -51,14 +54,14 @@ def write_tokens(documents: Path, tokenizer: Tokenizer, target: Path, threads: i
 
 
 def _blocks(path: Path, dtype: np.dtype[Any], count: int) -> Iterator[tuple[int, TokenIds]]:
-    """Each with the index of its first token."""
+    """Reads `count` tokens in blocks, each with the index of its first token."""
     with path.open("rb") as file:
         for start in range(0, count, _BLOCK_TOKENS):
             yield start, np.frombuffer(file.read(min(_BLOCK_TOKENS, count - start) * dtype.itemsize), dtype=dtype)
 
 
 def adopt_tokens(path: Path, tokenizer: Tokenizer, target: Path, stated: int | None = None) -> dict[str, int]:
-    """Check a user's file, of uint16 ids or of the tokenizer's rows, and copy it. A link would let an edit in."""
+    """Checks a token file of the user's and copies it. With a link, a later edit would change the stored result."""
     dtype = tokenizer.dtype if tokenizer.dtype.shape else np.dtype("<u2")
     size = path.stat().st_size
     held, odd_bytes = divmod(size, dtype.itemsize)
@@ -93,7 +96,7 @@ class TokenStream:
         return self._starts[-1]
 
     def _bytes(self, shard: int, offset: int, count: int) -> bytes:
-        if shard not in self._open and len(self._open) < _MOST_OPEN_SHARDS:
+        if shard not in self._open and len(self._open) < _MAX_OPEN_SHARDS:
             self._open[shard] = os.open(self._paths[shard], os.O_RDONLY)
             weakref.finalize(self, os.close, self._open[shard])
         if shard in self._open:

@@ -1,1 +1,1 @@
-"""From chats to packed tensors."""
+"""Selects, tokenises and packs the chats and the preference pairs."""

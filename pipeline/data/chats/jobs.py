@@ -1,4 +1,4 @@
-"""What the stages for chats, preference pairs and problems read of their task."""
+"""Reads the inputs that the stages for chats, preference pairs and problems have in common."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ HELD_OUT = "val.jsonl"
 
 
 def row_limits(task: Task[ChatJobSettings]) -> RowLimitSettings:
-    """A Hub model's are known only once it has been downloaded."""
+    """The model's context length, and whether it can pack. For a Hub model they come from its downloaded config."""
     if task.settings.model:
         return task.settings.model
     config = task.model("model")
@@ -26,7 +26,7 @@ def row_limits(task: Task[ChatJobSettings]) -> RowLimitSettings:
 
 
 def read_selection(task: Task[Any], data: ChatSettings) -> Selection:
-    """That of the holdout stage, less what overlaps the held-out records or a benchmark."""
+    """The holdout stage's selection, less the records that share n-grams with validation records or a benchmark."""
     sources = task.input_files("train", "documents.parquet")
     named = task.input_files("validation", "documents.parquet")
     selection = Selection.load(sources, named, task.input("holdout") / task.job.inputs["holdout"].part)

@@ -1,4 +1,4 @@
-"""Chooses the length of the rows, and names the chats or pairs that don't fit."""
+"""Chooses the sequence length of the packed rows, and warns about the chats or pairs that don't fit."""
 
 import bisect
 import logging
@@ -6,37 +6,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.config.data_roles import DATA_ROLES
+from pipeline.config.training_stages import TRAINING_STAGES
 from pipeline.data.chats.packing import RowLengths, Spool
 from pipeline.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MOST_LOST = 0.2
-"""Of the trainable tokens, to a `seq_len` that the user gave."""
-MOST_LEFT_OUT = 0.5
-"""Of the chats, to the model's context."""
+MAX_LOST_TARGETS = 0.2
+"""The share of the trainable tokens that the user's `seq_len` may cut off before that is an error."""
+MAX_DROPPED_CHATS = 0.5
+"""The share of the chats that may exceed the model's context before that is an error."""
 ALIGNMENT = 16
-MOST_NAMED = 5
+MAX_LISTED = 5
 
 
 def _aligned(length: float) -> int:
     return int(-(-length // ALIGNMENT) * ALIGNMENT)
 
 
-def usual_length(needed: Sequence[int]) -> int:
-    """The length that 99% of the sequences fit, leaving aside those of over twice the length that 90% fit.
+def default_length(needed: Sequence[int]) -> int:
+    """The length that 99% of the sequences fit in, ignoring those of over twice the 90th percentile.
 
     A step is a number of rows. If a few outliers set the length, every step would be as costly as they are, and a
     small set would be packed into a handful of steps.
     """
-    most = min(np.quantile(needed, 0.99, method="higher"), 2 * np.quantile(needed, 0.9, method="lower"))
-    return _aligned(max(length for length in needed if length <= most))
+    bound = min(np.quantile(needed, 0.99, method="higher"), 2 * np.quantile(needed, 0.9, method="lower"))
+    return _aligned(max(length for length in needed if length <= bound))
 
 
 def _check_context(train: Spool, context: int, key: str) -> None:
     whole = train.per_chat(train.lengths)
     left_out = (whole > 0) & (train.per_chat(train.fit(context).lengths) == 0)
-    if left_out.sum() > MOST_LEFT_OUT * (whole > 0).sum():
+    if left_out.sum() > MAX_DROPPED_CHATS * (whole > 0).sum():
         raise UserError(
             f"{key}: {left_out.sum() / (whole > 0).sum():.0%} of the records are longer than the model's context of "
             f"{context:,} tokens, starting with {train.origins(left_out)[0]}. Shorten them, or take a model with a "
@@ -45,10 +47,10 @@ def _check_context(train: Spool, context: int, key: str) -> None:
 
 
 def _check_limit(train: Spool, asked: int, context: int, stage: str) -> None:
-    """What the model itself cannot hold is not held against the limit."""
+    """Refuses a `seq_len` that loses too many of the trainable tokens that fit the model's context."""
     possible = train.fit(context).targets.sum()
     lost = 1 - train.fit(asked).targets.sum() / possible
-    if lost > MOST_LOST:
+    if lost > MAX_LOST_TARGETS:
         enough = bisect.bisect_left(range(context), 0.99 * possible, key=lambda length: train.fit(length).targets.sum())
         raise UserError(
             f"{stage}.seq_len: rows of {asked} tokens would lose {lost:.0%} of the chats' trainable tokens. "
@@ -57,8 +59,8 @@ def _check_limit(train: Spool, asked: int, context: int, stage: str) -> None:
 
 
 def choose_lengths(train: Spool, asked: int | str, context: int, stage: str = "sft") -> RowLengths:
-    """`auto` keeps all that fits the model's `context`. A number is the length of every row."""
-    key = "data.chats" if stage == "sft" else "data.preferences"
+    """`asked` is the stage's `seq_len`. `auto` keeps all that fits the model's `context`; a number fixes every row."""
+    key = DATA_ROLES[TRAINING_STAGES[stage].role].key
     if not len(train.lengths):
         raise UserError(f"{key}: cleaning leaves nothing to train on. Are the same records also held out?")
     if not train.lengths.any():
@@ -70,17 +72,17 @@ def choose_lengths(train: Spool, asked: int | str, context: int, stage: str = "s
         _check_limit(train, asked, context, stage)
         return RowLengths(asked, asked)
     fitted = train.fit(context).lengths
-    return RowLengths(min(context, usual_length((fitted[fitted > 0] - 1).tolist())), context)
+    return RowLengths(min(context, default_length((fitted[fitted > 0] - 1).tolist())), context)
 
 
-def warn_of_long(origins: Sequence[str], kind: str, fate: str, limit: int, context: int, stage: str) -> None:
-    """`kind` is a noun such as "held-out chat", and `fate` what was done with them, such as "left out"."""
+def warn_too_long(origins: Sequence[str], kind: str, outcome: str, limit: int, context: int, stage: str) -> None:
+    """`kind` is a noun such as "held-out chat", and `outcome` what was done with them, such as "left out"."""
     if not origins:
         return
     subject = f"1 {kind} is" if len(origins) == 1 else f"{len(origins):,} {kind}s are"
     bound = f"the model's context of {limit:,} tokens" if limit == context else f"{stage}.seq_len of {limit:,} tokens"
-    named = ", ".join(origins[:MOST_NAMED])
-    if len(origins) > MOST_NAMED:
-        named += f" and {len(origins) - MOST_NAMED:,} more, which the stage's log names"
-        log.debug(f"{fate}: {', '.join(origins)}")
-    log.warning(f"Warning: {subject} longer than {bound}, and {fate}: {named}")
+    named = ", ".join(origins[:MAX_LISTED])
+    if len(origins) > MAX_LISTED:
+        named += f" and {len(origins) - MAX_LISTED:,} more (see the stage's log)"
+        log.debug(f"{outcome}: {', '.join(origins)}")
+    log.warning(f"Warning: {subject} longer than {bound}, and {outcome}: {named}")

@@ -1,4 +1,4 @@
-"""Fits rendered chats to a row length, and packs them into rows."""
+"""Truncates tokenised chats to a sequence length, and packs several of them into each row."""
 
 import bisect
 import itertools
@@ -24,7 +24,7 @@ SHARD_TOKENS = 2**23
 
 @dataclass(frozen=True)
 class FittedChats:
-    """Each chat cut after its last trained turn that fits. Length 0 means that none does."""
+    """Each chat, truncated after its last trained turn that fits. A length of 0 means that no such turn fits."""
 
     lengths: Array
     targets: Array
@@ -38,7 +38,10 @@ class RenderedRecord(NamedTuple):
 
 
 class Spool:
-    """Rendered sequences in a file, with only their sizes in memory. Most chats are one sequence."""
+    """Tokenised sequences in a temporary file, with only their lengths in memory.
+
+    Most chats are one sequence. A template that hides earlier reasoning splits a chat into several.
+    """
 
     def __init__(self, path: Path, chats: Iterable[RenderedRecord]) -> None:
         self._path = path
@@ -49,7 +52,7 @@ class Spool:
         with path.open("wb") as file, self._origins_path.open("w") as origins:
             for number, (owner, record, chat) in enumerate(sequences):
                 origins.write(json.dumps(record.origin) + "\n")
-                length = chat.ends[-1] if chat.ends else 0  # What follows the last trained turn teaches nothing.
+                length = chat.ends[-1] if chat.ends else 0  # Tokens after the last trained turn have no loss.
                 file.write(np.column_stack([chat.trained[:length], chat.tokens[:length]]).astype("<i4").tobytes())
                 self.features = chat.tokens.shape[1:]
                 owners.append(owner)
@@ -58,19 +61,20 @@ class Spool:
                 turn_chats.extend([number] * len(chat.ends))
                 turn_ends.extend(chat.ends)
                 turn_targets.extend(int(chat.trained[:end].sum()) for end in chat.ends)
-        self.sources, self.lengths = np.array(sources), np.array(lengths)
+        self.sources = np.array(sources)
+        self.lengths = np.array(lengths)
         self._owners = np.array(owners)
         self._turns = np.array(turn_chats), np.array(turn_ends), np.array(turn_targets)
         self._starts = np.cumsum([0, *lengths])
 
     def per_chat(self, lengths: Array, source: int | None = None) -> Array:
-        """Added up over the sequences of each chat."""
+        """Sums the lengths of the sequences of each chat, of one source or of all."""
         own = slice(None) if source is None else self.sources == source
         chats = np.unique(self._owners[own], return_inverse=True)[1]
         return np.bincount(chats, lengths[own]).astype(np.int64)
 
     def origins(self, chosen: NDArray[np.bool_]) -> list[str]:
-        """Of the chats for which `chosen` is true. It has a flag for each chat."""
+        """The file and line of the chosen chats. `chosen` has a flag for each chat."""
         firsts = np.unique(self._owners, return_index=True)[1]
         wanted = np.zeros(len(self.lengths), dtype=bool)
         wanted[firsts[chosen]] = True
@@ -100,7 +104,8 @@ def best_fit(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     for item in sorted(range(len(sizes)), key=lambda item: -sizes[item]):
         at = bisect.bisect_left(rooms, sizes[item])
         if at == len(rooms):
-            room, row = capacity, len(rows)
+            room = capacity
+            row = len(rows)
             rows.append([])
         else:
             room = rooms[at]
@@ -121,39 +126,40 @@ RowLayout = dict[int, list[list[int]]]
 
 @dataclass(frozen=True)
 class RowLengths:
-    usual: int
+    default: int
+    """The length of nearly all rows."""
     limit: int
     """No row is longer."""
 
-    def holding(self, tokens: int) -> int:
-        """The usual length, doubled until a sequence fits. Few lengths mean few shapes to compile."""
-        length = self.usual
+    def for_sequence(self, tokens: int) -> int:
+        """The default length, doubled until a sequence fits. Few lengths mean few shapes to compile."""
+        length = self.default
         while length < tokens - 1:
             length *= 2
         return min(length, self.limit)
 
 
 def arrange(fit: FittedChats, chats: Array, lengths: RowLengths, *, seed: int, pack: bool) -> RowLayout:
-    """A chat that exceeds the usual length gets a longer row to itself."""
+    """Shuffles the chats into rows. A chat that exceeds the default length gets a longer row to itself."""
     chats = chats[np.argsort(mix(np.arange(len(chats)), seed))]  # Neighbours in a file shouldn't share a row.
-    is_long = fit.lengths[chats] - 1 > lengths.usual
-    usual = chats[~is_long]
-    sizes = (fit.lengths[usual] - 1).tolist()
-    rows = best_fit(sizes, lengths.usual) if pack else [[item] for item in range(len(usual))]
-    layout = {lengths.usual: [usual[items].tolist() for items in rows]}
+    is_long = fit.lengths[chats] - 1 > lengths.default
+    short = chats[~is_long]
+    sizes = (fit.lengths[short] - 1).tolist()
+    rows = best_fit(sizes, lengths.default) if pack else [[item] for item in range(len(short))]
+    layout = {lengths.default: [short[items].tolist() for items in rows]}
     for chat in chats[is_long].tolist():
-        layout.setdefault(lengths.holding(fit.lengths[chat]), []).append([chat])
+        layout.setdefault(lengths.for_sequence(fit.lengths[chat]), []).append([chat])
     return layout
 
 
-def write_rows(spool: Spool, fit: FittedChats, layout: RowLayout, usual: int, stem: Path) -> None:
-    """The usual rows go to `<stem>.safetensors`, and longer ones to `<stem>-long<length>.safetensors`."""
+def write_rows(spool: Spool, fit: FittedChats, layout: RowLayout, default: int, stem: Path) -> None:
+    """Rows of the default length go to `<stem>.safetensors`, and longer ones to `<stem>-long<length>.safetensors`."""
     for length, rows in layout.items():
-        _write_shards(spool, fit, rows, length, stem if length == usual else Path(f"{stem}-long{length}"))
+        _write_shards(spool, fit, rows, length, stem if length == default else Path(f"{stem}-long{length}"))
 
 
 def _write_shards(spool: Spool, fit: FittedChats, rows: Sequence[Sequence[int]], seq_len: int, stem: Path) -> None:
-    """To `<stem>.safetensors`, or to numbered shards."""
+    """Writes `<stem>.safetensors`, or numbered shards if the rows are many."""
     per_shard = max(1, SHARD_TOKENS // (seq_len * math.prod(spool.features)))
     for shard, first in enumerate(range(0, len(rows), per_shard)):
         own = rows[first : first + per_shard]
@@ -163,7 +169,8 @@ def _write_shards(spool: Spool, fit: FittedChats, rows: Sequence[Sequence[int]],
             start = 0
             for number, chat in enumerate(items, 1):
                 end = batch.put(row, start, *spool.read(chat, int(fit.lengths[chat])))
-                documents[row, start:end], start = number, end
+                documents[row, start:end] = number
+                start = end
         tensors = {
             "inputs": batch.inputs.astype(np.int32),
             "targets": batch.targets.astype(np.int32),

@@ -1,4 +1,4 @@
-"""From preference pairs to rows: each chosen answer with its prompt, and in the next row the rejected one."""
+"""Writes preference pairs as rows: the prompt with its chosen answer, and in the next row with its rejected one."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.data.chats.lengths import warn_of_long
+from pipeline.data.chats.lengths import warn_too_long
 from pipeline.data.chats.packing import RenderedRecord, RowLayout, RowLengths, Spool, write_rows
 from pipeline.data.chats.rendering import Renderer, count_one
 from pipeline.data.documents import Document
 from pipeline.errors import UserError
 
 Counts = Sequence[dict[str, dict[str, int]]]
-"""Of each source. What is left out is added under `dropped`."""
+"""The counts of each source. The pairs that are left out are added under `dropped`."""
 
 
 def spool_pairs(path: Path, pairs: Iterable[tuple[int, Document]], renderer: Renderer, counts: Counts) -> Spool:
@@ -30,12 +30,12 @@ def spool_pairs(path: Path, pairs: Iterable[tuple[int, Document]], renderer: Ren
 
 
 def write_pairs(spool: Spool, lengths: RowLengths, context: int, stem: Path, counts: Counts) -> int:
-    """Returns how many were kept. Half an answer is no preference, so none is cut."""
+    """Returns the number of pairs written. A pair that is too long is dropped, as truncation could change its point."""
     side = "held-out" if stem.name == "val" else "training"
     fit = spool.fit(lengths.limit)
     whole = (fit.lengths == spool.lengths).reshape(-1, 2).all(1)
     too_long = spool.origins(~whole.repeat(2))[::2]
-    warn_of_long(too_long, f"{side} pair", "left out", lengths.limit, context, "dpo")
+    warn_too_long(too_long, f"{side} pair", "left out", lengths.limit, context, "dpo")
     if not whole.any():
         raise UserError(
             f"data.preferences: no {side} pair is left. Add pairs with other prompts, or raise dpo.seq_len or "
@@ -45,7 +45,7 @@ def write_pairs(spool: Spool, lengths: RowLengths, context: int, stem: Path, cou
         count_one(counts[source], "dropped", "too long")
     layout: RowLayout = {}
     for chosen in (2 * np.flatnonzero(whole)).tolist():
-        length = lengths.holding(fit.lengths[chosen : chosen + 2].max())
+        length = lengths.for_sequence(fit.lengths[chosen : chosen + 2].max())
         layout.setdefault(length, []).extend([[chosen], [chosen + 1]])
-    write_rows(spool, fit, layout, lengths.usual, stem)
+    write_rows(spool, fit, layout, lengths.default, stem)
     return int(whole.sum())

@@ -1,4 +1,4 @@
-"""Renders the chats of a stage, and keeps count of what a model's own template refuses or leaves out."""
+"""Applies the chat template to a stage's chats, and counts those that it refuses or renders only in part."""
 
 import logging
 from collections import Counter
@@ -12,7 +12,7 @@ from pipeline.tokenization.jinja import RefusedChatError
 
 log = logging.getLogger(__name__)
 
-MOST_REFUSED = 0.2
+MAX_REFUSED = 0.2
 REFUSED = "refused by the template"
 
 
@@ -22,11 +22,11 @@ def count_one(counts: dict[str, Any], group: str, name: str) -> None:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Tokenizer, counts: Sequence[dict[str, Any]], *, reasons: bool) -> None:
-        """It adds to the `counts` of each source."""
+    def __init__(self, tokenizer: Tokenizer, counts: Sequence[dict[str, Any]], *, include_reasoning: bool) -> None:
+        """`counts` has a dictionary for each source, to which refusals and omissions are added."""
         self._tokenizer = tokenizer
         self._counts = counts
-        self._reasons = reasons
+        self._include_reasoning = include_reasoning
         self._seen = 0
         self._faults: Counter[str] = Counter()
         self._first: dict[str, str] = {}
@@ -37,33 +37,38 @@ class Renderer:
         self._first.setdefault(fault, where)
 
     def render(self, source: int, origin: str, *sides: Chat) -> list[list[TokenizedChat]]:
-        """The parts of each side of one record, or nothing if it is refused."""
+        """The sequences of each side of a record: one side for a chat, two for a pair. Empty if it is refused."""
         self._seen += 1
         try:
-            rendered = [render_parts(self._tokenizer, chat, include_reasoning=self._reasons) for chat in sides]
+            rendered = [
+                render_parts(self._tokenizer, chat, include_reasoning=self._include_reasoning) for chat in sides
+            ]
         except RefusedChatError as error:
             self._note(source, "dropped", REFUSED, f"{origin}: {error}")
             return []
         if template := self._tokenizer.template:
-            lost = {name for chat in sides for name in template.left_out(chat, include_reasoning=self._reasons)}
+            lost = {
+                name for chat in sides for name in template.left_out(chat, include_reasoning=self._include_reasoning)
+            }
             for name in sorted(lost):
                 self._note(source, "left_out", name, origin)
         return rendered
 
     def render_pair(self, source: int, origin: str, chosen: Chat, rejected: Chat) -> list[TokenizedChat]:
-        """A side is one sequence. Where the template splits it, that is the one with its first answer."""
+        """One sequence for each side. If the template splits a side, the sequence with its first answer is taken."""
         sides = self.render(source, origin, chosen, rejected)
         if any(len(parts) > 1 for parts in sides):
             self._note(source, "left_out", "the later answers of a pair", origin)
         return [parts[0] for parts in sides]
 
     def report(self) -> None:
+        """Warns about what the template refused or left out, and fails if it refused too many chats."""
         for fault, count in self._faults.items():
             share = f"{count:,} of {self._seen:,} chats"
             first = self._first[fault]
             if fault != REFUSED:
                 log.warning(f"Warning: the model's chat template leaves out {fault} in {share}, first at {first}")
-            elif count > MOST_REFUSED * self._seen:
+            elif count > MAX_REFUSED * self._seen:
                 raise UserError(f"{first}. It refuses {share}. Change those, or start from another model.")
             else:
                 log.warning(f"Warning: {share} are dropped. The first is {first}")

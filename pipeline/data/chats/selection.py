@@ -16,7 +16,7 @@ from pipeline.data.cleaning.contamination import Contamination
 from pipeline.data.cleaning.fingerprints import Fingerprints
 from pipeline.data.cleaning.passages import PassageFinder
 from pipeline.data.cleaning.prompts import Example, HeldOutPrompts, PromptHashes, is_stock, opening
-from pipeline.data.cleaning.verdicts import Verdict, judge
+from pipeline.data.cleaning.verdicts import Verdict, deduplicate
 from pipeline.data.documents import Document, read_batches, read_documents
 from pipeline.data.seeding import Hashes, stream_seed
 from pipeline.tokenization.chat import Chat, Message
@@ -33,7 +33,7 @@ def _prose(stored: str) -> str:
 
 
 def _ranks(chat: Chat, salt: int) -> tuple[int, int]:
-    """Seeded hashes of its opening, and of all that the assistant doesn't say."""
+    """Two seeded hashes of a chat, by which it is split: of its opening, and of all but the assistant's turns."""
 
     def rank(messages: list[Message]) -> int:
         words = " ".join(message["content"] for message in messages).casefold().split()
@@ -43,7 +43,10 @@ def _ranks(chat: Chat, salt: int) -> tuple[int, int]:
 
 
 def _lowest(ranks: Hashes, data: ChatSettings) -> NDArray[np.bool_]:
-    """The prompts below a fixed threshold, so that adding chats moves none across: at least one, and never all."""
+    """Chooses the prompts whose hash is below a fixed threshold, so that new chats move no old one across the split.
+
+    At least one prompt is chosen, and never all.
+    """
     prompts, counts = np.unique(ranks, return_counts=True)
     below = int(np.searchsorted(prompts, np.uint64(data.chat_validation_fraction * 2**64)))
     within_cap = int(np.searchsorted(np.cumsum(counts), data.max_validation_chats, side="right"))
@@ -54,20 +57,20 @@ def _lowest(ranks: Hashes, data: ChatSettings) -> NDArray[np.bool_]:
 class Selection:
     sources: Sequence[Path]
     named: Sequence[Path]
-    """The user's own held-out records."""
+    """The files of validation records that the config names, such as `data.chat_validation`."""
     verdicts: list[NDArray[np.uint8]]
-    """Of each source's records."""
+    """For each source, the verdict on each record."""
 
     @classmethod
     def deduplicated(
         cls, sources: Sequence[Path], named: Sequence[Path], rules: ChatCleanSettings, work: Path
     ) -> "Selection":
         work.mkdir(exist_ok=True)
-        prints = [
+        fingerprints = [
             Fingerprints.write(work / str(index), read_batches(path), minhash=rules.near_duplicates, prose=_prose)
             for index, path in enumerate([*sources, *named])
         ]
-        return cls(sources, named, judge(prints[: len(sources)], prints[len(sources) :], rules, work))
+        return cls(sources, named, deduplicate(fingerprints[: len(sources)], fingerprints[len(sources) :], rules, work))
 
     def save(self, folder: Path) -> None:
         folder.mkdir()
@@ -79,7 +82,7 @@ class Selection:
         return cls(sources, named, [np.load(folder / f"{index}.npy") for index in range(len(sources))])
 
     def documents(self, verdict: Verdict) -> Iterator[tuple[int, Document]]:
-        """With the index of the source. The user's own held-out records follow the sources."""
+        """The records with this verdict, each with its source's index. The `named` files count after the sources."""
         for index, (path, own) in enumerate(zip(self.sources, self.verdicts, strict=True)):
             for document in itertools.compress(read_documents(path), own == verdict):
                 yield index, document
@@ -140,7 +143,7 @@ class Selection:
         self._mark(found, Verdict.IN_VALIDATION_TEXT)
 
     def drop_overlaps(self, benchmarks: list[str], rules: ChatCleanSettings) -> None:
-        """By shared n-grams with the held-out records and with benchmarks."""
+        """Drops the training records that share n-grams with the validation records or with a benchmark."""
         if not (rules.decontaminate or benchmarks):
             return
         held_out = [_prose(document.text) for _, document in self.documents(Verdict.VALIDATION)]

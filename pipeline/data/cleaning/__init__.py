@@ -1,1 +1,1 @@
-"""Duplicates, contamination and the validation split."""
+"""Deduplication, decontamination, the validation split, and keeping held-out prompts out of training."""

@@ -15,7 +15,7 @@ from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.data.documents import Document, Shard, read_batches
 from pipeline.data.seeding import Hashes
 
-# A benchmark's text that is shorter than an n-gram must match whole. Below this, it would match by chance.
+# A benchmark's text that is shorter than an n-gram must match whole. With fewer words it would match by chance.
 SHORTEST_ITEM = 8
 _FILTER_BITS = np.uint64(26)
 
@@ -38,7 +38,7 @@ class _Index:
 
 
 def _ngrams(texts: Sequence[str], n: int, *, short_texts: bool) -> tuple[Hashes, NDArray[np.int64], NDArray[np.int64]]:
-    """Hashes, their texts, and each text's word count."""
+    """The n-grams' hashes, the index of the text that each is from, and each text's number of words."""
     parts = [(start, Words(_composed(texts[start : start + 500]))) for start in range(0, max(len(texts), 1), 500)]
     grams = [(start, *words.ngrams(n, short_texts=short_texts)) for start, words in parts]
     return (
@@ -57,13 +57,16 @@ def benchmark_texts(paths: Iterable[Path]) -> list[str]:
 
 
 class Contamination:
+    """Finds the texts that share n-grams with the validation documents or with a benchmark."""
+
     def __init__(self, validation: Sequence[str], benchmarks: Sequence[str], rules: OverlapSettings) -> None:
         self._rules = rules
         self._validation = self._benchmarks = None
         self._lengths: list[int] = []
         if rules.decontaminate and validation:
             hashes, owners, counts = _ngrams(validation, rules.ngram, short_texts=False)
-            self._validation, self._sizes = _Index(hashes, owners), np.maximum(counts - rules.ngram + 1, rules.ngram)
+            self._validation = _Index(hashes, owners)
+            self._sizes = np.maximum(counts - rules.ngram + 1, rules.ngram)
         if benchmarks:
             hashes, owners, counts = _ngrams(benchmarks, rules.ngram, short_texts=True)
             lengths = np.minimum(counts, rules.ngram)
@@ -72,18 +75,21 @@ class Contamination:
             self._lengths = np.unique(lengths[usable]).tolist()
 
     def _overlapping(self, words: Words, index: _Index) -> NDArray[np.int64]:
-        """One shared n-gram proves little in formulaic text, so a share of either document is asked for."""
+        """The texts that overlap a validation document.
+
+        One shared n-gram proves little in formulaic text, so a share of either document must be shared.
+        """
         hashes, owners = words.ngrams(self._rules.ngram)
         hits, places = index.find(hashes)
         shared = np.bincount(owners[hits], minlength=len(words.counts))
-        mostly_theirs = np.flatnonzero(
+        mostly_copied = np.flatnonzero(
             (shared > 0) & (shared >= self._rules.overlap * (words.counts - self._rules.ngram + 1))
         )
         distinct = np.unique(owners[hits] * len(index.hashes) + places)
-        texts, theirs = distinct // max(len(index.hashes), 1), index.owners[distinct % max(len(index.hashes), 1)]
-        pairs, counts = np.unique(texts * len(self._sizes) + theirs, return_counts=True)
+        texts, ngrams = np.divmod(distinct, max(len(index.hashes), 1))
+        pairs, counts = np.unique(texts * len(self._sizes) + index.owners[ngrams], return_counts=True)
         contains_one = pairs[counts >= self._rules.overlap * self._sizes[pairs % len(self._sizes)]] // len(self._sizes)
-        return np.union1d(mostly_theirs, contains_one)
+        return np.union1d(mostly_copied, contains_one)
 
     def verdicts(self, texts: Sequence[str]) -> NDArray[np.uint8]:
         verdicts = np.zeros(len(texts), dtype=np.uint8)

@@ -1,4 +1,4 @@
-"""What deduplication needs to know of each document, in flat files that are memory-mapped."""
+"""Each document's hash, length and MinHash signature, in flat files that deduplication memory-maps."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ FACTS = np.dtype([("hash", "<u8"), ("bytes", "<u4"), ("chars", "<u4")])
 
 
 def map_file(path: Path, dtype: Any) -> NDArray[Any]:
-    """numpy cannot map an empty file."""
+    """`np.memmap`, which by itself cannot map an empty file."""
     return np.memmap(path, dtype=dtype, mode="r") if path.stat().st_size else np.empty(0, dtype=dtype)
 
 
 def _signatures(texts: list[str], hashes: NDArray[np.uint64]) -> NDArray[np.uint16]:
-    """MinHash signatures, cut to 16 bits a value. A text without words is similar to itself alone."""
+    """MinHash signatures, cut to 16 bits a value. A text without words is similar only to its exact copies."""
     shingles, owners = Words(texts).ngrams(SHINGLE_WORDS, short_texts=True)
     offsets = np.searchsorted(owners, np.arange(len(texts) + 1))
     wordless = np.flatnonzero(np.diff(offsets) == 0)

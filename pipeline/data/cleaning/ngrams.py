@@ -19,7 +19,7 @@ _BYTE_VALUES = mix(np.arange(1, 257))
 
 @cache
 def _powers(bits: int) -> tuple[Hashes, Hashes]:
-    """Of the base and of its inverse."""
+    """The first 2**bits powers of the base, and those of its inverse."""
     up, down = (
         np.cumprod(np.full(2**bits, base, dtype=np.uint64), dtype=np.uint64) for base in (_BASE, pow(_BASE, -1, 2**64))
     )
@@ -27,6 +27,8 @@ def _powers(bits: int) -> tuple[Hashes, Hashes]:
 
 
 class Words:
+    """The words of a batch of texts."""
+
     def __init__(self, texts: Sequence[str]) -> None:
         encoded = [text.lower().encode() for text in texts]
         data = np.frombuffer(b" " + b" ".join(encoded) + b"   ", dtype=np.uint8)
@@ -45,7 +47,7 @@ class Words:
         starts = np.cumsum([0, *(len(text) + 1 for text in encoded)])
         self._first_word = np.searchsorted(np.flatnonzero(first), starts, side="right")
         self.counts: NDArray[np.int64] = np.diff(self._first_word)
-        """Of words, per text."""
+        """The number of words in each text."""
 
     def ngrams(self, n: int, *, short_texts: bool = False) -> tuple[Hashes, NDArray[np.int64]]:
         """The hashes and the text that each is from. With `short_texts`, a shorter text is one n-gram."""

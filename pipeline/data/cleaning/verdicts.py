@@ -1,4 +1,4 @@
-"""Judges the documents of all shards together: length, exact duplicates and near duplicates.
+"""Gives each document a verdict, train or drop, by its length and by exact and near duplicates across all shards.
 
 Of two duplicates the earlier stays. Memory holds one byte per document and one bucket of keys;
 the keys themselves are spilled to disk.
@@ -26,6 +26,8 @@ _KEYED = np.dtype([("key", "<u8"), ("document", "<i8")])
 
 
 class Verdict(IntEnum):
+    """What becomes of a document or a record. All but the first two are reasons to drop it."""
+
     TRAIN = 0
     VALIDATION = 1
     TOO_SHORT = 2
@@ -44,15 +46,17 @@ class Verdict(IntEnum):
 
 
 def dropped(verdicts: NDArray[np.uint8]) -> dict[str, int]:
+    """The number of dropped documents for each reason."""
     counts = np.bincount(verdicts, minlength=len(Verdict))
     return {
         verdict.reason: int(counts[verdict]) for verdict in Verdict if verdict > Verdict.VALIDATION and counts[verdict]
     }
 
 
-class _Judge:
+class _DuplicateFinder:
     def __init__(self, shards: Sequence[Fingerprints], work: Path) -> None:
-        self.shards, self._work = shards, work
+        self.shards = shards
+        self._work = work
         self.starts = np.cumsum([0, *map(len, shards)])
         self.verdicts = np.zeros(self.starts[-1], dtype=np.uint8)
 
@@ -63,11 +67,12 @@ class _Judge:
             buckets = [stack.enter_context(tempfile.TemporaryFile(dir=self._work)) for _ in range(count)]
             for start, shard in zip(self.starts, self.shards, strict=False):
                 rows = np.empty(len(shard), dtype=_KEYED)
-                rows["key"], rows["document"] = keys_of(shard), np.arange(start, start + len(shard))
+                rows["key"] = keys_of(shard)
+                rows["document"] = np.arange(start, start + len(shard))
                 rows = rows[self.verdicts[start : start + len(shard)] <= Verdict.VALIDATION]
-                homes = rows["key"] % count
+                bucket_of_row = rows["key"] % count
                 for index, bucket in enumerate(buckets):
-                    bucket.write(rows[homes == index].tobytes())
+                    bucket.write(rows[bucket_of_row == index].tobytes())
             for bucket in buckets:
                 bucket.seek(0)
                 rows = np.frombuffer(bucket.read(), dtype=_KEYED)
@@ -92,12 +97,13 @@ class _Judge:
 
             for later, earlier in self.collisions(band):
                 for at in range(0, len(later), 100_000):
-                    documents, rivals = later[at : at + 100_000], earlier[at : at + 100_000]
-                    alike = (self.signatures(documents) == self.signatures(rivals)).mean(axis=1) >= similarity
+                    documents = later[at : at + 100_000]
+                    originals = earlier[at : at + 100_000]
+                    alike = (self.signatures(documents) == self.signatures(originals)).mean(axis=1) >= similarity
                     self.verdicts[documents[alike]] = Verdict.NEAR_DUPLICATE
 
 
-def judge(
+def deduplicate(
     shards: Sequence[Fingerprints],
     protected: Sequence[Fingerprints],
     rules: DuplicateSettings,
@@ -107,21 +113,21 @@ def judge(
 ) -> list[NDArray[np.uint8]]:
     """The verdicts of each shard. `protected` documents come before all others, and are never dropped.
 
-    Where runs are `ranked` on those, their copies are dropped whatever the rules say.
+    With `ranked`, experiments are compared on those, so their copies are dropped even if duplicates are allowed.
     """
-    court = _Judge([*protected, *shards], work)
-    court.verdicts[: court.starts[len(protected)]] = Verdict.VALIDATION
-    verdicts = np.split(court.verdicts, court.starts[1:-1])[len(protected) :]
+    finder = _DuplicateFinder([*protected, *shards], work)
+    finder.verdicts[: finder.starts[len(protected)]] = Verdict.VALIDATION
+    verdicts = np.split(finder.verdicts, finder.starts[1:-1])[len(protected) :]
     for shard, own in zip(shards, verdicts, strict=True):
         chars = shard.facts()["chars"]
         own[chars < rules.min_chars] = Verdict.TOO_SHORT
         own[chars > (rules.max_chars or np.inf)] = Verdict.TOO_LONG
     if rules.exact_duplicates:
-        for later, _ in court.collisions(lambda shard: shard.facts()["hash"]):
-            court.verdicts[later] = Verdict.EXACT_DUPLICATE
+        for later, _ in finder.collisions(lambda shard: shard.facts()["hash"]):
+            finder.verdicts[later] = Verdict.EXACT_DUPLICATE
     elif ranked:
-        for later, earlier in court.collisions(lambda shard: shard.facts()["hash"]):
-            court.verdicts[later[court.verdicts[earlier] == Verdict.VALIDATION]] = Verdict.EXACT_DUPLICATE
+        for later, earlier in finder.collisions(lambda shard: shard.facts()["hash"]):
+            finder.verdicts[later[finder.verdicts[earlier] == Verdict.VALIDATION]] = Verdict.EXACT_DUPLICATE
     if rules.near_duplicates:
-        court.drop_near_duplicates(rules.similarity)
+        finder.drop_near_duplicates(rules.similarity)
     return verdicts

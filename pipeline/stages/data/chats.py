@@ -1,4 +1,4 @@
-"""Renders and packs the chats."""
+"""Applies the chat template to the chats, tokenises them and packs them into rows."""
 
 import logging
 import sys
@@ -36,7 +36,7 @@ def plan(variant: Variant) -> list[Job]:
     limits, inputs = rendering(variant)
     inputs |= role_inputs(variant, CHATS)
     rules = data.narrowed(ChatSettings)
-    if data.chat_validation:
+    if data.chat_validation:  # Nothing is split off, so the settings of the split stay out of the key.
         rules = ChatSettings(seed=data.seed, include_reasoning=data.include_reasoning, chat_clean=data.chat_clean)
     settings = ChatsSettings(
         data=rules,
@@ -51,8 +51,8 @@ def plan(variant: Variant) -> list[Job]:
 def run(task: Task[ChatsSettings]) -> dict[str, Any]:
     from pipeline.data.chats.jobs import HELD_OUT, read_selection, row_limits, write_held_out
     from pipeline.data.chats.lengths import choose_lengths
-    from pipeline.data.chats.preparing import account, name_long_chats, write_training, write_validation
-    from pipeline.data.chats.spooling import spool_chats, spool_tokens
+    from pipeline.data.chats.tokenizing import spool_chats, spool_tokens
+    from pipeline.data.chats.writing import truncation_counts, warn_about_long_chats, write_training, write_validation
     from pipeline.tokenization.base import load_tokenizer
 
     settings = task.settings
@@ -63,30 +63,38 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
         (task.out / HELD_OUT).touch()
     else:
         selection = read_selection(task, data)
-        train, held_out, cleaned = spool_chats(selection, tokenizer, task.work, reasons=data.include_reasoning)
+        train, held_out, cleaned = spool_chats(
+            selection, tokenizer, task.work, include_reasoning=data.include_reasoning
+        )
         write_held_out(selection, task.out)
     limits = row_limits(task)
     context = limits.max_seq_len
     lengths = choose_lengths(train, settings.sft.seq_len, context)
-    # A set that the user named is scored whole, whatever the limit on training rows.
+    # `data.chat_validation` is scored whole, even if `sft.seq_len` limits the training rows.
     held_lengths = replace(lengths, limit=context) if task.inputs("validation") else lengths
-    name_long_chats(train, lengths.limit, context, "chat")
-    name_long_chats(held_out, held_lengths.limit, context, "held-out chat")
+    warn_about_long_chats(train, lengths.limit, context, "chat")
+    warn_about_long_chats(held_out, held_lengths.limit, context, "held-out chat")
     packed = write_validation(held_out, held_lengths, task.out, seed=data.seed, pack=limits.can_pack)
     packed |= write_training(train, settings.weights or [1.0], lengths, task.out, seed=data.seed, pack=limits.can_pack)
     write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
     by_source = [
-        add_counts([own, account(train, lengths.limit, source), account(held_out, held_lengths.limit, source)])
+        add_counts(
+            [
+                own,
+                truncation_counts(train, lengths.limit, source),
+                truncation_counts(held_out, held_lengths.limit, source),
+            ]
+        )
         for source, own in enumerate(cleaned)
     ]
     counts = add_counts([*by_source, packed])
-    rows = f"{counts['rows'] - counts['long_rows']:,} rows of {lengths.usual} tokens"
+    rows = f"{counts['rows'] - counts['long_rows']:,} rows of {lengths.default} tokens"
     if counts["long_rows"]:
         rows += f" and {counts['long_rows']:,} longer"
-    shortened = f", {counts['cut']:,} shortened to fit" if counts["cut"] else ""
+    truncated = f", {counts['cut']:,} truncated" if counts["cut"] else ""
     log.info(
         f"{counts['train_chats']:,} chats in {rows}, "
-        f"{counts['validation_chats']:,} held out{shortened}{describe_dropped(counts['dropped'])}"
+        f"{counts['validation_chats']:,} held out{truncated}{describe_dropped(counts['dropped'])}"
     )
     return {"counts": counts} if task.files else {"counts": counts, "source_counts": by_source}
 

@@ -39,8 +39,8 @@ def run(task: Task[FingerprintSettings]) -> dict[str, Any]:
     from pipeline.data.documents import read_batches
 
     batches = read_batches(task.input("documents") / "documents.parquet", task.settings.shard)
-    prints = Fingerprints.write(task.out, batches, minhash=task.settings.near_duplicates)
-    return {"counts": {"documents": len(prints)}}
+    fingerprints = Fingerprints.write(task.out, batches, minhash=task.settings.near_duplicates)
+    return {"counts": {"documents": len(fingerprints)}}
 
 
 STAGE = Stage(

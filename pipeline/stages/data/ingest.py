@@ -24,13 +24,13 @@ log = logging.getLogger("pipeline.stages")
 
 
 def _threads(job: Job) -> int | None:
-    """Only documents are converted side by side."""
+    """All cores for PDFs and other documents, which are converted in parallel. Otherwise one."""
     kinds = {job.settings["source"]["format"], *map(format_of, job.files)}
     return None if kinds & {*DOCUMENTS, *ARCHIVES} else 1
 
 
 def _with_secrets(settings: SourceJobSettings) -> Source:
-    """A job file holds no login or query of a URL. Planning puts the whole URL into the environment."""
+    """The source with its URL's login and query. Job files omit them, so they come from the environment."""
     if not settings.url:
         return settings.source
     variable = url_variable(settings.url["id"])
@@ -58,7 +58,7 @@ def run(task: Task[SourceJobSettings]) -> dict[str, Any]:
         + (f" as {written:,} documents" if counts["read"] > counts["records"] else "")
         + f" ({size / 1e6:.3g} MB){describe_dropped(counts['dropped'])}"
         + (f", converted {conversion.converted:,}" if conversion.converted or conversion.reused else "")
-        + (f" and had the text of {conversion.reused:,} already" if conversion.reused else ""),
+        + (f" and reused {conversion.reused:,} earlier conversions" if conversion.reused else ""),
         extra=counted({"records": counts["records"], "bytes": size}, counts["dropped"]),
     )
     if not settings.source.encoding and (guesses := reader.stats.guessed_encodings()):

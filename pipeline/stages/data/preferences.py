@@ -1,4 +1,4 @@
-"""Renders the preference pairs."""
+"""Applies the chat template to the preference pairs, and tokenises them."""
 
 import logging
 import sys
@@ -45,11 +45,11 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     from pipeline.data.cleaning.verdicts import Verdict, dropped
     from pipeline.tokenization.base import load_tokenizer
 
-    reasons = task.settings.data.include_reasoning
+    include_reasoning = task.settings.data.include_reasoning
     tokenizer = load_tokenizer(task.input("tokenizer"))
     selection = read_selection(task, task.settings.data)
     by_source = [{"dropped": dropped(own)} for own in selection.verdicts]
-    renderer = Renderer(tokenizer, by_source, reasons=reasons)
+    renderer = Renderer(tokenizer, by_source, include_reasoning=include_reasoning)
     train, held_out = (
         spool_pairs(task.work / verdict.name, selection.documents(verdict), renderer, by_source)
         for verdict in (Verdict.TRAIN, Verdict.VALIDATION)
@@ -60,12 +60,12 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     sizes = {
         "train_pairs": write_pairs(train, lengths, context, task.out / "train", by_source),
         "validation_pairs": write_pairs(held_out, lengths, context, task.out / "val", by_source),
-        "seq_len": lengths.usual,
+        "seq_len": lengths.default,
     }
-    write_json(task.out / "style.json", {"include_reasoning": reasons})
+    write_json(task.out / "style.json", {"include_reasoning": include_reasoning})
     counts = add_counts([*by_source, sizes])
     log.info(
-        f"{counts['train_pairs']:,} pairs in rows of {lengths.usual} tokens, "
+        f"{counts['train_pairs']:,} pairs in rows of {lengths.default} tokens, "
         f"{counts['validation_pairs']:,} held out{describe_dropped(counts['dropped'])}"
     )
     return {"counts": counts, "source_counts": by_source}

@@ -24,7 +24,7 @@ log = logging.getLogger("pipeline.stages")
 class ProblemsSettings(Settings):
     data: ChatSettings
     rewards: Unkeyed[tuple[str, ...]]
-    """Only to refuse unfit problems before any training. In the key, another reward would repeat the fine-tuning."""
+    """Used only to refuse, before any training, problems that these rewards cannot score. No output depends on it."""
 
 
 def plan(variant: Variant) -> list[Job]:

@@ -34,14 +34,14 @@ class SplitSettings(Settings):
     data: SplitDataSettings
     shards: tuple[tuple[int, int], ...]
     ranked: bool = False
-    """Runs are ranked on its validation documents, so their copies go even where duplicates are kept."""
+    """Experiments are ranked on its validation documents, so their copies are dropped in any case."""
 
 
-def _needs_the_bases(data: DataSettings, base: DataSettings) -> bool:
-    """An experiment is scored on the base's documents. Unless it holds out the same, it has to be given them."""
-    names_the_same = bool(data.validation) and data.validation == base.validation
+def _needs_base_validation(data: DataSettings, base: DataSettings) -> bool:
+    """Whether an experiment's own split may differ from the base's validation documents, on which it is scored."""
+    has_same_validation = bool(data.validation) and data.validation == base.validation
     differs = any(getattr(data, key) != getattr(base, key) for key in _TEXT_KEYS)
-    return bool(base.text) and not names_the_same and differs
+    return bool(base.text) and not has_same_validation and differs
 
 
 def plan(variant: Variant) -> list[Job]:
@@ -53,14 +53,14 @@ def plan(variant: Variant) -> list[Job]:
     inputs = numbered("documents", (shard.job for shard in shards))
     inputs |= numbered("fingerprints", variant.jobs("fingerprint"))
     inputs |= source_inputs("validation", validation_sources(variant))
-    theirs = ranked_on(variant) if _needs_the_bases(data, base) else None
-    if theirs:
-        inputs["ranked on/0"] = theirs
-    splitting = {} if data.validation or theirs else dict(data.narrowed(TextSplitSettings))
+    base_validation = ranked_on(variant) if _needs_base_validation(data, base) else None
+    if base_validation:
+        inputs["ranked on/0"] = base_validation
+    splitting = {} if data.validation or base_validation else dict(data.narrowed(TextSplitSettings))
     settings = SplitSettings(
         data=SplitDataSettings(clean=data.clean.narrowed(DuplicateSettings), **splitting),
         shards=tuple(shard.place for shard in shards),
-        ranked=not data.clean.exact_duplicates and bool(theirs or (base.text and base.clean.exact_duplicates)),
+        ranked=not data.clean.exact_duplicates and bool(base_validation or (base.text and base.clean.exact_duplicates)),
     )
     return [variant.add("split", settings, inputs=inputs)]
 

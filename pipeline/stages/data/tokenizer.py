@@ -30,17 +30,18 @@ log = logging.getLogger("pipeline.stages")
 
 class TokenizerJobSettings(Settings):
     tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(saved_tokenizer_settings)] | None = None
-    """None takes a saved one: that of the input `start`, or that among the user's files."""
+    """None means a saved tokenizer: that of the input `start`, or the one among the job's files."""
     data: DataSeedSettings = DataSeedSettings()
     learned_with: dict[str, Any] | None = None
-    """The keys of the saved one, where it is that of a run that is continued."""
+    """With `continue_from`, the settings with which the saved tokenizer was trained."""
     most_ids: int | None = None
-    """Under `size: auto`."""
+    """The largest vocabulary that `model.size: auto` allows."""
     path: Unkeyed[str | None] = None
-    """Where a local tokenizer lies. Its name in the key is `local`."""
+    """The path of a local tokenizer. The key has its files and the name `local` instead."""
 
 
-def _saved_one(variant: Variant) -> dict[str, Any] | None:
+def _saved_tokenizer(variant: Variant) -> dict[str, Any] | None:
+    """The `inputs` or `files` of a tokenizer that comes with the start model or with the token files."""
     if adopted := variant.job("adopt"):
         return {"inputs": {"start": adopted.ref("model/")}}
     if variant.setup.start:
@@ -58,7 +59,7 @@ def plan(variant: Variant) -> list[Job]:
     if stand_in := variant.setup.stand_in:
         variant.graph.notices.append("data.tokens: has no tokenizer, which generation and bits per byte would need")
         return [variant.add("tokenizer", TokenizerJobSettings(tokenizer=stand_in), modules=modules)]
-    if saved := _saved_one(variant):
+    if saved := _saved_tokenizer(variant):
         return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
     if tokenizer.learns and (earlier := continued(variant, "pretrain")):
         keys = split_values(tokenizer)[0]

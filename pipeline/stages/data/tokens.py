@@ -26,7 +26,7 @@ log = logging.getLogger("pipeline.stages")
 class TokensSettings(Settings):
     side: Literal["train", "val"]
     count: int | None = None
-    """Of a file that the user brought, where that is stated."""
+    """The number of tokens in a file of the user's, if the `config.json` beside it gives one."""
 
 
 def _sources(variant: Variant) -> list[tuple[dict[str, Ref], dict[str, Path]]]:
@@ -38,7 +38,7 @@ def _sources(variant: Variant) -> list[tuple[dict[str, Ref], dict[str, Path]]]:
 
 
 def _stated_count(variant: Variant, side: str) -> int | None:
-    """What the `config.json` of another tool's folder says."""
+    """The number of tokens that the `config.json` in another tool's folder gives for this side."""
     tokens = variant.config.data.tokens
     if not tokens or variant.setup.tokenizer.has_text or (side == "train" and len(token_files(variant)) > 2):
         return None

@@ -1,4 +1,4 @@
-"""Finds the stages."""
+"""Finds the stages: every module below `pipeline/stages/` that declares a `STAGE`."""
 
 import importlib
 import pkgutil

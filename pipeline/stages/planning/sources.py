@@ -22,7 +22,7 @@ from pipeline.store.publishing import Part
 
 SOURCE_STAGES = ("ingest", "download")
 HUB_JOBS = 4
-"""Planning has no network, and so doesn't know the number of files. A job may find that it has none."""
+"""The jobs that fetch a Hub data set. Planning has no network and cannot count its files, so some may get none."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PlannedSource:
     weight: float
     jobs: list[Job]
     shard_counts: list[int]
-    """Into how many shards later stages cut each job's documents."""
+    """For each job, the number of shards into which later stages divide its documents."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class TextShard:
     source: PlannedSource
     job: Job
     place: tuple[int, int]
-    """Its index among the shards of that job, and their count."""
+    """The shard's index among those of its job, and their number."""
 
 
 def numbered(edge: str, jobs: Iterable[Job], part: str = "") -> dict[str, Ref]:
@@ -51,7 +51,7 @@ def source_inputs(edge: str, sources: Iterable[PlannedSource]) -> dict[str, Ref]
 
 
 def source_parts(sources: Iterable[PlannedSource]) -> list[Part]:
-    """They add their counts to a result, and no files."""
+    """Parts that add the sources' counts to a result's manifest, and no files."""
     return [Part(job.entry_name, {}, source.label) for source in sources for job in source.jobs]
 
 
@@ -70,7 +70,7 @@ def required_files(folder: str | Path, key: str, patterns: Iterable[str]) -> dic
 
 
 def token_files(variant: Variant) -> list[Path]:
-    """Those of `data.tokens`, the validation file last."""
+    """The files of `data.tokens`, with the validation file last."""
     tokens = variant.config.data.tokens
     assert tokens, "the config has either text or token files"
     if tokens.folder:
@@ -112,8 +112,8 @@ def _slot(name: str, index: int) -> str:
     return f"{name} ({index + 1})" if index else name
 
 
-def _fetching(variant: Variant, source: Source, label: str, *, capped: bool) -> list[Job]:
-    """The listing, and the jobs that fetch ahead. Under a cap there are none: only reading tells how much is needed."""
+def _hub_jobs(variant: Variant, source: Source, label: str, *, capped: bool) -> list[Job]:
+    """The jobs that list and fetch a Hub data set. A capped source is only listed, and then fetched as it is read."""
     rows = Source(**source.dump(only={"hub", "config", "split", "revision", "streaming"}))
     listing = variant.add("list_hub", HubJobSettings(hub=rows.hub, source=rows), slot=f"list_hub {label}")
     if capped:
@@ -156,7 +156,7 @@ def _plan_source(variant: Variant, source: Source, role: DataRole, label: str) -
     elif source.hub:
         remote_bytes = cap if cap < math.inf else 4 * shard_bytes
         origin["hub"] = source.hub
-        inputs = numbered("fetched", _fetching(variant, source, label, capped=cap < math.inf))
+        inputs = numbered("fetched", _hub_jobs(variant, source, label, capped=cap < math.inf))
     elif source.path:
         listing = list_files(source, key, role.schema)
         skipped = dict(listing.skipped.counts)
@@ -220,7 +220,7 @@ def text_shards(variant: Variant) -> list[TextShard]:
 
 
 def ranked_on(variant: Variant) -> Ref | None:
-    """The documents that a run is scored on. Those of an experiment are its base's."""
+    """The validation documents that a run is scored on. An experiment is scored on those of its base."""
     split = (variant.base and variant.base.job("split")) or variant.job("split")
     return split.ref("val.") if split else None
 

@@ -1,4 +1,4 @@
-"""Tells the harness's own tasks from the user's files."""
+"""Divides `eval.tasks` into the names of lm-evaluation-harness tasks and the user's own files."""
 
 import re
 from pathlib import Path

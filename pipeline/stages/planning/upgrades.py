@@ -1,4 +1,4 @@
-"""Gives the settings of a job that an earlier release stored in today's form, so that `keep` can compare them."""
+"""Converts the settings in an earlier release's job files to today's form, so that `keep` can compare them."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from pipeline.config.training_stages import STAGES
 from pipeline.store.jobs import FIRST_VERSION, Job
 
 
-def _first_training(job: Job, values: dict[str, Any]) -> None:
+def _training_from_first_version(job: Job, values: dict[str, Any]) -> None:
     values["global_batch"] = values[job.stage].pop("global_batch")
     if values[job.stage].get("lora"):
-        values[job.stage].setdefault("save_precision", "start")  # Its start model was in float32 too.
+        values[job.stage].setdefault("save_precision", "start")  # In 0.1.0, the start model was in float32 too.
     model = values.pop("model", None)
     if model is None:
         return
@@ -32,22 +32,22 @@ def _from_first_version(job: Job, planned: Job, values: dict[str, Any]) -> dict[
     if job.stage in ("ingest", "download"):
         values["source"] |= {key: job.options[key] for key in ("path", "hub", "streaming")}
         values["hub"] = job.settings.get("hub")
-        values["include_reasoning"] = planned.settings["include_reasoning"]  # It took that key only for chats.
+        values["include_reasoning"] = planned.settings["include_reasoning"]  # 0.1.0 stored it only for chats.
         del values["path"], values["streaming"]
     elif job.stage in ("tokenizer", "fetch_tokenizer"):
         values["path"] = values.pop("name", None)
-        values["most_ids"] = planned.settings["most_ids"]  # Its `size: auto` left the vocabulary alone.
+        values["most_ids"] = planned.settings["most_ids"]  # In 0.1.0, `size: auto` didn't cap the vocabulary.
     elif job.stage in ("chats", "preferences"):
         values["model"] = values["model"] or None
         if job.stage == "preferences":
             del values["weights"]
     elif job.stage in STAGES:
-        _first_training(job, values)
+        _training_from_first_version(job, values)
     return values
 
 
 def _with_open_shape(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
-    """Before 0.3.0, a config without a shape gave the family's default one, which still stands under `model`."""
+    """Before 0.3.0, a config without a model size got the family's default size. That matches a config without one."""
     is_open = planned.settings.get("fixed_keys") is not None and planned.options["model"].get("size") is None
     if is_open and values.get("fixed_keys") is None:
         return values | {"fixed_keys": planned.settings["fixed_keys"]}

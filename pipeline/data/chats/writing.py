@@ -1,4 +1,4 @@
-"""From rendered chats to the files of `results/chats`."""
+"""Mixes and packs the tokenised chats into the files of `results/chats`, and counts what was truncated."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.chats.lengths import warn_of_long
+from pipeline.data.chats.lengths import warn_too_long
 from pipeline.data.chats.packing import Array, FittedChats, RowLengths, Spool, arrange, write_rows
 from pipeline.data.seeding import mix, stream_seed
 from pipeline.errors import UserError
 
 
 def _weighted(spool: Spool, fit: FittedChats, weights: Sequence[float], seed: int) -> Array:
-    """Each chat as often as its source's weight says. A fraction takes a seeded share of the source."""
+    """Repeats each chat by its source's weight. A weight of 0.5 takes a seeded half of the source."""
     chosen = []
     for source, weight in enumerate(weights):
         chats = np.flatnonzero((fit.lengths > 0) & (spool.sources == source))
@@ -22,9 +22,10 @@ def _weighted(spool: Spool, fit: FittedChats, weights: Sequence[float], seed: in
     return np.concatenate(chosen)
 
 
-def account(spool: Spool, limit: int, source: int) -> dict[str, Any]:
-    """What fitting to the longest row did to one source's chats."""
-    whole, fitted = (spool.per_chat(lengths, source) for lengths in (spool.lengths, spool.fit(limit).lengths))
+def truncation_counts(spool: Spool, limit: int, source: int) -> dict[str, Any]:
+    """How many of one source's chats are kept, dropped and truncated at `limit` tokens."""
+    whole = spool.per_chat(spool.lengths, source)
+    fitted = spool.per_chat(spool.fit(limit).lengths, source)
     dropped = {"no trainable token": int((whole == 0).sum()), "too long": int(((whole > 0) & (fitted == 0)).sum())}
     return {
         "kept": int((fitted > 0).sum()),
@@ -33,11 +34,15 @@ def account(spool: Spool, limit: int, source: int) -> dict[str, Any]:
     }
 
 
-def name_long_chats(spool: Spool, limit: int, context: int, kind: str) -> None:
-    whole, fitted = (spool.per_chat(lengths) for lengths in (spool.lengths, spool.fit(limit).lengths))
-    fates = {"left out": (whole > 0) & (fitted == 0), "cut at a turn": (fitted > 0) & (fitted < whole)}
-    for fate, chosen in fates.items():
-        warn_of_long(spool.origins(chosen), kind, fate, limit, context, "sft")
+def warn_about_long_chats(spool: Spool, limit: int, context: int, kind: str) -> None:
+    whole = spool.per_chat(spool.lengths)
+    fitted = spool.per_chat(spool.fit(limit).lengths)
+    outcomes = {
+        "left out": (whole > 0) & (fitted == 0),
+        "truncated after the last turn that fits": (fitted > 0) & (fitted < whole),
+    }
+    for outcome, chosen in outcomes.items():
+        warn_too_long(spool.origins(chosen), kind, outcome, limit, context, "sft")
 
 
 def write_training(
@@ -47,12 +52,12 @@ def write_training(
     fit = train.fit(lengths.limit)
     chats = _weighted(train, fit, weights, seed)
     layout = arrange(fit, chats, lengths, seed=stream_seed(seed, "packing"), pack=pack)
-    write_rows(train, fit, layout, lengths.usual, out / "train")
+    write_rows(train, fit, layout, lengths.default, out / "train")
     return {
         "train_chats": int((train.per_chat(fit.lengths) > 0).sum()),
-        "seq_len": lengths.usual,
+        "seq_len": lengths.default,
         "rows": sum(map(len, layout.values())),
-        "long_rows": sum(len(rows) for length, rows in layout.items() if length > lengths.usual),
+        "long_rows": sum(len(rows) for length, rows in layout.items() if length > lengths.default),
         "positions": sum(length * len(rows) for length, rows in layout.items()),
         "tokens": int((fit.lengths[chats] - 1).sum()),
         "trained_tokens": int(fit.targets[chats].sum()),
@@ -69,5 +74,5 @@ def write_validation(held_out: Spool, lengths: RowLengths, out: Path, *, seed: i
             f"data.chat_validation_fraction, or name data.chat_validation with answers that fit {lengths.limit} tokens."
         )
     layout = arrange(fit, np.flatnonzero(fit.lengths), lengths, seed=stream_seed(seed, "packing"), pack=pack)
-    write_rows(held_out, fit, layout, lengths.usual, out / "val")
+    write_rows(held_out, fit, layout, lengths.default, out / "val")
     return {"validation_chats": int((held_out.per_chat(fit.lengths) > 0).sum())}
