@@ -31,7 +31,7 @@ CHAT_HINT = (
 
 
 class Model:
-    """Each method's keywords are those of `Sampling`."""
+    """A loaded model. The methods that generate take the fields of `Sampling` as keywords, such as `temperature`."""
 
     def __init__(self, saved: SavedModel) -> None:
         self.saved = saved
@@ -44,7 +44,7 @@ class Model:
         return Completion(self.saved, tokens, Sampling(**sampling))
 
     def stream(self, prompt: str, *, chat: bool | None = None, **sampling: Any) -> Iterator[str]:
-        """The continuation in pieces, or with `chat` the answer."""
+        """Yields the continuation of the prompt in pieces. With `chat`, it yields the answer to the prompt."""
         return self.completion(prompt, chat=chat, **sampling).stream()
 
     @overload
@@ -89,9 +89,9 @@ def load(
     *,
     trust_remote_code: bool = False,
 ) -> Model:
-    """A model folder of snakelm, `transformers` or tiny-agent, a stored run's id, or a Hub name.
+    """Loads a model folder of snakelm, `transformers` or tiny-agent, a stored run by its id, or a Hub model.
 
-    `changes` are keys of `model:`.
+    `changes` replaces keys of the `model:` section, such as `{"grammar": {"mode": "balanced"}}`.
     """
     folder = Path(name).expanduser()
     with trusting(trust_remote_code):

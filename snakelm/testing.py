@@ -151,9 +151,9 @@ class FamilyContract:
     def test_it_learns_a_sequence_and_generates_it_without_a_second_shift(self) -> None:
         model, tokenizer = self._tiny(randomised=False)
         row = sample_tokens(tokenizer, 33).numpy()
-        rules = param_group_configs(PretrainSettings(optimizer="adamw", lr=5e-3), 64, 32, 60, "random")
+        param_groups = param_group_configs(PretrainSettings(optimizer="adamw", lr=5e-3), 64, 32, 60, "random")
         runtime = Runtime(torch.device(self.device), "fp32", 1)
-        backend = TorchBackend(model, rules, runtime, micro_tokens=32, grad_clip=1, seed=0)
+        backend = TorchBackend(model, param_groups, runtime, micro_tokens=32, grad_clip=1, seed=0)
         for step in range(60):
             backend.update(step, Batch(row[:, :-1], row[:, 1:]), min(1, (60 - step) / 20))
         written = np.concatenate(list(generate(model.eval(), row[0, :5], (), Sampling(28))))
