@@ -84,7 +84,7 @@ def wait_for(condition, seconds=180):
 
 
 def needs_program(*names):
-    """The path of the first. `.ci/run` installs them all, and sets the variable so that no test can go unrun there."""
+    """Skips the test unless these programs are installed, and returns the first one's path. In CI it fails instead."""
     if missing := [name for name in names if not shutil.which(name)]:
         stop = pytest.fail if os.environ.get("SNAKELM_TEST_REQUIRE_PROGRAMS") else pytest.skip
         stop(f"{', '.join(missing)} is not installed")
@@ -145,7 +145,7 @@ class Result:
     status: int
     output: str
     log: str = ""
-    """Snakemake's own, which a dry run doesn't write."""
+    """Snakemake's log file. A dry run writes none."""
 
     @property
     def stages(self):

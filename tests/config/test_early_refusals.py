@@ -1,4 +1,4 @@
-"""What the config alone shows is said before the first job."""
+"""A mistake that the config alone reveals is reported before the first job starts."""
 
 import pytest
 

@@ -1,3 +1,5 @@
+"""Reading a config, and the errors that name its mistakes."""
+
 import json
 import os
 import re
@@ -92,7 +94,7 @@ def test_the_103m_preset_has_103_million_parameters(tmp_path):
     assert round(load(tmp_path, DATA + "model: {size: 103m}").model.parameters(24_000) / 1e6) == 103
 
 
-def test_overrides_arrive_as_text_and_replace_a_rival_length(tmp_path):
+def test_overrides_arrive_as_text_and_steps_replaces_epochs(tmp_path):
     config = load(tmp_path, DATA + "pretrain: {epochs: 2, seq_len: 64}", pretrain={"steps": "1e2", "lr": "1e-3"})
     assert (config.pretrain.steps, config.pretrain.epochs, config.pretrain.lr, config.pretrain.seq_len) == (
         100,

@@ -15,7 +15,7 @@ RECIPES = sorted(path.stem for path in (ROOT / "config").glob("*.yaml") if path.
 FULL_SIZE = ("fineweb-103m", "fineweb-103m-8gpu", "luna", "moth", "torchtitan-jax")
 
 
-def stand_in(folder, source, chats):
+def write_local_dataset(folder, source, chats):
     split = source.get("split", "train")
     records = [{"text": text} for text in stories(400)][slice(300) if split == "train" else slice(300, None)]
     if chats:
@@ -39,7 +39,7 @@ def test_a_recipe_passes_smoke(tmp_path, name):
     config = yaml.safe_load(recipe.read_text())
     for key, source in config["data"].items():
         if "hub" in source:
-            stand_in(tmp_path, source, key == "chats")
+            write_local_dataset(tmp_path, source, key == "chats")
     project = Project(tmp_path)
     if name in FULL_SIZE:
         project.snakemake("smoke", "--cores", "2", "--config", "smoke=cpu")

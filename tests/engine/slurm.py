@@ -17,7 +17,7 @@ seconds-between-status-checks: 1
 
 
 def beside_slurm():
-    """The words to put before a command."""
+    """The prefix that runs a command beside the Slurm. The test is skipped where that cannot start."""
     needs_program("slurmctld", "slurmd", "munged", "sbatch", "unshare")
     if subprocess.run(["unshare", "--mount", "--pid", "--fork", "true"], check=False).returncode:
         pytest.skip("the test's own Slurm needs root, for namespaces of its own")

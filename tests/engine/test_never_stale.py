@@ -100,7 +100,7 @@ def test_a_sweep_withdraws_the_models_of_the_config_that_it_replaces(finished):
     assert finished.pending() == set()
 
 
-def test_an_experiment_without_cleaning_never_trains_on_what_all_are_ranked_on(project):
+def test_an_experiment_without_cleaning_never_trains_on_the_shared_validation_text(project):
     write_jsonl(project.folder / "corpus" / "copies.jsonl", [{"text": text} for text in stories(200)])
     dirty = dict.fromkeys(("exact_duplicates", "near_duplicates", "decontaminate"), False)
     project.configure(experiments={"dirty": {"data": {"clean": dirty}}})
@@ -112,7 +112,7 @@ def test_an_experiment_without_cleaning_never_trains_on_what_all_are_ranked_on(p
     assert len(trained) == 2 * (200 - len(held_out))
 
 
-def test_experiments_that_differ_only_in_how_they_run_each_run(finished):
+def test_experiments_that_differ_only_in_compile_or_device_are_trained_separately(finished):
     compiled = finished.configure(experiments={"other": {"sft": {"compile": True}}})
     assert compiled.pending() == {"sft", "evaluate", "report"}
     finished.configure(experiments={"other": {"sft": {"compile": "auto"}, "device": "auto"}})
@@ -129,7 +129,7 @@ def prompts(project, result, side):
 
 
 def test_no_prompt_that_one_stage_holds_out_is_trained_on_by_the_other(project):
-    """A low cap does to 300 chats what the default one does to more than 40,000."""
+    """With a low `max_validation_chats`, 300 chats reach the limit that otherwise takes more than 40,000."""
     chats = questions(400)
     write_jsonl(project.folder / "chats.jsonl", chats[:300])
     preferred = [{"prompt": chat["question"], "chosen": chat["answer"], "rejected": "No."} for chat in chats[200:]]

@@ -72,7 +72,7 @@ def test_an_unfinished_run_resumes(release, tmp_path, caplog, stage, keep):
 
 
 @every_release
-def test_keep_knows_every_kind_of_run(release, tmp_path):
+def test_keep_recognises_every_kind_of_stored_run(release, tmp_path):
     """This folder has the job files and the manifests of many variants, and none of their outputs."""
     plan = unpacked(release, "variants", tmp_path).configure(keep="sft").plan()
     assert len(plan.runs) > 10
@@ -109,7 +109,7 @@ def test_a_lora_snapshot_of_a_release_loads_on_its_base(tmp_path, monkeypatch):
     assert 0 < (snapshot - base).abs().max() < 0.1 * base.abs().max()
 
 
-def test_a_run_of_a_release_is_trained_on(tmp_path):
+def test_a_run_of_a_release_can_be_continued(tmp_path):
     project = unpacked("0.2.0", "finished", tmp_path)
     run = "pretrain-" + project.json("pretrain/manifest.json")["key"][:8]
     project.configure(pretrain={"steps": 20, "continue_from": run}).build("pretrain")

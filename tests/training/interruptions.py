@@ -1,4 +1,4 @@
-"""Runs that are stopped on the way, in this process."""
+"""Stops or crashes a training run at a chosen step, in this process."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from tests.projects import Project
 
 
 def at_step(monkeypatch, wanted, action, kinds=(TorchBackend, NativeBackend)):
-    """Calls `action` once, inside the next update that follows `wanted` finished ones."""
+    """Calls `action` once, at the start of the first update that comes after `wanted` finished steps."""
     pending = [wanted]
 
     def interrupted(real):
@@ -38,7 +38,7 @@ def untimed(records):
 
 
 def resumable(folder, arch="qwen3", **pretrain):
-    """Both stages accumulate and cross an epoch's end, with dropout where the family has it."""
+    """A project whose two stages accumulate gradients and cross an epoch's end, with dropout if the family has it."""
     project = Project.create(folder)
     model = {"arch": arch, "size": "micro"} | ({"dropout": 0.1} if arch in ("qwen3", "llama", "luna") else {})
     if arch == "chimera":

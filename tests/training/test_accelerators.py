@@ -56,7 +56,7 @@ class Chats(RowDataset):
         return self.all[list(indices)].padded(rows)
 
 
-def assembled(model, tokenizer, rows, runtime, **keys):
+def trainer_for(model, tokenizer, rows, runtime, **keys):
     is_paired = rows.span > 1
     stage = (DpoSettings if is_paired else SftSettings)(epochs=1, **keys)
     start = SavedModel(model, tokenizer, TrainingInfo("sft", 1, 1, 1.0, 32, ChatStyle()))
@@ -75,7 +75,7 @@ def test_an_epoch_has_few_shapes_and_little_padding(monkeypatch, stage, packs, m
     monkeypatch.setattr(type(model.settings), "can_pack", packs)
     chats = Chats(4000, pack=packs and stage == "sft")
     rows = chats if stage == "sft" else PreferencePairs(chats, np.zeros(len(chats), dtype=np.float32))
-    run = assembled(model, tokenizer, rows, accelerator())
+    run = trainer_for(model, tokenizer, rows, accelerator())
     given = [run.backend._shapes(run.batches.batch(step)) for step in range(run.schedule.steps)]
     assert sum(batch.target_count for batch in given) == chats.all.target_count
     assert len({batch.inputs.shape for batch in given}) <= 8
@@ -88,7 +88,7 @@ def test_packed_pairs_give_the_update_of_one_answer_to_a_row(longest):
     pairs = PreferencePairs(chats, np.linspace(-90, -40, 12, dtype=np.float32))
     results = []
     for runtime in (CPU, accelerator()):
-        run = assembled(*tiny("qwen3", max_seq_len=longest), pairs, runtime, optimizer="sgd", lr=0.1)
+        run = trainer_for(*tiny("qwen3", max_seq_len=longest), pairs, runtime, optimizer="sgd", lr=0.1)
         batch = run.batches.batch(0)
         results.append((run.backend.update(0, batch, 1.0), run.backend.weights()))
     assert run.backend._shapes(batch).inputs.size < 0.3 * batch.inputs.size
@@ -98,7 +98,9 @@ def test_packed_pairs_give_the_update_of_one_answer_to_a_row(longest):
 def test_pairs_are_not_packed_for_a_model_whose_n_grams_would_reach_the_neighbour():
     pairs = PreferencePairs(Chats(12, 64), np.zeros(12, dtype=np.float32))
     for boundaries, kind in (("documents", "packed"), ("rows", "cut")):
-        assert assembled(*tiny("moth", engram_boundaries=boundaries), pairs, accelerator()).backend._shapes.kind == kind
+        assert (
+            trainer_for(*tiny("moth", engram_boundaries=boundaries), pairs, accelerator()).backend._shapes.kind == kind
+        )
 
 
 @pytest.mark.slow
@@ -110,7 +112,7 @@ def test_in_bf16_the_margin_of_every_batch_starts_at_0(monkeypatch, arch, on_cpu
     model, tokenizer = tiny(arch)
     chats = Chats(24, 128)
     scorer = ReferenceScorer(copy.deepcopy(model), DpoSettings(precision="bf16", batch_size=3), "cpu", 1, chats)
-    run = assembled(
+    run = trainer_for(
         model, tokenizer, PreferencePairs(chats, scorer.log_probabilities(chats)), scorer.runtime, batch_size=1
     )
     margins = [float(run.backend.update(step, run.batches.batch(step), 0.0)["margin"]) / 0.1 for step in range(12)]
@@ -118,7 +120,7 @@ def test_in_bf16_the_margin_of_every_batch_starts_at_0(monkeypatch, arch, on_cpu
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.integers(1, 3))
-def test_no_other_sizes_waste_less(needed, count):
+def test_the_chosen_padded_lengths_waste_the_fewest_tokens(needed, count):
     def total(sizes):
         return sum(min((size for size in sizes if size >= one), default=math.inf) for one in needed)
 
@@ -129,7 +131,7 @@ def test_no_other_sizes_waste_less(needed, count):
 
 @settings(max_examples=25)
 @given(st.integers(1, 150), st.integers(1, 6), st.integers(0, 5))
-def test_batches_of_like_length_still_visit_each_row_once_an_epoch(count, size, short):
+def test_batches_grouped_by_length_still_visit_each_row_once_an_epoch(count, size, short):
     chats = Chats(count, 64)
     chats.all.inputs[:, 0] = np.arange(count)
     limit = max(1, 3 * count - short)
@@ -225,7 +227,7 @@ class Text(RowDataset):
         return Batch(*np.zeros((2, rows, self.length), dtype=np.int64))
 
 
-def planned(tokens, minutes, arch="qwen3", keys=None, **card):
+def resolved_settings(tokens, minutes, arch="qwen3", keys=None, **card):
     runtime = accelerator(**card)
     model = model_settings({"arch": arch, "size": "auto"})
     stage = PretrainSettings(minutes=minutes)
@@ -238,13 +240,13 @@ def planned(tokens, minutes, arch="qwen3", keys=None, **card):
 
 @pytest.mark.slow
 def test_size_auto_fills_an_h100_and_follows_the_corpus():
-    books, model = planned(5e6, 10)
+    books, model = resolved_settings(5e6, 10)
     assert books.total_rows * 256 / 5e6 == pytest.approx(32, rel=0.01)
     assert books.most_steps * books.global_batch == books.total_rows
     assert 2 < model.parameters(0) / 5e6 < 7
     assert books.micro_rows * 256 >= 2**15
-    assert planned(3e5, 10)[1].parameters(0) < model.parameters(0) / 10
-    web = planned(1e10, 10)[0]
+    assert resolved_settings(3e5, 10)[1].parameters(0) < model.parameters(0) / 10
+    web = resolved_settings(1e10, 10)[0]
     assert web.total_rows < web.most_steps * web.global_batch
     assert web.micro_rows * 256 >= 2**16
 
@@ -264,11 +266,13 @@ def test_a_timed_run_on_little_text_ends_early_says_so_and_prints_what_repeats_i
     assert project.build("pretrain").weights("pretrain") == weights
 
 
-def test_the_batch_follows_the_speed():
-    fast, slow = (planned(1e10, 1, keys={"layers": 2, "width": 64}, **card)[0] for card in ({}, {"rate": 8e12}))
+def test_a_faster_device_gets_a_larger_batch():
+    fast, slow = (
+        resolved_settings(1e10, 1, keys={"layers": 2, "width": 64}, **card)[0] for card in ({}, {"rate": 8e12})
+    )
     assert fast.global_batch >= 16 * slow.global_batch
 
 
-def test_compile_auto_leaves_chimera_alone():
+def test_compile_auto_does_not_compile_chimera():
     keys = {"layers": 3, "width": 64}
-    assert [planned(1e12, 60, arch, keys)[0].compile for arch in ("qwen3", "chimera")] == [True, False]
+    assert [resolved_settings(1e12, 60, arch, keys)[0].compile for arch in ("qwen3", "chimera")] == [True, False]

@@ -57,7 +57,7 @@ def timed(project, **sections):
 
 
 @pytest.mark.parametrize(("change_at", "factor"), [(0, 1), (10, 2), (30, 2), (52, 2), (30, 0.5)])
-def test_a_run_ends_on_time_with_its_rate_decayed_when_the_speed_changes(project, machine, change_at, factor):
+def test_a_run_ends_on_time_with_its_learning_rate_decayed_when_the_speed_changes(project, machine, change_at, factor):
     noise = random.Random(0)
     machine.step_seconds = lambda: noise.uniform(0.27, 0.33) * (factor if machine.seconds > change_at else 1)
     timed(project)
@@ -68,7 +68,7 @@ def test_a_run_ends_on_time_with_its_rate_decayed_when_the_speed_changes(project
     assert decay[-1] < 0.1 * decay[0]
 
 
-def test_passing_stalls_seldom_change_the_length(machine):
+def test_brief_slowdowns_seldom_change_the_number_of_steps(machine):
     timer = clock.Clock(3600)
     left, changes = 36_000, 0
     while left:

@@ -28,7 +28,7 @@ def id_of(project, stage="pretrain"):
 
 
 def stopped(project, monkeypatch, step, stage="pretrain"):
-    """The id of a run that saved this step."""
+    """Stops a run after this step, and returns the run's id."""
     at_step(monkeypatch, step - 1, stop)
     with pytest.raises(StoppedError):
         project.build(stage)
@@ -44,7 +44,7 @@ def refusal(project, stage="pretrain"):
 
 @pytest.fixture
 def rows_read(monkeypatch):
-    """By step, the rows of the latest run that read it."""
+    """The rows of each step's batch. A later run overwrites the steps that it reads."""
     rows = {}
     real = Batches.read
 
@@ -59,7 +59,7 @@ def rows_read(monkeypatch):
 
 @pytest.mark.parametrize("stage", ["pretrain", "sft", "dpo"])
 def test_a_continued_run_has_the_weights_of_one_that_was_that_long_from_the_start(tmp_path, monkeypatch, stage):
-    """With the same warm-up, the two differ in nothing up to the first one's decay. It is also killed on the way."""
+    """With the same warm-up, the two runs agree until the short one's decay. The continued run also crashes once."""
     project = resumable(tmp_path)
     if stage == "dpo":
         project.configure(data={"preferences": str(write_jsonl(tmp_path / "pairs.jsonl", pairs(30)))})
@@ -81,7 +81,7 @@ def test_a_continued_run_has_the_weights_of_one_that_was_that_long_from_the_star
     assert project.json(f"{stage}/manifest.json")["continued_from"] == {"id": first, "step": 6}
 
 
-def test_a_chain_with_other_batches_and_seeds_sees_no_row_twice(tmp_path, rows_read):
+def test_a_chain_of_continued_runs_with_other_batches_and_seeds_sees_no_row_twice(tmp_path, rows_read):
     project = Project.create(tmp_path).configure(pretrain={"steps": 10}).build("pretrain")
     seen = [row for step in range(5) for row in rows_read[step]]
     project.configure(seed=3, pretrain={"steps": 20, "batch_size": 6, "continue_from": id_of(project)})
@@ -107,7 +107,7 @@ def test_init_takes_the_rows_in_another_order_each_time(tmp_path, rows_read):
 
 
 @pytest.mark.parametrize(("saved", "height"), [(20, 1.0), (85, 15 / 50)])
-def test_a_stopped_run_is_finished_by_a_decay_from_its_rate(tmp_path, monkeypatch, saved, height):
+def test_a_stopped_run_is_finished_by_a_decay_from_its_learning_rate(tmp_path, monkeypatch, saved, height):
     project = Project.create(tmp_path).configure(pretrain={"steps": 100, "warmup": 4, "lr": 0.01, "log_every": 1})
     name = stopped(project, monkeypatch, saved)
     project.configure(pretrain={"steps": saved + 5, "continue_from": name, "snapshots": [0.5, 1]}).build("pretrain")
@@ -120,7 +120,7 @@ def test_a_stopped_run_is_finished_by_a_decay_from_its_rate(tmp_path, monkeypatc
     assert project.json("pretrain/manifest.json")["continued_from"]["step"] == min(saved, 50)
 
 
-def test_a_continued_run_that_was_stopped_is_taken_up_at_its_own_steps(tmp_path, monkeypatch):
+def test_a_continued_run_that_was_stopped_can_be_continued_from_the_step_that_it_saved(tmp_path, monkeypatch):
     project = Project.create(tmp_path).configure(pretrain={"steps": 10}).build("pretrain")
     first = project.entry("pretrain")
     name = stopped(project.configure(pretrain={"steps": 60, "continue_from": id_of(project)}), monkeypatch, 25)
@@ -196,7 +196,7 @@ def trained(tmp_path_factory):
         ("sft", {"pretrain": {"steps": 21}}, "began from pretrain-"),
     ],
 )
-def test_what_cannot_go_on_is_refused_before_any_job(trained, stage, changes, message):
+def test_a_run_that_cannot_be_continued_is_refused_before_any_job(trained, stage, changes, message):
     project, config, ids = trained
     (project.folder / "my.yaml").write_text(config)
     found = refusal(
@@ -205,7 +205,7 @@ def test_what_cannot_go_on_is_refused_before_any_job(trained, stage, changes, me
     assert found.startswith("my.yaml:") and f"{stage}.continue_from: " in found and message in found
 
 
-def test_the_state_is_stated_in_size_verified_and_pruned_without_retraining(tmp_path):
+def test_the_optimizer_state_has_its_documented_size_and_is_verified_and_pruned_without_retraining(tmp_path):
     project = Project.create(tmp_path).configure(pretrain={"optimizer": "adamw"}).build("pretrain")
     first = project.entry("pretrain")
     assert 2.9 < first.kept_state.stat().st_size / len(project.weights("pretrain")) < 3.1
@@ -244,7 +244,7 @@ def test_keep_state_off_keeps_none(tmp_path):
 
 
 @pytest.mark.parametrize(("stage", "keys"), [("pretrain", {}), ("sft", {}), ("sft", {"lora": True})])
-def test_an_unfinished_run_is_the_model_of_its_checkpoint(tmp_path, monkeypatch, stage, keys):
+def test_an_unfinished_run_loads_as_the_model_of_its_checkpoint(tmp_path, monkeypatch, stage, keys):
     project = Project.create(tmp_path).configure(**{stage: keys | {"steps": 10, "snapshots": [0.5]}})
     if stage == "sft":
         project.build("pretrain")
@@ -259,7 +259,7 @@ def test_an_unfinished_run_is_the_model_of_its_checkpoint(tmp_path, monkeypatch,
     assert snakelm.load(name, "cpu").score(texts) == snakelm.load(f"results/{stage}/model", "cpu").score(texts)
 
 
-def test_runs_lists_each_with_what_sets_it_apart(tmp_path, monkeypatch):
+def test_snakelm_runs_lists_each_run_with_the_settings_that_differ(tmp_path, monkeypatch):
     project = Project.create(tmp_path)
     assert json.loads(project.snakelm("runs", "--json").output) == []
     names = [id_of(project.build("sft")), id_of(project, "sft")]

@@ -19,7 +19,7 @@ from tests.projects import ROOT
 aten = torch.ops.aten
 
 
-class Elsewhere(Runtime):
+class MetaRuntime(Runtime):
     def autocast(self):
         return torch.autocast("cpu", enabled=False)
 
@@ -42,7 +42,7 @@ def step(model, row, optimizer, objective=CROSS_ENTROPY, reference=None):
     if reference is not None:
         batch = replace(batch, extras={"reference": reference}, rows_per_example=2)
     backend = backend_for(
-        model, optimizer, runtime=Elsewhere(torch.device("meta"), "bf16", 1), micro_tokens=2048, objective=objective
+        model, optimizer, runtime=MetaRuntime(torch.device("meta"), "bf16", 1), micro_tokens=2048, objective=objective
     )
     with OneDevice():
         figures = backend.update(0, batch, 1.0)

@@ -1,3 +1,5 @@
+"""DPO: its loss, the forms of a preference pair, and the stage."""
+
 import csv
 import json
 import math

@@ -197,7 +197,7 @@ def test_dpo_s_reference_is_scored_on_jax_too(project):
     assert project.metrics("dpo")[0]["val_loss"] == pytest.approx(np.log(2), abs=1e-4)
 
 
-def test_rl_on_jax_writes_with_the_weights_of_each_step(project, tmp_path):
+def test_rl_on_jax_samples_rollouts_with_the_weights_of_each_step(project, tmp_path):
     with_problems(project, steps=3, optimizer="sgd", lr=0.5, precision="fp32", kl=0.1).build("sft")
     shutil.copytree(project.results / "sft/model", tmp_path / "start")
     expected = project.configure(rl={"init": str(tmp_path / "start")}).build("rl").metrics("rl")[1:]

@@ -19,7 +19,7 @@ def decays(run):
     return {role: rule["lr"] * rule["weight_decay"] for role, rule in run["optimizer"].items() if rule["weight_decay"]}
 
 
-def test_decay_and_dropout_follow_the_epochs_and_the_users_keys_beat_them(project):
+def test_weight_decay_and_dropout_grow_with_the_epochs_unless_the_config_sets_them(project):
     once = resolved(project, epochs=2)
     assert (once["dropout"], decays(once)) == (None, {})
     some, many = resolved(project, epochs=4), resolved(project, epochs=16)
@@ -31,7 +31,7 @@ def test_decay_and_dropout_follow_the_epochs_and_the_users_keys_beat_them(projec
 
 
 @pytest.mark.slow
-def test_they_beat_a_run_without_them_on_real_text(project, real_data):
+def test_the_default_dropout_and_weight_decay_lower_the_validation_loss_on_real_text(project, real_data):
     text = (real_data / "as-saved" / "tinyshakespeare.txt").read_text()
     (project.folder / "train.txt").write_text(text[:20_000])
     (project.folder / "val.txt").write_text(text[20_000:30_000])
@@ -51,7 +51,7 @@ def test_dropout_reaches_the_embeddings_in_pytorch_and_only_in_training():
     assert torch.equal(model.eval()(tokens, None, tokens).nll_BT, plain)
 
 
-def test_a_family_without_it_refuses_the_key(project):
+def test_a_family_without_dropout_refuses_the_key(project):
     with pytest.raises(UserError, match=r"pretrain\.dropout.*moth"):
         project.configure(model={"arch": "moth"}, pretrain={"dropout": 0.1}).plan()
 
@@ -59,7 +59,7 @@ def test_a_family_without_it_refuses_the_key(project):
 @pytest.mark.parametrize(
     ("size", "usual", "timed"), [(10**6, 2048, 1024), (2 * 10**7, 8192, 8192), (10**9, 32_768, 8192)]
 )
-def test_a_time_budget_takes_fewer_ids_for_little_text_and_for_little_time(size, usual, timed):
+def test_a_time_budget_takes_a_smaller_vocabulary_for_little_text_and_for_little_time(size, usual, timed):
     assert (vocabulary_for(size), vocabulary_for(size, most_ids=8192)) == (usual, timed)
 
 

@@ -15,8 +15,8 @@ from pipeline.training import checkpoints
 from tests.projects import ROOT
 
 
-def within_present_memory(function):
-    """The real refusal of the kernel: no further 32 MB can be mapped while `function` runs."""
+def with_no_free_memory(function):
+    """While `function` runs, the kernel refuses to map more than another 32 MB."""
 
     def limited(*arguments):
         before = resource.getrlimit(resource.RLIMIT_AS)
@@ -32,7 +32,7 @@ def within_present_memory(function):
 @pytest.fixture
 def map_too_much(tmp_path):
     save_file({"large": torch.zeros(2**25)}, tmp_path / "large.safetensors")
-    return within_present_memory(lambda _: load_file(tmp_path / "large.safetensors"))
+    return with_no_free_memory(lambda _: load_file(tmp_path / "large.safetensors"))
 
 
 def test_training_that_cannot_map_its_best_weights_gives_advice(project, monkeypatch, map_too_much):

@@ -1,3 +1,5 @@
+"""The optimizer `muon_sinkhorn`, against its rules as written."""
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -39,7 +41,7 @@ def test_lazy_momentum_equals_the_plain_rule(sparse):
     assert_close(ours, expected)
 
 
-def test_a_surviving_row_moves_by_gamma_times_the_rate_and_no_gradient_moves_nothing():
+def test_a_surviving_row_moves_by_gamma_times_the_learning_rate_and_no_gradient_moves_nothing():
     weight = torch.zeros(4, 16)
     optimizer, weight.grad = Sinkhorn({"table": weight}, RULE), torch.zeros(4, 16)
     optimizer.step(1.0)
@@ -61,7 +63,7 @@ def muon_step(gradient, heads=None):
     return weight
 
 
-def test_a_muon_step_is_a_fifth_of_the_rate_and_headwise_treats_each_block_alone():
+def test_a_muon_step_is_a_fifth_of_the_learning_rate_and_headwise_treats_each_block_alone():
     torch.manual_seed(0)
     gradient = torch.randn(32, 64)
     assert float(muon_step(gradient).square().mean().sqrt()) == pytest.approx(0.2, rel=0.2)
@@ -70,7 +72,7 @@ def test_a_muon_step_is_a_fifth_of_the_rate_and_headwise_treats_each_block_alone
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_family_takes_it_and_headwise_changes_only_the_queries(arch):
+def test_every_family_trains_with_muon_sinkhorn_and_headwise_changes_only_the_queries(arch):
     results = []
     for headwise in (False, True):
         model, _ = tiny(arch)
@@ -87,7 +89,7 @@ def test_every_family_takes_it_and_headwise_changes_only_the_queries(arch):
     assert differing == set(model.query_heads()) != set()
 
 
-def test_the_tables_have_a_rate_of_their_own_and_even_passes_are_refused():
+def test_engram_tables_have_their_own_learning_rate_and_an_even_number_of_passes_is_refused():
     rules = param_group_configs(
         PretrainSettings(optimizer="muon_sinkhorn", engram_lr_mult=5, weight_decay=0.1), 64, 1, 1, "random"
     )

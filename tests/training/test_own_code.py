@@ -33,7 +33,7 @@ def test_a_family_s_flops_leave_out_its_embedding_as_pytorch_s_count_does(projec
     assert stated == pytest.approx(counter.get_total_flops() / 16, rel=0.01)
 
 
-def test_a_run_with_both_resumes_exactly(tmp_path, monkeypatch, precision):
+def test_a_run_with_an_own_family_and_an_own_loss_resumes_exactly(tmp_path, monkeypatch, precision):
     straight, broken = (with_own_code(resumable(tmp_path / name)) for name in "ab")
     at_step(monkeypatch, 4, crash)
     with pytest.raises(RuntimeError, match="power cut"):

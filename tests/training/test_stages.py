@@ -26,7 +26,7 @@ def verbose(caplog):
 
 
 def families(archs):
-    """Emulated bf16 takes minutes for the two largest. The contract tests cover their passes in it."""
+    """Emulated bf16 takes minutes for the two largest families. The contract tests cover those in bf16."""
     cases = [(arch, "fp32") for arch in archs] + [(arch, "bf16") for arch in archs if arch in ("qwen3", "moth", "luna")]
     return pytest.mark.parametrize(("arch", "precision"), cases, indirect=["precision"])
 
@@ -149,7 +149,7 @@ def test_without_a_compiler_training_is_eager_with_a_notice(project, monkeypatch
     assert "lacks a C++ compiler" in caplog.text
 
 
-def test_counted_pairs_start_a_run_near_the_bigram_entropy(project, monkeypatch):
+def test_count_init_starts_a_run_near_the_bigram_entropy(project, monkeypatch):
     monkeypatch.setattr(shortcuts, "SHORTCUT_TOKENS", (0, math.inf))
     project.configure(pretrain={"steps": 60, "lr": 1e-9}).build("pretrain")
     records = project.metrics("pretrain")

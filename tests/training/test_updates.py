@@ -1,3 +1,5 @@
+"""One optimizer step, against PyTorch's optimizers and values worked out on paper."""
+
 import copy
 import math
 
@@ -52,7 +54,7 @@ def test_bf16_follows_float32():
     assert losses["bf16"][-1] < 0.95 * losses["bf16"][0]
 
 
-def follow(ours, theirs, shape=(6, 4)):
+def step_both(ours, theirs, shape=(6, 4)):
     """The weights after three equal gradients, under our optimiser and under torch's."""
     torch.manual_seed(0)
     weights = [torch.randn(shape)]
@@ -68,13 +70,15 @@ def follow(ours, theirs, shape=(6, 4)):
 
 def test_adamw_and_sgd_equal_those_of_torch():
     rule = ParamGroupConfig("adamw", 0.2, 0.1, (0.8, 0.9))
-    assert_close(*follow(lambda w: AdamW(w, rule), lambda w: torch.optim.AdamW(w, 0.1, (0.8, 0.9), weight_decay=0.1)))
-    assert_close(*follow(lambda w: Sgd(w, rule), lambda w: torch.optim.SGD(w, 0.1, weight_decay=0.1)))
+    assert_close(
+        *step_both(lambda w: AdamW(w, rule), lambda w: torch.optim.AdamW(w, 0.1, (0.8, 0.9), weight_decay=0.1))
+    )
+    assert_close(*step_both(lambda w: Sgd(w, rule), lambda w: torch.optim.SGD(w, 0.1, weight_decay=0.1)))
 
 
 def test_muon_equals_that_of_torch():
     rule = ParamGroupConfig("muon", 0.2, 0.1)
-    weights = follow(lambda w: Muon(w, rule, torch.bfloat16), lambda w: torch.optim.Muon(w, 0.1, 0.1, 0.9), (48, 16))
+    weights = step_both(lambda w: Muon(w, rule, torch.bfloat16), lambda w: torch.optim.Muon(w, 0.1, 0.1, 0.9), (48, 16))
     assert_close(*weights, atol=5e-3, rtol=0)
 
 
@@ -95,7 +99,7 @@ def test_a_gradient_of_any_size_gives_a_bounded_update(size):
         assert torch.linalg.matrix_norm(orthogonalise(size * torch.randn(1, 16, 32), dtype).float(), 2) < 1.3
 
 
-def test_gains_never_decay_and_all_rates_scale_with_lr():
+def test_norm_weights_never_decay_and_all_learning_rates_scale_with_lr():
     for optimizer in ("adamw", "muon", "sgd"):
         low, high = (
             param_group_configs(
