@@ -8,14 +8,13 @@ from contextlib import contextmanager
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
 TAKE_HOST_INDICES = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 
 
-class Held(torch.Tensor):
+class DeviceTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
@@ -32,22 +31,44 @@ class Held(torch.Tensor):
         return _run(operation, arguments, options or {})
 
 
+def _map_tensors(function, value):
+    """`torch.utils._pytree` does the same, but would take most of these tests' time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) is dict:
+        return {name: _map_tensors(function, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_map_tensors(function, item) for item in value])
+    return value
+
+
 def _run(operation, arguments, options):
-    tensors = [leaf for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf)]
-    held = any(isinstance(tensor, Held) for tensor in tensors)
+    tensors = []
+
+    def unwrap(tensor):
+        tensors.append(tensor)
+        return tensor.values_on_host if isinstance(tensor, DeviceTensor) else tensor
+
+    plain, named = _map_tensors(unwrap, (arguments, options))
+    on_device = any(isinstance(tensor, DeviceTensor) for tensor in tensors)
     target = options.get("device")
-    if not held and target != DEVICE:
+    if not on_device and target != DEVICE:
         return operation(*arguments, **options)
-    if held and operation is not aten.copy_.default:
+    if on_device and operation is not aten.copy_.default:
         checked = [arguments[0], *arguments[2:3]] if operation in TAKE_HOST_INDICES else tensors
-        assert all(isinstance(one, Held) or not one.ndim for one in checked), f"{operation} has an operand on the host"
-    wrappers = {id(tensor.values_on_host): tensor for tensor in tensors if isinstance(tensor, Held)}
-    plain, named = tree_map_only(Held, lambda tensor: tensor.values_on_host, (arguments, options))
+        assert all(isinstance(one, DeviceTensor) or not one.ndim for one in checked), (
+            f"{operation} has an operand on the host"
+        )
+    wrappers = {id(tensor.values_on_host): tensor for tensor in tensors if isinstance(tensor, DeviceTensor)}
     result = operation(*plain, **named | ({"device": torch.device("cpu")} if target else {}))
-    if (target and target != DEVICE) or (operation is aten.copy_.default and not isinstance(arguments[0], Held)):
+    if (target and target != DEVICE) or (
+        operation is aten.copy_.default and not isinstance(arguments[0], DeviceTensor)
+    ):
         return result
-    result = tree_map_only(torch.Tensor, lambda one: wrappers[id(one)] if id(one) in wrappers else Held(one), result)
-    return return_and_correct_aliasing(operation, arguments, options, result) if held and result is not None else result
+    result = _map_tensors(lambda one: wrappers[id(one)] if id(one) in wrappers else DeviceTensor(one), result)
+    if on_device and result is not None and (operation.is_view or operation._schema.is_mutable):
+        return return_and_correct_aliasing(operation, arguments, options, result)
+    return result
 
 
 class _Operations(TorchDispatchMode):
@@ -56,7 +77,7 @@ class _Operations(TorchDispatchMode):
 
 
 class _Constructors(TorchFunctionMode):
-    """These two would drop their data on the way to `meta`."""
+    """These three turn Python lists into tensors, and would drop their data on the way to `meta`."""
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         options = options or {}
@@ -64,6 +85,8 @@ class _Constructors(TorchFunctionMode):
             return function(*arguments, **options | {"device": None}).to(DEVICE)
         if function is torch.Tensor.new_tensor and arguments[0].is_meta:
             return torch.tensor(arguments[1], dtype=arguments[0].dtype).to(DEVICE)
+        if function is torch.Tensor.__getitem__ and arguments[0].is_meta and isinstance(arguments[1], list):
+            return arguments[0][torch.tensor(arguments[1])]
         return function(*arguments, **options)
 
 

@@ -16,7 +16,7 @@ class Accelerator(Runtime):
     """It has an accelerator's settings, memory and speed, and computes on the CPU."""
 
     memory: float = 80e9
-    rate: float = 800e12
+    flops: float = 800e12
 
     @property
     def on_cpu(self):
@@ -26,7 +26,7 @@ class Accelerator(Runtime):
         return int(self.memory)
 
     def matmul_flops(self, seconds=0.1):
-        return self.rate
+        return self.flops
 
 
 def accelerator(precision="fp32", **properties):

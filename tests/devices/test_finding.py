@@ -5,6 +5,9 @@ import os
 import re
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,7 +16,11 @@ from pipeline.devices.distributed import Distributed
 from pipeline.devices.finding import pick_device
 from pipeline.devices.runtime import Runtime, has_bf16, missing_compiler
 from pipeline.devices.survey import survey
+from pipeline.engine.jobs import gpus
+from pipeline.engine.snakemake.placement import Placement
 from pipeline.errors import UserError
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE
 from tests.devices.simulated import cuda_cards
 from tests.projects import ROOT
 
@@ -76,58 +83,82 @@ def test_a_mac_s_cpu_takes_float32_although_it_has_bf16_instructions(monkeypatch
         assert has_bf16(torch.device("cpu")) == (system == "linux")
 
 
-# Planning's look at the machine finds two cards. A job notes which it was given, and when, and computes on the CPU.
+# This `sitecustomize` makes the survey find two cards. Each training job then notes which card it was given and when,
+# instead of training. The first job waits until a second one runs beside it.
 TWO_CARDS = """
-import atexit, json, os, sys, time
-if "pipeline.devices.survey" in sys.orig_argv:
-    from tests.devices.simulated import cuda_cards
-    cuda_cards(setattr, 2)
-elif "pipeline.stages.train.pretrain" in sys.orig_argv:
+import json, os, sys, time
+from pathlib import Path
+
+def note_card(stage, job, entry, threads):
     started = time.time()
-    def note():
-        with open("cards.jsonl", "a") as file:
-            print(json.dumps([os.environ["CUDA_VISIBLE_DEVICES"], started, time.time()]), file=file)
-    atexit.register(note)
+    Path(f"{job.key}.started").touch()
+    while len(list(Path().glob("*.started"))) < 2 and time.time() < started + 60:
+        time.sleep(0.02)
+    Path(f"{job.key}.card").write_text(json.dumps([started, time.time(), os.environ["CUDA_VISIBLE_DEVICES"]]))
+    entry.done.touch()
+
+if "pipeline.devices.survey" in sys.orig_argv:
+    print(json.dumps({"kind": "cuda", "count": 2, "notice": None}), flush=True)
+    os._exit(0)
+if "pipeline.stages.train.pretrain" in sys.orig_argv:
+    from pipeline.engine.jobs import runner
+    runner.execute = note_card
 """
 
 
-def with_site(folder, code, **variables):
-    (folder / "site").mkdir()
-    (folder / "site" / "sitecustomize.py").write_text(code)
-    return os.environ | {"PYTHONPATH": f"{folder / 'site'}:{ROOT}"} | variables
+class Turn(NamedTuple):
+    started: float
+    ended: float
+    card: str
 
 
-@pytest.mark.slow
+@pytest.mark.end_to_end
 def test_a_sweep_runs_one_job_on_each_card_however_many_cores_there_are(project, tmp_path):
-    project.configure(device="auto", data={"chats": None}, sweep={"seed": [1, 2, 3]}, pretrain={"steps": 2})
-    environment = with_site(tmp_path, TWO_CARDS, CUDA_VISIBLE_DEVICES="5,7")
-    entries = [project.entry(slot) for slot in project.build("tokens").plan().slots if slot.endswith("pretrain")]
-    targets = [str(entry.done.relative_to(project.folder)) for entry in entries]
-    log = project.snakemake(*targets[:3], "--cores", "256", env=environment).log
+    project.configure(device="auto", data={"chats": None}, sweep={"seed": [1, 2, 3]}).build("tokens")
+    (tmp_path / "sitecustomize.py").write_text(TWO_CARDS)
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "CUDA_VISIBLE_DEVICES": "5,7"}
+    jobs = [job for job in project.plan().slots.values() if job.stage == "pretrain"]
+    targets = [str(Entry.of(STORE, job).done) for job in jobs[:3]]
+    log = project.snakemake(*targets, "--cores", "256", env=environment).log
     assert re.search(r"Provided resources: gpus=\D*2", log)
-    jobs = sorted(map(json.loads, (project.folder / "cards.jsonl").read_text().splitlines()), key=lambda job: job[1])
-    assert {jobs[0][0], jobs[1][0]} == {"5", "7"}
-    assert jobs[1][1] < jobs[0][2]
-    assert jobs[2][1] > min(job[2] for job in jobs[:2] if job[0] == jobs[2][0])
+    first, second, third = sorted(Turn(*json.loads(path.read_text())) for path in project.folder.glob("*.card"))
+    assert {first.card, second.card} == {"5", "7"}
+    assert second.started < first.ended
+    assert third.started > (first if first.card == third.card else second).ended
 
-    refused = project.configure(processes=3, sweep=None).snakemake(check=False, env=environment)
-    assert "processes: 3 need one cuda device each, but this machine has 2" in refused.output
+
+def check_on_this_machine(project):
+    """Checks the pretraining job as a local run of Snakemake does before it starts."""
+    workflow = Mock(is_main_process=True, dryrun=False, non_local_exec=False, remote_exec=False)
+    workflow.deployment_settings.deployment_method = []
+    plan = project.plan()
+    Placement(plan.pipeline, workflow, print).check(plan, plan.slots["pretrain"])
+
+
+def test_more_processes_than_cards_are_refused(project, monkeypatch):
+    cuda_cards(monkeypatch.setattr, 2)
+    monkeypatch.setattr(gpus, "survey", lambda device: gpus.Survey(**survey(device)))
+    with pytest.raises(UserError, match="processes: 3 need one cuda device each, but this machine has 2"):
+        check_on_this_machine(project.configure(device="auto", processes=3))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "message"), [("cuda:63", "finds no 'cuda:63'"), ("jax:tt", "finds no 'tt'")])
-def test_an_absent_device_is_named_before_the_first_job(project, device, message):
-    if device.startswith("jax"):
-        pytest.importorskip("jax")
-    refused = project.configure(device=device).snakemake(check=False)
-    assert refused.status and message in refused.output and "Traceback" not in refused.output
+def test_an_absent_device_is_named_before_the_first_job(project):
+    refused = project.configure(device="cuda:63").snakemake(check=False)
+    assert refused.status
+    assert "finds no 'cuda:63'" in refused.output
+    assert "Traceback" not in refused.output
     assert not list(project.results.glob(".store/*/*/done"))
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not find_spec("torchtitan"), reason="without the extra, the run asks for that first")
-def test_a_family_that_needs_linux_says_so_on_a_mac(project, tmp_path):
-    site = "import pipeline.engine.snakemake.placement as it, types; it.sys = types.SimpleNamespace(platform='darwin')"
-    project.configure(model={"arch": "torchtitan"})
-    refused = project.snakemake("--dry-run", check=False, env=with_site(tmp_path, site))
-    assert "torchtitan trains only on Linux. TorchTitan imports Triton" in refused.output
+@pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+def test_an_absent_jax_platform_is_named_too(project):
+    with pytest.raises(UserError, match="finds no 'tt'"):
+        check_on_this_machine(project.configure(device="jax:tt"))
+
+
+def test_a_family_that_needs_linux_says_so_on_a_mac(project, monkeypatch):
+    monkeypatch.setattr("pipeline.engine.snakemake.placement.sys", SimpleNamespace(platform="darwin"))
+    with pytest.raises(UserError, match=r"torchtitan trains only on Linux\. TorchTitan imports Triton"):
+        check_on_this_machine(project.configure(model={"arch": "torchtitan"}))

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 from pipeline.config.training import SftSettings
 from pipeline.devices.runtime import Runtime
-from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.generation import batching
 from pipeline.generation.batching import continuations
 from pipeline.generation.groups import PromptGroup, sample_groups
@@ -18,7 +17,7 @@ from pipeline.models import kernels
 from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.spec import TrainingSpec
 from tests.devices.simulated import PeakMemory, cuda_cards
-from tests.models.families import tiny, tokens
+from tests.models.families import smallest, tiny, tokens
 
 
 def test_cudnn_s_attention_is_off_on_cuda(monkeypatch):
@@ -46,7 +45,7 @@ def test_a_t4_does_not_compile_a_model_with_bf16_weights(monkeypatch, capability
     ("arch", "prompts"), [("qwen3", 1), ("qwen3", 3), ("moth", 1), ("moth", 3), ("hub", 1), ("hub", 3)]
 )
 def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch, prompts):
-    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=128)
+    model, tokenizer = smallest(arch, max_seq_len=128)
     monkeypatch.setattr(
         "pipeline.models.dense.fast_decode.FastDecoder.supports", lambda model: False
     )  # It is for a CPU alone.
@@ -69,7 +68,7 @@ def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch,
 
 @pytest.mark.parametrize("arch", ["qwen3", "hub"])
 def test_rollouts_share_a_batch_as_far_as_the_free_memory_allows(monkeypatch, arch):
-    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=128)
+    model, tokenizer = smallest(arch, max_seq_len=128)
     groups = [PromptGroup(tokens(tokenizer, 40, story)[0].numpy(), 12, story) for story in range(8)]
     caches = []
     real = model.padded_cache

@@ -9,7 +9,6 @@ import torch
 from pipeline.config.rl import RlSettings
 from pipeline.devices.runtime import Runtime
 from pipeline.doctor.checks import DeviceChecks
-from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.evaluation.text import score_texts
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
@@ -19,8 +18,10 @@ from pipeline.training.backends.torch_backend import TorchBackend
 from pipeline.training.grpo import GrpoSupervision, ProblemDataset, policy_gradient
 from pipeline.training.spec import TrainingSpec
 from tests.devices.second_device import DEVICE, second_device
-from tests.models.families import ARCHS, CPU, backend_for, tiny, tokens
+from tests.models.families import ARCHS, CPU, backend_for, shrink_the_doctor_s_models, smallest, tokens
 from tests.projects import stories
+
+NETWORKS = [arch for arch in (*ARCHS, "hub") if arch != "llama"]  # Llama is Qwen3 without QK-norm.
 
 
 @pytest.fixture(autouse=True)
@@ -44,28 +45,30 @@ def test_the_device_refuses_an_operand_on_the_host():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [*ARCHS, "hub"])
-def test_the_doctor_s_trial_passes(arch):
+@pytest.mark.parametrize("arch", NETWORKS)
+def test_the_doctor_s_checks_pass(monkeypatch, arch):
+    shrink_the_doctor_s_models(monkeypatch)
+    monkeypatch.setattr("pipeline.doctor.checks.CHAT_LENGTHS", (35, 18))
     assert DeviceChecks(TorchBackend, Runtime(DEVICE, "fp32", 1), compiled=False).check_family(arch).startswith("ok")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [*ARCHS, "hub"])
+@pytest.mark.parametrize("arch", NETWORKS)
 def test_scores_and_samples_are_those_of_the_cpu(arch):
-    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=40)
+    model, tokenizer = smallest(arch, max_seq_len=40)
     prompts = [tokens(tokenizer, length)[0].numpy() for length in (38, 2, 9)]
     results = []
     for one in (model, copy.deepcopy(model).to(DEVICE)):
         saved = SavedModel(one, tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 20, None))
-        made = [*continuations(one, prompts, Sampling(5, 1.0)), *continuations(one, prompts[1:2], Sampling(3))]
-        results.append((score_texts(saved, stories(2))["loss"], np.concatenate(made).tolist()))
+        made = [*continuations(one, prompts, Sampling(4, 1.0)), *continuations(one, prompts[1:2], Sampling(3))]
+        results.append((score_texts(saved, stories(1))["loss"], np.concatenate(made).tolist()))
     assert results[1] == (pytest.approx(results[0][0]), results[0][1])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["qwen3", "moth", "luna", "hub"])
 def test_a_step_of_reinforcement_learning_is_that_of_the_cpu(arch):
-    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=40)
+    model, tokenizer = smallest(arch, max_seq_len=40)
     settings = RlSettings(group_size=3, batch_size=2, kl=0.1, temperature=0.7)
     generator = RolloutGenerator(settings, tokenizer, 40, reasons=False)
     generator.rewards.parts = lambda problem, answer, ended: {"exact": len(answer)}

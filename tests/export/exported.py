@@ -1,4 +1,4 @@
-"""Stand-ins that were taken in and exported, beside what `transformers` makes of the originals."""
+"""Stand-in models that were imported and exported, and their originals in `transformers` as the reference."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ SYSTEM = [{"role": "system", "content": "Be brief.\nBe kind."}]
 
 
 def load(folder, **options):
-    """With its towers."""
+    """Loads the folder's own model class, with its vision or audio towers."""
     (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
     return getattr(transformers, name).from_pretrained(folder, **options)
 
@@ -37,7 +37,7 @@ class Exported:
         write_served(self.folder, self.gguf, self.modelfile, kind)
 
     def prompt(self, messages, tools=None):
-        """At the date of training."""
+        """The token ids that `transformers` gives a prompt, with the date that training writes into templates."""
         template = self.tokenizer.chat_template.replace('strftime_now("%d %b %Y")', '"01 Jan 2025"')
         template = template.replace('strftime_now("%d %B %Y")', '"01 January 2025"')
         options = {"chat_template": template, "add_generation_prompt": True, "return_dict": False}
@@ -51,12 +51,16 @@ class Exported:
 
     @torch.no_grad()
     def log_probabilities(self, ids):
-        """Of the next token."""
+        """The log-probabilities of the next token, according to `transformers`."""
         return self._model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
 
 
-def telling(folder):
-    """Gains start equal and biases at zero, which would hide a mix-up. And Ollama shows no broken character."""
+def make_sensitive(folder):
+    """Changes a random model so that an export's mistakes show in its logits.
+
+    Norm weights start equal and biases at zero, which would hide a mix-up, so they get noise. Tokens that are no
+    letters become unlikely, because Ollama doesn't return a broken character.
+    """
     model = load(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     torch.manual_seed(0)
@@ -73,7 +77,11 @@ def telling(folder):
 
 
 def check_greedy_tokens(exported, ask, prompt, steps=10, tolerance=0.03):
-    """llama-server fails on the broken characters that a random model writes. So it only says what it would take."""
+    """Compares llama-server's likeliest tokens with those of `transformers`, step by step.
+
+    llama-server fails on the broken characters that a random model writes. So it is forced to write a letter, and only
+    its log-probabilities are read.
+    """
     letter = exported.tokenizer.convert_tokens_to_ids("a")
     ids = list(prompt)
     for _ in range(steps):

@@ -51,7 +51,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_answers(project, arch, kind):
 @pytest.mark.slow
 def test_a_foreign_model_keeps_its_tokenizer_and_its_template(project):
     foreign_folder(project.folder / "base", template=HEADERS)
-    project.configure(model=None, sft={"init": "base", "steps": 120, "lr": 0.01}).build("export")
+    project.configure(model=None, data={"text": None}, sft={"init": "base", "steps": 80, "lr": 0.01}).build("export")
     check(project.results / "sft" / "model", project.results / "export" / "model.gguf", [questions(1)[0]["question"]])
 
 
@@ -63,7 +63,7 @@ def test_an_export_never_outlives_its_model(finished):
 @pytest.mark.slow
 def test_a_base_model_with_sentence_pieces_gets_our_layout_and_one_start_token(project):
     stand_in(project.folder / "base", "mistral", base=True)
-    project.configure(model=None, sft={"init": "base", "steps": 2}).build("export")
+    project.configure(model=None, data={"text": None}, sft={"init": "base", "steps": 1}).build("export")
     saved = snakelm.load(project.results / "sft" / "model").saved
     messages = [{"role": "user", "content": "Who is Mia?"}]
     with llama_server(project.results / "export" / "model.gguf") as ask:

@@ -12,7 +12,7 @@ from pipeline.generation.text import chat_prompt
 from tests.export.exported import QUESTION, SYSTEM, TURNS, Exported
 from tests.export.servers import llama_server
 from tests.models.standins import stand_in, trl_template
-from tests.projects import ROOT, Project, questions, write_jsonl
+from tests.projects import ROOT, Project, pairs, questions, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -166,8 +166,12 @@ def test_a_base_gemma_4_keeps_the_layout_that_it_was_taught(project, ollama):
     assert ollama.chat("taught", SYSTEM + TURNS, num_predict=1)["prompt_eval_count"] == len(expected)
 
 
-def test_the_context_holds_the_longest_chat_of_training(project):
+def test_the_context_holds_the_longest_rows_of_any_training_stage(project):
     stand_in(project.folder / "base", "qwen2.5", max_position_embeddings=8192)
-    sft = {"init": "base", "steps": 1, "seq_len": 4200, "batch_size": 1}
-    project.configure(model=None, data={"text": None}, sft=sft).build("export")
+    write_jsonl(project.folder / "pairs.jsonl", pairs(20))
+    one_step = {"steps": 1, "batch_size": 1, "snapshots": []}
+    sft = one_step | {"init": "base", "seq_len": 4200}
+    data = {"text": None, "preferences": "pairs.jsonl"}
+    project.configure(model=None, data=data, sft=sft, dpo=one_step).build("export")
+    assert project.json("dpo/manifest.json")["resolved"]["seq_len"] < 4096
     assert "PARAMETER num_ctx 4200\n" in (project.results / "export" / "Modelfile").read_text()

@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import transformers
 
+from pipeline.engine.jobs.runner import execute
 from pipeline.errors import UserError
 from pipeline.export.gguf_model import GgufModel
 from pipeline.export.gguf_vocabulary import GgufVocabulary
+from pipeline.stages.evaluate import export, exportable
 from tests.models.foreign import foreign_folder
 from tests.models.standins import RECENT, STAND_INS
 from tests.projects import ROOT
@@ -91,33 +95,32 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(name, part, changes):
         GgufVocabulary(description | {part: description[part] | changes}, 1000)
 
 
-@pytest.mark.slow
-def test_another_family_is_refused_before_any_job(project):
-    result = project.configure(model={"arch": "moth"}).snakemake("results/export/Modelfile", check=False)
-    assert "llama.cpp cannot run moth models" in result.output
-    assert not result.stages
+def test_another_family_has_no_gguf_file_and_no_modelfile(project):
+    reasons = export.STAGE.publishes.lacks(project.configure(model={"arch": "moth"}).plan().main.setup)
+    assert "llama.cpp cannot run moth models" in reasons["model.gguf"]
+    assert reasons["Modelfile"] == reasons["model.gguf"]
 
 
-@pytest.mark.slow
-def test_a_starting_model_is_refused_before_training_and_only_where_the_export_is_asked_for(project):
+def test_the_preflight_check_refuses_a_starting_model_and_is_in_no_key_of_training(project):
     foreign_folder(project.folder / "base", "gpt2")
-    project.configure(model=None, data={"text": None}, sft={"init": "base"}).build("chats")
+    key = project.configure(model=None, data={"text": None}, sft={"init": "base"}).plan().slots["sft"].key
+    plan = project.configure(export={"type": "q8_0"}).prepare("exportable").plan()
+    assert plan.slots["sft"].key == key
+    with chdir(project.folder), pytest.raises(UserError, match="export: GGUF is written for llama"):
+        execute(exportable.STAGE, plan.slots["exportable"], project.entry("exportable"), 1)
+
+
+@pytest.mark.slow
+def test_training_waits_for_the_preflight_check_when_a_rule_of_the_user_s_needs_the_export(project):
     (project.folder / "Snakefile").write_text(UPLOADING)
     project.code = project.folder
-    result = project.snakemake("both", "--cores", "8", "--keep-going", check=False)
-    assert "snakelm: error: export: GGUF is written for llama" in result.output
-    assert not (project.results / ".store" / "sft").exists()
-
-    unasked = project.snakemake("results/report.html", "--dry-run").stages
-    assert "sft" in unasked and "exportable" not in unasked
-    key = project.plan().slots["sft"].key
-    project.configure(export={"type": "q8_0"})
-    assert project.snakemake("results/report.html", "--dry-run").stages == unasked | {"exportable"}
-    assert project.plan().slots["sft"].key == key
+    output = project.dry_run("both").output
+    assert re.search(r"rule pretrain:\n +input: .*/exportable/\w+/done", output)
 
 
 @pytest.mark.slow
 def test_a_missing_quantizer_is_named_before_any_job(project):
+    """The target is only the report. An `export` section in the config is enough to ask for the checks."""
     folders = [folder for folder in os.get_exec_path() if not (Path(folder) / "llama-quantize").exists()]
     environment = os.environ | {"PATH": os.pathsep.join(folders)}
     result = project.configure(export={"type": "q4_k_m"}).snakemake(check=False, env=environment)

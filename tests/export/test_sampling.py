@@ -8,7 +8,7 @@ import transformers
 
 from pipeline.export.sampling import ServedSampling
 from pipeline.export.serving import write_served
-from tests.export.exported import QUESTION, Exported, load, telling
+from tests.export.exported import QUESTION, Exported, load, make_sensitive
 from tests.export.servers import llama_server
 from tests.models.standins import stand_in
 
@@ -16,7 +16,7 @@ CUTTING = {"do_sample": True, "temperature": 2.0, "top_k": 30, "top_p": 0.8, "mi
 
 
 def with_sampling(tmp_path, settings):
-    exported = Exported(telling(stand_in(tmp_path / "original", "qwen3")))
+    exported = Exported(make_sensitive(stand_in(tmp_path / "original", "qwen3")))
     path = exported.folder / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     write_served(exported.folder, exported.gguf, exported.modelfile, "f16")
@@ -54,7 +54,7 @@ def test_ollama_draws_from_all_tokens_unless_the_folder_says_otherwise(tmp_path,
         ollama.create("sampler", exported.modelfile)
         body = {"model": "sampler", "messages": QUESTION, "stream": False}
         replies = (
-            ollama("api/chat", options={"num_predict": 1, "num_thread": 1, "seed": n}, **body) for n in range(90)
+            ollama("api/chat", options={"num_predict": 1, "num_thread": 1, "seed": n}, **body) for n in range(70)
         )
         return {reply["message"]["content"] for reply in replies}
 

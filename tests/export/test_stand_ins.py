@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.export.exported import PADDED, QUESTION, TURNS, Exported, check_greedy_tokens, telling
+from tests.export.exported import PADDED, QUESTION, TURNS, Exported, check_greedy_tokens, make_sensitive
 from tests.export.servers import llama_server
 from tests.models.foreign import GROUPED
 from tests.models.standins import RECENT, RELATIVES, STAND_INS, TOWER, stand_in
@@ -61,7 +61,7 @@ def check_first_token(exported, ollama):
 
 
 def check_network(folder):
-    exported = Exported(telling(folder))
+    exported = Exported(make_sensitive(folder))
     with llama_server(exported.gguf) as ask:
         check_greedy_tokens(exported, ask, exported.prompt(TURNS))
 
@@ -94,7 +94,7 @@ def test_gemma_4_without_towers_or_a_cap_on_its_logits(tmp_path):
 
 @pytest.mark.parametrize("name", EXPORTABLE)
 def test_a_stand_in_gets_the_same_ids_and_greedy_tokens(name, tmp_path, ollama):
-    exported = Exported(telling(stand_in(tmp_path / "original", name, **CHANGES.get(name, {}))))
+    exported = Exported(make_sensitive(stand_in(tmp_path / "original", name, **CHANGES.get(name, {}))))
     ollama.create("stand-in", exported.modelfile)
     with llama_server(exported.gguf) as ask:
 

@@ -1,4 +1,4 @@
-"""What people bring: adapters, tokens of their own, misspelt targets and gated models."""
+"""What users bring along: PEFT adapters, added tokens, misspelt LoRA targets and gated Hub models."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ COMMIT = "c" * 40
 GATE = "Access to model some/gated is restricted. You must have access to it and be authenticated to access it."
 
 
-def their_adapter(base, folder, *, words=(), **options):
+def peft_adapter(base, folder, *, words=(), **options):
     """Saves an adapter as users of peft do, and returns its logits."""
     model = AutoModelForCausalLM.from_pretrained(base)
     if words:
@@ -70,14 +70,20 @@ def hub(tmp_path, monkeypatch):
         def do_GET(self):
             model, _, rest = self.path.removeprefix("/api/models").partition("?")[0][1:].partition("/resolve/")
             path = root / model / rest.partition("/")[2]
-            status, headers, body = 404, {"X-Error-Code": "EntryNotFound"}, b""
+            status = 404
+            headers = {"X-Error-Code": "EntryNotFound"}
+            body = b""
             if model.startswith("some/gated"):
-                status, headers = 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": GATE}
+                status = 401
+                headers = {"X-Error-Code": "GatedRepo", "X-Error-Message": GATE}
             elif path.is_file():
                 body = path.read_bytes()
-                status, headers = 200, {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
+                status = 200
+                headers = {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
             elif not rest and "/tree/" not in model:
-                status, headers, body = 200, {}, json.dumps({"id": model, "sha": COMMIT}).encode()
+                status = 200
+                headers = {}
+                body = json.dumps({"id": model, "sha": COMMIT}).encode()
             self.send_response(status)
             for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
@@ -137,7 +143,7 @@ def test_a_target_that_a_tower_has_too_adapts_only_the_text_layers(tmp_path):
     ids=["DoRA", "a head of its own", "added tokens", "a smaller embedding", "trained rows", "without the towers"],
 )
 def test_anothers_adapter_gives_the_logits_that_it_gives_in_peft(tmp_path, name, options):
-    expected = their_adapter(stand_in(tmp_path / "base", name), tmp_path / "adapter", **options)
+    expected = peft_adapter(stand_in(tmp_path / "base", name), tmp_path / "adapter", **options)
     saved, _ = adopt(str(tmp_path / "adapter"), chats=False)
     save_model(tmp_path / "ours", saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
     assert_close(load_model(tmp_path / "ours").model.logits(ROW), expected, **CLOSE)
@@ -148,7 +154,7 @@ def test_anothers_adapter_gives_the_logits_that_it_gives_in_peft(tmp_path, name,
 def test_init_takes_an_adapter_and_runs_again_when_its_base_changes(project, together):
     base = stand_in(project.folder / "base", "qwen3")
     init = "base" if together else "adapter"
-    expected = their_adapter(base, project.folder / init)
+    expected = peft_adapter(base, project.folder / init)
     from_init(project, init, lora=True).build("sft")
     assert_close(AutoModelForCausalLM.from_pretrained(project.results / "start/model")(ROW).logits, expected, **CLOSE)
     assert not project.plan().pending & {project.plan().slots["sft"].key}
@@ -157,7 +163,7 @@ def test_init_takes_an_adapter_and_runs_again_when_its_base_changes(project, tog
 
 
 def test_an_adapter_for_another_model_or_without_one_is_refused(project):
-    their_adapter(stand_in(project.folder / "base", "qwen3", num_hidden_layers=3), project.folder / "adapter")
+    peft_adapter(stand_in(project.folder / "base", "qwen3", num_hidden_layers=3), project.folder / "adapter")
     stand_in(project.folder / "base", "qwen3")
     with pytest.raises(UserError, match=r"doesn't fit its base, as at model\.layers\.2"):
         snakelm.load(project.folder / "adapter")
@@ -170,7 +176,9 @@ def test_an_adapter_for_another_model_or_without_one_is_refused(project):
 @pytest.mark.parametrize("base", ["start", "pretrain"])
 def test_our_own_adapter_is_taken_once_though_the_run_replaces_its_base(project, base):
     sft = {"lora": {"rank": 2}, "steps": 3, "lr": 0.01, "snapshots": []}
-    (fine_tuning(project, "qwen3", sft) if base == "start" else project.configure(sft=sft)).build("sft")
+    (
+        fine_tuning(project, "qwen3", sft) if base == "start" else project.configure(pretrain={"steps": 2}, sft=sft)
+    ).build("sft")
     tuned = load_model(project.results / "sft/model").model
     write_jsonl(project.folder / "pairs.jsonl", pairs(20))
     data = {"text": None, "chats": None, "preferences": "pairs.jsonl"}
@@ -188,7 +196,7 @@ def test_our_own_adapter_is_taken_once_though_the_run_replaces_its_base(project,
 
 
 def test_an_adapter_on_the_hub_brings_its_base_from_there(hub, tmp_path):
-    expected = their_adapter(stand_in(hub / "some/base", "qwen3"), hub / "some/adapter")
+    expected = peft_adapter(stand_in(hub / "some/base", "qwen3"), hub / "some/adapter")
     rename_base(hub / "some/adapter", "some/base")
     for name in ("some/adapter", str(shutil.copytree(hub / "some/adapter", tmp_path / "local"))):
         saved, commit = adopt(name, chats=False)

@@ -25,7 +25,7 @@ from pipeline.models.chimera.network import MIXERS, Chimera
 from pipeline.models.folders import TrainingInfo, load_model, save_model
 from pipeline.training.backends.torch_backend import recomputed
 from pipeline.training.optim.param_groups import param_group_configs
-from tests.models.families import backend_for, tiny, tokens
+from tests.models.families import SMALLEST, backend_for, tiny, tokens
 
 
 def shape(**keys):
@@ -49,7 +49,8 @@ def mixer(kind, depth=2):
 @pytest.mark.parametrize(("kind", "depth"), [*((kind, 2) for kind in MIXERS), ("TM", 1)])
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 70])
 def test_chunked_equals_recurrent_equals_cached_decoding(kind, depth, length):
-    module, x = mixer(kind, depth), torch.randn(2, length, 64, dtype=torch.float64, requires_grad=True)
+    module = mixer(kind, depth)
+    x = torch.randn(2, length, 64, dtype=torch.float64, requires_grad=True)
     close = {"atol": 1e-11, "rtol": 1e-10}
     reference, chunked = (module(x, {}, recurrent=recurrent) for recurrent in (True, False))
     assert_close(chunked, reference, **close)
@@ -64,7 +65,8 @@ def test_chunked_equals_recurrent_equals_cached_decoding(kind, depth, length):
 @pytest.mark.parametrize("kind", MIXERS)
 @pytest.mark.parametrize("training", [True, False])
 def test_no_mixer_sees_later_tokens_or_other_rows(kind, training):
-    module, x = mixer(kind).train(training), torch.randn(2, 50, 64, dtype=torch.float64)
+    module = mixer(kind).train(training)
+    x = torch.randn(2, 50, 64, dtype=torch.float64)
     changed = torch.randn_like(x)
     changed[0, :21] = x[0, :21]
     before, after = (module(rows, {}, recurrent=False)[0] for rows in (x, changed))
@@ -75,9 +77,11 @@ def test_no_mixer_sees_later_tokens_or_other_rows(kind, training):
 def test_the_mlstm_equals_its_form_without_a_stabiliser():
     torch.manual_seed(0)
     q, k, v, gates = torch.randn(4, 1, 1, 9, 3, dtype=torch.float64)
-    i, f = gates[..., 0], F.logsigmoid(gates[..., 1])
+    i = gates[..., 0]
+    f = F.logsigmoid(gates[..., 1])
     ours = mlstm_steps(q, k, v, i, f, torch.zeros(1, 1, 3, 4).double(), torch.zeros(1, 1, 1, 1).double())[0]
-    M, n = torch.zeros(3, 3).double(), torch.zeros(3).double()
+    M = torch.zeros(3, 3).double()
+    n = torch.zeros(3).double()
     for t in range(9):
         M = f[0, 0, t].exp() * M + i[0, 0, t].exp() * torch.outer(k[0, 0, t], v[0, 0, t])
         n = f[0, 0, t].exp() * n + i[0, 0, t].exp() * k[0, 0, t]
@@ -102,7 +106,8 @@ def test_the_memory_stays_finite_on_one_token_repeated(eta):
 
 
 def test_a_memory_whose_weights_have_grown_large_stays_finite():
-    module, x = mixer("TM").float(), torch.randn(2, 1, 64).expand(2, 512, 64)
+    module = mixer("TM").float()
+    x = torch.randn(2, 1, 64).expand(2, 512, 64)
     for weight in module.start:
         weight.data *= 6
     module(x, {}, recurrent=False).square().sum().backward()
@@ -136,7 +141,8 @@ def test_bitlinear_acts_through_its_codes_and_passes_the_gradient_straight():
 
 
 def test_inference_never_keeps_the_codes_of_older_weights():
-    layer, x = BitLinear(8, 8, 1.0, quantize_activations=False), torch.ones(1, 8)
+    layer = BitLinear(8, 8, 1.0, quantize_activations=False)
+    x = torch.ones(1, 8)
     before = torch.inference_mode()(layer)(x)
     layer.load_state_dict({"weight": -layer.weight.detach()})
     assert torch.equal(torch.inference_mode()(layer)(x), -before)
@@ -159,9 +165,11 @@ def test_the_packed_export_gives_the_same_logits_and_refuses_code_11(tmp_path):
     model, tokenizer = tiny("chimera", intermediate_size=130)
     save_model(tmp_path / "model", model, model.state_dict(), tokenizer, TrainingInfo("pretrain", 1, 1, 1.0, 32, None))
     write_packed(tmp_path / "model", tmp_path / "packed")
-    row, file = tokens(tokenizer, 80), tmp_path / "packed" / "model.safetensors"
+    row = tokens(tokenizer, 80)
+    file = tmp_path / "packed" / "model.safetensors"
     assert_close(load_model(tmp_path / "packed").model.logits(row), model.logits(row), atol=2e-5, rtol=1e-5)
-    stored, name = {key: value.clone() for key, value in load_file(file).items()}, "blocks.0.ffn.1.down_proj.weight"
+    stored = {key: value.clone() for key, value in load_file(file).items()}
+    name = "blocks.0.ffn.1.down_proj.weight"
     assert (stored[f"{name}.codes"].shape, int(stored[f"{name}.in_features"])) == ((64, 33), 130)
     stored[f"{name}.codes"][0, 0] = 255
     save_file(stored, file)
@@ -187,7 +195,8 @@ def test_the_special_initial_values_survive_and_never_decay():
 
 
 def test_the_experts_equal_a_dense_sum_weighted_without_the_bias():
-    layer, x = tiny("chimera")[0].experts["3"], torch.randn(2, 9, 64)
+    layer = tiny("chimera")[0].experts["3"]
+    x = torch.randn(2, 9, 64)
     layer.bias[5] = 10
     scores = torch.sigmoid(layer.norm(x) @ layer.router.T)
     chosen = torch.zeros_like(scores).scatter(-1, (scores + layer.bias).topk(2).indices, 1) * scores
@@ -204,14 +213,16 @@ def test_loads_count_each_real_token_once_per_pass_and_move_the_bias():
         model, tokenizer = tiny("chimera")
         row = tokens(tokenizer, 41)
         targets = row[:, 1:].clone()
-        targets[:, :5], targets[:, 30:] = -100, -100
+        targets[:, :5] = -100
+        targets[:, 30:] = -100
         model(row[:, :-1], None, targets)  # Evaluation.
         options = ForwardOptions(recompute=recomputed if recomputes else None, seed=2, tally=True)
         model.train()(row[:, :-1], None, targets, options).total.backward()
         loads.append({index: layer.load.clone() for index, layer in model.experts.items()})
     assert_close(*loads)
     assert {index: int(load.sum()) for index, load in loads[0].items()} == {"3": 3 * 2 * 30, "7": 2 * 30}
-    figures, load = model.after_update(), loads[0]["7"]
+    figures = model.after_update()
+    load = loads[0]["7"]
     assert_close(model.experts["7"].bias, 1e-3 * torch.sign(60 / 8 - load))
     assert float(figures["expert_load_max_over_mean"]) >= load.max() / (60 / 8)
     assert set(figures) == {"expert_load_max_over_mean", "loss_loops_3"}
@@ -247,7 +258,8 @@ def calls_of(block):
 @pytest.mark.parametrize(("loops", "trained"), [(3, 3), (4, 2), (5, 2), (6, 3)])
 def test_deep_loops_train_only_their_last_passes_also_under_autocast(loops, trained):
     model, tokenizer = tiny("chimera", looping={"loop_range": [loops, loops]})
-    row, calls = tokens(tokenizer, 6), calls_of(model.blocks[2])
+    row = tokens(tokenizer, 6)
+    calls = calls_of(model.blocks[2])
     with torch.autocast("cpu", torch.bfloat16):
         total = model(row[:, :-1], None, row[:, 1:]).total
     total.backward()
@@ -276,7 +288,8 @@ def test_the_valve_chooses_the_depth_of_generation_and_of_no_scored_position():
 def test_terciles_send_a_third_of_the_positions_to_each_depth():
     model, tokenizer = tiny("chimera", entropy_valve={"cutoffs": "terciles"})
     row = tokens(tokenizer, 90)
-    settings, model.loops = model.calibrated(model.state_dict(), [(row, row)]), 1
+    settings = model.calibrated(model.state_dict(), [(row, row)])
+    model.loops = 1
     chosen = [valve.loops_for(bits, settings) for bits in valve.entropy_bits(model.logits(row))[0].tolist()]
     assert np.bincount(chosen)[1:].tolist() == pytest.approx([30, 30, 30], abs=2)
 
@@ -323,9 +336,12 @@ def test_an_impossible_shape_is_refused(keys, message):
 
 @pytest.mark.slow
 def test_the_workflow_gives_one_chat_per_row_a_packed_model_and_its_tables(project):
-    project.configure(model={"arch": "chimera", "size": "micro"}, pretrain={"grad_accum": 1, "steps": 4}).build()
-    project.build("export")
-    counts, page = project.json("chats/manifest.json")["counts"], (project.results / "report.html").read_text()
+    model = {"arch": "chimera", "size": "micro"} | SMALLEST["chimera"]
+    short = {"grad_accum": 1, "steps": 2, "eval_tokens": 64}
+    scoring = {"max_chats": 1, "max_tokens": 2, "max_documents": 2}
+    project.configure(model=model, pretrain=short, sft=short, eval=scoring).build("report", "export")
+    counts = project.json("chats/manifest.json")["counts"]
+    page = (project.results / "report.html").read_text()
     assert counts["rows"] == counts["train_chats"]
     assert all(words in page for words in ("loss at each loop depth", "3 loops", "Expert load", "Mean loops"))
     packed, whole = (load_model(project.results / name) for name in ("export/packed", "sft/model"))

@@ -27,7 +27,7 @@ def test_transformers_gives_the_same_ids_logits_and_gradients(tmp_path, arch, ke
     expected = their_tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert render_prompt(tokenizer, {"messages": messages}).tolist() == expected
     rows = torch.cat([tokens(tokenizer, 101, story) for story in range(5)])
-    for part in (rows, rows[:1, :9]):  # The gains go on the weights for many tokens, and on the input for few.
+    for part in (rows, rows[:1, :9]):  # Norm weights are folded into the matrices only for many tokens.
         assert_close(model.logits(part), theirs(part).logits, atol=2e-5, rtol=1e-4)
     theirs(rows, labels=rows).loss.backward()
     (model(rows[:, :-1], None, rows[:, 1:]).total / 500).backward()
@@ -37,7 +37,8 @@ def test_transformers_gives_the_same_ids_logits_and_gradients(tmp_path, arch, ke
 
 def head_inputs(scale=1.0):
     torch.manual_seed(0)
-    hidden, weight = (scale * torch.randn(3, 200, 8)).requires_grad_(), torch.randn(500, 8, requires_grad=True)
+    hidden = (scale * torch.randn(3, 200, 8)).requires_grad_()
+    weight = torch.randn(500, 8, requires_grad=True)
     return hidden, weight, torch.randint(20, (3, 200)).masked_fill(torch.rand(3, 200) < 0.1, -100)
 
 
@@ -67,7 +68,8 @@ def test_the_sampled_loss_estimates_the_exact_one_and_its_gradient():
 )
 def test_single_steps_give_the_logits_of_the_full_pass_also_after_the_weights_change(arch, keys):
     model, tokenizer = tiny(arch, **keys)
-    row, seen = tokens(tokenizer, 20), []
+    row = tokens(tokenizer, 20)
+    seen = []
     for _ in range(2):
         with torch.inference_mode():
             cache, unread, _ = model.prefill(row[:, :3])

@@ -1,6 +1,5 @@
-"""What fine-tuning needs of a Hub model: markers that can be learnt, and a base that costs little."""
+"""Fine-tuning a Hub model: LoRA on a half-precision base, and special tokens that the base never learnt."""
 
-import json
 import shutil
 from contextlib import chdir
 from dataclasses import replace
@@ -16,13 +15,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from pipeline.config.training import LoraSettings
 from pipeline.engine.planning.pruning import prunable
+from pipeline.engine.snakemake import cluster
 from pipeline.errors import UserError
 from pipeline.models.base import ForwardOptions
 from pipeline.models.card import model_card
 from pipeline.models.folders import load_model, save_model
-from pipeline.models.hub.adopting import adopt
+from pipeline.models.hub.adopting import adopt, adopt_tokenizer
 from pipeline.models.hub.lora import load_with_lora
-from pipeline.models.hub.markers import ANSWER, QUESTION
+from pipeline.models.hub.markers import ANSWER, QUESTION, prepare_markers
 from pipeline.models.hub.precision import round_stochastically
 from pipeline.tokenization.chat import render_parts
 from tests.models.standins import STAND_INS, TEMPLATES, stand_in
@@ -68,27 +68,27 @@ def test_a_bf16_model_stays_bf16_under_lora_and_computes_as_in_float32(tmp_path,
     model = load_with_lora(start, {}, LoraSettings(), 0, None).model
     frozen = [weight for key, weight in model.named_parameters() if key.endswith("o_proj.base_layer.weight")]
     assert {weight.dtype for weight in frozen} == {torch.bfloat16}
-    wide = AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)
+    full = AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)
     # Gemma rounds the scale of its embedding to the precision that it is loaded in.
-    assert_close(model.logits(ROW), wide(ROW).logits, atol=2e-3 if name == "gemma3" else 2e-4, rtol=0)
+    assert_close(model.logits(ROW), full(ROW).logits, atol=2e-3 if name == "gemma3" else 2e-4, rtol=0)
 
 
 def test_the_gradients_through_a_bf16_base_are_those_through_its_float32_copy(tmp_path):
     start = adopted(tmp_path, "qwen2.5", dtype=torch.bfloat16)
-    narrow, wide = (load_with_lora(start, {}, LoraSettings(), 0, None).model for _ in range(2))
-    for model in (narrow, wide.float()):
+    half, full = (load_with_lora(start, {}, LoraSettings(), 0, None).model for _ in range(2))
+    for model in (half, full.float()):
         model(ROW[:, :-1], None, ROW[:, 1:]).total.backward()
-    assert_close(*([weight.grad for weight in model.trained_parameters().values()] for model in (narrow, wide)))
+    assert_close(*([weight.grad for weight in model.trained_parameters().values()] for model in (half, full)))
 
 
-@pytest.mark.parametrize("way", [{"precision": "bf16"}, {"grad_checkpoint": True}])
-def test_lora_on_a_bf16_base_trains_alike_under_autocast_and_recomputation(project, way):
+def test_lora_on_a_bf16_base_trains_alike_under_autocast_and_recomputation(project):
     sft = {"lora": True, "steps": 4, "lr": 0.003, "precision": "fp32", "snapshots": []}
     plain = fine_tuning(project, "qwen3", sft, dtype=torch.bfloat16).build("sft").metrics("sft")
-    shutil.rmtree(project.results)
-    other = project.configure(sft=way).build("sft").metrics("sft")
     assert plain[-1]["val_loss"] < plain[0]["val_loss"] - 0.3
-    assert other[-1]["val_loss"] == pytest.approx(plain[-1]["val_loss"], abs=0.05)
+    for way in ({"grad_checkpoint": True}, {"grad_checkpoint": False, "precision": "bf16"}):
+        shutil.rmtree(project.results / ".store" / "sft")
+        other = project.configure(sft=way).build("sft").metrics("sft")
+        assert other[-1]["val_loss"] == pytest.approx(plain[-1]["val_loss"], abs=0.05)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -106,7 +106,8 @@ def test_rounding_keeps_a_change_far_below_one_step_and_moves_no_unchanged_weigh
 def test_lora_moves_the_end_of_a_turn_and_any_target_and_merges_to_the_same_logits(tmp_path, name, targets):
     start = adopted(tmp_path, name)
     saved = after_a_step(start, LoraSettings(rank=2, targets=targets))
-    model, weights = saved.model, saved.model.trained_state()
+    model = saved.model
+    weights = saved.model.trained_state()
     save_model(tmp_path / "model", model, weights, saved.tokenizer, saved.training)
     model.write_extras(tmp_path, weights)
     before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (start, tmp_path / "model"))
@@ -120,7 +121,7 @@ def test_lora_moves_the_end_of_a_turn_and_any_target_and_merges_to_the_same_logi
 
 @pytest.mark.parametrize("base", [True, False], ids=["our layout", "its own template"])
 @pytest.mark.parametrize("fault", ["alike", "empty"])
-def test_markers_that_were_never_trained_get_rows_of_their_own_and_no_other_row_moves(tmp_path, base, fault):
+def test_untrained_special_tokens_are_reinitialised_and_no_other_row_moves(tmp_path, base, fault):
     folder = stand_in(tmp_path, "qwen2.5", base=base)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     text_end, start, end = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
@@ -137,7 +138,7 @@ def test_markers_that_were_never_trained_get_rows_of_their_own_and_no_other_row_
     assert torch.equal(adopt(str(folder), chats=False)[0].model.inner.get_input_embeddings().weight, before)
 
 
-def alike(folder, matrix, marker):
+def duplicate_row(folder, matrix, marker):
     """Makes the marker's row of the matrix like three others, and returns its id and all weights."""
     index = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids(marker)
     weights = load_file(folder / "model.safetensors")
@@ -146,15 +147,15 @@ def alike(folder, matrix, marker):
     return index, weights
 
 
-def test_a_marker_that_is_only_ever_read_keeps_its_embedding(tmp_path):
-    _, before = alike(stand_in(tmp_path, "qwen3"), "lm_head.weight", "<|im_start|>")
+def test_a_special_token_that_occurs_only_in_prompts_keeps_its_embedding(tmp_path):
+    _, before = duplicate_row(stand_in(tmp_path, "qwen3"), "lm_head.weight", "<|im_start|>")
     assert torch.equal(adopt(str(tmp_path), chats=True)[0].model.inner.get_input_embeddings().weight, before[EMBEDDING])
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_the_markers_of_a_model_that_was_taken_in_without_chats_get_their_start_later(project, lora):
+def test_special_tokens_of_a_model_imported_without_chats_are_initialised_by_sft(project, lora):
     folder = stand_in(project.folder / "theirs", "qwen2.5", base=True)
-    end, _ = alike(folder, EMBEDDING, "<|im_end|>")
+    end, _ = duplicate_row(folder, EMBEDDING, "<|im_end|>")
     saved, _ = adopt(str(folder), chats=False)
     save_model(project.folder / "ours", saved.model, saved.model.trained_state(), saved.tokenizer, saved.training)
     sft = {"init": "ours", "seq_len": "auto", "steps": 1, "lr": 1e-5, "lora": lora, "snapshots": [1.0]}
@@ -172,7 +173,7 @@ def test_a_bf16_model_that_reads_a_matrix_without_its_layer_runs_too(tmp_path):
     assert_close(saved.model.logits(ROW), AutoModelForCausalLM.from_pretrained(tmp_path).float()(ROW).logits, **CLOSE)
 
 
-def test_the_chance_to_end_is_that_of_the_saved_weights(project):
+def test_the_reported_eos_probability_is_that_of_the_saved_weights(project):
     fine_tuning(project, "qwen2.5", {"steps": 4, "lr": 30.0, "snapshots": [], "precision": "fp32"}).build("sft")
     manifest = project.json("sft/manifest.json")
     rows = load_file(project.results / "chats/val.safetensors")
@@ -190,7 +191,7 @@ def test_the_chance_to_end_is_that_of_the_saved_weights(project):
 def test_an_answer_in_a_frame_is_compared_without_it(project, name, caplog):
     chats = [{"prompt": f"Who is number {n}?", "completion": "A fox."} for n in range(40)]
     write_jsonl(project.folder / "chats.jsonl", chats)
-    fine_tuning(project, name, {"steps": 40, "lr": 0.02, "batch_size": 2}).build("eval")
+    fine_tuning(project, name, {"steps": 40, "lr": 0.02, "batch_size": 2, "snapshots": []}).build("eval")
     assert project.json("eval/metrics.json")["sft"]["exact_match"] == 1
     assert "will often not end" not in caplog.text
 
@@ -232,17 +233,18 @@ def test_lora_stores_its_base_once_and_a_snapshot_finds_it_again(project, caplog
 
 
 @pytest.mark.slow
-def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made_from(project):
+def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made_from(project, monkeypatch):
+    monkeypatch.setattr("pipeline.models.hub.adopting.probe_capabilities", lambda model: {})  # Slow at this size.
     name = "HuggingFaceTB/SmolLM2-135M"
     saved, _ = adopt(name, chats=True)
     [rendered] = render_parts(saved.tokenizer, {"messages": [QUESTION, ANSWER]})
     logits_V = saved.model.logits(torch.tensor(rendered.tokens[None, : rendered.ends[0] - 1]))[0, -1]
     assert logits_V.softmax(0)[saved.tokenizer.stop_ids(chat=True)[0]] > 0.05
 
-    instruct, _ = adopt(f"{name}-Instruct", chats=True)
-    original = AutoModelForCausalLM.from_pretrained(f"{name}-Instruct").get_input_embeddings().weight
-    assert torch.equal(instruct.model.inner.get_input_embeddings().weight, original.float())
-    assert instruct.model.settings.new_markers == ()
+    instruct = AutoModelForCausalLM.from_pretrained(f"{name}-Instruct", dtype=torch.float32)
+    original = instruct.get_input_embeddings().weight.clone()
+    assert prepare_markers(instruct, adopt_tokenizer(f"{name}-Instruct")) == ()
+    assert torch.equal(instruct.get_input_embeddings().weight, original)
 
     chats = [{"hub": "owner/chats"}, "chats.jsonl"]
     plan = project.configure(data={"chats": chats}).plan()
@@ -251,18 +253,11 @@ def test_a_real_base_model_can_end_an_answer_and_its_card_names_what_it_was_made
     assert (card.base_model, card.license, card.datasets) == (name, "apache-2.0", ["owner/chats"])
 
 
-@pytest.mark.slow
 def test_a_cluster_is_asked_for_the_size_that_the_model_turns_out_to_have(project):
-    fine_tuning(project, "qwen3", {}, hidden_size=256, num_hidden_layers=8, intermediate_size=1024)
-    submit = project.folder / "submit"
-    submit.write_text(
-        '#!/bin/sh\ngrep "^# properties.*\\"rule\\": \\"sft" "$1" > asked && exit 1\nsh "$1" >&2; echo 1\n'
-    )
-    submit.chmod(0o755)
-    executor = ["--executor", "cluster-generic", "--cluster-generic-submit-cmd", str(submit), "--jobs", "1"]
-    project.configure(device="cuda").snakemake(
-        "results/sft/model", *executor, "--seconds-between-status-checks", "1", check=False
-    )
-    asked = json.loads((project.folder / "asked").read_text().partition("=")[2])["resources"]
+    """The plan is made before the model is imported, as in a run."""
+    plan = fine_tuning(project, "qwen3", {}, hidden_size=128, intermediate_size=1024).configure(device="cuda").plan()
+    project.prepare("sft")
+    with chdir(project.folder):
+        asked = cluster.request(plan, plan.slots["sft"], 1, on_slurm=False)
     weights = AutoModelForCausalLM.from_pretrained(project.folder / "base").num_parameters()
     assert asked["mem_mb"] == pytest.approx(2500 + 24 * weights / 1e6, abs=1)

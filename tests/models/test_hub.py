@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from pipeline.models.folders import load_model
 from pipeline.models.hub.adopting import adopt
 from pipeline.tokenization.chat import render_parts, render_prompt
 from tests.models.foreign import HEADERS, REWRITING, SHAPES, foreign_folder
+from tests.projects import Project
 from tests.training.interruptions import at_step, crash, resumable
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -28,7 +30,8 @@ CHAT = {"messages": [{"role": role, "content": content} for role, content in TUR
 @pytest.mark.parametrize("kind", SHAPES)
 def test_any_architecture_gives_its_own_loss_and_is_packed_only_if_that_is_safe(tmp_path, kind):
     model = adopt(str(foreign_folder(tmp_path, kind)), chats=False)[0].model
-    theirs, row = AutoModelForCausalLM.from_pretrained(tmp_path), torch.randint(380, (1, 31))
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
+    row = torch.randint(380, (1, 31))
     assert (model.settings.packs, model.settings.plain_head) == (kind != "bloom", kind != "gemma2")
     assert_close(model(row[:, :-1], None, row[:, 1:]).total / 30, theirs(row, labels=row).loss, **CLOSE)
     assert model.runs_documents_apart or kind not in ("llama", "gpt2", "mistral")
@@ -39,7 +42,8 @@ def test_any_architecture_gives_its_own_loss_and_is_packed_only_if_that_is_safe(
     prompt = tokenizer("Mia was", return_tensors="pt").input_ids
     expected = tokenizer.decode(theirs.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :])
     assert snakelm.load(tmp_path).completion("Mia was", max_tokens=12).complete().text == expected
-    ours, prompts = snakelm.load(tmp_path), ["Mia was", "One cold day, Mia went to the park. There", "A", "The fox"]
+    ours = snakelm.load(tmp_path)
+    prompts = ["Mia was", "One cold day, Mia went to the park. There", "A", "The fox"]
     assert ours.generate(prompts, max_tokens=14) == [ours.generate(one, max_tokens=14) for one in prompts]
 
 
@@ -54,7 +58,8 @@ def test_a_layer_that_makes_its_own_mask_keeps_it(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("template", "block"), [(HEADERS, ""), (REWRITING, "(think)")])
 def test_a_foreign_template_gives_its_own_ids_and_trains_only_the_answers(tmp_path, template, block):
     ours = adopt(str(foreign_folder(tmp_path, template=template)), chats=True)[0].tokenizer
-    theirs, parts = AutoTokenizer.from_pretrained(tmp_path), render_parts(ours, CHAT)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    parts = render_parts(ours, CHAT)
     rendered = parts[-1]
     assert rendered.tokens.tolist() == theirs.apply_chat_template(CHAT["messages"])["input_ids"]
     asked = CHAT["messages"][:4]
@@ -81,7 +86,8 @@ def test_a_template_that_would_lose_a_tool_call_is_refused(tmp_path):
 
 
 def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):
-    folder, proof = foreign_folder(tmp_path / "model"), tmp_path / "ran"
+    folder = foreign_folder(tmp_path / "model")
+    proof = tmp_path / "ran"
     (folder / "own.py").write_text(f"open({str(proof)!r}, 'w').close()\n")
     config = json.loads((folder / "config.json").read_text())
     config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
@@ -96,24 +102,25 @@ def test_remote_code_runs_only_when_asked(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("precision")
-@pytest.mark.parametrize(("kind", "template"), [("llama", None), ("bloom", HEADERS)])
+@pytest.mark.parametrize(
+    ("kind", "template", "precision"), [("llama", None, "bf16"), ("bloom", HEADERS, "fp32")], indirect=["precision"]
+)
 def test_sft_init_needs_no_text_and_saves_what_transformers_loads(project, monkeypatch, kind, template):
     monkeypatch.setenv("HF_TOKEN", "hf_not_to_be_written")
     foreign_folder(project.folder / "base", kind, template)
     project.configure(data={"text": None}, model=None, tokenizer=None, sft={"init": "base", "seq_len": 400}).build()
     stages = {job.stage for job in project.plan().graph.jobs.values()}
     assert not stages & {"pretrain", "tokens", "clean"}
-    scores, counts = project.json("eval/metrics.json"), project.json("chats/manifest.json")["counts"]
+    scores = project.json("eval/metrics.json")
+    counts = project.json("chats/manifest.json")["counts"]
     assert scores["sft"]["chat_loss"] < scores["start"]["chat_loss"]
     assert (counts["rows"] == counts["train_chats"]) == (kind == "bloom")
     assert project.json("sft/manifest.json")["resolved"]["optimizer"]["hidden"] | {"betas": 0} == {
         "kind": "adamw", "lr": 2e-5, "weight_decay": 0.1, "betas": 0, "eps": 1e-8,
     }  # fmt: skip
     folder = project.results / "sft" / "model"
-    ours, row = (
-        load_model(folder),
-        AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT["messages"])["input_ids"],
-    )
+    ours = load_model(folder)
+    row = AutoTokenizer.from_pretrained(folder).apply_chat_template(CHAT["messages"])["input_ids"]
     assert row == render_parts(ours.tokenizer, CHAT)[0].tokens.tolist()
     assert_close(
         AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([row])).logits, ours.model.logits(torch.tensor([row]))
@@ -135,17 +142,17 @@ def test_pretraining_goes_on_from_a_foreign_model(project):
 @pytest.mark.parametrize("base", ["start", "pretrain"])
 @pytest.mark.slow
 def test_lora_resumes_exactly_and_its_merged_model_is_the_base_with_the_adapter(tmp_path, monkeypatch, base):
-    straight, broken = (resumable(tmp_path / name).configure(sft={"lora": {"rank": 4}, "lr": 0.01}) for name in "ab")
-    for project in (straight, broken) if base == "start" else ():
-        project.configure(model=None, sft={"init": str(foreign_folder(tmp_path / "base"))})
+    straight = resumable(tmp_path / "straight").configure(sft={"lora": {"rank": 4}, "lr": 0.01, "snapshots": []})
+    if base == "start":
+        straight.configure(model=None, sft={"init": str(foreign_folder(tmp_path / "base"))})
+    broken = Project(shutil.copytree(straight.prepare("sft").folder, tmp_path / "broken"))
     straight.build("sft")
-    if base == "pretrain":
-        broken.build("pretrain")
     at_step(monkeypatch, 4, crash)
     with pytest.raises(RuntimeError, match="power cut"):
         broken.build("sft")
     assert broken.build("sft").weights("sft") == straight.weights("sft")
-    manifest, row = straight.json("sft/manifest.json"), torch.randint(380, (1, 30))
+    manifest = straight.json("sft/manifest.json")
+    row = torch.randint(380, (1, 30))
     assert manifest["trained_parameters"] < manifest["parameters"] / 5
     assert manifest["best_val_loss"] < straight.metrics("sft")[0]["val_loss"] - 0.3
     assert straight.json("sft/adapter/adapter_config.json")["base_model_name_or_path"] == f"results/{base}/model"
@@ -160,7 +167,7 @@ def test_lora_resumes_exactly_and_its_merged_model_is_the_base_with_the_adapter(
     )
 
 
-def test_lora_has_its_own_rate_and_needs_a_stock_model(project):
+def test_lora_has_its_own_learning_rate_and_needs_a_stock_model(project):
     assert project.configure(sft={"lora": True}).plan().main.config.sft.lr == 2e-4
     with pytest.raises(UserError, match=r"sft.lora: needs a model that transformers loads"):
         project.configure(model={"arch": "moth"}).plan()

@@ -15,7 +15,8 @@ from tests.models.families import tiny, tokens
 def test_the_likelihood_is_the_syllable_and_its_flags_and_the_parts_add_a_tenth():
     model, tokenizer = tiny("luna")
     row = tokens(tokenizer, 21)
-    losses, targets = model(row[:, :-1], None, row[:, 1:]), row[0, 1:]
+    losses = model(row[:, :-1], None, row[:, 1:])
+    targets = row[0, 1:]
     terms = {name.removeprefix("loss_"): value for name, value in losses.extras.items()}
     assert set(terms) == {"syllable", "onset", "nucleus", "coda", "kind", "flags"}
     assert_close(terms["syllable"], F.cross_entropy(model.logits(row[:, :-1])[0], targets[:, 0], reduction="sum"))
@@ -29,13 +30,16 @@ def test_the_probabilities_of_all_next_rows_sum_to_one():
     model, tokenizer = tiny("luna")
     rows = torch.from_numpy(tokenizer.table).long().repeat_interleave(12, 0)
     flags = torch.arange(12).repeat(tokenizer.vocab_size)
-    rows[:, 5], rows[:, 7], rows[:, 8] = flags // 4, flags // 2 % 2, flags % 2
+    rows[:, 5] = flags // 4
+    rows[:, 7] = flags // 2 % 2
+    rows[:, 8] = flags % 2
     nll = model(tokens(tokenizer, 1).expand(len(rows), 1, 9), None, rows[:, None]).nll_BT
     assert float((-nll).exp().sum()) == pytest.approx(1, rel=1e-4)
 
 
 def test_fused_and_separate_heads_give_the_same_loss_and_column_0_decides_what_is_ignored():
-    (fused, tokenizer), (separate, _) = tiny("luna"), tiny("luna", fuse_output_heads=False)
+    fused, tokenizer = tiny("luna")
+    separate, _ = tiny("luna", fuse_output_heads=False)
     state = fused.state_dict()
     heads = state.pop("heads.0.weight").split(fused.head_sizes)
     separate.load_state_dict(state | {f"heads.{index}.weight": head for index, head in enumerate(heads)})
@@ -64,7 +68,8 @@ def test_generated_rows_are_all_possible():
 @pytest.mark.slow
 def test_its_token_folder_has_the_inherited_format_and_serves_as_data_tokens(project):
     project.configure(model={"arch": "luna", "size": "micro"}, pretrain={"steps": 3}).build("pretrain")
-    config, weights = project.json("tokens/config.json"), project.weights("pretrain")
+    config = project.json("tokens/config.json")
+    weights = project.weights("pretrain")
     assert (project.results / "tokens" / "train_tokens.dat").stat().st_size == 36 * config["train_tokens"]
     assert config["val_bytes"] == project.json("data/manifest.json")["counts"]["validation_bytes"]
     assert (list(config["vocab_sizes"]), config["n_features"]) == (["syllables", "onsets", "nuclei", "codas"], 9)

@@ -27,7 +27,9 @@ def norm(x):
 
 def reference_logits(saved, settings, ids, documents):
     """The equations, one position at a time, on the saved tensors."""
-    size, half, length = settings.head_dim, settings.head_dim // 2, len(ids)
+    size = settings.head_dim
+    half = settings.head_dim // 2
+    length = len(ids)
     angles = torch.arange(length)[:, None, None] * settings.rope_base ** (-torch.arange(half) / half)
 
     def rope(x):
@@ -38,7 +40,9 @@ def reference_logits(saved, settings, ids, documents):
         keys, values = (h @ weight.T).view(length, 2, -1, size).unbind(1)
         return rope(keys), values
 
-    x, compressed, primes = saved["embed.weight"][ids], saved["cid_map"][ids].tolist(), settings.table_sizes()
+    x = saved["embed.weight"][ids]
+    compressed = saved["cid_map"][ids].tolist()
+    primes = settings.table_sizes()
     for layer in range(settings.layers):
         w = {name.removeprefix(f"blocks.{layer}.").removesuffix(".weight"): value for name, value in saved.items()}
         if layer in settings.engram_layers:
@@ -55,7 +59,8 @@ def reference_logits(saved, settings, ids, documents):
             u = (norm(x) * norm(found @ w["engram.w_k"].T)).sum(-1, keepdim=True) / math.sqrt(settings.width)
             x = x + torch.sigmoid(u.sign() * u.abs().clamp(min=1e-6).sqrt()) * (found @ w["engram.w_v"].T)
         h = norm(x)
-        queries, local = rope((h @ w["attn.w_q"].T).view(length, -1, size)), keys_values(h, w["attn.w_kv_local"])
+        queries = rope((h @ w["attn.w_q"].T).view(length, -1, size))
+        local = keys_values(h, w["attn.w_kv_local"])
         if layer % settings.kv_group == 0:
             shared = keys_values(h, w["attn.w_kv_global"])
         heads = []
@@ -91,7 +96,8 @@ def test_the_fused_loss_applies_the_cap_to_the_gradient_too():
     model, tokenizer = tiny("moth", logit_softcap=0.5)
     row = tokens(tokenizer, 21)
     expected = torch.nn.functional.cross_entropy(model.logits(row[:, :-1])[0], row[0, 1:], reduction="sum")
-    ours, weights = model(row[:, :-1], None, row[:, 1:]).total, (model.head.weight, model.embed.weight)
+    ours = model(row[:, :-1], None, row[:, 1:]).total
+    weights = (model.head.weight, model.embed.weight)
     assert_close(ours, expected)
     assert_close(torch.autograd.grad(ours, weights), torch.autograd.grad(expected, weights))
 
@@ -137,10 +143,12 @@ def test_blocks_of_queries_give_the_logits_and_gradients_of_one_also_with_a_cach
 
 def test_a_fresh_model_has_loss_ln_v_and_gradients_spread_one_layer_per_step():
     model, tokenizer = tiny("moth", randomised=False)
-    row, start = tokens(tokenizer, 33).numpy(), {name: w.clone() for name, w in model.named_parameters()}
+    row = tokens(tokenizer, 33).numpy()
+    start = {name: w.clone() for name, w in model.named_parameters()}
     rules = param_group_configs(PretrainSettings(optimizer="muon_sinkhorn"), 64, 32, 3, "random")
     backend = TorchBackend(model, rules, Runtime(torch.device("cpu"), "fp32", 1), micro_tokens=32, grad_clip=1, seed=0)
-    losses, moved = [], []
+    losses = []
+    moved = []
     for step in range(3):
         losses.append(float(backend.update(step, Batch(row[:, :-1], row[:, 1:]), 1.0)["loss"]))
         moved.append({name.split(".")[-2] for name, w in model.named_parameters() if not torch.equal(w, start[name])})

@@ -11,11 +11,10 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pipeline.doctor.tiny_models import tiny_hub_model
 from pipeline.models import kernels, packing
 from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import BandedAttention, Packing, document_lengths
-from tests.models.families import tiny, tokens
+from tests.models.families import smallest, tiny, tokens
 
 
 @st.composite
@@ -46,7 +45,7 @@ def assert_same(found, expected, inputs):
 
 @settings(max_examples=60)
 @given(documents(), st.none() | st.integers(1, 40))
-def test_groups_and_bands_give_the_values_and_gradients_of_a_dense_mask(ids, window):
+def test_buckets_and_bands_give_the_values_and_gradients_of_a_dense_mask(ids, window):
     qkv = heads(ids)
     assert_same(Packing(ids).attend(*qkv, window=window), with_dense_mask(*qkv, ids, window), qkv)
     reach = int(document_lengths(ids.numpy()).max())
@@ -90,11 +89,12 @@ class Largest(TorchDispatchMode):
 
 @pytest.mark.parametrize("arch", ["qwen3", "luna", "moth", "hub"])
 def test_long_rows_cost_what_their_chats_cost_and_give_each_the_same_loss(arch):
-    model, tokenizer = tiny_hub_model() if arch == "hub" else tiny(arch, max_seq_len=2048)
+    model, tokenizer = smallest(arch, max_seq_len=2048)
     row = tokens(tokenizer, 65)
     inputs, targets = (torch.cat([part] * 32, dim=1) for part in (row[:, :-1], row[:, 1:]))
     ids = torch.from_numpy(np.repeat(np.arange(48), [100, 19, 9] * 16))[None]
-    costs, losses = [], []
+    costs = []
+    losses = []
     for length in (256, 2048):
         with Largest() as cost:
             batch = (x.reshape(-1, length, *x.shape[2:]) for x in (inputs, ids, targets))

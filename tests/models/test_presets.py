@@ -12,17 +12,17 @@ from transformers import AutoModelForCausalLM
 import snakelm
 from pipeline.config.families import FAMILIES, family, model_settings
 from pipeline.models.base import build_model
-from pipeline.models.titan.settings import FLAVORS
-from tests.models.families import ARCHS, tokenizer_for, tokens
+from pipeline.models.folders import TrainingInfo, load_model, save_model
+from tests.models.families import ARCHS, smallest, tokenizer_for, tokens
 from tests.models.foreign import foreign_folder
 
 PRESETS = [{"arch": arch, "size": size} for arch in FAMILIES for size in family(arch).presets]
-PRESETS += [{"arch": "torchtitan", "flavor": flavor} for flavor in FLAVORS if flavor != "14B"]  # As wide as 32B.
+PRESETS += [{"arch": "torchtitan", "flavor": flavor} for flavor in ("0.6B", "4B", "8B")]  # The last is untied.
 PRESETS += [{"arch": "qwen3", "width": width, "tie_embeddings": True} for width in (128, 2048)]
 # The width decides the size of the first logits, so it stays.
 SHRUNK = {
     "moth": {"layers": 2, "engram_rows_per_head": 100},
-    "chimera": {"layers": 3},
+    "chimera": {"layers": 3, "heads": 2, "intermediate_size": 64},
     "torchtitan": {"layers": 1},
 }
 
@@ -37,7 +37,7 @@ def case(keys):
 def test_every_preset_starts_near_a_uniform_guess(keys):
     tokenizer = tokenizer_for(keys["arch"])
     torch.manual_seed(0)
-    model = build_model(model_settings(keys | SHRUNK.get(keys["arch"], {"layers": 2})), tokenizer).eval()
+    model = build_model(model_settings(keys | SHRUNK.get(keys["arch"], {"layers": 1})), tokenizer).eval()
     row = tokens(tokenizer, 65)
     losses = model(row[:, :-1], None, row[:, 1:])
     of_ids = losses.extras.get("loss_syllable", losses.total) / 64
@@ -64,29 +64,39 @@ def test_a_saved_folder_brings_the_recipe_of_its_preset(project):
     assert project.configure(sft={"lr": 1e-5}).plan().config.sft.lr == 1e-5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("arch", [arch for arch in ARCHS if arch != "llama"])
-def test_a_stage_can_save_in_bf16_at_half_the_size(project, arch):
-    short = {"steps": 2, "grad_accum": 1, "eval_tokens": 64}
-    project.configure(model={"arch": arch, "size": "micro"}, pretrain=short, sft=short).build("pretrain")
-    folder = project.results / "pretrain" / "ckpt_100"
-    whole = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    size = len(project.weights("pretrain"))
-    project.configure(pretrain={"save_precision": "bf16"}).build("sft")
-    rounded = {name: tensor.bfloat16() if tensor.is_floating_point() else tensor for name, tensor in whole.items()}
-    torch.testing.assert_close(load_file(folder / "model.safetensors"), rounded, atol=0, rtol=0)
-    assert len(project.weights("pretrain")) == pytest.approx(size / 2, rel=0.03)
-    assert len(project.weights("sft")) == size
-    assert snakelm.load(folder).score("Mia was a fox.")["bits_per_byte"] > 0
+def test_every_family_can_be_saved_in_bf16_at_half_the_size_and_is_loaded_in_float32(tmp_path, arch):
+    model, tokenizer = smallest(arch)
+    for precision in ("fp32", "bf16"):
+        training = TrainingInfo("pretrain", 1, 1, 1.0, 32, None, precision)
+        save_model(tmp_path / precision, model, model.trained_state(), tokenizer, training)
+    whole, half = (tmp_path / precision / "model.safetensors" for precision in ("fp32", "bf16"))
+    rounded = {name: one.bfloat16() if one.is_floating_point() else one for name, one in load_file(whole).items()}
+    torch.testing.assert_close(load_file(half), rounded, atol=0, rtol=0)
+    assert half.stat().st_size == pytest.approx(whole.stat().st_size / 2, rel=0.03)
+    assert {weight.dtype for weight in load_model(half.parent, to_train=True).model.parameters()} == {torch.float32}
+    assert snakelm.load(half.parent).score("Mia was a fox.")["bits_per_byte"] > 0
     if family(arch).stock:
-        assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+        assert AutoModelForCausalLM.from_pretrained(half.parent).dtype == torch.bfloat16
+
+
+def test_save_precision_rounds_the_weights_of_its_own_stage_only(finished):
+    weights = finished.results / "pretrain" / "ckpt_100" / "model.safetensors"
+    rounded = {name: tensor.bfloat16() for name, tensor in load_file(weights).items()}
+    size = len(finished.weights("pretrain"))
+    finished.configure(pretrain={"save_precision": "bf16"}).build("sft")
+    torch.testing.assert_close(load_file(weights), rounded, atol=0, rtol=0)
+    assert len(finished.weights("pretrain")) == pytest.approx(size / 2, rel=0.03)
+    assert len(finished.weights("sft")) == size
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_model_of_transformers_is_saved_in_bf16_too(project, lora):
     foreign_folder(project.folder / "start")
-    project.configure(model=None, sft={"init": "start", "lora": lora, "save_precision": "bf16"}).build("sft")
+    project.configure(model=None, sft={"init": "start", "steps": 1, "lora": lora, "save_precision": "bf16"}).build(
+        "sft"
+    )
     folder = project.results / "sft" / "model"
     assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
     assert AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16

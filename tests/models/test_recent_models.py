@@ -34,7 +34,7 @@ HYBRIDS = ("qwen3.5", "lfm2", "lfm2-vl")
 CHAT = [{"role": "user", "content": "Who is Mia?"}, {"role": "assistant", "content": "A fox."}]
 
 
-def usual_model(name, folder):
+def reference_model(name, folder):
     loader = AutoModelForImageTextToText if RECENT[name].towers else AutoModelForCausalLM
     return loader.from_pretrained(folder, dtype=torch.float32)
 
@@ -70,7 +70,7 @@ def test_the_saved_folder_has_the_towers_the_processor_and_the_sampling_defaults
         assert json.loads((folder / "processor_config.json").read_text()) == RECENT[name].towers.processor
 
 
-def test_lora_keeps_the_embeddings_narrow_and_changes_only_the_text_layers(start, tmp_path):
+def test_lora_keeps_the_embeddings_in_bf16_and_changes_only_the_text_layers(start, tmp_path):
     name, folder = start
     saved = after_a_step(folder, LoraSettings(rank=2))
     model = saved.model
@@ -89,8 +89,8 @@ def test_lora_keeps_the_embeddings_narrow_and_changes_only_the_text_layers(start
     assert all(is_text(name, key) for key in moved)
     # Gemma rounds the scales of its embeddings to the precision that it is loaded in.
     close = {"atol": 0.02, "rtol": 0} if name == "gemma4" else CLOSE
-    assert_close(usual_model(name, tmp_path / "model")(ROW).logits, expected, **close)
-    adapted = peft.PeftModel.from_pretrained(usual_model(name, folder), tmp_path / "adapter")
+    assert_close(reference_model(name, tmp_path / "model")(ROW).logits, expected, **close)
+    adapted = peft.PeftModel.from_pretrained(reference_model(name, folder), tmp_path / "adapter")
     assert all(is_text(name, key) for key, _ in adapted.named_parameters() if "lora_" in key)
     assert_close(adapted(ROW).logits, expected, **close)
 
@@ -99,7 +99,7 @@ def test_lora_keeps_the_embeddings_narrow_and_changes_only_the_text_layers(start
 def test_the_fused_loss_and_its_gradients_are_those_of_transformers(start, recompute):
     name, folder = start
     ours = load_model(folder, to_train=True).model
-    theirs = usual_model(name, folder)
+    theirs = reference_model(name, folder)
     assert not ours.holds_logits
     (ours(ROW[:, :-1], None, ROW[:, 1:], ForwardOptions("fused", recompute=recompute)).total / 30).backward()
     theirs(ROW, labels=ROW).loss.backward()
@@ -114,7 +114,7 @@ def test_chats_are_packed_only_where_none_can_see_another(start):
     if model.settings.packs:
         documents = torch.tensor([[1] * 12 + [2] * 18])
         packed = model(ROW[:, :-1], documents, ROW[:, 1:]).logits_BTV[:, 12:]
-        assert_close(packed, usual_model(name, folder)(ROW[:, 12:-1]).logits, **CLOSE)
+        assert_close(packed, reference_model(name, folder)(ROW[:, 12:-1]).logits, **CLOSE)
 
 
 def test_a_convolution_that_is_still_too_weak_to_show_is_not_packed_over(tmp_path):
@@ -124,7 +124,7 @@ def test_a_convolution_that_is_still_too_weak_to_show_is_not_packed_over(tmp_pat
 def test_prompts_are_continued_together_as_transformers_continues_each(start):
     name, folder = start
     ours = snakelm.load(folder)
-    theirs = usual_model(name, folder)
+    theirs = reference_model(name, folder)
     saved = load_model(folder)
     assert saved.model.padded_cache(torch.tensor([0, 1])) is not None
     prompts = ["Mia was", "One cold day, Mia went to the park. There", "A"]
@@ -139,7 +139,7 @@ def test_prompts_are_continued_together_as_transformers_continues_each(start):
 def test_a_base_model_with_an_embedding_for_each_layer_takes_our_markers(tmp_path):
     start = adopted(tmp_path, "gemma4", base=True, dtype=torch.bfloat16)
     [rendered] = render_parts(load_model(start).tokenizer, {"messages": CHAT})
-    assert usual_model("gemma4", start)(torch.tensor(rendered.tokens[None])).logits.isfinite().all()
+    assert reference_model("gemma4", start)(torch.tensor(rendered.tokens[None])).logits.isfinite().all()
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_chats_are_trained_without_a_new_id(copied, renamed, end):
 
 @pytest.mark.slow
 def test_it_is_fine_tuned_by_its_own_recipe_and_written_back(copied):
-    copied.snakemake("results/export/tiny-agent", "results/report.html")
+    copied.build("export", "report")
     records = copied.metrics("sft")
     assert records[-1]["val_loss"] < records[0]["val_loss"]
     rule = copied.json("sft/manifest.json")["resolved"]["optimizer"]["hidden"]

@@ -24,4 +24,4 @@ def library_for(cpu):
     sources = (DenseStep.source, SOURCE)
     if cpu == "own":
         return load_library(sources)
-    return load_library(sources, (OWN_CPU, "-U__AMX_BF16__", "-O1", *EMULATED[cpu]))
+    return load_library(sources, (OWN_CPU, "-U__AMX_BF16__", "-Og", *EMULATED[cpu]))

@@ -1,5 +1,6 @@
 // Trains models of odd shapes for a step without Python, and prints the loss, the gradient's norm and the next loss.
 #include <cstdio>
+#include <cstdlib>
 #include <vector>
 
 #include "step.cpp"
@@ -87,6 +88,7 @@ void train(bool bf16) {
     decoder_delete(decoder);
 }
 
-int main() {
-    for (int model = 0; model < 24; model++) train(model % 2);
+// The argument is the number of models.
+int main(int, char** arguments) {
+    for (int model = 0; model < std::atoi(arguments[1]); model++) train(model % 2);
 }

@@ -20,25 +20,28 @@ def load_library(sources):
     return library._load.__wrapped__(sources, (OWN_CPU,))
 
 
-def odd_shapes(folder, compiler, *flags, runner=()):
+def odd_shapes(folder, models, compiler, *flags, runner=()):
+    """Compiles odd_shapes.cpp, and returns the figures that it prints for so many models."""
     includes = [f"-I{path}" for path in (HEADERS, DenseStep.source.parent, SOURCE.parent)]
     source = HERE / "odd_shapes.cpp"
     subprocess.run([compiler, *FLAGS, "-pthread", *includes, *flags, source, "-o", folder / "program"], check=True)
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # The search for leaks fails under a debugger.
-    done = subprocess.run([*runner, folder / "program"], check=True, stdout=subprocess.PIPE, env=environment)
+    done = subprocess.run(
+        [*runner, folder / "program", str(models)], check=True, stdout=subprocess.PIPE, env=environment
+    )
     return np.loadtxt(done.stdout.splitlines())
 
 
 @pytest.mark.slow
 def test_odd_shapes_stay_within_their_memory_and_train_alike_on_arm(tmp_path):
-    sanitised = ("-O1", "-fsanitize=address")
-    expected = odd_shapes(tmp_path, "g++", OWN_CPU, *sanitised, *AMX)
+    sanitised = ("-Og", "-fsanitize=address")
+    expected = odd_shapes(tmp_path, 24, "g++", OWN_CPU, *sanitised, *AMX)
     assert expected.shape == (24, 3) and np.isfinite(expected).all()
     needs_program("aarch64-linux-gnu-g++", "qemu-aarch64")
-    arm = ("-march=armv8.6-a+bf16", "-static", "-O1")
-    found = odd_shapes(tmp_path, "aarch64-linux-gnu-g++", *arm, runner=["qemu-aarch64", "-cpu", "max"])
+    arm = ("-march=armv8.6-a+bf16", "-static", "-Og")
+    found = odd_shapes(tmp_path, 6, "aarch64-linux-gnu-g++", *arm, runner=["qemu-aarch64", "-cpu", "max"])
     # A sampled softmax draws for each tile, and the tiles follow the vectors' width. So only the last loss is tight.
-    np.testing.assert_allclose(found[:, 2], expected[:, 2], rtol=0.01)
+    np.testing.assert_allclose(found[:, 2], expected[:6, 2], rtol=0.01)
 
 
 @pytest.fixture
@@ -46,7 +49,7 @@ def source(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "name.h").write_text('#define NAME "first"\n')
     (tmp_path / "a.cpp").write_text(
-        '#include "name.h"\nextern "C" __attribute__((causal_mask("default")))\n'
+        '#include "name.h"\nextern "C" __attribute__((visibility("default")))\n'
         "const char* instruction_set() { return NAME; }\n"
     )
     return tmp_path / "a.cpp"

@@ -11,7 +11,7 @@ from pipeline.devices.native import library
 from pipeline.errors import UserError
 from pipeline.models.dense import network
 from pipeline.training.backends import native
-from tests.projects import edit
+from tests.projects import ROOT, edit
 from tests.training.interruptions import at_step, crash, resumable
 
 
@@ -34,7 +34,8 @@ def test_both_stages_take_the_native_step_and_train_as_pytorch_does(project, mod
     project.configure(model=model, pretrain=exact | {"steps": 8, "mask_documents": True}, sft=exact).build("sft")
     found = {stage: losses(project, stage) for stage in ("pretrain", "sft")}
     assert (kernels(project), kernels(project, "sft")) == ("native", "native")
-    shutil.rmtree(project.results)
+    for stage in found:
+        shutil.rmtree(project.results / ".store" / stage)
     project.configure(pretrain={"kernels": "torch"}, sft={"kernels": "torch"}).build("sft")
     for stage, own in found.items():
         assert kernels(project, stage) == "torch"
@@ -97,11 +98,18 @@ def test_asking_for_a_native_step_that_cannot_run_is_refused_before_any_job(proj
         project.configure(sft={"kernels": "native"}).configure(**changes).plan()
 
 
-@pytest.mark.slow
-def test_its_source_is_in_the_key_of_training_but_not_its_comments(finished):
-    header = finished.copy_code() / "pipeline" / "devices" / "native" / "products.h"
+def test_its_source_is_in_the_key_of_training_but_not_its_comments(project, tmp_path, monkeypatch):
+    def keys():
+        main = project.plan().main
+        return [job.key for job in main.jobs("tokens")], main.job("pretrain").key
+
+    copy = shutil.copytree(ROOT / "pipeline", tmp_path / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr("pipeline.store.code.ROOT", tmp_path)
+    header = copy / "devices" / "native" / "products.h"
+    before = keys()
     edit(header, "// Matrix products", "// Products")
-    assert finished.snakemake("-n").idle
+    assert keys() == before
     edit(header, "HEIGHT = 96", "HEIGHT = 48")
-    stages = finished.snakemake("-n").stages
-    assert "pretrain" in stages and "tokens" not in stages
+    tokens, pretrain = keys()
+    assert tokens == before[0]
+    assert pretrain != before[1]

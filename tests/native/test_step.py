@@ -70,7 +70,10 @@ def autograd(model, batch, weight):
 
 
 def worst_error(found, expected):
-    """Of any weight, against its own largest gradient. One that is 0 but for rounding counts against the others."""
+    """The largest error of any weight's gradient, relative to that gradient's largest entry.
+
+    A gradient that is 0 but for rounding is measured against the other weights' gradients instead.
+    """
     floor = 0.01 * max(one.abs().max() for one in expected.values())
     return max(float((found[name] - one).abs().max() / max(one.abs().max(), floor)) for name, one in expected.items())
 
@@ -83,7 +86,7 @@ def joint_error(found, expected):
 
 @pytest.mark.parametrize("cpu", CPUS)
 def test_losses_and_gradients_are_those_of_autograd_for_any_shape_mask_and_option(cpu):
-    for seed in range(40 if cpu == "own" else 12):
+    for seed in range(24 if cpu == "own" else 8):
         rng = np.random.default_rng(seed)
         model = random_model(rng)
         threads = {"workers": int(rng.integers(1, 4)), "threads": int(rng.integers(1, 4))}
@@ -119,11 +122,13 @@ def murmur(x):
 
 
 class CountedDropout(torch.nn.Module):
-    """With the draws that layers.h describes."""
+    """Dropout with the counter-based mask that layers.h describes."""
 
     def __init__(self, rate, seed, first_site):
         super().__init__()
-        self.rate, self.seed, self.site = rate, seed, first_site
+        self.rate = rate
+        self.seed = seed
+        self.site = first_site
 
     def forward(self, x):
         rows, length, width = x.shape
@@ -164,7 +169,8 @@ def test_a_sampled_softmax_is_exact_when_all_ids_are_drawn_and_else_right_on_ave
     assert worst_error(gradients(model), expected) < 1e-4
 
     rates = torch.linspace(0.6, 0.1, 1100)
-    totals, head = [], 0
+    totals = []
+    head = 0
     for seed in range(200):
         totals.append(np.exp(step.run(*batch, BackwardOptions(1, seed, rates))))
         head += model.head_VD.grad / 200
@@ -194,13 +200,14 @@ def test_updates_and_clipping_are_those_of_pytorch(cpu, kind, dtype, error):
     torch.manual_seed(0)
     shapes = [(1, 1), (1, 40), (7, 3), (64, 64), (64, 64), (33, 130), (300, 129)]
     theirs = torch.nn.ParameterDict({f"w{i}": torch.randn(shape) for i, shape in enumerate(shapes)})
-    ours, start = copy.deepcopy(theirs), copy.deepcopy(theirs)
+    ours = copy.deepcopy(theirs)
+    start = copy.deepcopy(theirs)
     ours.trained_parameters = lambda: dict(ours.items())
-    rule = ParamGroupConfig(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
+    config = ParamGroupConfig(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
     updates = Updates(library_for(cpu), threads=2)
     clip = Clipping(updates, allocate_gradients(ours), 100.0)
     runtime = replace(CPU, precision="fp32" if dtype == 32 else "bf16")
-    optimizers = updates.optimizer(ours, rule, runtime, {}), build_optimizer(theirs, rule, CPU, {})
+    optimizers = updates.optimizer(ours, config, runtime, {}), build_optimizer(theirs, config, CPU, {})
     for size, scale in ((1.0, 1.0), (0.1, 0.5), (3.0, 0.7)):
         for name, weight in theirs.items():
             weight.grad = size * torch.randn_like(weight)

@@ -268,7 +268,7 @@ def test_a_timed_run_on_little_text_ends_early_says_so_and_prints_what_repeats_i
 
 def test_a_faster_device_gets_a_larger_batch():
     fast, slow = (
-        resolved_settings(1e10, 1, keys={"layers": 2, "width": 64}, **card)[0] for card in ({}, {"rate": 8e12})
+        resolved_settings(1e10, 1, keys={"layers": 2, "width": 64}, **card)[0] for card in ({}, {"flops": 8e12})
     )
     assert fast.global_batch >= 16 * slow.global_batch
 
