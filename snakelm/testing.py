@@ -29,7 +29,7 @@ from pipeline.tokenization.base import Tokenizer
 from pipeline.training.backends.torch_backend import TorchBackend, recomputed
 from pipeline.training.optim.param_groups import param_group_configs
 
-__all__ = ["FamilyContract", "sample_tokens", "tiny_model"]
+__all__ = ["FamilyContract"]
 
 
 WAYS = [ForwardOptions("fused"), ForwardOptions("recomputed", recompute=recomputed, few_shapes=True)]

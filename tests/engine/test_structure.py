@@ -96,7 +96,7 @@ def test_a_stage_is_added_with_the_one_module_and_the_one_rule_that_the_manual_s
     manual = (ROOT / "docs" / "development.md").read_text().partition("## Adding a stage")[2]
     module, rule = re.findall(r"```\w+\n(.*?)```", manual, re.DOTALL)[:2]
     code = finished.copy_code()
-    (code / "pipeline" / "stages" / "longest.py").write_text(module)
+    (code / "pipeline" / "stages" / "data" / "longest.py").write_text(module)
     with (code / "rules" / "data.smk").open("a") as file:
         file.write(f"\n\n{rule}")
     assert finished.snakemake("all", "results/longest/document.txt").stages == {"longest"}
