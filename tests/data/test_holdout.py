@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipeline.data.cleaning.passages import PassageFinder
 from pipeline.data.cleaning.prompts import HeldOutPrompts, PromptHashes
 from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.data.documents import read_documents
@@ -56,6 +57,29 @@ def test_prompts_are_compared_with_their_context_and_past_a_greeting():
     asked |= {number: chat("Hi", f"Name {number} fruits") for number in range(9)}
     found = list(itertools.compress(asked, PromptHashes(asked.values()).asks_any(held_out)))
     assert found == ["same", "same after a greeting", "same, but later"]
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ("Is the U.S. big?", "is the US big"),
+        ("Send an e-mail", "Send an email", "Send an e mail"),
+        ("What's a 5-year plan?", "what s a 5 year plan"),
+        ("Name a fruit - a red one", "Name a fruit—a red one", "Name a fruit, a red one"),
+        ("What does `ls` **really** do?", "What does 'ls' really do?"),
+        ("İstanbul'da ışık", "ISTANBUL’DA IŞIK"),
+        ("I ❤️ ½ of it", "I ❤ 1/2 of it"),
+        ("“Go to room 5!”", "Go to room 5."),
+        ("Find f'(x)", "Find f’(x)", "Find f′(x)"),
+    ],
+)
+def test_each_spelling_of_a_prompt_is_found_by_each_other_in_chats_and_in_text(spellings):
+    for one, other in itertools.permutations(spellings, 2):
+        held_out = HeldOutPrompts()
+        held_out.add_chats([chat(one)])
+        assert PromptHashes([chat(other)]).asks_any(held_out).all()
+        text = f"{BOOK}\n\nuser: {other}\n\nassistant: Yes."
+        assert list(PassageFinder(held_out.examples(())).find([text])), (one, other)
 
 
 @pytest.mark.slow
@@ -153,7 +177,7 @@ def test_a_task_file_alone_is_cut_out_of_a_book(project):
     project.configure(data={"chats": None}, sft=None, eval={"tasks": "task.jsonl"}).build("data")
     assert f"{book}  {book}" in texts(project, "train")
     assert project.json("data/manifest.json")["counts"]["cut_passages"] == 1
-    assert "cut out 1 passages" in project.output
+    assert "passages cut for their held-out prompts: 1" in project.output
     assert not {"holdout", "scan"} & {job.stage for job in project.configure(eval=None).plan().graph.jobs.values()}
 
 

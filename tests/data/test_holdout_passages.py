@@ -4,13 +4,13 @@ import json
 import unicodedata
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.data import documents
 from pipeline.data.cleaning.cuts import find_cuts, without
 from pipeline.data.cleaning.passages import PassageFinder
-from pipeline.data.cleaning.prompts import Example, normal_form
+from pipeline.data.cleaning.prompts import Example, normal_form, unspaced
 from pipeline.data.documents import Document, read_documents, write_documents
 from tests.projects import stories
 
@@ -23,6 +23,7 @@ RESPELLINGS = [
     lambda text: f"“{text}”\n",
     lambda text: text.replace("1", "１").replace(",", ""),
     lambda text: text.replace("well-known", "well known"),
+    lambda text: text.replace("name of", "**name** of"),
 ]
 LAYOUTS = [
     "system: Be brief.\n\nuser: {}\n\nassistant: {}".format,
@@ -40,6 +41,7 @@ EXAMPLES = [
 ]
 BOOK = "\n\n".join(stories(12))
 LONG = "Which of the lockers in the long hall holds the key to the gym?"
+FARMER = "Far in the North there lived a farmer, who had seven sons and one daughter."
 
 
 def found(example, text):
@@ -52,15 +54,20 @@ def found(example, text):
         ("2+3", "2-3", "2*3", "23", "2 3", "2.3", "2,3", "2/3", "2:3", "2³", "-23", "2!3"),
         ("(2+3)*4", "2+3*4", "2+(3*4)"),
         ("x-y", "x y", "x != y", "x = y"),
+        ("f(x)", "f'(x)", "f''(x)"),
+        ("y = y", "y' = y", "y'' = y"),
+        ("n/k", "n!/k"),
+        ("x - sin x", "x sin x", "2 - sqrt(x)", "2 sqrt(x)", "2**x", "2x"),
         ("Is it 5%?", "Is it $5?", "Is it 5?", "Is it .5?"),
         ("🙂", "🙁", "?", "..."),
         ("किताब", "कताब"),
     ],
 )
 def test_different_problems_have_different_normal_forms(texts):
-    assert len(set(map(normal_form, texts))) == len(texts)
+    assert len({unspaced(normal_form(text)) for text in texts}) == len(texts)
 
 
+@settings(derandomize=True)
 @given(
     st.sampled_from(EXAMPLES),
     st.lists(st.sampled_from(RESPELLINGS), max_size=3, unique=True),
@@ -89,6 +96,11 @@ def test_an_example_is_found_in_any_spelling_and_layout_and_the_text_around_it_s
         (Example("Sort 12345", "12345"), "user: Sort 123456\n\nassistant: 123456"),
         (Example("A fox ran through the forest at night.\n\nWho ran?", "A fox"), "An owl ran.\n\nWho ran? A fox"),
         (Example(f"{stories(1)[0]}\n\nWho is it about?", "Mia"), BOOK),
+        (Example("turn right", "I_TURN_RIGHT"), "user: turn right twice\n\nassistant: I_TURN_RIGHT I_TURN_RIGHT"),
+        (Example("run twice", "I_RUN I_RUN"), "Q: walk after run twice\nA: I_RUN I_RUN I_WALK"),
+        (Example("run", "I_RUN"), "user: run thrice\n\nassistant: I_RUN I_RUN I_RUN"),
+        (Example(LONG.rstrip("?"), "7"), f"user: {LONG.replace('?', ' next door?')}\n\nassistant: 8"),
+        (Example(f"{FARMER}\n\nWho had seven sons?", "A farmer"), f"{FARMER}\n\nWho had a daughter? A farmer"),
         (Example("Hello", "Hi!"), f'{BOOK}\n"Hello!"\n"Hi," she said.'),
         (Example("What happened next?", "The end came."), f"What happened next? {BOOK} The end came."),
         (Example("What is the matter?", "Nothing."), f'"What is the matter with you?" he said. "Nothing." {BOOK}'),
@@ -118,8 +130,24 @@ def test_a_passage_includes_another_answer_reordered_paragraphs_and_later_turns(
     assert len(cut) < len(passage) + 500
 
 
+@pytest.mark.parametrize(
+    ("example", "text"),
+    [
+        (Example(LONG, "7"), LONG.replace("lockers", "lock-\ners")),
+        (Example(LONG, "7"), f"she asked {LONG.lower().rstrip('?')} and left"),
+        (Example(LONG, "7"), f"user: Answer this. {LONG} Be brief."),
+        (Example(LONG, "Locker 7"), f"Q: {LONG.rstrip('?')} Locker 7"),
+        (Example(f"A map hangs here.\n{LONG}", "7"), json.dumps(f"A map hangs here.\n{LONG}")),
+        (Example(f"{FARMER}\n\nWho had seven sons?", "A farmer"), f"{FARMER}\n\nWho had seven sons? He did."),
+        (Example("Name a fruit", "Fig"), f"system: {FARMER}\n\nuser: Name a fruit.\n\nassistant: Fig"),
+    ],
+)
+def test_a_prompt_is_found_when_it_is_hyphenated_escaped_or_among_other_words(example, text):
+    assert found(example, f"{BOOK}\n\n{text}\n\n{BOOK}")
+
+
 def test_a_greeting_counts_as_a_document_of_its_own():
-    assert found(Example("Hello", "Hi!"), "user: hello\n\nassistant: Hi") == ["hello\n\nassistant: Hi"]
+    assert found(Example("Hello", "Hi!"), "Hello\n\nHi") == ["Hello\n\nHi"]
 
 
 @pytest.mark.parametrize("shards", [1, 2, 5])

@@ -1,7 +1,8 @@
 """Finds examples, such as held-out chats, inside documents of any layout.
 
 A document holds an example if it has every line of the prompt close together, in any order and any spelling. A short
-or stock prompt is ordinary language, so it counts only where its answer follows it.
+or stock prompt is ordinary language, so it counts only where its answer follows it. A question that only
+contains the prompt, as `user: turn left twice` contains "turn left", is another question.
 
 The search has two steps, so that its time is linear in the text however many examples there are. First, NumPy hashes
 every run of a few letters in the text and looks up one such run, the anchor, of each example. Then each hit is checked
@@ -19,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.data.cleaning.prompts import Example, normal_form
+from pipeline.data.cleaning.prompts import Example, normal_form, unspaced
 
 # All lengths are in letters: characters without spaces and punctuation.
 DISTINCTIVE_LENGTH = 40
@@ -39,20 +40,23 @@ _NO_PROSE = re.compile(r"[\W_]*+(?:answer|response|assistant|\w)?[\W_]*|.*[:：<
 _ANSWER_START = re.compile(r"\s*.{0,200}\S*", re.DOTALL)
 _REST_OF_WORD = re.compile(r"\S{0,8}")
 _REST_OF_LINE_AND_NEXT = re.compile(r".{0,500}(?:\s*\n.{0,500})?")
+_QUESTION_LABEL = re.compile(r"(?:^|\W)(?:user|human|q|question|prompt|instruction|input)\W?:\s*(.*)\Z", re.IGNORECASE)
+_ENDS_MID_SENTENCE = re.compile(r"\w +\Z")
+_STARTS_MID_SENTENCE = re.compile(r" +\w++(?!:)")
 _DEPENDS_ON_CONTEXT = re.compile(r"!(?!=)|^\s*-\s")
 """What `normal_form` keeps or drops according to its neighbours: an exclamation mark, and the dash of a list item."""
 
 
 class _LetterTable(dict[int, str]):
-    """For `str.translate`. It keeps letters, digits and arithmetic signs, without case and accents."""
+    """For `str.translate`. It keeps letters, digits, `+` and `=`, without case and accents."""
 
     def __missing__(self, code: int) -> str:
         decomposed = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", chr(code)).casefold())
-        self[code] = "".join(char for char in decomposed if char.isalnum() or char in "+*/=")
+        self[code] = "".join(char for char in decomposed if char.isalnum() or char in "+=")
         return self[code]
 
 
-_LETTERS = _LetterTable({ord("ʼ"): ""})  # Unicode counts this apostrophe as a letter.
+_LETTERS = _LetterTable({ord("ʼ"): "", ord("ı"): "i"})  # Unicode counts this apostrophe as a letter.
 
 
 def _length(text: str) -> int:
@@ -66,7 +70,14 @@ def _is_trivial(text: str) -> bool:
 
 
 def _words(text: str) -> str:
-    return f" {normal_form(_DEPENDS_ON_CONTEXT.sub(' ', text))} "
+    return unspaced(normal_form(_DEPENDS_ON_CONTEXT.sub(" ", text)))
+
+
+def _splits_word(text: str, position: int) -> bool:
+    """Whether it lies inside a word or a name such as `I_RUN`. The `n` of an escaped line break is no letter."""
+    before = text[max(0, position - 2) : position]
+    pair = before.removesuffix("_")[-1:] + text[position : position + 1]
+    return len(pair) == 2 and pair.isalpha() and not _CJK.search(pair) and before != "\\n"
 
 
 def _run_hashes(letters: str) -> Iterator[tuple[int, NDArray[np.uint32]]]:
@@ -80,7 +91,7 @@ def _run_hashes(letters: str) -> Iterator[tuple[int, NDArray[np.uint32]]]:
 
 
 def _buckets(hashes: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    return hashes >> (32 - _BUCKET_BITS)
+    return hashes >> np.uint32(32 - _BUCKET_BITS)
 
 
 class _Part(NamedTuple):
@@ -131,6 +142,9 @@ def _patterns(index: int, example: Example, *, needs_answer: bool) -> Iterator[_
         is_greeting = example.is_stock and _length(example.answer) < DISTINCTIVE_LENGTH
         is_common = is_greeting or _is_trivial(example.prompt + example.answer)
         yield _Pattern(index, prompt, answer, others, needs_answer=True, needs_whole_document=is_common)
+        if is_common and not is_greeting:
+            # In a longer document, such as a chat with a system prompt, it counts as two whole turns.
+            yield _Pattern(index, _parts([f"user: {example.prompt}\nassistant: {answer.text}"]), None, others)
 
 
 class _Anchor(NamedTuple):
@@ -168,6 +182,9 @@ class _Span(NamedTuple):
     start: int
     end: int
 
+    def is_inside(self, other: "_Span") -> bool:
+        return self != other and other.start <= self.start and self.end <= other.end
+
 
 class _Document:
     """Its spans count letters, and `characters` converts them."""
@@ -186,8 +203,10 @@ class _Document:
         return _Span(first, last + 1)
 
     def _spells(self, part: _Part, span: _Span) -> bool:
-        """Whether the words are the same too, and not only the letters: `2.3` is not `23`, nor is `234`."""
+        """Whether the numbers and signs are the same too, and not only the letters: `2.3` is not `23`, nor is `234`."""
         start, end = self.characters(span)
+        if _splits_word(self.text, start) or _splits_word(self.text, end):
+            return False
         return _words(part.text) in _words(self.text[max(0, start - 24) : end + 24])
 
     def occurrences(self, part: _Part, window: _Span) -> list[_Span]:
@@ -204,6 +223,25 @@ class _Document:
             return False
         return bool(_NO_PROSE.fullmatch(self.text, self.characters(prompt).end, self.characters(answer).start))
 
+    def _is_part_of_question(self, prompt: _Span, answer: _Part | None) -> bool:
+        """Whether it stands in a line such as `user: ...`, in a sentence that has further words."""
+        start, end = self.characters(prompt)
+        question = _QUESTION_LABEL.search(self.text[max(0, start - 200) : start])
+        if not question:
+            return False
+        is_answered = answer is not None and self.letters.startswith(answer.letters, prompt.end)
+        goes_on = _STARTS_MID_SENTENCE.match(self.text, end) and not is_answered
+        return bool(goes_on or _ENDS_MID_SENTENCE.search(question[1]))
+
+    def _prompt_lines(self, pattern: _Pattern, window: _Span) -> list[list[_Span]]:
+        """The occurrences of each line of the prompt."""
+        found = [self.occurrences(part, window) for part in pattern.prompt]
+        if len(found) == 1:
+            return [[span for span in found[0] if not self._is_part_of_question(span, pattern.answer)]]
+        # A question may repeat words of its context, as "Who had seven sons?" does. Those are not the question.
+        lines = [span for spans in found for span in spans]
+        return [[span for span in spans if not any(map(span.is_inside, lines))] for spans in found]
+
     def passage(self, pattern: _Pattern, position: int) -> _Span | None:
         """The characters of the passage that holds the pattern around this position, if there is one."""
         window = _Span(max(0, position - pattern.reach), position + pattern.reach)
@@ -211,7 +249,7 @@ class _Document:
             return None
         if any(self.letters.find(part.letters, *window) < 0 for part in pattern.required):
             return None
-        prompt = [self.occurrences(part, window) for part in pattern.prompt]
+        prompt = self._prompt_lines(pattern, window)
         if not all(prompt):
             return None
         lines = [span for spans in prompt for span in spans]
@@ -246,7 +284,7 @@ class PassageFinder:
             for pattern in _patterns(index, example, needs_answer=needs_answer)
         ]
         self._anchored: dict[tuple[int, int], list[tuple[_Anchor, _Pattern]]] = defaultdict(list)
-        self._has_anchor = {}
+        self._has_anchor: dict[int, NDArray[np.bool_]] = {}
         """For each anchor length, a table of hash buckets that rules out nearly all positions at once."""
         for anchor, pattern in zip(_rarest_anchors(patterns), patterns, strict=True):
             self._anchored[anchor.length, anchor.hash].append((anchor, pattern))

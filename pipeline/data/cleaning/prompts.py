@@ -25,29 +25,46 @@ STOCK_SHARE = 0.005
 SHORTEST_LATER_TURN = 4
 """In words. A shorter turn later in a chat, such as "Why?", means nothing by itself."""
 
-_INVISIBLE = regex.compile(r"\p{Cf}|(?<=\p{L})['’ʼ`´](?=\p{L})")
-_DASH_BETWEEN_WORDS = regex.compile(r"(?<=\p{L}{2}) ?\p{Pd}+ ?(?=\p{L}{2})")
+_INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]|(?<=\p{L})['ʼ`](?=\p{L})|`|(?<=i)\u0307")
+_BOLD = regex.compile(r"(?<!\S)\*\*(\p{L}[^*\n]*)\*\*(?!\w)")
+_PROSE_DASH = regex.compile(
+    r"""(?<=\p{L}{2}) \s*-+\s* (?=\p{L}{2})              # well-known
+      | (?<=\w) \s*-+\s* (?=\p{L}{4,}+(?!\())            # 5-year and e-mail, but not x - sin x or x - sqrt(2)
+      | (?<=\p{L}{2}) (?:\s+-+\s+|-+) (?=[ai]\ \p{L}{2}) # a fruit - a red one
+    """,
+    regex.VERBOSE,
+)
 _PIECE = regex.compile(
     r"""[\p{Han}\p{Hiragana}\p{Katakana}]
-      | (?:(?<!\w)\.)?\d+(?:[.,:]\d+)*(?:!(?=.))?        # A number, a time or a factorial
+      | (?:(?<!\w)\.)?\d+(?:[.,:]\d+)*                   # A number or a time
       | [[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+
       | [\p{S}()\[\]{}*/\\%#&@_-] | !(?==)               # What has a meaning in mathematics or code
+      | (?<=\d|\b\p{L}) !(?![\s!"'”»]*$)                 # A factorial, unless it ends the text
+      | (?<=(?<![\w'‘])\p{L}) '+ (?=\(|\ ?[=+-])         # A derivative: f'(x) or y'' = y
     """,
     regex.VERBOSE | regex.VERSION1,
 )
+_PLAIN = str.maketrans("’′⁄ı", "''/i")
+"""Turkish has a dotless i, whose capital is the ordinary I."""
 
 
 def normal_form(text: str) -> str:
     """The text without its case, Unicode form, spacing and prose punctuation. `2+3` and `2-3` stay apart."""
     if not text.isascii():
         text = regex.sub("[⁰¹²³⁴-⁹]+", r"^\g<0>", text.replace("´", "'"))
-        text = regex.sub(r"[\p{Pd}−]", "-", unicodedata.normalize("NFKC", text))
-    text = _DASH_BETWEEN_WORDS.sub(" ", _INVISIBLE.sub("", text.strip().casefold()))
+        text = regex.sub(r"[\p{Pd}−]", "-", unicodedata.normalize("NFKC", text)).translate(_PLAIN)
+    text = _INVISIBLE.sub("", text.strip().casefold())
+    text = _PROSE_DASH.sub(" ", _BOLD.sub(r"\1", text))
     return " ".join(_PIECE.findall(text)) or text
 
 
+def unspaced(normal: str) -> str:
+    """A normal form with spaces only around its numbers, so that `U.S.` equals `US` but `2 3` doesn't equal `23`."""
+    return "".join(f" {piece} " if piece[-1].isdigit() else piece for piece in normal.split())
+
+
 def _hash(normal: str) -> int:
-    return xxhash.xxh3_64_intdigest(normal.encode(errors="surrogatepass"))
+    return xxhash.xxh3_64_intdigest(unspaced(normal).encode(errors="surrogatepass"))
 
 
 def opening(chat: Chat) -> list[Message]:

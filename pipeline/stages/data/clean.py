@@ -104,8 +104,10 @@ def run(task: Task[CleanJobSettings]) -> dict[str, Any]:
 
     count, size = write_documents(task.out / "train.parquet", documents())
     cut_passages = sum(len(ranges) for index, ranges in cuts.items() if verdicts[index] == Verdict.TRAIN)
-    cut = f", cut out {cut_passages:,} passages with held-out prompts" if cut_passages else ""
-    totals = {"training documents": count} | ({"passages cut out": cut_passages} if cut_passages else {})
+    cut = f", passages cut for their held-out prompts: {cut_passages:,}" if cut_passages else ""
+    totals = {"training documents": count} | (
+        {"passages cut for their held-out prompts": cut_passages} if cut_passages else {}
+    )
     log.info(
         f"{settings.label}: {count:,} training documents{describe_dropped(dropped(verdicts))}{cut}",
         extra=counted(totals, dropped(verdicts)),
