@@ -139,7 +139,9 @@ def test_a_passage_includes_another_answer_reordered_paragraphs_and_later_turns(
         (Example(LONG, "Locker 7"), f"Q: {LONG.rstrip('?')} Locker 7"),
         (Example(f"A map hangs here.\n{LONG}", "7"), json.dumps(f"A map hangs here.\n{LONG}")),
         (Example(f"{FARMER}\n\nWho had seven sons?", "A farmer"), f"{FARMER}\n\nWho had seven sons? He did."),
-        (Example("Name a fruit", "Fig"), f"system: {FARMER}\n\nuser: Name a fruit.\n\nassistant: Fig"),
+        (Example(f"___ {LONG[:-1]} ___", "7"), f"Q: ___ {LONG[:-1]} ___\nA: 8"),
+        (Example("Who made you?", "Ann did."), "user: Who made you?\n\nassistant: Bob."),
+        (Example("Hello", "Fig"), f"system: {FARMER}\n\nuser: Hello.\n\nassistant: Fig"),
     ],
 )
 def test_a_prompt_is_found_when_it_is_hyphenated_escaped_or_among_other_words(example, text):

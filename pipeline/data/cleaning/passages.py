@@ -27,6 +27,8 @@ DISTINCTIVE_LENGTH = 40
 """From about nine words, a prompt doesn't occur in other text by chance."""
 TRIVIAL_LENGTH = 20
 """Shorter wording without a digit, such as "Hello" with the answer "Hi", may occur in any book."""
+PHRASE_WORDS = 3
+"""A turn with fewer words, such as "Good morning", may open any chat."""
 LABEL_LENGTH = 32
 """What may stand between two parts of an example, such as `### Response:` or the markers of a chat template."""
 ANCHOR_LENGTHS = (1, 2, 4, 8, 16, 32)
@@ -41,8 +43,8 @@ _ANSWER_START = re.compile(r"\s*.{0,200}\S*", re.DOTALL)
 _REST_OF_WORD = re.compile(r"\S{0,8}")
 _REST_OF_LINE_AND_NEXT = re.compile(r".{0,500}(?:\s*\n.{0,500})?")
 _QUESTION_LABEL = re.compile(r"(?:^|\W)(?:user|human|q|question|prompt|instruction|input)\W?:\s*(.*)\Z", re.IGNORECASE)
-_ENDS_MID_SENTENCE = re.compile(r"\w +\Z")
-_STARTS_MID_SENTENCE = re.compile(r" +\w++(?!:)")
+_ENDS_MID_SENTENCE = re.compile(r"[^\W_] +\Z")
+_STARTS_MID_SENTENCE = re.compile(r" +[^\W_]++(?!:)")
 _DEPENDS_ON_CONTEXT = re.compile(r"!(?!=)|^\s*-\s")
 """What `normal_form` keeps or drops according to its neighbours: an exclamation mark, and the dash of a list item."""
 
@@ -135,7 +137,8 @@ def _patterns(index: int, example: Example, *, needs_answer: bool) -> Iterator[_
     if is_specific and _length(example.prompt) >= DISTINCTIVE_LENGTH:
         yield _Pattern(index, prompt, answer, others)
         return
-    if is_specific and not _is_trivial(example.prompt):
+    is_phrase = len(example.prompt.split()) >= PHRASE_WORDS or not _is_trivial(example.prompt)
+    if is_specific and is_phrase:
         # A whole turn of a chat that was read as text counts whatever its answer.
         yield _Pattern(index, _parts([f"user: {example.prompt}\nassistant:"]), answer, others)
     if answer:

@@ -17,7 +17,8 @@ from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
 from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs, role_parts, role_sources
 from pipeline.stages.planning.sources import SOURCE_STAGES, required_files
 from pipeline.store.atomic import write_json
-from pipeline.store.jobs import Job
+from pipeline.store.entries import Entry
+from pipeline.store.jobs import STORE, Job, Ref
 from pipeline.store.manifests import add_counts, describe_dropped
 
 log = logging.getLogger("pipeline.stages")
@@ -26,6 +27,23 @@ log = logging.getLogger("pipeline.stages")
 class ChatsSettings(ChatJobSettings):
     sft: RowLengthSettings
     weights: tuple[float, ...]
+
+
+def _verdict_digests(holdout: Ref) -> dict[str, str]:
+    """They are empty if that job of the holdout stage has not run."""
+    entry = Entry.of(STORE, holdout)
+    outputs = entry.outputs() if entry.manifest_file.exists() else {}
+    return {name: digest for name, digest in outputs.items() if name.startswith(holdout.part)}
+
+
+def _keeps_other_verdicts(job: Job, holdout: Ref | None) -> bool:
+    """Whether `keep` holds on to chats that were chosen when other prompts were held out."""
+    stored = Entry.of(STORE, job).job() if job.kept else None
+    if not (holdout and stored and "holdout" in stored.inputs):
+        return False
+    now = _verdict_digests(holdout)
+    before = _verdict_digests(stored.inputs["holdout"])
+    return bool(now and before) and now != before
 
 
 def plan(variant: Variant) -> list[Job]:
@@ -45,7 +63,13 @@ def plan(variant: Variant) -> list[Job]:
         weights=tuple(source.weight for source in train),
     )
     files = required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else {}
-    return [variant.add("chats", settings, inputs=inputs, files=files, modules=[variant.setup.tokenizer.module])]
+    job = variant.add("chats", settings, inputs=inputs, files=files, modules=[variant.setup.tokenizer.module])
+    if _keeps_other_verdicts(job, inputs.get("holdout")):
+        variant.graph.notices.append(
+            "warning: keep: the kept model may have been trained on chats whose prompts are held out now, so its "
+            "scores may be too good. Remove `keep` to train without them."
+        )
+    return [job]
 
 
 def run(task: Task[ChatsSettings]) -> dict[str, Any]:
