@@ -123,7 +123,7 @@ def _training(size: Size, ours: bool, compiled: bool, batches: list[Batch], span
 
     def work(step: int) -> int:
         update(step, batches[step % BATCHES])
-        return int(batches[step % BATCHES].used.sum())
+        return int(batches[step % BATCHES].unpadded_lengths.sum())
 
     return _timed(size, runtime, work, size.model.flops_per_token(size.vocabulary, span))
 

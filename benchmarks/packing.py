@@ -54,7 +54,7 @@ def step(results: Path, name: str, length: int) -> dict[str, object]:
     rows = PackedChats.of(results / "chats", "train").fetch(range(count), [0] * count, count)
     chats = np.where(rows.documents > 0, rows.documents + SHORT * np.arange(count)[:, None], 0)
     batch = Batch(*(ids.reshape(-1, length) for ids in (rows.inputs, rows.targets, chats)))
-    rules = param_group_configs(SftSettings(), settings.width, LONG, 100, "trained")
+    rules = param_group_configs(SftSettings(), settings.width, LONG, 100, "pretrained")
     kind = NativeBackend if code == "native" else TorchBackend
     backend = kind(model, rules, runtime, micro_tokens=LONG, grad_clip=1, seed=0)
     times = []

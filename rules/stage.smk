@@ -1,11 +1,14 @@
 rule stage:
-    """The template of every stage's rule, which adds its inputs and sets the wildcard `stage` to its own name."""
+    """The template of every stage's rule, which adds its inputs and sets the wildcard `stage` to its own name.
+
+    `key` is the hash of a job's settings, inputs and code. The adapter looks the job up by it.
+    """
     output:
         "results/.store/{stage}/{key,[0-9a-f]+}/done",
     log:
         "results/.store/{stage}/{key}/stage.log",
     wildcard_constraints:
-        stage="(?!)",
+        stage="(?!)",  # Matches nothing, so the template itself never runs.
     priority: adapter.priority
     conda:
         adapter.environment

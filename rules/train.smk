@@ -1,3 +1,7 @@
+# Each rule copies the template in stage.smk, and runs the module of its name in pipeline/stages/train/.
+# `stored(...)` waits for the job's inputs from those stages. `preflight(...)` waits for an early check, here that the
+# model can be exported. Both are in pipeline/engine/snakemake/adapter.py.
+
 from pipeline.stages.planning.models import parent_stages
 
 
@@ -12,7 +16,7 @@ use rule stage as pretrain with:
         stage="pretrain",
 
 
-# Fine-tune on the chats. Like every rule here, it runs the module of its name in pipeline/stages/train/.
+# Fine-tune on the chats.
 use rule stage as sft with:
     input:
         parent=stored(*parent_stages("sft")),

@@ -26,13 +26,13 @@ from pipeline.generation.sampling import Sampling
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel
 from pipeline.models.folders import TrainingInfo, load_model, save_model
 from pipeline.tokenization.base import Tokenizer
-from pipeline.training.backends.torch_backend import TorchBackend, recomputed
+from pipeline.training.backends.torch_backend import TorchBackend, run_checkpointed
 from pipeline.training.optim.param_groups import param_group_configs
 
 __all__ = ["FamilyContract"]
 
 
-WAYS = [ForwardOptions("fused"), ForwardOptions("recomputed", recompute=recomputed, few_shapes=True)]
+WAYS = [ForwardOptions("fused"), ForwardOptions("recomputed", recompute=run_checkpointed, few_shapes=True)]
 
 
 def _assert_near(found: Any, expected: Any) -> None:

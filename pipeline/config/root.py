@@ -238,7 +238,7 @@ class Config(Settings):
         """A training stage's number of steps, or None if that depends on the data or the machine."""
         stage = self.stages[name]
         if stage.tokens and stage.seq_len != "auto":
-            return math.ceil(stage.tokens / (stage.seq_len * stage.span * stage.rows * self.world))
+            return math.ceil(stage.tokens / (stage.seq_len * stage.rows_per_example * stage.rows * self.world))
         return stage.steps
 
     @property

@@ -35,7 +35,7 @@ def _check_sharding(name: str, stage: TrainSettings, model: ModelSettings, world
 
 
 def _check_native(name: str, stage: TrainSettings, model: ModelSettings, device: str, *, sharded: bool) -> None:
-    obstacle = stage.against_native(model, sharded=sharded)
+    obstacle = stage.native_step_obstacle(model, sharded=sharded)
     if device not in ("auto", "cpu"):
         obstacle = f"the native step runs on a CPU, and the device is {device}"
     elif stage.optimizer == "mezo":

@@ -95,7 +95,7 @@ class TrainSettings(Settings):
 
     usual_epochs: ClassVar[int] = 2
     """The number of epochs if the config gives no length."""
-    span: ClassVar[int] = 1
+    rows_per_example: ClassVar[int] = 1
     """The rows of a batch that one example takes: 2 for a preference pair."""
     cross_entropy: ClassVar[bool] = True
     """Whether the stage's objective is plain cross-entropy. Only then can it use the native step."""
@@ -215,7 +215,7 @@ class TrainSettings(Settings):
 
     @property
     def rows(self) -> int:
-        """The rows that one process takes in one step."""
+        """The batch size of one process in one optimiser step."""
         return self.batch_size * self.grad_accum
 
     def longest_warmup(self, steps: int) -> int | None:
@@ -228,7 +228,7 @@ class TrainSettings(Settings):
     def snapshot_names(self) -> dict[str, float]:
         return {f"ckpt_{round(100 * fraction, 4):g}": fraction for fraction in self.snapshots}
 
-    def against_native(self, model: ModelSettings, *, sharded: bool) -> str | None:
+    def native_step_obstacle(self, model: ModelSettings, *, sharded: bool) -> str | None:
         """Why these settings rule out the native step on every machine, or None if they don't."""
         obstacles = {
             f"{model.arch} models have no native step": not model.native_step,
@@ -284,7 +284,7 @@ class SftSettings(TrainSettings):
 class DpoSettings(TrainSettings):
     """Direct preference optimisation (Rafailov et al.), after fine-tuning. With no length, it takes 2 epochs."""
 
-    span = 2
+    rows_per_example = 2
     cross_entropy = False
 
     beta: PositiveFloat = 0.1

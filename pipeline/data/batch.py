@@ -33,7 +33,10 @@ class Batch:
         return cls(np.zeros(shape, dtype=np.int64), np.full(shape, IGNORE, dtype=np.int64), document_ids)
 
     def put(self, row: int, start: int, tokens: TokenIds, trained: NDArray[np.bool_] | None = None) -> int:
-        """Writes a sequence into a row, and returns where it ends. This is the one place where targets are shifted."""
+        """Writes a sequence into a row, and returns where it ends. This is the one place where targets are shifted.
+
+        `trained` is the loss mask: it marks the tokens to train on. By default that is all of them.
+        """
         end = start + len(tokens) - 1
         self.inputs[row, start:end] = tokens[:-1]
         self.targets[row, start:end] = tokens[1:]
@@ -81,17 +84,17 @@ class Batch:
         return self._mapped(lambda array, _: array.reshape(-1, length, *array.shape[2:]))
 
     @property
-    def used(self) -> Array:
+    def unpadded_lengths(self) -> Array:
         """The length of each row up to its last target. What follows cannot affect the loss."""
         is_target = token_ids_of(self.targets, 2) != IGNORE
         return (is_target.shape[1] - is_target[:, ::-1].argmax(1)) * is_target.any(1)
 
     def trimmed(self) -> "Batch":
         """Without the last rows and columns that have no target."""
-        used = self.used
-        rows = int(np.flatnonzero(used).max(initial=0)) + 1
+        lengths = self.unpadded_lengths
+        rows = int(np.flatnonzero(lengths).max(initial=0)) + 1
         rows += -rows % self.rows_per_example
-        return self[:rows].first_columns(max(1, int(used.max())))
+        return self[:rows].first_columns(max(1, int(lengths.max())))
 
     def split(self, tokens: int) -> list["Batch"]:
         """Micro-batches of at most so many tokens, but of at least one example."""
@@ -105,7 +108,7 @@ class Batch:
 
     @property
     def count(self) -> int:
-        """What the loss is a mean over: the targets, or the examples where one has several rows."""
+        """The denominator of the mean loss: the number of target tokens, or in DPO the number of pairs."""
         if self.rows_per_example == 1:
             return self.target_count
         return int((token_ids_of(self.targets[:: self.rows_per_example], 2) != IGNORE).any(1).sum())

@@ -9,6 +9,8 @@ KEYED = False
 
 
 class Prefetcher:
+    """Returns `Batches.batch(step)`, and starts to read the batch of `step + 1` in a thread."""
+
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
         self._reader = ThreadPoolExecutor(1)

@@ -4,6 +4,7 @@
 """
 
 import bisect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,8 +31,8 @@ class RowDataset(ABC):
 
     length: int
     """The tokens in a usual row. The few chats that exceed it have longer rows of their own."""
-    span = 1
-    """The rows of a batch that one index stands for."""
+    rows_per_example = 1
+    """How many rows `fetch` returns for each index: 2 for a preference pair, and a group's answers in RL."""
 
     @abstractmethod
     def __len__(self) -> int:
@@ -127,9 +128,9 @@ class PackedChats(RowDataset):
         self._starts = np.cumsum([0, *(shape[0] for shape in shapes)]).tolist()
 
     @classmethod
-    def of(cls, folder: Path, side: str) -> "PackedChats":
-        """`side` is train or val."""
-        return cls(sorted(folder.glob(f"{side}*.safetensors")))
+    def of(cls, folder: Path, split: str) -> "PackedChats":
+        """The rows of the split `train` or `val` in a data stage's output folder."""
+        return cls(sorted(folder.glob(f"{split}*.safetensors")))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -158,7 +159,7 @@ class PackedChats(RowDataset):
 class PreferencePairs(RowDataset):
     """Each index gives the chosen answer's row, and then the rejected one's."""
 
-    span = 2
+    rows_per_example = 2
 
     def __init__(self, rows: RowDataset, reference: NDArray[np.float32]) -> None:
         """`reference` has each row's log-probability under the reference model."""
@@ -179,14 +180,13 @@ class PreferencePairs(RowDataset):
     def fetch(self, indices: Sequence[int], epochs: Sequence[int], rows: int) -> Batch:
         both = [2 * index + side for index in indices for side in (0, 1)]
         batch = self._rows.fetch(both, [0] * len(both), len(both))
-        return Batch(batch.inputs, batch.targets, None, {"reference": self._reference[both]}, self.span).padded(
-            2 * rows
-        )
+        pairs = Batch(batch.inputs, batch.targets, None, {"reference": self._reference[both]}, self.rows_per_example)
+        return pairs.padded(2 * rows)
 
 
 @lru_cache(maxsize=4)
 def _order(seed: int, epoch: int, count: int, block: int) -> list[int]:
-    """A part of an epoch's order. Shuffling a block costs hardly more than shuffling one place."""
+    """The row indices in one block of an epoch's shuffled order. A block costs hardly more than a single index."""
     places = np.arange(block * ORDER_BLOCK, min(count, (block + 1) * ORDER_BLOCK))
     order: list[int] = shuffled(places, count, stream_seed(seed, "order", epoch)).tolist()
     return order
@@ -199,20 +199,21 @@ class DataParallelShard(NamedTuple):
     processes: int = 1
 
     def fetch(self, rows: RowDataset, indices: Sequence[int], epochs: Sequence[int], size: int) -> Batch:
-        each = -(-size // self.processes)
-        own = slice(self.rank * each, (self.rank + 1) * each)
-        batch = rows.fetch(indices[own], epochs[own], each)
-        # All processes must split their shares into equally many micro-batches, even if only one has a long row.
+        """Reads this process's rows of a global batch of `size` rows."""
+        local_size = math.ceil(size / self.processes)
+        local = slice(self.rank * local_size, (self.rank + 1) * local_size)
+        batch = rows.fetch(indices[local], epochs[local], local_size)
+        # All processes must split their shards into equally many micro-batches, even if only one has a long row.
         return batch.widened(rows.width(indices)) if rows.longest > rows.length else batch
 
 
-WHOLE = DataParallelShard()
+UNSHARDED = DataParallelShard()
 
 
 @lru_cache(maxsize=4)
 def _by_length(rows: RowDataset, indices: tuple[int, ...], size: int, seed: int) -> list[int]:
     """The same rows as batches of like length, in a shuffled order."""
-    lengths = [rows.fetch([index], [0], 1).used.max() for index in indices]
+    lengths = [rows.fetch([index], [0], 1).unpadded_lengths.max() for index in indices]
     batches = np.array(indices)[np.argsort(lengths, kind="stable")].reshape(-1, size)
     order: list[int] = batches[shuffled(np.arange(len(batches)), len(batches), seed)].ravel().tolist()
     return order
@@ -231,48 +232,54 @@ START = StartingPoint()
 
 @dataclass(frozen=True)
 class Batches:
-    """Each epoch visits every row once, in an order of its own. A batch may span two epochs."""
+    """The batch of each step. Each epoch visits every row once, in its own order. A batch may span two epochs."""
 
     rows: RowDataset
     size: int
+    """The global batch size, in rows."""
     seed: int
     limit: int | None = None
     """The rows of the whole run, where its length is given in epochs. The last batch is then short."""
     is_short: Callable[[int], bool] | None = None
     """Which steps have the same tokens cut into short rows, whose attention is cheap."""
-    share: DataParallelShard = WHOLE
+    shard: DataParallelShard = UNSHARDED
     by_length: bool = False
-    """Whether rows of like length share a batch, so that little of it is padding."""
+    """Whether rows of similar length share a batch, so that little of it is padding."""
     origin: StartingPoint = START
 
-    def _drawn(self, epoch: int, at: int) -> int:
-        return _order(self.seed, epoch, len(self.rows), at // ORDER_BLOCK)[at % ORDER_BLOCK]
+    def _shuffled_index(self, epoch: int, offset: int) -> int:
+        """The index of the row that comes at this offset in the epoch's order."""
+        return _order(self.seed, epoch, len(self.rows), offset // ORDER_BLOCK)[offset % ORDER_BLOCK]
 
     def _indices(self, places: Sequence[tuple[int, int]]) -> list[int]:
-        epoch, at = places[0] if places else (0, 0)
+        """The row indices of one global batch. Each place is an epoch, and an offset in that epoch's order."""
+        epoch, offset = places[0] if places else (0, 0)
         if not self.by_length or len(places) < self.size or places[-1][0] != epoch:
-            return [self._drawn(*place) for place in places]
-        # The whole batches of an epoch are sorted in runs.
-        first = at - at // self.size % SORTED_BATCHES * self.size
-        count = min(SORTED_BATCHES, (len(self.rows) - first) // self.size)
+            return [self._shuffled_index(*place) for place in places]
+        # Length grouping: the rows of up to `SORTED_BATCHES` full batches of one epoch are sorted together.
+        batch_in_group = (offset // self.size) % SORTED_BATCHES
+        group_start = offset - batch_in_group * self.size
+        batch_count = min(SORTED_BATCHES, (len(self.rows) - group_start) // self.size)
         if self.limit:
-            count = min(count, (self.limit - epoch * len(self.rows) - first) // self.size)
-        run = tuple(self._drawn(epoch, place) for place in range(first, first + count * self.size))
-        order = _by_length(self.rows, run, self.size, stream_seed(self.seed, "lengths", epoch, first))
-        return order[at - first : at - first + self.size]
+            batch_count = min(batch_count, (self.limit - epoch * len(self.rows) - group_start) // self.size)
+        offsets = range(group_start, group_start + batch_count * self.size)
+        group = tuple(self._shuffled_index(epoch, at) for at in offsets)
+        order = _by_length(self.rows, group, self.size, stream_seed(self.seed, "lengths", epoch, group_start))
+        return order[batch_in_group * self.size : (batch_in_group + 1) * self.size]
 
     def read(self, step: int) -> Batch:
         """The part of `batch` that reads files. It may run ahead, in another thread."""
         positions = range(self._position(step), self._position(step + 1))
         places = [divmod(position, len(self.rows)) for position in positions]
-        return self.share.fetch(self.rows, self._indices(places), [epoch for epoch, _ in places], self.size)
+        return self.shard.fetch(self.rows, self._indices(places), [epoch for epoch, _ in places], self.size)
 
     def batch(self, step: int, read: Batch | None = None) -> Batch:
-        """This process's share of the batch of this step, counted from 0."""
+        """This process's shard of the batch of this step, counted from 0. `read` is `read(step)`, if prefetched."""
         batch = self.read(step) if read is None else read
         return batch.cut(SHORT_ROW) if self.is_short and self.is_short(step) else batch
 
     def _position(self, step: int) -> int:
+        """How many rows the run has read before this step, over all epochs."""
         position = self.origin.position + (step - self.origin.step) * self.size
         return min(position, self.limit or position)
 
@@ -280,13 +287,16 @@ class Batches:
         return self._position(step) / len(self.rows)
 
     def tokens(self, step: int) -> int:
-        return self.origin.tokens + (self._position(step) - self.origin.position) * self.rows.length * self.rows.span
+        examples = self._position(step) - self.origin.position
+        return self.origin.tokens + examples * self.rows.rows_per_example * self.rows.length
 
 
-def validation_batches(rows: RowDataset, count: int, size: int, share: DataParallelShard = WHOLE) -> Iterator[Batch]:
-    """Batches of `count` rows, evenly spread and always the same. Each process gets `size` rows at a time."""
+def validation_batches(
+    rows: RowDataset, count: int, size: int, shard: DataParallelShard = UNSHARDED
+) -> Iterator[Batch]:
+    """Batches with `count` evenly spread rows in all, the same at each call. A process gets `size` rows at a time."""
     indices = [index * len(rows) // count for index in range(count)]
-    together = size * share.processes
-    for start in range(0, count, together):
-        chosen = indices[start : start + together]
-        yield share.fetch(rows, chosen, [0] * len(chosen), together)
+    global_size = size * shard.processes
+    for start in range(0, count, global_size):
+        chosen = indices[start : start + global_size]
+        yield shard.fetch(rows, chosen, [0] * len(chosen), global_size)

@@ -86,7 +86,7 @@ class DeviceChecks:
                 pass
         return kind(
             copy.deepcopy(model),
-            param_group_configs(PretrainSettings(**keys), model.settings.width, tokens, 100, "trained"),
+            param_group_configs(PretrainSettings(**keys), model.settings.width, tokens, 100, "pretrained"),
             replace(self.runtime, precision=precision),
             micro_tokens=tokens,
             grad_clip=0,

@@ -49,7 +49,7 @@ def _token_nlls(model: LanguageModel, batch: Batch) -> NDArray[np.float64]:
     documents = packing = None
     if kept.documents is not None:
         documents = torch.tensor(kept.documents, device=model.device)
-        packing = Packing(documents, document_lengths(kept.documents, kept.used))
+        packing = Packing(documents, document_lengths(kept.documents, kept.unpadded_lengths))
     options = ForwardOptions("fused", few_shapes=_on_accelerator(model), packing=packing)
     kept_BT = model(tokens, documents, torch.tensor(kept.targets), options).nll_BT.cpu().double().numpy()
     nlls_BT = np.zeros(batch.inputs.shape[:2])

@@ -57,14 +57,16 @@ def _order_seed(spec: TrainingSpec) -> int | None:
 def resolve_fixed(
     spec: TrainingSpec, shape: ModelSettings, runtime: Runtime, batch: int, rows: int
 ) -> ResolvedSettings:
-    """For a run whose shape, batch size and length in rows are known."""
+    """Resolves the rest, chiefly whether to compile, once the model, the global batch and the total rows are known."""
     flops = shape.flops_per_token(spec.tokenizer.vocab_size, spec.train.length) * rows * spec.train.length
-    least = (COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS)[runtime.precision]
-    if spec.chat and (spec.train.span > 1 or not shape.packs):
-        least *= MOST_SHAPES / 2  # Each shape is compiled, the later ones faster.
+    thresholds = COMPILE_ON_CPUS_FROM_FLOPS if runtime.on_cpu else COMPILE_ON_ACCELERATORS_FROM_FLOPS
+    break_even_flops = thresholds[runtime.precision]
+    if spec.chat and (spec.train.rows_per_example > 1 or not shape.packs):
+        break_even_flops *= MOST_SHAPES / 2  # Each shape is compiled, the later ones faster.
     if spec.supervision:  # Its batches have ever new shapes.
-        least = math.inf
-    compiles = shape.repays_compiling and flops >= least and (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
+        break_even_flops = math.inf
+    has_time = (spec.settings.minutes or math.inf) >= COMPILE_FROM_MINUTES
+    compiles = shape.repays_compiling and flops >= break_even_flops and has_time
     model = shape.dump(without={"size"})
     # An accelerator takes as much of a batch that the run chose as its memory holds.
     micro_rows = batch if spec.free_batch and runtime.free_memory() is not None else None

@@ -103,8 +103,8 @@ class Checkpoints:
             for old in self._newest_first()[KEPT:]:
                 remove(old)
 
-    def keep(self, history: History, state: Mapping[str, Tensor]) -> None:
-        """Saves the state that is kept for `continue_from` after the run has ended, without the best weights."""
+    def save_before_decay(self, history: History, state: Mapping[str, Tensor]) -> None:
+        """Saves the one checkpoint that outlives the run, for `continue_from`. It leaves out the best weights."""
         if self._distributed.is_main:
             with replacing(self._folder.with_name(STATE)) as scratch:
                 _write(scratch, replace(history, best_weights={}), state)

@@ -49,7 +49,10 @@ def _rows_left(spec: TrainingSpec, base: ResolvedSettings, start: Continuation) 
     if settings.steps:
         return base.total_rows - start.step * batch
     if settings.tokens:
-        return math.ceil((settings.tokens - start.tokens) / (spec.train.length * spec.train.span) / batch) * batch
+        return (
+            math.ceil((settings.tokens - start.tokens) / (spec.train.length * spec.train.rows_per_example) / batch)
+            * batch
+        )
     return base.total_rows - start.position
 
 

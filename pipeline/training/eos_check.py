@@ -39,7 +39,7 @@ def eos_probability(trainer: Trainer) -> float | None:
         return None
     if history.best["step"] != history.step:
         best = {f"model/{name}": weight for name, weight in trainer.checkpoints.load_best().items()}
-        trainer.backend.restore(trainer.backend.save() | best)
+        trainer.backend.load_state_dict(trainer.backend.state_dict() | best)
     return math.exp(-trainer.backend.evaluate(batches)["loss"])
 
 

@@ -71,7 +71,7 @@ class ProblemDataset(RowDataset):
     def __init__(self, count: int, length: int, answers: int) -> None:
         self._count = count
         self.length = length
-        self.span = answers
+        self.rows_per_example = answers
 
     def __len__(self) -> int:
         return self._count
@@ -231,7 +231,7 @@ class GrpoSupervision(Supervision):
         rows, length = distributed.all_gather(torch.tensor([[len(samples), longest]])).amax(0).tolist()
         if not self._runtime.on_cpu:
             length = min(self._spec.train.length, length + -length % LENGTH_STEP)
-        if not self._spec.backend.many_shapes:
+        if not self._spec.backend.dynamic_shapes:
             length = self._spec.train.length
         samples = sorted(samples, key=lambda one: len(one.prompt) + len(one.answer))
         batch = batch_of(samples, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
@@ -252,7 +252,7 @@ class GrpoSupervision(Supervision):
         groups = self._rollouts(
             backend, prompts, [stream_seed(self._spec.seed, "answers", step, *one) for one in drawn]
         )
-        every = bool(settings.kl or settings.objective or not self._spec.backend.many_shapes)
+        every = bool(settings.kl or settings.objective or not self._spec.backend.dynamic_shapes)
         samples = []
         equal = 0
         for one, group in zip(prompts, groups, strict=True):

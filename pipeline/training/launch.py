@@ -29,7 +29,7 @@ from pipeline.training.clock import note_start
 if TYPE_CHECKING:
     from pipeline.devices.distributed import Distributed
 
-KEYED = False
+KEYED = False  # This module cannot change a job's result, so its code is not in the job's key.
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,11 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _become_srun(job: Job, arguments: Sequence[str], threads: int) -> None:
-    """Slurm's warning before the time limit reaches only job steps, so even one node trains in one."""
+def _exec_srun(job: Job, arguments: Sequence[str], threads: int) -> None:
+    """Replaces this process with srun, which runs the same command once on each node.
+
+    Even a job of one node needs srun, since Slurm signals the approaching time limit only to job steps.
+    """
     nodes = job.options["nodes"]
     if "SLURM_JOB_ID" not in os.environ:
         raise UserError(f"nodes: {nodes} needs a Slurm allocation. Add --profile profiles/slurm.")
@@ -55,8 +58,8 @@ def _become_srun(job: Job, arguments: Sequence[str], threads: int) -> None:
     os.execvp("srun", ["srun", *layout, sys.executable, "-P", "-m", *arguments])
 
 
-def _private_caches(job: Job) -> None:
-    """Nodes differ in their CPUs, and locks on a shared home are unreliable. So each job compiles on its own node."""
+def _use_local_compile_caches(job: Job) -> None:
+    """Puts the compilers' caches on this node: nodes differ in their CPUs, and locks on a shared home can fail."""
     folder = Path(tempfile.gettempdir(), f"snakelm-{os.getuid()}-{job.key}")
     folder.mkdir(mode=0o700, exist_ok=True)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "compiled"))
@@ -68,28 +71,33 @@ def _torchrun(job: Job, arguments: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    meeting = ["--standalone", "--local-addr=127.0.0.1"]
+    rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
     if (nodes := job.options["nodes"]) > 1:
         host, _, port = os.environ[RENDEZVOUS_VARIABLE].rpartition(":")
-        meeting = [f"--nnodes={nodes}", f"--node-rank={os.environ['SLURM_NODEID']}"]
-        meeting += [f"--master-addr={host}", f"--master-port={port}"]
+        rendezvous = [f"--nnodes={nodes}", f"--node-rank={os.environ['SLURM_NODEID']}"]
+        rendezvous += [f"--master-addr={host}", f"--master-port={port}"]
     signals = "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SECONDS_TO_SAVE))  # torch 2.11 always allows 30 s.
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or torchrun warns. Each worker sets its own count.
     try:
         processes = f"--nproc-per-node={job.options['processes']}"
-        run.run(run.parse_args([*meeting, signals, processes, "--no-python", sys.executable, "-P", "-m", *arguments]))
+        run.run(
+            run.parse_args([*rendezvous, signals, processes, "--no-python", sys.executable, "-P", "-m", *arguments])
+        )
     except (ChildFailedError, SignalException):
         return 1  # The workers have said why.
     return 0
 
 
-def _launch(job: Job, arguments: Sequence[str], threads: int) -> int | None:
-    """`arguments` are the stage's module and its command line. Returns None in a process that should train."""
-    if RENDEZVOUS_VARIABLE in os.environ:
-        _private_caches(job)
+def _launch_workers(job: Job, arguments: Sequence[str], threads: int) -> int | None:
+    """Starts the job's workers and returns their exit status, or None if this process is the only one and trains.
+
+    `arguments` are the stage's module and its command line.
+    """
+    if RENDEZVOUS_VARIABLE in os.environ:  # srun started this process.
+        _use_local_compile_caches(job)
     elif job.options["nodes"] > 1 or OWN_STEP_VARIABLE in os.environ:
-        _become_srun(job, arguments, threads)
+        _exec_srun(job, arguments, threads)
     return _torchrun(job, arguments) if job.options["processes"] * job.options["nodes"] > 1 else None
 
 
@@ -100,16 +108,20 @@ def _requeue() -> None:
 
 
 def _run_main_process(stage: Stage, command: CommandLine, distributed: "Distributed") -> int:
-    """Only this process writes to the store. It tells the others whether to train, as a stored result may serve."""
-    computes = False
+    """Runs the job on rank 0, the only process that writes to the store.
 
-    def announced(task: Task[Any]) -> dict[str, Any]:
-        nonlocal computes
-        computes = distributed.broadcast(True)
+    The other ranks wait for one broadcast: True if the job trains, False if it reuses a result or fails before that.
+    """
+    is_training = False
+
+    def run_on_all_ranks(task: Task[Any]) -> dict[str, Any]:
+        nonlocal is_training
+        distributed.broadcast(True)
+        is_training = True
         return stage.run(task)
 
-    error = run_job(replace(stage, run=announced), command)
-    if not computes:
+    error = run_job(replace(stage, run=run_on_all_ranks), command)
+    if not is_training:
         distributed.broadcast(False)
     if isinstance(error, StoppedError) and error.signal_name == "SIGUSR1" and OWN_STEP_VARIABLE in os.environ:
         _requeue()
@@ -119,7 +131,8 @@ def _run_main_process(stage: Stage, command: CommandLine, distributed: "Distribu
 def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distributed") -> int:
     job, entry = command.read()
     log_only_errors(distributed.rank, entry)
-    if distributed.broadcast(False):
+    is_training = distributed.broadcast(False)  # Receives rank 0's value.
+    if is_training:
         with planned_code(job), suppress(StoppedError):  # The main process reports a stop, once it has saved.
             stage.run(task_of(stage, job, entry, command.threads))
     return 0
@@ -139,17 +152,19 @@ def main(stage: Stage) -> int:
     command = CommandLine.parse(stage)
     job, entry = command.read()
     try:
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
+        if "TORCHELASTIC_RUN_ID" not in os.environ:  # This is not one of torchrun's workers.
             entry.folder.mkdir(parents=True, exist_ok=True)
             forget_failure(entry)
-            status = _launch(job, [job.modules[0], *command.words], command.threads)
+            status = _launch_workers(job, [job.modules[0], *command.argv], command.threads)
             if status is not None:
                 return status
         _build_native_step(job)
         from pipeline.devices.distributed import Distributed
 
         distributed = Distributed.join()
-        return (_run_main_process if distributed.is_main else _run_other_process)(stage, command, distributed)
+        if distributed.is_main:
+            return _run_main_process(stage, command, distributed)
+        return _run_other_process(stage, command, distributed)
     except (Exception, KeyboardInterrupt) as error:
         record_failure(entry, error)
         return 1

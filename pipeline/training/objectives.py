@@ -55,16 +55,21 @@ class Inputs:
 
 
 Sums = dict[str, Tensor]
-"""Sums over a micro-batch: `total` is minimised, and `loss` and any others are logged. See `Batch.count`."""
+"""Sums over a micro-batch, which the back end divides by the global batch's `Batch.count`.
+
+`total` is minimised, and includes any auxiliary losses. `loss` and all other entries are only logged.
+"""
 
 
 @dataclass(frozen=True)
 class Objective:
+    """A loss function, and how the model must be run for it."""
+
     sums: Callable[[LanguageModel, Inputs], Sums]
     loss_form: Literal["plain", "fused", "recomputed"] = "plain"
     """How the model computes the per-token losses. `ForwardOptions` says what each form allows."""
     has_reference: bool = False
-    """Whether it relies on stored scores or sampled answers. The model then runs without dropout or random depth."""
+    """True in DPO and RL, which compare with earlier outputs. The model then runs without dropout or random depth."""
 
 
 def _cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:

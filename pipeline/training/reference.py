@@ -13,7 +13,7 @@ from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import ROW_NLLS
 from pipeline.training.optim.param_groups import param_group_configs
 from pipeline.training.plan.micro_batch import scoring_rows
-from pipeline.training.plan.shapes import choose_shapes, fills_rows
+from pipeline.training.plan.shapes import choose_shapes, packs_rows
 
 
 def _unscored(rows: RowDataset) -> PreferencePairs:
@@ -27,14 +27,14 @@ class ReferenceScorer:
         kind: type[Backend] = load_object(BACKENDS[settings.backend(device)])
         self.runtime = kind.start(device, settings.precision, threads, ONE_PROCESS)
         self._pairs_per_batch = scoring_rows("dpo", model, self.runtime, kind, _unscored(train), settings.batch_size)
-        self._tokens = tokens = PreferencePairs.span * self._pairs_per_batch * train.length
+        self._tokens = tokens = PreferencePairs.rows_per_example * self._pairs_per_batch * train.length
         shapes = None
         if not self.runtime.on_cpu:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
-            filled = fills_rows(pairs.rows, model, ROW_NLLS, kind)
-            shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, filled=filled)
+            packed = packs_rows(pairs.rows, model, ROW_NLLS, kind)
+            shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, packed=packed)
         param_groups = param_group_configs(
-            settings, model.settings.width, tokens, 1, "tuned", model.settings.embedding_std
+            settings, model.settings.width, tokens, 1, "reference", model.settings.embedding_std
         )
         self._backend = kind(
             model,
@@ -52,5 +52,5 @@ class ReferenceScorer:
         pairs = _unscored(rows)
         batches = validation_batches(pairs, len(pairs), self._pairs_per_batch)
         micros = (micro for batch in batches for micro in batch.split(self._tokens) if micro.count)
-        nlls = [self._backend.row_figure(micro, "nll_B").float().numpy() for micro in micros]
+        nlls = [self._backend.per_row_metric(micro, "nll_B").float().numpy() for micro in micros]
         return -np.concatenate(nlls)[: len(rows)]

@@ -30,8 +30,8 @@ def log_kernels(trainer: Trainer, record: Path) -> None:
         log.warning(f"Warning: despite {spec.stage}.kernels, training runs in PyTorch, because {kernels.obstacle}.")
     elif kernels.obstacle and spec.settings.compile is not True:
         log.info(f"training runs in PyTorch, because {kernels.obstacle}")
-    if kernels.compiling_lacks and (spec.settings.compile is True or not kernels.obstacle):
-        log.info("torch.compile lacks %s here, so training runs eagerly", kernels.compiling_lacks)
+    if kernels.missing_for_compile and (spec.settings.compile is True or not kernels.obstacle):
+        log.info("torch.compile lacks %s here, so training runs eagerly", kernels.missing_for_compile)
     if spec.distributed.is_main:
         if (before := read_json_or_empty(record).get("name", kernels.name)) != kernels.name:
             log.info(f"the last attempt ran {before}, and this one runs {kernels.name}, which rounds differently")
@@ -92,7 +92,7 @@ def log_start(trainer: Trainer, clock: Clock | None) -> None:
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
     passes = "1 epoch" if round(epochs, 3) == 1 else f"{epochs:.3g} epochs"
     tokens = trainer.batches.tokens(schedule.steps)
-    log.debug(f"{steps} of {trainer.batches.size * spec.train.span} × {length} tokens: {tokens:,} tokens")
+    log.debug(f"{steps} of {trainer.batches.size * spec.train.rows_per_example} × {length} tokens: {tokens:,} tokens")
     if origin.step:
         log.info(f"goes on from step {origin.step:,} of {spec.settings.continue_from}")
     log.info(

@@ -39,9 +39,9 @@ def train_task(
 ) -> dict[str, Any]:
     """Trains on `rows`, writes the model to `task.out`, and returns the fields of the job's manifest.
 
-    `tokenizer` is needed only for a new model. The config's own `objective` and `precision` override these.
+    `tokenizer` is needed only for a new model. `objective` and `precision` are defaults, which the config overrides.
     """
-    spec = _spec(task, rows, validation, objective, tokenizer, precision, supervision)
+    spec = _build_spec(task, rows, validation, objective, tokenizer, precision, supervision)
     settings = spec.settings
     work = task.work
     clock = None
@@ -69,7 +69,7 @@ def train_task(
     return fields
 
 
-def _spec(
+def _build_spec(
     task: Task[TrainingJobSettings],
     rows: RowDataset,
     validation: RowDataset,
@@ -78,7 +78,7 @@ def _spec(
     precision: str,
     supervision: SupervisionFactory | None,
 ) -> TrainingSpec:
-    """Joins the other processes, and loads the model to start from if there is one."""
+    """Collects what the trainer needs. It joins the process group, and loads the parent model if there is one."""
     job = task.settings
     settings = job.training
     if settings.precision == "auto":

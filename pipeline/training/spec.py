@@ -23,6 +23,8 @@ from pipeline.training.supervision import Supervision
 
 @dataclass(frozen=True)
 class TrainingSpec:
+    """What a stage gives the trainer: its settings, model, data and objective."""
+
     stage: str
     settings: TrainSettings
     model: ModelSettings
@@ -48,12 +50,13 @@ class TrainingSpec:
     device: str = "cpu"
     distributed: Distributed = ONE_PROCESS
     sharded: bool = False
+    """Whether the processes use FSDP instead of DDP."""
     earlier: StoredRun | None = None
     """The run that `continue_from` names."""
 
     @property
     def rows(self) -> int:
-        """The global batch that the settings ask for."""
+        """The global batch size that the settings ask for: `batch_size` × `grad_accum` × processes."""
         return self.settings.rows * self.distributed.world_size
 
     @property
@@ -88,7 +91,7 @@ class ResolvedSettings:
     cpu: bool
     """Whether the run began on a CPU, where a sampled softmax pays."""
     micro_rows: int | None = None
-    """Replaces `batch_size` if the run chose its batch. Either is lowered to fit the memory."""
+    """The micro-batch size, if `size: auto` chose it. None means `batch_size`. It may be lowered to fit the memory."""
     most_steps: int | None = None
     """A limit on the steps, if the corpus is too small for the time budget."""
     order_seed: int | None = None

@@ -61,7 +61,7 @@ def chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
 
 
 def _inherited_token_ids(task: Task[TrainingJobSettings]) -> list[int]:
-    """Under LoRA, the tokens whose rows the run that `continue_from` names has trained. See `token_rows.py`."""
+    """Under LoRA, the tokens whose embeddings were trained by the `continue_from` run. See `token_rows.py`."""
     settings = task.settings.training
     if not (settings.lora and settings.continue_from):
         return []
@@ -76,9 +76,10 @@ def _added_words(task: Task[TrainingJobSettings]) -> list[int]:
     if not added or chat_style(task) is None:
         return added
     found = set(added) & set(_inherited_token_ids(task))
-    for path in (path for name in task.job.inputs for path in task.input(name).glob("train*.safetensors")):
-        rows = load_file(path)
-        found.update(np.intersect1d(added, np.union1d(rows["inputs"], rows["targets"])).tolist())
+    for name in task.job.inputs:
+        for path in task.input(name).glob("train*.safetensors"):
+            rows = load_file(path)
+            found.update(np.intersect1d(added, np.union1d(rows["inputs"], rows["targets"])).tolist())
     return sorted(found)
 
 

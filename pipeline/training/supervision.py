@@ -26,7 +26,10 @@ class BestModelMetric:
 
 
 class Supervision:
-    """All processes call each method together."""
+    """The trainer's hooks for preparing a batch and for validating. These defaults serve every stage but RL.
+
+    All processes call each method together.
+    """
 
     best_model_metric = BestModelMetric("val_loss", "validation loss")
 

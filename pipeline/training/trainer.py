@@ -19,7 +19,7 @@ import torch
 from pipeline.config.families import model_settings
 from pipeline.data.batch import Batch
 from pipeline.data.batch_prefetcher import Prefetcher
-from pipeline.data.batches import START, WHOLE, Batches, DataParallelShard, validation_batches
+from pipeline.data.batches import START, UNSHARDED, Batches, DataParallelShard, validation_batches
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.errors import StoppedError, UserError
@@ -28,12 +28,17 @@ from pipeline.store.runs import METRICS
 from pipeline.training.backends.base import Backend
 from pipeline.training.checkpoints import Checkpoints, History, RunNote, stop_requests
 from pipeline.training.clock import Clock
-from pipeline.training.optim.param_groups import ParamGroupConfig, Start, param_group_configs, with_weight_decay_over
+from pipeline.training.optim.param_groups import (
+    ParamGroupConfig,
+    WeightInit,
+    param_group_configs,
+    with_weight_decay_over,
+)
 from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.plan.micro_batch import MicroBatch, Workload, fit_micro_batch
 from pipeline.training.plan.regularisation import plan_regularisation
 from pipeline.training.plan.schedule import plan_schedule
-from pipeline.training.plan.shapes import choose_shapes, fills_rows
+from pipeline.training.plan.shapes import choose_shapes, packs_rows
 from pipeline.training.plan.shortcuts import MOST_COUNTED, Counts, bigram_weights, choose_shortcuts, token_matrices
 from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
@@ -46,12 +51,15 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Building one writes no file of the run, since a time budget builds throwaway trainers to time a step."""
+    """Builds a run's model, batches, schedule and back end. `train` is the loop.
+
+    The constructor must write no file of the run, because `budget.py` builds throwaway trainers to time a step.
+    """
 
     def __init__(
         self, spec: TrainingSpec, resolved: ResolvedSettings, runtime: Runtime, counted_tokens: int = MOST_COUNTED
     ) -> None:
-        """`counted_tokens` limits the tokens whose counts serve `count_init` and the sampled softmax."""
+        """`counted_tokens` limits how many tokens pretraining counts for `count_init` and the sampled softmax."""
         self.spec = spec
         self.resolved = resolved
         self.runtime = runtime
@@ -71,8 +79,9 @@ class Trainer:
 
         # The batches
         self._step_budget = StepBudget(settings.replans or [(0, resolved.steps)])
+        # Only pretraining has shortcuts. In other stages they are all off.
         self.shortcuts = choose_shortcuts(spec, resolved, can_count=self._token_matrices is not None)
-        self._fills_rows = fills_rows(spec.train, self.model, spec.objective, spec.backend)
+        self._packs_rows = packs_rows(spec.train, self.model, spec.objective, spec.backend)
         self.batches = self._build_batches()
 
         # The optimiser's settings and the schedule
@@ -129,30 +138,30 @@ class Trainer:
         self._progress.tick()
 
         snapshots = schedule.snapshots_at(step)
-        validates = step % schedule.eval_every == 0 or step == schedule.steps or bool(snapshots)
-        logs = validates or step % schedule.log_every == 0
+        should_validate = step % schedule.eval_every == 0 or step == schedule.steps or bool(snapshots)
+        should_log = should_validate or step % schedule.log_every == 0
         checkpoint_due = schedule.checkpoint_due(step, time.monotonic() - self._saved_at)
-        stops, checkpoint_due = self.spec.distributed.any(bool(signals), checkpoint_due)
-        saves_checkpoint = stops or checkpoint_due
-        keeps_state = schedule.keeps_state_at(step)
-        # Reading the metrics waits for the device. So it is done only to log them, or so as to save no diverged model.
-        values = self._finite(metrics) if logs or saves_checkpoint or keeps_state else {}
+        should_stop, checkpoint_due = self.spec.distributed.any(bool(signals), checkpoint_due)
+        should_save = should_stop or checkpoint_due
+        should_save_before_decay = schedule.saves_before_decay_at(step)
+        # Reading the metrics waits for the device. So read them only to log, or to check for divergence before a save.
+        values = self._read_metrics(metrics) if should_log or should_save or should_save_before_decay else {}
         self._busy_seconds += time.monotonic() - started
 
-        if logs:
+        if should_log:
             values |= {"lr": schedule.lr * lr_scale, "tokens_per_second": self._tokens_per_second()}
-            self._log(values, started, validates=validates)
+            self._log(values, started, validate=should_validate)
         if snapshots:
             self._save_snapshots(snapshots)
-        if keeps_state:
+        if should_save_before_decay:
             with self._untimed("save"):
-                self.checkpoints.keep(history, self.backend.save())
-        if saves_checkpoint:
+                self.checkpoints.save_before_decay(history, self.backend.state_dict())
+        if should_save:
             with self._untimed("save"):
-                self.checkpoints.save(history, self.backend.save())
+                self.checkpoints.save(history, self.backend.state_dict())
             self._saved_at = time.monotonic()
         history.seconds += time.monotonic() - started
-        if stops:
+        if should_stop:
             raise StoppedError(signals[0] if signals else "a signal", step)
 
     # Starting
@@ -162,7 +171,7 @@ class Trainer:
         self.history, state = self.checkpoints.latest() or (History(), None)
         if state:
             log.info("resuming from the checkpoint at step %d", self.history.step)
-            self.backend.restore(state)
+            self.backend.load_state_dict(state)
             self.history.best_weights = self.checkpoints.save_best(self.history.best_weights)
         elif earlier := self.checkpoints.origin():
             self.history, state = earlier
@@ -178,52 +187,53 @@ class Trainer:
         record = dict(history.best)
         history.best = {}
         history.plans = []
-        fresh = self.backend.save()  # What only this run has, such as a loss scale, keeps its initial value.
+        fresh = self.backend.state_dict()  # What only this run has, such as a loss scale, keeps its initial value.
         state = fresh | match_token_rows(earlier_state, fresh, self.spec, self.model)
         if history.best_weights:
             best = {f"model/{name}": weight for name, weight in history.best_weights.items()}
-            self.backend.restore(state | match_token_rows(best, fresh, self.spec, self.model))
+            self.backend.load_state_dict(state | match_token_rows(best, fresh, self.spec, self.model))
             self._validate(record)
-        self.backend.restore(state)
+        self.backend.load_state_dict(state)
 
     def _log_step_zero(self) -> None:
         """Logs and validates the model before any update. Only after that does `count_init` set its weights."""
         started = time.monotonic()
         batch, batch_metrics = self.supervision.prepare_batch(self.backend, 0, self.batches.batch(0))
-        values = self._finite({"loss": self.backend.evaluate([batch])["loss"], **batch_metrics})
-        self._log(values | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}, started, validates=True)
+        values = self._read_metrics({"loss": self.backend.evaluate([batch])["loss"], **batch_metrics})
+        self._log(values | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}, started, validate=True)
         if self.shortcuts.count_init and self._token_matrices:
-            state = self.backend.save()
+            state = self.backend.state_dict()
             embedding, head = (f"model/{name}" for name in self._token_matrices)
             state[embedding], state[head] = bigram_weights(self._counts, state[embedding], state[head], self.spec.seed)
-            self.backend.restore(state)
+            self.backend.load_state_dict(state)
         self.history.seconds = time.monotonic() - started
 
     # Validating, logging and saving
 
     def validation_batches(self) -> Iterator[Batch]:
-        return validation_batches(self.spec.validation, self.schedule.eval_rows, self.micro_rows, self.batches.share)
+        return validation_batches(self.spec.validation, self.schedule.eval_rows, self.micro_rows, self.batches.shard)
 
     def _validate(self, record: dict[str, Any]) -> None:
         """Adds the scores to the record, and keeps the weights if they are the best so far."""
         scores = self.supervision.validate(self.backend, self.validation_batches())
-        record |= self._finite({f"val_{name}": value for name, value in scores.items()})
+        record |= self._read_metrics({f"val_{name}": value for name, value in scores.items()})
         if self.supervision.best_model_metric.prefers(record, self.history.best):
             self.history.best = record
             self.history.best_weights = self.checkpoints.save_best(self.backend.weights())
 
-    def _log(self, values: dict[str, float], started: float, *, validates: bool) -> None:
+    def _log(self, values: dict[str, float], started: float, *, validate: bool) -> None:
+        """Adds this step's record to the history and to `metrics.jsonl`."""
         step = self.history.step
         record = {"step": step, **values, "tokens": self.batches.tokens(step)}
         record["epoch"] = round(self.batches.epoch(step), 4)
-        if validates:
+        if validate:
             with self._untimed("validation"):
                 self._validate(record)
         record["seconds"] = round(self.history.seconds + time.monotonic() - started, 2)
         self.history.records.append(record)
         self._progress.add(record)
 
-    def _finite(self, metrics: Mapping[str, Any]) -> dict[str, float]:
+    def _read_metrics(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         """Reads the metrics from the device, and stops the run if it has diverged."""
         values = {name: float(value) for name, value in metrics.items()}
         if all(map(math.isfinite, values.values())):
@@ -262,7 +272,7 @@ class Trainer:
             global_batch=self.batches.size,
             order_seed=self.batches.seed,
             epoch_rows=len(rows),
-            row_tokens=rows.length * rows.span,
+            row_tokens=rows.length * rows.rows_per_example,
             origin=self.batches.origin,
             count_init=self.shortcuts.count_init,
             eval_tokens=self.schedule.eval_rows * rows.length,
@@ -290,6 +300,7 @@ class Trainer:
             self._apply_replans()
 
     def _apply_replans(self) -> None:
+        """Passes the run's current length, which a time budget may have changed, to the schedule and the display."""
         self._step_budget.plans = self.history.plans or self._step_budget.plans
         self._progress.plan(self._step_budget.steps, self.batches.tokens(self._step_budget.steps))
 
@@ -308,23 +319,23 @@ class Trainer:
             limit=None if spec.settings.minutes or spec.settings.replans else resolved.last_position,
             origin=resolved.origin,
             is_short=lambda step: step_budget.position(step) < short_steps,
-            share=DataParallelShard(spec.distributed.rank, spec.distributed.world_size),
-            by_length=spec.chat is not None and not (resolved.cpu or self._fills_rows or spec.supervision),
+            shard=DataParallelShard(spec.distributed.rank, spec.distributed.world_size),
+            by_length=spec.chat is not None and not (resolved.cpu or self._packs_rows or spec.supervision),
         )
 
     def _build_param_groups(self) -> dict[Role, ParamGroupConfig]:
         spec = self.spec
         settings = spec.settings
-        start: Start = "counted" if self.shortcuts.count_init else "random"
-        if spec.start:
-            start = "trained"
+        init: WeightInit
         if spec.objective.has_reference:
-            start = "tuned"
+            init = "reference"
+        elif spec.start:
+            init = "pretrained"
+        else:
+            init = "count_init" if self.shortcuts.count_init else "random"
         step_tokens = self.resolved.global_batch * spec.train.length
         model = self.model_settings
-        groups = param_group_configs(
-            settings, model.width, step_tokens, self.resolved.steps, start, model.embedding_std
-        )
+        groups = param_group_configs(settings, model.width, step_tokens, self.resolved.steps, init, model.embedding_std)
         timescale = self.regularisation.weight_decay_steps
         if timescale and settings.optimizer == "muon" and settings.weight_decay == "auto":
             return with_weight_decay_over(groups, timescale)
@@ -332,10 +343,10 @@ class Trainer:
 
     def _build_backend(self) -> Backend:
         spec = self.spec
-        micro_tokens = self.micro_rows * spec.train.length * spec.settings.span
-        shapes = None
+        micro_tokens = self.micro_rows * spec.train.length * spec.settings.rows_per_example
+        shapes = None  # Chats vary in length, and on a GPU or when compiled, each new shape costs time.
         if spec.chat and not spec.supervision and (self.kernels.compiled or not self.runtime.on_cpu):
-            shapes = choose_shapes(self.batches, micro_tokens, self.model_settings.max_seq_len, filled=self._fills_rows)
+            shapes = choose_shapes(self.batches, micro_tokens, self.model_settings.max_seq_len, packed=self._packs_rows)
         backend = self.kernels.backend(
             self.model,
             self.param_groups,
@@ -359,5 +370,5 @@ class Trainer:
         """Counts of the tokens in the run's first batches."""
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
         limit = None if self.resolved.continued else self.batches.limit
-        whole = replace(self.batches, share=WHOLE, origin=START, limit=limit)
+        whole = replace(self.batches, shard=UNSHARDED, origin=START, limit=limit)
         return Counts.of(whole, min(steps, self._step_budget.first_steps), self.spec.tokenizer.vocab_size)

@@ -106,7 +106,7 @@ def test_each_process_reads_only_its_own_rows_and_together_they_are_the_batch(co
     shapes = set()
     for rank, rows in enumerate(shares):
         share = DataParallelShard(rank, processes)
-        batches = [Batches(rows, size, 0, share=share).batch(step), *validation_batches(rows, count, size, share)]
+        batches = [Batches(rows, size, 0, shard=share).batch(step), *validation_batches(rows, count, size, share)]
         shapes.add(tuple(map(len, batches)))
     assert sorted(index for rows in shares for index in rows.read) == sorted(whole.read)
     assert len(shapes) == 1

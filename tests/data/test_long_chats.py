@@ -63,13 +63,13 @@ def test_every_chat_lands_once_in_a_row_that_holds_it(sizes, pack):
 def test_only_the_step_with_the_long_row_is_wide_and_alike_in_every_process(project):
     packed(project, [*MANY[:39], turns("?" * 200, "a")], name_held_out(project, [turns("held", "out")]))
     rows = PackedChats.of(project.results / "chats", "train")
-    first, second = (Batches(rows, 8, seed=0, share=DataParallelShard(rank, 2)) for rank in range(2))
+    first, second = (Batches(rows, 8, seed=0, shard=DataParallelShard(rank, 2)) for rank in range(2))
     widths = [[batches.batch(step).inputs.shape[1] for step in range(5)] for batches in (first, second)]
     assert widths[0] == widths[1]
     assert sorted(widths[0]) == [32, 32, 32, 32, 256]
 
     whole = Batches(rows, 8, seed=0)
-    shapes = choose_shapes(whole, 8 * 32, 2048, filled=True)
+    shapes = choose_shapes(whole, 8 * 32, 2048, packed=True)
     micros = whole.batch(widths[0].index(256)).split(8 * 32)
     assert sorted(shapes(micro).inputs.shape for micro in micros) == [(1, 32)] * 7 + [(1, 256)]
 

@@ -21,7 +21,7 @@ from pipeline.models.folders import load_model, save_model
 from pipeline.models.hub.adopting import adopt
 from pipeline.models.hub.lora import load_with_lora
 from pipeline.tokenization.chat import render_parts
-from pipeline.training.backends.torch_backend import recomputed
+from pipeline.training.backends.torch_backend import run_checkpointed
 from pipeline.training.start_model import load_start
 from tests.models.standins import TEMPLATES, stand_in
 from tests.models.test_fine_tuning import CLOSE, ROW, adopted, fine_tuning
@@ -267,7 +267,7 @@ def test_recomputation_turns_no_dropout_on_again(tmp_path):
     expected = AutoModelForCausalLM.from_pretrained(tmp_path)(ROW, labels=ROW).loss
     passes = []
     model.blocks[0].fc1.register_forward_pre_hook(lambda *_: passes.append(1))
-    loss = model(ROW[:, :-1], None, ROW[:, 1:], ForwardOptions(recompute=recomputed)).total / 30
+    loss = model(ROW[:, :-1], None, ROW[:, 1:], ForwardOptions(recompute=run_checkpointed)).total / 30
     loss.backward()
     assert len(passes) == 2
     assert_close(loss, expected)

@@ -23,7 +23,7 @@ from pipeline.models.chimera.memory import Memory, gradient_factors, recall
 from pipeline.models.chimera.mlstm import mlstm_steps
 from pipeline.models.chimera.network import MIXERS, Chimera
 from pipeline.models.folders import TrainingInfo, load_model, save_model
-from pipeline.training.backends.torch_backend import recomputed
+from pipeline.training.backends.torch_backend import run_checkpointed
 from pipeline.training.optim.param_groups import param_group_configs
 from tests.models.families import SMALLEST, backend_for, tiny, tokens
 
@@ -216,7 +216,7 @@ def test_loads_count_each_real_token_once_per_pass_and_move_the_bias():
         targets[:, :5] = -100
         targets[:, 30:] = -100
         model(row[:, :-1], None, targets)  # Evaluation.
-        options = ForwardOptions(recompute=recomputed if recomputes else None, seed=2, tally=True)
+        options = ForwardOptions(recompute=run_checkpointed if recomputes else None, seed=2, tally=True)
         model.train()(row[:, :-1], None, targets, options).total.backward()
         loads.append({index: layer.load.clone() for index, layer in model.experts.items()})
     assert_close(*loads)

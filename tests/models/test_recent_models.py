@@ -23,7 +23,7 @@ from pipeline.models.hub.adopting import adopt
 from pipeline.models.hub.fast_kernels import _choice
 from pipeline.models.hub.lora import load_with_lora
 from pipeline.tokenization.chat import render_parts
-from pipeline.training.backends.torch_backend import recomputed
+from pipeline.training.backends.torch_backend import run_checkpointed
 from tests.models.standins import RECENT, TEMPLATES, stand_in
 from tests.models.test_fine_tuning import CLOSE, ROW, adopted, after_a_step, fine_tuning
 from tests.projects import pairs, questions, write_jsonl
@@ -95,7 +95,7 @@ def test_lora_keeps_the_embeddings_in_bf16_and_changes_only_the_text_layers(star
     assert_close(adapted(ROW).logits, expected, **close)
 
 
-@pytest.mark.parametrize("recompute", [None, recomputed])
+@pytest.mark.parametrize("recompute", [None, run_checkpointed])
 def test_the_fused_loss_and_its_gradients_are_those_of_transformers(start, recompute):
     name, folder = start
     ours = load_model(folder, to_train=True).model
@@ -169,7 +169,7 @@ def test_lora_on_gemma4_can_be_traced_by_the_compiler(tmp_path):
     model = load_with_lora(adopted(tmp_path, "gemma4", dtype=torch.bfloat16), {}, LoraSettings(), 0, None).model
     expected = model(ROW[:, :-1], None, ROW[:, 1:]).total
     model.blocks[0].compile(backend="eager", dynamic=False)
-    assert_close(model(ROW[:, :-1], None, ROW[:, 1:], ForwardOptions(recompute=recomputed)).total, expected)
+    assert_close(model(ROW[:, :-1], None, ROW[:, 1:], ForwardOptions(recompute=run_checkpointed)).total, expected)
 
 
 def quantised(folder, method):

@@ -14,7 +14,7 @@ from pipeline.models.dense.native import DenseStep
 from pipeline.models.dense.network import Dense
 from pipeline.models.native import BackwardOptions
 from pipeline.training.backends.native import allocate_gradients
-from pipeline.training.optim.native import Clipping, Updates
+from pipeline.training.optim.native import GradientClipper, OptimizerKernels
 from pipeline.training.optim.optimizers import build_optimizer, clip_gradients
 from pipeline.training.optim.param_groups import ParamGroupConfig
 from tests.models.families import CPU
@@ -204,8 +204,8 @@ def test_updates_and_clipping_are_those_of_pytorch(cpu, kind, dtype, error):
     start = copy.deepcopy(theirs)
     ours.trained_parameters = lambda: dict(ours.items())
     config = ParamGroupConfig(kind, 0.1, weight_decay=0.05, betas=(0.8, 0.9))
-    updates = Updates(library_for(cpu), threads=2)
-    clip = Clipping(updates, allocate_gradients(ours), 100.0)
+    updates = OptimizerKernels(library_for(cpu), threads=2)
+    clip = GradientClipper(updates, allocate_gradients(ours), 100.0)
     runtime = replace(CPU, precision="fp32" if dtype == 32 else "bf16")
     optimizers = updates.optimizer(ours, config, runtime, {}), build_optimizer(theirs, config, CPU, {})
     for size, scale in ((1.0, 1.0), (0.1, 0.5), (3.0, 0.7)):

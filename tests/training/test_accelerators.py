@@ -57,7 +57,7 @@ class Chats(RowDataset):
 
 
 def trainer_for(model, tokenizer, rows, runtime, **keys):
-    is_paired = rows.span > 1
+    is_paired = rows.rows_per_example > 1
     stage = (DpoSettings if is_paired else SftSettings)(epochs=1, **keys)
     start = SavedModel(model, tokenizer, TrainingInfo("sft", 1, 1, 1.0, 32, ChatStyle()))
     objective = preference(0.1) if is_paired else CROSS_ENTROPY
@@ -188,7 +188,7 @@ def test_fp16_keeps_gradients_that_it_would_round_away_and_repeats_a_step_that_o
         tiny_loss = replace(CROSS_ENTROPY, sums=lambda *given: {"total": 1e-5 * given[1].run(model).total})
         backend = backend_for(model, lr=1e6, runtime=replace(CPU, precision=precision), objective=tiny_loss)
         backend.update(0, uneven_batch(), 1.0)
-        return backend.weights()["embed_tokens.weight"] - before, backend.save().get("optimizer/loss_scale/value")
+        return backend.weights()["embed_tokens.weight"] - before, backend.state_dict().get("optimizer/loss_scale/value")
 
     expected = change("fp32", 1.0)[0]
     errors, scales = zip(*(change("fp16", first) for first in (1.0, 2.0**16, 2.0**40)), strict=True)

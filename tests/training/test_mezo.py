@@ -61,7 +61,7 @@ def test_momentum_adds_the_first_step_to_the_second_and_is_the_only_state():
     assert_close(weight_changes(heavy, 0, uneven_batch()), first)
     second = {name: move + 0.9 * first[name] for name, move in weight_changes(plain, 1, uneven_batch(1)).items()}
     assert_close(weight_changes(heavy, 1, uneven_batch(1)), second)
-    assert len(heavy.save()) == 2 * len(plain.save()) == 2 * len(first)
+    assert len(heavy.state_dict()) == 2 * len(plain.state_dict()) == 2 * len(first)
     assert all(weight.grad is None for weight in plain._model.parameters())
 
 

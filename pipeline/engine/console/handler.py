@@ -24,7 +24,7 @@ from pipeline.engine.console.progress_display import ProgressDisplay
 from pipeline.engine.console.stops import explain_failures, explain_interruption
 from pipeline.engine.console.summary import Summary
 from pipeline.engine.locations import workflow_folder
-from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
+from pipeline.engine.snakemake.adapter import SnakemakeAdapter, mtime_of
 from pipeline.engine.terminal import CONSOLE, ERROR, say
 from pipeline.machine import DISK_FULL, is_disk_full
 from pipeline.store.entries import Entry
@@ -132,7 +132,7 @@ class ConsoleHandler(logging.Handler):
         if not self._started:  # By the file system's clock, which dates the logs.
             with suppress(OSError):
                 (SCRATCH / "started").touch()
-            self._first_job_date = date_of(SCRATCH / "started")
+            self._first_job_date = mtime_of(SCRATCH / "started")
         job = self._started[record.jobid] = self._adapter.asked.get(record.wildcards.get("key"))
         if job and self._is_brief:
             # A Snakemake checkpoint adds jobs later, but it adds all jobs of a stage at once.
@@ -149,7 +149,7 @@ class ConsoleHandler(logging.Handler):
             self._user_rule_failed = True
             return
         self._failed[job.key] = job
-        if date_of(Entry.of(STORE, job).no_retry) >= self._first_job_date:
+        if mtime_of(Entry.of(STORE, job).no_retry) >= self._first_job_date:
             self._give_up(job)
         if self._is_brief:
             self._display.fail(job, keep_going=self._workflow.execution_settings.keep_going)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pipeline.engine.console.commands import Commands, arguments_to_try
 from pipeline.engine.jobs.job_output import job_name
-from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of
+from pipeline.engine.snakemake.adapter import SnakemakeAdapter, mtime_of
 from pipeline.engine.terminal import ERROR, say, show
 from pipeline.machine import DISK_FULL
 from pipeline.store.entries import Entry
@@ -14,9 +14,9 @@ from pipeline.store.runs import StoredRun, read_run
 
 def _reason(job: Job, adapter: SnakemakeAdapter, since: float) -> str:
     entry = Entry.of(STORE, job)
-    if date_of(entry.error_file) >= since:
+    if mtime_of(entry.error_file) >= since:
         return entry.error_file.read_text(encoding="utf-8") or DISK_FULL  # Only a full disk leaves it empty.
-    if adapter.pipeline.stages[job.stage].trains and entry.work.exists() and date_of(entry.log) >= since:
+    if adapter.pipeline.stages[job.stage].trains and entry.work.exists() and mtime_of(entry.log) >= since:
         return f"{job.stage} was killed. If memory ran out, halve its batch_size and double its grad_accum."
     return f"{job.stage} was killed, or could not start. Snakemake's log in .snakemake/log/ has its exit status."
 

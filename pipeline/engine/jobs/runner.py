@@ -1,4 +1,8 @@
-"""Runs one job: checks its code and its inputs, reuses a stored result if there is one, or else calls the stage."""
+"""Runs one job: checks its code and its inputs, reuses a stored result if there is one, or else calls the stage.
+
+Start reading at `execute`. A job has two hashes. Its key, known when planning, covers the keys of its inputs. Its
+content key, known only now, covers their bytes, so two jobs with different keys can share a result.
+"""
 
 import argparse
 import gc
@@ -45,7 +49,7 @@ from pipeline.version import VERSION
 
 log = logging.getLogger(__name__)
 
-# Set for a job that the Slurm profile submitted without the executor's own srun.
+# Set if the Slurm profile submitted the job without srun, so that the job has to start its own Slurm job step.
 OWN_STEP_VARIABLE = "SNAKELM_OWN_STEP"
 WORK_ORIGIN = "content.json"
 LIBRARIES = ["torch", "numpy", "pyarrow", "tokenizers", "tiktoken", "safetensors", "datasets", "rensa", "matplotlib"]
@@ -64,6 +68,7 @@ def _check_files(job: Job, hashes: HashCache) -> None:
 
 
 def _input_digests(job: Job, store: Path, hashes: HashCache) -> dict[str, str]:
+    """One hash for each input, by name. Raises if a file no longer matches its manifest."""
     digests = {}
     for name, ref in job.inputs.items():
         entry = Entry.of(store, ref)
@@ -148,7 +153,8 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _compute(stage: Stage, job: Job, entry: Entry, threads: int, hashes: HashCache) -> dict[str, Any]:
+def _run_stage(stage: Stage, job: Job, entry: Entry, threads: int, hashes: HashCache) -> dict[str, Any]:
+    """Calls the stage's `run`, makes its output files read-only, and returns the fields of the manifest."""
     entry.out.mkdir()
     started = time.monotonic()
     with planned_code(job) as own_code, recording_opened_files(own_code, entry.work, hashes) as opened:
@@ -225,7 +231,7 @@ def _mark_done(entry: Entry) -> None:
 
 def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
     """Finishes the entry: with its own result if that is intact, else with an equivalent job's, else by running."""
-    if job.kept and entry.manifest_file.exists() and not entry.freed:  # Also under --forceall.
+    if job.kept and entry.manifest_file.exists() and not entry.freed:  # `keep:` holds even under --forceall.
         _mark_done(entry)
         return
     job.write(entry.job_file)
@@ -245,8 +251,9 @@ def execute(stage: Stage, job: Job, entry: Entry, threads: int) -> None:
     else:
         entry.discard()
         origin = _prepare_work(stage, job, entry, equivalent, digests, hashes)
-        write_json(entry.content_index(content_key), {"key": job.key})  # Already now, for the checkpoints.
-        record = _compute(stage, job, entry, threads, hashes) | origin
+        # Indexed before it runs, so that an equivalent job can find the checkpoints if this one is interrupted.
+        write_json(entry.content_index(content_key), {"key": job.key})
+        record = _run_stage(stage, job, entry, threads, hashes) | origin
         _check_files(job, hashes)
         _link_files(entry.work / STATE, entry.state)
 
@@ -274,7 +281,8 @@ class CommandLine:
         return cls(**vars(parser.parse_args()))
 
     @property
-    def words(self) -> list[str]:
+    def argv(self) -> list[str]:
+        """The arguments from which `parse` would build this again."""
         invocation = ["--invocation", str(self.invocation)] if self.invocation else []
         return [str(self.job_file), "--threads", str(self.threads), *invocation]
 

@@ -1,4 +1,8 @@
-"""The graph of jobs, and the keys that identify them in the store."""
+"""The graph of jobs, and the hashes that identify them in the store.
+
+A job's key is the hash of its settings, files, inputs and code. Its recipe leaves out the code and the side edges, so
+`keep:` can match a stored job by it after the code has changed.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace

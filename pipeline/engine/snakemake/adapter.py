@@ -86,16 +86,16 @@ def request_file(content: dict[str, Any]) -> Path:
     return path
 
 
-def date_of(path: Path | str) -> float:
+def mtime_of(path: Path | str) -> float:
     """The modification time, or 0 if the file is missing."""
     with suppress(OSError):
         return os.stat(path).st_mtime
     return 0
 
 
-def older_than(date: float, paths: Iterable[Path | str]) -> list[str]:
-    """The paths as inputs for a job whose output has this date. Newer ones are marked `ancient()`."""
-    return [ancient(str(path)) if date_of(path) > date else str(path) for path in dict.fromkeys(paths)]
+def ancient_if_newer(date: float, paths: Iterable[Path | str]) -> list[str]:
+    """The paths as a rule's inputs. Those newer than `date` are marked `ancient()`, so that they cause no rerun."""
+    return [ancient(str(path)) if mtime_of(path) > date else str(path) for path in dict.fromkeys(paths)]
 
 
 def _setup_so_far(raw: RawConfig) -> Setup:
@@ -242,7 +242,10 @@ class SnakemakeAdapter:
         return [str(Entry.of(STORE, jobs[key]).done) for key in self._searches[str(SEARCHED / wildcards.searches)]]
 
     def _replan_before(self, job: Job) -> list[str]:
-        """The checkpoint, for the first job in a chain of pending jobs whose keys may still change."""
+        """The `replan` outputs that a pending job waits for, if its key may change once a search has run.
+
+        Empty if one of the job's own inputs already waits for them.
+        """
         plan = self.plan
         if job.key not in plan.pending:
             return []
@@ -266,6 +269,7 @@ class SnakemakeAdapter:
         self.placement.check(self.plan, job)
 
     def _job(self, wildcards: Any) -> Job:
+        """Looks up the planned job by its key, and records it as needed. At first use, it checks that it can run."""
         if wildcards.key not in self.plan.graph.jobs:
             if wildcards.key in self._superseded:
                 return self._superseded[wildcards.key]
@@ -292,14 +296,14 @@ class SnakemakeAdapter:
     def stored(self, *stages: str) -> InputFunction:
         """An input function for a rule. It returns the `done` files of the job's inputs from these stages."""
 
-        def edge(wildcards: Any) -> list[str]:
+        def done_files(wildcards: Any) -> list[str]:
             job = self._job(wildcards)
             skipped = self._skipped_inputs(job)
             refs = [ref for ref in job.inputs.values() if ref.stage in stages and ref.key not in skipped]
-            date = float("inf") if job.key in self.plan.pending else date_of(Entry.of(STORE, job).done)
-            return [*older_than(date, (Entry.of(STORE, ref).done for ref in refs)), *self._replan_before(job)]
+            date = float("inf") if job.key in self.plan.pending else mtime_of(Entry.of(STORE, job).done)
+            return [*ancient_if_newer(date, (Entry.of(STORE, ref).done for ref in refs)), *self._replan_before(job)]
 
-        return edge
+        return done_files
 
     def _is_asked_for(self, stage: str, training: Job) -> bool:
         """Whether the targets need the stage's result, or the config has a section for it (except in a smoke test)."""
@@ -311,10 +315,10 @@ class SnakemakeAdapter:
 
     def preflight(self, stage: str) -> InputFunction:
         """An input function that makes training wait for a preflight check. The check is not in training's key."""
-        later = self.pipeline.stages[stage].preflight_for
+        later = self.pipeline.stages[stage].preflight_for  # Such as `export`, for the check `exportable`.
         assert later
 
-        def edge(wildcards: Any) -> list[str]:
+        def done_files(wildcards: Any) -> list[str]:
             job = self._job(wildcards)
             checks = [str(Entry.of(STORE, check).done) for check in self.plan.main.jobs(stage)]
             if job.key not in self.plan.pending:
@@ -329,10 +333,10 @@ class SnakemakeAdapter:
                         self._check_requirements(later_job)
             return checks
 
-        return edge
+        return done_files
 
     def python(self, key: str, **variables: str) -> str:
-        """The start of a job's command. Without -P, a user's `pipeline.py` would hide our package."""
+        """A job's command up to `python -P -m`. Without -P, a user's `pipeline.py` would hide our package."""
         variables["PYTHONPATH"] = python_path()
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         program = "python" if self.placement.conda else shlex.quote(sys.executable)
@@ -340,14 +344,20 @@ class SnakemakeAdapter:
 
     @cached_property
     def invocation_file(self) -> Path:
-        """The record of the command line, which jobs copy into the store. With a password in it, they get a pointer."""
+        """A JSON record of the command line, which jobs copy into the store.
+
+        If the record has a password, the file holds only the path of the record, which keeps it out of the store.
+        """
         text = json.dumps(self.invocation.record)
         with plain_errors():
             whole = request_file(self.invocation.record)
             return whole if without_secrets(text) == text else request_file({"kept_in": str(whole)})
 
     def command(self, wildcards: Any, threads: int) -> str:
-        """A job's shell command. Snakemake ignores changes in a param that takes `threads`, so this reruns nothing."""
+        """A job's shell command, such as `python -P -m pipeline.stages.train.sft request.json --threads 8`.
+
+        A change to it reruns nothing, because Snakemake doesn't track a param whose function takes `threads`.
+        """
         job = self._job(wildcards)
         # OpenMP's threads spin for milliseconds by default, which starves their partners on a busy machine.
         variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000")}

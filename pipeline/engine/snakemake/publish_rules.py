@@ -18,7 +18,14 @@ from typing import Any
 from snakemake.io import ancient
 
 from pipeline.engine.planning.results import Target, targets
-from pipeline.engine.snakemake.adapter import SnakemakeAdapter, date_of, fail, older_than, plain_errors, request_file
+from pipeline.engine.snakemake.adapter import (
+    SnakemakeAdapter,
+    ancient_if_newer,
+    fail,
+    mtime_of,
+    plain_errors,
+    request_file,
+)
 from pipeline.store.atomic import remove, write_json
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import SCRATCH, STORE
@@ -52,8 +59,8 @@ class ResultRule:
     @property
     def _date(self) -> float:
         """The date of the oldest output, which is what Snakemake compares with the inputs' dates."""
-        dates = [date_of(f"{folder}/.snakemake_timestamp") or date_of(folder) for folder in self.folders]
-        return min(filter(None, [*dates, *map(date_of, self.target.files(self.setup))]), default=0)
+        dates = [mtime_of(f"{folder}/.snakemake_timestamp") or mtime_of(folder) for folder in self.folders]
+        return min(filter(None, [*dates, *map(mtime_of, self.target.files(self.setup))]), default=0)
 
     @property
     def _publication(self) -> Publication:
@@ -93,13 +100,13 @@ class ResultRule:
                 return ancient(str(path))
             # Snakemake runs a job for an input that has new content and is newer than its oldest output.
             write_json(path, content | {"asked": time.time_ns()})
-            if date_of(path) <= self._date:
+            if mtime_of(path) <= self._date:
                 os.utime(path, (self._date + 1, self._date + 1))
         return str(path)
 
     def _inputs(self, paths: list[Any]) -> list[str]:
         _, is_current = self._decision()
-        return older_than(self._date if is_current else float("inf"), paths)
+        return ancient_if_newer(self._date if is_current else float("inf"), paths)
 
     def request(self, wildcards: Any) -> str:
         self._adapter.asked_results[self.target.name] = self.target

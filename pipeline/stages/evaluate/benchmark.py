@@ -12,7 +12,13 @@ from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.models import MODEL_STAGES, generation_keys, loading_modules, reading, scored_models
+from pipeline.stages.planning.models import (
+    MODEL_STAGES,
+    generation_keys,
+    loading_modules,
+    scored_models,
+    with_model_input,
+)
 from pipeline.stages.planning.sources import SOURCE_STAGES, source_inputs
 from pipeline.stages.planning.tasks import EVAL_EXTRA, harness_names, task_sources
 from pipeline.store.atomic import write_readable_json
@@ -60,7 +66,7 @@ def plan(variant: Variant) -> list[Job]:
             slot=f"benchmark {name}",
             modules=loading_modules(variant.setup),
             extras=EVAL_EXTRA,
-            **reading(variant, "model", model, inputs),
+            **with_model_input(variant, "model", model, inputs),
         )
         for name, model in scored_models(variant).items()
     ]

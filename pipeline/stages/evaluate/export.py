@@ -14,7 +14,7 @@ from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Result, Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.models import loading_modules, model_folder, model_parts, models_before, reading
+from pipeline.stages.planning.models import loading_modules, model_folder, model_parts, models_before, with_model_input
 from pipeline.store.atomic import files_under
 from pipeline.store.jobs import Job
 
@@ -59,7 +59,7 @@ def plan(variant: Variant) -> list[Job]:
     for kind in _formats(variant.setup):
         settings = ExportJobSettings(format=kind, export=variant.config.export if kind == "gguf" else ExportSettings())
         modules = loading_modules(variant.setup) + [one.module for name, one in layouts().items() if name == kind]
-        jobs.append(variant.add("export", settings, modules=modules, **reading(variant, "model", last, {})))
+        jobs.append(variant.add("export", settings, modules=modules, **with_model_input(variant, "model", last, {})))
     return jobs
 
 

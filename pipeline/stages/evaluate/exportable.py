@@ -9,7 +9,7 @@ from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.errors import UserError
-from pipeline.stages.planning.models import START, loading_modules, models_before, reading, tokenizer_job
+from pipeline.stages.planning.models import START, loading_modules, models_before, tokenizer_job, with_model_input
 from pipeline.store.jobs import Job
 
 
@@ -27,7 +27,9 @@ def plan(variant: Variant) -> list[Job]:
     if "gguf" not in setup.model.exports:
         return []
     inputs = {"tokenizer": tokenizer_job(variant).ref()}
-    edges = reading(variant, "model", models_before(variant)[START], inputs) if setup.start else {"inputs": inputs}
+    edges: dict[str, Any] = {"inputs": inputs}
+    if setup.start:
+        edges = with_model_input(variant, "model", models_before(variant)[START], inputs)
     chat = variant.config.data.teaches_answers
     suits = bool(setup.start) or variant.config.tokenizer.suits_gguf
     loras = (stage.lora for stage in variant.config.stages.values() if isinstance(stage.lora, LoraSettings))

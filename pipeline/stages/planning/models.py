@@ -18,6 +18,7 @@ from pipeline.store.jobs import STORE, Job, Ref
 from pipeline.store.publishing import Part
 
 START = "start"
+"""The name of the model that `init` names, among the names of the stages' models."""
 TOKENIZER_STAGES = ("tokenizer", "fetch_tokenizer")
 MODEL_STAGES = ("adopt", *STAGES)
 
@@ -65,7 +66,10 @@ def start_files(variant: Variant) -> dict[str, Path]:
 
 
 def models_before(variant: Variant, stage: str | None = None) -> dict[str, Ref | None]:
-    """The run's models in order, before this training stage or else all. None stands for the user's own folder."""
+    """The models that the run has before `stage` trains, in order and by stage name. Without `stage`, all of them.
+
+    The `init` model comes first, as `START`. Its value is None if it is a local folder that no job has to import.
+    """
     models: dict[str, Ref | None] = {}
     if variant.setup.start:
         adopted = variant.job("adopt")
@@ -90,10 +94,13 @@ def scored_models(variant: Variant) -> dict[str, Ref | None]:
     return models
 
 
-def reading(variant: Variant, edge: str, model: Ref | None, inputs: Mapping[str, Ref]) -> dict[str, Any]:
-    """The `inputs` and `files` of a job that reads this model."""
+def with_model_input(variant: Variant, name: str, model: Ref | None, inputs: Mapping[str, Ref]) -> dict[str, Any]:
+    """The arguments `inputs` and `files` of `Variant.add`, for a job that loads a model besides its other `inputs`.
+
+    A stored model becomes the input `name`. None stands for the local folder that `init` names, which becomes `files`.
+    """
     if model:
-        return {"inputs": {**inputs, edge: model}}
+        return {"inputs": {**inputs, name: model}}
     return {"inputs": inputs, "files": start_files(variant)}
 
 

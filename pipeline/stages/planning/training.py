@@ -25,8 +25,8 @@ from pipeline.stages.planning.models import (
     model_parts,
     models_before,
     parent_stages,
-    reading,
     tokenizer_job,
+    with_model_input,
 )
 from pipeline.store.jobs import Job, Ref
 from pipeline.training.backends.registry import BACKENDS, NATIVE
@@ -102,8 +102,8 @@ def _result(entry: TrainingStage) -> Result:
     return Result(stage, files, lacks=lacks, needs=needs, parts=parts, captions=captions, per_experiment=True)
 
 
-def running_on_backend(variant: Variant, settings: TrainSettings) -> tuple[list[str], dict[str, str]]:
-    """The modules and the extras of a job that runs the model as training does."""
+def backend_requirements(variant: Variant, settings: TrainSettings) -> tuple[list[str], dict[str, str]]:
+    """What a job needs to run the model on its training back end: the `modules` and `extras` of `Variant.add`."""
     setup = variant.setup
     backend = settings.backend(setup.config.device)
     modules = [*setup.model.modules(), *loading_modules(setup), module_of(BACKENDS[backend])]
@@ -124,7 +124,7 @@ def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
 
 
 def _new_model(variant: Variant) -> dict[str, Any]:
-    """The job settings that describe a model with random weights, and what the run may choose for itself."""
+    """The job settings for a model with random weights. Under `size: auto`, they say which values the run chooses."""
     model = variant.setup.model
     written = {key: value for key, value in (variant.raw.values.get("model") or {}).items() if value is not None}
     if model.size != "auto" and not model.sizes_itself(written):
@@ -145,11 +145,11 @@ def _hub_datasets(variant: Variant, stage: str) -> tuple[str, ...]:
 
 
 def add_training(
-    variant: Variant, stage: str, inputs: Mapping[str, Ref], own_modules: Iterable[str] = (), **own: Any
+    variant: Variant, stage: str, inputs: Mapping[str, Ref], own_modules: Iterable[str] = (), **stage_settings: Any
 ) -> Job:
     """Adds a training stage's job, with its `parent` model beside these `inputs`.
 
-    `own` are the job settings that only this stage has. `own_modules` are the user's modules that it imports.
+    `stage_settings` are the job settings that only this stage has. `own_modules` are the user's modules that it needs.
     """
     config = variant.config
     settings = config.stages[stage]
@@ -160,18 +160,18 @@ def add_training(
         **config.dump(only={"device", "processes", "nodes", "sharding"}),
         "datasets": _hub_datasets(variant, stage),
         stage: settings,
-        **own,
+        **stage_settings,
     }
     sources: dict[str, Any] = {"inputs": inputs}
     if earlier := models_before(variant, stage):
-        name, parent = earlier.popitem()
-        sources = reading(variant, "parent", parent, inputs)
+        name, parent = earlier.popitem()  # The last one.
+        sources = with_model_input(variant, "parent", parent, inputs)
         values["model_changes"] = changes_to_parent(variant, stage)
         if settings.lora and parent:
             values["base"] = f"results/{name}/model"
     else:
         values |= _new_model(variant)
-    modules, extras = running_on_backend(variant, settings)
+    modules, extras = backend_requirements(variant, settings)
     model = variant.setup.model
     # The native code is in the key even under `kernels: torch`, so that a resumed run may change that setting.
     if model.native_step and values["backend"] == "torch" and not settings.lora and settings.cross_entropy:
@@ -180,5 +180,5 @@ def add_training(
         modules.append(module_of(settings.objective))
     if settings.tensorboard:
         extras["tensorboard"] = f"{stage}.tensorboard"
-    kind = variant.graph.job_types[stage].settings
-    return variant.add(stage, kind(**values), modules=[*modules, *own_modules], extras=extras, **sources)
+    job_settings = variant.graph.job_types[stage].settings(**values)
+    return variant.add(stage, job_settings, modules=[*modules, *own_modules], extras=extras, **sources)

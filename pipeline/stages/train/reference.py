@@ -9,8 +9,8 @@ from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
-from pipeline.stages.planning.models import models_before, parent_stages, reading
-from pipeline.stages.planning.training import changes_to_parent, running_on_backend
+from pipeline.stages.planning.models import models_before, parent_stages, with_model_input
+from pipeline.stages.planning.training import backend_requirements, changes_to_parent
 from pipeline.store.jobs import Job
 
 
@@ -34,8 +34,8 @@ def plan(variant: Variant) -> list[Job]:
         model_changes=changes_to_parent(variant, "dpo"),
     )
     _, parent = models_before(variant, "dpo").popitem()
-    sources = reading(variant, "model", parent, {"pairs": variant.jobs("preferences")[0].ref()})
-    modules, extras = running_on_backend(variant, dpo)
+    sources = with_model_input(variant, "model", parent, {"pairs": variant.jobs("preferences")[0].ref()})
+    modules, extras = backend_requirements(variant, dpo)
     return [variant.add("reference", settings, modules=modules, extras=extras, **sources)]
 
 

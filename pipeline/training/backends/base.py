@@ -19,19 +19,23 @@ from pipeline.training.optim.param_groups import ParamGroupConfig
 
 
 class Backend(ABC):
-    """All processes call each method together, each with its own share of a batch. The shares have one shape."""
+    """Runs the training steps and the evaluation of one model.
+
+    All processes call each method together, each with its own shard of the batch. All shards have the same shape.
+    """
 
     compiles: ClassVar[bool] = False
-    """Whether `compile` means anything to it."""
-    many_shapes: ClassVar[bool] = True
-    """Whether a run can change the number of its rows, as short rows and packed pairs do."""
-    fuses: ClassVar[bool] = True
+    """Whether the back end supports `torch.compile`."""
+    dynamic_shapes: ClassVar[bool] = True
+    """Whether the batch's shape may change from step to step, as it does with short rows and packed pairs."""
+    has_fused_kernels: ClassVar[bool] = True
     """Whether its attention and its loss are fused, and so never hold all attention scores or logits at once."""
     holds_micro_batch: ClassVar[bool] = True
     """Whether its memory grows with the rows of a micro-batch."""
     updates_model: ClassVar[bool] = True
     """Whether it updates the weights in the model that it was given, and not in a copy."""
     samples_softmax: ClassVar[bool] = False
+    """Whether it supports `sample_softmax`."""
     relative_work: ClassVar[float] = 1.0
     """The FLOPs of its step, relative to those of a forward and a backward pass."""
 
@@ -65,7 +69,8 @@ class Backend(ABC):
         self._compiled = compiled
         self._grad_checkpoint = grad_checkpoint
         self._sharded = sharded
-        self._shapes = shapes or Shapes("trimmed" if self.many_shapes and runtime.on_cpu and not compiled else "whole")
+        any_shape_is_cheap = self.dynamic_shapes and runtime.on_cpu and not compiled
+        self._shapes = shapes or Shapes("trimmed" if any_shape_is_cheap else "whole")
         self._draw_rates: Callable[[int], Tensor | None] = lambda step: None
         self._prepare()
 
@@ -79,7 +84,7 @@ class Backend(ABC):
         """Puts the model on the device, and builds the optimisers."""
 
     def sample_softmax(self, draw_rates_V: Tensor, is_sampled: Callable[[int], bool]) -> None:
-        """Turns on the sampled softmax, for the steps for which `is_sampled` is true."""
+        """Turns on the sampled softmax where `is_sampled(step)`. `draw_rates_V` is each token's chance to be in it."""
         rates_V = draw_rates_V.to(self._runtime.device)
         self._draw_rates = lambda step: rates_V if is_sampled(step) else None
 
@@ -102,7 +107,7 @@ class Backend(ABC):
         """The means of the objective's metrics over these batches."""
 
     @abstractmethod
-    def row_figure(self, batch: Batch, name: str) -> Tensor:
+    def per_row_metric(self, batch: Batch, name: str) -> Tensor:
         """A metric of the objective that has a value for each row, on the host. It is computed as in `evaluate`."""
 
     @abstractmethod
@@ -110,9 +115,9 @@ class Backend(ABC):
         """The model's `trained_state` on the host. The next update may change it."""
 
     @abstractmethod
-    def save(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         """The weights and the optimiser state, on the host."""
 
     @abstractmethod
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Loads what `save` returned."""
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Loads what `state_dict` returned."""

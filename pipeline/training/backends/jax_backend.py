@@ -68,13 +68,13 @@ def _reach(batch: Batch) -> int | None:
     """How far back attention must look: a power of two that no document exceeds. Each value is compiled once."""
     if batch.documents is None:
         return None
-    longest = int(document_lengths(batch.documents, batch.used).max())
+    longest = int(document_lengths(batch.documents, batch.unpadded_lengths).max())
     reach = max(SHORTEST_REACH, 1 << (longest - 1).bit_length())
     return reach if 2 * reach < batch.inputs.shape[1] else batch.inputs.shape[1]
 
 
 class JaxBackend(Backend):
-    many_shapes = fuses = updates_model = False
+    dynamic_shapes = has_fused_kernels = updates_model = False
     _runtime: JaxRuntime
 
     @staticmethod
@@ -185,7 +185,7 @@ class JaxBackend(Backend):
             count += micro.count
         return {name: math.fsum(float(part[name].sum()) for part in sums) / count for name in sums[0]}
 
-    def row_figure(self, batch: Batch, name: str) -> Tensor:
+    def per_row_metric(self, batch: Batch, name: str) -> Tensor:
         values = self._score(self._weights, self._buffers, self._stacked(batch), reach=_reach(batch))[name]
         return torch.from_numpy(np.array(values)).flatten()[: len(batch)]
 
@@ -195,12 +195,12 @@ class JaxBackend(Backend):
     def _moment_names(self) -> list[str]:
         return [f"optimizer/{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(self._moments)]
 
-    def save(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         moments = zip(self._moment_names(), jax.tree.leaves(self._moments), strict=True)
         state = {f"model/{name}": tensor for name, tensor in self.weights().items()}
         return state | {name: torch.from_numpy(np.array(array)) for name, array in moments}
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._weights = {name: self._array(state[f"model/{name}"]) for name in self._weights}
         moments = [self._array(state[name]) for name in self._moment_names()]
         self._moments = jax.tree.unflatten(jax.tree.structure(self._moments), moments)

@@ -52,11 +52,13 @@ class MezoBackend(TorchBase):
             self._weights[name][rows].add_(z, alpha=distance)
 
     def _means(self, step: int, batch: Batch, *, tally: bool) -> dict[str, float]:
-        micros, count = self._micro_batches(batch)
-        parts = [
-            self._forward(micro, replace(self._train_options(step, at), tally=tally)) for at, micro in micros.items()
+        micro_batches, count = self._split_batch(batch)
+        micro_sums = [
+            self._forward(micro, replace(self._train_options(step, at), tally=tally))
+            for at, micro in micro_batches.items()
         ]
-        return {name: float(value) / max(1, count) for name, value in self._reduced(parts, torch.float64).items()}
+        sums = self._all_reduce_sums(micro_sums, torch.float64)
+        return {name: float(value) / max(1, count) for name, value in sums.items()}
 
     def _descend(self, step: int, masks: Mapping[str, Tensor], slope: float, lr_scale: float) -> None:
         for name, rows, z in self._direction(step, masks):

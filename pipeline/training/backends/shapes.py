@@ -50,7 +50,7 @@ def _first_fit(lengths: Array, rows: int, length: int) -> Array | None:
 
 def _packed(batch: Batch, rows: int, length: int) -> Batch | None:
     """The extra `places` has the place that each token went to, and one past the end for padding."""
-    lengths_B = batch.used
+    lengths_B = batch.unpadded_lengths
     starts_B = _first_fit(lengths_B, rows, length)
     if starts_B is None:
         return None
@@ -84,7 +84,7 @@ class Shapes:
 
     @classmethod
     def to_cut(cls, samples: Sequence[Batch]) -> "Shapes":
-        return cls("cut", best_sizes([_aligned(batch.used.max()) for batch in samples], MOST_SHAPES - 1))
+        return cls("cut", best_sizes([_aligned(batch.unpadded_lengths.max()) for batch in samples], MOST_SHAPES - 1))
 
     @classmethod
     def to_pack(cls, samples: Sequence[Batch], longest_row: int) -> "Shapes":
@@ -96,10 +96,10 @@ class Shapes:
         if self.kind == "trimmed":
             return batch.trimmed()
         if self.kind == "cut":
-            at = bisect.bisect_left(self.sizes, batch.used.max())
+            at = bisect.bisect_left(self.sizes, batch.unpadded_lengths.max())
             return batch.first_columns(self.sizes[at]) if at < len(self.sizes) else batch
         if self.kind == "packed":
-            for size in self.sizes[bisect.bisect_left(self.sizes, batch.used.sum()) :]:
+            for size in self.sizes[bisect.bisect_left(self.sizes, batch.unpadded_lengths.sum()) :]:
                 if found := _packed(batch, *_rows_for(size, self.longest_row)):
                     return found
         return batch
@@ -111,7 +111,7 @@ def _rows_for(tokens: int, longest_row: int) -> tuple[int, int]:
 
 
 def _tokens_to_hold(batch: Batch, longest_row: int) -> int:
-    tokens = _aligned(batch.used.sum())
-    while _first_fit(batch.used, *_rows_for(tokens, longest_row)) is None:
+    tokens = _aligned(batch.unpadded_lengths.sum())
+    while _first_fit(batch.unpadded_lengths, *_rows_for(tokens, longest_row)) is None:
         tokens = _aligned(1.02 * tokens)
     return tokens

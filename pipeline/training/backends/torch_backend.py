@@ -30,13 +30,14 @@ def compile_cache() -> Path:
     return Path(os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled")))
 
 
-def recomputed(block: torch.nn.Module, *arguments: Any) -> Any:
+def run_checkpointed(block: torch.nn.Module, *arguments: Any) -> Any:
     """Runs a block with gradient checkpointing."""
     return checkpoint(block, *arguments, use_reentrant=False) if torch.is_grad_enabled() else block(*arguments)
 
 
 class TorchBackend(TorchBase):
-    compiles = samples_softmax = True
+    compiles = True
+    samples_softmax = True
 
     def _prepare(self) -> None:
         model = self._model
@@ -47,69 +48,66 @@ class TorchBackend(TorchBase):
             for block in model.blocks:
                 block.compile(dynamic=False)
         if self._sharded:
-            # The policy must match its reference, which was scored with float32 weights.
-            parallel.shard(
-                self._model_with_loss, runtime, bf16=runtime.precision == "bf16" and not self._objective.has_reference
-            )
+            # In DPO and RL the policy must match its reference, which was scored with float32 weights.
+            bf16 = runtime.precision == "bf16" and not self._objective.has_reference
+            parallel.shard(self._model_with_loss, runtime, bf16=bf16)
         else:
             model.to(runtime.device)
-        self._ddp = (
-            parallel.replicate(self._model_with_loss)
-            if runtime.distributed.world_size > 1 and not self._sharded
-            else None
-        )
+        uses_ddp = runtime.distributed.world_size > 1 and not self._sharded
+        self._ddp = parallel.replicate(self._model_with_loss) if uses_ddp else None
         self._parameters = list(model.trained_parameters().values())
         self._optimizers = build_optimizers(model, self._param_groups, runtime)
         self._loss_scale = LossScale() if runtime.precision == "fp16" else None
 
     def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, Tensor]:
         self._set_train_mode()
-        micros, count = self._micro_batches(batch)
+        micro_batches, count = self._split_batch(batch)
         count = max(1, count)
-        parts, norm = self._gradients(step, micros, count)
+        micro_sums, grad_norm = self._compute_gradients(step, micro_batches, count)
         # In fp16, a step whose gradients overflowed is repeated with a lower loss scale.
-        while self._loss_scale and self._loss_scale.update_and_retry(float(norm)):
+        while self._loss_scale and self._loss_scale.update_and_retry(float(grad_norm)):
             self._model.zero_grad()
             if isinstance(self._model, SupportsTallies):
                 for tally in self._model.tallies():
                     tally.zero_()
-            parts, norm = self._gradients(step, micros, count)
+            micro_sums, grad_norm = self._compute_gradients(step, micro_batches, count)
         with torch.no_grad():
-            if self._sharded:
+            if self._sharded:  # Back to FSDP's defaults, for any forward pass between steps.
                 parallel.set_fsdp_accumulation(self._model_with_loss, is_last=True, is_only=True)
-            metrics = {name: value / count for name, value in self._reduced(parts).items() if name != "total"}
+            sums = self._all_reduce_sums(micro_sums)
+            metrics = {name: value / count for name, value in sums.items() if name != "total"}
             for optimizer in self._optimizers:
                 optimizer.step(lr_scale)
             self._model.zero_grad()
-            return metrics | {"grad_norm": norm} | self._after_update()
+            return metrics | {"grad_norm": grad_norm} | self._after_update()
 
-    def _gradients(self, step: int, micros: dict[int, Batch], count: int) -> tuple[list[Sums], Tensor]:
+    def _compute_gradients(self, step: int, micro_batches: dict[int, Batch], count: int) -> tuple[list[Sums], Tensor]:
         """Computes and clips the gradients. Returns each micro-batch's sums, and the norm before clipping."""
         distributed = self._runtime.distributed
         loss_scale = self._loss_scale.value if self._loss_scale else 1.0
         # The loss is a mean over the global batch. DDP and FSDP divide by the world size, which this undoes.
-        parts = self._accumulate(step, micros, loss_scale * distributed.world_size / count)
+        micro_sums = self._accumulate_gradients(step, micro_batches, loss_scale * distributed.world_size / count)
         with torch.no_grad():
-            if self._ddp:
+            if self._ddp:  # DDP skips the sparse gradients of n-gram tables.
                 for table in parallel.tables(self._model_with_loss).values():
                     parallel.average_rows(table, distributed)
-            return parts, clip_gradients(self._parameters, self._grad_clip, loss_scale)
+            return micro_sums, clip_gradients(self._parameters, self._grad_clip, loss_scale)
 
-    def _accumulate(self, step: int, micros: dict[int, Batch], weight: float) -> list[Sums]:
-        """Runs both passes on each micro-batch, with its loss times `weight`, and returns their sums."""
-        parts = []
-        for number, micro in micros.items():
-            self._reseed(stream_seed(self._seed, "dropout", step, number))
+    def _accumulate_gradients(self, step: int, micro_batches: dict[int, Batch], weight: float) -> list[Sums]:
+        """Runs forward and backward on each micro-batch, with its loss times `weight`. Returns the sums of each."""
+        micro_sums = []
+        for index, micro in micro_batches.items():
+            self._reseed(stream_seed(self._seed, "dropout", step, index))
             options = replace(
-                self._train_options(step, number),
+                self._train_options(step, index),
                 draw_rates_V=self._draw_rates(step),
-                recompute=recomputed if self._grad_checkpoint else None,
+                recompute=run_checkpointed if self._grad_checkpoint else None,
             )
-            with self._gradient_sync(is_last=number == max(micros), is_only=len(micros) == 1):
+            with self._gradient_sync(is_last=index == max(micro_batches), is_only=len(micro_batches) == 1):
                 sums = self._forward(micro, options, self._ddp)
                 (sums["total"] * weight).backward()
-            parts.append({name: value.detach() for name, value in sums.items()})
-        return parts
+            micro_sums.append({name: value.detach() for name, value in sums.items()})
+        return micro_sums
 
     def _gradient_sync(self, *, is_last: bool, is_only: bool) -> AbstractContextManager[None]:
         """Lets the processes average their gradients only after the last micro-batch of a step."""

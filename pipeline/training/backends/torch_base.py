@@ -16,20 +16,22 @@ from pipeline.models.base import ForwardOptions
 from pipeline.models.packing import Packing, document_lengths
 from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import Sums
-from pipeline.training.optim.shards import own, share_of, whole
+from pipeline.training.optim.shards import full_tensor, local_shard, shard_like
 
 
 class TorchBase(Backend):
-    def _micro_batches(self, batch: Batch) -> tuple[dict[int, Batch], int]:
-        """This process's micro-batches, keyed by their index in the global batch, and the global batch's `count`.
+    def _split_batch(self, batch: Batch) -> tuple[dict[int, Batch], int]:
+        """Splits this process's batch into micro-batches, keyed by their index in the global batch.
+
+        Also returns the loss's denominator: `Batch.count` summed over all processes.
 
         Processes exchange tensors during a pass. So a micro-batch is skipped only if it has no targets in any of them.
         """
         distributed = self._runtime.distributed
-        micros = batch.split(self._micro_tokens)
-        counts = distributed.sums([micro.count for micro in micros])
-        first = distributed.rank * len(micros)
-        return {first + index: micro for index, micro in enumerate(micros) if counts[index]}, sum(counts)
+        micro_batches = batch.split(self._micro_tokens)
+        counts = distributed.sums([micro.count for micro in micro_batches])
+        first_index = distributed.rank * len(micro_batches)
+        return {first_index + index: micro for index, micro in enumerate(micro_batches) if counts[index]}, sum(counts)
 
     @property
     def _eval_options(self) -> ForwardOptions:
@@ -49,21 +51,22 @@ class TorchBase(Backend):
             for name, array in batch.arrays().items()
         }
         if batch.documents is not None:
-            lengths = document_lengths(batch.documents, batch.used)
+            lengths = document_lengths(batch.documents, batch.unpadded_lengths)
             options = replace(options, packing=Packing(tensors["documents"], lengths))
         with self._runtime.autocast():
             return (model_with_loss or self._model_with_loss)(tensors, options)
 
-    def _reduced(self, parts: list[Sums], dtype: torch.dtype = torch.float32) -> Sums:
+    def _all_reduce_sums(self, micro_sums: list[Sums], dtype: torch.dtype = torch.float32) -> Sums:
         """Adds up the sums of the micro-batches of all processes."""
-        if not parts:
+        if not micro_sums:
             return {name: torch.zeros((), device=self._runtime.device) for name in ("total", "loss")}
-        sums = torch.stack([torch.stack([value.detach().float() for value in part.values()]) for part in parts])
+        sums = torch.stack([torch.stack([value.detach().float() for value in one.values()]) for one in micro_sums])
         sums = (sums.cpu() if dtype == torch.float64 else sums).to(dtype).sum(0)
         self._runtime.distributed.all_reduce([sums])
-        return dict(zip(parts[0], sums, strict=True))
+        return dict(zip(micro_sums[0], sums, strict=True))
 
     def _after_update(self) -> dict[str, Tensor]:
+        """Lets a model act on what it counted in this step, such as the load of its experts. Returns its metrics."""
         if not isinstance(self._model, SupportsTallies):
             return {}
         self._runtime.distributed.all_reduce(self._model.tallies())
@@ -72,18 +75,19 @@ class TorchBase(Backend):
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self._model.eval()
-        parts = []
-        total = 0
+        micro_sums = []
+        total_count = 0
         # A second compilation, for evaluation, would cost more than it saves.
         with torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
-            for micros, count in map(self._micro_batches, batches):
-                parts += [self._forward(micro, self._eval_options) for micro in micros.values()]
-                total += count
-        sums = self._reduced(parts, torch.float64)
-        return {name: float(value) / total for name, value in sums.items() if name != "total"}
+            for batch in batches:
+                micro_batches, count = self._split_batch(batch)
+                micro_sums += [self._forward(micro, self._eval_options) for micro in micro_batches.values()]
+                total_count += count
+        sums = self._all_reduce_sums(micro_sums, torch.float64)
+        return {name: float(value) / total_count for name, value in sums.items() if name != "total"}
 
     @torch.no_grad()
-    def row_figure(self, batch: Batch, name: str) -> Tensor:
+    def per_row_metric(self, batch: Batch, name: str) -> Tensor:
         self._model.eval()
         return self._forward(batch, self._eval_options)[name].cpu()
 
@@ -95,12 +99,12 @@ class TorchBase(Backend):
         return state | {f"optimizer/{name}": tensor for name, tensor in self._optimizer_state().items()}
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: whole(tensor).cpu().contiguous() for name, tensor in self._model.trained_state().items()}
+        return {name: full_tensor(tensor).cpu().contiguous() for name, tensor in self._model.trained_state().items()}
 
-    def save(self) -> dict[str, Tensor]:
-        return {name: whole(tensor).cpu().contiguous() for name, tensor in self._state().items()}
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: full_tensor(tensor).cpu().contiguous() for name, tensor in self._state().items()}
 
     @torch.no_grad()
-    def restore(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self._state().items():
-            own(tensor).copy_(share_of(state[name], tensor))
+            local_shard(tensor).copy_(shard_like(state[name], tensor))

@@ -11,7 +11,9 @@ class LrSchedule:
     warmup: int
     decay_fraction: float
     floor: float
+    """The final learning rate as a share of the peak: `min_lr_ratio`."""
     factor: float = 1.0
+    """Multiplies the schedule after the warm-up. See `joined`."""
 
     @property
     def decay_start(self) -> int:
@@ -20,7 +22,7 @@ class LrSchedule:
         return max(self.warmup, math.floor(self.steps * (1 - share)))
 
     def joined(self, step: int, scale: float) -> "LrSchedule":
-        """For a continued run that starts at this step and scale. If that lies in the decay, it decays from there."""
+        """The schedule for a continued run. If `step` lies in the decay, it is rescaled to give `scale` there."""
         return replace(self, factor=scale / self(step)) if step > self.decay_start else self
 
     def __call__(self, step: float) -> float:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.training.optim.param_groups import ParamGroupConfig
-from pipeline.training.optim.shards import is_shard, own, share_of, whole
+from pipeline.training.optim.shards import full_tensor, is_shard, local_shard, shard_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 # Three odd quintics, each the minimax fit of 1 on what the one before makes of [0.02, 1].
@@ -93,11 +93,11 @@ class Muon:
             # Orthogonalising needs whole matrices. Shards are gathered a few at a time, to save memory.
             at_once = self._distributed.world_size if is_shard(gradient) else len(stack)
             for first in range(0, len(stack), at_once):
-                part = whole(nesterov[first : first + at_once])
+                part = full_tensor(nesterov[first : first + at_once])
                 matrices = part.view(-1, rows // blocks, columns)
                 direction = self._distributed.map_sharded(self._direction, matrices, self._dtype)
-                updates = share_of(direction.to(part.dtype).contiguous().view_as(part), nesterov)
+                updates = shard_like(direction.to(part.dtype).contiguous().view_as(part), nesterov)
                 for weight, update in zip(stack[first : first + at_once], updates, strict=True):
                     if self._config.weight_decay:
-                        own(weight).mul_(1 - lr * self._config.weight_decay)
-                    own(weight).add_(update, alpha=-lr * self._size(rows // blocks, columns))
+                        local_shard(weight).mul_(1 - lr * self._config.weight_decay)
+                    local_shard(weight).add_(update, alpha=-lr * self._size(rows // blocks, columns))

@@ -11,7 +11,7 @@ from pipeline.devices.runtime import Runtime
 from pipeline.models.base import LanguageModel, Role
 from pipeline.training.optim.muon import Muon
 from pipeline.training.optim.param_groups import ParamGroupConfig
-from pipeline.training.optim.shards import own, whole
+from pipeline.training.optim.shards import full_tensor, local_shard
 from pipeline.training.optim.sinkhorn import Sinkhorn
 
 
@@ -22,14 +22,17 @@ class Optimizer(Protocol):
         """Every parameter has a gradient. `lr_scale` multiplies the peak learning rate."""
 
 
-def _with_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _local_weights_and_gradients(weights: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """This process's shards of the weights, and of their gradients."""
-    gradients = [own(weight.grad).to_dense() for weight in weights if weight.grad is not None]
-    return [own(weight) for weight in weights], gradients
+    gradients = [local_shard(weight.grad).to_dense() for weight in weights if weight.grad is not None]
+    return [local_shard(weight) for weight in weights], gradients
 
 
 class AdamW:
-    """Through torch's functional form. `torch.optim.AdamW` would first import the compiler, for seconds."""
+    """AdamW through torch's functional form, since `torch.optim.AdamW` takes seconds to import the compiler.
+
+    In `state`, `mean` is torch's `exp_avg`, `square` its `exp_avg_sq`, and `count` its `step`.
+    """
 
     def __init__(self, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
         self._weights = dict(weights)
@@ -43,11 +46,11 @@ class AdamW:
     def step(self, lr_scale: float) -> None:
         config = self._config
         adamw(
-            *_with_gradients(list(self._weights.values())),
-            [own(self.state[f"{name}/mean"]) for name in self._weights],
-            [own(self.state[f"{name}/square"]) for name in self._weights],
-            [],
-            list(self._count.repeat(len(self._weights))),  # It advances a count for each weight.
+            *_local_weights_and_gradients(list(self._weights.values())),
+            [local_shard(self.state[f"{name}/mean"]) for name in self._weights],
+            [local_shard(self.state[f"{name}/square"]) for name in self._weights],
+            [],  # The state of amsgrad.
+            list(self._count.repeat(len(self._weights))),  # Copies, since torch increments each weight's step count.
             fused=True,
             lr=config.lr * lr_scale,
             beta1=config.betas[0],
@@ -68,14 +71,14 @@ class Sgd:
 
     def step(self, lr_scale: float) -> None:
         lr = self._config.lr * lr_scale
-        for weight, gradient in zip(*_with_gradients(self._weights), strict=True):
+        for weight, gradient in zip(*_local_weights_and_gradients(self._weights), strict=True):
             weight.mul_(1 - lr * self._config.weight_decay).add_(gradient, alpha=-lr)
 
 
 def build_optimizer(
     weights: Mapping[str, Tensor], config: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
 ) -> Optimizer:
-    """`heads` are the model's `query_heads`."""
+    """The optimiser of one parameter group. `heads` has each query matrix's number of heads, for headwise Muon."""
     if config.kind in ("muon", "muon_rms"):
         return Muon(weights, config, runtime.dtype, heads if config.constants.headwise else None, runtime.distributed)
     kinds: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "sgd": Sgd, "sinkhorn": Sinkhorn}
@@ -96,19 +99,19 @@ def build_optimizers(
     return [build(weights, config, runtime, model.query_heads()) for config, weights in groups.items()]
 
 
-def clip_gradients(weights: Sequence[Tensor], cap: float, loss_scale: float = 1.0) -> Tensor:
-    """Gives every weight a gradient, and scales them to a joint norm of at most `cap`. Returns the norm before.
+def clip_gradients(weights: Sequence[Tensor], max_norm: float, loss_scale: float = 1.0) -> Tensor:
+    """Divides the gradients by `loss_scale`, and clips their global norm to `max_norm`. Returns the unclipped norm.
 
-    The gradients are also divided by `loss_scale`.
+    A `max_norm` of 0 turns clipping off. A weight without a gradient gets one of zeros.
     """
     values = []
     for weight in weights:
         gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
         weight.grad = gradient = gradient.coalesce() if gradient.is_sparse else gradient
         values.append(gradient.values() if gradient.is_sparse else gradient)
-    norm = whole(torch.nn.utils.get_total_norm(values)) / loss_scale
-    if cap or loss_scale != 1:
-        factor = ((cap / (norm + 1e-6)).clamp(max=1) if cap else 1) / loss_scale
+    norm = full_tensor(torch.nn.utils.get_total_norm(values)) / loss_scale
+    if max_norm or loss_scale != 1:
+        factor = ((max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else 1) / loss_scale
         for value in values:
-            own(value).mul_(factor)
+            local_shard(value).mul_(factor)
     return norm

@@ -6,13 +6,13 @@ from typing import Any, Literal
 from pipeline.config.training import MezoSettings, MuonSinkhornSettings, TrainSettings
 from pipeline.models.base import Role
 
-Start = Literal["random", "counted", "trained", "tuned"]
+WeightInit = Literal["random", "count_init", "pretrained", "reference"]
 """How the weights were initialised. The more they know already, the lower the default learning rate.
 
-`counted` is `count_init`, `trained` is a parent model, and `tuned` is one that DPO or RL should stay close to.
+`pretrained` is any parent model, as in SFT. `reference` is one that DPO or RL should stay close to.
 """
 
-START_SCALES = {"trained": 0.3, "tuned": 0.03}
+LR_SCALES = {"pretrained": 0.3, "reference": 0.03}
 # Without decay, Muon's weights grow through a long run. Short runs are best without it.
 DECAY_FROM_STEPS = 2000
 
@@ -35,25 +35,26 @@ class ParamGroupConfig:
 
 
 def _muon_groups(
-    settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start
+    settings: TrainSettings, width: int, step_tokens: int, steps: int, init: WeightInit
 ) -> dict[Role, ParamGroupConfig]:
-    """Tuned at 2 layers of width 128, on 400,000 tokens of children's books in steps of 2,048, with one seed.
+    """Muon for the hidden matrices, and AdamW for the embedding, the head and the norm weights.
 
-    There, half of these rates cost 0.02 bits per byte. Weight decay, other momenta, NorMuon and input whitening
-    gained nothing. docs/benchmarks.md checks the rates on a larger model.
+    The learning rates were tuned at 2 layers of width 128, on 400,000 tokens of children's books in steps of 2,048,
+    with one seed. There, half of these rates cost 0.02 bits per byte. Weight decay, other momenta, NorMuon and input
+    whitening gained nothing. docs/benchmarks.md checks the rates on a larger model.
     """
-    usual = 0.02 * min(1.0, 256 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
-    lr = usual * START_SCALES.get(start, 1) if settings.lr == "auto" else settings.lr
-    long_decay = min(0.1, 2 / (lr * steps)) if steps >= DECAY_FROM_STEPS and start not in START_SCALES else 0.0
+    base_lr = 0.02 * min(1.0, 256 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
+    lr = base_lr * LR_SCALES.get(init, 1) if settings.lr == "auto" else settings.lr
+    default_decay = min(0.1, 2 / (lr * steps)) if steps >= DECAY_FROM_STEPS and init not in LR_SCALES else 0.0
     betas = (0.8, 0.99) if settings.betas == "auto" else settings.betas
-    embedding, head = (0.3, 1.2) if start == "random" else (0.04, 0.4)
-    scale = lr / usual * min(1.0, step_tokens / 2048) ** 0.5
+    embedding_lr, head_lr = (0.3, 1.2) if init == "random" else (0.04, 0.4)
+    scale = lr / base_lr * min(1.0, step_tokens / 2048) ** 0.5
     return {
         Role.HIDDEN: ParamGroupConfig(
-            "muon", lr, long_decay if settings.weight_decay == "auto" else settings.weight_decay
+            "muon", lr, default_decay if settings.weight_decay == "auto" else settings.weight_decay
         ),
-        Role.EMBEDDING: ParamGroupConfig("adamw", scale * embedding, 0.0, betas, 1e-10),
-        Role.HEAD: ParamGroupConfig("adamw", scale * head / max(width, 128), 0.0, betas, 1e-10),
+        Role.EMBEDDING: ParamGroupConfig("adamw", scale * embedding_lr, 0.0, betas, 1e-10),
+        Role.HEAD: ParamGroupConfig("adamw", scale * head_lr / max(width, 128), 0.0, betas, 1e-10),
         # AdamW would do work for every row of a table at every step.
         Role.TABLE: ParamGroupConfig("sinkhorn", lr),
         Role.GAIN: ParamGroupConfig("adamw", 1.5 * lr, 0.0, betas, 1e-10),
@@ -73,9 +74,9 @@ def with_weight_decay_over(param_groups: dict[Role, ParamGroupConfig], steps: fl
     }
 
 
-def _muon_sinkhorn_groups(settings: TrainSettings, start: Start) -> dict[Role, ParamGroupConfig]:
+def _muon_sinkhorn_groups(settings: TrainSettings, init: WeightInit) -> dict[Role, ParamGroupConfig]:
     """One learning rate for all, times a multiplier per group. Only Muon's weights decay."""
-    lr = {"trained": 3e-4, "tuned": 3e-5}.get(start, 3e-3) if settings.lr == "auto" else settings.lr
+    lr = {"pretrained": 3e-4, "reference": 3e-5}.get(init, 3e-3) if settings.lr == "auto" else settings.lr
     constants = settings.muon_sinkhorn
     decay = 0.0 if settings.weight_decay == "auto" else settings.weight_decay
     rows = ParamGroupConfig("sinkhorn", lr, 0.0, (constants.momentum, 0.0), constants=constants)
@@ -89,11 +90,12 @@ def _muon_sinkhorn_groups(settings: TrainSettings, start: Start) -> dict[Role, P
 
 
 def _plain_groups(
-    settings: TrainSettings, kind: Literal["adamw", "sgd"], width: int, start: Start
+    settings: TrainSettings, kind: Literal["adamw", "sgd"], width: int, init: WeightInit
 ) -> dict[Role, ParamGroupConfig]:
-    usual, decay = (0.1, 0.0) if kind == "sgd" else (min(3e-3, 0.5 / width), 0.1)
-    lr = usual * START_SCALES.get(start, 1) if settings.lr == "auto" else settings.lr
-    decay = decay if settings.weight_decay == "auto" else settings.weight_decay
+    base_lr = 0.1 if kind == "sgd" else min(3e-3, 0.5 / width)
+    default_decay = 0.0 if kind == "sgd" else 0.1
+    lr = base_lr * LR_SCALES.get(init, 1) if settings.lr == "auto" else settings.lr
+    decay = default_decay if settings.weight_decay == "auto" else settings.weight_decay
     betas = (0.9, 0.95) if settings.betas == "auto" else settings.betas
     return {role: ParamGroupConfig(kind, lr, 0.0 if role == Role.GAIN else decay, betas) for role in Role}
 
@@ -109,21 +111,24 @@ def _mezo_groups(settings: TrainSettings) -> dict[Role, ParamGroupConfig]:
 
 
 def param_group_configs(
-    settings: TrainSettings, width: int, step_tokens: int, steps: int, start: Start, embedding_std: float = 0.8
+    settings: TrainSettings, width: int, step_tokens: int, steps: int, init: WeightInit, embedding_std: float = 0.8
 ) -> dict[Role, ParamGroupConfig]:
-    """`embedding_std` is the standard deviation with which the family initialises its embedding."""
+    """The optimiser settings for each role of weights, with every `auto` resolved.
+
+    `step_tokens` is the global batch in tokens. `embedding_std` is the standard deviation of a new embedding.
+    """
     if settings.optimizer == "muon":
-        param_groups = _muon_groups(settings, width, step_tokens, steps, start)
+        param_groups = _muon_groups(settings, width, step_tokens, steps, init)
     elif settings.optimizer == "muon_sinkhorn":
-        param_groups = _muon_sinkhorn_groups(settings, start)
+        param_groups = _muon_sinkhorn_groups(settings, init)
     elif settings.optimizer == "mezo":
         param_groups = _mezo_groups(settings)
     else:
-        param_groups = _plain_groups(settings, settings.optimizer, width, start)
+        param_groups = _plain_groups(settings, settings.optimizer, width, init)
     if settings.optimizer == "adamw":
         # AdamW's steps have one size for all weights, so a large embedding needs a rate to match. It decays no faster.
         config = param_groups[Role.EMBEDDING]
-        factor = max(1.0, embedding_std / (0.04 if start == "random" else 0.3))
+        factor = max(1.0, embedding_std / (0.04 if init == "random" else 0.3))
         param_groups[Role.EMBEDDING] = replace(config, lr=config.lr * factor, weight_decay=config.weight_decay / factor)
     return param_groups | {
         Role.TABLE: replace(param_groups[Role.TABLE], lr=param_groups[Role.TABLE].lr * settings.engram_lr_mult)

@@ -10,17 +10,17 @@ def is_shard(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def own(tensor: Any) -> Tensor:
+def local_shard(tensor: Any) -> Tensor:
     """This process's shard. Changing it changes the tensor."""
     return tensor.to_local() if is_shard(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Gathers the full tensor. All processes call this together."""
     return tensor.full_tensor() if is_shard(tensor) else tensor
 
 
-def share_of(full: Tensor, like: Any) -> Tensor:
+def shard_like(full: Tensor, like: Any) -> Tensor:
     """This process's part of `full`, cut as `like` is."""
     if not is_shard(like):
         return full

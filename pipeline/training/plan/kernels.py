@@ -14,13 +14,15 @@ from pipeline.training.spec import ResolvedSettings, TrainingSpec
 
 @dataclass(frozen=True)
 class Kernels:
+    """The chosen back end, and what the log says about the choice."""
+
     backend: type[Backend]
     instructions: str | None = None
-    """The instruction set of a native step."""
+    """The CPU instruction set that the native step uses, such as AMX. None for any other back end."""
     obstacle: str | None = None
     """Why a run on a CPU cannot use the native step. None under `kernels: torch`."""
     compiled: bool = False
-    compiling_lacks: str | None = None
+    missing_for_compile: str | None = None
     """What `torch.compile` would need and this machine doesn't have, such as a C++ compiler."""
 
     @property
@@ -28,14 +30,15 @@ class Kernels:
         return f"the native step for {self.instructions}" if self.instructions else "PyTorch"
 
 
-def _native(spec: TrainingSpec, model: LanguageModel, runtime: Runtime) -> Kernels:
+def _try_native(spec: TrainingSpec, model: LanguageModel, runtime: Runtime) -> Kernels:
+    """The native back end if this process can use it. Otherwise the usual one, with the reason as `obstacle`."""
     settings = spec.settings.model_copy(update={"precision": runtime.precision})  # A resumed run keeps its first one.
-    if obstacle := settings.against_native(model.settings, sharded=spec.sharded):
+    if obstacle := settings.native_step_obstacle(model.settings, sharded=spec.sharded):
         return Kernels(spec.backend, obstacle=obstacle)
     backend: Any = load_object(NATIVE)
     try:
         if spec.settings.kernels == "auto":
-            backend.check_that_it_wins(model, runtime)
+            backend.check_is_faster(model, runtime)
         return Kernels(backend, instructions=backend.check(model, spec.train.length))
     except UnavailableError as error:
         return Kernels(spec.backend, obstacle=str(error))
@@ -46,12 +49,13 @@ def choose_kernels(spec: TrainingSpec, resolved: ResolvedSettings, model: Langua
     settings = spec.settings
     kernels = Kernels(spec.backend)
     if settings.kernels != "torch" and runtime.on_cpu and settings.backend(spec.device) == "torch":
-        own = _native(spec, model, runtime)
-        if not spec.distributed.any(own.instructions is None)[0]:
-            return own
-        kernels = replace(kernels, obstacle=own.obstacle or "another process cannot run the native step")
+        local = _try_native(spec, model, runtime)
+        (any_process_failed,) = spec.distributed.any(local.instructions is None)
+        if not any_process_failed:
+            return local
+        kernels = replace(kernels, obstacle=local.obstacle or "another process cannot run the native step")
     if spec.backend.compiles and (resolved.compile if settings.compile == "auto" else settings.compile):
         dtypes = {runtime.dtype, *(weight.dtype for weight in model.blocks.parameters())}
-        lacks = missing_compiler(runtime.device, dtypes)
-        return replace(kernels, compiled=not lacks, compiling_lacks=lacks)
+        missing = missing_compiler(runtime.device, dtypes)
+        return replace(kernels, compiled=not missing, missing_for_compile=missing)
     return kernels

@@ -50,7 +50,7 @@ class Workload:
     length: int
     longest: int
     """The length of the longest row. The few chats that exceed `length` run alone."""
-    span: int
+    rows_per_example: int
     """The sequences that count as one row: 2 for a preference pair."""
     features: Sequence[int]
     """The shape of one token: empty for an id."""
@@ -69,7 +69,7 @@ class Workload:
             vocab_size=spec.tokenizer.vocab_size,
             length=spec.train.length,
             longest=spec.train.longest,
-            span=spec.settings.span,
+            rows_per_example=spec.settings.rows_per_example,
             features=tokens.shape[1:],
             packed=spec.chat is not None and not spec.supervision,
             has_gradients=spec.settings.optimizer != "mezo",
@@ -97,76 +97,78 @@ def _free_memory(runtime: Runtime) -> int | None:
     return None if free is None else int(distributed.all_gather(torch.tensor([free])).min())
 
 
-def _weight_bytes(model: LanguageModel, runtime: Runtime, work: Workload, state_bytes: int) -> float:
+def _weight_bytes(model: LanguageModel, runtime: Runtime, workload: Workload, state_bytes: int) -> float:
     """The weights and their training state. Weights that are already on the accelerator take no further memory."""
     weights = sum(weight.nbytes for weight in model.parameters() if weight.is_cpu)
-    trained = sum(weight.numel() for weight in model.trained_parameters().values()) if work.has_gradients else 0
+    trained = sum(weight.numel() for weight in model.trained_parameters().values()) if workload.has_gradients else 0
     held = weights + state_bytes * trained
-    return held / runtime.distributed.world_size if work.sharded else held
+    return held / runtime.distributed.world_size if workload.sharded else held
 
 
-def _room(model: LanguageModel, runtime: Runtime, work: Workload, free: int, tokens: int) -> float:
+def _room(model: LanguageModel, runtime: Runtime, workload: Workload, free: int, tokens: int) -> float:
     """The bytes that are left for activations."""
-    logits = min(CPU_CHUNK if runtime.on_cpu else ACCELERATOR_CHUNK, tokens * work.vocab_size)
-    gathered = FSDP_GATHERED_BYTES * model.parameter_counts()["parameters"] if work.sharded else 0
-    return USED_SHARE * free - _weight_bytes(model, runtime, work, STATE_BYTES) - gathered - LOSS_BYTES * logits
+    logits = min(CPU_CHUNK if runtime.on_cpu else ACCELERATOR_CHUNK, tokens * workload.vocab_size)
+    gathered = FSDP_GATHERED_BYTES * model.parameter_counts()["parameters"] if workload.sharded else 0
+    return USED_SHARE * free - _weight_bytes(model, runtime, workload, STATE_BYTES) - gathered - LOSS_BYTES * logits
 
 
-def _unfused_bytes(shape: ModelSettings, work: Workload, layers: int) -> float:
+def _unfused_bytes(shape: ModelSettings, workload: Workload, layers: int) -> float:
     """The bytes per token for all its logits, and for its attention scores in this many layers."""
-    return PLAIN_BYTES * (work.vocab_size + work.longest * layers * shape.width / USUAL_HEAD)
+    return PLAIN_BYTES * (workload.vocab_size + workload.longest * layers * shape.width / USUAL_HEAD)
 
 
-def _activations(model: LanguageModel, runtime: Runtime, work: Workload) -> Activations:
-    """Measures them. A model to be sharded may not fit on one device, so it runs on the host with a short row."""
-    length = min(work.length, HOST_TRIAL_TOKENS) if work.sharded else work.length
-    tokens = np.zeros((1, length, *work.features), dtype=np.int64)
+def _activations(model: LanguageModel, runtime: Runtime, workload: Workload) -> Activations:
+    """Measures the activations' memory. A model for FSDP may not fit one device, so it runs a short row on the host."""
+    length = min(workload.length, HOST_TRIAL_TOKENS) if workload.sharded else workload.length
+    tokens = np.zeros((1, length, *workload.features), dtype=np.int64)
     # A second document of one token makes attention use its code for packed rows, at nearly the full length.
-    documents = 1 + (np.arange(length)[None] == length - 1) if work.packed and model.settings.packs else None
-    options = ForwardOptions(work.objective.loss_form, few_shapes=not runtime.on_cpu)
-    if not work.sharded:
+    documents = 1 + (np.arange(length)[None] == length - 1) if workload.packed and model.settings.packs else None
+    options = ForwardOptions(workload.objective.loss_form, few_shapes=not runtime.on_cpu)
+    if not workload.sharded:
         model.to(runtime.device)
     found = measure(model, runtime, Batch(tokens, tokens, documents), options)
-    if work.backend.fuses:
+    if workload.backend.has_fused_kernels:
         return found
     return replace(
         found,
-        per_token=found.per_token + _unfused_bytes(model.settings, work, model.settings.depth),
-        per_token_checkpointed=found.per_token_checkpointed + _unfused_bytes(model.settings, work, 1),
+        per_token=found.per_token + _unfused_bytes(model.settings, workload, model.settings.depth),
+        per_token_checkpointed=found.per_token_checkpointed + _unfused_bytes(model.settings, workload, 1),
     )
 
 
-def fit_micro_batch(model: LanguageModel, runtime: Runtime, work: Workload, asked: MicroBatch) -> MicroBatch:
-    """What was asked for if it fits, and else a power of two of rows. All processes call this together.
+def fit_micro_batch(model: LanguageModel, runtime: Runtime, workload: Workload, asked: MicroBatch) -> MicroBatch:
+    """Returns `asked` if it fits the memory, and else the largest power of two of rows that does.
 
-    Where not even the longest row fits alone, it turns gradient checkpointing on.
+    If not even the longest row fits alone, it turns gradient checkpointing on. All processes call this together.
     """
     free = _free_memory(runtime)
     if free is None:
         return asked
-    least = _weight_bytes(model, runtime, work, LEAST_STATE_BYTES)
+    least_bytes = _weight_bytes(model, runtime, workload, LEAST_STATE_BYTES)
     remedy = "Use a smaller model, LoRA on a trained one, or several GPUs with sharding: fsdp."
-    check_room(work.stage, "the model's weights and training state", least, free, remedy)
-    if not work.backend.holds_micro_batch:
+    check_room(workload.stage, "the model's weights and training state", least_bytes, free, remedy)
+    if not workload.backend.holds_micro_batch:
         return asked
 
     shape = model.settings
-    longest = work.span * work.longest
-    tokens = max(asked.rows * work.span * work.length, longest)
-    room = _room(model, runtime, work, free, tokens)
-    if tokens * (MOST_BYTES_PER_WIDTH * shape.width * shape.depth + _unfused_bytes(shape, work, shape.depth)) < room:
+    longest = workload.rows_per_example * workload.longest
+    tokens = max(asked.rows * workload.rows_per_example * workload.length, longest)
+    room = _room(model, runtime, workload, free, tokens)
+    most_per_token = MOST_BYTES_PER_WIDTH * shape.width * shape.depth + _unfused_bytes(shape, workload, shape.depth)
+    if tokens * most_per_token < room:
         return asked
 
-    kept = runtime.distributed.broadcast(_activations(model, runtime, work))
-    needs_checkpointing = work.has_gradients and kept.fixed + longest * kept.per_token > room
+    activations = runtime.distributed.broadcast(_activations(model, runtime, workload))
+    needs_checkpointing = workload.has_gradients and activations.fixed + longest * activations.per_token > room
     grad_checkpoint = asked.grad_checkpoint or needs_checkpointing
-    per_token = kept.per_token if work.has_gradients and not grad_checkpoint else kept.per_token_checkpointed
+    keeps_activations = workload.has_gradients and not grad_checkpoint
+    per_token = activations.per_token if keeps_activations else activations.per_token_checkpointed
     # Only half counts, because the estimate is high, and only a run that cannot work should be refused.
-    least += longest * per_token / 2
-    remedy = f"Use a smaller model, or set a shorter {work.stage}.seq_len."
-    check_room(work.stage, f"the model and one row of {work.longest:,} tokens", least, free, remedy)
-    most = (room - kept.fixed) / max(1, per_token * work.span * work.length)
-    rows = asked.rows if most >= asked.rows else 2 ** math.floor(math.log2(max(1, most)))
+    least_bytes += longest * per_token / 2
+    remedy = f"Use a smaller model, or set a shorter {workload.stage}.seq_len."
+    check_room(workload.stage, f"the model and one row of {workload.longest:,} tokens", least_bytes, free, remedy)
+    most_rows = (room - activations.fixed) / max(1, per_token * workload.rows_per_example * workload.length)
+    rows = asked.rows if most_rows >= asked.rows else 2 ** math.floor(math.log2(max(1, most_rows)))
     return MicroBatch(rows, grad_checkpoint)
 
 
@@ -174,16 +176,16 @@ def scoring_rows(
     stage: str, model: LanguageModel, runtime: Runtime, backend: type[Backend], rows: RowDataset, asked: int
 ) -> int:
     """How many of these stored rows can be scored at once, without gradients."""
-    work = Workload(
+    workload = Workload(
         stage=stage,
         backend=backend,
         objective=ROW_NLLS,
         vocab_size=vocab_size_of(model),
         length=rows.length,
         longest=rows.longest,
-        span=rows.span,
+        rows_per_example=rows.rows_per_example,
         features=rows.fetch([0], [0], 1).inputs.shape[2:],
         packed=True,
         has_gradients=False,
     )
-    return fit_micro_batch(model, runtime, work, MicroBatch(asked)).rows
+    return fit_micro_batch(model, runtime, workload, MicroBatch(asked)).rows

@@ -31,7 +31,8 @@ class Schedule:
     checkpoint_every: int | None
     checkpoint_seconds: float
     most_steps: int | None
-    keeps_state: bool
+    keep_state: bool
+    """Whether to keep a checkpoint from the start of the learning rate's decay, for `continue_from`."""
 
     @property
     def steps(self) -> int:
@@ -45,10 +46,10 @@ class Schedule:
         after = self.step_budget.position(step)
         return [name for position, names in self.snapshots.items() if before < position <= after for name in names]
 
-    def keeps_state_at(self, step: int) -> bool:
+    def saves_before_decay_at(self, step: int) -> bool:
         """Whether the learning rate begins to decay at this step. That is the best state to continue from."""
         start = max(1, self.lr_schedule.decay_start)
-        return self.keeps_state and self.step_budget.position(step - 1) < start <= self.step_budget.position(step)
+        return self.keep_state and self.step_budget.position(step - 1) < start <= self.step_budget.position(step)
 
     def checkpoint_due(self, step: int, seconds_since: float) -> bool:
         by_steps = self.checkpoint_every is not None and step % self.checkpoint_every == 0
@@ -57,7 +58,7 @@ class Schedule:
         return by_steps or at_end or seconds_since >= self.checkpoint_seconds
 
 
-def length_in_rows(spec: TrainingSpec, shape: ModelSettings, batch: int) -> int:
+def length_in_rows(spec: TrainingSpec, model: ModelSettings, batch: int) -> int:
     """The length of the run in rows, from `steps`, `tokens`, `epochs` or the default. `budget.py` handles `minutes`."""
     settings = spec.settings
     train = spec.train
@@ -66,11 +67,11 @@ def length_in_rows(spec: TrainingSpec, shape: ModelSettings, batch: int) -> int:
     if settings.steps:
         return settings.steps * batch
     if settings.tokens:
-        return math.ceil(settings.tokens / (train.length * train.span) / batch) * batch
+        return math.ceil(settings.tokens / (train.length * train.rows_per_example) / batch) * batch
     if settings.epochs or not isinstance(settings, PretrainSettings):
         return max(1, round((settings.epochs or settings.usual_epochs) * len(train)))
-    tokens = TOKENS_PER_PARAMETER * shape.parameters(spec.tokenizer.vocab_size)
-    return min(round(default_epochs(spec, shape) * len(train)), math.ceil(tokens / train.length))
+    tokens = TOKENS_PER_PARAMETER * model.parameters(spec.tokenizer.vocab_size)
+    return min(round(default_epochs(spec, model) * len(train)), math.ceil(tokens / train.length))
 
 
 def plan_schedule(
@@ -105,7 +106,7 @@ def plan_schedule(
     if settings.eval_tokens == "auto":
         # Validation uses the full softmax, so it costs more per token than training with a sampled one.
         share = VALIDATION_SHARE / 3 if sampled_softmax else VALIDATION_SHARE
-        share *= spec.train.span / validation.span
+        share *= spec.train.rows_per_example / validation.rows_per_example
         budget = share * steps * rows * validation.length / (math.ceil(steps / eval_every) + 1)
         cap = max(LEAST_VALIDATION_TOKENS, int(budget))
     else:
@@ -126,5 +127,5 @@ def plan_schedule(
         checkpoint_every=settings.checkpoint_every,
         checkpoint_seconds=checkpoint_seconds,
         most_steps=resolved.most_steps,
-        keeps_state=settings.keep_state,
+        keep_state=settings.keep_state,
     )

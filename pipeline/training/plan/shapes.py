@@ -12,17 +12,21 @@ from pipeline.training.objectives import Objective
 SAMPLED_MICRO_BATCHES = 128
 
 
-def fills_rows(rows: RowDataset, model: LanguageModel, objective: Objective, backend: type[Backend]) -> bool:
+def packs_rows(rows: RowDataset, model: LanguageModel, objective: Objective, backend: type[Backend]) -> bool:
     """Whether several chats or answers share a row. A user's own loss gets one answer per row."""
-    packs_pairs = model.runs_documents_apart and backend.many_shapes and objective.loss_form == "recomputed"
-    return model.settings.packs and (rows.span == 1 or packs_pairs)
+    packs_pairs = model.runs_documents_apart and backend.dynamic_shapes and objective.loss_form == "recomputed"
+    return model.settings.packs and (rows.rows_per_example == 1 or packs_pairs)
 
 
-def choose_shapes(batches: Batches, micro_tokens: int, longest_row: int, *, filled: bool) -> Shapes:
-    """For chats or pairs. The sample starts at step 0, so that a resumed run chooses the same shapes."""
-    if filled and batches.rows.span == 1:
-        # In a step with a long row, the other rows are cut back to their own length.
-        return Shapes("cut", batches.rows.lengths[:-1]) if batches.rows.lengths[:-1] else Shapes("whole")
+def choose_shapes(batches: Batches, micro_tokens: int, longest_row: int, *, packed: bool) -> Shapes:
+    """Chooses how to reshape the micro-batches of chats or pairs. `packed` is the result of `packs_rows`.
+
+    The sample starts at step 0, so that a resumed run chooses the same shapes.
+    """
+    if packed and batches.rows.rows_per_example == 1:
+        # The chats were packed when they were stored. One long row widens its whole batch, so cut the others back.
+        shorter_lengths = batches.rows.lengths[:-1]
+        return Shapes("cut", shorter_lengths) if shorter_lengths else Shapes("whole")
     samples = []
     for step in range(SAMPLED_MICRO_BATCHES):
         samples += [micro for micro in batches.read(step).split(micro_tokens) if micro.count]
@@ -30,4 +34,4 @@ def choose_shapes(batches: Batches, micro_tokens: int, longest_row: int, *, fill
             break
     if not samples:
         return Shapes("whole")
-    return Shapes.to_pack(samples, longest_row) if filled else Shapes.to_cut(samples)
+    return Shapes.to_pack(samples, longest_row) if packed else Shapes.to_cut(samples)

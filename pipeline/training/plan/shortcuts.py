@@ -51,13 +51,15 @@ def choose_shortcuts(spec: TrainingSpec, resolved: ResolvedSettings, *, can_coun
     steps = resolved.steps
     length = spec.train.length
     tokens = steps * resolved.global_batch * length
-    many_shapes = spec.backend.many_shapes
+    dynamic_shapes = spec.backend.dynamic_shapes
     can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
     sampling_pays = can_sample and resolved.cpu and spec.tokenizer.vocab_size >= 2048
     short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
     short = settings.short_rows
     if short == "auto":
-        short = min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and many_shapes and length >= 4 * SHORT_ROW else 0.0
+        short = (
+            min(0.6, MOST_SHORT_TOKENS / tokens) if short_run and dynamic_shapes and length >= 4 * SHORT_ROW else 0.0
+        )
     sampled = settings.sampled_softmax
     if sampled == "auto":
         # A time budget always uses it, since it gains more steps than it costs, however long the run is.

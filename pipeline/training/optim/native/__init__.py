@@ -17,11 +17,13 @@ from pipeline.training.optim.optimizers import AdamW, Optimizer, build_optimizer
 from pipeline.training.optim.param_groups import ParamGroupConfig
 
 SOURCE = Path(__file__).with_name("updates.cpp")
-STRETCH = 2**15
+CHUNK_SIZE = 2**15
 """How many values one task of a thread updates."""
 
 
 class Slot(ctypes.Structure):
+    """Pointers to a parameter, or to a chunk of one, and to its gradient and moments. It mirrors updates.cpp."""
+
     _fields_ = [
         *((name, c_void_p) for name in ("weights", "gradient", "mean", "squares")),
         ("rows", c_int32),
@@ -30,22 +32,27 @@ class Slot(ctypes.Structure):
 
 
 class Rates(ctypes.Structure):
+    """An optimiser's hyperparameters for one step. It mirrors updates.cpp."""
+
     _fields_ = [(name, c_float) for name in ("lr", "weight_decay", "beta1", "beta2", "eps", "count")]
 
 
-def _slots(groups: Iterable[Sequence[Any]], *, cut: bool) -> ctypes.Array[Slot]:
-    """Each group has a parameter's tensors, in the order of `Slot`."""
+def _slots(groups: Iterable[Sequence[Any]], *, chunked: bool) -> ctypes.Array[Slot]:
+    """Builds the C array of slots. Each group has one parameter's tensors, in the order of the fields of `Slot`.
+
+    With `chunked`, every `CHUNK_SIZE` values get their own slot, so that threads can share an elementwise update.
+    """
     slots = []
     for tensors in groups:
-        parts = zip(*(one.view(1, -1).split(STRETCH, 1) for one in tensors), strict=True) if cut else [tensors]
+        parts = zip(*(one.view(1, -1).split(CHUNK_SIZE, 1) for one in tensors), strict=True) if chunked else [tensors]
         for part in parts:
             slots.append(Slot(*(one.data_ptr() for one in part), rows=part[0].shape[0], columns=part[0].shape[1]))
     return (Slot * len(slots))(*slots)
 
 
 @dataclass(frozen=True)
-class Updates:
-    """Calls the compiled optimisers. They hold pointers, so the gradients must stay at the same addresses."""
+class OptimizerKernels:
+    """Calls the functions of updates.cpp. They take pointers, so the gradients must stay at the same addresses."""
 
     library: Library
     threads: int
@@ -56,7 +63,7 @@ class Updates:
     def optimizer(
         self, weights: Mapping[str, Tensor], config: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
     ) -> Optimizer:
-        """Like `build_optimizer`, on which it falls back for other algorithms, and for Muon in several processes."""
+        """A native AdamW or Muon. Other algorithms use PyTorch, as does Muon on large matrices or several ranks."""
         if config.kind == "adamw":
             return NativeAdamW(self, weights, config)
         is_small = all(min(weight.shape) <= LARGEST_FOR_QUINTICS for weight in weights.values())
@@ -67,47 +74,47 @@ class Updates:
 
 class NativeMuon(Muon):
     def __init__(
-        self, updates: Updates, weights: Mapping[str, Tensor], config: ParamGroupConfig, dtype: torch.dtype
+        self, kernels: OptimizerKernels, weights: Mapping[str, Tensor], config: ParamGroupConfig, dtype: torch.dtype
     ) -> None:
         super().__init__(weights, config, dtype)
-        self._updates = updates
+        self._kernels = kernels
         groups = [
             (weight, weight.grad, momentum)
             for key, stack in self._stacks.items()
             for weight, momentum in zip(stack, self._momenta[key], strict=True)
         ]
         # With the largest first, the threads end together.
-        self._slots = _slots(sorted(groups, key=lambda group: -group[0].numel()), cut=False)
+        self._slots = _slots(sorted(groups, key=lambda group: -group[0].numel()), chunked=False)
         self._quintics = (c_float * (3 * len(QUINTICS)))(*(term for terms in QUINTICS for term in terms))
 
     def step(self, lr_scale: float) -> None:
         rates = ctypes.byref(Rates(self._config.lr * lr_scale, self._config.weight_decay, self._config.betas[0]))
-        self._updates.call("muon_step", self._slots, rates, self._quintics, len(QUINTICS), self._dtype != torch.float32)
+        self._kernels.call("muon_step", self._slots, rates, self._quintics, len(QUINTICS), self._dtype != torch.float32)
 
 
 class NativeAdamW(AdamW):
-    def __init__(self, updates: Updates, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
+    def __init__(self, kernels: OptimizerKernels, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
         super().__init__(weights, config)
-        self._updates = updates
+        self._kernels = kernels
         state = self.state
         groups = ((one, one.grad, state[f"{name}/mean"], state[f"{name}/square"]) for name, one in weights.items())
-        self._slots = _slots(groups, cut=True)
+        self._slots = _slots(groups, chunked=True)
 
     def step(self, lr_scale: float) -> None:
         config = self._config
         self._count += 1
         rates = Rates(config.lr * lr_scale, config.weight_decay, *config.betas, config.eps, float(self._count))
-        self._updates.call("adamw_step", self._slots, ctypes.byref(rates))
+        self._kernels.call("adamw_step", self._slots, ctypes.byref(rates))
 
 
-class Clipping:
-    def __init__(self, updates: Updates, gradients: Tensor, cap: float) -> None:
-        self._updates = updates
-        self._slots = _slots([(gradients, gradients)], cut=True)
-        self._cap = c_float(cap)
+class GradientClipper:
+    def __init__(self, kernels: OptimizerKernels, gradients: Tensor, max_norm: float) -> None:
+        self._kernels = kernels
+        self._slots = _slots([(gradients, gradients)], chunked=True)
+        self._max_norm = c_float(max_norm)
 
     def __call__(self) -> float:
         """Clips the gradients, and returns their norm before clipping."""
         norm = c_float()
-        self._updates.call("clip_gradients", self._slots, self._cap, ctypes.byref(norm))
+        self._kernels.call("clip_gradients", self._slots, self._max_norm, ctypes.byref(norm))
         return norm.value
