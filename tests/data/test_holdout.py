@@ -70,6 +70,8 @@ def test_prompts_are_compared_with_their_context_and_past_a_greeting():
         ("İstanbul'da ışık", "ISTANBUL’DA IŞIK"),
         ("I ❤️ ½ of it", "I ❤ 1/2 of it"),
         ("“Go to room 5!”", "Go to room 5."),
+        ("Where is Paris (France)?", "Where is Paris, France?"),
+        ("Halve $1,250,000.50", "Halve $1250000.50"),
         ("Find f'(x)", "Find f’(x)", "Find f′(x)"),
     ],
 )
@@ -215,6 +217,16 @@ def test_pretraining_reruns_only_when_other_examples_are_found_in_its_text(proje
     assert "clean: out of date because other held-out examples" in project.configure(keep=None).notices()
     assert project.build("pretrain").computed == PRETRAINING
     assert stories(2)[1] not in texts(project, "train")
+
+
+@pytest.mark.slow
+def test_with_keep_an_edited_task_file_is_read_again_and_a_trained_question_in_it_is_warned_of(project):
+    task = project.folder / "task.jsonl"
+    write_jsonl(task, [NEW_CHAT])
+    project.configure(pretrain={"steps": 2}, sft={"steps": 2}, eval={"tasks": task.name}).build("sft")
+    append(task, *questions(20))
+    assert project.configure(keep="sft").build("sft", "data").computed == {"ingest", "holdout", "scan"}
+    assert "keep: the kept model may have been trained on chats whose prompts are held out now" in project.notices()
 
 
 @pytest.mark.end_to_end

@@ -27,6 +27,8 @@ SHORTEST_LATER_TURN = 4
 
 _INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]|(?<=\p{L})['ʼ`](?=\p{L})|`|(?<=i)\u0307")
 _BOLD = regex.compile(r"(?<!\S)\*\*(\p{L}[^*\n]*)\*\*(?!\w)")
+_WORD_IN_BRACKETS = regex.compile(r"(?<![\w)])\((\p{L}{2,})\)")
+_THOUSANDS = regex.compile(r"(?<!\d|\d[.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _PROSE_DASH = regex.compile(
     r"""(?<=\p{L}{2}) \s*-+\s* (?=\p{L}{2})              # well-known
       | (?<=\w) \s*-+\s* (?=\p{L}{4,}+(?!\())            # 5-year and e-mail, but not x - sin x or x - sqrt(2)
@@ -54,7 +56,9 @@ def normal_form(text: str) -> str:
         text = regex.sub("[⁰¹²³⁴-⁹]+", r"^\g<0>", text.replace("´", "'"))
         text = regex.sub(r"[\p{Pd}−]", "-", unicodedata.normalize("NFKC", text)).translate(_PLAIN)
     text = _INVISIBLE.sub("", text.strip().casefold())
-    text = _PROSE_DASH.sub(" ", _BOLD.sub(r"\1", text))
+    text = _WORD_IN_BRACKETS.sub(r"\1", _BOLD.sub(r"\1", text))
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    text = _PROSE_DASH.sub(" ", text)
     return " ".join(_PIECE.findall(text)) or text
 
 

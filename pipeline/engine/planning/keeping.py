@@ -95,7 +95,11 @@ def _keep_lineage(graph: Graph, job: Job, entry: Entry, kept_keys: dict[str, str
     if entry.manifest_file.exists():
         kept_keys[job.recipe] = stored.key
     for name in job.inputs.keys() & stored.inputs.keys():
-        _keep_lineage(graph, graph.jobs[job.inputs[name].key], Entry.of(STORE, stored.inputs[name]), kept_keys)
+        planned = graph.jobs[job.inputs[name].key]
+        earlier = Entry.of(STORE, stored.inputs[name])
+        # The match ignores the holdout, which may read other benchmarks or problems by now. Those must not be kept.
+        if name != "holdout" or is_same_work(graph, planned, earlier):
+            _keep_lineage(graph, planned, earlier, kept_keys)
 
 
 def keep(graph: Graph, training: list[Job], kept_keys: dict[str, str]) -> Job | None:

@@ -247,6 +247,8 @@ class SnakemakeAdapter:
         Empty if one of the job's own inputs already waits for them.
         """
         plan = self.plan
+        if job.key not in plan.graph.jobs:  # It is superseded, but a run whose checkpoint is to come still asks for it.
+            return sorted(self._searches.keys() - self._checkpoints.created_output)
         if job.key not in plan.pending:
             return []
         variant = plan.variant_of(job)
