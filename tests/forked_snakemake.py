@@ -23,6 +23,8 @@ def _main(arguments, folder, environment, output_file):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
     sys.argv = ["snakemake", *arguments]
+    if workflow := sys.modules.get("snakemake.workflow"):
+        workflow.Workflow._rundir = str(folder)  # Snakemake notes the current folder when it is imported.
     try:
         runpy.run_module("snakemake", run_name="__main__", alter_sys=True)
     finally:

@@ -107,7 +107,7 @@ class Source(Settings):
     category_filter: Strings = ()
     """Keep records whose `category` contains one of these, in any letter case."""
     weight: Unkeyed[PositiveFloat] = 1.0
-    """Multiplies the source's share of an epoch."""
+    """Multiplies the source's share of an epoch. Only for text and chats."""
 
     @field_serializer("path", when_used="json-unless-none")
     def _stored_path(self, path: str) -> str:

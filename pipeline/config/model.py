@@ -51,7 +51,7 @@ class ModelSettings(Settings):
 
     arch: str
     size: Unkeyed[str | None] = None
-    """A preset, or `auto` to fit `pretrain.minutes`. Explicit keys override it. By default it suits the text's size."""
+    """A preset, or `auto` to fit `pretrain.minutes`. Explicit keys override it. docs/models.md has the defaults."""
     layers: PositiveInt
     """Transformer blocks."""
     width: PositiveInt

@@ -18,7 +18,7 @@ class SmokeSettings(Settings):
     device: Literal["cpu"] | None = None
     """`cpu` runs it in one process on the CPU, whatever the config asks for."""
     batch_size: PositiveInt | None = None
-    """Rows per step. By default the stage's own, and 1 with `device: cpu`."""
+    """Sequences per step. By default the stage's own, and 1 with `device: cpu`."""
     max_documents: PositiveInt | None = None
     """The most records per source. By default all, so that the real run reuses the data; 1,000 with `device: cpu`."""
 

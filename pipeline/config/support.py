@@ -81,7 +81,9 @@ def check_stage(
             rival = "LoRA" if stage.lora else f"this {model.arch} model"
             raise BadKeyError("pretrain.dropout", f"doesn't work with {rival}. Remove the key.")
         if stage.mask_documents and not model.packs:
-            raise BadKeyError("pretrain.mask_documents", f"the state of a {model.arch} model runs across a whole row")
+            raise BadKeyError(
+                "pretrain.mask_documents", f"the state of a {model.arch} model runs across a whole sequence"
+            )
         if stage.sampled_softmax not in ("auto", 0) and (stage.objective or backend != "torch"):
             rival = stage.objective or backend
             raise BadKeyError("pretrain.sampled_softmax", f"doesn't work with {rival}. Remove the key.")

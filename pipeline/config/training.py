@@ -121,9 +121,9 @@ class TrainSettings(Settings):
     """Repeats a run that had `minutes`. Copy it and `steps` from what that run printed."""
 
     seq_len: Length | Auto = 256
-    """Tokens per row."""
+    """Tokens per sequence."""
     batch_size: Execution[PositiveInt] = 16
-    """Rows per micro-batch and process."""
+    """Sequences per micro-batch and process."""
     grad_accum: Execution[PositiveInt] = 1
     """Micro-batches per step."""
 
@@ -251,15 +251,15 @@ class PretrainSettings(TrainSettings):
     usual_epochs = 4  # Beyond these, repeated text is worth ever less (Muennighoff et al., 2023).
 
     seq_len: Length = 256
-    """Tokens per row."""
+    """Tokens per sequence."""
     mask_documents: bool = False
-    """Keep the documents in one row from seeing each other."""
+    """Keep the documents in one sequence from attending to each other."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
     """Dropout in a dense model during this stage. `auto` grows with the epochs and the model's size."""
     count_init: bool | Auto = "auto"
     """Initialise the embedding and the head from bigram counts. `auto` does so in a short run."""
     short_rows: Share | Auto = "auto"
-    """The share of the run whose rows are cut to 32 tokens. `auto` is up to 0.6 in a short run."""
+    """The share of the run that trains on sequences of only 32 tokens. `auto` is up to 0.6 in a short run."""
     sampled_softmax: Share | Auto = "auto"
     """The share of the run with a sampled softmax. `auto` is 0.9 in a short or timed CPU run."""
 
@@ -274,9 +274,9 @@ class SftSettings(TrainSettings):
     """Fine-tuning on chats. With no length, it takes 2 epochs."""
 
     seq_len: Length | Auto = "auto"
-    """A limit on a row's tokens. `auto` keeps every chat that fits the model: a long one gets a longer row."""
+    """The most tokens in a sequence. `auto` keeps every chat that fits the model's context."""
     batch_size: Execution[PositiveInt] = 8
-    """Rows per micro-batch and process."""
+    """Sequences per micro-batch and process."""
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (0.6, 0.8, 1.0)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
 

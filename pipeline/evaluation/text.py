@@ -107,6 +107,7 @@ def token_file_outputs(saved: SavedModel, path: Path, seq_len: int, max_windows:
 
 
 def score_texts(saved: SavedModel, texts: Iterable[str], seq_len: int | None = None) -> dict[str, Any]:
-    """What `snakelm score` prints."""
+    """The numbers that `snakelm score` prints."""
     documents = (EncodedDocument(saved.tokenizer.encode(text), text.encode()) for text in texts)
-    return compute_scores(document_outputs(saved, documents, seq_len))
+    scores = compute_scores(document_outputs(saved, documents, seq_len))
+    return {name: value for name, value in scores.items() if name != "measured_on"}

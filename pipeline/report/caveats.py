@@ -33,8 +33,8 @@ def of_benchmarks(scores: Mapping[str, Any]) -> Iterator[str]:
         )
     if past := _counted(tasks, "past_trained", MANY_PAST_TRAINED):
         yield (
-            f"Benchmark items ran past the {lengths['trained_len']:,} tokens of the model's training rows: {past}. "
-            "It may do worse on those than a model that was trained on longer rows."
+            f"Benchmark items ran past the {lengths['trained_len']:,} tokens of a training sequence: {past}. "
+            "It may do worse on those than a model that was trained on longer sequences."
         )
     if unended := _counted(tasks, "unended", MANY_UNENDED):
         yield (

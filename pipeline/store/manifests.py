@@ -50,8 +50,9 @@ def add_counts(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def describe_dropped(dropped: Mapping[str, int]) -> str:
-    """The end of a log line, such as ", dropped 3 empty, dropped 1 duplicate"."""
-    return "".join(f", dropped {count:,} {reason}" for reason, count in dropped.items())
+    """The end of a log line, such as ", dropped 3 (empty), 1 (exact duplicate)"."""
+    counts = ", ".join(f"{count:,} ({reason})" for reason, count in dropped.items())
+    return f", dropped {counts}" if counts else ""
 
 
 def counts_by_source(jobs: Iterable[tuple[str | None, Mapping[str, Any]]]) -> dict[str, dict[str, Any]]:

@@ -116,7 +116,7 @@ def resolve_continued(
     _warn_of_little_time(spec, earlier, options[chosen])
     if RunNote.beside(chosen).epoch_rows != len(spec.train):
         log.warning(
-            f"Warning: the data or its row length is not that of {earlier.id}, so the rows start anew. "
+            f"Warning: the data or seq_len differs from that of {earlier.id}, so the data starts anew. "
             "Text that both runs have will be seen again."
         )
     return replace(options[chosen], order_seed=note.order_seed)

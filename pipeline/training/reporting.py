@@ -69,7 +69,7 @@ def log_start(trainer: Trainer, clock: Clock | None) -> None:
     runtime = trainer.runtime
     schedule = trainer.schedule
     if trainer.fitted != trainer.requested:
-        rows = f"{trainer.micro_rows} row{'s' * (trainer.micro_rows > 1)}"
+        rows = f"{trainer.micro_rows} sequence{'s' * (trainer.micro_rows > 1)}"
         checkpointing = ", with gradient checkpointing" if trainer.fitted.grad_checkpoint else ""
         log.info(f"to fit the memory, a step runs {rows} at a time{checkpointing}. The global batch stays the same.")
     length = spec.train.length

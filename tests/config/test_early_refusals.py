@@ -28,7 +28,7 @@ def test_a_run_that_would_fail_later_is_refused(project, changes, message):
 
 def test_a_warmup_that_covers_a_run_without_a_set_decay_is_warned_of(project):
     assert project.configure(sft={"warmup": 20}).plan().warnings() == [
-        "warning: sft.warmup covers all 6 steps, so the rate only rises"
+        "warning: sft.warmup covers all 6 steps, so the learning rate only rises"
     ]
 
 

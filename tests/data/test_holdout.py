@@ -168,7 +168,7 @@ def test_one_file_as_text_and_as_chats_leaks_in_neither_direction(project):
     only_in_text = sum(prompt in validation for prompt in prompts if prompt not in held_out)
     assert project.json("data/manifest.json")["counts"]["dropped"] == {"prompt held out": only_in_chats}
     assert project.json("chats/manifest.json")["counts"]["dropped"] == {"in validation text": only_in_text}
-    assert f"dropped {only_in_chats} prompt held out" in project.output
+    assert f"dropped {only_in_chats} (prompt held out)" in project.output
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_without_keep_it_says_what_it_will_retrain_and_how_to_avoid_that(release
     project = unpacked(release, "finished", tmp_path)
     notices = project.notices()
     assert f"snakelm changed from {release} to" in notices
-    assert " changed from " not in notices
+    assert notices.count(" changed from ") == notices.count("snakelm changed from ")  # No setting is blamed.
     for stage in ("pretrain", "sft", "dpo"):
         assert (
             f"{stage}: will restart from step 0. Its settings and data are the same, so `--config keep={stage}`"

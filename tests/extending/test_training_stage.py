@@ -1,7 +1,6 @@
 """The training stage that docs/development.md adds, with one module, one entry and one rule."""
 
 import json
-import re
 
 import pytest
 import yaml
@@ -35,6 +34,6 @@ def test_a_new_training_stage_trains_and_everything_after_it_follows(finished):
 
     summary = result.output.partition("Run focal-")[2]
     assert f"chat loss {scores['focal']['chat_loss']:.3f}" in summary
-    assert re.search(r"snakelm chat \S*results/focal/model", summary)
+    assert "chat results/focal/model" in summary
     assert "Focal fine-tuning took the chat loss from" in (finished.results / "report.html").read_text()
     assert json.loads((finished.results / "focal/model/config.json").read_text())["snakelm"]["training"]["chat"]

@@ -55,7 +55,7 @@ def test_many_shards_give_one_line_with_their_sums(display, capsys):
         send = start(display, "clean", number, of=200)
         send("info", text="10 documents", **counted({"documents": 10}, {"duplicate": number % 2}))
         send("ended")
-    assert capsys.readouterr().err == "[clean] 200 jobs: 2,000 documents, dropped 100 duplicate\n"
+    assert capsys.readouterr().err == "[clean] 200 jobs: 2,000 documents, dropped 100 (duplicate)\n"
 
 
 def test_many_experiments_give_few_lines_and_no_warning_goes_uncounted(display, capsys):

@@ -169,7 +169,7 @@ def test_more_text_is_read_with_the_runs_own_tokenizer(tmp_path, caplog):
     write_jsonl(tmp_path / "corpus/c.jsonl", [{"text": text[::-1]} for text in stories(100)])
     project.build("pretrain")
     assert (project.results / "pretrain/model/tokenizer.json").read_bytes() == tokenizer
-    assert "the rows start anew" in caplog.text
+    assert "the data starts anew" in caplog.text
 
 
 @pytest.fixture(scope="module")

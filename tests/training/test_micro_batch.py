@@ -92,7 +92,7 @@ def test_a_cpu_s_batch_is_split_too(monkeypatch):
 
 @pytest.mark.parametrize(
     ("bytes_per_weight", "message"),
-    [(10, "weights and training state need .* LoRA"), (13, r"one row of 1,024 tokens need .* sft\.seq_len")],
+    [(10, "weights and training state need .* LoRA"), (13, r"one sequence of 1,024 tokens need .* sft\.seq_len")],
 )
 def test_what_cannot_fit_a_gpu_is_refused_before_training(bytes_per_weight, message):
     model, tokenizer = tiny("qwen3", max_seq_len=1024)

@@ -53,7 +53,7 @@ def _check_limit(train: Spool, asked: int, context: int, stage: str) -> None:
     if lost > MAX_LOST_TARGETS:
         enough = bisect.bisect_left(range(context), 0.99 * possible, key=lambda length: train.fit(length).targets.sum())
         raise UserError(
-            f"{stage}.seq_len: rows of {asked} tokens would lose {lost:.0%} of the chats' trainable tokens. "
+            f"{stage}.seq_len: sequences of {asked} tokens would lose {lost:.0%} of the chats' trainable tokens. "
             f"Set {stage}.seq_len: {min(context, _aligned(enough))}, or remove the key."
         )
 

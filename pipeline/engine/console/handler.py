@@ -21,7 +21,7 @@ from snakemake.logging import logger
 from pipeline.engine.console.commands import Commands
 from pipeline.engine.console.event_pipe import EventPipe
 from pipeline.engine.console.progress_display import ProgressDisplay
-from pipeline.engine.console.stops import explain_failures, explain_interruption
+from pipeline.engine.console.stops import explain_failures, explain_interruption, has_own_error
 from pipeline.engine.console.summary import Summary
 from pipeline.engine.locations import workflow_folder
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, mtime_of
@@ -216,6 +216,8 @@ class ConsoleHandler(logging.Handler):
 
     def _print_ending(self) -> None:
         failed = [job for job in self._failed.values() if not Entry.of(STORE, job).done.exists()]
+        if self._interrupted:  # A job that Ctrl-C killed can be reported as failed before our signal handler runs.
+            failed = [job for job in failed if has_own_error(job, self._first_job_date)]
         explain_failures(failed, self._adapter, self._commands, self._first_job_date)
         if self._adapter.partial_report:
             say(self._adapter.partial_report)

@@ -3,13 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from pipeline.engine.console.commands import Commands, arguments_to_try
-from pipeline.engine.jobs.job_output import job_name
+from pipeline.engine.jobs.job_output import INTERRUPTED, job_name
 from pipeline.engine.snakemake.adapter import SnakemakeAdapter, mtime_of
 from pipeline.engine.terminal import ERROR, say, show
 from pipeline.machine import DISK_FULL
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job
 from pipeline.store.runs import StoredRun, read_run
+
+
+def has_own_error(job: Job, since: float) -> bool:
+    """Whether the job has recorded an error in this run, other than an interruption."""
+    error_file = Entry.of(STORE, job).error_file
+    return mtime_of(error_file) >= since and error_file.read_text(encoding="utf-8") != INTERRUPTED
 
 
 def _reason(job: Job, adapter: SnakemakeAdapter, since: float) -> str:

@@ -112,7 +112,7 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
         for source, own in enumerate(cleaned)
     ]
     counts = add_counts([*by_source, packed])
-    rows = f"{counts['rows'] - counts['long_rows']:,} rows of {lengths.default} tokens"
+    rows = f"{counts['rows'] - counts['long_rows']:,} sequences of {lengths.default} tokens"
     if counts["long_rows"]:
         rows += f" and {counts['long_rows']:,} longer"
     truncated = f", {counts['cut']:,} truncated" if counts["cut"] else ""

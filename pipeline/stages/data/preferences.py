@@ -65,7 +65,7 @@ def run(task: Task[PreferencesSettings]) -> dict[str, Any]:
     write_json(task.out / "style.json", {"include_reasoning": include_reasoning})
     counts = add_counts([*by_source, sizes])
     log.info(
-        f"{counts['train_pairs']:,} pairs in rows of {lengths.default} tokens, "
+        f"{counts['train_pairs']:,} pairs in sequences of {lengths.default} tokens, "
         f"{counts['validation_pairs']:,} held out{describe_dropped(counts['dropped'])}"
     )
     return {"counts": counts, "source_counts": by_source}

@@ -17,7 +17,7 @@ def _advice(stage: str, settings: TrainSettings, micro_rows: int) -> UserError:
     if not fitting:
         remedy = "a smaller model" if settings.grad_checkpoint else f"{stage}.grad_checkpoint: true, a smaller model"
         return UserError(
-            f"{stage}: out of memory, even for one row at a time. Use {remedy} or a shorter {stage}.seq_len."
+            f"{stage}: out of memory, even for one sequence at a time. Use {remedy} or a shorter {stage}.seq_len."
         )
     return UserError(
         f"{stage}: out of memory. Set {stage}.batch_size: {fitting[-1]} and {stage}.grad_accum: "

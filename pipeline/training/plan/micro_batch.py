@@ -166,7 +166,7 @@ def fit_micro_batch(model: LanguageModel, runtime: Runtime, workload: Workload, 
     # Only half counts, because the estimate is high, and only a run that cannot work should be refused.
     least_bytes += longest * per_token / 2
     remedy = f"Use a smaller model, or set a shorter {workload.stage}.seq_len."
-    check_room(workload.stage, f"the model and one row of {workload.longest:,} tokens", least_bytes, free, remedy)
+    check_room(workload.stage, f"the model and one sequence of {workload.longest:,} tokens", least_bytes, free, remedy)
     most_rows = (room - activations.fixed) / max(1, per_token * workload.rows_per_example * workload.length)
     rows = asked.rows if most_rows >= asked.rows else 2 ** math.floor(math.log2(max(1, most_rows)))
     return MicroBatch(rows, grad_checkpoint)
