@@ -1,1 +1,1 @@
-"""Measurements of speed, memory and robustness. docs/performance.md has the commands and the figures."""
+"""Measurements of speed, memory and robustness. docs/benchmarks.md has the commands and the figures."""

@@ -13,7 +13,7 @@ from pipeline.data.batches import PackedChats
 from pipeline.tokenization.base import TokenIds, token_ids_of
 
 
-class TokenizedChat(NamedTuple):
+class UnpackedChat(NamedTuple):
     token_ids: TokenIds
     trained: NDArray[np.bool_]
     """Whether each token is a target."""
@@ -25,14 +25,14 @@ class TokenizedChat(NamedTuple):
         return [(run, bool(self.trained[at])) for at, run in zip(starts, np.split(self.token_ids, cuts), strict=True)]
 
 
-def chats_in_row(rows: PackedChats, index: int) -> Iterator[TokenizedChat]:
+def chats_in_row(rows: PackedChats, index: int) -> Iterator[UnpackedChat]:
     row = rows.fetch([index], [0], 1)
     assert row.documents is not None, "packed chats always have document ids"
     for number in range(1, row.documents.max() + 1):  # 0 is padding.
         positions = row.documents[0] == number
         inputs = row.inputs[0, positions]
         targets = row.targets[0, positions]
-        yield TokenizedChat(np.concatenate([inputs, targets[-1:]]), np.append(False, token_ids_of(targets) != IGNORE))
+        yield UnpackedChat(np.concatenate([inputs, targets[-1:]]), np.append(False, token_ids_of(targets) != IGNORE))
 
 
 def validation_digests(folder: Path, *, with_prompts: bool) -> list[str]:

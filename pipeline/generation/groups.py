@@ -18,7 +18,7 @@ class PromptGroup:
     seed: int
 
 
-class Answer(NamedTuple):
+class SampledAnswer(NamedTuple):
     tokens: TokenIds
     """Including the stop token, if the model wrote one."""
     entropy: float
@@ -27,7 +27,7 @@ class Answer(NamedTuple):
 
 def sample_groups(
     model: LanguageModel, groups: Sequence[PromptGroup], size: int, temperature: float, stops: Collection[int]
-) -> list[list[Answer]]:
+) -> list[list[SampledAnswer]]:
     """`size` answers to each prompt, from the model's own probabilities. A temperature of 0 is greedy."""
     requests = []
     for group in groups:
@@ -35,5 +35,5 @@ def sample_groups(
         uniforms_TA2L = draw_uniforms(group.seed, group.max_tokens, size)
         requests += [Request(group.prompt, stops, sampling, uniforms_T2L=uniforms_TA2L[:, one]) for one in range(size)]
     sequences = generate_together(model, requests, rollouts=True)
-    answers = [Answer(sequence.output, sequence.sampler.entropy) for sequence in sequences]
+    answers = [SampledAnswer(sequence.output, sequence.sampler.entropy) for sequence in sequences]
     return [answers[start : start + size] for start in range(0, len(answers), size)]

@@ -126,7 +126,8 @@ def _resolve(spec: TrainingSpec, threads: int, record: Path, clock: Clock | None
     if spec.chat is None and not spec.free_batch and len(spec.train) < spec.rows:
         raise UserError(
             f"{spec.stage}: the corpus gives {len(spec.train):,} sequences of {spec.train.length} tokens, "
-            f"too small for one batch of {spec.rows}. Add text, or lower {spec.stage}.batch_size or {spec.stage}.seq_len."
+            f"too small for one batch of {spec.rows}. "
+            f"Add text, or lower {spec.stage}.batch_size or {spec.stage}.seq_len."
         )
     if spec.start is None and spec.fixed_keys is None:  # The host builds a new model in float32.
         weight_bytes = 4 * spec.model.parameters(spec.tokenizer.vocab_size)

@@ -12,7 +12,7 @@ from pipeline.data.sources.listing import list_files
 
 
 def read(path=None, role="validation", include_reasoning=False, **settings):
-    """The documents, the counts and the remarks. The default role keeps documents whole."""
+    """The documents, the counts and the read statistics. The default role keeps documents whole."""
     source = Source(path=path and str(path), **settings)
     files = list_files(source, "data.text", role).files if source.path and not source.url else {}
     with tempfile.TemporaryDirectory() as work:

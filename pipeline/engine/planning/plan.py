@@ -206,7 +206,7 @@ class Plan:
         warnings += [f"warning: {text}" for variant in self.runs.values() for text in variant.config.warnings()]
         if any("seed" in run.changes and any(map(continued_id, run.training.values())) for run in self.runs.values()):
             warnings.append(
-                "warning: a continued run has the weights and the row order of the stored one, so its seed changes "
+                "warning: a continued run has the weights and the data order of the stored one, so its seed changes "
                 "only dropout and sampling. The spread over such seeds understates the noise."
             )
         first_with: dict[tuple[str, ...], str] = {}

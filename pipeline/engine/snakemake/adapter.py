@@ -1,8 +1,8 @@
 """The functions that the Snakefile and the stages' rules call. They translate the plan into Snakemake's terms.
 
 The config is read together with the Snakefile. Jobs are planned later, when Snakemake first asks for a rule's inputs,
-because only then are the user's own rules known, which may create data sources. Jobs are planned again after the
-checkpoint `replan`, when a search has finished whose findings are part of other jobs' keys (see `Variant.add`).
+because only then are the user's own rules known, which may create data sources. `replanning.py` explains when
+they are planned a second time.
 
 snakelm decides from keys what has to run, while Snakemake decides from files and their dates. To make them agree:
 - A stage's only output is the file `done`, which planning deletes if the job has to run.
@@ -36,12 +36,12 @@ from pipeline.engine.planning import reasons
 from pipeline.engine.planning.declarations import Pipeline
 from pipeline.engine.planning.plan import Plan, in_experiment
 from pipeline.engine.planning.results import SMOKE, Target, experiment_prefix, targets
-from pipeline.engine.planning.variant import Variant
 from pipeline.engine.snakemake import cluster
 from pipeline.engine.snakemake.invocation import read_invocation
 from pipeline.engine.snakemake.partial_report import compare_finished_runs
 from pipeline.engine.snakemake.placement import Placement
 from pipeline.engine.snakemake.processes import claim_folder, forward_signals
+from pipeline.engine.snakemake.replanning import Replanning
 from pipeline.engine.snakemake.user_rules import is_wanted, made_sources, named_paths
 from pipeline.engine.terminal import ERROR, WARNING, say
 from pipeline.errors import UserError, needing_extra
@@ -54,7 +54,6 @@ from pipeline.store.jobs import KEY_LENGTH, SCRATCH, STORE, Job
 
 EXTRAS = {"jax": ("torchax", "torchtitan"), "eval": ("lm_eval",), "tensorboard": ("tensorboard",)}
 SOURCES_MADE = SCRATCH / "sources-made"
-SEARCHED = SCRATCH / "searched"
 InputFunction = Callable[[Any], list[str]]
 
 
@@ -113,6 +112,7 @@ class SnakemakeAdapter:
         self._workflow = workflow
         self._checkpoints = checkpoints
         self.placement = Placement(pipeline, workflow, self._warn)
+        self.replanning = Replanning(workflow, checkpoints)
         self.asked: dict[str, Job] = {}
         """The jobs that the targets need, by key."""
         self.asked_results: dict[str, Target] = {}
@@ -125,11 +125,8 @@ class SnakemakeAdapter:
         """Given a job's key, returns a prefix for its command that redirects its output. `ConsoleHandler` sets it."""
         self._plan: Plan | None = None
         self._notices: set[str] = set()
-        self._searches: dict[str, tuple[str, ...]] = {}
-        """By the output of each job of the checkpoint `replan`, the keys of the searches that it waits for."""
-        self._checkpoints_passed = 0
-        self._superseded: dict[str, Job] = {}
-        """The jobs that only an earlier plan had. Snakemake asks about them once more before it drops them."""
+        self._replans_in_plan: set[str] = set()
+        """The `replan` jobs that had finished when the current plan was made."""
         with plain_errors():
             if workflow.modifier.path_modifier.replace_prefix(str(STORE)) != str(STORE):
                 raise UserError("a module's prefix: cannot move results/. Use workdir: or --directory instead.")
@@ -187,18 +184,18 @@ class SnakemakeAdapter:
     @property
     def plan(self) -> Plan:
         """The current plan. It is made at first use, and again after each job of the checkpoint `replan`."""
-        passed = len(self._searches.keys() & self._checkpoints.created_output)
-        if self._plan is None or passed > self._checkpoints_passed:
-            self._checkpoints_passed = passed
+        replans = self.replanning.finished
+        if self._plan is None or replans - self._replans_in_plan:
+            self._replans_in_plan = replans
             with plain_errors():
-                self._plan = self._new_plan(self._plan.graph.jobs if self._plan else {})
+                self._plan = self._new_plan(self._plan)
         return self._plan
 
-    def _new_plan(self, earlier_jobs: dict[str, Job]) -> Plan:
-        if self.placement.schedules and not earlier_jobs:
+    def _new_plan(self, old: Plan | None) -> Plan:
+        if self.placement.schedules and not old:
             self.invocation.refuse_to_replace()
         plan = Plan(self.pipeline, self.invocation.raw, self.invocation.configfiles)
-        new_keys = plan.graph.jobs.keys() - earlier_jobs.keys()
+        new_keys = plan.graph.jobs.keys() - (old.graph.jobs if old else ())
         if self.placement.schedules:
             for warning in [*plan.graph.notices, *plan.warnings()]:
                 self._warn(warning)
@@ -210,52 +207,14 @@ class SnakemakeAdapter:
         if self.placement.executes:
             for key in plan.pending & new_keys:  # Such a job runs again, and reuses its result if its inputs are equal.
                 remove(Entry.of(STORE, plan.graph.jobs[key]).done)
-        if earlier_jobs:
-            self._superseded |= {key: job for key, job in earlier_jobs.items() if key not in plan.graph.jobs}
+        if old:
+            self.replanning.replace_plan(old, plan)
             self.asked = {key: job for key, job in self.asked.items() if key in plan.graph.jobs}
-            self._forget_expected_updates()
         return plan
-
-    def _forget_expected_updates(self) -> None:
-        """Without this, a user's rule would run only because a result that it reads was waiting for the checkpoint.
-
-        Snakemake then works out again which inputs are really going to change.
-        """
-        dag = self._workflow.dag
-        for job in dag.jobs:
-            for dependency, files in dag.dependencies[job].items():
-                if not dag.finished(dependency):
-                    dag.reason(job).updated_input_run.difference_update(files)
-
-    def await_searches(self, variant: Variant, keys: Iterable[str]) -> list[str]:
-        """The outputs of the checkpoint `replan` that these jobs depend on, as their keys rest on assumed findings.
-
-        Snakemake calls the input functions of a job with such an input again when the checkpoint has run.
-        """
-        groups = {str(SEARCHED / hash_value(group)[:KEY_LENGTH]): group for group in self.plan.awaited(variant, keys)}
-        self._searches |= groups
-        return list(groups)
 
     def searches(self, wildcards: Any) -> list[str]:
         """The inputs of the checkpoint `replan`."""
-        jobs = self._superseded | self.plan.graph.jobs
-        return [str(Entry.of(STORE, jobs[key]).done) for key in self._searches[str(SEARCHED / wildcards.searches)]]
-
-    def _replan_before(self, job: Job) -> list[str]:
-        """The `replan` outputs that a pending job waits for, if its key may change once a search has run.
-
-        Empty if one of the job's own inputs already waits for them.
-        """
-        plan = self.plan
-        if job.key not in plan.graph.jobs:  # It is superseded, but a run whose checkpoint is to come still asks for it.
-            return sorted(self._searches.keys() - self._checkpoints.created_output)
-        if job.key not in plan.pending:
-            return []
-        variant = plan.variant_of(job)
-        inputs = (plan.graph.jobs[ref.key] for ref in job.inputs.values() if ref.key in plan.pending)
-        if plan.awaited(variant, [earlier.key for earlier in inputs if earlier.run == job.run]):
-            return []
-        return self.await_searches(variant, [job.key])
+        return self.replanning.search_files(self.plan, wildcards.searches)
 
     def _check_requirements(self, job: Job) -> None:
         """Refuses a job that cannot run here. Only needed jobs are checked, so a laptop can try a cluster recipe."""
@@ -273,8 +232,8 @@ class SnakemakeAdapter:
     def _job(self, wildcards: Any) -> Job:
         """Looks up the planned job by its key, and records it as needed. At first use, it checks that it can run."""
         if wildcards.key not in self.plan.graph.jobs:
-            if wildcards.key in self._superseded:
-                return self._superseded[wildcards.key]
+            if wildcards.key in self.replanning.superseded:
+                return self.replanning.superseded[wildcards.key]
             fail("the config, the data or the code changed while the run was under way. Repeat it.")
         job = self.plan.graph.jobs[wildcards.key]
         if self.placement.schedules and job.key in self.plan.pending and job.key not in self.asked:
@@ -303,7 +262,8 @@ class SnakemakeAdapter:
             skipped = self._skipped_inputs(job)
             refs = [ref for ref in job.inputs.values() if ref.stage in stages and ref.key not in skipped]
             date = float("inf") if job.key in self.plan.pending else mtime_of(Entry.of(STORE, job).done)
-            return [*ancient_if_newer(date, (Entry.of(STORE, ref).done for ref in refs)), *self._replan_before(job)]
+            files = ancient_if_newer(date, (Entry.of(STORE, ref).done for ref in refs))
+            return files + self.replanning.extra_inputs(self.plan, job)
 
         return done_files
 

@@ -73,7 +73,8 @@ class ResultRule:
     def _checkpoints(self) -> list[str]:
         """The outputs of the checkpoint `replan` that this result waits for."""
         keys = [part.key for part in self._publication.parts]
-        return self._adapter.await_searches(self._adapter.plan.variants[self.target.prefix], keys)
+        plan = self._adapter.plan
+        return self._adapter.replanning.outputs_for(plan, plan.variants[self.target.prefix], keys)
 
     def _decision(self) -> tuple[str, bool]:
         """The request file, and whether the result is current. It is decided anew only after such a checkpoint."""
