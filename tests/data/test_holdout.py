@@ -172,6 +172,21 @@ def test_one_file_as_text_and_as_chats_leaks_in_neither_direction(project):
 
 
 @pytest.mark.slow
+def test_chats_that_only_share_a_stock_answer_with_the_validation_text_stay(project):
+    answer = (
+        "Open the settings of your account, choose the card that you lost, and press the red button to block it. "
+        "We will then send a new one to your home within five working days, and it will cost you nothing at all."
+    )
+    chats = [{"question": f"I lost card {number}", "answer": answer} for number in range(40)]
+    write_jsonl(project.folder / "support.jsonl", chats)
+    write_jsonl(project.folder / "validation.jsonl", [{"text": f"user: I lost card 7\nassistant: {answer}"}])
+    write_jsonl(project.folder / "held-out.jsonl", [NEW_CHAT])
+    data = {"chats": "support.jsonl", "chat_validation": "held-out.jsonl", "validation": "validation.jsonl"}
+    project.configure(data=data).build("chats")
+    assert [number for number, verdict in enumerate(verdicts(project, "chats")) if verdict != Verdict.TRAIN] == [7]
+
+
+@pytest.mark.slow
 def test_a_task_file_alone_is_cut_out_of_a_book(project):
     book = "\n\n".join(stories(230)[200:])
     write_jsonl(project.folder / "corpus" / "b.jsonl", [{"text": f"{book} {NEW_CHAT['question']} Locker 7. {book}"}])

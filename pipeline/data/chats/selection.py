@@ -128,15 +128,19 @@ class Selection:
         is_training = self._all_verdicts()[is_hashed] == Verdict.TRAIN
         self._mark(hashes.asks_any(prompts)[is_training], verdict)
 
+    def _training_batches(self) -> Iterator[list[str]]:
+        records = (document.text for _, document in self.documents(Verdict.TRAIN))
+        while batch := list(itertools.islice(records, SEARCH_BATCH)):
+            yield batch
+
     def drop_validation_text(self, texts: Sequence[str], rules: OverlapSettings) -> None:
         """Drops the training records that these documents contain with their answers, or that repeat much of one."""
         if not texts:
             return
         contamination = Contamination(texts, [], rules)
+        contamination.ignore_stock_wording(list(map(_prose, batch)) for batch in self._training_batches())
         found = np.zeros(self.count(Verdict.TRAIN), dtype=bool)
-        records = (document.text for _, document in self.documents(Verdict.TRAIN))
-        for start in range(0, len(found), SEARCH_BATCH):
-            batch = list(itertools.islice(records, SEARCH_BATCH))
+        for start, batch in zip(itertools.count(0, SEARCH_BATCH), self._training_batches()):
             found[start : start + len(batch)] = contamination.verdicts(list(map(_prose, batch))) != Verdict.TRAIN
             finder = PassageFinder((Example.of_chat(json.loads(record)) for record in batch), needs_answer=True)
             found[[start + passage.example for passage in finder.find(texts)]] = True

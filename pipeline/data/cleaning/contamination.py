@@ -17,6 +17,8 @@ from pipeline.data.seeding import Hashes
 
 # A benchmark's text that is shorter than an n-gram must match whole. With fewer words it would match by chance.
 SHORTEST_ITEM = 8
+# An n-gram that more training texts contain is stock wording, not a copy. GPT-3's decontamination has the same limit.
+MOST_COPIES = 10
 _FILTER_BITS = np.uint64(26)
 
 
@@ -35,6 +37,10 @@ class _Index:
         places = np.minimum(np.searchsorted(self.hashes, hashes[likely]), len(self.hashes) - 1)
         hit = self.hashes[places] == hashes[likely]
         return likely[hit], places[hit]
+
+    def distinct(self, texts: NDArray[np.int64], places: NDArray[np.int64]) -> tuple[NDArray[np.int64], ...]:
+        """These pairs of a text and a place in the index, each only once."""
+        return np.divmod(np.unique(texts * len(self.hashes) + places), max(len(self.hashes), 1))
 
 
 def _ngrams(texts: Sequence[str], n: int, *, short_texts: bool) -> tuple[Hashes, NDArray[np.int64], NDArray[np.int64]]:
@@ -74,6 +80,17 @@ class Contamination:
             self._benchmarks = _Index(hashes[usable[owners]], owners[usable[owners]])
             self._lengths = np.unique(lengths[usable]).tolist()
 
+    def ignore_stock_wording(self, batches: Iterable[Sequence[str]]) -> None:
+        """From now on, an n-gram of the validation documents doesn't count if many of these training texts have it."""
+        if (index := self._validation) is None:
+            return
+        copies = np.zeros(len(index.hashes), dtype=np.int64)
+        for texts in batches:
+            hashes, owners = Words(_composed(texts)).ngrams(self._rules.ngram)
+            hits, places = index.find(hashes)
+            np.add.at(copies, index.distinct(owners[hits], places)[1], 1)
+        self._validation = _Index(index.hashes[copies <= MOST_COPIES], index.owners[copies <= MOST_COPIES])
+
     def _overlapping(self, words: Words, index: _Index) -> NDArray[np.int64]:
         """The texts that overlap a validation document.
 
@@ -85,8 +102,7 @@ class Contamination:
         mostly_copied = np.flatnonzero(
             (shared > 0) & (shared >= self._rules.overlap * (words.counts - self._rules.ngram + 1))
         )
-        distinct = np.unique(owners[hits] * len(index.hashes) + places)
-        texts, ngrams = np.divmod(distinct, max(len(index.hashes), 1))
+        texts, ngrams = index.distinct(owners[hits], places)
         pairs, counts = np.unique(texts * len(self._sizes) + index.owners[ngrams], return_counts=True)
         contains_one = pairs[counts >= self._rules.overlap * self._sizes[pairs % len(self._sizes)]] // len(self._sizes)
         return np.union1d(mostly_copied, contains_one)
