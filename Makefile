@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest $(WORKERS)
 # The slow tests that lean most on other libraries.
 LIBRARY_TESTS := tests/data/test_hub_sources.py tests/devices tests/evaluation/test_tasks.py \
 	tests/models/test_brought.py tests/models/test_fine_tuning.py tests/models/test_hub.py \
-	tests/models/test_recent_models.py tests/tokenization tests/engine/test_upgrades.py
+	tests/models/test_recent_models.py tests/native/test_hub_models.py tests/tokenization tests/engine/test_upgrades.py
 # The tests start many processes, which would each compile snakelm anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -42,7 +42,7 @@ test-newest: | .venv-newest/bin/uv
 	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade torch
 	.venv-newest/bin/uv pip install --quiet --python .venv-newest --upgrade \
 		"$$(.venv-newest/bin/uv pip freeze --quiet --python .venv-newest | grep ^torch==)" \
-		--editable ".[eval,tensorboard]" hypothesis pytest pytest-xdist trl snakemake-executor-plugin-cluster-generic
+		--editable ".[eval,quantize,tensorboard]" hypothesis pytest pytest-xdist trl snakemake-executor-plugin-cluster-generic
 	.venv-newest/bin/python -m pytest $(WORKERS) -m "not slow" --ignore tests/models/test_titan.py
 	.venv-newest/bin/python -m pytest $(WORKERS) -m slow $(LIBRARY_TESTS)
 

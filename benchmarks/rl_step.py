@@ -1,9 +1,10 @@
 """Seconds per step of reinforcement learning: snakelm against TRL's `GRPOTrainer`, in turns.
 
-python -m benchmarks.rl_step MODEL PROBLEMS [--steps 20] [--prompts 16] [--max-tokens 160] [--lora]
+python -m benchmarks.rl_step MODEL PROBLEMS [--steps 20] [--prompts 16] [--max-tokens 160] [--lora] [--bf16]
 
-Both start from the same model, take the same prompts with 8 answers each, and use AdamW and float32. Each has the
-reward `exact`. The first step and the validations are not timed. PROBLEMS has `prompt` and `completion`.
+Both start from the same model, take the same prompts with 8 answers each, and use AdamW, in float32 or bf16.
+Each has the reward `exact`. The first step and the validations are not timed.
+PROBLEMS has `prompt` and `completion`.
 """
 
 import argparse
@@ -26,7 +27,8 @@ def ours(options: argparse.Namespace, records: list[dict[str, str]]) -> dict[str
         folder = Path(name)
         (folder / "train.jsonl").write_text("".join(json.dumps(one) + "\n" for one in records))
         (folder / "val.jsonl").write_text(json.dumps({"prompt": "None of them", "completion": "?"}))
-        rl = {"init": options.model, "lora": options.lora, "optimizer": "adamw", "lr": LR, "precision": "fp32"}
+        rl = {"init": options.model, "lora": options.lora, "optimizer": "adamw", "lr": LR}
+        rl["precision"] = "bf16" if options.bf16 else "fp32"
         rl |= {"steps": options.steps + 1, "batch_size": options.prompts, "max_tokens": options.max_tokens}
         data = {"problems": "train.jsonl", "problem_validation": "val.jsonl"}
         measure(command(folder, {"device": "cpu", "data": data, "rl": rl | {"log_every": 1}}, "results/rl/model"))
@@ -65,7 +67,7 @@ def theirs(options: argparse.Namespace, records: list[dict[str, str]]) -> dict[s
             max_completion_length=options.max_tokens,
             max_steps=options.steps + 1,
             learning_rate=LR,
-            bf16=False,
+            bf16=options.bf16,
             use_cpu=True,
             save_strategy="no",
             report_to=[],
@@ -84,6 +86,7 @@ def main() -> None:
     for name, default in (("steps", 20), ("prompts", 16), ("max-tokens", 160), ("repeats", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--way", choices=WAYS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     lines = options.problems.read_bytes().splitlines()[: (options.steps + 1) * options.prompts]
@@ -92,7 +95,7 @@ def main() -> None:
         print(json.dumps(theirs(options, records)))
         return
     flags = ["--steps", options.steps, "--prompts", options.prompts, "--max-tokens", options.max_tokens]
-    flags += ["--lora"] * options.lora
+    flags += ["--lora"] * options.lora + ["--bf16"] * options.bf16
     runs: dict[str, list[dict[str, float]]] = {way: [] for way in ("snakelm", *WAYS)}
     for _ in range(options.repeats):
         runs["snakelm"].append(ours(options, records))

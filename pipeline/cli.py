@@ -45,7 +45,8 @@ def _load(arguments: argparse.Namespace) -> "Model":
 
     device = Runtime.start(arguments.device, "fp32").name
     changes = read_assignments(arguments.set)
-    return load(arguments.model, device, changes, trust_remote_code=arguments.trust_remote_code)
+    quantize = getattr(arguments, "quantize", None)
+    return load(arguments.model, device, changes, quantize=quantize, trust_remote_code=arguments.trust_remote_code)
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -235,6 +236,7 @@ def _add_sampling_options(parser: argparse.ArgumentParser, *, temperature: float
     add("--repetition-penalty", type=float, default=1.0, metavar="X", help="above 1, earlier tokens become less likely")
     add("--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest output (default: %(default)s)")
     add("--seed", type=count, default=0, help="the random seed (default: %(default)s)")
+    add("--quantize", choices=["int8"], help="decode from 8-bit weights, which is faster on a CPU")
 
 
 def _add_model_commands(commands: "Commands") -> None:

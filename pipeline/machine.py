@@ -1,4 +1,4 @@
-"""Facts about the machine that need no torch: usable CPUs, peak memory, and errors for a lack of memory or disk."""
+"""Facts about the machine that need no torch: usable CPUs, its memory, and errors for a lack of memory or disk."""
 
 import errno
 import math
@@ -48,3 +48,12 @@ def peak_memory() -> int:
         if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
             return 1024 * int(found[1])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def host_memory() -> int:
+    """The machine's memory in bytes, or the container's limit if that is lower."""
+    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limit = min(limit, int(Path("/sys/fs/cgroup", name).read_text()))
+    return limit

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from pipeline.config.foreign import importer_of
 from pipeline.config.loading import changed_model
@@ -17,6 +17,8 @@ from pipeline.generation.conversation import Conversation
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt
 from pipeline.models.folders import SavedModel, load_model
+from pipeline.models.native.decoding import decode_in, native_forward
+from pipeline.models.native.weights import Matmul
 from pipeline.store.jobs import STORE
 from pipeline.store.runs import RUN_ID, find_run
 from pipeline.tokenization.base import NO_TEXT
@@ -87,21 +89,32 @@ def load(
     device: str = "auto",
     changes: Mapping[str, Any] | None = None,
     *,
+    quantize: Literal["int8"] | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Loads a model folder of snakelm, `transformers` or tiny-agent, a stored run by its id, or a Hub model.
 
-    `changes` replaces keys of the `model:` section, such as `{"grammar": {"mode": "balanced"}}`.
+    `changes` replaces keys of the `model:` section, such as `{"grammar": {"mode": "balanced"}}`. With `quantize`,
+    it decodes from 8-bit weights on a CPU. `score` always uses the saved weights.
     """
+    if quantize not in (None, "int8"):
+        raise UserError(f"quantize: expected int8, found {quantize}")
+    place = pick_device(device)
+    if quantize and place.type != "cpu":
+        raise UserError(f"quantize: 8-bit decoding runs on a CPU, and the device is {place}. Choose the device cpu.")
     folder = Path(name).expanduser()
     with trusting(trust_remote_code):
         if RUN_ID.fullmatch(str(name)) and not folder.exists():
             saved = _load_run(str(name), changes)
         elif importer := importer_of(str(name)):
             saved = importlib.import_module(importer).adopt(str(folder), chats=False)[0]
-            saved.model.float()
+            if place.type != "cpu" or not native_forward(saved.model):  # The kernels read 16 bits, and are exact.
+                saved.model.float()
             saved.model.settings = changed_model(saved.model.settings, changes or {})
         else:
-            saved = load_model(folder, changes)
-    saved.model.to(pick_device(device))
+            saved = load_model(folder, changes, to_decode=place.type == "cpu")
+    saved.model.to(place)
+    if quantize:
+        saved.model.requires_grad_(False)  # Only frozen weights are multiplied in 8 bits.
+    decode_in(saved.model, Matmul(int8=bool(quantize)), is_final=True)
     return Model(saved)

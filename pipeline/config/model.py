@@ -20,8 +20,10 @@ class ModelSettings(Settings):
     can_pack: ClassVar[bool] = True
     """Whether several chats can be packed into one row, kept apart by their document ids."""
     backends: ClassVar[tuple[str, ...]] = ("torch", "mezo")
-    native_step: ClassVar[str | None] = None
-    """Its `NativeStep`, as `module:Class`."""
+    native_step: ClassVar[bool] = False
+    """Whether its network has a `native_network`, with which it trains and decodes in C++ kernels on a CPU."""
+    mapped_model: ClassVar[str | None] = None
+    """A class, as `module:Class`, that opens a saved folder for native decoding faster than the network loads."""
     takes_dropout: ClassVar[bool] = False
     """Whether its network has `set_dropout`."""
     can_shard: ClassVar[bool] = False

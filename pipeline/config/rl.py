@@ -72,8 +72,6 @@ class AnsweringSettings(Settings):
 class RlSettings(AnsweringSettings, TrainSettings):
     """Reinforcement learning on `data.problems`, as in GRPO (Shao et al.). With no length, it takes 600 steps."""
 
-    cross_entropy = False
-
     kl: NonNegativeFloat = 0.0
     """The weight of the KL penalty against the starting model, which is then kept in memory. Try 0.01 to 0.1."""
     scale_advantages: bool = True

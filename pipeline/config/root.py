@@ -45,7 +45,7 @@ def _known_device(name: str) -> str:
     return name
 
 
-def _with_stage_defaults(stage: TrainingStage, model: ModelSettings, given: Mapping[str, Any]) -> dict[str, Any]:
+def with_stage_defaults(stage: TrainingStage, model: ModelSettings, given: Mapping[str, Any]) -> dict[str, Any]:
     """A stage's section: the user's keys over the defaults of the model family, and of LoRA if that is on."""
     defaults = model.section_defaults(stage.name, given.get("optimizer"))
     if given.get("lora") not in (None, False):
@@ -143,7 +143,7 @@ class Config(Settings):
             values["tokenizer"] = defaults | {"kind": kind} | dict(given)
         for name, stage in TRAINING_STAGES.items():
             if isinstance(values.get(name), Mapping):
-                values[name] = _with_stage_defaults(stage, context.context or model, values[name])
+                values[name] = with_stage_defaults(stage, context.context or model, values[name])
         seq_len = values["pretrain"].get("seq_len") if isinstance(values["pretrain"], Mapping) else None
         if isinstance(seq_len, int) and isinstance(values["model"], Mapping):
             values["model"] = merged(model.defaults_for(seq_len), values["model"])

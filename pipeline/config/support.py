@@ -40,8 +40,11 @@ def _check_native(name: str, stage: TrainSettings, model: ModelSettings, device:
         obstacle = f"the native step runs on a CPU, and the device is {device}"
     elif stage.optimizer == "mezo":
         obstacle = "the native step has no MeZO"
+    elif stage.kernels == "torch":
+        obstacle = "kernels: torch asks for it"
     if obstacle:
-        raise BadKeyError(f"{name}.kernels", f"this run needs PyTorch, because {obstacle}. Remove the key.")
+        key = "kernels" if stage.kernels == "native" else "matmul"
+        raise BadKeyError(f"{name}.{key}", f"this run needs PyTorch, because {obstacle}. Remove the key.")
 
 
 def check_stage(
@@ -55,7 +58,7 @@ def check_stage(
             raise BadKeyError(f"{name}.objective", str(error)) from None
     if backend == "jax":
         _check_jax(name, stage, model, world)
-    if stage.kernels == "native":
+    if stage.kernels == "native" or stage.matmul == "int8":
         _check_native(name, stage, model, device, sharded=sharded)
     if sharded:
         _check_sharding(name, stage, model, world)

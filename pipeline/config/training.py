@@ -84,6 +84,8 @@ class LoraSettings(Settings):
     """Dropout on the adapters' inputs."""
     targets: Strings = ()
     """The modules to adapt, such as q_proj. By default all linear layers but the head."""
+    quantize: Literal["int8", "nf4"] | None = None
+    """Hold the frozen linear layers in 8 or 4 bits, to save memory. The saved model is not quantised."""
 
 
 def _as_section(value: Any) -> Any:
@@ -97,8 +99,6 @@ class TrainSettings(Settings):
     """The number of epochs if the config gives no length."""
     rows_per_example: ClassVar[int] = 1
     """The rows of a batch that one example takes: 2 for a preference pair."""
-    cross_entropy: ClassVar[bool] = True
-    """Whether the stage's objective is plain cross-entropy. Only then can it use the native step."""
 
     init: Unkeyed[str | None] = None
     """A model folder, or a Hub name with an optional `@revision`, to start from. It brings its shape and tokenizer."""
@@ -166,7 +166,9 @@ class TrainSettings(Settings):
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """`auto` is bf16 if the hardware has it, else fp16 with loss scaling on a GPU with tensor cores, else fp32."""
     kernels: Execution[Literal["auto", "native", "torch"]] = "auto"
-    """What computes a dense model's step on a CPU. `auto` takes the native C++ step if it can run and is faster."""
+    """What computes a step on a CPU. `auto` takes the native C++ step if it can run the model."""
+    matmul: Literal["auto", "float", "int8"] = "auto"
+    """How the native step multiplies with LoRA's frozen weights. `auto` is `int8` in `sft` from 100M parameters."""
     compile: Execution[bool | Auto] = "auto"
     """Use `torch.compile`. `auto` uses it if a run in PyTorch is long enough to repay the time."""
     grad_checkpoint: Execution[bool] = False
@@ -209,6 +211,8 @@ class TrainSettings(Settings):
         if self.optimizer == "mezo":
             idle += ["grad_clip", "compile", "grad_checkpoint"]
         unused = dict.fromkeys(idle, f"under optimizer: {self.optimizer}")
+        if not self.lora:
+            unused["matmul"] = "without lora, since only frozen weights are multiplied in 8 bits"
         if self.schedule != "wsd":
             unused["decay_fraction"] = f"under schedule: {self.schedule}"
         return unused
@@ -232,14 +236,17 @@ class TrainSettings(Settings):
         """Why these settings rule out the native step on every machine, or None if they don't."""
         obstacles = {
             f"{model.arch} models have no native step": not model.native_step,
-            "the native step has no LoRA": self.lora,
-            "the native step has no loss but cross-entropy": self.objective or not self.cross_entropy,
+            "the native step cannot run a loss of your own": self.objective,
             "the native step has no FSDP": sharded,
             "the native step has no fp16": self.precision == "fp16",
             "compile: true asks for it": self.compile is True,
-            "grad_checkpoint: true asks for it": self.grad_checkpoint,
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
+
+    @property
+    def may_choose_int8(self) -> bool:
+        """Whether `matmul: auto` may mean 8 bits: only where they were shown to give as good a model."""
+        return False
 
     def backend(self, device: str) -> str:
         return "jax" if device.startswith("jax:") else "mezo" if self.optimizer == "mezo" else "torch"
@@ -280,12 +287,16 @@ class SftSettings(TrainSettings):
     snapshots: tuple[Annotated[float, Field(gt=0, le=100)], ...] = (0.6, 0.8, 1.0)
     """Where `ckpt_<percent>` folders are saved: fractions of the run, or percentages above 1."""
 
+    @property
+    def may_choose_int8(self) -> bool:
+        """The 8-bit products keep two more copies of the weights, which would undo what `lora.quantize` saves."""
+        return isinstance(self.lora, LoraSettings) and not self.lora.quantize
+
 
 class DpoSettings(TrainSettings):
     """Direct preference optimisation (Rafailov et al.), after fine-tuning. With no length, it takes 2 epochs."""
 
     rows_per_example = 2
-    cross_entropy = False
 
     beta: PositiveFloat = 0.1
     """The strength of DPO's implicit KL penalty. A higher value keeps the model closer to the reference."""

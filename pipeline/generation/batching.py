@@ -11,10 +11,12 @@ from pipeline.generation.decoding import decode
 from pipeline.generation.requests import Request, SequenceState
 from pipeline.generation.sampling import Sampling
 from pipeline.models.base import LanguageModel
+from pipeline.models.native.decoding import native_forward
 from pipeline.models.sizes import vocab_size_of
 from pipeline.tokenization.base import TokenIds
 
 CPU_BATCH_SIZE = 64
+NATIVE_BATCH_SIZE = 128
 ACCELERATOR_BATCH_SIZE = 256
 ROLLOUT_BATCH_SIZE = 512
 """It is larger because the rollouts of one prompt often share a row."""
@@ -30,6 +32,8 @@ def _prefill_bytes(model: LanguageModel) -> int:
 
 def batch_limits(model: LanguageModel) -> tuple[int, int]:
     """The most sequences in one batch, and the most tokens in its key-value cache."""
+    if native := native_forward(model):
+        return NATIVE_BATCH_SIZE, CPU_CACHE_BYTES // native.cache_bytes_per_token
     cache_bytes = 8 * model.settings.layers * model.settings.width
     free = free_memory(model.device)
     if free is None:

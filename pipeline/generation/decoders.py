@@ -1,7 +1,6 @@
 """The forward passes of the decoding loop: for many sequences in one cache, or for one sequence with drafts.
 
-This is the only code that runs a model in order to generate. Another kind of forward pass is another `Decoder`, which
-`decoders_for` chooses.
+This is the only code that runs a model in order to generate.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from pipeline.generation.requests import SequenceState, Token, as_tokens
 from pipeline.generation.spans import SpanBank
 from pipeline.models.abilities import SupportsBatchedDecoding
 from pipeline.models.base import LanguageModel
+from pipeline.models.native.decoding import NativeForward
 from pipeline.tokenization.base import TokenIds
 
 ENDED_SHARE = 0.25
@@ -23,6 +23,8 @@ ENDED_SHARE = 0.25
 MOST_REPLAYED = 16
 """Drafting pauses for a pass once rejected drafts have left more tokens than this out of the cache."""
 
+Runner = LanguageModel | NativeForward
+"""A model, or the native forward pass that stands in for it."""
 Group = Sequence[SequenceState]
 """Sequences with the same prompt."""
 
@@ -108,7 +110,7 @@ class SingleDecoder:
     """
 
     def __init__(
-        self, model: LanguageModel, sequence: SequenceState, cache: Any, cached: int, bank: SpanBank[Token] | None
+        self, model: Runner, sequence: SequenceState, cache: Any, cached: int, bank: SpanBank[Token] | None
     ) -> None:
         """The `cache` holds the first `cached` tokens of the prompt."""
         self.sequences = [sequence]
@@ -160,7 +162,7 @@ class SingleDecoder:
             self.sequences = []
 
 
-def _single_decoders(model: LanguageModel, group: Group, *, as_trained: bool) -> Iterator[SingleDecoder]:
+def _single_decoders(model: Runner, group: Group, *, as_trained: bool) -> Iterator[SingleDecoder]:
     prompt_1T = torch.from_numpy(group[0].request.prompt.astype(np.int64)).to(model.device)[None]
     figures: dict[str, float] = {}
     if as_trained:
@@ -179,7 +181,7 @@ def _single_decoders(model: LanguageModel, group: Group, *, as_trained: bool) ->
         yield SingleDecoder(model, sequence, cache if sequence is group[-1] else deepcopy(cache), cached, bank)
 
 
-def decoders_for(model: LanguageModel, groups: Sequence[Group], *, as_trained: bool) -> Iterator[Decoder]:
+def decoders_for(model: Runner, groups: Sequence[Group], *, as_trained: bool) -> Iterator[Decoder]:
     """One decoder for all the sequences if the model can batch them, and else one for each in turn.
 
     `as_trained` leaves out drafts, and the model's `prefill`, in which it may choose another depth than in training.

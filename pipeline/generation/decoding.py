@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.generation.decoders import Group, NextStates, decoders_for
+from pipeline.generation.decoders import Group, NextStates, Runner, decoders_for
 from pipeline.generation.requests import Request, SequenceState, Token, as_tokens
 from pipeline.generation.sampling import Constraint, Sampler, Sampling, sample
 from pipeline.models.base import Chooser, LanguageModel
+from pipeline.models.native.decoding import NativeForward, native_forward
 from pipeline.tokenization.base import TokenIds
 
 
@@ -19,23 +20,22 @@ def decode(model: LanguageModel, groups: Sequence[Group], *, rollouts: bool = Fa
 
     `rollouts` samples from the model exactly as it is trained, and records each sampler's entropy.
     """
-    for decoder in decoders_for(model, groups, as_trained=rollouts):
+    runner = native_forward(model) or model
+    for decoder in decoders_for(runner, groups, as_trained=rollouts):
         while decoder.sequences:
             states = decoder.forward()
             samplers = [sequence.sampler for sequence in decoder.sequences]
-            tokens = _next_tokens(model, states, samplers, entropy=rollouts)
+            tokens = _next_tokens(runner, states, samplers, entropy=rollouts)
             for sequence, token in zip(decoder.sequences, tokens, strict=True):
                 sequence.append(token)
             decoder.advance()
             yield
 
 
-def _next_tokens(
-    model: LanguageModel, states: NextStates, samplers: list[Sampler], *, entropy: bool
-) -> Sequence[Token]:
+def _next_tokens(model: Runner, states: NextStates, samplers: list[Sampler], *, entropy: bool) -> Sequence[Token]:
     """A family that overrides `next_tokens` builds each token from several choices, which the sampler makes for it."""
     states_BD, last_tokens_B, rows = states
-    if type(model).next_tokens is LanguageModel.next_tokens:
+    if isinstance(model, NativeForward) or type(model).next_tokens is LanguageModel.next_tokens:
         return sample(model.state_logits(states_BD), rows, samplers, entropy=entropy)
 
     def chooser(sampler: Sampler) -> Chooser:

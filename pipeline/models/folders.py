@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from torch import Tensor
 from pipeline.config.families import LORA_MODULE, saved_settings
 from pipeline.config.loading import changed_model
 from pipeline.config.model import ModelSettings
-from pipeline.config.own_code import is_own, save_own_code
+from pipeline.config.own_code import is_own, load_object, save_own_code
 from pipeline.devices.runtime import DTYPES
-from pipeline.errors import UserError
+from pipeline.errors import UnavailableError, UserError
 from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.models.card import model_card
@@ -86,6 +86,14 @@ def save_model(
             save_own_code(model.settings.modules(), scratch)
 
 
+def _mapped_network(folder: Path, settings: ModelSettings) -> LanguageModel | None:
+    if settings.mapped_model and not base_places(folder):
+        with suppress(UnavailableError):
+            model: LanguageModel = load_object(settings.mapped_model)(settings, folder)
+            return model
+    return None
+
+
 def _load_network(folder: Path, settings: ModelSettings, tokenizer: Tokenizer, adapter: Path | None) -> LanguageModel:
     load = getattr(importlib.import_module(settings.network_module()), "load", None)
     if adapter or base_places(folder):
@@ -119,13 +127,15 @@ def load_model(
     changes: Mapping[str, Any] | None = None,
     *,
     to_train: bool = False,
+    to_decode: bool = False,
     build: Callable[[ModelSettings], LanguageModel] | None = None,
     adapter: Path | None = None,
 ) -> SavedModel:
     """Loads a model folder on the CPU, in evaluation mode.
 
     `changes` overrides model keys that don't affect the weights' shapes. `build` replaces the family's own way of
-    loading the network. `adapter` is the folder of a LoRA adapter to merge into the weights.
+    loading the network. `adapter` is the folder of a LoRA adapter to merge into the weights. `to_decode` allows a
+    family's `mapped_model`, which starts sooner and must stay on the CPU.
     """
     if not (folder / "config.json").is_file():
         raise UserError(f"{folder}: is not a model folder: it has no config.json. Try results/sft/model.")
@@ -134,6 +144,8 @@ def load_model(
         tokenizer = load_tokenizer(folder)
         settings = changed_model(saved_settings(ours["model"], folder), changes or {})
         settings = settings if to_train else settings.portable()
-        model = build(settings) if build else _load_network(folder, settings, tokenizer, adapter)
+        model = _mapped_network(folder, settings) if to_decode else None
+        if model is None:
+            model = build(settings) if build else _load_network(folder, settings, tokenizer, adapter)
         training = TrainingInfo.read(ours["training"])
     return SavedModel(model.eval(), tokenizer, training)

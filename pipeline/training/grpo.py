@@ -7,7 +7,7 @@ mean over all tokens of a step's rollouts (Yu et al., DAPO).
 import logging
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
@@ -22,7 +22,8 @@ from pipeline.data.batches import RowDataset
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.runtime import Runtime
 from pipeline.devices.transfer import to_device
-from pipeline.models.base import ForwardOptions, LanguageModel, build_model
+from pipeline.models.base import ForwardOptions, LanguageModel, Losses, build_model
+from pipeline.models.native.decoding import decode_in
 from pipeline.rl.rollouts import Rollout, RolloutGenerator, TokenizedPrompt
 from pipeline.tokenization.base import TokenIds
 from pipeline.training.backends.base import Backend
@@ -142,6 +143,7 @@ class GrpoSupervision(Supervision):
         can_generate = spec.backend.updates_model and not spec.sharded and model.settings.portable() == model.settings
         self._policy = model if can_generate else self._copy()
         self._reference = self._copy() if self._settings.kl else None
+        self._reference_scorer: Callable[..., Losses] | None = None
         self._recent: dict[int, dict[str, float]] | None = {}
 
     def _copy(self) -> LanguageModel:
@@ -160,7 +162,8 @@ class GrpoSupervision(Supervision):
         policy = self._policy
         if policy is not self._model:
             policy.load_state_dict(policy.import_weights(self._model.export_weights(backend.weights())), strict=False)
-        # On a CPU, bf16 builds a kernel for each shape, and decoding has a new one at each token.
+        decode_in(policy, backend.matmul)
+        # On a CPU, PyTorch's bf16 builds a kernel for each shape, and decoding has a new one at each token.
         precision = nullcontext() if policy.device.type == "cpu" else self._runtime.autocast()
         with precision, torch.compiler.set_stance("force_eager") if self._settings.compile is True else nullcontext():
             return self._generator.rollouts(policy.eval(), prompts, self._max_tokens, seeds)
@@ -206,20 +209,21 @@ class GrpoSupervision(Supervision):
         )
 
     @torch.no_grad()
-    def _start_nll(self, reference: LanguageModel, batch: Batch, micro_tokens: int) -> np.ndarray:
+    def _start_nll(self, backend: Backend, reference: LanguageModel, batch: Batch) -> np.ndarray:
+        self._reference_scorer = self._reference_scorer or backend.scorer_for(reference)
         options = ForwardOptions(
             "recomputed", few_shapes=not self._runtime.on_cpu, temperature=self._settings.temperature
         )
         parts = []
-        for micro in batch.split(micro_tokens):
+        for micro in batch.split(backend.micro_tokens):
             with self._runtime.autocast():
-                losses = reference(
+                losses = self._reference_scorer(
                     to_device(micro.inputs, reference.device), None, torch.tensor(micro.targets), options
                 )
             parts.append(losses.nll_BT.float().cpu().numpy())
         return np.concatenate(parts)
 
-    def _batch(self, samples: list[TrainingSample], tokens: int, micro_tokens: int) -> Batch:
+    def _batch(self, backend: Backend, samples: list[TrainingSample], tokens: int) -> Batch:
         """Builds a batch that has the same shape in all processes.
 
         The back end divides the loss by the batch's targets, but it should be a mean over all `tokens` of the rollouts,
@@ -236,9 +240,7 @@ class GrpoSupervision(Supervision):
         samples = sorted(samples, key=lambda one: len(one.prompt) + len(one.answer))
         batch = batch_of(samples, rows, length, self._train[0].prompt.shape[1:], kept / tokens)
         return (
-            batch.with_extras(start_nll=self._start_nll(self._reference, batch, micro_tokens))
-            if self._reference
-            else batch
+            batch.with_extras(start_nll=self._start_nll(backend, self._reference, batch)) if self._reference else batch
         )
 
     def prepare_batch(self, backend: Backend, step: int, rows: Batch) -> tuple[Batch, dict[str, float]]:
@@ -266,7 +268,7 @@ class GrpoSupervision(Supervision):
         totals["entropy"] = sum(one.entropy for group in groups for one in group), tokens
         metrics = self._means(totals | {"equal_groups": (equal, len(groups))})
         self._warn_of_equal_rewards(step, metrics)
-        return self._batch(samples, tokens, backend.micro_tokens), metrics
+        return self._batch(backend, samples, tokens), metrics
 
     def validate(self, backend: Backend, rows: Iterable[Batch]) -> dict[str, float]:
         """Rewards the greedy answer to each validation problem."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from pipeline.config.own_code import load_object
 from pipeline.devices.transfer import to_device
 from pipeline.errors import UserError
 from pipeline.models.base import IGNORE, ForwardOptions, LanguageModel, Losses
+from pipeline.models.flat_packing import FlatPacking
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Inputs:
         return self.extras.get("places")
 
     def run(self, model: LanguageModel) -> Losses:
+        if isinstance(self.options.packing, FlatPacking):
+            return self.options.packing.run(model, self.tokens, self.targets, self.options)
         return model(self.tokens, self.documents, self.targets, self.options)
 
     def row_sums(self, values_BT: Tensor) -> Tensor:
@@ -131,9 +134,10 @@ def own_objective(name: str, *, has_reference: bool) -> Objective:
 class ModelWithLoss(nn.Module):
     """The model and its objective as one module, for the wrappers that need a `forward`."""
 
-    def __init__(self, model: LanguageModel, objective: Objective) -> None:
+    def __init__(self, model: Callable[..., Losses], objective: Objective) -> None:
+        """`model` is a `LanguageModel`. For the objectives in this package, anything with its `forward` will do."""
         super().__init__()
-        self.model = model
+        self.model: Any = model
         self._objective = objective
 
     def forward(self, tensors: Mapping[str, Tensor], options: ForwardOptions) -> Sums:

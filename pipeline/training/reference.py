@@ -12,8 +12,9 @@ from pipeline.training.backends.base import Backend
 from pipeline.training.backends.registry import BACKENDS
 from pipeline.training.objectives import ROW_NLLS
 from pipeline.training.optim.param_groups import param_group_configs
+from pipeline.training.plan.kernels import Kernels, try_native, wants_native
 from pipeline.training.plan.micro_batch import scoring_rows
-from pipeline.training.plan.shapes import choose_shapes, packs_rows
+from pipeline.training.plan.shapes import choose_shapes, flat_shapes, packs_rows
 
 
 def _unscored(rows: RowDataset) -> PreferencePairs:
@@ -26,6 +27,10 @@ class ReferenceScorer:
     ) -> None:
         kind: type[Backend] = load_object(BACKENDS[settings.backend(device)])
         self.runtime = kind.start(device, settings.precision, threads, ONE_PROCESS)
+        kernels = Kernels(kind)
+        if wants_native(settings, device, self.runtime):
+            kernels = try_native(settings, model, self.runtime, train.length, kind, sharded=False)
+        kind = kernels.backend
         self._pairs_per_batch = scoring_rows("dpo", model, self.runtime, kind, _unscored(train), settings.batch_size)
         self._tokens = tokens = PreferencePairs.rows_per_example * self._pairs_per_batch * train.length
         shapes = None
@@ -33,6 +38,8 @@ class ReferenceScorer:
             pairs = Batches(_unscored(train), settings.batch_size, 0)
             packed = packs_rows(pairs.rows, model, ROW_NLLS, kind)
             shapes = choose_shapes(pairs, tokens, model.settings.max_seq_len, packed=packed)
+        elif train.fetch([0], [0], 1).inputs.ndim == 2:
+            shapes = flat_shapes(model, ROW_NLLS, kind)
         param_groups = param_group_configs(
             settings, model.settings.width, tokens, 1, "reference", model.settings.embedding_std
         )
@@ -45,6 +52,7 @@ class ReferenceScorer:
             seed=0,
             objective=ROW_NLLS,
             shapes=shapes,
+            int8=kernels.int8,
         )
 
     def log_probabilities(self, rows: RowDataset) -> NDArray[np.float32]:

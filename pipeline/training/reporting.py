@@ -26,8 +26,10 @@ def log_kernels(trainer: Trainer, record: Path) -> None:
     """Says why the native step or the compiler isn't used. The file `record` tells a resumed run what this one used."""
     spec = trainer.spec
     kernels = trainer.kernels
-    if kernels.obstacle and spec.settings.kernels == "native":
-        log.warning(f"Warning: despite {spec.stage}.kernels, training runs in PyTorch, because {kernels.obstacle}.")
+    if not kernels.instructions and (spec.settings.kernels == "native" or spec.settings.matmul == "int8"):
+        key = "kernels" if spec.settings.kernels == "native" else "matmul"
+        obstacle = kernels.obstacle or "the device is no CPU"
+        log.warning(f"Warning: despite {spec.stage}.{key}, training runs in PyTorch, because {obstacle}.")
     elif kernels.obstacle and spec.settings.compile is not True:
         log.info(f"training runs in PyTorch, because {kernels.obstacle}")
     if kernels.missing_for_compile and (spec.settings.compile is True or not kernels.obstacle):
@@ -175,6 +177,7 @@ def manifest_fields(trainer: Trainer) -> dict[str, Any]:
         "sharding": "fsdp" if spec.sharded else "ddp",
         "compiled": trainer.kernels.compiled,
         "kernels": "native" if trainer.kernels.instructions else spec.settings.backend(spec.device),
+        "matmul": "int8" if trainer.kernels.int8 else "float",
         "instructions": trainer.kernels.instructions,
         **trainer.model.parameter_counts(),
         "steps": schedule.steps,

@@ -11,6 +11,7 @@ from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.engine.planning.declarations import Task
 from pipeline.errors import UserError
+from pipeline.machine import host_memory
 from pipeline.store.atomic import files_under, link, read_json_or_empty, write_json
 from pipeline.store.runs import METRICS, find_run
 from pipeline.tokenization.base import Tokenizer
@@ -20,7 +21,7 @@ from pipeline.training.clock import Clock
 from pipeline.training.continuing import resolve_continued
 from pipeline.training.eos_check import eos_probability, warn_if_eos_is_unlikely
 from pipeline.training.objectives import Objective, own_objective
-from pipeline.training.plan.memory import check_room, explaining_out_of_memory, host_memory
+from pipeline.training.plan.memory import check_room, explaining_out_of_memory
 from pipeline.training.saving import save_weights
 from pipeline.training.spec import ResolvedSettings, SupervisionFactory, TrainingSpec
 from pipeline.training.start_model import chat_style, load_parent

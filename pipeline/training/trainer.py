@@ -38,7 +38,7 @@ from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.plan.micro_batch import MicroBatch, Workload, fit_micro_batch
 from pipeline.training.plan.regularisation import plan_regularisation
 from pipeline.training.plan.schedule import plan_schedule
-from pipeline.training.plan.shapes import choose_shapes, packs_rows
+from pipeline.training.plan.shapes import choose_shapes, flat_shapes, packs_rows
 from pipeline.training.plan.shortcuts import MOST_COUNTED, Counts, bigram_weights, choose_shortcuts, token_matrices
 from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
@@ -347,6 +347,9 @@ class Trainer:
         shapes = None  # Chats vary in length, and on a GPU or when compiled, each new shape costs time.
         if spec.chat and not spec.supervision and (self.kernels.compiled or not self.runtime.on_cpu):
             shapes = choose_shapes(self.batches, micro_tokens, self.model_settings.max_seq_len, packed=self._packs_rows)
+        elif spec.chat and self.runtime.on_cpu and not (self.kernels.compiled or spec.sharded):
+            has_plain_ids = spec.tokenizer.encode("a").ndim == 1
+            shapes = flat_shapes(self.model, spec.objective, self.kernels.backend) if has_plain_ids else None
         backend = self.kernels.backend(
             self.model,
             self.param_groups,
@@ -359,6 +362,7 @@ class Trainer:
             grad_checkpoint=self.fitted.grad_checkpoint,
             sharded=spec.sharded,
             shapes=shapes,
+            int8=self.kernels.int8,
         )
         if sampled_steps := self.shortcuts.sampled_steps:
             step_budget = self._step_budget

@@ -14,6 +14,7 @@ from pipeline.generation.batching import continuations
 from pipeline.generation.groups import PromptGroup, sample_groups
 from pipeline.generation.sampling import Sampling
 from pipeline.models import kernels
+from pipeline.models.native.decoding import decode_in
 from pipeline.training.plan.kernels import choose_kernels
 from pipeline.training.spec import TrainingSpec
 from tests.devices.simulated import PeakMemory, cuda_cards
@@ -46,9 +47,7 @@ def test_a_t4_does_not_compile_a_model_with_bf16_weights(monkeypatch, capability
 )
 def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch, prompts):
     model, tokenizer = smallest(arch, max_seq_len=128)
-    monkeypatch.setattr(
-        "pipeline.models.dense.fast_decode.FastDecoder.supports", lambda model: False
-    )  # It is for a CPU alone.
+    decode_in(model, None)  # The native kernels are for a CPU alone.
     given = [tokens(tokenizer, 50 + length, length)[0].numpy() for length in range(prompts)]
     expected = continuations(model, given, Sampling(30))
     lengths = set()
@@ -70,6 +69,7 @@ def test_with_a_mac_s_few_key_lengths_the_tokens_are_the_same(monkeypatch, arch,
 def test_rollouts_share_a_batch_as_far_as_the_free_memory_allows(monkeypatch, arch):
     model, tokenizer = smallest(arch, max_seq_len=128)
     groups = [PromptGroup(tokens(tokenizer, 40, story)[0].numpy(), 12, story) for story in range(8)]
+    decode_in(model, None)
     caches = []
     real = model.padded_cache
     monkeypatch.setattr(model, "padded_cache", lambda padding: caches.append(len(padding)) or real(padding))

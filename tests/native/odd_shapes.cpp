@@ -1,94 +1,214 @@
-// Trains models of odd shapes for a step without Python, and prints the loss, the gradient's norm and the next loss.
+// Runs every kernel on models of odd shapes without Python, for a sanitiser or an emulated CPU.
+//
+// With STEP it trains each model for a step, and prints the loss, the gradient's norm and the next loss. With DECODING
+// it prints the first of these again, from the logits of the pass with a cache.
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <vector>
 
+#ifdef STEP
 #include "step.cpp"
 #include "updates.cpp"
+#else
+#include "decoding.cpp"
+#endif
 
 uint32_t draws = 0;
 
 int between(int least, int most) { return least + scrambled(++draws) % (most - least + 1); }
 
-std::vector<float> noise(int count, float mean, float size) {
-    std::vector<float> values(count);
-    for (float& value : values) value = mean + size * between(-1000, 1000) / 1000;
+// Each array has memory of its own, so that a sanitiser sees where it ends.
+template <class Number>
+Number* array(size_t count) {
+    return new Number[count]();
+}
+
+float* noise(int count, float mean, float size) {
+    float* values = array<float>(count);
+    for (int i = 0; i < count; i++) values[i] = mean + size * between(-1000, 1000) / 1000;
     return values;
 }
 
-void train(bool bf16) {
-    Shape shape = {};
-    shape.layers = between(1, 2);
-    shape.workers = between(1, 3);
-    shape.threads = between(1, 3);
-    shape.heads.groups = between(1, 2);
-    shape.heads.queries = shape.heads.groups * between(1, 2);
-    shape.heads.size = 2 * between(1, 18);
-    shape.qk_norm = between(0, 1);
-    shape.tied = between(0, 1);
-    shape.bf16 = bf16;
-    shape.eps = 1e-6f;
-    shape.dropout = shape.input_dropout = 0.2f * between(0, 1);
-    int width = between(3, 70), hidden = between(1, 70), ids = between(2, 99);
-    int rows = between(1, 3), length = between(0, 3) ? between(1, 50) : between(250, 290);
-    std::vector<float> cos_sin = noise(length * shape.heads.size, 0, 1), rates = noise(ids, 0.5f, 0.4f);
-    shape.cos_sin = cos_sin.data();
+struct Model {
+    int workers = between(1, 3), threads = between(1, 3);
+    bool bf16 = between(0, 1), int8 = false;
+    std::vector<Weight*> weights, packed;
+    std::vector<int32_t> sizes;
+    std::vector<Instruction<Call>> instructions;
 
-    // Each array has memory of its own, so that a sanitiser sees where it ends.
-    std::vector<std::vector<float>> memory;
-    std::vector<Parameter> parameters;
-    std::vector<Slot> slots;
-    auto add = [&](int height, int columns, float mean) {
-        memory.push_back(noise(height * columns, mean, 0.2f));
-        for (int i = 0; i < 3; i++) memory.emplace_back(height * columns);
-        auto own = memory.end() - 4;
-        parameters.push_back({own[0].data(), own[1].data(), height, columns});
-        slots.push_back({own[0].data(), own[1].data(), own[2].data(), own[3].data(), height, columns});
-    };
-    for (int i = shape.tied; i < 2; i++) add(ids, width, 0);
-    add(width, 1, 1);
-    for (int layer = 0; layer < shape.layers; layer++) {
-        add(width, 1, 1);
-        for (int heads : {shape.heads.queries, shape.heads.groups, shape.heads.groups}) {
-            add(heads * shape.heads.size, width, 0);
+    Weight* weight(int rows, int columns, float mean, bool is_trained, const int32_t* token_ids = nullptr) {
+        int count = rows * columns;
+        Format format = is_trained ? FLOAT32 : Format(between(FLOAT32, columns % GROUP ? FLOAT16 : NF4));
+        float* values = noise(count, mean, 0.2f);
+        char* stored = format == FLOAT32 ? reinterpret_cast<char*>(values) : array<char>(count * BITS[format] / 8);
+        for (int i = 0; format > FLOAT32 && i < count * BITS[format] / 8; i++) {
+            bool is_exponent = format <= FLOAT16 && i % 2;
+            stored[i] = is_exponent ? (format == BFLOAT16 ? 0x3d : 0x2c) + 0x80 * between(0, 1) : between(0, 255);
         }
-        for (int i = 0; i < 2 * shape.qk_norm; i++) add(shape.heads.size, 1, 1);
-        add(width, shape.heads.queries * shape.heads.size, 0);
-        add(width, 1, 1);
-        for (int i = 0; i < 2; i++) add(hidden, width, 0);
-        add(width, hidden, 0);
+        float* scales = noise(count / GROUP, format == NF4 ? 0.2f : 0.002f, 0);
+        float* gradient = is_trained ? array<float>(count) : nullptr;
+        Tensor* tensor = new Tensor{stored, scales, noise(16, 0, 1), gradient, rows, format};
+        bool in_bytes = int8 && !is_trained;
+        Stack* stack = new Stack{tensor, token_ids, {}, rows, columns, bf16, false};
+        weights.push_back(new Weight(*stack, workers));
+        for (int transposed = 0; in_bytes && transposed < 2; transposed++) {
+            int64_t bytes;
+            quantised_size(&bytes, transposed ? columns : rows, transposed ? rows : columns);
+            stack->bytes[transposed] = array<ByteBlock>(bytes / sizeof(ByteBlock));
+            weight_quantise(weights.back(), transposed, threads);
+        }
+#ifdef STEP
+        if ((stack->stays_packed = !in_bytes && workers > 1)) packed.push_back(weights.back());
+#endif
+        return weights.back();
     }
 
-    std::vector<int64_t> tokens(rows * length), targets(rows * length), documents(rows * length);
-    for (int place = 0; place < rows * length; place++) {
-        tokens[place] = between(0, ids - 1);
-        targets[place] = place && between(0, 4) == 0 ? IGNORE : between(0, ids - 1);
-        documents[place] = place ? documents[place - 1] + (between(0, 20) == 0) : 0;
+    Value value(int size) {
+        sizes.push_back(size);
+        return {int(sizes.size()) - 1, 0, size};
     }
-    std::vector<float> losses(rows * length);
-    Batch batch = {tokens.data(), targets.data(), nullptr, nullptr, losses.data(), rows, length, 0.1f, 7};
-    if (between(0, 1)) batch.documents = documents.data();
-    if (between(0, 1)) batch.draw_rates = rates.data();
 
-    Decoder* decoder;
-    auto loss = [&](bool trains) {
-        double sum = decoder_run(decoder, &batch, trains) == DONE ? 0 : __builtin_nan("");
-        for (float one : losses) sum += one;
-        return sum;
+    void call(void (*kernel)(const Call&), std::vector<Value> values, Weight* own = nullptr,
+              std::vector<int> integers = {}, float real = 0, Weight* trained_rows = nullptr) {
+        Instruction<Call> made{kernel, own, trained_rows, {}, {}, real};
+        std::copy(values.begin(), values.end(), made.values);
+        std::copy(integers.begin(), integers.end(), made.integers);
+        instructions.push_back(made);
+    }
+
+    Program<Call> program() const {
+        return {instructions.data(), sizes.data(), int(instructions.size()), int(sizes.size())};
+    }
+};
+
+void run(int number) {
+    draws = number << 24;
+    Model m;
+    m.int8 = number % 3 == 0;
+    bool trains_all = number % 3 == 1;
+    int groups = between(1, 2), queries = groups * between(1, 2), size = 2 * between(2, 18);
+    int width = between(0, 2) ? between(3, 70) : 64, inner = between(0, 5) ? between(1, 70) : 800, ids = between(4, 99);
+    int count = between(0, 3) ? between(1, 50) : between(257, 290), interleaved = between(0, 1);
+
+    // A prefix of a third of the tokens, and two sequences that follow it.
+    int64_t *tokens = array<int64_t>(count), *targets = array<int64_t>(count), *positions = array<int64_t>(count);
+    int64_t *ends = array<int64_t>(count), *parents = array<int64_t>(count);
+    int prefix = count / 3, second = count * 2 / 3;
+    for (int t = 0; t < count; t++) {
+        tokens[t] = between(0, ids - 1);
+        targets[t] = t < count - 1 && between(0, 19) == 0 ? -100 : between(0, ids - 1);
+        positions[t] = t < second ? t : t - second + prefix;
+        ends[t] = t >= prefix && t < second ? second : count;
+        parents[t] = t == second ? prefix - 1 : t - 1;
+    }
+    float* cos_sin = noise(count * size, 0, 1);
+
+    Weight* table = m.weight(ids, width, 0, trains_all);
+    Weight* rows = trains_all ? nullptr : m.weight(2, width, 0, true, new int32_t[2]{1, 3});
+    Weight *first_norm = m.weight(1, width, 1, true), *head_norm = m.weight(1, size, 1, true);
+    Value x = m.value(width), normed = m.value(width), unit = m.value(width), factors = m.value(1);
+    Value qkv = m.value((queries + 2 * groups) * size), q = {qkv.buffer, 0, queries * size};
+    Value qk = {qkv.buffer, 0, (queries + groups) * size}, q_unit = m.value(q.size), q_factors = m.value(queries);
+    Value attended = m.value(q.size), totals = m.value(queries), both = m.value(2 * inner), hidden = m.value(inner);
+    Value y = m.value(width);
+    Weight *to_qkv = m.weight(qkv.size, width, 0, trains_all), *bias = m.weight(1, qkv.size, 0, true);
+    Weight *up = m.weight(both.size, q.size, 0, true), *down = m.weight(width, inner, 0, trains_all);
+    std::vector<int> heads = {queries, groups, size, m.bf16, 0};
+    m.call(lookup, {x}, table, {}, 0, rows);
+    m.call(norm, {normed, unit, factors, x}, first_norm, {}, 1e-6f);
+    m.call(linear, {qkv, normed}, to_qkv);
+    m.call(add_bias, {qkv}, bias);
+    m.call(norm, {q, q_unit, q_factors, q}, head_norm, {}, 1e-6f);
+    m.call(rotate, {qk}, nullptr, {size, interleaved}, 1);
+    m.call(attend, {attended, totals, qkv}, nullptr, heads);
+    m.call(linear, {both, attended}, up);
+    m.call(swiglu, {hidden, both});
+    m.call(linear, {y, hidden}, down);
+    m.call(scale, {y, y}, nullptr, {}, 0.5f);
+    m.call(add, {x, y});
+    double loss = 0;
+#ifdef STEP
+    m.call(head, {x}, table, {}, 0, rows);
+    int forward_length = m.instructions.size();
+    Value dhidden = m.value(inner), dattended = m.value(q.size), dqkv = m.value(qkv.size),
+          dq = {dqkv.buffer, 0, q.size};
+    m.call(head_backward, {x, x}, table, {}, 0, rows);
+    m.call(dropout, {y, x}, nullptr, {1}, 0.2f);
+    m.call(linear_backward, {dhidden, y}, down);
+    m.call(linear_gradient, {y, hidden}, down);
+    m.call(swiglu_backward, {both, dhidden});
+    m.call(linear_backward, {dattended, both}, up);
+    m.call(linear_gradient, {both, attended}, up);
+    m.call(attend_backward, {dqkv, dattended, attended, totals, qkv}, nullptr, heads);
+    m.call(vector_gradient, {dq, q_unit}, head_norm);
+    m.call(norm_backward, {dq, q_unit, q_factors}, head_norm);
+    m.call(vector_gradient, {dqkv}, bias);
+    m.call(norm_again, {normed, unit}, first_norm);
+    m.call(linear_gradient, {dqkv, normed}, to_qkv);
+    m.call(linear_backward, {x, dqkv}, to_qkv, {int(Into::add)});
+    m.call(lookup_gradient, {x}, table, {-1}, 0, rows);
+
+    Program<Call> program = m.program();
+    Workspaces workspaces;
+    Tile tile{tokens, targets, positions, ends, positions, nullptr, array<float>(count), nullptr, cos_sin,
+              0,      count,   m.workers - 1, 0, 7,        1};
+    auto pass = [&](int first, int end) {
+        pack_weights(m.packed.data(), m.packed.size(), true, m.threads);
+        run_tiles(&workspaces, &program, first, end, &tile, 1, m.workers, m.threads);
+        loss = 0;
+        for (int t = 0; t < count; t++) loss += tile.losses[t];
     };
-    decoder_new(&decoder, &shape, parameters.data());
-    double before = loss(true);
-    float norm, quintics[] = {7.7f, -22.1f, 16.2f, 3.2f, -2.35f, 0.48f};
+    pass(0, forward_length);
+    std::printf("%g ", loss);
+    tile.loss_weights = noise(count, 0.1f, 0.05f);
+    pass(forward_length, program.length);
+    tile.draw_rates = trains_all ? noise(ids, 0.5f, 0.4f) : nullptr;
+    pass(0, program.length);
+    collect_gradients(m.weights.data(), m.weights.size(), m.threads);
+
+    std::vector<Slot> slots;
+    for (Weight* one : m.weights) {
+        const Stack& stack = one->stack;
+        float* values = const_cast<float*>(one->vector());
+        int numbers = stack.rows * stack.columns;
+        if (!stack.parts->gradient) continue;
+        slots.push_back(
+            {values, stack.parts->gradient, array<float>(numbers), array<float>(numbers), stack.rows, stack.columns});
+    }
+    float gradient_norm, quintics[] = {7.7f, -22.1f, 16.2f, 3.2f, -2.35f, 0.48f};
     Rates steps = {0.002f, 0.1f, 0.9f, 0.95f, 1e-3f, 1};
-    clip_gradients(shape.threads, slots.data(), slots.size(), 0.5f, &norm);
-    muon_step(shape.threads, slots.data(), slots.size(), &steps, quintics, 2, bf16);
-    adamw_step(shape.threads, slots.data(), slots.size(), &steps);
-    batch.draw_rates = nullptr;
-    std::printf("%g %g %g\n", before, norm, loss(false));
-    decoder_delete(decoder);
+    clip_gradients(m.threads, slots.data(), slots.size(), 0.5f, &gradient_norm);
+    muon_step(m.threads, slots.data(), slots.size(), &steps, quintics, 2, m.bf16);
+    adamw_step(m.threads, slots.data(), slots.size(), &steps);
+    tile.loss_weights = tile.draw_rates = nullptr;
+    pass(0, forward_length);
+    std::printf("%g %g\n", gradient_norm, loss);
+#else
+    m.call(write_states, {x});
+    Program<Call> body = m.program();
+    Model last;
+    last.call(head, {last.value(2)}, table, {}, 0, rows);
+    Program<Call> to_logits = last.program();
+    float* cache = reinterpret_cast<float*>(array<Floats>(groups * count * 2 * ((size + 31) / 32 * 32) / WIDTH));
+    for (int first = 0, some; first < count; first += some) {
+        some = std::min(count - first, between(0, 2) ? between(1, 5) : between(1, 400));
+        float *states = array<float>(some * width), *logits = array<float>(some * ids);
+        Pass pass{tokens + first, positions + first, parents, cos_sin, cache, states, logits, first, some,
+                  count,          m.threads};
+        run_pass(&body, &pass, width, ids);
+        pass.parents = nullptr;
+        run_pass(&to_logits, &pass, width, ids);
+        for (int t = 0; t < some; t++) {
+            double total = 0;
+            for (int id = 0; id < ids; id++) total += std::exp(double(logits[t * ids + id]));
+            if (targets[first + t] >= 0) loss += std::log(total) - logits[t * ids + targets[first + t]];
+        }
+    }
+    std::printf("%g\n", loss);
+#endif
 }
 
 // The argument is the number of models.
 int main(int, char** arguments) {
-    for (int model = 0; model < std::atoi(arguments[1]); model++) train(model % 2);
+    for (int model = 0; model < std::atoi(arguments[1]); model++) run(model);
 }

@@ -9,7 +9,7 @@ import pytest
 from pipeline.devices.native import library
 from pipeline.devices.native.library import FLAGS, HEADERS, OWN_CPU
 from pipeline.errors import UnavailableError
-from pipeline.models.dense.native import DenseStep
+from pipeline.models.native.kernels import STEP_SOURCE
 from pipeline.training.optim.native import SOURCE
 from tests.native.cpus import AMX, HERE
 from tests.projects import needs_program
@@ -21,27 +21,31 @@ def load_library(sources):
 
 
 def odd_shapes(folder, models, compiler, *flags, runner=()):
-    """Compiles odd_shapes.cpp, and returns the figures that it prints for so many models."""
-    includes = [f"-I{path}" for path in (HEADERS, DenseStep.source.parent, SOURCE.parent)]
-    source = HERE / "odd_shapes.cpp"
-    subprocess.run([compiler, *FLAGS, "-pthread", *includes, *flags, source, "-o", folder / "program"], check=True)
+    """Compiles odd_shapes.cpp for the step and for decoding. Returns the figures that both print for so many models."""
+    includes = [f"-I{path}" for path in (HEADERS, STEP_SOURCE.parent, SOURCE.parent)]
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # The search for leaks fails under a debugger.
-    done = subprocess.run(
-        [*runner, folder / "program", str(models)], check=True, stdout=subprocess.PIPE, env=environment
-    )
-    return np.loadtxt(done.stdout.splitlines())
+    figures = []
+    for form in ("-DSTEP", "-DDECODING"):
+        options = [*FLAGS, "-pthread", *includes, *flags, form]
+        subprocess.run([compiler, *options, HERE / "odd_shapes.cpp", "-o", folder / "program"], check=True)
+        command = [*runner, folder / "program", str(models)]
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=environment)
+        figures.append(np.loadtxt(done.stdout.splitlines(), ndmin=2))
+    return np.hstack(figures)
 
 
 @pytest.mark.slow
-def test_odd_shapes_stay_within_their_memory_and_train_alike_on_arm(tmp_path):
-    sanitised = ("-Og", "-fsanitize=address")
-    expected = odd_shapes(tmp_path, 24, "g++", OWN_CPU, *sanitised, *AMX)
-    assert expected.shape == (24, 3) and np.isfinite(expected).all()
-    needs_program("aarch64-linux-gnu-g++", "qemu-aarch64")
-    arm = ("-march=armv8.6-a+bf16", "-static", "-Og")
-    found = odd_shapes(tmp_path, 6, "aarch64-linux-gnu-g++", *arm, runner=["qemu-aarch64", "-cpu", "max"])
-    # A sampled softmax draws for each tile, and the tiles follow the vectors' width. So only the last loss is tight.
-    np.testing.assert_allclose(found[:, 2], expected[:6, 2], rtol=0.01)
+def test_odd_shapes_stay_within_their_memory_and_train_and_decode_alike_on_other_cpus(tmp_path):
+    expected = odd_shapes(tmp_path, 30, "g++", OWN_CPU, "-Og", "-fsanitize=address", *AMX)
+    assert expected.shape == (30, 4) and np.isfinite(expected).all()
+    np.testing.assert_allclose(expected[:, 3], expected[:, 0], rtol=0.01)
+    needs_program("aarch64-linux-gnu-g++", "qemu-aarch64", "qemu-x86_64")
+    for compiler, target, runner in (
+        ("aarch64-linux-gnu-g++", "-march=armv8.6-a+bf16+dotprod", "qemu-aarch64"),
+        ("g++", "-march=haswell", "qemu-x86_64"),
+    ):
+        found = odd_shapes(tmp_path, 9, compiler, target, "-static", "-Og", runner=[runner, "-cpu", "max"])
+        np.testing.assert_allclose(found, expected[:9], rtol=0.04)  # AVX2 rounds activations to 7 bits.
 
 
 @pytest.fixture

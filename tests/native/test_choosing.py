@@ -77,11 +77,9 @@ def test_a_changed_block_trains_in_pytorch(project, monkeypatch, caplog):
     assert "the model's code was changed" in caplog.text
 
 
-def test_a_model_too_large_for_a_gradient_per_thread_is_left_to_pytorch_unless_asked_for(project, monkeypatch, caplog):
-    monkeypatch.setattr(native, "GRADIENT_BYTES", 2**19)
-    assert kernels(project.build("pretrain")) == "torch"
-    assert "each thread would need its own gradient" in caplog.text
-    assert kernels(project.configure(seed=5, pretrain={"kernels": "native"}).build("pretrain")) == "native"
+def test_a_large_model_has_one_copy_of_its_gradient_however_many_threads_there_are():
+    assert [native.workers_for(5_000_000, threads) for threads in (2, 16, 128)] == [2, 16, 1]
+    assert [native.workers_for(135_000_000, threads) for threads in (2, 16)] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +87,7 @@ def test_a_model_too_large_for_a_gradient_per_thread_is_left_to_pytorch_unless_a
     [
         ({"model": {"arch": "moth"}}, "moth models have no native step"),
         ({"device": "cuda"}, "the device is cuda"),
-        ({"sft": {"lora": True}}, "has no LoRA"),
+        ({"sft": {"precision": "fp16"}}, "has no fp16"),
         ({"sft": {"compile": True}}, "compile: true"),
     ],
 )

@@ -15,7 +15,11 @@ STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_every": 4, "eva
 FAMILIES = ("qwen3", "llama", "moth", "luna", "chimera", "torchtitan")
 CASES = {arch: {"model": {"arch": arch, "size": "micro"}} for arch in FAMILIES} | {
     "dpo": {"data": {"preferences": "pairs.jsonl"}, "dpo": {"lr": 1e-3}},
-    "dropout": {"model": {"dropout": 0.1}, "pretrain": {"grad_checkpoint": True}, "sft": {"optimizer": "sgd"}},
+    "dropout": {
+        "model": {"dropout": 0.1},
+        "pretrain": {"grad_checkpoint": True, "kernels": "torch"},
+        "sft": {"optimizer": "sgd"},
+    },
     "shortcuts": {"pretrain": {"short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True}},
     "torch": {"pretrain": {"kernels": "torch", "sampled_softmax": 0.8}, "sft": {"kernels": "torch"}},
     "sinkhorn": {"model": {"arch": "moth", "size": "micro"}, "pretrain": {"optimizer": "muon_sinkhorn"}},

@@ -88,7 +88,7 @@ def test_packed_pairs_give_the_update_of_one_answer_to_a_row(longest):
     pairs = PreferencePairs(chats, np.linspace(-90, -40, 12, dtype=np.float32))
     results = []
     for runtime in (CPU, accelerator()):
-        run = trainer_for(*tiny("qwen3", max_seq_len=longest), pairs, runtime, optimizer="sgd", lr=0.1)
+        run = trainer_for(*tiny("qwen3", max_seq_len=longest), pairs, runtime, optimizer="sgd", lr=0.1, kernels="torch")
         batch = run.batches.batch(0)
         results.append((run.backend.update(0, batch, 1.0), run.backend.weights()))
     assert run.backend._shapes(batch).inputs.size < 0.3 * batch.inputs.size

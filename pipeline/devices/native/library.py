@@ -26,8 +26,6 @@ from pipeline.store.atomic import sync
 HEADERS = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd", "-fvisibility=hidden")
 OWN_CPU = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-# By `Status` in threads.h.
-FAILURES = {1: MemoryError("the native step is out of memory"), 2: IndexError("a token id is outside the vocabulary")}
 _LOADING = threading.Lock()
 
 
@@ -68,7 +66,9 @@ def _build(sources: Sequence[Path], flags: Sequence[str], folder: Path) -> Path:
 
 
 class Library:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, target: tuple[str, ...]) -> None:
+        self.target = target
+        """The compiler flags that say which CPU it is for."""
         try:
             self._functions = ctypes.CDLL(str(path))
         except OSError as error:
@@ -77,8 +77,11 @@ class Library:
         self.instructions: str = self._functions.instruction_set().decode()
 
     def call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._functions, name)(*arguments):
-            raise FAILURES[status]
+        if getattr(self._functions, name)(*arguments):
+            raise MemoryError("the native kernels are out of memory")
+
+    def address(self, name: str) -> int | None:
+        return ctypes.cast(getattr(self._functions, name), ctypes.c_void_p).value
 
 
 def load_library(sources: Iterable[Path], target: tuple[str, ...] = (OWN_CPU,)) -> Library:
@@ -102,7 +105,7 @@ def _load(sources: tuple[Path, ...], target: tuple[str, ...]) -> Library:
     cached = cache_folder() / "native" / _name(sources, flags)
     if cached.exists():
         try:
-            return Library(cached)
+            return Library(cached, target)
         except UnavailableError:  # It is damaged, and is built again.
             pass
     with ExitStack() as stack:
@@ -114,4 +117,4 @@ def _load(sources: tuple[Path, ...], target: tuple[str, ...]) -> Library:
             cached = scratch / cached.name
         built = _build(sources, flags, scratch)
         sync(built)
-        return Library(built.replace(cached))
+        return Library(built.replace(cached), target)

@@ -32,6 +32,14 @@ struct Matrix {
         for (int p = 0; p < panels(); p++) panel(p)[row] = read_lanes(from + p * LANES, columns - p * LANES);
     }
 
+    void write_row(int row, float* to) const {
+        for (int p = 0; p < panels(); p++) write_lanes(to + p * LANES, panel(p)[row], columns - p * LANES);
+    }
+
+    void copy_row(int row, const Matrix& from, int from_row) const {
+        for (int p = 0; p < panels(); p++) panel(p)[row] = from.panel(p)[from_row];
+    }
+
     void clear() const {
         for (int p = 0; p < panels(); p++) std::memset(static_cast<void*>(panel(p)), 0, rows * sizeof(Lanes));
     }

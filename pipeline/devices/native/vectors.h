@@ -55,6 +55,7 @@ constexpr int LANES = WIDTH * VECTORS;
 typedef float Floats __attribute__((vector_size(4 * WIDTH), may_alias));
 typedef uint32_t Word __attribute__((may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * WIDTH), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * WIDTH), may_alias));
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -75,6 +76,58 @@ INLINE Floats dot_pairs(Floats sum, Floats a, Floats b) {
 #else
     sum += (Floats)((Words)a & 0xffff0000) * (Floats)((Words)b & 0xffff0000);
     return sum + (Floats)((Words)a << 16) * (Floats)((Words)b << 16);
+#endif
+}
+
+// `dot_bytes` adds the dot product of each word's four weights and four activations, of 8 bits each, to the sum.
+//
+// x86 multiplies unsigned by signed bytes, so WEIGHT_OFFSET is added to its weights. Without VNNI it first sums pairs
+// of products in 16 bits, which activations within ±63 cannot overflow.
+#if (defined(__AVX512VNNI__) && VECTOR_FLOATS == 16) || (defined(__AVXVNNI__) && VECTOR_FLOATS == 8)
+constexpr int WEIGHT_OFFSET = 128, LARGEST_ACTIVATION = 127;
+constexpr bool HAS_BYTE_PRODUCTS = true;
+INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
+#if VECTOR_FLOATS == 16
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(activations));
+#endif
+    return sum;
+}
+#elif (defined(__AVX512BW__) && VECTOR_FLOATS == 16) || (defined(__AVX2__) && VECTOR_FLOATS == 8)
+constexpr int WEIGHT_OFFSET = 128, LARGEST_ACTIVATION = 63;
+constexpr bool HAS_BYTE_PRODUCTS = true;
+INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
+    Ints products;
+    asm("vpmaddubsw %3, %2, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(products)
+        : "v"(weights), "v"(activations), "v"(Ints{} + 0x10001));
+    return sum;
+}
+#elif defined(__ARM_FEATURE_DOTPROD) && VECTOR_FLOATS == 4
+constexpr int WEIGHT_OFFSET = 0, LARGEST_ACTIVATION = 127;
+constexpr bool HAS_BYTE_PRODUCTS = true;
+INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(activations));
+    return sum;
+}
+#else
+constexpr int WEIGHT_OFFSET = 0, LARGEST_ACTIVATION = 127;
+constexpr bool HAS_BYTE_PRODUCTS = false;
+INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
+    UNROLLED for (int shift = 0; shift < 32; shift += 8) {
+        sum += ((Ints)(weights << shift) >> 24) * ((Ints)(activations << shift) >> 24);
+    }
+    return sum;
+}
+#endif
+
+// Tells the core that this thread only waits.
+INLINE void relax() {
+#if defined(__SSE2__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
 #endif
 }
 
@@ -150,10 +203,18 @@ inline Lanes sqrt_of(Lanes x) {
     return x;
 }
 
-inline float sum_of(Lanes x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+INLINE float sum_of(Floats x) {
+    typedef float Four __attribute__((vector_size(16), may_alias));
+    const Four* quarters = reinterpret_cast<const Four*>(&x);
+    Four sum = quarters[0];
+    UNROLLED for (int i = 1; i < WIDTH / 4; i++) sum += quarters[i];
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
+}
+
+INLINE float sum_of(const Lanes& x) {
+    Floats sum = x.part[0];
+    UNROLLED for (int v = 1; v < VECTORS; v++) sum += x.part[v];
+    return sum_of(sum);
 }
 
 // Loads from memory of any alignment. Lanes past `count` are 0.

@@ -23,8 +23,10 @@ from pipeline.models.attention import (
     reorder_rope_pairs,
 )
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
-from pipeline.models.dense.fast_decode import FastDecoder
 from pipeline.models.dense.settings import DenseSettings
+from pipeline.models.native.operations import Network, Sequential
+from pipeline.models.native.stored import Stored, Table
+from pipeline.models.native.walking import Walker
 from pipeline.models.norms import EPS, RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
@@ -167,7 +169,6 @@ class Dense(DecoderStack):
     def __init__(self, settings: DenseSettings, vocab_size: int) -> None:
         super().__init__(settings)
         self.settings = settings
-        self._fast_decoder: FastDecoder | None = None
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
         self.input_dropout = nn.Dropout(0.0)
         self.lm_head = None if settings.tie_embeddings else nn.Linear(settings.width, vocab_size, bias=False)
@@ -194,33 +195,20 @@ class Dense(DecoderStack):
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
         return F.linear(self.transform(self.embed_tokens(tokens_BT), documents_BT, cache), self.head_VD).float()
 
-    def _refresh_fast_decoder(self) -> None:
-        """Builds the fast decoder, unless the weights are unchanged since the last prompt."""
-        if not FastDecoder.supports(self):
-            self._fast_decoder = None
-        elif self._fast_decoder is None or not self._fast_decoder.is_up_to_date(self):
-            self._fast_decoder = FastDecoder(self)
-
-    def prefill(self, prompt_BT: Tensor) -> tuple[Any, Tensor, dict[str, float]]:
-        self._refresh_fast_decoder()
-        return super().prefill(prompt_BT)
-
-    def padded_cache(self, padding_B: Tensor) -> list[KeyValueCache]:
-        self._refresh_fast_decoder()
-        return super().padded_cache(padding_B)
-
     def states(self, tokens_BT: Tensor, cache: Any) -> Tensor:
-        if (
-            self._fast_decoder
-            and self._fast_decoder.is_verified
-            and tokens_BT.numel() == 1
-            and cache[0].padding_B is None
-        ):
-            return self._fast_decoder.state(self, tokens_BT, cache)
         return self.transform(self.embed_tokens(tokens_BT), None, cache)
 
     def state_logits(self, states_BD: Tensor) -> Tensor:
-        return states_BD @ (self._fast_decoder.head_DV if self._fast_decoder else self.head_VD.T)
+        return F.linear(states_BD, self.head_VD)
+
+    def native_network(self) -> Network:
+        walker = Walker(interleaved=True)
+        blocks = [walker.block(block) for block in self.blocks]
+        body = Sequential([walker.dropout(self.input_dropout), *blocks, walker.norm(self.norm)])
+        cos_sin = self.rotary.cos_sin_TP2.float().contiguous()
+        return Network(
+            Table(Stored.of(self.embed_tokens.weight)), body, Table(Stored.of(self.head_VD)), lambda _: cos_sin
+        )
 
     def roles(self) -> dict[str, Role]:
         if self.lm_head:

@@ -14,9 +14,8 @@ class DenseSettings(ModelSettings):
 
     module = "pipeline.models.dense.network"
     backends = ("torch", "mezo", "jax")
-    native_step = "pipeline.models.dense.native:DenseStep"
     exports = ("gguf",)
-    can_shard = stock = takes_dropout = True
+    can_shard = stock = native_step = takes_dropout = True
     linear_layers = (
         "q_proj",
         "k_proj",

@@ -13,6 +13,7 @@ import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -20,14 +21,18 @@ from pipeline.config.foreign import ADAPTER_CONFIG, is_adapter
 from pipeline.config.model import ModelSettings
 from pipeline.config.training import LoraSettings
 from pipeline.devices.runtime import DTYPES
-from pipeline.errors import UserError
+from pipeline.errors import UnavailableError, UserError
 from pipeline.models.base import Role, in_dtype
 from pipeline.models.folders import SavedModel, TrainingInfo, load_model
-from pipeline.models.hub.merging import is_tied, merged, with_adapter
+from pipeline.models.hub.merging import ADAPTER, is_tied, merged, with_adapter
+from pipeline.models.hub.native import HubWalker
 from pipeline.models.hub.network import PREFIX, HubModel, has_plain_head
 from pipeline.models.hub.parts import has_towers, text_modules
 from pipeline.models.hub.pretrained import from_pretrained, write_pretrained, write_sampling_defaults
+from pipeline.models.hub.quantized import BLOCK, QuantizedLinear, quantize_layers
 from pipeline.models.hub.settings import HubSettings
+from pipeline.models.native.operations import Adapter, Network, Projection
+from pipeline.models.native.stored import Stored, Table
 from pipeline.store.atomic import read_json, remove, write_json
 from pipeline.store.bases import ADAPTER_NOTE, base_of, note_base
 
@@ -49,11 +54,36 @@ class _Fp32TrainableTokens(TrainableTokensLayer):  # type: ignore[misc]
         return weight_VD
 
 
+class _LoraWalker(HubWalker):
+    def projection(self, layer: Any) -> Projection:
+        if isinstance(layer, QuantizedLinear):
+            return Projection(layer.stored(), layer.bias)
+        if not isinstance(layer, LoraLayer):
+            return super().projection(layer)
+        a, b = (Stored.of(matrices[ADAPTER].weight) for matrices in (layer.lora_A, layer.lora_B))
+        adapter = Adapter(a, b, layer.scaling[ADAPTER], self.dropout(layer.lora_dropout[ADAPTER]))
+        return replace(self.projection(layer.base_layer), adapter=adapter)
+
+    def table(self, layer: Any) -> Table:
+        if isinstance(layer, LoraLayer):
+            raise UnavailableError("the native step has no adapters on the embedding or the head")
+        if not isinstance(layer, TrainableTokensWrapper):
+            return super().table(layer)
+        tokens = layer.token_adapter
+        rows = Stored.of(tokens.trainable_tokens_delta[ADAPTER])
+        return replace(
+            super().table(tokens.base_layer), trained_rows=rows, trained_ids=tuple(tokens.token_indices[ADAPTER])
+        )
+
+
 class LoraModel(HubModel):
     """A frozen `transformers` model with trainable LoRA adapters."""
 
     def __init__(self, settings: ModelSettings, inner: Any, base: Path, base_name: str | None) -> None:
         """`base` is the folder of the frozen weights, and `base_name` its name in the saved adapter's config."""
+        for layer in inner.modules():
+            if type(layer) is TrainableTokensLayer:
+                layer.__class__ = _Fp32TrainableTokens
         adapts_head = isinstance(inner.get_output_embeddings(), LoraLayer)
         super().__init__(settings, inner, plain_head=has_plain_head(settings) and not adapts_head)
         self._base = base
@@ -71,12 +101,18 @@ class LoraModel(HubModel):
                 module.train()
         return self
 
+    def native_network(self) -> Network:
+        return _LoraWalker().network(self.causal, self.settings.max_seq_len)
+
     def roles(self) -> dict[str, Role]:
         return {name: Role.HIDDEN if "lora_" in name else Role.EMBEDDING for name in self.trained_parameters()}
 
     def parameter_counts(self) -> dict[str, int]:
         trained = sum(weight.numel() for weight in self.trained_parameters().values())
-        return {"parameters": super().parameter_counts()["parameters"] - trained, "trained_parameters": trained}
+        packed = (layer for layer in self.modules() if isinstance(layer, QuantizedLinear))
+        uncounted = sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in packed)
+        frozen = super().parameter_counts()["parameters"] + uncounted - trained
+        return {"parameters": frozen, "trained_parameters": trained}
 
     def _cpu_copy_with(self, weights: Mapping[str, Tensor]) -> Any:
         """A copy on the CPU with these trained weights. Copying before moving would double the device's memory."""
@@ -86,7 +122,18 @@ class LoraModel(HubModel):
         }
         model = copy.deepcopy(self.inner, host).cpu()
         model.load_state_dict({name.removeprefix(PREFIX): weight for name, weight in weights.items()}, strict=False)
+        self._restore_quantized(model.get_base_model())
         return model
+
+    def _restore_quantized(self, causal: Any) -> None:
+        """Adapters are merged into the base's own weights, as they are when a snapshot or the adapter is loaded."""
+        layers: Any = {name: layer for name, layer in causal.named_modules() if isinstance(layer, QuantizedLinear)}
+        if not layers:
+            return
+        base = load_hf_model(self._base, keep_dtype=True)
+        for name, layer in layers.items():
+            layer.__class__ = nn.Linear
+            layer.weight = base.get_submodule(name.removesuffix(".base_layer")).weight
 
     def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
         model = merged(self._cpu_copy_with(weights), dtype)
@@ -207,10 +254,12 @@ def load_with_lora(
         inner = peft.get_peft_model(base, config)
     except ValueError as error:
         raise UserError(f"lora.targets: {error}") from None
-    for layer in inner.modules():
-        if type(layer) is TrainableTokensLayer:
-            layer.__class__ = _Fp32TrainableTokens
-    return replace(start, model=LoraModel(start.model.settings, inner, folder, base_name))
+    model = LoraModel(start.model.settings, inner, folder, base_name)
+    if lora.quantize and not quantize_layers(model.blocks, lora.quantize):
+        raise UserError(
+            f"lora.quantize: the model has no linear layer whose inputs are a multiple of {BLOCK}. Remove it."
+        )
+    return replace(start, model=model)
 
 
 def load_merged(folder: Path, settings: ModelSettings, adapter: Path | None) -> HubModel:

@@ -17,9 +17,11 @@ from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, R
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
 from pipeline.models.hub.fast_kernels import missing_kernels_hint
 from pipeline.models.hub.markers import prepare_markers, prepare_words
+from pipeline.models.hub.native import HubWalker
 from pipeline.models.hub.parts import blocks_of, logit_cap, text_model, tower_weights
 from pipeline.models.hub.pretrained import from_pretrained, write_pretrained
 from pipeline.models.hub.settings import HubSettings
+from pipeline.models.native.operations import Network
 from pipeline.tokenization.base import Tokenizer
 from pipeline.tokenization.foreign import ForeignTokenizer
 
@@ -145,6 +147,9 @@ class HubModel(LanguageModel):
             return states_BD
         logits_BV = self.causal.get_output_embeddings()(states_BD)
         return self._cap * torch.tanh(logits_BV.float() / self._cap) if self._cap else logits_BV
+
+    def native_network(self) -> Network:
+        return HubWalker().network(self.causal, self.settings.max_seq_len)
 
     def new_cache(self) -> HubCache:
         return HubCache()

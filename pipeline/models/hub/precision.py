@@ -1,5 +1,6 @@
 """Keeps a frozen model's weight matrices in bf16 or fp16, as they were stored, while it computes in any precision."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,24 +13,31 @@ class _UpcastMatmul(torch.autograd.Function):
     """Upcasts the weight in each pass. Autograd would save the upcast copies, which add up to a float32 model."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(weight)
-        return F.linear(x, weight.to(x.dtype))
+    def forward(context: Any, x: Tensor, weight_in: Callable[[torch.dtype], Tensor]) -> Tensor:
+        context.weight_in = weight_in
+        return F.linear(x, weight_in(x.dtype))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (weight,) = context.saved_tensors
-        return gradient @ weight.to(gradient.dtype), None
+        return gradient @ context.weight_in(gradient.dtype), None
+
+
+def frozen_linear(x: Tensor, weight_in: Callable[[torch.dtype], Tensor], bias: Tensor | None) -> Tensor:
+    """A linear layer whose weight is held in fewer bits. `weight_in` returns it in the dtype of the product."""
+    device = x.device.type
+    x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    product = _UpcastMatmul.apply(x, weight_in)
+    return product if bias is None else product + bias.to(product.dtype)
 
 
 class HalfPrecisionLinear(nn.Linear):
+    def _weight_in(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.detach().to(dtype)
+
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.dtype == torch.float32:
             return super().forward(input)
-        device = input.device.type
-        x = input.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else input
-        product = _UpcastMatmul.apply(x, self.weight.detach())
-        return product if self.bias is None else product + self.bias.to(product.dtype)
+        return frozen_linear(input, self._weight_in, self.bias)
 
 
 class HalfPrecisionEmbedding(nn.Embedding):

@@ -80,6 +80,14 @@ def from_pretrained(name: str | Path, revision: str | None = None, *, keep_dtype
     return model
 
 
+def from_tensors(saved_config: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
+    """A causal language model in float32, from the contents of its two files."""
+    loading_options()  # It turns the progress bars off.
+    config = transformers.AutoConfig.for_model(**saved_config)
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+
+
 def write_sampling_defaults(model: Any, folder: Path) -> None:
     defaults = model.generation_config.to_diff_dict()
     unwanted = ("_from_model_config", "transformers_version", "use_cache", "output_attentions", "output_hidden_states")

@@ -10,9 +10,10 @@ from pipeline.config.training_stages import TRAINING_STAGES
 
 class HubSettings(ModelSettings):
     module = "pipeline.models.hub.network"
+    mapped_model = "pipeline.models.hub.mapped:MappedModel"
     tokenizers = ("foreign",)
     exports = ("gguf",)
-    can_shard = stock = True
+    can_shard = stock = native_step = True
     presets = {}
     # Planning comes before the download, so a dry run takes these for the model's size.
     default_shape = {"layers": 28, "width": 1024, "max_seq_len": 2**20}

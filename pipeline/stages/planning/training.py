@@ -107,6 +107,9 @@ def backend_requirements(variant: Variant, settings: TrainSettings) -> tuple[lis
     setup = variant.setup
     backend = settings.backend(setup.config.device)
     modules = [*setup.model.modules(), *loading_modules(setup), module_of(BACKENDS[backend])]
+    # The native code is in the key even under `kernels: torch`, so that a resumed run may change that setting.
+    if setup.model.native_step and backend == "torch":
+        modules.append(module_of(NATIVE))
     if settings.lora:
         modules.append(LORA_MODULE)
     extras = {setup.model.extra: "model.arch"} if setup.model.extra else {}
@@ -172,10 +175,6 @@ def add_training(
     else:
         values |= _new_model(variant)
     modules, extras = backend_requirements(variant, settings)
-    model = variant.setup.model
-    # The native code is in the key even under `kernels: torch`, so that a resumed run may change that setting.
-    if model.native_step and values["backend"] == "torch" and not settings.lora and settings.cross_entropy:
-        modules += [module_of(NATIVE), module_of(model.native_step)]
     if settings.objective:
         modules.append(module_of(settings.objective))
     if settings.tensorboard:

@@ -13,6 +13,8 @@ from pipeline.stages.planning.models import models_before, parent_stages, with_m
 from pipeline.stages.planning.training import backend_requirements, changes_to_parent
 from pipeline.store.jobs import Job
 
+COMPUTING_KEYS = ("precision", "lora", "batch_size", "kernels", "matmul", "compile")
+
 
 class ReferenceSettings(OnDeviceSettings):
     backend: str
@@ -30,7 +32,7 @@ def plan(variant: Variant) -> list[Job]:
     settings = ReferenceSettings(
         device=config.device,
         backend=dpo.backend(config.device),
-        dpo=DpoSettings(optimizer=optimizer, precision=dpo.precision, lora=dpo.lora, batch_size=dpo.batch_size),
+        dpo=DpoSettings(optimizer=optimizer, **{key: getattr(dpo, key) for key in COMPUTING_KEYS}),
         model_changes=changes_to_parent(variant, "dpo"),
     )
     _, parent = models_before(variant, "dpo").popitem()

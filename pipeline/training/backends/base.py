@@ -1,6 +1,6 @@
 """The interface through which the trainer computes. A back end owns the model on its device, and the optimisers.
 
-`torch_backend.py` is the usual one, and the one to read first. `native.py` replaces it for dense models on a CPU.
+`torch_backend.py` is the usual one, and the one to read first. On a CPU, `native.py` replaces it where it can.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +12,8 @@ from torch import Tensor
 from pipeline.data.batch import Batch
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
-from pipeline.models.base import LanguageModel, Role
+from pipeline.models.base import LanguageModel, Losses, Role
+from pipeline.models.native.weights import Matmul
 from pipeline.training.backends.shapes import Shapes
 from pipeline.training.objectives import CROSS_ENTROPY, ModelWithLoss, Objective
 from pipeline.training.optim.param_groups import ParamGroupConfig
@@ -28,6 +29,8 @@ class Backend(ABC):
     """Whether the back end supports `torch.compile`."""
     dynamic_shapes: ClassVar[bool] = True
     """Whether the batch's shape may change from step to step, as it does with short rows and packed pairs."""
+    flattens: ClassVar[bool] = False
+    """Whether it can give a PyTorch model a flat list of tokens in place of rows."""
     has_fused_kernels: ClassVar[bool] = True
     """Whether its attention and its loss are fused, and so never hold all attention scores or logits at once."""
     holds_micro_batch: ClassVar[bool] = True
@@ -38,6 +41,8 @@ class Backend(ABC):
     """Whether it supports `sample_softmax`."""
     relative_work: ClassVar[float] = 1.0
     """The FLOPs of its step, relative to those of a forward and a backward pass."""
+    matmul: Matmul | None = None
+    """The numbers in which its native kernels multiply. None if it has none."""
 
     @staticmethod
     def start(device: str, precision: str, threads: int, distributed: Distributed) -> Runtime:
@@ -57,6 +62,7 @@ class Backend(ABC):
         grad_checkpoint: bool = False,
         sharded: bool = False,
         shapes: Shapes | None = None,
+        int8: bool = False,
     ) -> None:
         self._model = model
         self._objective = objective
@@ -69,6 +75,7 @@ class Backend(ABC):
         self._compiled = compiled
         self._grad_checkpoint = grad_checkpoint
         self._sharded = sharded
+        self._int8 = int8
         any_shape_is_cheap = self.dynamic_shapes and runtime.on_cpu and not compiled
         self._shapes = shapes or Shapes("trimmed" if any_shape_is_cheap else "whole")
         self._draw_rates: Callable[[int], Tensor | None] = lambda step: None
@@ -87,6 +94,10 @@ class Backend(ABC):
         """Turns on the sampled softmax where `is_sampled(step)`. `draw_rates_V` is each token's chance to be in it."""
         rates_V = draw_rates_V.to(self._runtime.device)
         self._draw_rates = lambda step: rates_V if is_sampled(step) else None
+
+    def scorer_for(self, model: LanguageModel) -> Callable[..., Losses]:
+        """What to call in place of a copy of the model, so that its losses are rounded as this back end's are."""
+        return model
 
     def _set_train_mode(self) -> None:
         if self._objective.has_reference:

@@ -1,162 +1,189 @@
-"""The native back end: trains on a CPU with a forward pass, a backward pass and optimisers written in C++.
+"""The native back end: trains on a CPU with the native step, and with optimisers written in C++."""
 
-The C++ code reads and writes the PyTorch model's own tensors. Each worker thread takes some of a batch's rows.
-"""
-
-import copy
-from collections.abc import Iterable
+import ctypes
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config.own_code import load_object
 from pipeline.data.batch import Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.native.library import Library, load_library
 from pipeline.devices.runtime import Runtime
-from pipeline.errors import UnavailableError
-from pipeline.models.abilities import SupportsTallies
-from pipeline.models.base import ForwardOptions, LanguageModel
-from pipeline.models.native import BackwardOptions, NativeStep
+from pipeline.machine import host_memory
+from pipeline.models.base import ForwardOptions, LanguageModel, Losses
+from pipeline.models.native.kernels import STEP_SOURCE
+from pipeline.models.native.step import NativeStep, Rows
+from pipeline.models.native.trial import allocate_gradients, check_step, network_of
+from pipeline.models.native.weights import Matmul
 from pipeline.training.backends.torch_base import TorchBase
+from pipeline.training.objectives import CROSS_ENTROPY, ModelWithLoss, Sums
 from pipeline.training.optim.native import SOURCE, GradientClipper, OptimizerKernels
 from pipeline.training.optim.optimizers import build_optimizers
 
+WORKER_PARAMETERS = 20_000_000
+"""Up to this size, each thread takes its own tiles. Above it the weights fit no cache, and the threads share a tile."""
 GRADIENT_BYTES = 2**30
-"""The memory for the workers' gradients. Each worker has a float32 copy of them, so this limits their number."""
-ENOUGH_WORKERS = 16
-TRIAL_TOLERANCE = 1e-3
-TRIAL_IDS = 32  # The comparison with PyTorch uses the token ids below this, which every tokenizer has.
-ALIGNMENT = 16  # Each gradient starts at a multiple of this many floats.
+"""The most memory for the workers' gradients. Each worker has a float32 copy of them."""
+INT8_PARAMETERS = 100_000_000
+"""`matmul: auto` takes 8 bits from this size on. No smaller model was shown to learn as well in them."""
+ACTIVATION_SHARE = 0.5
+"""Of the memory that the weights leave."""
+TRAINED_BYTES = 12  # A gradient and two moments.
+
+
+def step_library() -> Library:
+    return load_library((STEP_SOURCE, SOURCE))
 
 
 def workers_for(parameters: int, threads: int) -> int:
-    return max(1, min(threads, GRADIENT_BYTES // (4 * parameters)))
+    is_small = parameters <= WORKER_PARAMETERS and 4 * parameters * threads <= GRADIENT_BYTES
+    return threads if is_small else 1
 
 
-def native_step_class(model: LanguageModel) -> type[NativeStep]:
-    return load_object(str(model.settings.native_step))
+def _rows(batch: Batch) -> Rows:
+    return Rows(batch.inputs, batch.documents, batch.targets)
 
 
-def library_of(model: LanguageModel) -> Library:
-    return load_library((native_step_class(model).source, SOURCE))
+class _TokenLosses(torch.autograd.Function):
+    """The step's two passes as one operation of autograd, whose gradients go to the step and not to its `anchor`."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, step: NativeStep, rows: Rows, options: ForwardOptions) -> Tensor:
+        ctx.step = step
+        return torch.from_numpy(step.forward(rows, options.seed or 0, options.temperature))
+
+    @staticmethod
+    def backward(ctx: Any, weights_BT: Tensor) -> tuple[None, ...]:
+        ctx.step.backward(weights_BT.numpy())
+        return None, None, None, None
 
 
-def allocate_gradients(model: LanguageModel) -> Tensor:
-    """Gives each trained weight a gradient that is a view of one flat tensor, and returns that tensor."""
-    weights = list(model.trained_parameters().values())
-    sizes = [weight.numel() + -weight.numel() % ALIGNMENT for weight in weights]
-    gradients = torch.zeros(sum(sizes))
-    for weight, part in zip(weights, gradients.split(sizes), strict=True):
-        weight.grad = part[: weight.numel()].view_as(weight)
-    return gradients
+class NativeModel:
+    """What an objective calls in place of the model."""
 
+    def __init__(self, step: NativeStep) -> None:
+        self._step = step
 
-def _randomised_copy(model: LanguageModel, generator: torch.Generator) -> LanguageModel:
-    """A copy with random weights and no dropout. A new model's zero weights would hide errors in earlier layers."""
-    twin = copy.deepcopy(model).train()
-    for module in twin.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-    for weight in twin.parameters():
-        is_norm_weight = weight.ndim == 1
-        weight.data.normal_(is_norm_weight, 0.2 if is_norm_weight else weight.shape[-1] ** -0.5, generator=generator)
-    return twin
-
-
-def _matches_pytorch(model: LanguageModel, length: int) -> bool:
-    """Whether the native step gives the same losses and gradients as PyTorch, on random weights and tokens."""
-    generator = torch.Generator().manual_seed(0)
-    twin = _randomised_copy(model, generator)
-    weights = list(twin.trained_parameters().values())
-    allocate_gradients(twin)
-    step = native_step_class(model)(twin, library_of(model), workers=1, threads=1, bf16=False)
-    # The long row tests the positions and the mask. The short one tests the borders between documents.
-    short_length = min(length, 12)
-    for size, documents in ((length, None), (short_length, torch.arange(short_length)[None] // 5)):
-        tokens, targets = torch.randint(TRIAL_IDS, (2, 1, size), generator=generator)
-        losses = twin(tokens, documents, targets, ForwardOptions("fused", seed=0))
-        expected = [losses.nll_BT, *torch.autograd.grad(losses.total, weights, materialize_grads=True)]
-        nll = step.run(
-            tokens.numpy(), None if documents is None else documents.numpy(), targets.numpy(), BackwardOptions(1)
-        )
-        found: list[Any] = [torch.from_numpy(nll), *(weight.grad for weight in weights)]
-        close = ((a - b).norm() <= TRIAL_TOLERANCE * b.norm() + 1e-6 for a, b in zip(found, expected, strict=True))
-        if losses.extras or not all(close):
-            return False
-    return True
+    def __call__(
+        self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions
+    ) -> Losses:
+        rows = Rows(tokens_BT.numpy(), None if documents_BT is None else documents_BT.numpy(), targets_BT.numpy())
+        if torch.is_grad_enabled():
+            nll_BT = _TokenLosses.apply(torch.empty(0, requires_grad=True), self._step, rows, options)
+        else:
+            nll_BT = torch.from_numpy(self._step.score(rows, options.temperature))
+        return Losses(nll_BT.sum(), nll_BT)
 
 
 class NativeBackend(TorchBase):
-    """Runs the whole batch in one call to C++.
-
-    It needs no micro-batches, as a worker holds only the activations of a few hundred tokens, or of one document.
-    """
+    """The step cuts a batch into tiles of a few hundred tokens, so its memory doesn't grow with the batch."""
 
     samples_softmax = True
     holds_micro_batch = False
 
     @staticmethod
-    def check_is_faster(model: LanguageModel, runtime: Runtime) -> None:
-        """Raises `UnavailableError` if PyTorch would be faster: if too few threads can have their own gradients."""
-        parameters = model.parameter_counts()["parameters"]
-        if GRADIENT_BYTES // (4 * parameters) < max(2, min(0.75 * runtime.threads, ENOUGH_WORKERS)):
-            raise UnavailableError(f"each thread would need its own gradient of {parameters:,} parameters")
+    def check(model: LanguageModel, length: int, threads: int = 1) -> str:
+        """Returns the instruction set that the step will use, or raises `UnavailableError`."""
+        network_of(model)  # It may refuse the model, which then need not wait for the compiler.
+        library = step_library()
+        check_step(model, library, length, threads)
+        return library.instructions
 
     @staticmethod
-    def check(model: LanguageModel, length: int) -> str:
-        """Returns the instruction set that the step will use, or raises `UnavailableError`.
-
-        The step implements the model a second time, in C++, and would not follow an edit to the Python code. So it is
-        compared with the model's own loss and gradients.
-        """
-        native_step_class(model).check_parts(model)
-        instructions = library_of(model).instructions
-        if isinstance(model, SupportsTallies) or not _matches_pytorch(model, length):
-            raise UnavailableError("the model's code was changed, and computes something else than the native step")
-        return instructions
+    def int8_pays(model: LanguageModel) -> bool:
+        is_faster = ctypes.c_int()
+        step_library().call("has_byte_products", ctypes.byref(is_faster))
+        return bool(is_faster) and model.parameter_counts()["parameters"] >= INT8_PARAMETERS
 
     def _prepare(self) -> None:
         model = self._model
-        threads = self._runtime.threads
-        library = library_of(model)
+        runtime = self._runtime
+        self.matmul = Matmul(bf16=runtime.precision == "bf16", int8=self._int8)
         self._gradients = allocate_gradients(model)
-        workers = workers_for(len(self._gradients), threads)
-        bf16 = self._runtime.precision == "bf16"
-        self._native_step = native_step_class(model)(model, library, workers=workers, threads=threads, bf16=bf16)
-        kernels = OptimizerKernels(library, threads)
+        self._set_train_mode()
+        self._step = self._step_for(model)
+        self._model_with_loss = ModelWithLoss(NativeModel(self._step), self._objective)
+        kernels = OptimizerKernels(step_library(), runtime.threads)
         self._clip_gradients = GradientClipper(kernels, self._gradients, self._grad_clip)
-        self._optimizers = build_optimizers(model, self._param_groups, self._runtime, kernels.optimizer)
+        self._optimizers = build_optimizers(model, self._param_groups, runtime, kernels.optimizer)
 
-    def _local_loss(self, batch: Batch, backward: BackwardOptions | None = None) -> float:
-        """The loss summed over this process's rows. With `backward`, it also computes the gradients."""
-        nll_BT = self._native_step.run(batch.inputs, batch.documents, batch.targets, backward)
-        return float(nll_BT.sum(dtype=np.float64))
+    def _activation_bytes(self, runtime: Runtime) -> float:
+        if self._grad_checkpoint:
+            return 0
+        held = sum(weight.nbytes for weight in self._model.parameters()) + TRAINED_BYTES * len(self._gradients)
+        held += 2 * self._model.parameter_counts()["parameters"] if self._int8 else 0
+        return ACTIVATION_SHARE * (host_memory() / runtime.distributed.local_world_size - held)
 
-    def _sum_over_processes(self, value: float) -> float:
-        total = torch.tensor(value, dtype=torch.float64)
-        self._runtime.distributed.all_reduce([total])
-        return float(total)
+    def _step_for(self, model: LanguageModel) -> NativeStep:
+        runtime = self._runtime
+        return NativeStep(
+            network_of(model),
+            step_library(),
+            self.matmul or Matmul(),
+            threads=runtime.threads,
+            workers=workers_for(model.parameter_counts()["parameters"], runtime.threads),
+            activation_bytes=self._activation_bytes(runtime),
+        )
 
-    @torch.no_grad()
+    def scorer_for(self, model: LanguageModel) -> NativeModel:
+        return NativeModel(self._step_for(model))
+
+    def _split_batch(self, batch: Batch) -> tuple[dict[int, Batch], int]:
+        """Scoring takes a batch of any size."""
+        (count,) = self._runtime.distributed.sums([batch.count])
+        return {0: batch} if count else {}, count
+
+    def _forward(self, micro: Batch, options: ForwardOptions, model_with_loss: torch.nn.Module | None = None) -> Sums:
+        return self._model_with_loss({name: torch.tensor(array) for name, array in micro.arrays().items()}, options)
+
+    def _micro_batches(self, batch: Batch) -> list[Batch]:
+        """Cuts a batch into whole examples of about `tokens_at_once`. Those that share a prefix stay together."""
+        starts, lengths, shared = self._step.sequences(_rows(batch), training=True)
+        examples = starts // (batch.inputs.shape[1] * batch.rows_per_example)
+        tokens = np.bincount(examples, lengths - shared)
+        parts: list[list[int]] = []
+        room = 0
+        for index in np.sort(np.unique(examples, return_index=True)[1]):
+            example = examples[index]
+            if tokens[example] > room:
+                parts.append([])
+                room = max(self._step.tokens_at_once, 2 * shared[index]) - shared[index]
+            room -= tokens[example]
+            parts[-1] += range(example * batch.rows_per_example, (example + 1) * batch.rows_per_example)
+        return [batch[rows] for rows in parts] or [batch]
+
+    def _add_gradients(self, step: int, batch: Batch, weight: float) -> list[Sums]:
+        """Adds the gradient of `weight` times the objective's total. Returns the sums of each micro-batch."""
+        rank = self._runtime.distributed.rank
+        if self._objective.sums is CROSS_ENTROPY.sums:  # The weights are known, so a tile takes both passes at once.
+            seed = stream_seed(self._seed, "native", step, rank) % 2**32
+            nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step))
+            return [{"loss": torch.tensor(nll_BT.sum(dtype=np.float64))}]
+        micro_sums = []
+        for index, micro in enumerate(self._micro_batches(batch)):
+            seed = stream_seed(self._seed, "native", step, rank, index) % 2**32
+            micro_sums.append(self._forward(micro, replace(self._eval_options, seed=seed)))
+            (weight * micro_sums[-1]["total"]).backward()
+        return micro_sums
+
     def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, float]:
         distributed = self._runtime.distributed
         (count,) = distributed.sums([batch.count])
         count = max(1, count)
-        seed = stream_seed(self._seed, "native", step, distributed.rank) % 2**32
-        backward = BackwardOptions(weight=1 / count, seed=seed, draw_rates_V=self._draw_rates(step))
-        loss = self._sum_over_processes(self._local_loss(batch, backward))
-        distributed.all_reduce([self._gradients])
-        grad_norm = self._clip_gradients()
-        for optimizer in self._optimizers:
-            optimizer.step(lr_scale)
-        return {"loss": loss / count, "grad_norm": grad_norm}
-
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        sums, counts = zip(*((self._local_loss(batch), batch.count) for batch in batches), strict=True)
-        return {"loss": self._sum_over_processes(sum(sums)) / self._sum_over_processes(sum(counts))}
+        micro_sums = self._add_gradients(step, batch, 1 / count)
+        self._step.collect_gradients()
+        with torch.no_grad():
+            sums = self._all_reduce_sums(micro_sums, torch.float64)
+            distributed.all_reduce([self._gradients])
+            grad_norm = self._clip_gradients()
+            for optimizer in self._optimizers:
+                optimizer.step(lr_scale)
+        return {name: float(value) / count for name, value in sums.items() if name != "total"} | {
+            "grad_norm": grad_norm
+        }
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.state.items()}

@@ -81,6 +81,8 @@ class Shapes:
     sizes: Sequence[int] = ()
     """The row lengths to cut to, or the token counts to pack into. A batch that fits none of them stays whole."""
     longest_row: int = 0
+    flat: Literal["shared", "unshared"] | None = None
+    """Whether the model then runs on a flat list of the tokens, and whether that has each prefix only once."""
 
     @classmethod
     def to_cut(cls, samples: Sequence[Batch]) -> "Shapes":

@@ -37,6 +37,7 @@ def run_checkpointed(block: torch.nn.Module, *arguments: Any) -> Any:
 
 class TorchBackend(TorchBase):
     compiles = True
+    flattens = True
     samples_softmax = True
 
     def _prepare(self) -> None:

@@ -8,11 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch
+from pipeline.data.batch import IGNORE, Batch
 from pipeline.data.seeding import stream_seed
 from pipeline.devices.transfer import to_device
 from pipeline.models.abilities import SupportsTallies
 from pipeline.models.base import ForwardOptions
+from pipeline.models.flat_batch import FlatBatch, Sequences
+from pipeline.models.flat_packing import FlatPacking
 from pipeline.models.packing import Packing, document_lengths
 from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import Sums
@@ -41,6 +43,15 @@ class TorchBase(Backend):
         seed = None if self._objective.has_reference else stream_seed(self._seed, "pass", step, micro_batch)
         return replace(self._eval_options, seed=seed, tally=True, compiled=self._compiled)
 
+    def _flat(self, batch: Batch) -> FlatBatch | None:
+        """The batch as a flat list, if that is shorter and the model can take it as one row."""
+        if not self._shapes.flat:
+            return None
+        share = self._shapes.flat == "shared"
+        sequences = Sequences.with_targets(batch.inputs, batch.documents, batch.targets != IGNORE, share=share)
+        fits = 0 < sequences.token_count <= min(batch.inputs.size - 1, self._model.settings.max_seq_len)
+        return FlatBatch(sequences, batch.inputs.size) if fits else None
+
     def _forward(self, micro: Batch, options: ForwardOptions, model_with_loss: torch.nn.Module | None = None) -> Sums:
         """The forward pass: runs the model and the objective on one micro-batch."""
         batch = self._shapes(micro)
@@ -50,7 +61,9 @@ class TorchBase(Backend):
             name: torch.tensor(array) if name == "targets" else to_device(array, device)
             for name, array in batch.arrays().items()
         }
-        if batch.documents is not None:
+        if flat := self._flat(batch):
+            options = replace(options, packing=FlatPacking(flat, device))
+        elif batch.documents is not None:
             lengths = document_lengths(batch.documents, batch.unpadded_lengths)
             options = replace(options, packing=Packing(tensors["documents"], lengths))
         with self._runtime.autocast():

@@ -1,9 +1,10 @@
-"""Chooses the code that runs a step: the family's native step if it is faster, and else PyTorch, compiled or not."""
+"""Chooses the code that runs a step: the native step if it can run the model, and else PyTorch, compiled or not."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.config.own_code import load_object
+from pipeline.config.training import TrainSettings
 from pipeline.devices.runtime import Runtime, missing_compiler
 from pipeline.errors import UnavailableError
 from pipeline.models.base import LanguageModel
@@ -21,35 +22,49 @@ class Kernels:
     """The CPU instruction set that the native step uses, such as AMX. None for any other back end."""
     obstacle: str | None = None
     """Why a run on a CPU cannot use the native step. None under `kernels: torch`."""
+    int8: bool = False
+    """Whether the native step multiplies with the frozen weights in 8 bits."""
     compiled: bool = False
     missing_for_compile: str | None = None
     """What `torch.compile` would need and this machine doesn't have, such as a C++ compiler."""
 
     @property
     def name(self) -> str:
-        return f"the native step for {self.instructions}" if self.instructions else "PyTorch"
+        if not self.instructions:
+            return "PyTorch"
+        return f"the native step for {self.instructions}{' in 8 bits' if self.int8 else ''}"
 
 
-def _try_native(spec: TrainingSpec, model: LanguageModel, runtime: Runtime) -> Kernels:
-    """The native back end if this process can use it. Otherwise the usual one, with the reason as `obstacle`."""
-    settings = spec.settings.model_copy(update={"precision": runtime.precision})  # A resumed run keeps its first one.
-    if obstacle := settings.native_step_obstacle(model.settings, sharded=spec.sharded):
-        return Kernels(spec.backend, obstacle=obstacle)
+def try_native(
+    settings: TrainSettings, model: LanguageModel, runtime: Runtime, length: int, usual: type[Backend], *, sharded: bool
+) -> Kernels:
+    """The native back end if this process can use it. Otherwise the `usual` one, with the reason as `obstacle`."""
+    settings = settings.model_copy(update={"precision": runtime.precision})  # A resumed run keeps its first one.
+    if obstacle := settings.native_step_obstacle(model.settings, sharded=sharded):
+        return Kernels(usual, obstacle=obstacle)
     backend: Any = load_object(NATIVE)
     try:
-        if spec.settings.kernels == "auto":
-            backend.check_is_faster(model, runtime)
-        return Kernels(backend, instructions=backend.check(model, spec.train.length))
+        instructions = backend.check(model, length, runtime.threads)
     except UnavailableError as error:
-        return Kernels(spec.backend, obstacle=str(error))
+        return Kernels(usual, obstacle=str(error))
+    if settings.matmul == "auto":
+        return Kernels(backend, instructions, int8=settings.may_choose_int8 and backend.int8_pays(model))
+    return Kernels(backend, instructions, int8=settings.matmul == "int8" and bool(settings.lora))
+
+
+def wants_native(settings: TrainSettings, device: str, runtime: Runtime) -> bool:
+    return settings.kernels != "torch" and runtime.on_cpu and settings.backend(device) == "torch"
 
 
 def choose_kernels(spec: TrainingSpec, resolved: ResolvedSettings, model: LanguageModel, runtime: Runtime) -> Kernels:
     """All processes call this together, and take the native step only if each of them can."""
     settings = spec.settings
     kernels = Kernels(spec.backend)
-    if settings.kernels != "torch" and runtime.on_cpu and settings.backend(spec.device) == "torch":
-        local = _try_native(spec, model, runtime)
+    if wants_native(settings, spec.device, runtime):
+        if spec.objective.loss_form == "plain" and not settings.objective:
+            local = Kernels(spec.backend, obstacle="this stage's objective may read the logits")
+        else:
+            local = try_native(settings, model, runtime, spec.train.length, spec.backend, sharded=spec.sharded)
         (any_process_failed,) = spec.distributed.any(local.instructions is None)
         if not any_process_failed:
             return local

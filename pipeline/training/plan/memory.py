@@ -1,9 +1,7 @@
 """Refuses a run that cannot fit the memory, and turns an out-of-memory error into advice on the batch size."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 from pipeline.config.training import TrainSettings
 from pipeline.errors import UserError
@@ -24,15 +22,6 @@ def _advice(stage: str, settings: TrainSettings, micro_rows: int) -> UserError:
         f"{settings.rows // fitting[-1]}, "
         f"which keep the global batch."
     )
-
-
-def host_memory() -> int:
-    """The machine's memory in bytes, or the container's limit if that is lower."""
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limit = min(limit, int(Path("/sys/fs/cgroup", name).read_text()))
-    return limit
 
 
 def check_room(stage: str, what: str, needed: float, free: int, remedy: str) -> None:

@@ -11,13 +11,14 @@ from pipeline.config.model import ModelSettings
 from pipeline.data.batch import Batch
 from pipeline.data.batches import RowDataset
 from pipeline.devices.runtime import Runtime
+from pipeline.machine import host_memory
 from pipeline.models.base import ForwardOptions, LanguageModel
 from pipeline.models.loss import ACCELERATOR_CHUNK, CPU_CHUNK
 from pipeline.models.sizes import vocab_size_of
 from pipeline.training.backends.base import Backend
 from pipeline.training.objectives import ROW_NLLS, Objective
 from pipeline.training.plan.activations import Activations, measure
-from pipeline.training.plan.memory import check_room, host_memory
+from pipeline.training.plan.memory import check_room
 from pipeline.training.spec import TrainingSpec
 
 # Further bytes for each trained weight: its gradient, two moments, and the optimiser's temporary tensors.

@@ -2,8 +2,6 @@
 #include "products.h"
 #include "threads.h"
 
-EXPORTED const char* instruction_set() { return HAS_AMX ? "AMX" : INSTRUCTIONS; }
-
 // A parameter, or a stretch of one. Muon has no squares, and clipping uses only the gradient.
 struct Slot {
     float *weights, *gradient, *mean, *squares;

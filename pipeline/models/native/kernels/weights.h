@@ -1,0 +1,235 @@
+// A weight matrix in PyTorch's own memory, and its gradient.
+#pragma once
+
+#include <vector>
+
+#include "bytes.h"
+#include "products.h"
+#include "threads.h"
+
+// How a tensor's numbers are stored. INT8 and NF4 have a scale for each GROUP of them.
+enum Format : int32_t { FLOAT32, BFLOAT16, FLOAT16, INT8, NF4 };
+constexpr int BITS[] = {32, 16, 16, 8, 4};
+
+// The structs that Python fills are mirrored in `weights.py`.
+struct Tensor {
+    const char* values;
+    const float* scales;
+    const float* codebook;  // The 16 numbers of NF4.
+    float* gradient;        // Null if it is frozen.
+    int32_t rows;
+    Format format;
+};
+
+// Tensors with the same columns, stacked into one matrix.
+struct Stack {
+    const Tensor* parts;
+    const int32_t* token_ids;  // For the trained rows of a frozen table: which rows they replace, in rising order.
+    ByteBlock* bytes[2];       // The matrix and its transpose in 8 bits, or null to multiply in floats.
+    int32_t rows, columns;
+    int32_t bf16;
+    int32_t stays_packed;  // Whether it is small enough to keep as an operand. Else each product packs it in blocks.
+};
+
+template <class Number>
+INLINE Ints widened(const char* from, int count) {
+    typedef Number Numbers __attribute__((vector_size(sizeof(Number) * WIDTH)));
+    Numbers numbers;
+    if (count >= WIDTH) {
+        std::memcpy(&numbers, from, sizeof(Numbers));
+    } else {
+        Numbers few = {};
+        std::memcpy(&few, from, count * sizeof(Number));
+        numbers = few;
+    }
+    return __builtin_convertvector(numbers, Ints);
+}
+
+// WIDTH numbers of a tensor from index `at` on, or `count` of them and zeros.
+template <Format FORMAT>
+INLINE Floats load(const Tensor& tensor, int64_t at, int count) {
+    if constexpr (FORMAT == FLOAT32) return (Floats)widened<int32_t>(tensor.values + 4 * at, count);
+    if constexpr (FORMAT == BFLOAT16) return (Floats)((Words)widened<uint16_t>(tensor.values + 2 * at, count) << 16);
+    if constexpr (FORMAT == FLOAT16) {
+        Ints bits = widened<uint16_t>(tensor.values + 2 * at, count), size = bits & 0x7fff;
+        Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-24f;
+        return (Floats)((size < 0x400 ? (Words)subnormal : (Words)(size << 13) + (112 << 23)) | (Words)(bits ^ size)
+                                                                                                    << 16);
+    }
+    if constexpr (FORMAT == INT8) {
+        return __builtin_convertvector(widened<int8_t>(tensor.values + at, count), Floats) * tensor.scales[at / GROUP];
+    }
+    Floats numbers;
+    const uint8_t* codes = reinterpret_cast<const uint8_t*>(tensor.values) + at / 2;
+    UNROLLED for (int i = 0; i < WIDTH; i++) numbers[i] =
+        tensor.codebook[i % 2 ? codes[i / 2] & 15 : codes[i / 2] >> 4];
+    return numbers * tensor.scales[at / GROUP];
+}
+
+// Calls `body` with the format as a constant.
+template <class Body>
+INLINE void with_format(Format format, const Body& body) {
+    switch (format) {
+        case FLOAT32: return body(std::integral_constant<Format, FLOAT32>());
+        case BFLOAT16: return body(std::integral_constant<Format, BFLOAT16>());
+        case FLOAT16: return body(std::integral_constant<Format, FLOAT16>());
+        case INT8: return body(std::integral_constant<Format, INT8>());
+        case NF4: return body(std::integral_constant<Format, NF4>());
+    }
+}
+
+class Weight {
+  public:
+    const Stack& stack;
+    OperandBuffer packed[2];  // If it `stays_packed`: the matrix and its transpose.
+
+    Weight(const Stack& given, int workers) : stack(given), gradients(workers) {}
+
+    // The tensor that has this row, and the index of the row's first number in it.
+    std::pair<const Tensor&, int64_t> locate(int row) const {
+        const Tensor* part = stack.parts;
+        for (; row >= part->rows; part++) row -= part->rows;
+        return {*part, int64_t(row) * stack.columns};
+    }
+
+    // The numbers of a norm's weight or of a bias.
+    const float* vector() const { return reinterpret_cast<const float*>(stack.parts->values); }
+
+    // Reads a row, from `column` on, into a row of `to`. `column` is a multiple of WIDTH.
+    NOT_INLINE void read_row(const Matrix& to, int to_row, int row, int column = 0) const {
+        const Tensor tensor = locate(row).first;
+        int64_t start = locate(row).second + column;
+        Matrix own = to.some_rows(to_row, 1);
+        own.panel(own.panels() - 1)[0] = 0.0f;
+        with_format(tensor.format, [&](auto format) {
+            for (unsigned at = 0; at < unsigned(own.columns); at += WIDTH) {
+                own.panel(at / LANES)->part[at / WIDTH % VECTORS] = load<format>(tensor, start + at, own.columns - at);
+            }
+        });
+    }
+
+    void prefetch_row(int row, int column, int columns) const {
+        auto [tensor, start] = locate(row);
+        int bits = BITS[tensor.format];
+        prefetch(tensor.values + (start + column) * bits / 8, columns * bits / 8);
+    }
+
+    // For the trained rows of a frozen table: the index of the one that replaces this token's row, or −1.
+    int replacing(int token_id) const {
+        const int32_t *end = stack.token_ids + stack.rows, *found = std::lower_bound(stack.token_ids, end, token_id);
+        return found < end && *found == token_id ? found - stack.token_ids : -1;
+    }
+
+    void pack(bool with_transpose) {
+        static thread_local Buffer scratch;
+        Matrix all = (stack.bf16 ? scratch : copy).shaped(stack.rows, stack.columns);
+        for (int row = 0; row < stack.rows; row++) read_row(all, row, row);
+        packed[0].left(all, stack.bf16);
+        if (with_transpose) packed[1].left_transposed(all, stack.bf16);
+    }
+
+    // Allocates a worker's gradient at its first use. Worker 0 has PyTorch's own.
+    NOT_INLINE void prepare_gradient(int worker) {
+        Gradient& own = gradients[worker];
+        if (own.has_row) return;
+        if (worker) own.values.reset(new float[size_t(stack.rows) * stack.columns]);
+        own.has_row.reset(new bool[stack.rows]());
+    }
+
+    // Adds to a part of a row of the gradient. `finish_row` follows once all its parts are added.
+    NOT_INLINE void add_to_gradient(int worker, int row, int column, const Matrix& from, int from_row) const {
+        float* to = gradient_row(worker, row);
+        if (!to) return;
+        to += column;
+        bool has_row = gradients[worker].has_row[row];
+        Matrix own = from.some_rows(from_row, 1);
+        for (int at = 0; at < own.columns; at += LANES) {
+            Lanes sum = *own.panel(at / LANES);
+            write_lanes(to + at, has_row ? sum + read_lanes(to + at, own.columns - at) : sum, own.columns - at);
+        }
+    }
+
+    void finish_row(int worker, int row) const { gradients[worker].has_row[row] = true; }
+
+    void add_row_to_gradient(int worker, int row, const Matrix& from, int from_row) {
+        prepare_gradient(worker);
+        add_to_gradient(worker, row, 0, from, from_row);
+        finish_row(worker, row);
+    }
+
+    // Sums the workers' gradients of these rows into PyTorch's. The next pass starts a new gradient.
+    void collect(int first, int end) const {
+        int columns = stack.columns;
+        for (int row = first; row < end; row++) {
+            float* total = gradient_row(0, row);
+            if (!total) continue;
+            auto take = [&](size_t worker) {
+                return gradients[worker].has_row && std::exchange(gradients[worker].has_row[row], false);
+            };
+            if (!take(0)) std::fill_n(total, columns, 0.0f);
+            for (size_t worker = 1; worker < gradients.size(); worker++) {
+                const float* own = take(worker) ? gradient_row(worker, row) : nullptr;
+                for (int at = 0; own && at < columns; at += LANES) {
+                    int count = columns - at;
+                    write_lanes(total + at, read_lanes(total + at, count) + read_lanes(own + at, count), count);
+                }
+            }
+        }
+    }
+
+  private:
+    // A step touches few rows of an embedding. Knowing which saves clearing and adding the others.
+    struct Gradient {
+        std::unique_ptr<float[]> values;
+        std::unique_ptr<bool[]> has_row;
+    };
+
+    float* gradient_row(int worker, int row) const {
+        auto [tensor, start] = locate(row);
+        if (!tensor.gradient) return nullptr;
+        return worker ? gradients[worker].values.get() + int64_t(row) * stack.columns : tensor.gradient + start;
+    }
+
+    Buffer copy;
+    std::vector<Gradient> gradients;
+};
+
+EXPORTED const char* instruction_set() { return HAS_AMX ? "AMX" : INSTRUCTIONS; }
+
+EXPORTED Status weight_new(Weight** made, const Stack* stack, int workers) {
+    return guarded([&] { *made = new Weight(*stack, workers); });
+}
+
+EXPORTED Status weight_delete(Weight* weight) {
+    return guarded([&] { delete weight; });
+}
+
+// The bytes that `weight_quantise` writes for a matrix of this shape.
+EXPORTED Status quantised_size(int64_t* size, int rows, int columns) {
+    *size = int64_t(panels_for(rows)) * groups_for(columns) * sizeof(ByteBlock);
+    return DONE;
+}
+
+// Fills `stack.bytes[transposed]`: for each LANES rows of that matrix, all their groups.
+EXPORTED Status weight_quantise(const Weight* weight, int transposed, int threads) {
+    const Stack& stack = weight->stack;
+    auto quantise_rows = [&](int group) {  // Takes GROUP rows of the matrix as it is stored.
+        static thread_local Buffer stored, turned;
+        int first = group * GROUP;
+        Matrix rows = stored.shaped(std::min(GROUP, stack.rows - first), stack.columns);
+        for (int i = 0; i < rows.rows; i++) weight->read_row(rows, i, first + i);
+        if (transposed) {
+            for (int p = 0; p < rows.panels(); p++) {
+                quantise_weights(stack.bytes[1][int64_t(p) * groups_for(stack.rows) + group], rows.panel(p), rows.rows);
+            }
+            return;
+        }
+        Matrix columns = ::transposed(turned, rows);
+        ByteBlock* to = stack.bytes[0] + int64_t(first / LANES) * groups_for(stack.columns);
+        for (int p = 0; p < columns.panels(); p++) {
+            for (int k = 0; k < columns.rows; k += GROUP)
+                quantise_weights(*to++, columns.panel(p) + k, columns.rows - k);
+        }
+    };
+    return guarded([&] { Team{threads}.each(groups_for(stack.rows), quantise_rows); });
+}

@@ -1,0 +1,143 @@
+"""Hands a model's weights to the C++ code. The structures here mirror those in kernels/weights.h."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_int32, c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline.devices.native.library import Library
+from pipeline.errors import UnavailableError
+from pipeline.models.native.stored import Stored, Table
+
+FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """The numbers in which the kernels multiply. Sums are always float32."""
+
+    bf16: bool = False
+    int8: bool = False
+    """Whether frozen matrices multiply in 8 bits."""
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = [
+        *((name, c_void_p) for name in ("values", "scales", "codebook", "gradient")),
+        *((name, c_int32) for name in ("rows", "format")),
+    ]
+
+
+class _Stack(ctypes.Structure):
+    _fields_ = [
+        ("parts", ctypes.POINTER(_Tensor)),
+        ("token_ids", ctypes.POINTER(c_int32)),
+        ("bytes", c_void_p * 2),
+        *((name, c_int32) for name in ("rows", "columns", "bf16", "stays_packed")),
+    ]
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _tensor(part: Stored) -> _Tensor:
+    values = part.values
+    if not (values.is_cpu and values.is_contiguous() and values.dtype in FORMATS):
+        raise UnavailableError(f"the kernels cannot read a weight in {values.dtype} on {values.device}")
+    addresses = map(_address, (values, part.scales, part.codebook, values.grad))
+    return _Tensor(*addresses, part.rows, FORMATS.index(values.dtype))
+
+
+_QUANTISED: weakref.WeakValueDictionary[Any, NDArray[np.uint8]] = weakref.WeakValueDictionary()
+"""The 8-bit copies that are in use. In reinforcement learning, the step, the reference and decoding share them."""
+
+
+class Weight:
+    """Matrices with the same columns, stacked into one. It keeps their memory alive while the C++ code may read it."""
+
+    def __init__(self, library: Library, parts: Sequence[Stored], workers: int, token_ids: Sequence[int] = ()) -> None:
+        self.parts = parts
+        self._library = library
+        self._memory: list[Any] = [(part.values.data, part.values.grad) for part in parts]
+        self.stack = _Stack(
+            parts=(_Tensor * len(parts))(*map(_tensor, parts)),
+            token_ids=(c_int32 * len(token_ids))(*token_ids),
+            rows=sum(part.rows for part in parts),
+            columns=parts[0].columns,
+        )
+        self.handle = c_void_p()
+        library.call("weight_new", ctypes.byref(self.handle), ctypes.byref(self.stack), workers)
+        weakref.finalize(self, library.call, "weight_delete", self.handle)
+
+    @property
+    def is_trained(self) -> bool:
+        return any(part.is_trained for part in self.parts)
+
+    def quantise(self, threads: int, *, transposed: bool) -> None:
+        """From now on, products with this matrix or with its transpose are in 8 bits."""
+        stack = self.stack
+        key = (self._library.target, transposed, *(part.values.data_ptr() for part in self.parts))
+        memory = _QUANTISED.get(key)
+        is_new = memory is None
+        if memory is None:
+            size = c_int64()
+            shape = (stack.columns, stack.rows) if transposed else (stack.rows, stack.columns)
+            self._library.call("quantised_size", ctypes.byref(size), *shape)
+            memory = _QUANTISED[key] = np.empty(size.value + ALIGNMENT, np.uint8)
+        self._memory.append(memory)
+        stack.bytes[transposed] = memory.ctypes.data + -memory.ctypes.data % ALIGNMENT
+        if is_new:
+            self._library.call("weight_quantise", self.handle, transposed, threads)
+
+
+class Weights:
+    """All weights of one model, each only once however many kernels use it."""
+
+    def __init__(
+        self, library: Library, matmul: Matmul, *, threads: int, workers: int = 1, packs: bool = False
+    ) -> None:
+        """`packs` promises to pack the weights that are `stays_packed` before each pass."""
+        self.library = library
+        self.matmul = matmul
+        self.threads = threads
+        self._workers = workers
+        self._packs = packs
+        self._known: dict[tuple[int, ...], Weight] = {}
+
+    @property
+    def all(self) -> list[Weight]:
+        return list(self._known.values())
+
+    def plain(self, *parts: Stored, token_ids: Sequence[int] = ()) -> Weight:
+        """A weight that is only read: a vector, or an embedding."""
+        key = tuple(id(part.values) for part in parts)
+        if key not in self._known:
+            self._known[key] = Weight(self.library, parts, self._workers, token_ids)
+        return self._known[key]
+
+    def matrix(self, parts: Sequence[Stored], *, transposed: bool = False) -> Weight:
+        weight = self.plain(*parts)
+        weight.stack.bf16 = self.matmul.bf16
+        if not self.matmul.int8 or weight.is_trained:
+            weight.stack.stays_packed = self._packs and self._workers > 1
+        elif not weight.stack.bytes[transposed]:
+            weight.quantise(self.threads, transposed=transposed)
+        return weight
+
+    def adapter(self, parts: Sequence[Stored]) -> Weight:
+        """A thin matrix. It multiplies in float32, since rounding its operands would take longer than the product."""
+        weight = self.plain(*parts)
+        weight.stack.stays_packed = self._packs
+        return weight
+
+    def trained_rows(self, table: Table) -> Weight | None:
+        return self.plain(table.trained_rows, token_ids=table.trained_ids) if table.trained_rows else None
