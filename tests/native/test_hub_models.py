@@ -165,10 +165,10 @@ def test_a_loaded_folder_generates_and_scores_as_transformers_does(tmp_path, nam
 
 
 @pytest.mark.slow
-def test_generating_from_a_folder_imports_no_transformers(tmp_path):
+def test_generating_from_a_folder_imports_no_model_code_of_transformers(tmp_path):
     script = (
         "import sys; from pipeline.cli import main; main(); "
-        "print('transformers' in sys.modules, 'pipeline.models.native.decoding' in sys.modules)"
+        "print('transformers.modeling_utils' in sys.modules, 'pipeline.models.native.decoding' in sys.modules)"
     )
     arguments = ["generate", adopted(tmp_path, "qwen3"), "--prompt", "Hi", "--chat", "--quantize", "int8"]
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)

@@ -1,6 +1,7 @@
 """The native back end: trains on a CPU with the native step, and with optimisers written in C++."""
 
 import ctypes
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -155,35 +156,36 @@ class NativeBackend(TorchBase):
             parts[-1] += range(example * batch.rows_per_example, (example + 1) * batch.rows_per_example)
         return [batch[rows] for rows in parts] or [batch]
 
-    def _add_gradients(self, step: int, batch: Batch, weight: float) -> list[Sums]:
-        """Adds the gradient of `weight` times the objective's total. Returns the sums of each micro-batch."""
+    def _add_gradients(self, step: int, batch: Batch, weight: float) -> dict[str, float]:
+        """Adds the gradient of `weight` times the objective's total. Returns the other sums, over this process."""
         rank = self._runtime.distributed.rank
         if self._objective.sums is CROSS_ENTROPY.sums:  # The weights are known, so a tile takes both passes at once.
             seed = stream_seed(self._seed, "native", step, rank) % 2**32
             nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step))
-            return [{"loss": torch.tensor(nll_BT.sum(dtype=np.float64))}]
-        micro_sums = []
+            return {"loss": float(nll_BT.sum(dtype=np.float64))}
+        totals: dict[str, float] = defaultdict(float)
         for index, micro in enumerate(self._micro_batches(batch)):
             seed = stream_seed(self._seed, "native", step, rank, index) % 2**32
-            micro_sums.append(self._forward(micro, replace(self._eval_options, seed=seed)))
-            (weight * micro_sums[-1]["total"]).backward()
-        return micro_sums
+            sums = self._forward(micro, replace(self._eval_options, seed=seed))
+            (weight * sums.pop("total")).backward()
+            for name, value in sums.items():
+                totals[name] += float(value.detach())
+        return totals
 
     def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, float]:
         distributed = self._runtime.distributed
         (count,) = distributed.sums([batch.count])
         count = max(1, count)
-        micro_sums = self._add_gradients(step, batch, 1 / count)
+        sums = self._add_gradients(step, batch, 1 / count)
         self._step.collect_gradients()
+        totals = torch.tensor(list(sums.values()), dtype=torch.float64)
+        distributed.all_reduce([totals])
+        distributed.all_reduce([self._gradients])
+        grad_norm = self._clip_gradients()
         with torch.no_grad():
-            sums = self._all_reduce_sums(micro_sums, torch.float64)
-            distributed.all_reduce([self._gradients])
-            grad_norm = self._clip_gradients()
             for optimizer in self._optimizers:
                 optimizer.step(lr_scale)
-        return {name: float(value) / count for name, value in sums.items() if name != "total"} | {
-            "grad_norm": grad_norm
-        }
+        return {name: total / count for name, total in zip(sums, totals.tolist(), strict=True)} | {"grad_norm": grad_norm}
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.state.items()}

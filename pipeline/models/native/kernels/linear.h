@@ -11,7 +11,7 @@ struct Rows {
 
     int id(int row) const { return ids ? ids[row] : row; }
 
-    Matrix read(Buffer& scratch, int first, int rows, int column, int columns) const {
+    NOT_INLINE Matrix read(Buffer& scratch, int first, int rows, int column, int columns) const {
         Matrix block = scratch.shaped(rows, columns);
         for (int i = 0; i < rows; i++) {
             if (first + i + 6 < count) weight.prefetch_row(id(first + i + 6), column, columns);
@@ -116,7 +116,7 @@ NOT_INLINE inline void add_gradient(const Team& team, const Rows& w, const Matri
             int rows = std::min(96, first + count - row);
             Matrix sums = own.block.shaped(rows, columns);
             multiply(sums, own.left.left(dy.some_rows(row, rows), bf16), own.right);
-            for (int i = 0; i < rows; i++) w.weight.add_to_gradient(team.worker, w.id(row + i), column, sums, i);
+            w.weight.add_to_gradient(team.worker, sums, w.ids, row, column);
         }
     };
     w.weight.prepare_gradient(team.worker);

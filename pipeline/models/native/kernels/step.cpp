@@ -25,7 +25,7 @@ static void start_tile(Workspace& workspace, const Program<Call>& program, const
     if (int(workspace.buffers.size()) < program.buffers) workspace.buffers.resize(program.buffers);
     for (int i = 0; i < program.buffers; i++) {
         // Room that is never written costs nothing, whereas growing in small steps would leave holes in the heap.
-        if (tile.size > 128) workspace.buffers[i].shaped(program.buffer_sizes[i], (tile.size + 511) / 512 * 512);
+        if (tile.size > 128 && !workspace.buffers[i].data) workspace.buffers[i].shaped(program.buffer_sizes[i], (tile.size + 511) / 512 * 512);
         workspace.buffers[i].shaped(program.buffer_sizes[i], tile.columns());
     }
     workspace.angles.rows = 0;

@@ -96,16 +96,10 @@ class Weight {
     const float* vector() const { return reinterpret_cast<const float*>(stack.parts->values); }
 
     // Reads a row, from `column` on, into a row of `to`. `column` is a multiple of WIDTH.
-    NOT_INLINE void read_row(const Matrix& to, int to_row, int row, int column = 0) const {
-        const Tensor tensor = locate(row).first;
-        int64_t start = locate(row).second + column;
-        Matrix own = to.some_rows(to_row, 1);
-        own.panel(own.panels() - 1)[0] = 0.0f;
-        with_format(tensor.format, [&](auto format) {
-            for (unsigned at = 0; at < unsigned(own.columns); at += WIDTH) {
-                own.panel(at / LANES)->part[at / WIDTH % VECTORS] = load<format>(tensor, start + at, own.columns - at);
-            }
-        });
+    INLINE void read_row(const Matrix& to, int to_row, int row, int column = 0) const {
+        auto [tensor, start] = locate(row);
+        if (tensor.format != FLOAT32) return read_converted(to.some_rows(to_row, 1), tensor, start + column);
+        to.read_row(to_row, reinterpret_cast<const float*>(tensor.values) + start + column);
     }
 
     void prefetch_row(int row, int column, int columns) const {
@@ -136,16 +130,21 @@ class Weight {
         own.has_row.reset(new bool[stack.rows]());
     }
 
-    // Adds to a part of a row of the gradient. `finish_row` follows once all its parts are added.
-    NOT_INLINE void add_to_gradient(int worker, int row, int column, const Matrix& from, int from_row) const {
-        float* to = gradient_row(worker, row);
-        if (!to) return;
-        to += column;
-        bool has_row = gradients[worker].has_row[row];
-        Matrix own = from.some_rows(from_row, 1);
-        for (int at = 0; at < own.columns; at += LANES) {
-            Lanes sum = *own.panel(at / LANES);
-            write_lanes(to + at, has_row ? sum + read_lanes(to + at, own.columns - at) : sum, own.columns - at);
+    // Adds a block to the gradient, from `column` on. Its rows are those that `ids` lists, or else those from `first`
+    // on. `finish_row` follows once all parts of a row are added.
+    NOT_INLINE void add_to_gradient(int worker, const Matrix block, const int* ids, int first, int column) const {
+        auto row = [&](int i) { return ids ? ids[first + i] : first + i; };
+        for (int i = 0; i < block.rows; i++) {
+            if (float* ahead = i + 8 < block.rows ? gradient_row(worker, row(i + 8)) : nullptr) {
+                for (int at = 0; at < block.columns; at += 16) __builtin_prefetch(ahead + column + at, 1);
+            }
+            float* to = gradient_row(worker, row(i));
+            if (!to) continue;
+            bool has_row = gradients[worker].has_row[row(i)];
+            for (int p = 0, left = block.columns; left > 0; p++, left -= LANES) {
+                float* own = to + column + p * LANES;
+                write_lanes(own, has_row ? block.panel(p)[i] + read_lanes(own, left) : block.panel(p)[i], left);
+            }
         }
     }
 
@@ -153,7 +152,7 @@ class Weight {
 
     void add_row_to_gradient(int worker, int row, const Matrix& from, int from_row) {
         prepare_gradient(worker);
-        add_to_gradient(worker, row, 0, from, from_row);
+        add_to_gradient(worker, from.some_rows(from_row, 1), nullptr, row, 0);
         finish_row(worker, row);
     }
 
@@ -184,7 +183,16 @@ class Weight {
         std::unique_ptr<bool[]> has_row;
     };
 
-    float* gradient_row(int worker, int row) const {
+    NOT_INLINE static void read_converted(const Matrix row, const Tensor tensor, int64_t start) {
+        row.panel(row.panels() - 1)[0] = 0.0f;
+        with_format(tensor.format, [&](auto format) {
+            for (unsigned at = 0; at < unsigned(row.columns); at += WIDTH) {
+                row.panel(at / LANES)->part[at / WIDTH % VECTORS] = load<format>(tensor, start + at, row.columns - at);
+            }
+        });
+    }
+
+    INLINE float* gradient_row(int worker, int row) const {
         auto [tensor, start] = locate(row);
         if (!tensor.gradient) return nullptr;
         return worker ? gradients[worker].values.get() + int64_t(row) * stack.columns : tensor.gradient + start;
