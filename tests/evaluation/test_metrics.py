@@ -11,8 +11,9 @@ from pipeline.config.outputs import ScoringSettings
 from pipeline.config.scores import headline_scores, read_scores, shown_scores, store_score
 from pipeline.config.training_stages import TRAINING_STAGES
 from pipeline.evaluation.evaluator import Evaluator
-from pipeline.evaluation.held_out import HeldOut
-from pipeline.evaluation.text import score_texts
+from pipeline.evaluation.held_out import EncodedDocument, HeldOut
+from pipeline.evaluation.scoring import compute_scores
+from pipeline.evaluation.text import document_outputs
 from pipeline.models.folders import load_model
 from pipeline.tokenization.base import ChatStyle
 from tests.generation.test_chat import saved
@@ -90,6 +91,11 @@ def test_the_scores_of_earlier_releases_are_shown_with_what_they_have_and_compar
         for model, stored in models.items():
             assert headline_scores(stored, model)[0].value == stored[TRAINING_STAGES[model].main_metric]
             assert comparable(stored, stored) == set()
+
+
+def score_texts(saved, texts, seq_len):
+    documents = [EncodedDocument(saved.tokenizer.encode(text), text.encode()) for text in texts]
+    return compute_scores(document_outputs(saved, documents, seq_len))
 
 
 def test_bits_per_byte_compare_across_tokenizers_but_not_across_texts_or_windows(finished_once):

@@ -94,11 +94,12 @@ def _keep_lineage(graph: Graph, job: Job, entry: Entry, kept_keys: dict[str, str
         return
     if entry.manifest_file.exists():
         kept_keys[job.recipe] = stored.key
+    matched = main_inputs(job.inputs, graph.job_types[job.stage].side_edges)
     for name in job.inputs.keys() & stored.inputs.keys():
         planned = graph.jobs[job.inputs[name].key]
         earlier = Entry.of(STORE, stored.inputs[name])
-        # The match ignores the holdout, which may read other benchmarks or problems by now. Those must not be kept.
-        if name != "holdout" or is_same_work(graph, planned, earlier):
+        # A side edge, such as to the holdout, may lead to other benchmarks or problems by now. Those must not be kept.
+        if name in matched or is_same_work(graph, planned, earlier):
             _keep_lineage(graph, planned, earlier, kept_keys)
 
 
