@@ -20,6 +20,8 @@ class ModelSettings(Settings):
     can_pack: ClassVar[bool] = True
     """Whether several chats can be packed into one row, kept apart by their document ids."""
     backends: ClassVar[tuple[str, ...]] = ("torch", "mezo")
+    is_imported: ClassVar[bool] = False
+    """Whether its weights were pretrained elsewhere, at length. They are fine-tuned at a lower learning rate."""
     native_step: ClassVar[bool] = False
     """Whether its network has a `native_network`, with which it trains and decodes in C++ kernels on a CPU."""
     mapped_model: ClassVar[str | None] = None

@@ -30,9 +30,9 @@ class TrainingStage:
     produces: Literal["base model", "chat model"]
     main_metric: str
     """A key of `METRICS`: the score that shows what the stage achieved, and that ranks runs which differ in it."""
-    hub_lr: float
-    """The default learning rate for all weights of a Hub model."""
-    lora_lr: float
+    hub_lr: float | Literal["auto"]
+    """The default learning rate for all weights of a Hub model. `auto` follows from the model's width."""
+    lora_lr: float | Literal["auto"]
     """The default learning rate with LoRA."""
     optional: bool = False
     """An optional stage runs only if the config has its section. The others run whenever the config has their data."""
@@ -72,8 +72,8 @@ _TABLE = (
         starts_from="any model",
         produces="chat model",
         main_metric="chat_loss",
-        hub_lr=2e-5,
-        lora_lr=2e-4,
+        hub_lr="auto",
+        lora_lr="auto",
     ),
     TrainingStage(
         name="dpo",

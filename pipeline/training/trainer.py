@@ -330,7 +330,7 @@ class Trainer:
         if spec.objective.has_reference:
             init = "reference"
         elif spec.start:
-            init = "pretrained"
+            init = "imported" if spec.model.is_imported else "pretrained"
         else:
             init = "count_init" if self.shortcuts.count_init else "random"
         step_tokens = self.resolved.global_batch * spec.train.length

@@ -9,9 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import snakelm
 from pipeline.errors import UserError
+from pipeline.models.base import Role
 from pipeline.models.folders import load_model
 from pipeline.models.hub.adopting import adopt
 from pipeline.tokenization.chat import render_parts, render_prompt
+from pipeline.training.optim.param_groups import param_group_configs
 from tests.models.foreign import HEADERS, REWRITING, SHAPES, foreign_folder
 from tests.projects import Project
 from tests.training.interruptions import at_step, crash, resumable
@@ -116,7 +118,7 @@ def test_sft_init_needs_no_text_and_saves_what_transformers_loads(project, monke
     assert scores["sft"]["chat_loss"] < scores["start"]["chat_loss"]
     assert (counts["rows"] == counts["train_chats"]) == (kind == "bloom")
     assert project.json("sft/manifest.json")["resolved"]["optimizer"]["hidden"] | {"betas": 0} == {
-        "kind": "adamw", "lr": 2e-5, "weight_decay": 0.1, "betas": 0, "eps": 1e-8,
+        "kind": "adamw", "lr": 2e-4, "weight_decay": 0.1, "betas": 0, "eps": 1e-8,
     }  # fmt: skip
     folder = project.results / "sft" / "model"
     ours = load_model(folder)
@@ -168,6 +170,8 @@ def test_lora_resumes_exactly_and_its_merged_model_is_the_base_with_the_adapter(
 
 
 def test_lora_has_its_own_learning_rate_and_needs_a_stock_model(project):
-    assert project.configure(sft={"lora": True}).plan().main.config.sft.lr == 2e-4
+    settings = project.configure(sft={"lora": True}).plan().main.config.sft
+    rates = [param_group_configs(settings, width, 1, 1, "imported")[Role.HIDDEN].lr for width in (64, 576, 4096)]
+    assert rates == pytest.approx([2e-3, 1.4e-3, 2e-4], rel=0.03)
     with pytest.raises(UserError, match=r"sft.lora: needs a model that transformers loads"):
         project.configure(model={"arch": "moth"}).plan()

@@ -23,7 +23,7 @@ CASES = {arch: {"model": {"arch": arch, "size": "micro"}} for arch in FAMILIES} 
     "shortcuts": {"pretrain": {"short_rows": 0.5, "sampled_softmax": 0.8, "mask_documents": True}},
     "torch": {"pretrain": {"kernels": "torch", "sampled_softmax": 0.8}, "sft": {"kernels": "torch"}},
     "sinkhorn": {"model": {"arch": "moth", "size": "micro"}, "pretrain": {"optimizer": "muon_sinkhorn"}},
-    "mezo-lora": {"pretrain": {"optimizer": "mezo"}, "sft": {"lora": True}},
+    "mezo-lora": {"pretrain": {"optimizer": "mezo"}, "sft": {"lora": True, "lr": 2e-4}},
     # Few tokens are drawn, since another CPU's rounding could change a draw.
     "rl": {"rl": {"steps": 3, "max_tokens": 2, "lr": 0.003, "kl": 0.05, "precision": "fp32"}},
 }

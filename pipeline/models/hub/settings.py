@@ -13,7 +13,7 @@ class HubSettings(ModelSettings):
     mapped_model = "pipeline.models.hub.mapped:MappedModel"
     tokenizers = ("foreign",)
     exports = ("gguf",)
-    can_shard = stock = native_step = True
+    can_shard = stock = native_step = is_imported = True
     presets = {}
     # Planning comes before the download, so a dry run takes these for the model's size.
     default_shape = {"layers": 28, "width": 1024, "max_seq_len": 2**20}

@@ -54,10 +54,23 @@ def _with_open_shape(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _with_automatic_lr(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
+    """Before 0.3.0, `sft` had fixed default rates for LoRA and Hub models. They match a config without a rate."""
+    section = values.get("sft")
+    if planned.stage != "sft" or not section or planned.settings["sft"]["lr"] != "auto":
+        return values
+    had_default = section["optimizer"] == "adamw" and section["lr"] == (2e-4 if section.get("lora") else 2e-5)
+    return values | {"sft": section | {"lr": "auto"}} if had_default else values
+
+
 def stored_values(job: Job, planned: Job) -> dict[str, Any]:
     values = merged(job.settings, job.options)
     if job.stage == "chats":
         values.pop("ranked", None)
     if job.version == FIRST_VERSION:
         values = _from_first_version(job, planned, values)
-    return _with_open_shape(planned, values) if job.version in (FIRST_VERSION, "0.2.0") else values
+    if job.version in (FIRST_VERSION, "0.2.0"):
+        if job.stage == "reference":  # It had no settings but the device.
+            return merged(planned.settings, planned.options)
+        values = _with_automatic_lr(planned, _with_open_shape(planned, values))
+    return values

@@ -185,7 +185,8 @@ class NativeBackend(TorchBase):
         with torch.no_grad():
             for optimizer in self._optimizers:
                 optimizer.step(lr_scale)
-        return {name: total / count for name, total in zip(sums, totals.tolist(), strict=True)} | {"grad_norm": grad_norm}
+        means = {name: total / count for name, total in zip(sums, totals.tolist(), strict=True)}
+        return means | {"grad_norm": grad_norm}
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.state.items()}

@@ -6,13 +6,20 @@ from typing import Any, Literal
 from pipeline.config.training import MezoSettings, MuonSinkhornSettings, TrainSettings
 from pipeline.models.base import Role
 
-WeightInit = Literal["random", "count_init", "pretrained", "reference"]
+WeightInit = Literal["random", "count_init", "pretrained", "imported", "reference"]
 """How the weights were initialised. The more they know already, the lower the default learning rate.
 
-`pretrained` is any parent model, as in SFT. `reference` is one that DPO or RL should stay close to.
+`pretrained` is a parent model that snakelm trained, and `imported` one from elsewhere. `reference` is a model that
+DPO or RL should stay close to.
 """
 
-LR_SCALES = {"pretrained": 0.3, "reference": 0.03}
+LR_SCALES = {"pretrained": 0.3, "imported": 0.3, "reference": 0.03}
+# AdamW's rates for fine-tuning, times the width. They were tuned at a width of 576 (docs/benchmarks.md), and at 4,096
+# they give the usual 2e-4 and 2e-5.
+LORA_LR_TIMES_WIDTH = 0.8
+IMPORTED_LR_TIMES_WIDTH = 0.08
+NARROWEST = 400
+"""Below this width, they rise no further."""
 # Without decay, Muon's weights grow through a long run. Short runs are best without it.
 DECAY_FROM_STEPS = 2000
 
@@ -76,7 +83,8 @@ def with_weight_decay_over(param_groups: dict[Role, ParamGroupConfig], steps: fl
 
 def _muon_sinkhorn_groups(settings: TrainSettings, init: WeightInit) -> dict[Role, ParamGroupConfig]:
     """One learning rate for all, times a multiplier per group. Only Muon's weights decay."""
-    lr = {"pretrained": 3e-4, "reference": 3e-5}.get(init, 3e-3) if settings.lr == "auto" else settings.lr
+    default_lr = {"pretrained": 3e-4, "imported": 3e-4, "reference": 3e-5}.get(init, 3e-3)
+    lr = default_lr if settings.lr == "auto" else settings.lr
     constants = settings.muon_sinkhorn
     decay = 0.0 if settings.weight_decay == "auto" else settings.weight_decay
     rows = ParamGroupConfig("sinkhorn", lr, 0.0, (constants.momentum, 0.0), constants=constants)
@@ -89,12 +97,20 @@ def _muon_sinkhorn_groups(settings: TrainSettings, init: WeightInit) -> dict[Rol
     }
 
 
+def _adamw_lr(settings: TrainSettings, width: int, init: WeightInit) -> float:
+    if settings.lora and init != "reference":
+        return LORA_LR_TIMES_WIDTH / max(width, NARROWEST)
+    if init == "imported":
+        return IMPORTED_LR_TIMES_WIDTH / max(width, NARROWEST)
+    return min(3e-3, 0.5 / width) * LR_SCALES.get(init, 1)
+
+
 def _plain_groups(
     settings: TrainSettings, kind: Literal["adamw", "sgd"], width: int, init: WeightInit
 ) -> dict[Role, ParamGroupConfig]:
-    base_lr = 0.1 if kind == "sgd" else min(3e-3, 0.5 / width)
+    default_lr = 0.1 * LR_SCALES.get(init, 1) if kind == "sgd" else _adamw_lr(settings, width, init)
     default_decay = 0.0 if kind == "sgd" else 0.1
-    lr = base_lr * LR_SCALES.get(init, 1) if settings.lr == "auto" else settings.lr
+    lr = default_lr if settings.lr == "auto" else settings.lr
     decay = default_decay if settings.weight_decay == "auto" else settings.weight_decay
     betas = (0.9, 0.95) if settings.betas == "auto" else settings.betas
     return {role: ParamGroupConfig(kind, lr, 0.0 if role == Role.GAIN else decay, betas) for role in Role}
