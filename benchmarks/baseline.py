@@ -19,7 +19,8 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from pipeline.data.batches import Batches, TokenWindows
 from pipeline.data.documents import read_documents
 from pipeline.data.token_files import TokenStream
-from pipeline.devices.runtime import has_bf16, keep_freed_memory
+from pipeline.devices.allocator import keep_freed_memory
+from pipeline.devices.runtime import has_bf16
 from pipeline.tokenization.base import Tokenizer, load_tokenizer
 
 LENGTH = 256

@@ -1,10 +1,8 @@
 """The device, the precision, the threads and the allocator of a process that runs a model."""
 
-import ctypes
 import importlib.util
 import logging
 import os
-import platform
 import shutil
 import sys
 import sysconfig
@@ -18,6 +16,7 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 
+from pipeline.devices.allocator import keep_freed_memory
 from pipeline.devices.distributed import ONE_PROCESS, Distributed
 from pipeline.devices.finding import ACCELERATORS, pick_device, usable_count
 from pipeline.errors import UserError
@@ -26,16 +25,6 @@ from pipeline.machine import available_cpus, peak_memory
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing big buffers back to the kernel, which faults them in again at every step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold = -1
-        top_pad = -2
-        mmap_max = -4
-        for option, value in ((mmap_max, 0), (trim_threshold, 2**31 - 1), (top_pad, 2**28)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _select_device(name: str, distributed: Distributed) -> torch.device:

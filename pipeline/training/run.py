@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.data.batches import RowDataset
+from pipeline.devices.allocator import return_freed_memory
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.engine.planning.declarations import Task
@@ -61,6 +62,8 @@ def train_task(
     if not spec.distributed.is_main:
         return {}
 
+    del trainer.backend  # Merging adapters needs the memory that its activations hold.
+    return_freed_memory()
     _write_results(trainer, task.out, work)
     reporting.log_end(trainer, clock)
     fields = reporting.manifest_fields(trainer)

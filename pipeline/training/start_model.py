@@ -41,6 +41,7 @@ def load_start(
         seed = stream_seed(seed, "adapters")
         return lora.load_with_lora(folder, changes, settings.lora, seed, base, chats=chats, added_words=added_words)
     start = load_model(folder, changes, to_train=True)
+    start.model.float()  # A large model is loaded in its saved precision.
     if chats:
         start.model.prepare_for_chats(start.tokenizer)
         start.model.prepare_words(start.tokenizer, added_words)

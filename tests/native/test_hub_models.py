@@ -12,11 +12,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import snakelm
+from pipeline.config.training import SftSettings
 from pipeline.errors import UserError
+from pipeline.models.folders import load_model
 from pipeline.models.hub import quantized
 from pipeline.models.hub.mapped import MappedModel
 from pipeline.models.hub.quantized import QuantizedLinear, quantize_layers
 from pipeline.models.native.decoding import native_forward
+from pipeline.training.start_model import load_start
 from tests.models.standins import TEMPLATES
 from tests.models.test_fine_tuning import adopted, fine_tuning
 from tests.native.models import autograd, gradients, native_step, random_model, random_rows, worst_error
@@ -141,6 +144,19 @@ def test_a_run_with_a_quantised_base_saves_the_original_base_with_its_adapter(pr
     adapted = peft.PeftModel.from_pretrained(base, project.results / "sft/adapter")
     row = torch.arange(300, 331)[None]
     torch.testing.assert_close(merged(row).logits, adapted(row).logits, atol=2e-4, rtol=2e-4)
+
+
+def test_a_model_that_is_large_for_the_memory_scores_the_same_in_16_bits_and_trains_in_32(tmp_path, monkeypatch):
+    folder = adopted(tmp_path, "qwen3", dtype=torch.bfloat16)
+    row = torch.arange(300, 331)[None]
+    expected = load_model(folder).model.logits(row)
+    monkeypatch.setattr("pipeline.models.hub.network.host_memory", lambda: 1000)
+    model = load_model(folder).model
+    assert {weight.dtype for weight in model.parameters() if weight.ndim == 2} == {torch.bfloat16}
+    torch.testing.assert_close(model.logits(row), expected)
+    trained = load_start(folder, {}, SftSettings()).model
+    trained.logits(row).sum().backward()
+    assert {weight.grad.dtype for weight in trained.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize("name", ["qwen2.5", "qwen3", "llama3.2"])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.model import ModelSettings
+from pipeline.machine import host_memory
 from pipeline.models.attention import check_length
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, in_dtype
 from pipeline.models.hub.attention import packed_arguments, take_over_attention
@@ -193,4 +194,6 @@ class HubModel(LanguageModel):
 
 
 def load(settings: HubSettings, folder: Path) -> HubModel:
-    return HubModel(settings, from_pretrained(folder), plain_head=has_plain_head(settings))
+    """If float32 would take over half of the memory, 16-bit matrices stay so, and are upcast for each product."""
+    is_large = 4 * settings.weights > host_memory() / 2
+    return HubModel(settings, from_pretrained(folder, keep_dtype=is_large), plain_head=has_plain_head(settings))

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+PIECE = 2**18
+"""How many weights are converted at a time, so that the temporaries stay in the CPU's cache."""
+
 
 class _UpcastMatmul(torch.autograd.Function):
     """Upcasts the weight in each pass. Autograd would save the upcast copies, which add up to a float32 model."""
@@ -84,7 +87,13 @@ def round_stochastically(weight: Tensor, dtype: torch.dtype, generator: torch.Ge
     """
     if dtype == weight.dtype:
         return weight
-    weight = weight.float()
+    rounded = torch.empty(weight.shape, dtype=dtype)
+    for piece, target in zip(weight.flatten().split(PIECE), rounded.view(-1).split(PIECE), strict=True):
+        target.copy_(_rounded_piece(piece.float(), dtype, generator))
+    return rounded
+
+
+def _rounded_piece(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     near = weight.to(dtype)
     error = weight - near.float()
     far = torch.nextafter(near, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.models.hub.precision import frozen_linear
+from pipeline.models.hub.precision import PIECE, frozen_linear
 from pipeline.models.native.stored import Stored
 
 BLOCK = 64
@@ -35,20 +35,26 @@ def _unpack_with_bitsandbytes(codes: Tensor, scales: Tensor, dtype: torch.dtype)
     return weight
 
 
+def _quantized(blocks: Tensor, kind: Literal["int8", "nf4"]) -> tuple[Tensor, Tensor]:
+    """The codes and the scale of each block."""
+    scales = blocks.abs().amax(1) / (127 if kind == "int8" else 1)
+    blocks = blocks / scales.clamp(min=1e-30)[:, None]
+    if kind == "int8":
+        return blocks.round_().to(torch.int8), scales
+    nearest = torch.zeros(blocks.shape, dtype=torch.uint8)
+    for border in ((NF4[1:] + NF4[:-1]) / 2).tolist():  # `torch.bucketize` is several times as slow.
+        nearest += (blocks > border).view(torch.uint8)
+    return nearest[:, 0::2] << 4 | nearest[:, 1::2], scales
+
+
 class QuantizedLinear(nn.Linear):
     """Its `weight` holds the codes."""
 
     scales: Tensor
 
     def quantize(self, kind: Literal["int8", "nf4"]) -> None:
-        blocks = self.weight.detach().float().view(-1, BLOCK)
-        scales = blocks.abs().amax(1) / (127 if kind == "int8" else 1)
-        blocks = blocks / scales.clamp(min=1e-30)[:, None]
-        if kind == "int8":
-            codes = blocks.round_().to(torch.int8)
-        else:
-            nearest = torch.bucketize(blocks, (NF4[1:] + NF4[:-1]) / 2, out_int32=True).to(torch.uint8)
-            codes = nearest[:, 0::2] << 4 | nearest[:, 1::2]
+        pieces = self.weight.detach().view(-1, BLOCK).split(PIECE // BLOCK)
+        codes, scales = map(torch.cat, zip(*(_quantized(piece.float(), kind) for piece in pieces), strict=True))
         self.weight = nn.Parameter(codes.view(self.out_features, -1), requires_grad=False)
         self.register_buffer("scales", scales, persistent=False)
 

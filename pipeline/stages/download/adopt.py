@@ -42,10 +42,12 @@ def _folder(task: Task[AdoptSettings]) -> Path:
 
 
 def run(task: Task[AdoptSettings]) -> dict[str, Any]:
+    from pipeline.devices.allocator import return_freed_memory
     from pipeline.devices.runtime import Runtime
     from pipeline.models.folders import save_model
 
     Runtime.start("cpu", "fp32", task.threads)
+    return_freed_memory()
     adopt = importlib.import_module(task.settings.importer).adopt
     saved, commit = adopt(task.settings.hub or str(_folder(task)), chats=task.settings.chats)
     model = saved.model

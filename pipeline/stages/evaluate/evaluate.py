@@ -1,5 +1,6 @@
 """Scores and samples each model, in float32 on every device."""
 
+import gc
 import itertools
 import logging
 import sys
@@ -194,6 +195,8 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
         saved = load_model(folder, settings.model)
         saved.model.to(runtime.device)
         scores[name], samples[name] = evaluator.evaluate(saved, is_base=name != START and not is_chat_stage(name))
+        del saved  # Or two models would be in memory while the next one loads.
+        gc.collect()
         scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
             scores[name]["tasks"] = read_json(task.input(f"tasks/{name}") / "scores.json")
