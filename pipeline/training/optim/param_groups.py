@@ -48,7 +48,7 @@ def _muon_groups(
 
     The learning rates were tuned at 2 layers of width 128, on 400,000 tokens of children's books in steps of 2,048,
     with one seed. There, half of these rates cost 0.02 bits per byte. Weight decay, other momenta, NorMuon and input
-    whitening gained nothing. docs/benchmarks.md checks the rates on a larger model.
+    whitening gained nothing. `benchmarks.defaults` checks the rates on a larger model.
     """
     base_lr = 0.02 * min(1.0, 256 / width) ** 0.5 * min(1.0, step_tokens / 2048) ** 0.5
     lr = base_lr * LR_SCALES.get(init, 1) if settings.lr == "auto" else settings.lr
