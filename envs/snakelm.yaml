@@ -8,12 +8,14 @@ dependencies:
       - babel==2.19.0
       - chardet==7.8.0
       - datasets==4.7.0
+      - fastapi==0.170.9
       - filelock==4.7.0
       - gguf==0.19.0
       - huggingface-hub==1.33.0
       - ijson==3.6.0
       - jinja2==3.1.6
       - jsonschema==4.26.0
+      - llguidance==1.9.1
       - lxml==6.2.1
       - mammoth==1.13.1
       - matplotlib==3.11.2
@@ -32,11 +34,13 @@ dependencies:
       - requests==2.34.2
       - rich==15.0.0
       - safetensors==0.8.0
+      - scikit-learn==1.9.1
       - scipy==1.17.1
       - tiktoken==0.14.0
       - tokenizers==0.23.3
       - torch==2.13.0
       - transformers==5.24.1
+      - uvicorn==0.58.0
       - xlfmt==0.1.0
       - xxhash==4.1.0
       - zstandard==0.26.0

@@ -17,12 +17,15 @@ from pipeline.errors import UserError
 from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory
 
 if TYPE_CHECKING:
+    from pipeline.config.data import Source
     from snakelm.api import Model
 
     Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 Action = Callable[[argparse.Namespace], None]
 ASSIGNMENTS: dict[str, Any] = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
+KEY_VARIABLE = "SNAKELM_API_KEY"
+QUANTIZE: dict[str, Any] = {"choices": ["int8"], "help": "decode from 8-bit weights, which is faster on a CPU"}
 CONFIG_FILES: dict[str, Any] = {"nargs": "+", "type": Path, "default": [], "metavar": "FILE"}
 
 
@@ -81,6 +84,47 @@ def _chat(arguments: argparse.Namespace) -> None:
     converse(model.chat(arguments.system and _as_text(arguments.system), **_sampling(arguments)))
 
 
+def _source(values: dict[str, Any], command: str) -> "Source":
+    from pipeline.config.loading import RawConfig
+
+    (source,) = RawConfig({"data": {"text": values}}, {"": f"snakelm {command}"}).validate().data.text
+    return source
+
+
+def _predict(arguments: argparse.Namespace) -> None:
+    from pipeline.data.sources.listing import list_files
+    from pipeline.generation.file_prediction import check_output, predict_file
+
+    values = {"path": arguments.file, "columns": {"prompt": arguments.column}, "encoding": arguments.encoding}
+    source = _source(values, "predict")
+    files = {} if source.url else list_files(source, "FILE").files
+    check_output(arguments.output, files.values(), overwrite=arguments.overwrite)
+    outcome = predict_file(_load(arguments).saved, source, files, arguments.output)
+    lines = [f"Wrote {outcome.rows:,} {'row' if outcome.rows == 1 else 'rows'} to {arguments.output}."]
+    if outcome.unanswered:
+        column = outcome.renamed.get("error", "error")
+        lines.append(f"{outcome.unanswered:,} got no prediction. The column '{column}' says why.")
+    lines += [f"The file has a column '{name}', so the new one is '{new}'." for name, new in outcome.renamed.items()]
+    if outcome.skipped:
+        lines.append(f"Left out: {outcome.skipped}.")
+    print("\n".join(lines), file=sys.stderr)
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    from pipeline.server.app import listen, server_for
+    from pipeline.server.guard import is_loopback
+
+    host = arguments.host
+    key = arguments.api_key or os.environ.get(KEY_VARIABLE)
+    server = server_for(_load(arguments).saved, arguments.model, host, key, arguments.max_request_bytes)
+    with listen(host, arguments.port) as listener:
+        if not (key or is_loopback(host)):
+            print(f"snakelm: anyone who can reach {host} can use the model. Set {KEY_VARIABLE}.", file=sys.stderr)
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        print(f"Serving {arguments.model} at http://{address}/v1. Ctrl-C ends it.", file=sys.stderr, flush=True)
+        server.run([listener])
+
+
 def _report(arguments: argparse.Namespace) -> None:
     from pipeline.engine.planning.pruning import last_plan
     from pipeline.engine.snakemake.partial_report import compare_finished_runs
@@ -91,13 +135,12 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> None:
-    from pipeline.config.loading import RawConfig
     from pipeline.data.ingest import Ingest
     from pipeline.data.reader import SourceReader
     from pipeline.data.sources.listing import list_files
 
     values = {"path": arguments.file, "text_column": arguments.text_column, "encoding": arguments.encoding}
-    (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm score"}).validate().data.text
+    source = _source(values, "score")
     files = {} if source.url else list_files(source, "FILE").files
     with tempfile.TemporaryDirectory() as work:
         reader = SourceReader(source, "validation", Path(work))
@@ -109,14 +152,14 @@ def _score(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from pipeline.config.loading import RawConfig, override, read_assignments, read_config
+    from pipeline.config.loading import override, read_assignments, read_config
     from pipeline.config.setup import read_setup
     from pipeline.data.inspecting import describe, in_config, sample
 
     setup = read_setup(read_config(arguments.configfile)) if arguments.configfile else None
     values, role = in_config(arguments.source, setup)
     values = override(values, read_assignments(arguments.set))
-    (source,) = RawConfig({"data": {"text": values}}, {"": "snakelm inspect"}).validate().data.text
+    source = _source(values, "inspect")
     include_reasoning = bool(setup and setup.config.data.include_reasoning)
     found = sample(source, arguments.role or role, max(1, arguments.examples), include_reasoning=include_reasoning)
     for line in describe(found, source, arguments.examples, setup, include_reasoning=include_reasoning):
@@ -236,7 +279,7 @@ def _add_sampling_options(parser: argparse.ArgumentParser, *, temperature: float
     add("--repetition-penalty", type=float, default=1.0, metavar="X", help="above 1, earlier tokens become less likely")
     add("--max-tokens", type=count, default=max_tokens, metavar="N", help="the longest output (default: %(default)s)")
     add("--seed", type=count, default=0, help="the random seed (default: %(default)s)")
-    add("--quantize", choices=["int8"], help="decode from 8-bit weights, which is faster on a CPU")
+    add("--quantize", **QUANTIZE)
 
 
 def _add_model_commands(commands: "Commands") -> None:
@@ -260,6 +303,27 @@ def _add_model_commands(commands: "Commands") -> None:
     add("--seq-len", type=_at_least(1, int), metavar="N", help="tokens per window (default: as in pretraining)")
     add("--text-column", metavar="NAME", help="the column that holds the text (default: found by its name)")
     add("--encoding", help="the text's encoding (default: detected)")
+
+
+def _add_job_commands(commands: "Commands") -> None:
+    predict = _add_command(commands, "predict", _predict, "Add a prediction and its confidence to each row of a file")
+    _add_model_options(predict)
+    add = predict.add_argument
+    add("file", help="the inputs: a file, folder, glob or URL")
+    add("--output", type=Path, required=True, metavar="OUT", help="a new .csv, .xlsx or .jsonl file")
+    add("--overwrite", action="store_true", help="replace OUT if it exists")
+    add("--column", action="append", metavar="NAME", help="a column of the input (default: as in training)")
+    add("--encoding", help="the file's encoding (default: detected)")
+    add("--quantize", **QUANTIZE)
+
+    serve = _add_command(commands, "serve", _serve, "Offer a model through OpenAI's API")
+    _add_model_options(serve)
+    add = serve.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine only)")
+    add("--port", type=_at_least(0, int), default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help=f"require this key (default: {KEY_VARIABLE}, which other users cannot see)")
+    add("--max-request-bytes", type=_at_least(1, int), default=2**20, metavar="N", help="(default: %(default)s)")
+    add("--quantize", **QUANTIZE)
 
 
 def _add_results_commands(commands: "Commands") -> None:
@@ -291,6 +355,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_setup_commands(commands)
     _add_model_commands(commands)
+    _add_job_commands(commands)
     _add_results_commands(commands)
     return parser
 

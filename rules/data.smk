@@ -56,6 +56,8 @@ use rule stage as clean with:
 use rule stage as tokenizer with:
     input:
         text=stored("clean"),
+        chats=stored("ingest", "download"),
+        holdout=stored("holdout"),
         start=stored("adopt"),
         files=adapter.after_made_sources,
     wildcard_constraints:

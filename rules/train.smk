@@ -16,10 +16,11 @@ use rule stage as pretrain with:
         stage="pretrain",
 
 
-# Fine-tune on the chats.
+# Train on the chats.
 use rule stage as sft with:
     input:
         parent=stored(*parent_stages("sft")),
+        tokenizer=stored("tokenizer", "fetch_tokenizer"),
         chats=stored("chats"),
         check=preflight("exportable"),
     wildcard_constraints:

@@ -14,6 +14,7 @@ from pipeline.devices.finding import pick_device
 from pipeline.errors import UserError
 from pipeline.evaluation.text import score_texts
 from pipeline.generation.conversation import Conversation
+from pipeline.generation.prediction import Prediction, predict
 from pipeline.generation.sampling import Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, text_prompt
 from pipeline.models.folders import SavedModel, load_model
@@ -32,6 +33,11 @@ CHAT_HINT = (
 )
 
 
+def _asking(text: object) -> Chat | str:
+    """A gap in a column of pandas is no text."""
+    return Chat(messages=[Message(role="user", content=text)]) if isinstance(text, str) else "the input is not text"
+
+
 class Model:
     """A loaded model. The methods that generate take the fields of `Sampling` as keywords, such as `temperature`."""
 
@@ -43,7 +49,7 @@ class Model:
             warnings.warn(CHAT_HINT, stacklevel=2)
         asked = Chat(messages=[Message(role="user", content=prompt)])
         tokens = chat_prompt(self.saved, asked) if chat else text_prompt(self.saved, prompt)
-        return Completion(self.saved, tokens, Sampling(**sampling))
+        return Completion(self.saved, tokens, Sampling(**sampling), self.saved.training.answers if chat else None)
 
     def stream(self, prompt: str, *, chat: bool | None = None, **sampling: Any) -> Iterator[str]:
         """Yields the continuation of the prompt in pieces. With `chat`, it yields the answer to the prompt."""
@@ -62,6 +68,10 @@ class Model:
         completions = [self.completion(one, chat=chat, **sampling) for one in prompt]
         complete_together(self.saved, completions)
         return [completion.shown for completion in completions]
+
+    def predict(self, texts: str | Iterable[str]) -> list[Prediction]:
+        """For each text, the greedy answer as `prediction`, and its `confidence`. Or None for both, and an `error`."""
+        return list(predict(self.saved, map(_asking, [texts] if isinstance(texts, str) else texts)))
 
     def chat(self, system: str | None = None, **sampling: Any) -> Conversation:
         if not self.saved.tokenizer.has_text:

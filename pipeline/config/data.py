@@ -328,6 +328,8 @@ class DataSettings(ChatSettings, TextSplitSettings, SourceLists):
         for role in TRAINED_CHAT_ROLES:
             if role.validation_key and getattr(self, role.validation_key) and not getattr(self, role.name):
                 raise BadKeyError(role.validation_key, f"needs {role.key}")
+        if self.chat_test and not self.teaches_answers:
+            raise BadKeyError("chat_test", "needs data.chats")
         return self
 
     def unused(self) -> dict[str, str]:

@@ -103,6 +103,12 @@ _TABLE = (
         description="Validation chats. Without them, chats are split off by a hash of the prompt.",
     ),
     DataRole(
+        name="chat_test",
+        schema="chats",
+        use=Use.TEST,
+        description="Test chats. They are all scored, choose nothing, and are kept out of all training.",
+    ),
+    DataRole(
         name="preferences",
         schema="preferences",
         use=Use.TRAINING,
@@ -132,6 +138,7 @@ DATA_ROLES = {role.name: role for role in _TABLE}
 
 TEXT = DATA_ROLES["text"]
 CHATS = DATA_ROLES["chats"]
+CHAT_TEST = DATA_ROLES["chat_test"]
 PREFERENCES = DATA_ROLES["preferences"]
 PROBLEMS = DATA_ROLES["problems"]
 TASKS = DATA_ROLES["benchmark"]

@@ -27,7 +27,7 @@ KEYED = False
 
 NUMBER = re.compile(r"[-+]?(\d[\d_]{0,99}(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?$", re.ASCII)
 WORDS = {"null": None, "~": None, "true": True, "false": False}
-WHOLE_VALUES = ("reward", "json_schema")
+WHOLE_VALUES = ("reward", "json_schema", "schema")
 """Keys whose mapping is a single value. A later config file replaces it, instead of merging it like a section."""
 
 

@@ -50,6 +50,8 @@ class Baseline:
     """A function of an `EvalContext` and the metric's items. It returns a number, or None where it does not apply."""
     warning: str | None = None
     """What the report says when the model does not beat it."""
+    is_rival: bool = False
+    """Whether the user could use it in place of the model. When it wins, the terminal says so too."""
 
     @property
     def heading(self) -> str:
@@ -77,6 +79,8 @@ class Metric:
     """False leaves it to the report's table of scores, except for a training stage whose main metric it is."""
     fallback_for: str | None = None
     """The metric whose place it takes where that one cannot be measured. Elsewhere it is stored, but not shown."""
+    hidden_by: tuple[str, ...] = ()
+    """Metrics that say the same or more. Beside one of them it is stored, but not shown."""
 
     @property
     def heading(self) -> str:
@@ -118,6 +122,23 @@ _TABLE = (
         "chat_loss", "chat loss", CHAT_LOSSES, "pipeline.evaluation.likelihood:loss_per_token", higher_is_better=False
     ),
     Metric(
+        "accuracy",
+        "accuracy",
+        ANSWERS,
+        "pipeline.evaluation.classification:accuracy",
+        format=PERCENT,
+        baselines=(
+            Baseline(
+                "tfidf",
+                "the TF-IDF baseline",
+                "pipeline.evaluation.tfidf:tfidf_accuracy",
+                "Start from a Hub model with sft.init, add chats, or use that baseline instead.",
+                is_rival=True,
+            ),
+        ),
+    ),
+    Metric("macro_f1", "macro F1", ANSWERS, "pipeline.evaluation.classification:macro_f1"),
+    Metric(
         "exact_match",
         "exact match",
         ANSWERS,
@@ -131,8 +152,28 @@ _TABLE = (
                 "The model's exact match is no higher than that of always giving the commonest training answer.",
             ),
         ),
+        hidden_by=("accuracy",),
     ),
-    Metric("token_f1", "token F1", ANSWERS, "pipeline.evaluation.answers:mean_token_f1"),
+    Metric("field_f1", "field F1", ANSWERS, "pipeline.evaluation.json_answers:field_f1"),
+    Metric(
+        "valid_json",
+        "valid JSON",
+        ANSWERS,
+        "pipeline.evaluation.json_answers:valid_json",
+        format=PERCENT,
+        headline=False,
+    ),
+    Metric(
+        "calibration_error",
+        "calibration error",
+        ANSWERS,
+        "pipeline.evaluation.classification:calibration_error",
+        higher_is_better=False,
+        headline=False,
+    ),
+    Metric(
+        "token_f1", "token F1", ANSWERS, "pipeline.evaluation.answers:mean_token_f1", hidden_by=("accuracy", "field_f1")
+    ),
     Metric(
         "answers_ended",
         "answers that end",
@@ -140,6 +181,7 @@ _TABLE = (
         "pipeline.evaluation.answers:eos_rate",
         format=PERCENT,
         headline=False,
+        hidden_by=("accuracy",),
     ),
     Metric(
         "preference_accuracy",

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.config.answers import AnswerSettings
 from pipeline.config.base import BadKeyError, Settings, merged, suggestion
 from pipeline.config.cluster import ClusterSettings
 from pipeline.config.data import DataSettings
@@ -79,6 +80,8 @@ class Config(Settings):
     """Keep the stored models up to this stage, and all that led to them, although the code has changed since."""
     data: DataSettings = DataSettings()
     """The text and the chats."""
+    answers: AnswerSettings = AnswerSettings()
+    """What an answer is: a label, JSON or free text."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)]
     """The model's family and shape."""
     tokenizer: Annotated[SerializeAsAny[TokenizerSettings], BeforeValidator(tokenizer_settings)]
@@ -168,7 +171,16 @@ class Config(Settings):
             has_chat_model = has_chat_model or is_chat_stage(name)
         first = next((TRAINING_STAGES[name] for name in self.stages), None)
         if first is None or (first.starts_from != "random weights" and not inits):
-            raise BadKeyError("data.text", "is missing. Name your text, for example data: {text: corpus/}")
+            raise BadKeyError("data.text", "is missing. Name your text or chats, for example data: {text: corpus/}")
+        return self
+
+    @model_validator(mode="after")
+    def _answers_can_be_constrained(self) -> Self:
+        kind = self.answers.declared_kind
+        if kind in ("label", "json") and self.data.include_reasoning:
+            raise BadKeyError(
+                "answers", f"an answer of the kind {kind} has no reasoning. Remove data.include_reasoning."
+            )
         return self
 
     @model_validator(mode="after")
@@ -187,8 +199,9 @@ class Config(Settings):
             raise BadKeyError(
                 "tokenizer", "must name the tokenizer that made the token files, such as {kind: tiktoken, name: gpt2}"
             )
-        if model.size == "auto" and not (self.pretrain.minutes or self.pretrain.continue_from or self.init):
-            raise BadKeyError("model.size", "'auto' fits the model to a time, so it needs pretrain.minutes")
+        first = self.stages[self.first_stage]
+        if model.size == "auto" and not (first.minutes or first.continue_from or first.init):
+            raise BadKeyError("model.size", f"'auto' fits the model to a time, so it needs {self.first_stage}.minutes")
         if context.context or not self.init:
             self._check_support(context.context or model)
         return self
@@ -218,6 +231,8 @@ class Config(Settings):
                 unused[f"{name}.compile"] = "on JAX, which always compiles"
             if name in self.stages and not self.model.has_tables and not self.init:
                 unused[f"{name}.engram_lr_mult"] = "for a model without n-gram tables"
+        if not self.data.chats:
+            unused["answers"] = "without data.chats"
         if not self.data.tokens:
             unused |= dict.fromkeys(("tokenizer.columns", "tokenizer.sizes"), "without data.tokens")
         if self.init:
@@ -242,9 +257,13 @@ class Config(Settings):
         return stage.steps
 
     @property
+    def first_stage(self) -> str:
+        return next(iter(self.stages))
+
+    @property
     def init(self) -> str | None:
         """The model that the first training stage starts from."""
-        return next(iter(self.stages.values())).init
+        return self.stages[self.first_stage].init
 
     @property
     def _sections(self) -> dict[str, TrainSettings]:

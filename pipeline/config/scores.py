@@ -17,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pipeline.config.metrics import METRICS, Baseline, Metric, OutputKind
+from pipeline.config.metrics import ANSWERS, METRICS, Baseline, Metric, OutputKind
 from pipeline.config.training_stages import TRAINING_STAGES, is_chat_stage
 
 ERROR_SUFFIX = "_standard_error"
@@ -40,6 +40,8 @@ class Score:
     measured_on: str | None = None
     """A hash of the items that were scored, and of the settings that change what the score means."""
     baselines: Mapping[Baseline, float] = field(default_factory=dict)
+    is_test: bool = False
+    """Whether its items are test chats, which chose nothing."""
 
     def compares_with(self, other: "Score") -> bool:
         """The one rule for comparing scores. A score without a hash compares with no other."""
@@ -64,7 +66,7 @@ class Score:
         total = self.total or self.count
         number = f"{self.count:,} of {total:,}" if total > self.count else f"{total:,}"
         noun = self.metric.outputs.noun + ("" if total == 1 else "s")
-        return " ".join(filter(None, (" on", number, adjective, noun)))
+        return " ".join(filter(None, (" on", number, "test" if self.is_test else adjective, noun)))
 
     def __str__(self) -> str:
         return self.with_error + self.on_items()
@@ -126,15 +128,20 @@ def read_scores(stored: StoredScores) -> dict[str, Score]:
                 count=stored.get(count_key),
                 total=stored.get(count_key + TOTAL_SUFFIX),
                 measured_on=stored.get("measured_on", {}).get(metric.name),
+                is_test=entry.outputs == ANSWERS and stored.get("answered") == "test",
                 baselines={one: baselines[one.name] for one in metric.baselines if one.name in baselines},
             )
     return scores
 
 
 def shown_scores(stored: StoredScores) -> list[Score]:
-    """Without the fallbacks that are not needed."""
+    """Without the fallbacks that are not needed, and those that another score hides."""
     scores = read_scores(stored)
-    return [score for score in scores.values() if score.metric.fallback_for not in scores]
+    return [
+        score
+        for score in scores.values()
+        if scores.keys().isdisjoint((score.metric.fallback_for, *score.metric.hidden_by))
+    ]
 
 
 def main_score(stored: StoredScores, stage: str) -> Score | None:

@@ -252,7 +252,14 @@ class TrainSettings(Settings):
         return "jax" if device.startswith("jax:") else "mezo" if self.optimizer == "mezo" else "torch"
 
 
-class PretrainSettings(TrainSettings):
+class FromScratchSettings(TrainSettings):
+    """The keys of the stages that can train a new model."""
+
+    dropout: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
+    """Dropout in a dense model during this stage. For a new model, `auto` grows with the epochs and its size."""
+
+
+class PretrainSettings(FromScratchSettings):
     """Pretraining. With no length, it takes 20 tokens per parameter or 4 epochs (more for a small corpus)."""
 
     usual_epochs = 4  # Beyond these, repeated text is worth ever less (Muennighoff et al., 2023).
@@ -261,8 +268,6 @@ class PretrainSettings(TrainSettings):
     """Tokens per sequence."""
     mask_documents: bool = False
     """Keep the documents in one sequence from attending to each other."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] | Auto = "auto"
-    """Dropout in a dense model during this stage. `auto` grows with the epochs and the model's size."""
     count_init: bool | Auto = "auto"
     """Initialise the embedding and the head from bigram counts. `auto` does so in a short run."""
     short_rows: Share | Auto = "auto"
@@ -277,9 +282,11 @@ class PretrainSettings(TrainSettings):
         return self
 
 
-class SftSettings(TrainSettings):
-    """Fine-tuning on chats. With no length, it takes 2 epochs."""
+class SftSettings(FromScratchSettings):
+    """Supervised training on chats. With no length, it takes 2 epochs, or more if the model is new."""
 
+    augment: bool | Auto = "auto"
+    """Vary the prompts in each epoch, where the answers are labels or JSON. `auto` does so for a new model."""
     seq_len: Length | Auto = "auto"
     """The most tokens in a sequence. `auto` keeps every chat that fits the model's context."""
     batch_size: Execution[PositiveInt] = 8

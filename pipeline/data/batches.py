@@ -33,6 +33,8 @@ class RowDataset(ABC):
     """The tokens in a usual row. The few chats that exceed it have longer rows of their own."""
     rows_per_example = 1
     """How many rows `fetch` returns for each index: 2 for a preference pair, and a group's answers in RL."""
+    is_augmented = False
+    """Whether each epoch has other variants of the rows, so that many epochs pay."""
 
     @abstractmethod
     def __len__(self) -> int:

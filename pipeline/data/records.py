@@ -45,6 +45,8 @@ class Record:
     """Whether the next record holds more of the same plain text."""
     bad_cells: dict[str, str] | None = None
     """For each column whose cell has no usable value, the reason. The record is dropped if it needs that column."""
+    cells: dict[str, str] | None = None
+    """The columns of a table's row whose value is an error, for a reader that must pass every row on."""
 
     @property
     def place_in_file(self) -> str:

@@ -1,28 +1,46 @@
-"""The seeded, capped sample of the training text that a tokenizer learns from."""
+"""The seeded, capped sample of the training text or chats that a tokenizer learns from."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
 
+from pipeline.config.answers import AnswerFormat
+from pipeline.data.answers.detection import with_spelled_answers
 from pipeline.data.documents import read_batches, total_bytes
 from pipeline.data.seeding import stream_seed
 from pipeline.tokenization.base import Corpus
+from pipeline.tokenization.chat import Chat, message_pieces
+
+_SPACE_BEFORE_WORD = re.compile(r" (?=\w)")
+
+
+def _sampled(read: Callable[[], Iterable[list[str]]], size: int, seed: int, threads: int) -> Corpus:
+    def sample(limit: int) -> Iterator[list[str]]:
+        # A text's own hash decides, so the sample doesn't depend on how the corpus is sharded.
+        threshold = 2**64 * limit / max(size, 1)
+        salt = stream_seed(seed, "tokenizer sample")
+        for batch in read():
+            yield [text for text in batch if xxhash.xxh3_64_intdigest(text.encode(), salt) < threshold]
+
+    return Corpus(size, sample, threads)
 
 
 def corpus_of(shards: Sequence[Path], seed: int, threads: int) -> Corpus:
-    size = sum(map(total_bytes, shards))
+    def read() -> Iterator[list[str]]:
+        return ([document.text for document in batch] for shard in shards for batch in read_batches(shard))
 
-    def sample(limit: int) -> Iterator[list[str]]:
-        # A document's own hash decides, so the sample doesn't depend on how the text is sharded.
-        threshold = 2**64 * limit / max(size, 1)
-        salt = stream_seed(seed, "tokenizer sample")
-        for shard in shards:
-            for batch in read_batches(shard):
-                yield [
-                    document.text
-                    for document in batch
-                    if xxhash.xxh3_64_intdigest(document.text.encode(), salt) < threshold
-                ]
+    return _sampled(read, sum(map(total_bytes, shards)), seed, threads)
 
-    return Corpus(size, sample, threads)
+
+def corpus_of_chats(chats: Callable[[], Iterable[Chat]], answers: AnswerFormat, seed: int, threads: int) -> Corpus:
+    """For JSON, no token joins a space to a word. A value then has the same tokens in the prompt and in quotes."""
+
+    def read() -> Iterator[list[str]]:
+        for chat in chats():
+            messages = with_spelled_answers(chat, answers)["messages"]
+            texts = [text for one in messages for text in (one["role"], *message_pieces(one, True))]
+            yield [word for text in texts for word in _SPACE_BEFORE_WORD.split(text)] if answers.schema else texts
+
+    return _sampled(read, sum(len(text.encode()) for texts in read() for text in texts), seed, threads)

@@ -93,7 +93,7 @@ class _Generation:
         self.tokens = prompt[:0]
         self.ended = False
         stops = answer_stops(tokenizer) if chat else set(tokenizer.stop_ids(chat=saved.training.chat is not None))
-        constraints = constraints_for(saved, stops, prompt)
+        constraints = constraints_for(saved, stops, prompt, saved.training.answers if chat else None)
         self.request = Request(prompt, stops, sampling, self._on_token, constraints)
 
     def _on_token(self, token: TokenIds) -> bool:

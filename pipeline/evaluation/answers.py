@@ -3,20 +3,23 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import regex
 
+from pipeline.config.answers import AnswerKind
 from pipeline.config.metrics import ANSWERS, CHAT_LOSSES
 from pipeline.data.batches import PackedChats
-from pipeline.evaluation.held_out import held_out_chats
+from pipeline.data.chats.jobs import HELD_OUT, read_chats
+from pipeline.evaluation.held_out import HeldOut
 from pipeline.evaluation.likelihood import sequence_losses
 from pipeline.evaluation.packed_chats import validation_digests
 from pipeline.evaluation.scoring import Outputs, OutputsByKind, identify
 from pipeline.evaluation.uncertainty import Estimate, mean, seeded_sample
-from pipeline.generation.sampling import Sampling
+from pipeline.generation.prediction import answer_format, is_right
+from pipeline.generation.sampling import LogProbs, Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, content_of
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.base import TokenIds, Tokenizer, token_ids_of
@@ -45,6 +48,14 @@ class Answer:
         return self.context["messages"][-1]["content"]
 
     @property
+    def kind(self) -> AnswerKind:
+        return self.completion.answers.kind
+
+    @cached_property
+    def confidence(self) -> float:
+        return round(self.completion.confidence, 4)
+
+    @cached_property
     def text(self) -> str:
         """What the model wrote, without its reasoning."""
         return self.completion.after_reasoning
@@ -54,9 +65,14 @@ class Answer:
         """Whether the model ended it with an EOS token, before the limit."""
         return self.completion.finished
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
-        return self.ended and exact_match(self.text, self.reference)
+        return self.ended and is_right(self.text, self.reference, self.completion.answers)
+
+    def as_prediction(self) -> dict[str, Any]:
+        """Its line in `predictions.jsonl`."""
+        texts = {"prompt": self.prompt, "reference": self.reference, "prediction": self.text.strip()}
+        return texts | {"confidence": self.confidence, "correct": self.is_exact}
 
     def as_sample(self) -> dict[str, Any]:
         """Its entry in `samples.json`."""
@@ -112,6 +128,7 @@ def _reference_ids(tokenizer: Tokenizer, chat: Chat, turn: int, *, include_reaso
 def _pending_answer(saved: SavedModel, chat: Chat, max_tokens: int) -> Answer | None:
     """The answer to the chat's last trained turn that fits the model's context. It has yet to be generated."""
     tokenizer = saved.tokenizer
+    answers = answer_format(saved)
     include_reasoning = bool(saved.training.chat and saved.training.chat.include_reasoning)
     for turn in reversed([index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]):
         context: Chat = {**chat, "messages": chat["messages"][:turn]}
@@ -121,10 +138,13 @@ def _pending_answer(saved: SavedModel, chat: Chat, max_tokens: int) -> Answer | 
             return None
         prompt = chat_prompt(saved, context)
         if len(prompt) + len(reference_ids) <= saved.model.settings.max_seq_len:
-            sampling = Sampling(max_tokens=max(max_tokens, ANSWER_ROOM * len(reference_ids) + 1))
+            # Labels and JSON get the limit that they have in `predict`, which knows no reference.
+            limit = (
+                answers.max_tokens if answers.is_structured else max(max_tokens, ANSWER_ROOM * len(reference_ids) + 1)
+            )
             plain = "".join(message_pieces(chat["messages"][turn]))
             reference = content_of(tokenizer, reference_ids, prompt) if tokenizer.template else plain
-            return Answer(context, reference, Completion(saved, prompt, sampling))
+            return Answer(context, reference, Completion(saved, prompt, Sampling(limit), answers, LogProbs()))
     return None
 
 
@@ -136,16 +156,25 @@ def answer_chats(saved: SavedModel, chats: Iterable[Chat], max_tokens: int) -> l
 
 
 def chat_outputs(
-    saved: SavedModel, folder: Path, count: int, max_answers: int | None, max_tokens: int
+    saved: SavedModel, held_out: HeldOut, count: int, max_answers: int | None, max_tokens: int
 ) -> OutputsByKind:
-    """The loss on all `count` held-out chats, and the answers to a seeded sample of `max_answers` of them."""
-    chats = held_out_chats(folder)
-    losses = sequence_losses(saved.model, PackedChats.of(folder, "val"))
-    # The prompts count as text where there is text, so that runs with different system prompts compare.
-    same_targets = identify(chats, validation_digests(folder, with_prompts=not chats))
-    details = {"chat_tokens": sum(loss.tokens for loss in losses)}
-    outputs: OutputsByKind = {CHAT_LOSSES: Outputs(losses, same_targets, count, details=details)}
+    """The loss on all `count` validation chats, and the answers to a seeded sample of `max_answers` chats.
+
+    The answers are to the test chats, if there are any.
+    """
+    outputs: OutputsByKind = {}
+    chats: list[Chat] = []
+    if folder := held_out.chats:
+        chats = read_chats(folder / HELD_OUT)
+        losses = sequence_losses(saved.model, PackedChats.of(folder, "val"))
+        # The prompts count as text where there is text, so that runs with different system prompts compare.
+        same_targets = identify(chats, validation_digests(folder, with_prompts=not chats))
+        details = {"chat_tokens": sum(loss.tokens for loss in losses)}
+        outputs[CHAT_LOSSES] = Outputs(losses, same_targets, count, details=details)
+    chats = held_out.test_chats() or chats
     if answers := answer_chats(saved, (chats[index] for index in seeded_sample(len(chats), max_answers)), max_tokens):
         same_questions = identify([(answer.context, answer.reference) for answer in answers], max_tokens)
-        outputs[ANSWERS] = Outputs(answers, same_questions, len(answers), len(chats))
+        outputs[ANSWERS] = Outputs(
+            answers, same_questions, len(answers), len(chats), {"answered": "test" if held_out.tests else "validation"}
+        )
     return outputs

@@ -102,7 +102,8 @@ def commonest_answer(tokenizer: Tokenizer, chats: Path) -> str:
     return answer
 
 
-def commonest_answer_match_rate(context: EvalContext, answers: Sequence[Answer]) -> float:
-    assert context.held_out.chats, "the answers are to held-out chats"
+def commonest_answer_match_rate(context: EvalContext, answers: Sequence[Answer]) -> float | None:
+    if not context.held_out.chats:
+        return None
     commonest = commonest_answer(context.saved.tokenizer, context.held_out.chats)
     return sum(exact_match(commonest, answer.reference) for answer in answers) / len(answers)

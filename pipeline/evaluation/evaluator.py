@@ -1,6 +1,6 @@
 """Evaluates the models of one run: it collects each one's outputs, and then its scores, baselines and samples."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -12,17 +12,19 @@ from pipeline.config.scores import read_scores
 from pipeline.data.batches import PackedChats
 from pipeline.evaluation.answers import Answer, chat_outputs
 from pipeline.evaluation.baselines import EvalContext, commonest_answer
+from pipeline.evaluation.classification import confusions, coverage, label_table
 from pipeline.evaluation.held_out import HeldOut, evenly_spaced
+from pipeline.evaluation.json_answers import field_table
 from pipeline.evaluation.likelihood import loss_per_token, mean_loss
 from pipeline.evaluation.preferences import pair_outputs
 from pipeline.evaluation.rewarding import problem_outputs
 from pipeline.evaluation.samples import ANSWERS_SHOWN, given_prompt, held_out_prompts, sample, trained_pieces
 from pipeline.evaluation.scoring import OutputsByKind, compute_scores
 from pipeline.evaluation.text import document_outputs, token_file_outputs
+from pipeline.generation.prediction import answer_format
 from pipeline.generation.text import summary
 from pipeline.models.abilities import SupportsDiagnostics
-from pipeline.models.folders import SavedModel
-from pipeline.tokenization.base import ChatStyle
+from pipeline.models.folders import SavedModel, TrainingInfo
 
 DIAGNOSED_ITEMS = 32
 """A family's diagnostics run the model on so many documents or rows."""
@@ -33,6 +35,19 @@ class EvalResult(NamedTuple):
     """The model's entry in `metrics.json`."""
     samples: dict[str, Any]
     """Its entry in `samples.json`."""
+    answers: Sequence[Answer] = ()
+
+
+def _breakdown(answers: Sequence[Answer]) -> dict[str, list[dict[str, Any]]]:
+    """The report's tables on labels or JSON."""
+    mistakes = sorted((answer for answer in answers if not answer.is_exact), key=lambda answer: -answer.confidence)
+    return {
+        "coverage": coverage(answers),
+        "labels": label_table(answers),
+        "confusions": confusions(answers),
+        "fields": field_table(answers),
+        "mistakes": [answer.as_prediction() for answer in mistakes[:ANSWERS_SHOWN]],
+    }
 
 
 class Evaluator:
@@ -43,23 +58,23 @@ class Evaluator:
         held_out: HeldOut,
         settings: ScoringSettings,
         seed: int,
-        style: ChatStyle | None,
+        last: TrainingInfo,
         rollout_settings: AnsweringSettings | None = None,
         *,
         named: Collection[str] = (),
         chat_count: int = 0,
     ) -> None:
-        """`style` is the chat style of the run's last model, if that is a chat model.
+        """`last` is that of the run's last model. All models get its chat style and its format of answers.
 
         `named` has the roles whose held-out sets the user named. Those are scored whole, unless a setting caps them.
         """
         self._held_out = held_out
         self._settings = settings
         self._seed = seed
-        self._style = style
+        self._last = last
         self._rollout_settings = rollout_settings
         self._chat_count = chat_count
-        self._max_answers = settings.max_chats or (None if "chats" in named else SPLIT_OFF_SAMPLE)
+        self._max_answers = settings.max_chats or (None if "chats" in named or held_out.tests else SPLIT_OFF_SAMPLE)
         self._max_sampled_problems = None if "problems" in named else SPLIT_OFF_SAMPLE
         # The models of a run share their architecture and tokenizer, so these are computed only for the first.
         self._known_baselines: dict[str, float | None] = {}
@@ -74,17 +89,15 @@ class Evaluator:
             scores = compute_scores(token_file_outputs(saved, held_out.tokens, seq_len, settings.max_documents))
             return EvalResult(scores, {"prompts": [], "answers": [], "trained_pieces": []})
 
-        as_chat_model = replace(saved, training=replace(saved.training, chat=self._style))
+        as_chat_model = self._as_chat_model(saved)
         outputs: OutputsByKind = {}
         samples: dict[str, Any] = {}
         if held_out.has_text:
             total = held_out.document_count(saved.tokenizer) if settings.max_documents else None
             documents = held_out.encoded(saved.tokenizer, settings.max_documents)
             outputs |= document_outputs(saved, documents, settings.fixed_seq_len, total)
-        if held_out.chats:
-            outputs |= chat_outputs(
-                as_chat_model, held_out.chats, self._chat_count, self._max_answers, settings.max_tokens
-            )
+        if held_out.chats or held_out.tests:
+            outputs |= chat_outputs(as_chat_model, held_out, self._chat_count, self._max_answers, settings.max_tokens)
         if held_out.pairs and held_out.reference and (saved.training.chat or not held_out.chats):
             outputs |= pair_outputs(saved, held_out.pairs, held_out.reference)
         if held_out.problems and self._rollout_settings and not is_base:
@@ -111,7 +124,13 @@ class Evaluator:
             prompts = [given_prompt(as_chat_model, text) for text in settings.prompts]
         samples["prompts"], completions = sample(as_chat_model, prompts, settings.max_tokens, self._seed)
         scores["generation"] = summary([*completions, *(answer.completion for answer in answers)])
-        return EvalResult(scores, samples | self._chat_samples(saved, answers))
+        return EvalResult(scores, samples | self._chat_samples(saved, answers), answers)
+
+    def _as_chat_model(self, saved: SavedModel) -> SavedModel:
+        answers = self._last.answers
+        if answers:  # A calibration holds only for the weights that it was fitted to.
+            answers = replace(answers, calibration=answer_format(saved).calibration)
+        return replace(saved, training=replace(saved.training, chat=self._last.chat, answers=answers))
 
     def _baselines(self, saved: SavedModel, outputs: OutputsByKind, scores: dict[str, Any]) -> dict[str, float]:
         """The baselines of the metrics that were measured."""
@@ -145,4 +164,4 @@ class Evaluator:
             "answers": [answers[index].as_sample() for index in evenly_spaced(len(answers), ANSWERS_SHOWN)],
             "commonest_answer": self._commonest_answer,
             "trained_pieces": trained_pieces(saved.tokenizer, chats) if chats else [],
-        }
+        } | ({"breakdown": _breakdown(answers)} if answers and answers[0].kind != "text" else {})

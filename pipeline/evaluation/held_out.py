@@ -39,10 +39,6 @@ def _sampled(read: Callable[[], Iterable[Item]], limit: int | None) -> Iterable[
     return (item for index, item in enumerate(read()) if index in chosen)
 
 
-def held_out_chats(folder: Path) -> list[Chat]:
-    return list(map(json.loads, (folder / "val.jsonl").read_bytes().splitlines()))
-
-
 def _token_documents(path: Path, tokenizer: Tokenizer) -> Iterator[TokenIds]:
     """Splits a token file at its end-of-text tokens."""
     stream = TokenStream([path], tokenizer)
@@ -69,6 +65,11 @@ class HeldOut:
     reference: Path | None = None
     """The log-probabilities that DPO's reference model gives the pairs."""
     problems: Path | None = None
+    tests: Path | None = None
+    """The documents of `data.chat_test`."""
+
+    def test_chats(self) -> list[Chat]:
+        return [json.loads(document.text) for document in read_documents(self.tests)] if self.tests else []
 
     @property
     def has_text(self) -> bool:

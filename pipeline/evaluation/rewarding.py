@@ -76,7 +76,9 @@ def problem_outputs(
     `max_problems` caps the problems, and `max_sampled` those among them that pass@k is computed on.
     """
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
-    generator = RolloutGenerator(settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons)
+    generator = RolloutGenerator(
+        settings, saved.tokenizer, saved.model.settings.max_seq_len, reasons=reasons, answers=saved.training.answers
+    )
     is_correct = generator.rewards.is_full
     all_prompts, _ = generator.tokenize(read_problems(path))
     max_tokens = generator.answer_limit(all_prompts)

@@ -90,8 +90,8 @@ def sample(
     for index, prompt in enumerate(prompts):
         # With one seed for all, a small model would write the same phrases after each prompt.
         sampling = Sampling(max_tokens, TEMPERATURE, (seed + index) % 2**63)
-        given = (tokens for tokens in (prompt.chat_ids, prompt.text_ids) if tokens is not None)
-        forms.append([Completion(saved, tokens, sampling) for tokens in given])
+        given = ((prompt.chat_ids, saved.training.answers), (prompt.text_ids, None))
+        forms.append([Completion(saved, tokens, sampling, answers) for tokens, answers in given if tokens is not None])
     completions = [completion for own in forms for completion in own]
     complete_together(saved, completions)
     entries = [

@@ -61,19 +61,26 @@ def _batches(groups: Sequence[Group], most_sequences: int, most_tokens: int) -> 
         yield batch
 
 
-def generate_together(
-    model: LanguageModel, requests: Sequence[Request], *, rollouts: bool = False
-) -> list[SequenceState]:
-    """Runs the requests to their ends, and returns their sequences in the same order. `decode` explains `rollouts`."""
-    sequences = [SequenceState(request, model.settings.max_seq_len) for request in requests]
+def decode_in_batches(
+    model: LanguageModel, sequences: Sequence[SequenceState], *, rollouts: bool = False
+) -> Iterator[None]:
+    """Extends the sequences to their ends, and yields after each step. `decode` explains `rollouts`."""
     unfinished = (sequence for sequence in sequences if sequence.remaining)
     groups = [list(group) for _, group in groupby(unfinished, key=lambda sequence: id(sequence.request.prompt))]
     most_sequences, most_tokens = batch_limits(model)
+    for batch in _batches(groups, ROLLOUT_BATCH_SIZE if rollouts else most_sequences, most_tokens):
+        yield from decode(model, batch, rollouts=rollouts)
+
+
+def generate_together(
+    model: LanguageModel, requests: Sequence[Request], *, rollouts: bool = False
+) -> list[SequenceState]:
+    """Runs the requests to their ends, and returns their sequences in the same order."""
+    sequences = [SequenceState(request, model.settings.max_seq_len) for request in requests]
     # Training follows rollouts, and it could not use a tensor that the model had cached in inference mode.
     with torch.no_grad() if rollouts else torch.inference_mode():
-        for batch in _batches(groups, ROLLOUT_BATCH_SIZE if rollouts else most_sequences, most_tokens):
-            for _ in decode(model, batch, rollouts=rollouts):
-                pass
+        for _ in decode_in_batches(model, sequences, rollouts=rollouts):
+            pass
     return sequences
 
 

@@ -48,6 +48,14 @@ def _next_tokens(model: Runner, states: NextStates, samplers: list[Sampler], *, 
 
 
 @torch.inference_mode()
+def stream(model: LanguageModel, request: Request) -> Iterator[TokenIds]:
+    """Yields the tokens of one request as they come, including a stop token."""
+    sequence = SequenceState(request, model.settings.max_seq_len)
+    if sequence.remaining:
+        for _ in decode(model, [[sequence]]):
+            yield np.array(sequence.generated[-1:])
+
+
 def generate(
     model: LanguageModel,
     prompt: TokenIds,
@@ -58,7 +66,4 @@ def generate(
 ) -> Iterator[TokenIds]:
     """Streams the continuation of one prompt, a token at a time, including a stop token. See `Request`."""
     request = Request(prompt, stops, sampling, constraint=constraint, counts=Counter() if counts is None else counts)
-    sequence = SequenceState(request, model.settings.max_seq_len)
-    if sequence.remaining:
-        for _ in decode(model, [[sequence]]):
-            yield np.array(sequence.generated[-1:])
+    return stream(model, request)

@@ -9,6 +9,7 @@ from pipeline.generation.requests import Request
 from pipeline.generation.sampling import Sampling, draw_uniforms
 from pipeline.models.base import LanguageModel
 from pipeline.tokenization.base import TokenIds
+from pipeline.tokenization.grammars import AnswerConstraint, AnswerGrammar
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,21 @@ class SampledAnswer(NamedTuple):
 
 
 def sample_groups(
-    model: LanguageModel, groups: Sequence[PromptGroup], size: int, temperature: float, stops: Collection[int]
+    model: LanguageModel,
+    groups: Sequence[PromptGroup],
+    size: int,
+    temperature: float,
+    stops: Collection[int],
+    grammar: AnswerGrammar | None = None,
 ) -> list[list[SampledAnswer]]:
     """`size` answers to each prompt, from the model's own probabilities. A temperature of 0 is greedy."""
     requests = []
     for group in groups:
         sampling = Sampling(group.max_tokens, temperature)
         uniforms_TA2L = draw_uniforms(group.seed, group.max_tokens, size)
-        requests += [Request(group.prompt, stops, sampling, uniforms_T2L=uniforms_TA2L[:, one]) for one in range(size)]
+        for uniforms_T2L in uniforms_TA2L.swapaxes(0, 1):
+            constraint = AnswerConstraint(grammar) if grammar else None
+            requests.append(Request(group.prompt, stops, sampling, constraint=constraint, uniforms_T2L=uniforms_T2L))
     sequences = generate_together(model, requests, rollouts=True)
     answers = [SampledAnswer(sequence.output, sequence.sampler.entropy) for sequence in sequences]
     return [answers[start : start + size] for start in range(0, len(answers), size)]

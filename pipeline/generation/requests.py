@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.generation.sampling import Constraint, Sampler, Sampling, Uniforms
+from pipeline.generation.sampling import Constraint, LogProbs, Sampler, Sampling, Uniforms
 from pipeline.tokenization.base import TokenIds
 
 Token = int | tuple[int, ...]
@@ -33,6 +33,7 @@ class Request:
     """Decoding adds its statistics here: forward `passes`, and the tokens that were `drafted` and `accepted`."""
     uniforms_T2L: Uniforms | None = None
     """The sampler's random numbers. By default they come from `sampling.seed`."""
+    log_probs: LogProbs | None = None
 
 
 class SequenceState:
@@ -46,7 +47,13 @@ class SequenceState:
         self.remaining = min(request.sampling.max_tokens, max_seq_len + 1 - len(prompt))
         """How many more tokens it may generate. 0 once it has ended."""
         self.sampler = Sampler(
-            request.sampling, prompt, self.remaining, request.stops, request.constraint, request.uniforms_T2L
+            request.sampling,
+            prompt,
+            self.remaining,
+            request.stops,
+            request.constraint,
+            request.uniforms_T2L,
+            request.log_probs,
         )
 
     def append(self, token: Token) -> None:

@@ -5,7 +5,7 @@ on the other sequences in its batch, nor on the device's random generator.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -54,11 +54,22 @@ class Sampling:
 class Constraint(Protocol):
     """Restricts what one sequence may say. `constraints_for` chooses one, and the sampler applies it."""
 
-    def logit_bias(self, remaining: int) -> Tensor:
+    def logit_bias(self, remaining: int) -> NDArray[np.float32]:
         """A value to add to each token's logit: -inf forbids the token. `remaining` includes the next token."""
 
     def advance(self, tokens: TokenIds) -> None:
         """Takes note of the tokens that were chosen."""
+
+
+@dataclass
+class LogProbs:
+    """Sampling records here the log-probability of each token that it chose, among those that were allowed."""
+
+    alternatives: int = 0
+    """How many of the likeliest tokens to record too."""
+    chosen: list[float] = field(default_factory=list)
+    likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
+    """For each position, their token ids and log-probabilities."""
 
 
 def draw_uniforms(seed: int, tokens: int, sequences: int = 1) -> Uniforms:
@@ -80,6 +91,7 @@ class Sampler:
         stop_ids: Collection[int] = (),
         constraint: Constraint | None = None,
         uniforms_T2L: Uniforms | None = None,
+        log_probs: LogProbs | None = None,
     ) -> None:
         """Without `uniforms_T2L`, the random numbers come from `sampling.seed`."""
         is_greedy = sampling.temperature < GREEDY_BELOW
@@ -88,6 +100,7 @@ class Sampler:
         self.adjusts_logits = constraint is not None or sampling.repetition_penalty != 1
         self.entropy = 0.0
         """The sum of the entropies of the distributions that it sampled from, where `sample` was asked for them."""
+        self.log_probs = log_probs
         self._penalty = sampling.repetition_penalty
         self._constraint = constraint
         self._max_tokens = max_tokens
@@ -98,16 +111,16 @@ class Sampler:
             uniforms_T2L = draw_uniforms(sampling.seed, 0 if is_greedy else max_tokens)[:, 0]
         self._uniforms_T2L = uniforms_T2L
 
-    def adjust(self, logits_V: Tensor) -> None:
+    def adjust(self, logits_V: NDArray[np.float32]) -> None:
         """Applies the repetition penalty and the constraint, in place."""
         if self._penalised:
-            seen = torch.tensor(list(self._penalised))
+            seen = list(self._penalised)
             scores = logits_V[seen]
-            logits_V[seen] = torch.where(scores > 0, scores / self._penalty, scores * self._penalty)
+            logits_V[seen] = np.where(scores > 0, scores / self._penalty, scores * self._penalty)
         if self._constraint:
             bias = self._constraint.logit_bias(self._max_tokens - self._position)
             logits_V[: len(bias)] += bias
-            logits_V[len(bias) :] = -torch.inf  # A model may have more logits than its tokenizer has tokens.
+            logits_V[len(bias) :] = -np.inf  # A model may have more logits than its tokenizer has tokens.
 
     def uniforms(self, *, ids: bool) -> Uniforms:
         """The random numbers for the next choice."""
@@ -180,19 +193,26 @@ def _sample_alike(
     return [min(choice, logits_BV.shape[1] - 1) for choice in choices]
 
 
-def sample(
-    logits_BV: Tensor, rows: list[int], samplers: Sequence[Sampler], *, ids: bool = True, entropy: bool = False
-) -> list[int]:
-    """A choice for each sampler, from the row of the logits that `rows` gives it. Several may share a row.
+def _record_log_probs(
+    logits_BV: Tensor, rows: list[int], samplers: Sequence[Sampler], choices: list[int], *, ids: bool
+) -> None:
+    log_probs_BV = logits_BV.log_softmax(1)
+    chosen = log_probs_BV[rows, choices].tolist()
+    for row, sampler, value in zip(rows, samplers, chosen, strict=True):
+        record = sampler.log_probs
+        if record is None:
+            continue
+        if not ids:  # A further feature of the token whose id was chosen just before.
+            record.chosen[-1] += value
+            continue
+        record.chosen.append(value)
+        if record.alternatives:
+            values, token_ids = log_probs_BV[row].topk(min(record.alternatives, logits_BV.shape[1]))
+            pairs = zip(token_ids.tolist(), values.tolist(), strict=True)
+            record.likeliest.append([pair for pair in pairs if pair[1] > -np.inf])
 
-    `ids` is false for a choice among anything but token ids, to which no penalty or constraint applies.
-    """
-    logits_BV = logits_BV.float()
-    if ids and any(sampler.adjusts_logits for sampler in samplers):
-        logits_BV = logits_BV[rows].cpu()  # A copy, with a row for each sampler.
-        rows = list(range(len(samplers)))
-        for row, sampler in enumerate(samplers):
-            sampler.adjust(logits_BV[row])
+
+def _choose(logits_BV: Tensor, rows: list[int], samplers: Sequence[Sampler], *, ids: bool, entropy: bool) -> list[int]:
     distributions = {sampler.distribution for sampler in samplers}
     if len(distributions) == 1:
         return _sample_alike(logits_BV, rows, samplers, ids=ids, entropy=entropy)
@@ -204,3 +224,22 @@ def sample(
         own_choices = _sample_alike(own_logits, list(range(len(alike))), own_samplers, ids=ids, entropy=entropy)
         choices.update(zip(alike, own_choices, strict=True))
     return [choices[index] for index in range(len(samplers))]
+
+
+def sample(
+    logits_BV: Tensor, rows: list[int], samplers: Sequence[Sampler], *, ids: bool = True, entropy: bool = False
+) -> list[int]:
+    """A choice for each sampler, from the row of the logits that `rows` gives it. Several may share a row.
+
+    `ids` is false for a choice among anything but token ids, to which no penalty or constraint applies.
+    """
+    logits_BV = logits_BV.float()
+    if ids and any(sampler.adjusts_logits for sampler in samplers):
+        logits_BV = logits_BV[rows].cpu()  # A copy, with a row for each sampler.
+        rows = list(range(len(samplers)))
+        for logits_V, sampler in zip(logits_BV.numpy(), samplers, strict=True):
+            sampler.adjust(logits_V)
+    choices = _choose(logits_BV, rows, samplers, ids=ids, entropy=entropy)
+    if any(sampler.log_probs for sampler in samplers):
+        _record_log_probs(logits_BV, rows, samplers, choices, ids=ids)
+    return choices

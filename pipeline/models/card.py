@@ -37,6 +37,12 @@ def model_card(model: LanguageModel, training: TrainingInfo, *, stock: bool, has
             f"{training.tokens:,} tokens.{loss}\n\n"
         )
     use = f'    snakelm generate THIS_FOLDER {flags}--prompt "Hello"' if has_text else NO_TEXT[0].upper() + NO_TEXT[1:]
+    if training.answers and training.answers.is_structured:
+        what = f"one of {len(training.answers.labels):,} labels" if training.answers.labels else "JSON"
+        use = (
+            f"It was trained for one job, and answers with {what}. `config.json` has the format, under "
+            "`snakelm.training.answers`.\n\n    snakelm predict THIS_FOLDER inputs.csv --output predictions.csv"
+        )
     return (
         f"---\n{_metadata(training, stock=stock)}---\n\n"
         f"# {title}\n\n"

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from pipeline.config.answers import AnswerFormat
 from pipeline.config.families import LORA_MODULE, saved_settings
 from pipeline.config.loading import changed_model
 from pipeline.config.model import ModelSettings
@@ -22,7 +23,7 @@ from pipeline.machine import is_out_of_memory
 from pipeline.models.base import LanguageModel, build_model
 from pipeline.models.card import model_card
 from pipeline.models.provenance import TrainingInfo
-from pipeline.store.atomic import read_json_or_empty, replacing, write_json
+from pipeline.store.atomic import read_json, read_json_or_empty, replacing, write_json
 from pipeline.store.bases import base_places
 from pipeline.store.manifests import FORMAT_VERSION, read_versioned
 from pipeline.tokenization.base import Tokenizer, load_tokenizer, token_ids_of
@@ -84,6 +85,12 @@ def save_model(
         (scratch / "README.md").write_text(card, encoding="utf-8")
         if is_own(model.settings.arch):
             save_own_code(model.settings.modules(), scratch)
+
+
+def save_answer_format(folder: Path, answers: AnswerFormat) -> None:
+    config = read_json(folder / "config.json")
+    config["snakelm"]["training"]["answers"] = asdict(answers)
+    write_json(folder / "config.json", config)
 
 
 def _mapped_network(folder: Path, settings: ModelSettings) -> LanguageModel | None:

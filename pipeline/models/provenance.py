@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pipeline.config.answers import AnswerFormat
 from pipeline.tokenization.base import ChatStyle
 
 
@@ -37,8 +38,11 @@ class TrainingInfo:
     lineage: Lineage = field(default_factory=Lineage)
     longest_seq_len: int = 0
     """The length of the longest rows in any stage of its training. 0 where that is unknown, as in older folders."""
+    answers: AnswerFormat | None = None
+    """None for a model that was not fine-tuned on chats, and in older folders. Its answers are free text."""
 
     @classmethod
     def read(cls, saved: Mapping[str, Any]) -> "TrainingInfo":
         chat = ChatStyle(**saved["chat"]) if saved["chat"] else None
-        return cls(**{**saved, "chat": chat, "lineage": Lineage(**saved.get("lineage", {}))})
+        answers = AnswerFormat.read(saved["answers"]) if saved.get("answers") else None
+        return cls(**{**saved, "chat": chat, "lineage": Lineage(**saved.get("lineage", {})), "answers": answers})

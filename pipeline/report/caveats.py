@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pipeline.config.scores import shown_scores
+
 MUCH_FORGOTTEN = 0.1
 """A relative rise of the loss on general text."""
 MANY_UNENDED = 0.2
@@ -57,6 +59,12 @@ def of_tuning(stage: str, scores: Mapping[str, Any], *, has_init: bool = False) 
             f"The model shows forgetting: its loss on general text is {rise:.0%} higher than before fine-tuning. "
             f"If it must do more than this task, a lower {stage}.lr or fewer steps would forget less."
         )
+    for score in shown_scores(scores):
+        for baseline, value in score.baselines.items():
+            if baseline.is_rival and score.metric.is_better(value, score.value):
+                figures = f"{score.metric.formatted(value)} against {score.figure}"
+                verdict = f"{baseline.heading} has a better {score.metric.title} than the model"
+                yield f"{verdict}: {figures}. {baseline.warning}"
     answered = scores.get("chats_answered", 0)
     if (unended := round((1 - scores.get("answers_ended", 1)) * answered)) > MANY_UNENDED * answered:
         yield (

@@ -49,8 +49,8 @@ def _stage_sentences(run: Run, stage: str) -> Iterator[str]:
     if not is_chat_stage(stage):
         yield from (f"{title} reached {_result(score)}." for score in headline_scores(run.scores[stage], stage))
     elif after := main_score(run.scores[stage], stage):
-        parent = run.stages[run.stages.index(stage) - 1]
-        if before := main_score(run.scores[parent], stage):
+        parents = run.stages[: run.stages.index(stage)]
+        if parents and (before := main_score(run.scores[parents[-1]], stage)):
             yield f"{title} took the {after.metric.title} {_change(before, after)}."
         else:
             yield f"{title} reached {_result(after)}."

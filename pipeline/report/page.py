@@ -11,6 +11,7 @@ from pipeline.config.metrics import Metric
 from pipeline.config.outputs import ReportSettings
 from pipeline.errors import UserError
 from pipeline.report import charts, conclusion, earlier, scaling, tables
+from pipeline.report.predictions import prediction_rows
 from pipeline.report.provenance import provenance
 from pipeline.report.ranking import Ranking, rank
 from pipeline.report.runs import Run
@@ -79,6 +80,8 @@ def write_report(
     done = ranking.runs
     histories = earlier.histories(store, done) if store else {}
     found = tables.all_tables(runs, ranking, fitted, settings.budgets, histories)
+    rows = prediction_rows(done, include_text=settings.include_text)
+    found |= {name: tables.table(own) for name, own in rows.items()}
     positions = {stage: run.jobs[own["key"]]["position"] for run in done for stage, own in run.manifests.items()}
     (folder / "tables").mkdir()
     for name, table in found.items():
@@ -95,6 +98,11 @@ def write_report(
         column_metrics=tables.column_metrics(ranking),
         family_tables=tables.family_tables,
         scores=tables.beside_baselines(found["scores"], done[0]),
+        breakdown={
+            name: tables.table(own)
+            for name, own in prediction_rows(done[:1], include_text=settings.include_text).items()
+            if name != "predictions"
+        },
         histories=histories,
         history_table=tables.history_table,
         history_chart=charts.history_chart,

@@ -38,6 +38,8 @@ class Run:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Its `eval/metrics.json`."""
     samples: dict[str, dict[str, Any]] = field(default_factory=dict)
+    predictions: list[dict[str, Any]] = field(default_factory=list)
+    """Its `eval/predictions.jsonl`."""
     evaluated: datetime | None = None
     jobs: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By key: each job's manifest, with its `usage` and its stage's `position` in the pipeline."""
@@ -66,6 +68,11 @@ class Run:
     def final(self) -> dict[str, Any]:
         """The stored scores of the last model."""
         return self.scores[self.stages[-1]]
+
+    @property
+    def breakdown(self) -> dict[str, list[dict[str, Any]]]:
+        """The last model's results by label, field and confidence. It is empty for free text."""
+        return dict(self.samples[self.stages[-1]].get("breakdown", {}))
 
     @property
     def chat_scores(self) -> list[Score]:
@@ -138,6 +145,8 @@ def read_run(task: Task[Any], prefix: str, outline: RunOutlineSettings, stages: 
             run.records[result] = [json.loads(line) for line in lines]
         elif manifest["stage"] == "evaluate":
             run.scores, run.samples = (read_json(task.input(name) / file) for file in ("metrics.json", "samples.json"))
+            if (predictions := task.input(name) / "predictions.jsonl").exists():
+                run.predictions = list(map(json.loads, predictions.read_bytes().splitlines()))
             run.evaluated = datetime.fromtimestamp((task.input(name) / "metrics.json").stat().st_mtime).astimezone()
     sources = counts_by_source((outline.sources.get(name), manifest) for name, manifest in manifests.items())
     run.sources = {shareable_text(source): own for source, own in sources.items() if "read" in own}

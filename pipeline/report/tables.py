@@ -9,15 +9,17 @@ from typing import Any
 import pandas as pd
 
 from pipeline.config.data_roles import ROLE_STAGES
-from pipeline.config.metrics import Metric
+from pipeline.config.metrics import ANSWERS, PERCENT, Metric
 from pipeline.config.scores import Score, StoredScores, prompt_format, read_scores, shown_scores
 from pipeline.engine.planning.run_table import VALIDATION_LOSS
 from pipeline.report.earlier import EarlierRuns
+from pipeline.report.predictions import SHARES
 from pipeline.report.ranking import Ranking
 from pipeline.report.runs import Run
 from pipeline.report.scaling import ScalingFit
 from pipeline.store.jobs import Ref
 from pipeline.store.runs import StoredRun, run_id
+from pipeline.store.spreadsheets import csv_text
 
 ERROR = " (standard error)"
 COUNT = " (count)"
@@ -25,7 +27,6 @@ TOTAL = " (whole set)"
 """These three end the headings of a score's further columns. The page shows their values in the score's own cell."""
 SEED_MEAN = "Mean of seeds"
 SEED_SPREAD = "Spread of seeds"
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
@@ -36,9 +37,7 @@ def table(rows: Iterable[Mapping[str, Any]] | pd.DataFrame) -> pd.DataFrame:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and (value.startswith(FORMULA_STARTS) or value.lstrip().startswith(FORMULA_STARTS))
-    return f"'{value}" if risky else value
+    return csv_text(value) if isinstance(value, str) else value
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
@@ -69,6 +68,7 @@ def column_metrics(ranking: Ranking) -> dict[str, Metric]:
     """By heading, the metric whose format each column of scores has."""
     scores = (score for run in ranking.runs for stored in run.scores.values() for score in shown_scores(stored))
     metrics = {metric.heading: metric for metric in (VALIDATION_LOSS, *(score.metric for score in scores))}
+    metrics |= dict.fromkeys(SHARES, Metric("share", "share", ANSWERS, None, format=PERCENT))
     return metrics | dict.fromkeys((SEED_MEAN, SEED_SPREAD), ranking.metric)
 
 

@@ -58,7 +58,12 @@ def no_better_than_baselines(run: Run) -> Iterator[str]:
     for score in run.headline_scores:
         for baseline, value in score.baselines.items():
             is_trivial = score.metric.format == PERCENT and round(value * (score.count or 0)) < MIN_BASELINE_HITS
-            if baseline.warning and not is_trivial and not score.metric.is_better(score.value, value):
+            if (
+                baseline.warning
+                and not baseline.is_rival
+                and not is_trivial
+                and not score.metric.is_better(score.value, value)
+            ):
                 yield baseline.warning
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.config.answers import AnswerFormat
 from pipeline.config.rl import AnsweringSettings
 from pipeline.generation.groups import PromptGroup, sample_groups
 from pipeline.generation.text import answer_stops, content_of
@@ -14,6 +15,7 @@ from pipeline.rl.problems import Faults, Problem
 from pipeline.rl.rewards import Rewards, unfit
 from pipeline.tokenization.base import TokenIds, Tokenizer
 from pipeline.tokenization.chat import render_prompt
+from pipeline.tokenization.grammars import grammar_for
 from pipeline.tokenization.jinja import RefusedChatError
 
 # `max_tokens: auto` is a margin times a quantile of the lengths of some expected answers.
@@ -47,7 +49,15 @@ class Rollout:
 class RolloutGenerator:
     """Tokenises problems, samples a model's answers to them, and rewards those."""
 
-    def __init__(self, settings: AnsweringSettings, tokenizer: Tokenizer, max_seq_len: int, *, reasons: bool) -> None:
+    def __init__(
+        self,
+        settings: AnsweringSettings,
+        tokenizer: Tokenizer,
+        max_seq_len: int,
+        *,
+        reasons: bool,
+        answers: AnswerFormat | None = None,
+    ) -> None:
         self.settings = settings
         self.rewards = Rewards(settings)
         self._tokenizer = tokenizer
@@ -55,6 +65,7 @@ class RolloutGenerator:
         """The most tokens of a prompt with its answer."""
         self._reasons = reasons
         self._stops = answer_stops(tokenizer)
+        self._grammar = grammar_for(tokenizer, answers) if answers and answers.is_structured else None
 
     def _tokenized(self, problem: Problem) -> TokenizedPrompt | str:
         """The tokenised prompt, or else the reason why the problem cannot be used."""
@@ -111,7 +122,8 @@ class RolloutGenerator:
         size = self.settings.group_size if seeds else 1
         temperature = self.settings.temperature if seeds else 0.0
         found = []
-        for one, answers in zip(prompts, sample_groups(model, groups, size, temperature, self._stops), strict=True):
+        sampled = sample_groups(model, groups, size, temperature, self._stops, self._grammar)
+        for one, answers in zip(prompts, sampled, strict=True):
             distinct = {answer.tokens.tobytes(): answer for answer in answers}
             rollouts = {key: self._rollout(one, *answer) for key, answer in distinct.items()}
             found.append([rollouts[answer.tokens.tobytes()] for answer in answers])

@@ -159,6 +159,11 @@ class Tokenizer(ABC):
         return self.special_ids[END_OF_TEXT]
 
     @property
+    def has_plain_ids(self) -> bool:
+        """Whether a token is a single id, and not a row of features."""
+        return self.marker(END_OF_TEXT).ndim == 1
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """The type of one token in a token file."""
         return np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")

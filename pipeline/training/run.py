@@ -15,7 +15,7 @@ from pipeline.errors import UserError
 from pipeline.machine import host_memory
 from pipeline.store.atomic import files_under, link, read_json_or_empty, write_json
 from pipeline.store.runs import METRICS, find_run
-from pipeline.tokenization.base import Tokenizer
+from pipeline.tokenization.base import load_tokenizer
 from pipeline.training import reporting
 from pipeline.training.budget import resolve_settings
 from pipeline.training.clock import Clock
@@ -25,7 +25,7 @@ from pipeline.training.objectives import Objective, own_objective
 from pipeline.training.plan.memory import check_room, explaining_out_of_memory
 from pipeline.training.saving import save_weights
 from pipeline.training.spec import ResolvedSettings, SupervisionFactory, TrainingSpec
-from pipeline.training.start_model import chat_style, load_parent
+from pipeline.training.start_model import answer_format, chat_style, load_parent
 from pipeline.training.trainer import Trainer
 
 
@@ -35,15 +35,14 @@ def train_task(
     validation: RowDataset,
     objective: Objective,
     *,
-    tokenizer: Tokenizer | None = None,
     precision: str = "auto",
     supervision: SupervisionFactory | None = None,
 ) -> dict[str, Any]:
     """Trains on `rows`, writes the model to `task.out`, and returns the fields of the job's manifest.
 
-    `tokenizer` is needed only for a new model. `objective` and `precision` are defaults, which the config overrides.
+    `objective` and `precision` are defaults, which the config overrides.
     """
-    spec = _build_spec(task, rows, validation, objective, tokenizer, precision, supervision)
+    spec = _build_spec(task, rows, validation, objective, precision, supervision)
     settings = spec.settings
     work = task.work
     clock = None
@@ -78,7 +77,6 @@ def _build_spec(
     rows: RowDataset,
     validation: RowDataset,
     objective: Objective,
-    tokenizer: Tokenizer | None,
     precision: str,
     supervision: SupervisionFactory | None,
 ) -> TrainingSpec:
@@ -97,8 +95,7 @@ def _build_spec(
     if model is None:
         start = load_parent(task)
         model = start.model.settings
-        tokenizer = start.tokenizer
-    assert tokenizer, "a new model needs a tokenizer"
+    tokenizer = start.tokenizer if start else load_tokenizer(task.input("tokenizer"))
     return TrainingSpec(
         stage=task.job.stage,
         settings=settings,
@@ -110,6 +107,7 @@ def _build_spec(
         start=start,
         earlier=find_run(task.store, settings.continue_from) if settings.continue_from else None,
         chat=chat_style(task),
+        answers=answer_format(task),
         datasets=job.datasets,
         fixed_keys=job.fixed_keys,
         free_batch=job.global_batch == "auto",

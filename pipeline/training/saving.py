@@ -33,6 +33,7 @@ def _provenance(spec: TrainingSpec, record: dict[str, Any]) -> TrainingInfo:
         precision=precision,
         lineage=lineage,
         longest_seq_len=max(spec.train.length, start.training.longest_seq_len if start else 0),
+        answers=spec.answers,
     )
 
 

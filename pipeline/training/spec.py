@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.config.answers import AnswerFormat
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import load_object
 from pipeline.config.training import TrainSettings
@@ -36,6 +37,7 @@ class TrainingSpec:
     """The model to start from. Without one, the weights are new."""
     chat: ChatStyle | None = None
     """None for plain text."""
+    answers: AnswerFormat | None = None
     datasets: tuple[str, ...] = ()
     """The names of the Hub data sets that the rows come from, for the model card."""
     fixed_keys: dict[str, Any] | None = None

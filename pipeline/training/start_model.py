@@ -2,13 +2,15 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
 
-from pipeline.config.families import LORA_MODULE
+from pipeline.config.answers import ANSWERS_FILE, AnswerFormat, Calibration
+from pipeline.config.families import LORA_MODULE, saved_settings
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import LoraSettings, TrainSettings
 from pipeline.data.seeding import stream_seed
@@ -48,6 +50,33 @@ def load_start(
     return start
 
 
+def _parent_info(task: Task[TrainingJobSettings]) -> TrainingInfo:
+    return TrainingInfo.read(read_versioned(task.model("parent") / "config.json", "snakelm")["training"])
+
+
+def context_length(task: Task[TrainingJobSettings]) -> int:
+    """The `max_seq_len` of the job's model, without loading it."""
+    if task.settings.model:
+        return task.settings.model.max_seq_len
+    parent = task.model("parent")
+    return saved_settings(read_versioned(parent / "config.json", "snakelm")["model"], parent).max_seq_len
+
+
+def answer_format(task: Task[TrainingJobSettings]) -> AnswerFormat | None:
+    """What the answers of the job's model are. It is not yet calibrated.
+
+    Chats bring their own format. DPO and RL may teach other answers, so they keep the parent's labels or schema only
+    if the user declared them.
+    """
+    if "chats" in task.job.inputs:
+        found = read_json_or_empty(task.input("chats") / ANSWERS_FILE)
+        return AnswerFormat.read(found) if found else None
+    inherited = _parent_info(task).answers if chat_style(task) else None
+    if inherited and inherited.is_structured and not inherited.is_declared:
+        return AnswerFormat(columns=inherited.columns)
+    return inherited and replace(inherited, calibration=Calibration())
+
+
 def chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
     """How the chats that a job trains on are laid out. None for a job that trains on plain text.
 
@@ -55,8 +84,7 @@ def chat_style(task: Task[TrainingJobSettings]) -> ChatStyle | None:
     style of the parent model, or else that of the config.
     """
     if "problems" in task.job.inputs:
-        parent = TrainingInfo.read(read_versioned(task.model("parent") / "config.json", "snakelm")["training"])
-        return parent.chat or ChatStyle(include_reasoning=task.job.settings.get("include_reasoning", False))
+        return _parent_info(task).chat or ChatStyle(include_reasoning=task.job.settings.get("include_reasoning", False))
     style_files = (task.input(name) / "style.json" for name in task.job.inputs)
     return next((ChatStyle(**read_json(path)) for path in style_files if path.exists()), None)
 

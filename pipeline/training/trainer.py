@@ -348,8 +348,9 @@ class Trainer:
         if spec.chat and not spec.supervision and (self.kernels.compiled or not self.runtime.on_cpu):
             shapes = choose_shapes(self.batches, micro_tokens, self.model_settings.max_seq_len, packed=self._packs_rows)
         elif spec.chat and self.runtime.on_cpu and not (self.kernels.compiled or spec.sharded):
-            has_plain_ids = spec.tokenizer.encode("a").ndim == 1
-            shapes = flat_shapes(self.model, spec.objective, self.kernels.backend) if has_plain_ids else None
+            shapes = (
+                flat_shapes(self.model, spec.objective, self.kernels.backend) if spec.tokenizer.has_plain_ids else None
+            )
         backend = self.kernels.backend(
             self.model,
             self.param_groups,

@@ -15,7 +15,6 @@ from pipeline.evaluation.held_out import EncodedDocument, HeldOut
 from pipeline.evaluation.scoring import compute_scores
 from pipeline.evaluation.text import document_outputs
 from pipeline.models.folders import load_model
-from pipeline.tokenization.base import ChatStyle
 from tests.generation.test_chat import saved
 from tests.projects import ROOT
 
@@ -116,7 +115,7 @@ def test_another_sample_or_limit_makes_the_answers_incomparable_but_not_the_chat
     held_out = HeldOut(chats=finished_once.results / "chats")
     settings = ScoringSettings(max_chats=1, max_tokens=2, prompts=())
     first, second = (
-        Evaluator(held_out, own, 0, ChatStyle()).evaluate(model).scores
+        Evaluator(held_out, own, 0, model.training).evaluate(model).scores
         for own in (settings, settings.model_copy(update=change))
     )
     assert comparable(first, second) == {"chat_loss"}

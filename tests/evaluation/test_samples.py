@@ -14,7 +14,6 @@ from pipeline.evaluation.held_out import HeldOut
 from pipeline.evaluation.samples import held_out_prompts, opening
 from pipeline.models.folders import load_model
 from pipeline.store.atomic import write_readable_json
-from pipeline.tokenization.base import ChatStyle
 
 
 @pytest.mark.parametrize(
@@ -64,7 +63,7 @@ def test_equal_weights_give_equal_samples_whether_or_not_their_folder_is_a_chat_
     tuned = load_model(folder)
     plain = replace(tuned, training=replace(tuned.training, chat=None))
     settings = ScoringSettings(prompts="Who is Mia?", max_tokens=12)
-    evaluator = Evaluator(HeldOut(), settings, 5, ChatStyle())
+    evaluator = Evaluator(HeldOut(), settings, 5, tuned.training)
     [before], [after] = (evaluator.evaluate(saved).samples["prompts"] for saved in (plain, tuned))
     model, options = snakelm.load(folder), {"max_tokens": 12, "temperature": 0.7, "seed": 5}
     expected = {

@@ -1,14 +1,17 @@
 """The Modelfile, in real Ollama."""
 
 import json
+import re
 import shutil
 
+import jsonschema
 import pytest
 import transformers
 
 import snakelm
 from pipeline.export.serving import write_served
 from pipeline.generation.text import chat_prompt
+from tests.answers.jobs import bookings, extraction
 from tests.export.exported import QUESTION, SYSTEM, TURNS, Exported
 from tests.export.servers import llama_server
 from tests.models.standins import stand_in, trl_template
@@ -175,3 +178,18 @@ def test_the_context_holds_the_longest_rows_of_any_training_stage(project):
     project.configure(model=None, data=data, sft=sft, dpo=one_step).build("export")
     assert project.json("dpo/manifest.json")["resolved"]["seq_len"] < 4096
     assert "PARAMETER num_ctx 4200\n" in (project.results / "export" / "Modelfile").read_text()
+
+
+def test_the_manual_s_request_constrains_json_to_the_model_s_schema(tmp_path, ollama):
+    """The model has hardly learnt, so it would write no JSON by itself."""
+    schema = {"type": "object", "properties": {"seats": {"enum": [2, 4, 11]}}, "required": ["seats"]}
+    project = extraction(tmp_path)
+    write_jsonl(
+        tmp_path / "chats.jsonl", [{"text": text, "fields": {"seats": one["seats"]}} for text, one in bookings()]
+    )
+    answers = {"schema": schema | {"additionalProperties": False}}
+    project.configure(data={"chat_test": None}, answers=answers, sft={"epochs": 0.1}).build("export")
+    ollama.create("my-model", project.results / "export" / "Modelfile")
+    [script] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/labels-and-json.md").read_text(), re.DOTALL)
+    script = script.replace("localhost:11434", ollama.host).replace('"temperature": 0', '"num_thread": 1, "seed": 0')
+    jsonschema.validate(json.loads(project.python(f"{script}print(answer)", NO_PROXY="127.0.0.1").output), schema)

@@ -1,4 +1,5 @@
 import re
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -22,11 +23,11 @@ def scripted(monkeypatch, *parts):
     """Replaces the model by these tokens, and returns the prompts that it is given."""
     prompts = []
 
-    def generate(model, prompt, *_):
-        prompts.append(prompt)
-        yield from np.concatenate(parts)[:, None]
+    def stream(model, request):
+        prompts.append(request.prompt)
+        return takewhile(request.on_token, np.concatenate(parts)[:, None])
 
-    monkeypatch.setattr("pipeline.generation.text.generate", generate)
+    monkeypatch.setattr("pipeline.generation.text.stream", stream)
     return prompts
 
 

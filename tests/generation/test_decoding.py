@@ -30,7 +30,7 @@ class OnlyThese:
     """A constraint that allows only some token ids."""
 
     def __init__(self, vocab_size, token_ids):
-        self.bias = torch.full((vocab_size,), -torch.inf).index_fill(0, torch.tensor(token_ids), 0)
+        self.bias = torch.full((vocab_size,), -torch.inf).index_fill(0, torch.tensor(token_ids), 0).numpy()
 
     def logit_bias(self, remaining):
         return self.bias

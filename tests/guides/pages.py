@@ -17,13 +17,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.projects import ROOT, Project
+from tests.projects import MERGED_OUTPUT, ROOT, Project
 
 GUIDES = ROOT / "docs" / "guides"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 RUN_ID = re.compile(r"\b(?:pretrain|sft|dpo)-[0-9a-f]{8}\b")
 NUMBER = r"[-+]?\d(?:[\d,.:]*\d)?(?:e[-+]?\d+)?(?:[kMG]\b| (?:s|min|h|[kMG]B)\b)?"
 VARYING = re.compile(rf"({RUN_ID.pattern}|{NUMBER}|\s*…\s*|\s+)")
+SERVER = "127.0.0.1:8000"
 TYPED_INTO_CHAT = "What is a fox?\n"
 
 
@@ -96,6 +97,8 @@ class Reader(Project):
         cpus = sorted(os.sched_getaffinity(0))
         self._one_cpu = ["taskset", "--cpu-list", str(cpus[os.getpid() % len(cpus)])]
         self.ids = {}
+        self.server = None
+        self._address = SERVER
         self.printed = []
         """Each block of commands as the page has it, with its output."""
 
@@ -122,11 +125,22 @@ class Reader(Project):
         program, *arguments = shlex.split(command, comments=True)
         if program != "snakelm":
             return self.shell(command, wrapper)
+        if arguments[0] == "serve":
+            return self._serve(arguments)
         if arguments[0] != "run":
             return self.snakelm(*arguments, typed=TYPED_INTO_CHAT.encode()).output
         results = [Path(word).parts[1] for word in arguments if word.startswith("results/")]
         return self.build(*results, publish=False).output + self.shell(command, wrapper)
 
+    def _serve(self, arguments):
+        """Starts the server on a free port, which later blocks get in place of 8000. The test must end it."""
+        command = [*self._one_cpu, "snakelm", *arguments, "--port", "0"]
+        self.server = subprocess.Popen(command, cwd=self.folder, env=self.environment, **MERGED_OUTPUT)
+        line = self.server.stdout.readline()
+        self._address = re.search(r"127\.0\.0\.1:\d+", line)[0]
+        return line
+
     def _adapted(self, text):
+        text = text.replace(SERVER, self._address)
         text = re.sub(r"(?<=\bsteps: )\d+", lambda steps: str(int(steps[0]) // self.shrink), text)
         return RUN_ID.sub(lambda shown: self.ids[shown[0]], text)

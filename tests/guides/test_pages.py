@@ -15,7 +15,17 @@ from tests.guides.pages import FENCED, GUIDES, Commands, File, Reader, blocks_of
 from tests.projects import ROOT
 
 PAGES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(GUIDES.glob("*.md"))}
-TOPICS = ("data", "training", "post-training", "evaluation", "using", "hardware", "models", "extending")
+TOPICS = (
+    "data",
+    "training",
+    "post-training",
+    "labels-and-json",
+    "evaluation",
+    "using",
+    "hardware",
+    "models",
+    "extending",
+)
 MANUAL = [ROOT / "README.md", *(ROOT / "docs" / f"{topic}.md" for topic in TOPICS)]
 TEXT_SUFFIXES = ("", ".py", ".smk", ".yaml", ".jinja", ".rst")
 

@@ -10,6 +10,7 @@ import openpyxl
 import pytest
 
 import snakelm
+from tests.answers.jobs import read_csv, requests, write_csv
 from tests.engine.slurm import WITHOUT_ACCOUNTING, beside_slurm
 from tests.export.servers import Ollama
 from tests.guides.pages import GUIDES, TYPED_INTO_CHAT, Reader
@@ -74,6 +75,28 @@ def test_spreadsheet(tmp_path):
     assert served["message"]["content"] in answer
     [run_in_ollama] = reader.outputs("ollama run")
     assert re.search("[A-Za-z]{3}", run_in_ollama)  # Ollama samples, so the words vary.
+
+
+def test_labelled_sheet(tmp_path):
+    reader = Reader(tmp_path / "work", shrink=1)
+    header = ("text", "category")
+    write_csv(reader.folder / "train.csv", [header, *requests()[80:]])
+    write_csv(reader.folder / "test.csv", [header, *requests()[:80]])
+    write_csv(reader.folder / "new.csv", [("ticket", "text"), (1, "Where is my refund"), (2, "")])
+
+    def keep_it_small(script):
+        if "snakelm run" in script:
+            reader.configure(sft={"epochs": 20})
+
+    try:
+        reader.follow("labelled-sheet.md", before=keep_it_small)
+    finally:
+        if reader.server:
+            reader.server.terminate()
+            reader.server.communicate()
+    assert [row["prediction"] for row in read_csv(reader.folder / "predictions.csv")] == ["billing", ""]
+    [answer] = reader.outputs("ask.py")
+    assert answer.startswith("lost_card 0.9")
 
 
 @pytest.mark.usefixtures("own_modules")

@@ -1,5 +1,7 @@
 """Reasoning that never closes is no answer."""
 
+from itertools import takewhile
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,9 @@ LAYOUTS = [
 
 def answers(tokenizer, written, monkeypatch):
     """What rewards, scores and a chat take for the answer, if the model writes these tokens."""
-    monkeypatch.setattr("pipeline.generation.text.generate", lambda *_: iter(np.array(written)[:, None]))
+    monkeypatch.setattr(
+        "pipeline.generation.text.stream", lambda _, request: takewhile(request.on_token, np.array(written)[:, None])
+    )
     saved = SavedModel(
         tiny_model({"size": "micro"})[0], tokenizer, TrainingInfo("sft", 1, 1, None, 32, ChatStyle(True))
     )

@@ -1,6 +1,7 @@
 """Reads the inputs that the stages for chats, preference pairs and problems have in common."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ from pipeline.config.families import saved_settings
 from pipeline.config.jobs import ChatJobSettings, RowLimitSettings
 from pipeline.data.chats.selection import Selection
 from pipeline.data.cleaning.contamination import benchmark_texts
-from pipeline.data.cleaning.verdicts import Verdict
 from pipeline.engine.planning.declarations import Task
 from pipeline.store.manifests import read_versioned
+from pipeline.tokenization.chat import Chat
 
 HELD_OUT = "val.jsonl"
+TRAINING = "train.jsonl"
+"""The training chats as text. They are written only if their answers are labels or JSON."""
 
 
 def row_limits(task: Task[ChatJobSettings]) -> RowLimitSettings:
@@ -34,6 +37,10 @@ def read_selection(task: Task[Any], data: ChatSettings) -> Selection:
     return selection
 
 
-def write_held_out(selection: Selection, folder: Path) -> None:
-    with (folder / HELD_OUT).open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(chat) + "\n" for chat in selection.chats(Verdict.VALIDATION))
+def write_chats(path: Path, chats: Iterable[Chat]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(chat) + "\n" for chat in chats)
+
+
+def read_chats(path: Path) -> list[Chat]:
+    return list(map(json.loads, path.read_bytes().splitlines()))

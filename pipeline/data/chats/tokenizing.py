@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.config.answers import AnswerFormat
+from pipeline.data.answers.detection import with_spelled_answers
 from pipeline.data.chats.packing import RenderedRecord, Spool
 from pipeline.data.chats.rendering import Renderer
 from pipeline.data.chats.selection import Selection
@@ -67,13 +69,16 @@ def spool_tokens(train_file: Path, held_out_file: Path, tokenizer: Tokenizer, wo
     return Spooled(train, held_out, [{"read": len(train.lengths) + len(held_out.lengths)}])
 
 
-def spool_chats(selection: Selection, tokenizer: Tokenizer, work: Path, *, include_reasoning: bool) -> Spooled:
+def spool_chats(
+    selection: Selection, tokenizer: Tokenizer, work: Path, answers: AnswerFormat, *, include_reasoning: bool
+) -> Spooled:
     counts = [{"dropped": dropped(own)} for own in selection.verdicts] + [{"dropped": {}} for _ in selection.named]
     renderer = Renderer(tokenizer, counts, include_reasoning=include_reasoning)
 
     def rendered(verdict: Verdict) -> Iterator[RenderedRecord]:
         for source, document in selection.documents(verdict):
-            for parts in renderer.render(source, document.origin, json.loads(document.text)):
+            chat = with_spelled_answers(json.loads(document.text), answers)
+            for parts in renderer.render(source, document.origin, chat):
                 yield RenderedRecord(source, document.origin, parts)
 
     train = Spool(work / "train", rendered(Verdict.TRAIN))

@@ -150,16 +150,16 @@ def read_table(rows: Iterable[TableRow], header: TableRow, name: str, delimiter:
     repeated = [column.casefold() for column in names if column]
     for row in _body(rows, header):
         location = f":{row.line}"
-        if row.problem:
-            yield Record(location, row.problem)
-        elif _repeats_header(row, repeated):
-            yield Record(location, DroppedError("repeated header"))
-        elif delimiter and any(map(str.strip, row.cells[len(names) :])):
-            problem = f"has {len(row.cells)} cells, but the header has {len(names)}"
-            yield Record(location, MalformedError(f"{problem}. Put quotes around a cell with '{delimiter}' in it"))
+        problem = row.problem
+        if not problem and _repeats_header(row, repeated):
+            problem = DroppedError("repeated header")
+        elif not problem and delimiter and any(map(str.strip, row.cells[len(names) :])):
+            counts = f"has {len(row.cells)} cells, but the header has {len(names)}"
+            problem = MalformedError(f"{counts}. Put quotes around a cell with '{delimiter}' in it")
+        row_keys = keys + [f"column {number + 1}" for number in range(len(keys), len(row.cells))]
+        cells = dict(itertools.zip_longest(row_keys, row.cells, fillvalue=""))
+        if problem:
+            yield Record(location, problem, cells=cells)
         else:
-            keys += [f"column {number + 1}" for number in range(len(keys), len(row.cells))]
-            bad_cells = {keys[column]: reason for column, reason in row.bad_cells.items()}
-            yield Record(
-                location, dict(itertools.zip_longest(keys, row.cells, fillvalue="")), bad_cells=bad_cells or None
-            )
+            keys = row_keys
+            yield Record(location, cells, bad_cells={keys[at]: reason for at, reason in row.bad_cells.items()} or None)

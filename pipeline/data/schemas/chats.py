@@ -123,6 +123,21 @@ def from_prompt_and_answer(row: Row) -> Iterator[Chat]:
     yield build_chat(row, [*turns, Turn("assistant", answer, _reasoning(row))])
 
 
+def from_request(row: Row) -> Iterator[Chat]:
+    """The chat before the answer, as the two adapters above would build it. The record needs no answer."""
+    if "messages" in row.mapped:
+        row.require("messages")
+        turns = read_turns(row.take("messages"), row.fields, row.column("messages") or "")
+        add_context(row, turns)
+        yield build_chat(row, turns[:-1] if turns and turns[-1].role == "assistant" else turns)
+        return
+    row.require("prompt")
+    turns = prompt_turns(row)
+    if (choices := read_choices(row)) and turns[-1].text.strip():
+        turns[-1].text += f"\n{choices.listed()}"
+    yield build_chat(row, turns)
+
+
 def _objects(owner: Fields, key: str) -> Iterator[Fields]:
     values = owner.take(key)
     if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):

@@ -164,9 +164,19 @@ def _problems(row: Row) -> RecordSchema:
     return RecordSchema(schema.name, partial(problems.with_record, schema.adapter), schema.columns)
 
 
-MESSAGE_LIST_SCHEMAS = ("chats", "problems")
+def _prompts(row: Row) -> RecordSchema:
+    """Without a column of a usual name, the prompt may be in one that is named like a text."""
+    if names := _message_columns(row):
+        return RecordSchema("messages", chats.from_request, _with(row, messages=names[0]))
+    usual = [found["prompt"] for found in _prompts_and_answers(row)]
+    if names := usual or row.candidates("prompt") or row.candidates("text"):
+        return RecordSchema("prompt", chats.from_request, _with(row, prompt=names[0]))
+    raise UnknownSchemaError("cannot tell which column holds the input")
+
+
+MESSAGE_LIST_SCHEMAS = ("chats", "problems", "prompts")
 """The target schemas for which a bare list, or the source's `text_column`, holds messages."""
-_DETECTORS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task}
+_DETECTORS = {"chats": _chats, "problems": _problems, "preferences": _preferences, "task": _task, "prompts": _prompts}
 
 
 def with_messages_column(mapped: ColumnMap, target_schema: str) -> ColumnMap:

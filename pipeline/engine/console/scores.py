@@ -28,6 +28,12 @@ class Evaluation:
             scores.append((score, f"{score.described} ({prompt_format(task)})"))
         return scores
 
+    def has_labels_or_json(self) -> bool:
+        return any("calibration_error" in stored for stored in self._models.values())
+
+    def answered_validation_chats(self) -> bool:
+        return any(stored.get("answered") == "validation" for stored in self._models.values())
+
     def scores_against(self, earlier: "Evaluation | None", model: str) -> list[str]:
         """One line for each score of the model, starting with its stage's main metric."""
         before = {score.metric: score for score, _ in earlier._described(model)} if earlier else {}

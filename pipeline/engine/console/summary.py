@@ -12,7 +12,7 @@ from pipeline.engine.snakemake.adapter import SnakemakeAdapter
 from pipeline.engine.terminal import WARNING, duration, show
 from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE
-from pipeline.store.publishing import published
+from pipeline.store.publishing import Publication, published
 from pipeline.store.runs import run_id
 
 MOST_RUNS = 12
@@ -50,12 +50,17 @@ class Summary:
         models = (target for target in self._current[prefix] if target.stage.trains)
         return {target.stage.name: self._commands.path(target.path("model")) for target in models}
 
-    def _scores(self, prefix: str, model: str, before: Records) -> list[str]:
+    def _evaluation(self, prefix: str) -> tuple[Publication, Evaluation] | None:
         target = next((target for target in self._current[prefix] if target.result.concludes), None)
         if not target:
-            return []
+            return None
         publication = self._plan.publications[target.name]
-        now = Evaluation(Entry(STORE / publication.parts[-1].entry))
+        return publication, Evaluation(Entry(STORE / publication.parts[-1].entry))
+
+    def _scores(self, prefix: str, model: str, before: Records) -> list[str]:
+        if not (found := self._evaluation(prefix)):
+            return []
+        publication, now = found
         earlier = before.get(publication.name, {}).get("entries")
         return now.scores_against(Evaluation(Entry(STORE / earlier[-1])) if earlier else None, model)
 
@@ -114,7 +119,10 @@ class Summary:
             yield f"  {self._commands.for_the_report()}"
         variant = self._plan.variants[self._prefixes[0]]
         *_, (stage, folder) = self._models(self._prefixes[0]).items()
-        if not variant.setup.stand_in:  # Without a real tokenizer there is no text to generate.
+        if (found := self._evaluation(self._prefixes[0])) and found[1].has_labels_or_json():
+            yield "Next, predict for a file of your own:"
+            yield f"  {self._commands.snakelm('predict', folder, 'FILE', '--output', 'predictions.csv')}"
+        elif not variant.setup.stand_in:  # Without a real tokenizer there is no text to generate.
             yield f"{'Next,' if self._report else 'Or'} try {'a' if len(self._prefixes) > 1 else 'the'} model:"
             yield f"  {self._commands.snakelm(*arguments_to_try(variant, variant.training[stage], folder))}"
 
@@ -131,6 +139,10 @@ class Summary:
             lines += self._one_run(self._prefixes[0], before)
         if any("±" in line for line in lines):
             lines.append("± is the standard error.")
+            if (found := self._evaluation(self._prefixes[0])) and found[1].answered_validation_chats():
+                lines.append(
+                    "The scored chats also chose the weights. For a test that chooses nothing, set data.chat_test."
+                )
         show("\n".join(lines))
         for line in self._warnings(seen):
             show(line, WARNING)

@@ -2,10 +2,11 @@
 
 import logging
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pipeline.config.answers import ANSWERS_FILE, AnswerFormat, AnswerSettings
 from pipeline.config.data import ChatSettings
 from pipeline.config.data_roles import CHATS
 from pipeline.config.jobs import ChatJobSettings, RowLengthSettings
@@ -13,6 +14,7 @@ from pipeline.engine.jobs.runner import main
 from pipeline.engine.planning.declarations import Result, Stage, Task
 from pipeline.engine.planning.variant import Variant
 from pipeline.stages.planning import estimates
+from pipeline.stages.planning.json_schemas import answer_settings
 from pipeline.stages.planning.models import TOKENIZER_STAGES, rendering
 from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs, role_parts, role_sources
 from pipeline.stages.planning.sources import SOURCE_STAGES, required_files
@@ -21,12 +23,22 @@ from pipeline.store.entries import Entry
 from pipeline.store.jobs import STORE, Job, Ref
 from pipeline.store.manifests import add_counts, describe_dropped
 
+if TYPE_CHECKING:
+    from pipeline.data.chats.selection import Selection
+    from pipeline.tokenization.base import Tokenizer
+
 log = logging.getLogger("pipeline.stages")
+
+ANSWER_PARTS = ("answer", "reasoning")
+LEAST_PREDICTION_TOKENS = 64
 
 
 class ChatsSettings(ChatJobSettings):
     sft: RowLengthSettings
     weights: tuple[float, ...]
+    answers: AnswerSettings = AnswerSettings()
+    columns: list[dict[str, list[str]]] = []
+    """As in `AnswerFormat`."""
 
 
 def _verdict_digests(holdout: Ref) -> dict[str, str]:
@@ -61,6 +73,12 @@ def plan(variant: Variant) -> list[Job]:
         model=limits,
         sft=RowLengthSettings(seq_len=variant.config.sft.seq_len),
         weights=tuple(source.weight for source in train),
+        answers=answer_settings(variant),
+        columns=[
+            {part: list(names) for part, names in source.mapped.items() if part not in ANSWER_PARTS}
+            for source in data.chats
+            if source.mapped
+        ],
     )
     files = required_files(data.chat_tokens, "data.chat_tokens", ("train.pt", "val.pt")) if data.chat_tokens else {}
     job = variant.add("chats", settings, inputs=inputs, files=files, modules=[variant.setup.tokenizer.module])
@@ -72,11 +90,29 @@ def plan(variant: Variant) -> list[Job]:
     return [job]
 
 
+def _answer_format(settings: ChatsSettings, selection: "Selection", tokenizer: "Tokenizer") -> AnswerFormat:
+    from pipeline.data.answers.detection import describe, find_format
+    from pipeline.data.cleaning.verdicts import Verdict
+
+    answers = AnswerFormat()
+    if tokenizer.has_plain_ids or settings.answers.declared_kind:
+        documents = (document for _, document in selection.documents(Verdict.TRAIN))
+        answers = find_format(documents, settings.answers, include_reasoning=settings.data.include_reasoning)
+    if answers.is_structured:
+        from pipeline.tokenization.grammars import grammar_for
+
+        grammar_for(tokenizer, answers)  # A schema that cannot be followed is refused before training.
+    log.info(describe(answers))
+    return replace(answers, columns=settings.columns)
+
+
 def run(task: Task[ChatsSettings]) -> dict[str, Any]:
-    from pipeline.data.chats.jobs import HELD_OUT, read_selection, row_limits, write_held_out
+    from pipeline.data.answers.detection import with_spelled_answers
+    from pipeline.data.chats.jobs import HELD_OUT, TRAINING, read_selection, row_limits, write_chats
     from pipeline.data.chats.lengths import choose_lengths
     from pipeline.data.chats.tokenizing import spool_chats, spool_tokens
     from pipeline.data.chats.writing import truncation_counts, warn_about_long_chats, write_training, write_validation
+    from pipeline.data.cleaning.verdicts import Verdict
     from pipeline.tokenization.base import load_tokenizer
 
     settings = task.settings
@@ -85,12 +121,17 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
     if task.files:
         train, held_out, cleaned = spool_tokens(task.files["train.pt"], task.files["val.pt"], tokenizer, task.work)
         (task.out / HELD_OUT).touch()
+        answers = AnswerFormat()
     else:
         selection = read_selection(task, data)
+        answers = _answer_format(settings, selection, tokenizer)
         train, held_out, cleaned = spool_chats(
-            selection, tokenizer, task.work, include_reasoning=data.include_reasoning
+            selection, tokenizer, task.work, answers, include_reasoning=data.include_reasoning
         )
-        write_held_out(selection, task.out)
+        write_chats(task.out / HELD_OUT, selection.chats(Verdict.VALIDATION))
+        if answers.is_structured:
+            spelled = (with_spelled_answers(chat, answers) for chat in selection.chats(Verdict.TRAIN))
+            write_chats(task.out / TRAINING, spelled)
     limits = row_limits(task)
     context = limits.max_seq_len
     lengths = choose_lengths(train, settings.sft.seq_len, context)
@@ -101,6 +142,8 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
     packed = write_validation(held_out, held_lengths, task.out, seed=data.seed, pack=limits.can_pack)
     packed |= write_training(train, settings.weights or [1.0], lengths, task.out, seed=data.seed, pack=limits.can_pack)
     write_json(task.out / "style.json", {"include_reasoning": data.include_reasoning})
+    max_tokens = max(LEAST_PREDICTION_TOKENS, 2 * int(train.fit(None).targets.max(initial=0)))
+    write_json(task.out / ANSWERS_FILE, asdict(replace(answers, max_tokens=max_tokens)))
     by_source = [
         add_counts(
             [
@@ -134,7 +177,7 @@ STAGE = Stage(
     publishes=Result(
         "chats",
         ("val.jsonl", "style.json"),
-        further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors",
+        further_files=r"(train|val)(-long\d+)?(-\d+)?\.safetensors|train\.jsonl|answers\.json",
         needs="needs data.chats in the config",
         parts=partial(role_parts, CHATS),
     ),

@@ -4,13 +4,16 @@ import logging
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, SerializeAsAny
 
+from pipeline.config.answers import AnswerSettings
 from pipeline.config.base import Settings, Unkeyed
-from pipeline.config.data import DataSeedSettings
+from pipeline.config.data import ChatSettings, DataSeedSettings
+from pipeline.config.data_roles import CHATS
 from pipeline.config.keys import split_values
 from pipeline.config.tokenizer_base import TokenizerSettings
 from pipeline.config.tokenizers import saved_tokenizer_settings
@@ -21,9 +24,14 @@ from pipeline.engine.planning.variant import Variant
 from pipeline.machine import available_cpus
 from pipeline.stages.planning import estimates
 from pipeline.stages.planning.continuing import continued, learned_tokenizer
+from pipeline.stages.planning.json_schemas import answer_settings
 from pipeline.stages.planning.models import start_files
-from pipeline.stages.planning.sources import numbered, required_files
+from pipeline.stages.planning.roles import HOLDOUT_EDGES, role_inputs
+from pipeline.stages.planning.sources import SOURCE_STAGES, numbered, required_files
 from pipeline.store.jobs import Job
+
+if TYPE_CHECKING:
+    from pipeline.tokenization.base import Corpus
 
 log = logging.getLogger("pipeline.stages")
 
@@ -36,6 +44,9 @@ class TokenizerJobSettings(Settings):
     """With `continue_from`, the settings with which the saved tokenizer was trained."""
     most_ids: int | None = None
     """The largest vocabulary that `model.size: auto` allows."""
+    chats: ChatSettings | None = None
+    """These two are set if it learns from the chats, because the run has no text."""
+    answers: AnswerSettings | None = None
     path: Unkeyed[str | None] = None
     """The path of a local tokenizer. The key has its files and the name `local` instead."""
 
@@ -61,18 +72,23 @@ def plan(variant: Variant) -> list[Job]:
         return [variant.add("tokenizer", TokenizerJobSettings(tokenizer=stand_in), modules=modules)]
     if saved := _saved_tokenizer(variant):
         return [variant.add("tokenizer", TokenizerJobSettings(), modules=modules, **saved)]
-    if tokenizer.learns and (earlier := continued(variant, "pretrain")):
+    if tokenizer.learns and (earlier := continued(variant, config.first_stage)):
         keys = split_values(tokenizer)[0]
         files = learned_tokenizer(variant, earlier, keys)
         return [variant.add("tokenizer", TokenizerJobSettings(learned_with=keys), files=files, modules=modules)]
     if tokenizer.learns:
-        minutes = config.pretrain.minutes if variant.setup.model.size == "auto" else None
+        minutes = config.stages[config.first_stage].minutes if variant.setup.model.size == "auto" else None
         settings = TokenizerJobSettings(
             tokenizer=tokenizer,
             data=config.data.narrowed(DataSeedSettings),
             most_ids=tokenizer.most_ids(minutes) if minutes else None,
         )
-        return [variant.add("tokenizer", settings, inputs=numbered("train", variant.jobs("clean")), modules=modules)]
+        inputs = numbered("train", variant.jobs("clean"))
+        if not config.data.text:
+            inputs = role_inputs(variant, CHATS)
+            own = {"chats": config.data.narrowed(ChatSettings), "answers": answer_settings(variant)}
+            settings = settings.model_copy(update=own)
+        return [variant.add("tokenizer", settings, inputs=inputs, modules=modules)]
     if tokenizer.location and (path := Path(os.path.expanduser(tokenizer.location))).exists():
         files = {name: file for name, file in visible_files(path).items() if path.is_file() or "token" in name}
         settings = TokenizerJobSettings(tokenizer=tokenizer.model_copy(update={"name": "local"}), path=str(path))
@@ -81,16 +97,31 @@ def plan(variant: Variant) -> list[Job]:
     return [variant.add(stage, TokenizerJobSettings(tokenizer=tokenizer), slot="tokenizer", modules=modules)]
 
 
+def _corpus(task: Task[TokenizerJobSettings]) -> "Corpus":
+    from pipeline.data.sampling import corpus_of, corpus_of_chats
+
+    settings = task.settings
+    threads = min(task.threads, available_cpus())
+    if not (settings.chats and settings.answers):
+        return corpus_of(task.input_files("train", "train.parquet"), settings.data.seed, threads)
+
+    from pipeline.data.answers.detection import find_format
+    from pipeline.data.chats.jobs import read_selection
+    from pipeline.data.cleaning.verdicts import Verdict
+
+    selection = read_selection(task, settings.chats)
+    documents = (document for _, document in selection.documents(Verdict.TRAIN))
+    answers = find_format(documents, settings.answers, include_reasoning=settings.chats.include_reasoning)
+    return corpus_of_chats(partial(selection.chats, Verdict.TRAIN), answers, settings.data.seed, threads)
+
+
 def run(task: Task[TokenizerJobSettings]) -> dict[str, Any]:
-    from pipeline.data.sampling import corpus_of
     from pipeline.tokenization.base import build_tokenizer, load_tokenizer
 
     settings = task.settings
     if settings.tokenizer:
-        shards = task.input_files("train", "train.parquet")
-        corpus = corpus_of(shards, settings.data.seed, min(task.threads, available_cpus()))
         located = settings.tokenizer.model_copy(update={"name": settings.path} if settings.path else {})
-        tokenizer = build_tokenizer(located, replace(corpus, most_ids=settings.most_ids))
+        tokenizer = build_tokenizer(located, replace(_corpus(task), most_ids=settings.most_ids))
     elif "start" in task.job.inputs:
         tokenizer = load_tokenizer(task.model("start"))
     else:
@@ -106,7 +137,8 @@ STAGE = Stage(
     settings=TokenizerJobSettings,
     plan=plan,
     run=run,
-    reads=("clean", "adopt"),
+    reads=("clean", "adopt", *SOURCE_STAGES, "holdout"),
+    side_edges=HOLDOUT_EDGES,
     publishes=Result("tokenizer", lambda setup: ("./", *setup.tokenizer.files)),
     threads=None,
     estimate=estimates.streaming,

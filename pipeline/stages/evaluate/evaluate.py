@@ -2,13 +2,14 @@
 
 import gc
 import itertools
+import json
 import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.data_roles import DATA_ROLES, PROBLEMS
+from pipeline.config.data_roles import CHAT_TEST, DATA_ROLES, PROBLEMS
 from pipeline.config.jobs import OnDeviceSettings
 from pipeline.config.metrics import metric_modules
 from pipeline.config.outputs import ScoringSettings
@@ -33,6 +34,7 @@ from pipeline.stages.planning.rewards import reward_modules, rl_settings
 from pipeline.stages.planning.sources import (
     SOURCE_STAGES,
     PlannedSource,
+    plan_sources,
     ranked_on,
     source_inputs,
     source_parts,
@@ -91,6 +93,7 @@ def _general_text(variant: Variant) -> list[PlannedSource]:
 def _held_out(variant: Variant) -> dict[str, Ref]:
     edges = {"chats": "chats", "pairs": "preferences", "reference": "reference", "problems": "problems"}
     inputs = {edge: job.ref() for edge, stage in edges.items() if (job := variant.job(stage))}
+    inputs |= source_inputs("test", plan_sources(variant, CHAT_TEST))
     if documents := ranked_on(variant):
         inputs["documents"] = documents
     elif general := _general_text(variant):
@@ -119,7 +122,8 @@ def plan(variant: Variant) -> list[Job]:
 
 
 def _parts(variant: Variant) -> list[Part]:
-    return [*source_parts(_general_text(variant)), *(Part(job.entry_name) for job in variant.jobs("evaluate"))]
+    sources = _general_text(variant) + plan_sources(variant, CHAT_TEST)
+    return [*source_parts(sources), *(Part(job.entry_name) for job in variant.jobs("evaluate"))]
 
 
 def _joined(files: list[Path], target: Path) -> Path:
@@ -131,10 +135,10 @@ def _joined(files: list[Path], target: Path) -> Path:
 
 def _forgetting(name: str, scores: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """How much a chat model's loss on the validation text rose since the last model before fine-tuning."""
-    if not is_chat_stage(name) or "bits_per_byte" not in scores[name]:
-        return {}
     earlier = [model for model in scores if "/" not in model and model != name.partition("/")[0]]
-    since = [model for model in earlier if not is_chat_stage(model)][-1]
+    since = next((model for model in reversed(earlier) if not is_chat_stage(model)), None)
+    if not (since and is_chat_stage(name) and "bits_per_byte" in scores[name]):
+        return {}
     before = scores[since]["loss"]
     after = scores[name]["loss"]
     if not before:
@@ -179,12 +183,14 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     paths = {name: task.input(name) / file for name, file in HELD_OUT_FILES.items() if name in inputs}
     if general := task.input_files("validation", "documents.parquet"):
         paths["documents"] = _joined(general, task.work / "val.parquet")
-    last = [folder for name, folder in folders.items() if "/" not in name][-1]
+    if tests := task.input_files("test", "documents.parquet"):
+        paths["tests"] = _joined(tests, task.work / "test.parquet")
+    last = [name for name in folders if "/" not in name][-1]
     evaluator = Evaluator(
         HeldOut(**paths),
         settings.eval,
         settings.seed,
-        TrainingInfo.read(read_versioned(last / "config.json", "snakelm")["training"]).chat,
+        TrainingInfo.read(read_versioned(folders[last] / "config.json", "snakelm")["training"]),
         _rollout_settings(task, folders),
         named=settings.named,
         chat_count=task.manifest("chats")["counts"]["validation_chats"] if "chats" in inputs else 0,
@@ -194,8 +200,13 @@ def run(task: Task[EvaluateSettings]) -> dict[str, Any]:
     for name, folder in folders.items():
         saved = load_model(folder, settings.model)
         saved.model.to(runtime.device)
-        scores[name], samples[name] = evaluator.evaluate(saved, is_base=name != START and not is_chat_stage(name))
-        del saved  # Or two models would be in memory while the next one loads.
+        scores[name], samples[name], answers = evaluator.evaluate(
+            saved, is_base=name != START and not is_chat_stage(name)
+        )
+        if answers and name == last:
+            lines = (json.dumps(answer.as_prediction(), ensure_ascii=False) + "\n" for answer in answers)
+            (task.out / "predictions.jsonl").write_text("".join(lines), encoding="utf-8")
+        del saved, answers  # Or two models would be in memory while the next one loads.
         gc.collect()
         scores[name] |= _forgetting(name, scores)
         if f"tasks/{name}" in inputs:
@@ -226,6 +237,7 @@ STAGE = Stage(
     publishes=Result(
         "eval",
         ("metrics.json", "samples.json"),
+        further_files=r"predictions\.jsonl",
         captions={"metrics.json": ("Scores", "scores")},
         parts=_parts,
         per_experiment=True,

@@ -126,7 +126,7 @@ def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
     return without_unkeyed(start.changes, type(variant.setup.model))
 
 
-def _new_model(variant: Variant) -> dict[str, Any]:
+def _new_model(variant: Variant, stage: str) -> dict[str, Any]:
     """The job settings for a model with random weights. Under `size: auto`, they say which values the run chooses."""
     model = variant.setup.model
     written = {key: value for key, value in (variant.raw.values.get("model") or {}).items() if value is not None}
@@ -136,7 +136,7 @@ def _new_model(variant: Variant) -> dict[str, Any]:
     values = {"model": model, "fixed_keys": without_unkeyed(given, type(model))}
     if model.size != "auto":
         return values
-    if not {"batch_size", "grad_accum"} & set(variant.raw.values["pretrain"]):
+    if not {"batch_size", "grad_accum"} & set(variant.raw.values[stage]):
         values["global_batch"] = "auto"
     values["free_vocabulary"] = tokenizer_job(variant).settings.get("most_ids") is not None
     return values
@@ -173,7 +173,8 @@ def add_training(
         if settings.lora and parent:
             values["base"] = f"results/{name}/model"
     else:
-        values |= _new_model(variant)
+        values |= _new_model(variant, stage)
+        sources["inputs"] = {**inputs, "tokenizer": tokenizer_job(variant).ref()}
     modules, extras = backend_requirements(variant, settings)
     if settings.objective:
         modules.append(module_of(settings.objective))

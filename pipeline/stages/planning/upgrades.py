@@ -67,6 +67,7 @@ def stored_values(job: Job, planned: Job) -> dict[str, Any]:
     values = merged(job.settings, job.options)
     if job.stage == "chats":
         values.pop("ranked", None)
+        values.setdefault("columns", planned.settings["columns"])  # Before 0.3.0, only the sources' jobs had them.
     if job.version == FIRST_VERSION:
         values = _from_first_version(job, planned, values)
     if job.version in (FIRST_VERSION, "0.2.0"):

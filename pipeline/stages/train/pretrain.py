@@ -57,7 +57,6 @@ def run(task: Task[PretrainJobSettings]) -> dict[str, Any]:
         TokenWindows(streams, weights, seq_len, settings.data.seed, separator),
         TokenWindows([validation], [1.0], seq_len, separator=separator),
         CROSS_ENTROPY,
-        tokenizer=tokenizer,
     )
 
 

@@ -16,7 +16,7 @@ from pipeline.stages.planning.rewards import reward_modules, rl_settings
 from pipeline.stages.planning.roles import HOLDOUT_EDGES
 from pipeline.stages.planning.training import add_training, training_stage
 from pipeline.store.jobs import Job
-from pipeline.store.manifests import add_counts, read_versioned
+from pipeline.store.manifests import add_counts
 from pipeline.training.launch import main
 
 if TYPE_CHECKING:
@@ -71,20 +71,19 @@ def _problems(
 
 
 def run(task: Task[RlJobSettings]) -> dict[str, Any]:
-    from pipeline.config.families import saved_settings
     from pipeline.rl.rollouts import RolloutGenerator
     from pipeline.tokenization.base import load_tokenizer
     from pipeline.training.grpo import GrpoSupervision, ProblemDataset, policy_gradient
     from pipeline.training.run import train_task
-    from pipeline.training.start_model import chat_style
+    from pipeline.training.start_model import answer_format, chat_style, context_length
 
     settings = task.settings.rl
-    parent = task.model("parent")
-    saved = read_versioned(parent / "config.json", "snakelm")
     style = chat_style(task)
     reasons = style is not None and style.include_reasoning
-    max_seq_len = saved_settings(saved["model"], parent).max_seq_len
-    generator = RolloutGenerator(settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=reasons)
+    max_seq_len = context_length(task)
+    generator = RolloutGenerator(
+        settings, load_tokenizer(task.input("tokenizer")), max_seq_len, reasons=reasons, answers=answer_format(task)
+    )
     train, held_out, dropped = _problems(task, generator)
     max_tokens = generator.answer_limit(train)
     length = min(generator.longest, max(len(one.prompt) for one in train) + max_tokens)

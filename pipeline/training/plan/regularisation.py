@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from pipeline.config.model import ModelSettings
-from pipeline.config.training import PretrainSettings
+from pipeline.config.training import FromScratchSettings
 from pipeline.training.spec import ResolvedSettings, TrainingSpec
 
 WEIGHT_DECAY_FROM_EPOCHS = 2  # Weight decay saved 0.001 at 2 epochs, and 0.021 at 4.
@@ -29,7 +29,7 @@ class Regularisation:
     decay_fraction: float = 0.5
 
 
-def _dropout(settings: PretrainSettings, model: ModelSettings, epochs: float, tokens: int) -> float | None:
+def _dropout(settings: FromScratchSettings, model: ModelSettings, epochs: float, tokens: int) -> float | None:
     if not model.takes_dropout or settings.lora:
         return None
     if settings.dropout != "auto":
@@ -41,7 +41,7 @@ def _dropout(settings: PretrainSettings, model: ModelSettings, epochs: float, to
 
 
 def plan_regularisation(spec: TrainingSpec, model: ModelSettings, resolved: ResolvedSettings) -> Regularisation:
-    if not isinstance(spec.settings, PretrainSettings):
+    if not isinstance(spec.settings, FromScratchSettings):
         return Regularisation()
     train = spec.train
     epochs = resolved.last_position / len(train) if spec.start is None else 0

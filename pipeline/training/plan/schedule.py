@@ -68,8 +68,10 @@ def length_in_rows(spec: TrainingSpec, model: ModelSettings, batch: int) -> int:
         return settings.steps * batch
     if settings.tokens:
         return math.ceil(settings.tokens / (train.length * train.rows_per_example) / batch) * batch
-    if settings.epochs or not isinstance(settings, PretrainSettings):
-        return max(1, round((settings.epochs or settings.usual_epochs) * len(train)))
+    if settings.epochs:
+        return max(1, round(settings.epochs * len(train)))
+    if not isinstance(settings, PretrainSettings):
+        return round(default_epochs(spec, model) * len(train))
     tokens = TOKENS_PER_PARAMETER * model.parameters(spec.tokenizer.vocab_size)
     return min(round(default_epochs(spec, model) * len(train)), math.ceil(tokens / train.length))
 

@@ -14,6 +14,9 @@ On children's books with one seed, this rule beat 4 layers of width 256 at 53,00
 byte, for a quarter of the FLOPs) and tied it at 160,000 (1.903 against 1.894, for half).
 """
 MOST_EPOCHS = 16
+AUGMENTED_POSITIONS = 20_000_000
+"""The length of a new model's run on augmented chats."""
+MOST_AUGMENTED_EPOCHS = 100
 
 
 def ladder(spec: TrainingSpec) -> list[ModelSettings]:
@@ -37,6 +40,9 @@ def shape_for_text(spec: TrainingSpec) -> ModelSettings:
 
 def default_epochs(spec: TrainingSpec, shape: ModelSettings) -> float:
     """If a small corpus got a smaller model, a part of the time that this saves goes into more epochs."""
+    if spec.train.is_augmented and spec.start is None:
+        epochs = AUGMENTED_POSITIONS // (len(spec.train) * spec.train.length)
+        return max(spec.settings.usual_epochs, min(MOST_AUGMENTED_EPOCHS, epochs))
     if spec.fixed_keys is None:
         return spec.settings.usual_epochs
     shrinkage = max(1, spec.model.parameters(0) / shape.parameters(0))

@@ -1,0 +1,96 @@
+"""A model for labels or JSON with default settings: its test scores and time, and then its speed in use.
+
+python -m benchmarks.one_job TRAIN TEST PROMPT_COLUMN ANSWER_COLUMN [--seeds 3] [--sft '{"init": …}'] [--in-use]
+
+The time is that of the whole command, from the data to the report. With --in-use, `snakelm predict` answers the test
+prompts 10 and 100 times over. `snakelm serve` answers them to 1 and to 16 clients, which share its cores.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from pathlib import Path
+
+from benchmarks.running import command, measure, result
+
+SNAKELM = [sys.executable, "-m", "pipeline.cli"]
+SCORES = ("exact_match", "macro_f1", "field_f1", "valid_json", "calibration_error")
+REQUESTS = 640
+
+
+def time_predict(folder: Path, prompts: list[str]) -> None:
+    for copies in (10, 100):
+        source = folder / "inputs.jsonl"
+        source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts) * copies)
+        arguments = ["predict", folder / "results/sft/model", source, "--output", folder / "out.csv", "--overwrite"]
+        seconds, memory, _ = measure([*SNAKELM, *map(str, arguments)])
+        rows = copies * len(prompts)
+        print(f"predict, {rows:,} rows: {rows / seconds:,.0f} rows/s, {memory / 1e6:.0f} MB", flush=True)
+
+
+def answers(port: int, prompts: list[str]) -> list[str]:
+    """One client, on one connection."""
+    connection = HTTPConnection("127.0.0.1", port)
+    found = []
+    for prompt in prompts:
+        body = json.dumps({"messages": [{"role": "user", "content": prompt}]}).encode()
+        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        found.append(json.load(connection.getresponse())["choices"][0]["message"]["content"])
+    return found
+
+
+def time_server(folder: Path, prompts: list[str]) -> None:
+    arguments = [*SNAKELM, "serve", str(folder / "results/sft/model"), "--port", "0"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
+            alone = answers(port, prompts)
+            for clients in (1, 16):
+                started = time.perf_counter()
+                with ThreadPoolExecutor(clients) as pool:
+                    found = list(pool.map(answers, [port] * clients, [prompts[at::clients] for at in range(clients)]))
+                speed = len(prompts) / (time.perf_counter() - started)
+                are_same = found == [alone[at::clients] for at in range(clients)]
+                print(f"serve, {clients} clients: {speed:,.0f} requests/s, the same answers: {are_same}", flush=True)
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("train", "test"):
+        parser.add_argument(name, type=Path)
+    for name in ("prompt", "answer"):
+        parser.add_argument(name)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--sft", type=json.loads, default={})
+    parser.add_argument("--in-use", action="store_true", help="also time predict and serve")
+    parser.add_argument("--keep", type=Path, help="work in this folder, and reuse what it holds")
+    options = parser.parse_args()
+    columns = {"prompt": options.prompt, "answer": options.answer}
+    files = {"chats": options.train, "chat_test": options.test}
+    data = {role: {"path": str(path.absolute()), "columns": columns} for role, path in files.items()}
+    with tempfile.TemporaryDirectory() as name:
+        folder = (options.keep or Path(name)).absolute()
+        for seed in range(options.seeds):
+            config = {"seed": seed, "data": data, "sft": options.sft}
+            seconds = measure(command(folder, config, "results/report.html"), every=5)[0]
+            scores = result(folder, "eval/metrics.json")["sft"]
+            shown = {name: scores[name] for name in SCORES if name in scores} | scores["baselines"]
+            figures = ", ".join(f"{name} {value:.4f}" for name, value in shown.items())
+            print(f"seed {seed}, {seconds:.0f} s: {figures}", flush=True)
+        if options.in_use:
+            lines = (folder / "results/eval/predictions.jsonl").read_bytes().splitlines()
+            prompts = [json.loads(line)["prompt"] for line in lines]
+            time_predict(folder, prompts)
+            time_server(folder, prompts[:REQUESTS])
+
+
+if __name__ == "__main__":
+    main()

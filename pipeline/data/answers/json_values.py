@@ -1,0 +1,88 @@
+"""Reads, rewrites and compares answers that are JSON."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from pipeline.data.records import JsonNumber
+from pipeline.data.schemas.fields import as_written
+
+NOT_JSON: Any = object()
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is no JSON")
+
+
+def parse_answer(text: str) -> Any:
+    """The value that a text spells, or `NOT_JSON`."""
+    try:
+        return json.loads(text, parse_float=JsonNumber, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return NOT_JSON
+
+
+def _alternatives(schema: Any, root: Mapping[str, Any], seen: frozenset[str] = frozenset()) -> Iterator[dict[str, Any]]:
+    """A schema, and those that it refers to or is made of."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        for part in schema.get(keyword, ()):
+            yield from _alternatives(part, root, seen)
+    if (reference := schema.get("$ref", "")).startswith("#") and reference not in seen:
+        target: Any = root
+        for name in reference.split("/")[1:]:
+            target = target.get(name) if isinstance(target, dict) else None
+        yield from _alternatives(target, root, seen | {reference})
+
+
+def _in_order(value: Any, schema: Any, root: Mapping[str, Any]) -> Any:
+    parts = list(_alternatives(schema, root))
+    if isinstance(value, list):
+        return [_in_order(item, {"anyOf": [part.get("items") for part in parts]}, root) for item in value]
+    if not isinstance(value, dict):
+        return value
+    known = {key: own for part in parts for key, own in part.get("properties", {}).items()}
+    others = {"anyOf": [part.get("additionalProperties") for part in parts]}
+    keys = [key for key in known if key in value] + [key for key in value if key not in known]
+    return {key: _in_order(value[key], known.get(key, others), root) for key in keys}
+
+
+def as_decoded(value: Any, schema: Mapping[str, Any]) -> str:
+    """A value as constrained decoding writes it: on one line, with its keys in the order of the schema."""
+    return as_written(_in_order(value, schema, schema))
+
+
+def _comparable(value: Any) -> str:
+    """Equal for equal JSON: the order of keys doesn't count, 1.0 is 1, and true is not 1."""
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{json.dumps(key)}:{_comparable(value[key])}' for key in sorted(value))}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_comparable, value))}]"
+    if isinstance(value, JsonNumber) and value.is_integer():
+        return str(int(Decimal(value.spelling)))
+    return json.dumps(value)
+
+
+def same_json(text: str, reference: str) -> bool:
+    values = [parse_answer(one) for one in (text, reference)]
+    return all(value is not NOT_JSON for value in values) and _comparable(values[0]) == _comparable(values[1])
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, f"{path}[]")
+    elif value is not None and value is not NOT_JSON:
+        yield path, _comparable(value)
+
+
+def field_values(text: str) -> Counter[tuple[str, str]]:
+    """Each field of an answer with its value, such as ("items[].name", '"tea"'). A null counts as a missing field."""
+    return Counter(_leaves(parse_answer(text), ""))

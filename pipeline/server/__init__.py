@@ -1,0 +1,1 @@
+"""`snakelm serve`: OpenAI's API for one model."""

@@ -1,0 +1,93 @@
+"""A model with random weights may write anything, so whatever it writes here shows what the constraint allows."""
+
+import json
+import math
+
+import jsonschema
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+
+import snakelm
+from pipeline.config.answers import AnswerFormat
+from pipeline.generation.confidence import fit_calibration
+from pipeline.generation.text import chat_prompt
+from pipeline.models.folders import SavedModel, TrainingInfo
+from pipeline.tokenization.base import TURN_END, ChatStyle
+from tests.models.families import ARCHS, smallest
+
+LABELS = ["yes", "yes please", 'no "never"', "是", "a\\b"]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "tags": {"type": "array", "items": {"type": "object", "properties": {"n": {"type": "integer"}}}},
+        "sure": {"type": "boolean"},
+    },
+    "required": ["name", "tags", "sure"],
+    "additionalProperties": False,
+}
+PROMPTS = [f"Request {number}" for number in range(12)]
+
+
+def model_for(answers, arch="qwen3"):
+    return snakelm.Model(SavedModel(*smallest(arch), TrainingInfo("sft", 0, 0, 1.0, 32, ChatStyle(), answers=answers)))
+
+
+@pytest.mark.parametrize("arch", [arch for arch in [*ARCHS, "hub"] if arch != "luna"])
+def test_every_way_to_generate_gives_a_label(arch):
+    model = model_for(AnswerFormat("label", LABELS), arch)
+    sampled = {model.generate("Hello", chat=True, temperature=50.0, seed=seed) for seed in range(12)}
+    assert len(sampled) > 2
+    others = {
+        *model.generate(PROMPTS, chat=True, temperature=5.0),
+        "".join(model.stream("Hello", chat=True)),
+        model.chat().say("Hello"),
+        model.generate("Hello", chat=True, max_tokens=1),
+        *(one["prediction"] for one in model.predict(PROMPTS)),
+    }
+    assert sampled | others <= set(LABELS)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 7, 12, 20, 33, 80])
+def test_json_fits_its_schema_wherever_it_is_cut_off(max_tokens):
+    model = model_for(AnswerFormat("json", schema=SCHEMA))
+    for seed, prompt in enumerate(PROMPTS):
+        text = model.generate(prompt, chat=True, temperature=3.0, seed=seed, max_tokens=max_tokens)
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+def test_plain_text_is_not_constrained():
+    model = model_for(AnswerFormat("label", LABELS))
+    assert model.generate("Once", chat=False, max_tokens=20) not in LABELS
+
+
+def test_the_confidence_is_the_probability_among_the_labels():
+    model = model_for(AnswerFormat("label", ["x", "y", "z"]))
+    saved = model.saved
+    prompt = chat_prompt(saved, {"messages": [{"role": "user", "content": "Hello"}]})
+    ids = [saved.tokenizer.encode(label).item() for label in "xyz"]
+    with torch.no_grad():
+        expected = saved.model.logits(torch.from_numpy(prompt.astype(np.int64))[None])[0, -1, ids].softmax(0)
+    [found] = model.predict("Hello")
+    assert found["prediction"] == "xyz"[expected.argmax()]
+    assert found["confidence"] == pytest.approx(float(expected.max()), abs=2e-3)
+    assert saved.tokenizer.special_ids[TURN_END] not in ids
+
+
+def test_calibration_is_a_logistic_regression_on_the_logit():
+    random = np.random.default_rng(0)
+    logits = random.normal(3, 3, 5000)
+    are_right = random.random(5000) < 1 / (1 + np.exp(0.5 - 0.4 * logits))
+    found = fit_calibration([-math.log1p(math.exp(-logit)) for logit in logits], are_right)
+    expected = LogisticRegression(C=1e9).fit(logits[:, None], are_right)
+    assert (found.slope, found.intercept) == pytest.approx(
+        (expected.coef_.item(), expected.intercept_.item()), abs=0.01
+    )
+
+
+def test_a_schema_that_cannot_be_followed_is_refused_by_name():
+    model = model_for(AnswerFormat("json", schema={"type": "array", "uniqueItems": True}))
+    with pytest.raises(snakelm.UserError, match=r"cannot be constrained to the schema.*uniqueItems"):
+        model.predict("Hello")
