@@ -8,6 +8,7 @@ dependencies:
       - babel==2.19.0
       - chardet==7.8.0
       - datasets==4.7.0
+      - fastapi==0.170.9
       - filelock==4.7.0
       - gguf==0.19.0
       - huggingface-hub==1.33.0
@@ -16,6 +17,7 @@ dependencies:
       - jinja2==3.1.6
       - lm-eval==0.4.13
       - jsonschema==4.26.0
+      - llguidance==1.9.1
       - lxml==6.2.1
       - mammoth==1.13.1
       - matplotlib==3.11.2
@@ -35,6 +37,7 @@ dependencies:
       - requests==2.34.2
       - rich==15.0.0
       - safetensors==0.8.0
+      - scikit-learn==1.9.1
       - scipy==1.17.1
       - tensorboard==2.22.0
       - tiktoken==0.14.0
@@ -44,6 +47,7 @@ dependencies:
       - torchtitan==0.3.0
       - transformers==5.24.1
       - triton==3.7.1; sys_platform == 'linux'
+      - uvicorn==0.58.0
       - xlfmt==0.1.0
       - xxhash==4.1.0
       - zstandard==0.26.0

@@ -44,7 +44,8 @@ def _vocabulary(tokenizer: Tokenizer) -> tuple[LLTokenizer, list[bytes]]:
         special_token_ids=sorted(tokenizer.all_special_ids()),
         encode=tokenizer.encode_in_chat,
     )
-    return LLTokenizer(TokenizerWrapper(encoder), eos_token=stops), pieces
+    # An answer ends only as in training. Several stop tokens would share its probability.
+    return LLTokenizer(TokenizerWrapper(encoder)), pieces
 
 
 def _start_rule(tokenizer: Tokenizer) -> str:

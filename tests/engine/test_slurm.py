@@ -92,16 +92,17 @@ def test_another_cluster_s_executor_is_asked_for_a_time_a_gpu_and_a_few_threads(
 
 @pytest.mark.end_to_end
 def test_a_real_slurm_trains_through_a_warning_and_a_cancelled_job(tmp_path):
-    """Each job on Slurm starts Snakemake twice, so of the data stages only the one before `replan` goes there."""
+    """Each job on Slurm starts Snakemake twice, so of the data stages only the one before `replan` goes there.
+
+    The test of the cluster guide also runs the evaluation there.
+    """
     slurm = beside_slurm()
     changes = {"device": "auto", "cluster": {"cpus_per_process": 1}, "data": {"text": "corpus/a.jsonl"}}
     changes["pretrain"] = {"steps": 1000, "checkpoint_every": 100, "eval_every": 500, "log_every": 20}
     local, project = (Project.create(tmp_path / name).configure(**changes) for name in ("local", "slurm"))
     project.build("tokens", "chats")
     shutil.rmtree(project.results / ".store" / "scan")
-    command = project.command(
-        "results/eval/metrics.json", *PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs"
-    )
+    command = project.command("results/pretrain/model", *PROFILE, "--slurm-no-account", "--slurm-keep-successful-logs")
     script = f"""
         {shlex.join(command)} & run=$!
         reached() {{ grep -qs "step.: $1," results/.store/pretrain/*/work/metrics.jsonl; }}
@@ -119,7 +120,5 @@ def test_a_real_slurm_trains_through_a_warning_and_a_cancelled_job(tmp_path):
     assert f"stopped by SIGUSR1, and saved step {resumed[0]}." in logs
     assert 20 <= resumed[0] < 300 <= resumed[1] < 1000
     submitted_rules = {path.name for path in project.folder.glob(".snakemake/slurm_logs/*")}
-    assert submitted_rules == {"rule_scan", "rule_pretrain", "rule_sft", "rule_evaluate"}
-    assert project.weights("sft") == local.build("eval").weights("sft")
-    here, there = (one.json("eval/metrics.json")["sft"]["chat_loss"] for one in (local, project))
-    assert there == pytest.approx(here)
+    assert submitted_rules == {"rule_scan", "rule_pretrain"}
+    assert project.weights("pretrain") == local.build("pretrain").weights("pretrain")

@@ -96,6 +96,7 @@ def _detected_kind(examples: Sequence[Example]) -> AnswerKind:
             f"Warning: the answers count as free text, because {len(others):,} of {len(examples):,} are not JSON. "
             f"The first is at {others[0].origin}. Mend or remove those to get a model that always writes JSON."
         )
+        return "text"
     return "label" if _are_labels(examples) else "text"
 
 
