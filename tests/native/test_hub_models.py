@@ -176,7 +176,7 @@ def test_a_loaded_folder_generates_and_scores_as_transformers_does(tmp_path, nam
         )
         torch.testing.assert_close(model.saved.model.logits(row), expected, atol=1e-4, rtol=1e-4)
     assert isinstance(models[0].saved.model, MappedModel) == (name != "llama3.2")  # That one scales its RoPE.
-    assert errors[0] < 1e-5 and 1e-4 < errors[1] < 0.05
+    assert errors[0] < 1e-5 and 1e-4 < errors[1] < 0.08  # Without VNNI, an activation has only 7 bits.
     assert models[0].score("Mia was a fox.") == models[1].score("Mia was a fox.")
 
 
