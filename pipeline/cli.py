@@ -27,6 +27,7 @@ ASSIGNMENTS: dict[str, Any] = {"action": "append", "default": [], "metavar": "KE
 KEY_VARIABLE = "SNAKELM_API_KEY"
 QUANTIZE: dict[str, Any] = {"choices": ["int8"], "help": "decode from 8-bit weights, which is faster on a CPU"}
 CONFIG_FILES: dict[str, Any] = {"nargs": "+", "type": Path, "default": [], "metavar": "FILE"}
+CHAT_TEMPERATURE = 0.7
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -76,11 +77,14 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 
 def _chat(arguments: argparse.Namespace) -> None:
+    from pipeline.generation.prediction import answer_format
     from pipeline.generation.terminal import converse
 
     model = _load(arguments)
     if not model.saved.training.chat:
         print(f"snakelm: {arguments.model} was not fine-tuned on chats, so it may not answer.", file=sys.stderr)
+    if arguments.temperature is None:
+        arguments.temperature = 0.0 if answer_format(model.saved).is_structured else CHAT_TEMPERATURE
     converse(model.chat(arguments.system and _as_text(arguments.system), **_sampling(arguments)))
 
 
@@ -270,10 +274,11 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="allow the model's own Python code to run")
 
 
-def _add_sampling_options(parser: argparse.ArgumentParser, *, temperature: float, max_tokens: int) -> None:
+def _add_sampling_options(parser: argparse.ArgumentParser, *, temperature: float | None, max_tokens: int) -> None:
     add = parser.add_argument_group("sampling").add_argument
     count = _at_least(0, int)
-    add("--temperature", type=_at_least(0, float), default=temperature, help="0 is greedy (default: %(default)s)")
+    default = f"{CHAT_TEMPERATURE}, and 0 for labels or JSON" if temperature is None else temperature
+    add("--temperature", type=_at_least(0, float), default=temperature, help=f"0 is greedy (default: {default})")
     add("--top-k", type=int, default=0, metavar="K", help="sample only from the K likeliest tokens (default: all)")
     add("--top-p", type=float, default=1.0, metavar="P", help="nucleus sampling: keep this much probability mass")
     add("--repetition-penalty", type=float, default=1.0, metavar="X", help="above 1, earlier tokens become less likely")
@@ -294,7 +299,7 @@ def _add_model_commands(commands: "Commands") -> None:
     chat = _add_command(commands, "chat", _chat, "Talk to a model. /reset starts a new conversation, and /exit ends")
     chat.add_argument("--system", metavar="TEXT", help="a system prompt")
     _add_model_options(chat)
-    _add_sampling_options(chat, temperature=0.7, max_tokens=256)
+    _add_sampling_options(chat, temperature=None, max_tokens=256)
 
     score = _add_command(commands, "score", _score, "Print a model's bits per byte on a text, as JSON")
     _add_model_options(score)

@@ -61,6 +61,8 @@ class AnswerFormat:
     kind: AnswerKind = "text"
     labels: list[str] = field(default_factory=list)
     schema: dict[str, Any] | None = None
+    copied_keys: list[str] = field(default_factory=list)
+    """The JSON keys whose strings must be spans of the prompt."""
     is_declared: bool = False
     """Whether the user gave the kind. Only then does it hold after DPO and RL, whose answers may be of another."""
     max_tokens: int = 256

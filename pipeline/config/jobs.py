@@ -47,6 +47,8 @@ class TrainingJobSettings(OnDeviceSettings):
     seed: int
     backend: str
     global_batch: int | Auto
+    free_batch: bool = False
+    """Whether `global_batch` is only the default of a new model, which augmented chats may raise."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(model_settings)] | None = None
     """The settings of a model that is trained from random weights."""
     fixed_keys: dict[str, Any] | None = None

@@ -47,6 +47,17 @@ class Batch:
     def with_extras(self, **extras: NDArray[Any]) -> "Batch":
         return replace(self, extras={**self.extras, **extras})
 
+    def with_soft_targets(self, count: int) -> "Batch":
+        """Adds the extras `soft_ids` and `soft_probabilities`: a distribution over so many token ids for each target.
+
+        At first each has all its probability on the target. An id may occur several times, which then add up.
+        """
+        ids = np.zeros((*self.targets.shape, count), np.int64)
+        probabilities = np.zeros(ids.shape, np.float32)
+        ids[..., 0] = self.targets.clip(0)
+        probabilities[..., 0] = self.targets != IGNORE
+        return self.with_extras(soft_ids=ids, soft_probabilities=probabilities)
+
     def arrays(self) -> dict[str, NDArray[Any]]:
         """All arrays of the batch, by name."""
         documents = {} if self.documents is None else {"documents": self.documents}

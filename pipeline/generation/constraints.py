@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.config.answers import AnswerFormat
 from pipeline.config.generation import DebtLedgerSettings
+from pipeline.generation.copying import CopyingConstraint
 from pipeline.generation.grammar import SYNTAX, SyntaxState, scan
 from pipeline.generation.sampling import Constraint
 from pipeline.models.folders import SavedModel
@@ -74,7 +75,10 @@ def constraints_for(
 ) -> Constraint | None:
     """The constraint that a model folder asks for, if any. `answers` is None for a text that is no chat's answer."""
     if answers and answers.is_structured:
-        return AnswerConstraint(grammar_for(saved.tokenizer, answers))
+        grammar = grammar_for(saved.tokenizer, answers)
+        if answers.copied_keys:
+            return CopyingConstraint(grammar, saved.tokenizer, prompt, answers.copied_keys)
+        return AnswerConstraint(grammar)
     settings = saved.model.settings
     if settings.grammar.enabled and settings.grammar.mode == "balanced":
         return BalancedBrackets(saved.tokenizer, settings.debt_ledger, stops, prompt)

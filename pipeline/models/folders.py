@@ -47,7 +47,9 @@ def _generation_config(folder: Path, tokenizer: Tokenizer, training: TrainingInf
     stops = tokenizer.stop_ids(chat=training.chat is not None)
     # `generate` masks the padding token out of a prompt, so it must differ from the BOS token.
     padding = stops[0] if tokenizer.end_of_text in token_ids_of(tokenizer.bos_ids()) else tokenizer.end_of_text
-    return {"pad_token_id": padding, **read_json_or_empty(folder / "generation_config.json"), "eos_token_id": stops}
+    is_structured = training.answers and training.answers.is_structured  # Sampling would only add mistakes to those.
+    sampling = {"do_sample": False} if is_structured else read_json_or_empty(folder / "generation_config.json")
+    return {"pad_token_id": padding, **sampling, "eos_token_id": stops}
 
 
 def save_model(

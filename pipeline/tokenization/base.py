@@ -49,6 +49,8 @@ class Corpus:
     threads: int = 1
     most_ids: int | None = None
     """Under `size: auto`, the largest vocabulary that the time budget can train."""
+    phrases: Sequence[str] = ()
+    """Texts that should each be one token, such as labels. The commonest come first."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import regex
 
 from pipeline.config.tokenizers import BpeSettings
 from pipeline.tokenization.base import MARKERS, Corpus
-from pipeline.tokenization.ranks import PATTERNS, RankTokenizer, load, token_to_bytes
+from pipeline.tokenization.ranks import PATTERNS, RankTokenizer, can_be_phrase, load, token_to_bytes
+from pipeline.tokenization.transformers_files import any_of
 
 __all__ = ["build", "load"]
 
@@ -21,6 +22,7 @@ COVERED = 0.99
 MOST_DISTINCT_BYTES = 5_000_000
 LONG_WORD_BYTES = 16
 BYTES_PER_ID = 800
+LEAST_IDS = 256 + len(MARKERS)
 
 
 def vocabulary_for(corpus_bytes: int, characters: int = 0, most_ids: int | None = None) -> int:
@@ -34,7 +36,7 @@ def vocabulary_for(corpus_bytes: int, characters: int = 0, most_ids: int | None 
     for_size = 1 + round(math.log2(max(corpus_bytes, 1)) / 2)
     if most_ids:
         for_size = min(for_size, round(math.log2(min(most_ids, max(corpus_bytes, 1) / BYTES_PER_ID))))
-    for_characters = math.ceil(math.log2(256 + len(MARKERS) + 2 * characters))
+    for_characters = math.ceil(math.log2(LEAST_IDS + 2 * characters))
     return int(2 ** min(15, max(for_size, for_characters)))
 
 
@@ -82,6 +84,8 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
             f"the text has few spaces, so the tokenizer is trained on {sample_bytes / 1e6:.2g} MB "
             "to stay within 1 GB of memory"
         )
+    phrases = [text for text in corpus.phrases if can_be_phrase(text, pattern)][: (size - LEAST_IDS) // 2]
+    merged_size = size - len(MARKERS) - len(phrases)
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -90,16 +94,22 @@ def build(settings: BpeSettings, corpus: Corpus) -> RankTokenizer:
         ]
     )
     trainer = trainers.BpeTrainer(
-        vocab_size=size - len(MARKERS),
+        vocab_size=merged_size,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=64,
         show_progress=False,
     )
-    learner.train_from_iterator(corpus.sample(sample_bytes), trainer)
+    batches = corpus.sample(sample_bytes)
+    if phrases:
+        phrase = any_of(phrases)
+        batches = ([part for text in batch for part in phrase.split(text)] for batch in batches)
+    learner.train_from_iterator(batches, trainer)
     ranks = {token_to_bytes(token): rank for token, rank in learner.get_vocab().items()}
-    spare = range(len(ranks), size - len(MARKERS))
+    spare = range(len(ranks), merged_size)
     if settings.fill:
         ranks |= {b"\xff%d" % rank: rank for rank in spare}  # No UTF-8 text has the byte 0xFF.
     elif spare:
         log.info("the text has too few distinct words for a vocabulary of %s tokens", f"{size:,}")
-    return RankTokenizer(settings.kind, ranks, pattern)
+    return RankTokenizer(
+        settings.kind, ranks, pattern, phrases={text: len(ranks) + at for at, text in enumerate(phrases)}
+    )

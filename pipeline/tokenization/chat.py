@@ -6,6 +6,8 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -64,17 +66,22 @@ def message_pieces(message: Message, include_reasoning: bool = False) -> Iterato
         )
 
 
+@lru_cache(maxsize=16)
+def _fixed_text(tokenizer: Tokenizer, text: str) -> TokenIds:
+    """For the few texts that every chat has."""
+    return tokenizer.encode_in_chat(text)
+
+
 def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[TokenIds, int]:
     """The token ids of a turn up to its EOS token, and the length of its header."""
-    header = tokenizer.encode_in_chat(f"{role}\n")
+    header = _fixed_text(tokenizer, f"{role}\n")
     # Other tools encode all text between two markers as one string, so the header joins the text after it.
     # Where a token spans both, it counts as the assistant's.
     first = header
     if pieces and not isinstance(pieces[0], Marker):
         first = tokenizer.encode_in_chat(f"{role}\n{pieces.pop(0)}")
-    shared = 0
-    while shared < min(len(header), len(first)) and np.array_equal(header[shared], first[shared]):
-        shared += 1
+    pairs = zip(header.tolist(), first[: len(header)].tolist(), strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     rest = [
         tokenizer.marker(piece) if isinstance(piece, Marker) else tokenizer.encode_in_chat(piece) for piece in pieces
     ]
@@ -91,7 +98,7 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
     if chat.get("tools"):
         tools = json.dumps(chat["tools"], ensure_ascii=False)
         turns.insert(0, ("system", [Marker(base.TOOLS), tools, Marker(base.TOOLS_END)], False))
-    newline = tokenizer.encode_in_chat("\n")
+    newline = _fixed_text(tokenizer, "\n")
     tokens = [tokenizer.chat_bos_ids()]
     length = len(tokens[0])
     trained = [np.zeros(length, dtype=bool)]
@@ -120,4 +127,4 @@ def render_prompt(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool =
     if tokenizer.template:
         return tokenizer.template.render_prompt(chat, include_reasoning=include_reasoning)
     context = render(tokenizer, chat, include_reasoning=include_reasoning).tokens
-    return np.concatenate([context, tokenizer.marker(base.TURN_START), tokenizer.encode_in_chat("assistant\n")])
+    return np.concatenate([context, tokenizer.marker(base.TURN_START), _fixed_text(tokenizer, "assistant\n")])

@@ -16,7 +16,7 @@ from pipeline.training.clock import Clock
 from pipeline.training.plan.micro_batch import fewest_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
 from pipeline.training.plan.shortcuts import SAMPLED_IDS
-from pipeline.training.plan.size import ladder, nearest, shape_for_text
+from pipeline.training.plan.size import default_batch, ladder, nearest, shape_for_text
 from pipeline.training.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.trainer import Trainer
 
@@ -140,8 +140,8 @@ def resolve_settings(spec: TrainingSpec, runtime: Runtime, budget: Clock | None 
     settings = spec.settings
     if not budget:
         shape = shape_for_text(spec)
-        rows = length_in_rows(spec, shape, spec.rows)
-        return resolve_fixed(spec, shape, runtime, spec.rows, rows)
+        batch = default_batch(spec)
+        return resolve_fixed(spec, shape, runtime, batch, length_in_rows(spec, shape, batch))
 
     seconds = max(1, runtime.distributed.broadcast(budget.left()))
     guess = _guess(spec, runtime, runtime.training_flops(), seconds)

@@ -73,6 +73,10 @@ class Objective:
     """How the model computes the per-token losses. `ForwardOptions` says what each form allows."""
     has_reference: bool = False
     """True in DPO and RL, which compare with earlier outputs. The model then runs without dropout or random depth."""
+    is_cross_entropy: bool = False
+    """Whether the native step can compute the gradient by itself, from the batch's targets or its soft targets."""
+    soft_temperature: float = 1.0
+    """Divides the logits of a batch with soft targets."""
 
 
 def _cross_entropy(model: LanguageModel, inputs: Inputs) -> Sums:
@@ -85,9 +89,28 @@ def _row_nlls(model: LanguageModel, inputs: Inputs) -> Sums:
     return {"total": nll_B.sum(), "nll_B": nll_B}
 
 
-CROSS_ENTROPY = Objective(_cross_entropy, "fused")
+CROSS_ENTROPY = Objective(_cross_entropy, "fused", is_cross_entropy=True)
 ROW_NLLS = Objective(_row_nlls, "recomputed", has_reference=True)
 """Scores DPO's reference model in exactly the way that `preference` scores the policy."""
+
+
+def distillation(temperature: float) -> Objective:
+    """The cross-entropy with a batch's soft targets, which a teacher gave at this temperature (Hinton et al., 2015).
+
+    `loss` stays that of the targets. A batch for validation has no soft targets, and is scored as usual.
+    """
+
+    def sums(model: LanguageModel, inputs: Inputs) -> Sums:
+        if "soft_ids" not in inputs.extras:
+            return _cross_entropy(model, inputs)
+        losses = replace(inputs, options=replace(inputs.options, temperature=temperature)).run(model)
+        total = losses.total
+        if losses.logits_BTV is not None:  # The native step only scores here.
+            log_probs_BTK = F.log_softmax(losses.logits_BTV, dim=-1).gather(-1, inputs.extras["soft_ids"])
+            total = total - losses.nll_BT.sum() - (inputs.extras["soft_probabilities"] * log_probs_BTK).sum()
+        return {"total": total, "loss": losses.nll_BT.sum(), **losses.extras}
+
+    return Objective(sums, is_cross_entropy=True, soft_temperature=temperature)
 
 
 def wins(margins: Tensor) -> Tensor:

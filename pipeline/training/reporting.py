@@ -150,7 +150,8 @@ def log_end(trainer: Trainer, clock: Clock | None) -> None:
         log.info("\n".join([f"{chosen} To repeat it anywhere, use:", *_repeating_config(trainer)]))
     total = ", with the earlier run's steps" if resolved.continued and not clock else ""
     sample = ", on a sample of the held-out data" if trainer.schedule.eval_rows < len(spec.validation) else ""
-    log.info(f"finished in {duration(seconds)}{total}. Best {metric.title} {best:.4f}, at step {step:,}{sample}")
+    which = "Last" if metric.keeps_last else "Best"
+    log.info(f"finished in {duration(seconds)}{total}. {which} {metric.title} {best:.4f}, at step {step:,}{sample}")
 
 
 def run_flops(trainer: Trainer) -> float:
@@ -187,6 +188,7 @@ def manifest_fields(trainer: Trainer) -> dict[str, Any]:
         "seconds": round(history.seconds, 2),
         "best_step": history.best["step"],
         f"best_{metric}": history.best[metric],
+        **({"keeps_last": True} if trainer.supervision.best_model_metric.keeps_last else {}),
         "peak_memory_bytes": runtime.peak_memory(),
         "resolved": {
             **asdict(resolved),

@@ -110,7 +110,7 @@ def _build_spec(
         answers=answer_format(task),
         datasets=job.datasets,
         fixed_keys=job.fixed_keys,
-        free_batch=job.global_batch == "auto",
+        free_batch=job.free_batch or job.global_batch == "auto",
         free_vocabulary=job.free_vocabulary,
         objective=objective,
         supervision=supervision,

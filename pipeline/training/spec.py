@@ -43,7 +43,7 @@ class TrainingSpec:
     fixed_keys: dict[str, Any] | None = None
     """Under `size: auto`, the model keys that the user gave. The run chooses the others."""
     free_batch: bool = False
-    """Whether `size: auto` chooses the batch size too."""
+    """Whether the run may choose the batch size: under `size: auto`, or for a new model on augmented chats."""
     free_vocabulary: bool = False
     """Whether `size: auto` chose the size of the vocabulary too."""
     objective: Objective = CROSS_ENTROPY

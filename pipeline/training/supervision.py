@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.data.batch import Batch
@@ -16,9 +16,11 @@ class BestModelMetric:
     key: str
     title: str
     higher_is_better: bool = False
+    keeps_last: bool = False
+    """Whether it is only shown, and the last weights are kept."""
 
     def prefers(self, record: Mapping[str, Any], best: Mapping[str, Any]) -> bool:
-        if not best:
+        if not best or self.keeps_last:
             return True
         gain = record[self.key] - best[self.key]
         # Rewards on a small validation set often tie. The later model then wins, as it has learnt from more.
@@ -40,3 +42,9 @@ class Supervision:
     def validate(self, backend: Backend, rows: Iterable[Batch]) -> dict[str, float]:
         scores = backend.evaluate(rows)
         return scores | {"ppl": math.exp(min(scores["loss"], 700))}  # A larger exponent would overflow.
+
+
+class KeepingLast(Supervision):
+    """For a new model on augmented chats. Its accuracy rises to the end, even where its validation loss stalls."""
+
+    best_model_metric = replace(Supervision.best_model_metric, keeps_last=True)

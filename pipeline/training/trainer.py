@@ -44,7 +44,7 @@ from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
 from pipeline.training.saving import save_weights
 from pipeline.training.spec import ResolvedSettings, TrainingSpec
-from pipeline.training.supervision import Supervision
+from pipeline.training.supervision import KeepingLast, Supervision
 from pipeline.training.token_rows import match_token_rows, trained_token_ids
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,8 @@ class Trainer:
         self.regularisation = plan_regularisation(spec, self.model_settings, resolved)
         if self.regularisation.dropout is not None:
             self.model.set_dropout(self.regularisation.dropout)
-        self.supervision = spec.supervision(spec, self.model, runtime) if spec.supervision else Supervision()
+        usual = KeepingLast() if spec.train.is_augmented and not spec.start else Supervision()
+        self.supervision = spec.supervision(spec, self.model, runtime) if spec.supervision else usual
         self.kernels = choose_kernels(spec, resolved, self.model, runtime)
 
         # The batches

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import jsonschema
 import numpy as np
@@ -56,6 +57,30 @@ def test_json_fits_its_schema_wherever_it_is_cut_off(max_tokens):
     for seed, prompt in enumerate(PROMPTS):
         text = model.generate(prompt, chat=True, temperature=3.0, seed=seed, max_tokens=max_tokens)
         jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize("arch", ["qwen3", "hub"])
+def test_the_values_of_copied_keys_are_whole_words_of_the_prompt(arch):
+    text = {"type": "string", "maxLength": 60}
+    names = {"type": "array", "items": text, "minItems": 2, "maxItems": 2}
+    properties = {"name": text, "names": names, "free": {"type": "string", "minLength": 6, "maxLength": 6}}
+    schema = SCHEMA | {"properties": properties, "required": list(properties)}
+    model = model_for(AnswerFormat("json", schema=schema, copied_keys=["name", "names"]), arch)
+    prompt = 'Zoë said "北京 is 5\\6 full"'
+    seen = model.saved.tokenizer.decode(chat_prompt(model.saved, {"messages": [{"role": "user", "content": prompt}]}))
+    answers = [model.completion(prompt, chat=True, temperature=9.0, seed=seed, max_tokens=400) for seed in range(25)]
+    found = [json.loads(one.text) for one in answers if one.complete().finished]
+    spans = {value for one in found for value in (one["name"], *one["names"])}
+    assert len(spans) > 8
+    for span in spans:
+        assert re.search(rf"(?!(?<=[a-zZë])[a-zë]){re.escape(span)}(?!(?<=[a-zZë])[a-zë])", seen), span
+    assert any(one["free"] not in seen for one in found)
+
+
+def test_a_copied_key_follows_its_schema_where_the_prompt_has_no_value_for_it():
+    schema = SCHEMA | {"properties": {"name": {"enum": ["Zed"]}}, "required": ["name"]}
+    [found] = model_for(AnswerFormat("json", schema=schema, copied_keys=["name"])).predict("Hello")
+    assert found["prediction"] == '{"name": "Zed"}'
 
 
 def test_plain_text_is_not_constrained():

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.answers import AnswerSettings
+from pipeline.data.answers.copied_values import copied_keys
 from pipeline.data.answers.detection import find_format
 from pipeline.data.answers.json_values import as_decoded, same_json
 from pipeline.data.answers.schema_inference import infer_schema
@@ -111,3 +112,20 @@ def test_different_values_and_broken_json_never_match(one, other):
 def test_an_answer_that_breaks_the_declared_format_is_named(rows, settings, message):
     with pytest.raises(UserError, match=message):
         format_of(rows, **settings)
+
+
+def test_a_key_counts_as_copied_only_if_its_values_are_ever_new_spans_of_the_prompt():
+    def row(number):
+        answer = {
+            "people": [{"name": f"Ann{number}"}],
+            "tags": [f"tag{number}"],
+            "unit": "kg",
+            "part": f"nn{number}",
+            "upper": f"TAG{number}",
+            "city": "unknown" if number < 3 else f"Rome{number}",
+            "typed": "Rme" if number < 1 else f"Rome{number}",
+        }
+        return f"Ann{number} sent 5 kg to Rome{number} (tag{number})", json.dumps(answer)
+
+    assert copied_keys(map(row, range(400))) == ["name", "tags", "typed"]
+    assert copied_keys(map(row, range(5, 15))) == []

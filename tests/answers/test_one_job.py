@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_su
 from transformers import pipeline
 
 import snakelm
+from pipeline.export.sampling import ServedSampling
 from tests.answers.jobs import TOPICS, read_csv, requests, routing, write_csv
 from tests.projects import Project, write_jsonl
 
@@ -33,6 +34,19 @@ def test_chats_alone_give_a_stock_model_that_does_the_job(router):
     stock = pipeline("text-generation", str(router.results / "sft/model"), device="cpu")
     chat = stock([{"role": "user", "content": text}], max_new_tokens=20, do_sample=False)[0]["generated_text"]
     assert chat[-1]["content"] == label
+    assert ServedSampling.read(router.results / "sft/model").temperature == 0
+    manifest = router.json("sft/manifest.json")
+    assert manifest["best_step"] == manifest["steps"]
+
+
+def test_pytorch_learns_from_the_teacher_as_the_native_step_does(router, tmp_path):
+    def losses(kernels):
+        copy = Project(shutil.copytree(router.folder, tmp_path / kernels))
+        copy.configure(sft={"kernels": kernels, "epochs": None, "steps": 6, "log_every": 1, "precision": "fp32"})
+        assert copy.build("sft").json("sft/manifest.json")["kernels"] == kernels
+        return [record[key] for record in copy.metrics("sft") for key in ("loss", "grad_norm")]
+
+    assert losses("torch") == pytest.approx(losses("native"), rel=2e-3)
 
 
 def test_test_chats_choose_nothing_and_their_scores_are_scikit_learn_s(router, copy):

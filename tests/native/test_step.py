@@ -1,11 +1,16 @@
 """The native step against PyTorch's autograd."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 from pipeline.errors import UserError
-from pipeline.models.native.step import Rows
+from pipeline.models.base import IGNORE, PLAIN
+from pipeline.models.native.step import Rows, SoftTargets
+from pipeline.models.sizes import vocab_size_of
+from pipeline.training.objectives import Inputs, distillation
 from tests.native.cpus import CPUS
 from tests.native.models import (
     KINDS,
@@ -53,6 +58,31 @@ def test_losses_and_gradients_are_those_of_autograd_for_any_shape_prefix_and_wei
             rounded = trained(native_step(model, cpu, **{numbers: True}, **options), rows, 0.01)
             assert 0 < np.abs(rounded - losses).max() < 0.4, (seed, numbers)
             assert joint_error(gradients(model), expected) < (0.05 if numbers == "bf16" else 0.12), (seed, numbers)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_soft_targets_have_the_gradient_of_pytorch_s_cross_entropy_with_probabilities(kind):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        model = random_model(rng, kind)
+        rows = random_rows(rng, model)
+        ids = rng.integers(vocab_size_of(model), size=(*rows.tokens_BT.shape, 1 + 3 * seed))
+        probabilities = rng.dirichlet(np.ones(ids.shape[2]), ids.shape[:2]) * (rows.targets_BT != IGNORE)[..., None]
+        step = native_step(model, workers=1 + seed % 2, threads=2)
+        losses = trained(step, rows, 1, 0, None, SoftTargets(ids, probabilities, 1.5))
+        np.testing.assert_allclose(losses, step.score(rows, 1.5), atol=1e-5)
+
+        twin = copy.deepcopy(model).float()
+        tokens, documents, targets = (None if array is None else torch.from_numpy(array) for array in rows)
+        extras = {"soft_ids": torch.from_numpy(ids), "soft_probabilities": torch.from_numpy(probabilities).float()}
+        logits = twin(tokens, documents, targets).logits_BTV / 1.5
+        dense = torch.zeros_like(logits).scatter_add(2, *extras.values())
+        expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), dense.flatten(0, 1), reduction="sum")
+        twin.zero_grad()
+        expected.backward()
+        assert worst_error(gradients(model), gradients(twin)) < 2e-4, seed
+        in_pytorch = distillation(1.5).sums(twin, Inputs(tokens, targets, documents, PLAIN, extras))
+        torch.testing.assert_close(in_pytorch["total"], expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("workers", [1, 3])

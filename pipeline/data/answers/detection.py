@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pipeline.config.answers import AnswerFormat, AnswerKind, AnswerSettings
 from pipeline.config.base import suggestion
+from pipeline.data.answers.copied_values import copied_keys
 from pipeline.data.answers.json_values import NOT_JSON, as_decoded, parse_answer
 from pipeline.data.answers.schema_inference import infer_schema
 from pipeline.data.documents import Document
@@ -148,6 +149,7 @@ def find_format(documents: Iterable[Document], settings: AnswerSettings, *, incl
         kind,
         labels=_labels(examples, settings.labels) if kind == "label" else [],
         schema=_schema(examples, settings.schema) if kind == "json" else None,
+        copied_keys=copied_keys((one.prompt, one.answer) for one in examples) if kind == "json" else [],
         is_declared=bool(declared),
         system=systems.pop() if len(systems) == 1 else None,
     )

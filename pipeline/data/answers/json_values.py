@@ -1,6 +1,7 @@
 """Reads, rewrites and compares answers that are JSON."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -10,6 +11,9 @@ from pipeline.data.records import JsonNumber
 from pipeline.data.schemas.fields import as_written
 
 NOT_JSON: Any = object()
+_IN_QUOTES = r'(?:[^"\\]|\\.)*'
+_KEY_OR_VALUE = re.compile(rf'"{_IN_QUOTES}":|"({_IN_QUOTES})"|([\w.+-]+)')
+"""Only a value has a group, which leaves out its quotes."""
 
 
 def _refuse(constant: str) -> None:
@@ -54,6 +58,14 @@ def _in_order(value: Any, schema: Any, root: Mapping[str, Any]) -> Any:
 def as_decoded(value: Any, schema: Mapping[str, Any]) -> str:
     """A value as constrained decoding writes it: on one line, with its keys in the order of the schema."""
     return as_written(_in_order(value, schema, schema))
+
+
+def key_phrases(text: str) -> list[str]:
+    """What stands between the values of a JSON text and has a key in it, such as `", "city": "`."""
+    spans = [found.span(found.lastindex) for found in _KEY_OR_VALUE.finditer(text) if found.lastindex]
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    between = (text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return [phrase for phrase in between if ":" in phrase]
 
 
 def _comparable(value: Any) -> str:

@@ -38,13 +38,23 @@ class Rows(NamedTuple):
     targets_BT: Array
 
 
+class SoftTargets(NamedTuple):
+    """For each target, K token ids and their probabilities, which sum to 1."""
+
+    ids_BTK: Array
+    probabilities_BTK: Floats
+    temperature: float
+    """Divides the logits."""
+
+
 class _Tile(ctypes.Structure):
     """It mirrors kernels/tile.h."""
 
     _fields_ = [
         *((name, c_void_p) for name in ("tokens", "targets", "positions", "ends", "places")),
         *((name, c_void_p) for name in ("loss_weights", "losses", "draw_rates", "cos_sin")),
-        *((name, c_int32) for name in ("first", "size", "worker", "workspace")),
+        *((name, c_void_p) for name in ("soft_ids", "soft_probabilities")),
+        *((name, c_int32) for name in ("soft_count", "first", "size", "worker", "workspace")),
         ("seed", c_uint32),
         ("temperature", c_float),
     ]
@@ -157,7 +167,9 @@ class NativeStep:
         share = not (training and self._has_dropout)
         return Sequences.with_targets(rows.tokens_BT, rows.documents_BT, rows.targets_BT != IGNORE, share=share)
 
-    def _tiles(self, rows: Rows, *, training: bool, keeps: bool = False, **fields: Any) -> _Tiles:
+    def _tiles(
+        self, rows: Rows, *, training: bool, keeps: bool = False, soft: SoftTargets | None = None, **fields: Any
+    ) -> _Tiles:
         """With `keeps`, each tile has a workspace of its own. Else a worker's tiles use one in turn."""
         sequences = self.sequences(rows, training=training)
         even_share = PANEL * math.ceil(sequences.token_count / self._workers / PANEL)
@@ -171,6 +183,11 @@ class NativeStep:
             "places": flat.places,
             "losses": np.zeros(len(flat.places), np.float32),
         }
+        if soft:
+            count = fields["soft_count"] = soft.ids_BTK.shape[2]
+            arrays["soft_ids"] = soft.ids_BTK.reshape(-1, count)[flat.places].astype(np.int64)
+            arrays["soft_probabilities"] = soft.probabilities_BTK.reshape(-1, count)[flat.places].astype(np.float32)
+            check_token_ids(arrays["soft_ids"], self._network.head.weight.rows)
         check_token_ids(arrays["tokens"], self._network.embedding.weight.rows)
         check_token_ids(arrays["targets"][arrays["targets"] != IGNORE], self._network.head.weight.rows)
         longest = int(sequences.lengths.max(initial=1))
@@ -178,7 +195,7 @@ class NativeStep:
         check_length(longest, len(cos_sin))
 
         # Tiles are assigned by size, and not as threads come free, so that the order of summation is always the same.
-        addresses = [(name, array.ctypes.data, array.itemsize) for name, array in arrays.items()]
+        addresses = [(name, array.ctypes.data, array.strides[0]) for name, array in arrays.items()]
         tiles = (_Tile * len(sizes))()
         loads = [0] * self._workers
         for index, size in enumerate(sizes):
@@ -186,7 +203,7 @@ class NativeStep:
             worker = loads.index(min(loads))
             loads[worker] += size
             tiles[index] = _Tile(
-                **{name: address + first * itemsize for name, address, itemsize in addresses},
+                **{name: address + first * stride for name, address, stride in addresses},
                 cos_sin=cos_sin.data_ptr(),
                 first=first,
                 size=size,
@@ -221,10 +238,22 @@ class NativeStep:
         self._run(batch, self._scoring.program, 0, self._scoring.forward_length)
         return batch.losses()
 
-    def train(self, rows: Rows, weight: float, seed: int = 0, draw_rates_V: Tensor | None = None) -> Floats:
-        """Returns the losses, and adds the gradient of `weight` times their sum. `draw_rates_V` samples the softmax."""
+    def train(
+        self,
+        rows: Rows,
+        weight: float,
+        seed: int = 0,
+        draw_rates_V: Tensor | None = None,
+        soft: SoftTargets | None = None,
+    ) -> Floats:
+        """Returns the losses, and adds the gradient of `weight` times their sum.
+
+        `draw_rates_V` samples the softmax. Or else `soft` makes the gradient that of the cross-entropy with them.
+        """
+        assert draw_rates_V is None or soft is None, "a sampled softmax may lack the ids of soft targets"
         draw_rates = None if draw_rates_V is None else draw_rates_V.data_ptr()
-        batch = self._tiles(rows, training=True, seed=seed, temperature=1, draw_rates=draw_rates)
+        temperature = soft.temperature if soft else 1
+        batch = self._tiles(rows, training=True, soft=soft, seed=seed, temperature=temperature, draw_rates=draw_rates)
         batch.set_loss_weights(np.full(len(batch.arrays["places"]), weight, np.float32))
         program = self._training_program(batch).program
         self._pack(training=True, with_head=draw_rates is None)

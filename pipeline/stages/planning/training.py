@@ -126,6 +126,10 @@ def changes_to_parent(variant: Variant, stage: str) -> dict[str, Any]:
     return without_unkeyed(start.changes, type(variant.setup.model))
 
 
+def _sets_batch(variant: Variant, stage: str) -> bool:
+    return bool({"batch_size", "grad_accum"} & set(variant.raw.values.get(stage) or ()))
+
+
 def _new_model(variant: Variant, stage: str) -> dict[str, Any]:
     """The job settings for a model with random weights. Under `size: auto`, they say which values the run chooses."""
     model = variant.setup.model
@@ -136,7 +140,7 @@ def _new_model(variant: Variant, stage: str) -> dict[str, Any]:
     values = {"model": model, "fixed_keys": without_unkeyed(given, type(model))}
     if model.size != "auto":
         return values
-    if not {"batch_size", "grad_accum"} & set(variant.raw.values[stage]):
+    if not _sets_batch(variant, stage):
         values["global_batch"] = "auto"
     values["free_vocabulary"] = tokenizer_job(variant).settings.get("most_ids") is not None
     return values
@@ -174,6 +178,7 @@ def add_training(
             values["base"] = f"results/{name}/model"
     else:
         values |= _new_model(variant, stage)
+        values["free_batch"] = not (config.data.text or config.data.tokens or _sets_batch(variant, stage))
         sources["inputs"] = {**inputs, "tokenizer": tokenizer_job(variant).ref()}
     modules, extras = backend_requirements(variant, settings)
     if settings.objective:

@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from pipeline.config.answers import AnswerFormat
+from pipeline.config.answers import AnswerFormat, AnswerKind
 from pipeline.config.jobs import TrainingJobSettings
 from pipeline.config.training import SftSettings
 from pipeline.engine.planning.declarations import Task
@@ -13,7 +13,9 @@ from pipeline.stages.planning.training import training_stage
 from pipeline.training.launch import main
 
 if TYPE_CHECKING:
-    from pipeline.data.batches import RowDataset
+    from pipeline.data.augmentation.chats import Augmentation
+    from pipeline.data.batches import PackedChats, RowDataset
+    from pipeline.training.objectives import Objective
 
 
 class SftJobSettings(TrainingJobSettings):
@@ -33,25 +35,38 @@ def _calibrate(task: Task[SftJobSettings]) -> None:
     save_answer_format(task.out / "model", calibrated(saved, read_chats(task.input("chats") / HELD_OUT)))
 
 
-def _training_rows(task: Task[SftJobSettings], answers: AnswerFormat | None) -> "RowDataset":
-    from pipeline.data.augmented_chats import AugmentedChats
-    from pipeline.data.batches import PackedChats
-    from pipeline.data.chats.jobs import TRAINING, read_chats
+def _is_augmented(task: Task[SftJobSettings], answers: AnswerFormat | None) -> bool:
+    augment = task.settings.sft.augment
+    is_structured = bool(answers and answers.is_structured)
+    if augment is True and not is_structured:
+        raise UserError("sft.augment: needs answers that are labels or JSON, and these are free text")
+    return is_structured and (task.settings.model is not None if augment == "auto" else augment)
+
+
+def _augmented(task: Task[SftJobSettings], packed: "PackedChats", kind: AnswerKind) -> "tuple[RowDataset, Objective]":
+    """A new model also gets targets that a trained one doesn't need: a teacher's probabilities, or tags."""
+    from pipeline.data.augmentation.chats import AugmentedChats, examples_of
+    from pipeline.data.augmentation.extraction import SwappedValues, TaggedValues
+    from pipeline.data.augmentation.labels import TEMPERATURE, TaughtLabels, label_augmentation
+    from pipeline.data.chats.jobs import HELD_OUT, TRAINING, read_chats
     from pipeline.tokenization.base import load_tokenizer
+    from pipeline.training.objectives import CROSS_ENTROPY, distillation
     from pipeline.training.start_model import context_length
 
-    settings = task.settings
-    packed = PackedChats.of(task.input("chats"), "train")
-    augment = settings.sft.augment
-    if not (answers and answers.is_structured):
-        if augment is True:
-            raise UserError("sft.augment: needs answers that are labels or JSON, and these are free text")
-        return packed
-    if not (settings.model if augment == "auto" else augment):
-        return packed
+    is_new = task.settings.model is not None
+    tokenizer = load_tokenizer(task.input("tokenizer") if is_new else task.model("parent"))
     chats = read_chats(task.input("chats") / TRAINING)
-    tokenizer = load_tokenizer(task.input("tokenizer") if settings.model else task.model("parent"))
-    return AugmentedChats(packed, chats, answers.kind, tokenizer, context_length(task), settings.seed)
+    examples = examples_of(chats)
+    if not examples:
+        return packed, CROSS_ENTROPY
+    augmentation: Augmentation[Any]
+    if kind == "label":
+        validation = examples_of(read_chats(task.input("chats") / HELD_OUT))
+        augmentation = label_augmentation(examples, validation, tokenizer if is_new else None)
+    else:
+        augmentation = TaggedValues(examples, tokenizer) if is_new else SwappedValues(examples)
+    rows = AugmentedChats(packed, chats, augmentation, tokenizer, context_length(task), task.settings.seed)
+    return rows, distillation(TEMPERATURE) if isinstance(augmentation, TaughtLabels) else CROSS_ENTROPY
 
 
 def run(task: Task[SftJobSettings]) -> dict[str, Any]:
@@ -62,8 +77,10 @@ def run(task: Task[SftJobSettings]) -> dict[str, Any]:
     from pipeline.training.start_model import answer_format
 
     answers = answer_format(task)
-    validation = PackedChats.of(task.input("chats"), "val")
-    manifest = train_task(task, _training_rows(task, answers), validation, CROSS_ENTROPY)
+    packed = PackedChats.of(task.input("chats"), "train")
+    is_augmented = _is_augmented(task, answers)
+    rows, objective = _augmented(task, packed, answers.kind) if answers and is_augmented else (packed, CROSS_ENTROPY)
+    manifest = train_task(task, rows, PackedChats.of(task.input("chats"), "val"), objective)
     if manifest and answers and answers.is_structured:  # Only the main process has a manifest.
         _calibrate(task)
     return manifest

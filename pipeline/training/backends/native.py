@@ -16,11 +16,11 @@ from pipeline.devices.runtime import Runtime
 from pipeline.machine import host_memory
 from pipeline.models.base import ForwardOptions, LanguageModel, Losses
 from pipeline.models.native.kernels import STEP_SOURCE
-from pipeline.models.native.step import NativeStep, Rows
+from pipeline.models.native.step import NativeStep, Rows, SoftTargets
 from pipeline.models.native.trial import allocate_gradients, check_step, network_of
 from pipeline.models.native.weights import Matmul
 from pipeline.training.backends.torch_base import TorchBase
-from pipeline.training.objectives import CROSS_ENTROPY, ModelWithLoss, Sums
+from pipeline.training.objectives import ModelWithLoss, Sums
 from pipeline.training.optim.native import SOURCE, GradientClipper, OptimizerKernels
 from pipeline.training.optim.optimizers import build_optimizers
 
@@ -46,6 +46,11 @@ def workers_for(parameters: int, threads: int) -> int:
 
 def _rows(batch: Batch) -> Rows:
     return Rows(batch.inputs, batch.documents, batch.targets)
+
+
+def _soft_targets(batch: Batch, temperature: float) -> SoftTargets | None:
+    extras = batch.extras
+    return SoftTargets(extras["soft_ids"], extras["soft_probabilities"], temperature) if "soft_ids" in extras else None
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -159,9 +164,10 @@ class NativeBackend(TorchBase):
     def _add_gradients(self, step: int, batch: Batch, weight: float) -> dict[str, float]:
         """Adds the gradient of `weight` times the objective's total. Returns the other sums, over this process."""
         rank = self._runtime.distributed.rank
-        if self._objective.sums is CROSS_ENTROPY.sums:  # The weights are known, so a tile takes both passes at once.
+        if self._objective.is_cross_entropy:  # The weights are known, so a tile takes both passes at once.
             seed = stream_seed(self._seed, "native", step, rank) % 2**32
-            nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step))
+            soft = _soft_targets(batch, self._objective.soft_temperature)
+            nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step), soft)
             return {"loss": float(nll_BT.sum(dtype=np.float64))}
         totals: dict[str, float] = defaultdict(float)
         for index, micro in enumerate(self._micro_batches(batch)):

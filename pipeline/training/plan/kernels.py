@@ -61,7 +61,7 @@ def choose_kernels(spec: TrainingSpec, resolved: ResolvedSettings, model: Langua
     settings = spec.settings
     kernels = Kernels(spec.backend)
     if wants_native(settings, spec.device, runtime):
-        if spec.objective.loss_form == "plain" and not settings.objective:
+        if spec.objective.loss_form == "plain" and not (spec.objective.is_cross_entropy or settings.objective):
             local = Kernels(spec.backend, obstacle="this stage's objective may read the logits")
         else:
             local = try_native(settings, model, runtime, spec.train.length, spec.backend, sharded=spec.sharded)

@@ -18,6 +18,8 @@ LONG_DECAY_FROM_EPOCHS = 10
 # At width 96 and 20 epochs, 0.1 saved 0.014 on the blocks and 0.025 on the embeddings. 70 kB for 40 epochs took 0.2.
 DROPOUT_FROM = 12
 MOST_DROPOUT = 0.4
+AUGMENTED_EPOCHS = 5
+"""So many epochs of augmented chats count as one, since they repeat less."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ def plan_regularisation(spec: TrainingSpec, model: ModelSettings, resolved: Reso
     train = spec.train
     epochs = resolved.last_position / len(train) if spec.start is None else 0
     epoch_steps = max(FEWEST_WEIGHT_DECAY_STEPS, len(train) / resolved.global_batch)
+    repeats = epochs / AUGMENTED_EPOCHS if train.is_augmented else epochs
     return Regularisation(
-        weight_decay_steps=epoch_steps if epochs > WEIGHT_DECAY_FROM_EPOCHS else None,
-        dropout=_dropout(spec.settings, model, epochs, len(train) * train.length),
+        weight_decay_steps=epoch_steps * epochs / repeats if repeats > WEIGHT_DECAY_FROM_EPOCHS else None,
+        dropout=_dropout(spec.settings, model, repeats, len(train) * train.length),
         decay_fraction=0.8 if epochs >= LONG_DECAY_FROM_EPOCHS else 0.5,
     )

@@ -14,9 +14,13 @@ On children's books with one seed, this rule beat 4 layers of width 256 at 53,00
 byte, for a quarter of the FLOPs) and tied it at 160,000 (1.903 against 1.894, for half).
 """
 MOST_EPOCHS = 16
-AUGMENTED_POSITIONS = 20_000_000
-"""The length of a new model's run on augmented chats."""
+# A new model's size and the length of its run on augmented chats grow with the root of their positions.
+AUGMENTED_PARAMETERS = 540
+AUGMENTED_POSITIONS = 24_000
+AUGMENTED_STEP_POSITIONS = 2400
 MOST_AUGMENTED_EPOCHS = 100
+FEWEST_STEPS = 16
+"""In an epoch, unless the usual batch has fewer."""
 
 
 def ladder(spec: TrainingSpec) -> list[ModelSettings]:
@@ -35,13 +39,22 @@ def shape_for_text(spec: TrainingSpec) -> ModelSettings:
     if spec.fixed_keys is None:
         return spec.model
     smaller = [shape for shape in ladder(spec) if shape.parameters(0) < spec.model.parameters(0)]
-    return nearest([*smaller, spec.model], PARAMETERS_PER_TOKEN * len(spec.train) * spec.train.length)
+    positions = len(spec.train) * spec.train.length
+    wanted = AUGMENTED_PARAMETERS * positions**0.5 if spec.train.is_augmented else PARAMETERS_PER_TOKEN * positions
+    return nearest([*smaller, spec.model], wanted)
+
+
+def default_batch(spec: TrainingSpec) -> int:
+    """The global batch size. Chats for labels or JSON are short, and a step on a few would be mostly the optimiser."""
+    if not (spec.free_batch and spec.train.is_augmented):
+        return spec.rows
+    return max(spec.rows, min(round(AUGMENTED_STEP_POSITIONS / spec.train.length), len(spec.train) // FEWEST_STEPS))
 
 
 def default_epochs(spec: TrainingSpec, shape: ModelSettings) -> float:
     """If a small corpus got a smaller model, a part of the time that this saves goes into more epochs."""
     if spec.train.is_augmented and spec.start is None:
-        epochs = AUGMENTED_POSITIONS // (len(spec.train) * spec.train.length)
+        epochs = round(AUGMENTED_POSITIONS / math.sqrt(len(spec.train) * spec.train.length))
         return max(spec.settings.usual_epochs, min(MOST_AUGMENTED_EPOCHS, epochs))
     if spec.fixed_keys is None:
         return spec.settings.usual_epochs

@@ -106,9 +106,12 @@ class Head {
             total += some;
         }
         for (int lane = 0; lane < lanes; lane++) {
-            tile.losses[scored[chunk.first + p * LANES + lane]] =
-                top[lane] - wanted[lane] + __builtin_logf(total[lane]);
-            own[targets[lane]][lane] -= total[lane];
+            int column = scored[chunk.first + p * LANES + lane];
+            tile.losses[column] = top[lane] - wanted[lane] + __builtin_logf(total[lane]);
+            if (!tile.soft_count) own[targets[lane]][lane] -= total[lane];
+            for (int i = column * tile.soft_count; i < (column + 1) * tile.soft_count; i++) {
+                own[tile.soft_ids[i]][lane] -= total[lane] * tile.soft_probabilities[i];
+            }
         }
         *chunk.totals.panel(p) = total;
     }

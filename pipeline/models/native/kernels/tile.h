@@ -12,6 +12,9 @@ struct Tile {
     float* losses;
     const float* draw_rates;  // Null for the exact softmax.
     const float* cos_sin;     // For each position and pair of channels.
+    const int64_t* soft_ids;  // With their probabilities, `soft_count` for each token. They replace its target.
+    const float* soft_probabilities;
+    int32_t soft_count;
     int32_t first;            // The index of its first token in the flat batch, from which `ends` count.
     int32_t size;
     int32_t worker, workspace;
