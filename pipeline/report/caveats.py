@@ -62,9 +62,11 @@ def of_tuning(stage: str, scores: Mapping[str, Any], *, has_init: bool = False) 
     for score in shown_scores(scores):
         for baseline, value in score.baselines.items():
             if baseline.is_rival and score.metric.is_better(value, score.value):
-                figures = f"{score.metric.formatted(value)} against {score.figure}"
-                verdict = f"{baseline.heading} has a better {score.metric.title} than the model"
-                yield f"{verdict}: {figures}. {baseline.warning}"
+                figure = score.metric.formatted(value)
+                verdict = f"a better {score.metric.title} than the model: {figure} against {score.figure}"
+                if figure == score.figure:
+                    verdict = f"the same {score.metric.title} as the model: {figure}"
+                yield f"{baseline.heading} has {verdict}. {baseline.warning}"
     answered = scores.get("chats_answered", 0)
     if (unended := round((1 - scores.get("answers_ended", 1)) * answered)) > MANY_UNENDED * answered:
         yield (

@@ -1,7 +1,7 @@
-"""A linear classifier whose probabilities a new model learns from. It labels a batch of prompts in a millisecond.
+"""A linear classifier whose probabilities a new model learns from. It is fast enough to label every batch.
 
 Its features are the TF-IDF of character n-grams and of pairs of words. On a split of BANKING77's training file, the
-pairs raised its accuracy from 90.5% to 91.7%.
+pairs raised an SVM's accuracy from 90.5% to 91.8%.
 """
 
 import warnings

@@ -14,7 +14,8 @@ On children's books with one seed, this rule beat 4 layers of width 256 at 53,00
 byte, for a quarter of the FLOPs) and tied it at 160,000 (1.903 against 1.894, for half).
 """
 MOST_EPOCHS = 16
-# A new model's size and the length of its run on augmented chats grow with the root of their positions.
+# On augmented chats, a new model's parameters and the positions of its run are these factors times the root of an
+# epoch's positions. They give BANKING77 2 × 128 for 44 epochs, and SNIPS 3 × 128 for 29.
 AUGMENTED_PARAMETERS = 540
 AUGMENTED_POSITIONS = 24_000
 AUGMENTED_STEP_POSITIONS = 2400
