@@ -151,7 +151,8 @@ void run(int number) {
     Program<Call> program = m.program();
     Workspaces workspaces;
     Tile tile{tokens, targets, positions, ends, positions, nullptr, array<float>(count), nullptr, cos_sin,
-              0,      count,   m.workers - 1, 0, 7,        1};
+              nullptr, nullptr, 0,  // No soft targets.
+              0, count, m.workers - 1, 0, 7, 1};
     auto pass = [&](int first, int end) {
         pack_weights(m.packed.data(), m.packed.size(), true, m.threads);
         run_tiles(&workspaces, &program, first, end, &tile, 1, m.workers, m.threads);
