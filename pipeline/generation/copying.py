@@ -24,7 +24,7 @@ def _escaped(text: str) -> bytes:
 
 class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.pieces = [tokenizer.piece(token_id) for token_id in range(tokenizer.vocab_size)]
+        self.pieces = tokenizer.pieces
         self.longest = max(map(len, self.pieces))
         self.by_bytes: dict[bytes, list[int]] = defaultdict(list)
         self.closing: dict[bytes, list[int]] = defaultdict(list)

@@ -4,6 +4,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -135,6 +136,11 @@ class Tokenizer(ABC):
     def piece(self, index: int) -> bytes:
         """The bytes that one token id stands for."""
         return self.decode_bytes([index])
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The `piece` of every token id."""
+        return [self.piece(index) for index in range(self.vocab_size)]
 
     def check(self, tokens: TokenIds) -> InvalidToken | None:
         """Finds the first token of a token file that this tokenizer cannot have produced."""

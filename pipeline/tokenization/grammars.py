@@ -32,20 +32,19 @@ class _Encoder(SimpleNamespace):
 
 
 @lru_cache(maxsize=2)
-def _vocabulary(tokenizer: Tokenizer) -> tuple[LLTokenizer, list[bytes]]:
+def _vocabulary(tokenizer: Tokenizer) -> LLTokenizer:
     if not tokenizer.has_plain_ids:
         raise UserError("labels and JSON need a tokenizer whose token ids spell the whole text, and this one's don't")
     stops = tokenizer.stop_ids(chat=True)
-    pieces = [tokenizer.piece(index) for index in range(tokenizer.vocab_size)]
     encoder = _Encoder(
         eos_token_id=stops[0],
         bos_token_id=None,
-        tokens=pieces,
+        tokens=tokenizer.pieces,
         special_token_ids=sorted(tokenizer.all_special_ids()),
         encode=tokenizer.encode_in_chat,
     )
     # An answer ends only as in training. Several stop tokens would share its probability.
-    return LLTokenizer(TokenizerWrapper(encoder)), pieces
+    return LLTokenizer(TokenizerWrapper(encoder))
 
 
 def _start_rule(tokenizer: Tokenizer) -> str:
@@ -79,7 +78,8 @@ class AnswerGrammar:
     """The answers that are allowed, compiled for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, labels: Sequence[str], json_schema: str) -> None:
-        vocabulary, self._pieces = _vocabulary(tokenizer)
+        vocabulary = _vocabulary(tokenizer)
+        self._pieces = tokenizer.pieces
         lark = f"{_start_rule(tokenizer)}\n{_answer_rule(labels, json_schema)}"
         self._start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)
         if self._start.is_error():

@@ -150,7 +150,7 @@ class TaggedValues(SwappedValues):
 
     def __init__(self, examples: Sequence[Example], tokenizer: Tokenizer) -> None:
         super().__init__(examples)
-        self._bytes = [tokenizer.piece(token_id) for token_id in range(tokenizer.vocab_size)]
+        self._bytes = tokenizer.pieces
         answers = np.concatenate([tokenizer.encode_in_chat(example.answer) for example in examples])
         counts_V = np.bincount(answers, minlength=tokenizer.vocab_size)
         counts_V[list(tokenizer.all_special_ids())] = len(answers)

@@ -63,7 +63,8 @@ def _label_tokens(tokenizer: Tokenizer, labels: Sequence[str]) -> NDArray[np.int
         for label in labels
     )
     tokens = [chat.tokens[chat.trained] for chat in chats]
-    return np.array([np.pad(one, (0, max(map(len, tokens)) - len(one))) for one in tokens], np.int64)
+    longest = max(map(len, tokens))
+    return np.array([np.pad(one, (0, longest - len(one))) for one in tokens], np.int64)
 
 
 class TaughtLabels:
@@ -82,8 +83,9 @@ class TaughtLabels:
         self._prompts: list[list[str]] = [[] for _ in self._labels]
         self._rivals: dict[Example, list[int]] = {}
         for start in range(0, len(examples), CHUNK):
-            ranks_PL = np.argsort(-self._teacher.probabilities(prompts[start : start + CHUNK]), axis=1, kind="stable")
-            for example, likeliest in zip(examples[start:], ranks_PL[:, : RIVALS + 1].tolist(), strict=False):
+            chunk = slice(start, start + CHUNK)
+            ranks_PL = np.argsort(-self._teacher.probabilities(prompts[chunk]), axis=1, kind="stable")
+            for example, likeliest in zip(examples[chunk], ranks_PL[:, : RIVALS + 1].tolist(), strict=True):
                 label = self._indices[example.answer]
                 self._prompts[label].append(example.prompt)
                 self._rivals[example] = [other for other in likeliest if other != label]

@@ -48,9 +48,10 @@ def plan_regularisation(spec: TrainingSpec, model: ModelSettings, resolved: Reso
     train = spec.train
     epochs = resolved.last_position / len(train) if spec.start is None else 0
     epoch_steps = max(FEWEST_WEIGHT_DECAY_STEPS, len(train) / resolved.global_batch)
-    repeats = epochs / AUGMENTED_EPOCHS if train.is_augmented else epochs
+    epochs_per_repeat = AUGMENTED_EPOCHS if train.is_augmented else 1
+    repeats = epochs / epochs_per_repeat
     return Regularisation(
-        weight_decay_steps=epoch_steps * epochs / repeats if repeats > WEIGHT_DECAY_FROM_EPOCHS else None,
+        weight_decay_steps=epoch_steps * epochs_per_repeat if repeats > WEIGHT_DECAY_FROM_EPOCHS else None,
         dropout=_dropout(spec.settings, model, repeats, len(train) * train.length),
         decay_fraction=0.8 if epochs >= LONG_DECAY_FROM_EPOCHS else 0.5,
     )
