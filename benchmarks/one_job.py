@@ -7,21 +7,38 @@ prompts 10 and 100 times over. `snakelm serve` answers them to 1 and to 16 clien
 """
 
 import argparse
+import csv
 import json
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
+from random import Random
 
 from benchmarks.running import command, measure, result
 
 SNAKELM = [sys.executable, "-m", "pipeline.cli"]
 SCORES = ("exact_match", "macro_f1", "field_f1", "valid_json", "calibration_error")
 REQUESTS = 640
+
+
+def sample_per_label(source: Path, column: str, count: int, folder: Path) -> Path:
+    """Writes a seeded sample of a CSV file's rows, with so many of each label."""
+    with source.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    Random(0).shuffle(rows)
+    by_label = defaultdict(list)
+    for row in rows:
+        by_label[row[column]].append(row)
+    folder.mkdir(parents=True, exist_ok=True)
+    target = folder / "sample.jsonl"
+    target.write_text("".join(json.dumps(row) + "\n" for own in by_label.values() for row in own[:count]))
+    return target
 
 
 def time_predict(folder: Path, prompts: list[str]) -> None:
@@ -70,14 +87,17 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--sft", type=json.loads, default={})
+    parser.add_argument("--per-label", type=int, help="train on only so many rows of each label")
     parser.add_argument("--in-use", action="store_true", help="also time predict and serve")
     parser.add_argument("--keep", type=Path, help="work in this folder, and reuse what it holds")
     options = parser.parse_args()
     columns = {"prompt": options.prompt, "answer": options.answer}
-    files = {"chats": options.train, "chat_test": options.test}
-    data = {role: {"path": str(path.absolute()), "columns": columns} for role, path in files.items()}
     with tempfile.TemporaryDirectory() as name:
         folder = (options.keep or Path(name)).absolute()
+        files = {"chats": options.train, "chat_test": options.test}
+        if options.per_label:
+            files["chats"] = sample_per_label(options.train, options.answer, options.per_label, folder)
+        data = {role: {"path": str(path.absolute()), "columns": columns} for role, path in files.items()}
         for seed in range(options.seeds):
             config = {"seed": seed, "data": data, "sft": options.sft}
             seconds = measure(command(folder, config, "results/report.html"), every=5)[0]

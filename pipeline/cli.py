@@ -12,6 +12,7 @@ from contextlib import chdir
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.config.answers import CHAT_TEMPERATURE
 from pipeline.config.data_roles import INSPECTED_ROLES
 from pipeline.errors import UserError
 from pipeline.machine import OUT_OF_MEMORY, is_out_of_memory
@@ -27,7 +28,6 @@ ASSIGNMENTS: dict[str, Any] = {"action": "append", "default": [], "metavar": "KE
 KEY_VARIABLE = "SNAKELM_API_KEY"
 QUANTIZE: dict[str, Any] = {"choices": ["int8"], "help": "decode from 8-bit weights, which is faster on a CPU"}
 CONFIG_FILES: dict[str, Any] = {"nargs": "+", "type": Path, "default": [], "metavar": "FILE"}
-CHAT_TEMPERATURE = 0.7
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -77,14 +77,13 @@ def _generate(arguments: argparse.Namespace) -> None:
 
 
 def _chat(arguments: argparse.Namespace) -> None:
-    from pipeline.generation.prediction import answer_format
     from pipeline.generation.terminal import converse
 
     model = _load(arguments)
     if not model.saved.training.chat:
         print(f"snakelm: {arguments.model} was not fine-tuned on chats, so it may not answer.", file=sys.stderr)
     if arguments.temperature is None:
-        arguments.temperature = 0.0 if answer_format(model.saved).is_structured else CHAT_TEMPERATURE
+        arguments.temperature = model.saved.answers.temperature()
     converse(model.chat(arguments.system and _as_text(arguments.system), **_sampling(arguments)))
 
 

@@ -12,6 +12,7 @@ from pipeline.config.base import BadKeyError, Settings
 from pipeline.config.data import Strings
 
 AnswerKind = Literal["label", "json", "text"]
+CHAT_TEMPERATURE = 0.7
 ANSWERS_FILE = "answers.json"
 """The `AnswerFormat` among the files of the stage `chats`."""
 
@@ -81,6 +82,10 @@ class AnswerFormat:
     def is_structured(self) -> bool:
         """Whether decoding is constrained."""
         return self.kind != "text"
+
+    def temperature(self, for_text: float = CHAT_TEMPERATURE) -> float:
+        """The default. Labels and JSON are decoded greedily, since sampling would only add mistakes."""
+        return 0.0 if self.is_structured else for_text
 
     @cached_property
     def json_schema(self) -> str:

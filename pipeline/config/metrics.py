@@ -132,7 +132,7 @@ _TABLE = (
                 "tfidf",
                 "the TF-IDF baseline",
                 "pipeline.evaluation.tfidf:tfidf_accuracy",
-                "Start from a Hub model with sft.init, add chats, or use that baseline instead.",
+                "Use that baseline instead, add chats, or start from a stronger model with sft.init.",
                 is_rival=True,
             ),
         ),

@@ -9,8 +9,8 @@ from pathlib import Path
 import xxhash
 
 from pipeline.config.answers import AnswerFormat
-from pipeline.data.answers.detection import spelled_answer, with_spelled_answers
 from pipeline.data.answers.json_values import key_phrases
+from pipeline.data.answers.spelling import spelled_answer, spelled_chat
 from pipeline.data.documents import read_batches, total_bytes
 from pipeline.data.seeding import stream_seed
 from pipeline.tokenization.base import Corpus
@@ -52,7 +52,7 @@ def corpus_of_chats(chats: Callable[[], Iterable[Chat]], answers: AnswerFormat, 
 
     def read() -> Iterator[list[str]]:
         for chat in chats():
-            messages = with_spelled_answers(chat, answers)["messages"]
+            messages = spelled_chat(chat, answers)["messages"]
             texts = [text for one in messages for text in (one["role"], *message_pieces(one, True))]
             yield [word for text in texts for word in _SPACE_BEFORE_WORD.split(text)] if answers.schema else texts
 

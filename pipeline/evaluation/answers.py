@@ -11,6 +11,7 @@ import regex
 
 from pipeline.config.answers import AnswerKind
 from pipeline.config.metrics import ANSWERS, CHAT_LOSSES
+from pipeline.data.answers.copied_values import UNSPACED
 from pipeline.data.batches import PackedChats
 from pipeline.data.chats.jobs import HELD_OUT, read_chats
 from pipeline.evaluation.held_out import HeldOut
@@ -18,7 +19,7 @@ from pipeline.evaluation.likelihood import sequence_losses
 from pipeline.evaluation.packed_chats import validation_digests
 from pipeline.evaluation.scoring import Outputs, OutputsByKind, identify
 from pipeline.evaluation.uncertainty import Estimate, mean, seeded_sample
-from pipeline.generation.prediction import answer_format, is_right
+from pipeline.generation.prediction import is_right
 from pipeline.generation.sampling import LogProbs, Sampling
 from pipeline.generation.text import Completion, chat_prompt, complete_together, content_of
 from pipeline.models.folders import SavedModel
@@ -26,7 +27,6 @@ from pipeline.tokenization.base import TokenIds, Tokenizer, token_ids_of
 from pipeline.tokenization.chat import Chat, Message, is_trained, message_pieces, render_parts
 from pipeline.tokenization.jinja import RefusedChatError
 
-UNSPACED = "".join(rf"\p{{{script}}}" for script in ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"))
 # Unlike that of `re`, this `\w` includes combining marks.
 WORD = regex.compile(rf"[\w&&[{UNSPACED}]]\p{{M}}*|[\w--[{UNSPACED}]]+", regex.VERSION1)
 ANSWER_ROOM = 2
@@ -128,7 +128,7 @@ def _reference_ids(tokenizer: Tokenizer, chat: Chat, turn: int, *, include_reaso
 def _pending_answer(saved: SavedModel, chat: Chat, max_tokens: int) -> Answer | None:
     """The answer to the chat's last trained turn that fits the model's context. It has yet to be generated."""
     tokenizer = saved.tokenizer
-    answers = answer_format(saved)
+    answers = saved.answers
     include_reasoning = bool(saved.training.chat and saved.training.chat.include_reasoning)
     for turn in reversed([index for index, message in enumerate(chat["messages"]) if index and is_trained(message)]):
         context: Chat = {**chat, "messages": chat["messages"][:turn]}

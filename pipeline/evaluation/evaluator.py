@@ -21,11 +21,12 @@ from pipeline.evaluation.rewarding import problem_outputs
 from pipeline.evaluation.samples import ANSWERS_SHOWN, given_prompt, held_out_prompts, sample, trained_pieces
 from pipeline.evaluation.scoring import OutputsByKind, compute_scores
 from pipeline.evaluation.text import document_outputs, token_file_outputs
-from pipeline.generation.prediction import answer_format
 from pipeline.generation.text import summary
 from pipeline.models.abilities import SupportsDiagnostics
 from pipeline.models.folders import SavedModel, TrainingInfo
 
+UNTRAINED_SAMPLE = 100
+"""The chats that a model answers before it has learnt the labels or the JSON. Its score is only a rough reference."""
 DIAGNOSED_ITEMS = 32
 """A family's diagnostics run the model on so many documents or rows."""
 
@@ -97,7 +98,10 @@ class Evaluator:
             documents = held_out.encoded(saved.tokenizer, settings.max_documents)
             outputs |= document_outputs(saved, documents, settings.fixed_seq_len, total)
         if held_out.chats or held_out.tests:
-            outputs |= chat_outputs(as_chat_model, held_out, self._chat_count, self._max_answers, settings.max_tokens)
+            max_answers = self._max_answers
+            if as_chat_model.answers.is_structured and not saved.answers.is_structured:
+                max_answers = min(max_answers or UNTRAINED_SAMPLE, UNTRAINED_SAMPLE)
+            outputs |= chat_outputs(as_chat_model, held_out, self._chat_count, max_answers, settings.max_tokens)
         if held_out.pairs and held_out.reference and (saved.training.chat or not held_out.chats):
             outputs |= pair_outputs(saved, held_out.pairs, held_out.reference)
         if held_out.problems and self._rollout_settings and not is_base:
@@ -129,7 +133,7 @@ class Evaluator:
     def _as_chat_model(self, saved: SavedModel) -> SavedModel:
         answers = self._last.answers
         if answers:  # A calibration holds only for the weights that it was fitted to.
-            answers = replace(answers, calibration=answer_format(saved).calibration)
+            answers = replace(answers, calibration=saved.answers.calibration)
         return replace(saved, training=replace(saved.training, chat=self._last.chat, answers=answers))
 
     def _baselines(self, saved: SavedModel, outputs: OutputsByKind, scores: dict[str, Any]) -> dict[str, float]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import regex
 
+from pipeline.config.answers import CHAT_TEMPERATURE
 from pipeline.config.outputs import AUTO_PROMPTS
 from pipeline.data.batches import PackedChats
 from pipeline.evaluation.held_out import HeldOut, evenly_spaced
@@ -19,7 +20,6 @@ from pipeline.tokenization.base import TokenIds, Tokenizer
 from pipeline.tokenization.chat import Chat
 
 ANSWERS_SHOWN = 8
-TEMPERATURE = 0.7
 OPENING_BYTES = 64
 """The length of a prompt that is taken from a document. Unlike words, bytes mean about the same in every script."""
 MAX_CANDIDATES = 1000
@@ -89,7 +89,7 @@ def sample(
     forms = []
     for index, prompt in enumerate(prompts):
         # With one seed for all, a small model would write the same phrases after each prompt.
-        sampling = Sampling(max_tokens, TEMPERATURE, (seed + index) % 2**63)
+        sampling = Sampling(max_tokens, CHAT_TEMPERATURE, (seed + index) % 2**63)
         given = ((prompt.chat_ids, saved.training.answers), (prompt.text_ids, None))
         forms.append([Completion(saved, tokens, sampling, answers) for tokens, answers in given if tokens is not None])
     completions = [completion for own in forms for completion in own]

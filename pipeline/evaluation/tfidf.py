@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pipeline.data.answers.spelling import spelled_chat
 from pipeline.data.chats.jobs import TRAINING, read_chats
 from pipeline.evaluation.answers import Answer
 from pipeline.evaluation.baselines import EvalContext
@@ -43,5 +44,5 @@ def tfidf_accuracy(context: EvalContext, answers: Sequence[Answer]) -> float | N
     if not (folder and (folder / TRAINING).exists()):
         return None
     chats = [chat for chat in read_chats(folder / TRAINING) if is_trained(chat["messages"][-1])]
-    predictions = tfidf_predictions(chats, [answer.context for answer in answers])
+    predictions = tfidf_predictions(chats, [spelled_chat(one.context, one.completion.answers) for one in answers])
     return float(np.mean([text == one.reference.strip() for text, one in zip(predictions, answers, strict=True)]))

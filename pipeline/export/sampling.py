@@ -6,6 +6,7 @@ from typing import Any
 
 import gguf
 
+from pipeline.config.answers import CHAT_TEMPERATURE, AnswerFormat
 from pipeline.store.atomic import read_json
 
 # The order of `transformers`. llama.cpp's puts the temperature last, so that `top_p` and `min_p` keep other tokens.
@@ -17,18 +18,18 @@ Keys = gguf.Keys.General
 class ServedSampling:
     """The keys of a `generation_config.json`. The defaults are those of `snakelm chat`."""
 
-    temperature: float = 0.7
+    temperature: float = CHAT_TEMPERATURE
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
 
     @classmethod
-    def read(cls, folder: Path) -> "ServedSampling":
+    def read(cls, folder: Path, answers: AnswerFormat | None = None) -> "ServedSampling":
         config = read_json(folder / "generation_config.json")
         do_sample = config.get("do_sample")
         # With `do_sample`, these are the defaults of `transformers`.
-        default = cls(temperature=1.0, top_k=50) if do_sample else cls()
+        default = cls(temperature=1.0, top_k=50) if do_sample else cls((answers or AnswerFormat()).temperature())
         sampling = replace(default, **{key: config[key] for key in asdict(default) if config.get(key) is not None})
         return replace(sampling, temperature=0.0) if do_sample is False else sampling
 

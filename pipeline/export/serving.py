@@ -46,7 +46,7 @@ def write_served(folder: Path, gguf: Path, modelfile: Path, kind: str, threads: 
     training = TrainingInfo.read(read_versioned(folder / "config.json", "snakelm")["training"])
     gguf_model = GgufModel(folder)
     tokenizer = ServedTokenizer(folder, training.chat, gguf_model.architecture, gguf_model.vocab_size)
-    sampling = ServedSampling.read(folder)
+    sampling = ServedSampling.read(folder, training.answers)
     for_ollama = Modelfile(tokenizer)
     caveats = _warn(gguf_model, tokenizer, for_ollama)
     context = min(gguf_model.context, max(DEFAULT_CONTEXT, training.seq_len, training.longest_seq_len, seq_len))

@@ -9,8 +9,12 @@ from pipeline.config.answers import AnswerFormat, Calibration
 
 LARGEST_LOGIT = 15.0
 """Float32 cannot tell a probability that is closer to 1 from 1."""
-PRIOR = 1.0
-"""The weight that draws a calibration towards none, so that a few validation chats change little."""
+SLOPE_SPREAD = 0.15
+INTERCEPT_SPREAD = 0.5
+"""The standard deviations of a prior around no calibration, so that a few validation chats change little.
+
+They are about those of the best values for models of BANKING77 and SNIPS, on splits of their training files.
+"""
 
 
 def _logit(log_probability: float) -> float:
@@ -41,7 +45,7 @@ def fit_calibration(log_probabilities: Sequence[float], are_right: Sequence[bool
     def loss(values: Sequence[float]) -> float:
         slope, intercept = values
         surprise = np.logaddexp(0, -signs_N * (slope * logits_N + intercept)).sum()
-        return float(surprise + PRIOR * ((slope - 1) ** 2 + intercept**2))
+        return float(surprise + (((slope - 1) / SLOPE_SPREAD) ** 2 + (intercept / INTERCEPT_SPREAD) ** 2) / 2)
 
     slope, intercept = minimize(loss, [1.0, 0.0], bounds=[(0.05, None), (None, None)]).x
     return Calibration(round(float(slope), 4), round(float(intercept), 4))

@@ -33,7 +33,7 @@ def _patterns(tokenizer: Tokenizer) -> tuple[list[bytes], NDArray[np.int64]]:
     return list(indices), np.array(pattern_of_token)
 
 
-class BalancedBrackets:
+class BalancedBrackets(Constraint):
     """Forbids a token that closes the wrong bracket. Under `debt_ledger`, the text also cannot end with one open."""
 
     def __init__(

@@ -40,9 +40,9 @@ class Conversation:
         """Yields the answer in pieces. If it is interrupted, the conversation keeps the part that was generated."""
         messages = [*self.messages, Message(role="user", content=text)]
         sampling = replace(self._sampling, seed=(self._sampling.seed + len(self.messages) // 2) % 2**63)
-        answers = self._saved.training.answers
+        answers = self._saved.answers
         # A model for labels or JSON has learnt to answer one message, and earlier ones would mislead it.
-        context = messages[-1:] if answers and answers.is_structured else messages
+        context = messages[-1:] if answers.is_structured else messages
         completion = Completion(self._saved, self._prompt(context), sampling, answers)
         try:
             yield from completion.stream()

@@ -51,9 +51,12 @@ def _next_tokens(model: Runner, states: NextStates, samplers: list[Sampler], *, 
 def stream(model: LanguageModel, request: Request) -> Iterator[TokenIds]:
     """Yields the tokens of one request as they come, including a stop token."""
     sequence = SequenceState(request, model.settings.max_seq_len)
-    if sequence.remaining:
-        for _ in decode(model, [[sequence]]):
-            yield np.array(sequence.generated[-1:])
+    if not sequence.remaining:
+        return
+    shown = 0
+    for _ in decode(model, [[sequence]]):
+        yield from (np.array([token]) for token in sequence.generated[shown:])
+        shown = len(sequence.generated)
 
 
 def generate(

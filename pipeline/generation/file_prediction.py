@@ -22,7 +22,7 @@ from pipeline.data.row_writing import WRITERS, check_fits
 from pipeline.data.schemas.fields import as_written
 from pipeline.engine.terminal import CONSOLE
 from pipeline.errors import UserError
-from pipeline.generation.prediction import answer_format, predict
+from pipeline.generation.prediction import predict
 from pipeline.models.folders import SavedModel
 from pipeline.store.atomic import replacing
 
@@ -87,7 +87,7 @@ def predict_file(saved: SavedModel, source: Source, files: Mapping[str, Path], o
             yield prediction
 
     with replacing(output) as scratch, tempfile.TemporaryDirectory(dir=output.parent, prefix=".predict-") as work:
-        reader = PromptRows(source, files, answer_format(saved).columns, Path(work))
+        reader = PromptRows(source, files, saved.answers.columns, Path(work))
         rows = _Spool(Path(work, "rows"), checked(reader))
         if not rows.count:
             raise UserError(f"{source.label}: has no rows" + (f" ({reader.skipped})" if reader.skipped.counts else ""))

@@ -9,7 +9,7 @@ from pipeline.config.answers import AnswerFormat
 from pipeline.data.answers.json_values import same_json
 from pipeline.generation.confidence import fit_calibration
 from pipeline.generation.sampling import LogProbs, Sampling
-from pipeline.generation.text import FREE_TEXT, Completion, chat_prompt, complete_together
+from pipeline.generation.text import Completion, chat_prompt, complete_together
 from pipeline.models.folders import SavedModel
 from pipeline.tokenization.chat import Chat, is_trained
 from pipeline.tokenization.jinja import RefusedChatError
@@ -29,10 +29,6 @@ def unanswered(reason: str) -> Prediction:
     return {"prediction": None, "confidence": None, "error": reason}
 
 
-def answer_format(saved: SavedModel) -> AnswerFormat:
-    return saved.training.answers or FREE_TEXT
-
-
 def pending_prediction(saved: SavedModel, chat: Chat) -> Completion | str:
     """The completion that has yet to be generated, or else the reason why the chat cannot be answered."""
     if not any(message["content"].strip() for message in chat["messages"] if message["role"] != "system"):
@@ -43,7 +39,7 @@ def pending_prediction(saved: SavedModel, chat: Chat) -> Completion | str:
         return str(error)
     if len(prompt) >= (longest := saved.model.settings.max_seq_len):
         return f"the input has {len(prompt):,} tokens, and the model takes fewer than {longest:,}"
-    answers = answer_format(saved)
+    answers = saved.answers
     return Completion(saved, prompt, Sampling(answers.max_tokens), answers, LogProbs())
 
 
@@ -67,7 +63,7 @@ def is_right(text: str, reference: str, answers: AnswerFormat) -> bool:
 
 def calibrated(saved: SavedModel, chats: Iterable[Chat]) -> AnswerFormat:
     """The model's format, with its confidence calibrated on the last answers of these validation chats."""
-    answers = answer_format(saved)
+    answers = saved.answers
     asked = []
     for chat in chats:
         *context, last = chat["messages"]

@@ -57,6 +57,17 @@ class SequenceState:
         )
 
     def append(self, token: Token) -> None:
+        """Adds a sampled token, and then the rest of the sequence if a constraint leaves no choice in that."""
+        self._add(token)
+        if not self.remaining:
+            return
+        self.sampler.advance(token)
+        for token_id in self.sampler.forced_ending():
+            self._add(token_id)
+            if not self.remaining:
+                return
+
+    def _add(self, token: Token) -> None:
         request = self.request
         self.generated.append(token)
         self.remaining -= 1
@@ -64,8 +75,6 @@ class SequenceState:
         token_id = token if isinstance(token, int) else token[0]
         if token_id in request.stops or not wants_more:
             self.remaining = 0
-        if self.remaining:
-            self.sampler.advance(token)
 
     @property
     def output(self) -> TokenIds:

@@ -4,7 +4,7 @@ Each sequence has random numbers of its own, which are drawn before decoding sta
 on the other sequences in its batch, nor on the device's random generator.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -60,6 +60,10 @@ class Constraint(Protocol):
     def advance(self, tokens: TokenIds) -> None:
         """Takes note of the tokens that were chosen."""
 
+    def forced_ending(self) -> Sequence[int]:
+        """The remaining token ids up to the stop token, if no choice is left. Otherwise none."""
+        return ()
+
 
 @dataclass
 class LogProbs:
@@ -70,6 +74,11 @@ class LogProbs:
     chosen: list[float] = field(default_factory=list)
     likeliest: list[list[tuple[int, float]]] = field(default_factory=list)
     """For each position, their token ids and log-probabilities."""
+
+    def add_certain(self, token_id: int) -> None:
+        self.chosen.append(0.0)
+        if self.alternatives:
+            self.likeliest.append([(token_id, 0.0)])
 
 
 def draw_uniforms(seed: int, tokens: int, sequences: int = 1) -> Uniforms:
@@ -134,6 +143,15 @@ class Sampler:
             self._penalised.add(token if isinstance(token, int) else token[0])
         if self._constraint:
             self._constraint.advance(np.array([token]))
+
+    def forced_ending(self) -> Iterator[int]:
+        """Yields the tokens with which the constraint makes the sequence end. The model need not run for them."""
+        if not self._constraint:
+            return
+        for token_id in self._constraint.forced_ending():
+            if self.log_probs:
+                self.log_probs.add_certain(token_id)
+            yield token_id
 
 
 def _probabilities(logits_BV: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.config.answers import AnswerFormat
+from pipeline.data.answers.spelling import spelled_chat
 from pipeline.errors import UserError
 from pipeline.generation.batching import generate_together
 from pipeline.generation.confidence import confidence
@@ -31,7 +32,6 @@ from pipeline.tokenization.chat import Chat, Message, render_prompt
 from pipeline.tokenization.grammars import AnswerConstraint
 from pipeline.tokenization.transformers_files import any_of
 
-FREE_TEXT = AnswerFormat()
 PROMPT_END = 8
 """This many tokens at the end of a prompt show whether the chat template has opened a reasoning block."""
 
@@ -77,7 +77,7 @@ class Completion:
     ) -> None:
         """`answers` is the format that the answer to a chat must have. The `confidence` needs `log_probs`."""
         tokenizer = saved.tokenizer
-        self.answers = answers or FREE_TEXT
+        self.answers = answers or AnswerFormat()
         self.log_probs = log_probs
         self._model = saved.model
         self._tokenizer = tokenizer
@@ -208,7 +208,7 @@ def chat_prompt(saved: SavedModel, chat: Chat) -> TokenIds:
     if saved.tokenizer.has_text and not saved.tokenizer.template and TURN_START not in saved.tokenizer.special_ids:
         raise UserError("this model has no chat template. Continue a text with it, or fine-tune it first (sft.init).")
     reasons = bool(saved.training.chat and saved.training.chat.include_reasoning)
-    system = saved.training.answers and saved.training.answers.system
-    if system and chat["messages"][0]["role"] != "system":
-        chat = {**chat, "messages": [Message(role="system", content=system), *chat["messages"]]}
-    return render_prompt(saved.tokenizer, chat, include_reasoning=reasons)
+    answers = saved.answers
+    if answers.system and chat["messages"][0]["role"] != "system":
+        chat = {**chat, "messages": [Message(role="system", content=answers.system), *chat["messages"]]}
+    return render_prompt(saved.tokenizer, spelled_chat(chat, answers), include_reasoning=reasons)

@@ -41,14 +41,18 @@ class SavedModel:
     tokenizer: Tokenizer
     training: TrainingInfo
 
+    @property
+    def answers(self) -> AnswerFormat:
+        return self.training.answers or AnswerFormat()
+
 
 def _generation_config(folder: Path, tokenizer: Tokenizer, training: TrainingInfo) -> dict[str, Any]:
     """The content of `generation_config.json`. It keeps the sampling defaults that the model has written there."""
     stops = tokenizer.stop_ids(chat=training.chat is not None)
     # `generate` masks the padding token out of a prompt, so it must differ from the BOS token.
     padding = stops[0] if tokenizer.end_of_text in token_ids_of(tokenizer.bos_ids()) else tokenizer.end_of_text
-    is_structured = training.answers and training.answers.is_structured  # Sampling would only add mistakes to those.
-    sampling = {"do_sample": False} if is_structured else read_json_or_empty(folder / "generation_config.json")
+    is_greedy = training.answers and not training.answers.temperature()
+    sampling = {} if is_greedy else read_json_or_empty(folder / "generation_config.json")
     return {"pad_token_id": padding, **sampling, "eos_token_id": stops}
 
 

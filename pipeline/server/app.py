@@ -18,7 +18,6 @@ from starlette.exceptions import HTTPException
 
 from pipeline.errors import UserError
 from pipeline.generation.batching import continuations
-from pipeline.generation.prediction import answer_format
 from pipeline.generation.sampling import LogProbs, Sampling
 from pipeline.generation.text import Completion, chat_prompt, text_prompt
 from pipeline.models.folders import SavedModel
@@ -32,6 +31,7 @@ from pipeline.tokenization.jinja import RefusedChatError
 CHAT_TOKENS = 1024
 TEXT_TOKENS = 16
 """The default limits of an answer and of a continuation. The second is OpenAI's."""
+OPENAI_TEMPERATURE = 1.0
 CLIENT_LEFT = 499
 
 AsChoice = Callable[[Delta], dict[str, Any]]
@@ -126,13 +126,12 @@ class Api:
         return {"object": "list", "data": [await self.model()]}
 
     async def chat(self, body: ChatRequest, request: Request) -> Response:
-        own = answer_format(self.saved)
+        own = self.saved.answers
         answers = body.answer_format(own)
         prompt = chat_prompt(self.saved, body.chat)
-        # A model for labels or JSON gives its predictions. OpenAI's default temperature holds for any other.
         defaults: dict[str, Any] = {
             "max_tokens": max(CHAT_TOKENS, own.max_tokens),
-            "temperature": 1 - own.is_structured,
+            "temperature": own.temperature(OPENAI_TEMPERATURE),
         }
         completions = [
             Completion(self.saved, prompt, body.sampling(choice, **defaults), answers, LogProbs(body.top_logprobs))
@@ -147,7 +146,7 @@ class Api:
             Completion(
                 self.saved,
                 prompt,
-                body.sampling(choice, max_tokens=TEXT_TOKENS, temperature=1),
+                body.sampling(choice, max_tokens=TEXT_TOKENS, temperature=OPENAI_TEMPERATURE),
                 log_probs=None if body.logprobs is None else LogProbs(body.logprobs),
             )
             for prompt in (text_prompt(self.saved, text) for text in body.prompt)

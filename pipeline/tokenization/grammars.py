@@ -85,6 +85,9 @@ class AnswerGrammar:
         if self._start.is_error():
             reason = self._start.get_error().strip().partition("\n")[0]
             raise UserError(f"decoding cannot be constrained to {'the labels' if labels else 'the schema'}: {reason}")
+        self._stop = vocabulary.eos_token
+        self.has_labels = bool(labels)
+        self.forced_ending = lru_cache(maxsize=2**16)(self._forced_ending)
         self._biases: dict[tuple[int, ...], Bias] = {}
         self._most_cached = CACHED_BYTES // (4 * len(self._pieces)) if labels else 0
 
@@ -103,6 +106,18 @@ class AnswerGrammar:
         if len(self._biases) < self._most_cached:
             self._biases[tokens] = bias_V
         return bias_V
+
+    def _forced_ending(self, tokens: tuple[int, ...]) -> list[int]:
+        """The rest of a label that these tokens have decided."""
+        matcher = self.matcher()
+        matcher.consume_tokens(list(tokens))
+        ending: list[int] = []
+        while len(allowed := np.flatnonzero(self._allowed(matcher))) == 1:
+            ending.append(int(allowed[0]))
+            if ending[-1] == self._stop:
+                return ending
+            matcher.consume_token(ending[-1])
+        return []
 
     @cached_property
     def _closing_orders(self) -> list[NDArray[np.int64]]:
@@ -140,6 +155,10 @@ class AnswerConstraint:
 
     def advance(self, tokens: TokenIds) -> None:
         self._tokens += tuple(tokens.tolist())
+
+    def forced_ending(self) -> Sequence[int]:
+        """JSON has choices up to its end, so looking would only cost time."""
+        return self.grammar.forced_ending(self._tokens) if self.grammar.has_labels else ()
 
     def logit_bias(self, remaining: int) -> Bias:
         if (known := self.grammar.cached_bias(self._tokens)) is not None:

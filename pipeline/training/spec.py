@@ -62,6 +62,11 @@ class TrainingSpec:
         return self.settings.rows * self.distributed.world_size
 
     @property
+    def learns_labels_or_json(self) -> bool:
+        """Whether this is supervised training on such answers. DPO and RL only adjust a model that has learnt them."""
+        return bool(self.answers and self.answers.is_structured) and not self.objective.has_reference
+
+    @property
     def backend(self) -> type[Backend]:
         return load_object(BACKENDS[self.settings.backend(self.device)])
 

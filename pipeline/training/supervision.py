@@ -45,6 +45,6 @@ class Supervision:
 
 
 class KeepingLast(Supervision):
-    """For a new model on augmented chats. Its accuracy rises to the end, even where its validation loss stalls."""
+    """For labels and JSON. Their accuracy rises to the end, even where the validation loss stalls or rises."""
 
     best_model_metric = replace(Supervision.best_model_metric, keeps_last=True)

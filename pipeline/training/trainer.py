@@ -74,7 +74,7 @@ class Trainer:
         self.regularisation = plan_regularisation(spec, self.model_settings, resolved)
         if self.regularisation.dropout is not None:
             self.model.set_dropout(self.regularisation.dropout)
-        usual = KeepingLast() if spec.train.is_augmented and not spec.start else Supervision()
+        usual = KeepingLast() if spec.learns_labels_or_json else Supervision()
         self.supervision = spec.supervision(spec, self.model, runtime) if spec.supervision else usual
         self.kernels = choose_kernels(spec, resolved, self.model, runtime)
 

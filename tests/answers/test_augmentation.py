@@ -11,10 +11,13 @@ import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.data.answers.copied_values import mostly_copied_fields
+from pipeline.data.answers.json_values import Field
 from pipeline.data.augmentation.chats import AugmentedChats, Example, Placed, Variant, examples_of, rendered
 from pipeline.data.augmentation.extraction import SwappedValues, TaggedValues
 from pipeline.data.augmentation.labels import NoisyLabels, TaughtLabels, label_augmentation
 from pipeline.data.augmentation.linear_teacher import LinearTeacher
+from pipeline.data.augmentation.templates import Crossover, template_of
 from pipeline.data.batch import IGNORE, Batch
 from pipeline.data.batches import PackedChats
 from pipeline.data.chats.jobs import read_chats
@@ -72,6 +75,31 @@ def test_copied_values_change_in_both_places_and_derived_ones_stay_true():
     assert np.mean([example.answer != varied.answer for example, varied in pairs]) > 0.5
 
 
+def test_crossover_makes_new_prompts_whose_cues_still_fit_their_fields():
+    """Both fields have the same values and follow the same word, so only an earlier word tells them apart."""
+    random = Random(0)
+    examples = []
+    for at in range(200):
+        days = {key: f"May-{day}" for key, day in zip(("out", "back"), random.sample(range(10, 30), 2), strict=True)}
+        keys = random.sample(list(days), random.randint(1, 2))
+        parts = " and ".join(f"{key} we go on {days[key]}" for key in keys)
+        answer = {"trip": {key: days[key] if key in keys else None for key in days}}
+        examples.append(Example(f"Hello{at} {parts} thanks{at}", json.dumps(answer)))
+    fields = mostly_copied_fields(examples)
+    templates = [template_of(example, fields) for example in examples]
+    crossover = Crossover(templates)
+    new = 0
+    for template in templates:
+        crossed = crossover.crossed(template, random)
+        values = [*(slot.value for slot in crossed.slots), ""]
+        prompt = "".join(text + value for text, value in zip(crossed.between, values, strict=True))
+        said = dict(re.findall(r"(out|back) we go on (\S+)", prompt))
+        assert crossed.answer == {"trip": {"out": None, "back": None} | said}
+        assert prompt.count("May") == len(said)
+        new += len(set(re.findall(r"(?:Hello|thanks)(\d+)", prompt))) == 2
+    assert new > 100
+
+
 def test_a_field_of_ever_new_values_gets_new_ones():
     rows = [(f"play song{number} by band{number} now", json.dumps({"song": f"song{number}"})) for number in range(99)]
     answers = [(varied.prompt, json.loads(varied.answer)["song"]) for _, varied in variants(SwappedValues, rows)]
@@ -96,7 +124,7 @@ def test_a_value_without_one_clear_place_is_left_alone(prompt, answer):
 def test_each_token_of_a_prompt_is_trained_on_the_tag_of_its_field():
     example = Example("à Rome for Bo Li", json.dumps({"name": "Bo Li", "city": "Rome"}))
     tagging = TaggedValues([example], BYTES)
-    pieces = [("à ", None), ("Rome", ".city"), (" for ", None), ("Bo Li", ".name")]
+    pieces = [("à ", None), ("Rome", Field("city", "city")), (" for ", None), ("Bo Li", Field("name", "name"))]
     batch = batch_of(tagging, Variant(example, pieces))
     start = 3 + len("_user\n")
     tags = batch.targets[1, start : start + len(example.prompt.encode())].tolist()
@@ -112,7 +140,7 @@ def test_the_pieces_of_a_variant_spell_its_prompt_and_its_values():
     for (prompt, answer), pieces in SwappedValues(examples).vary(examples, [Random(0)] * len(examples)):
         assert "".join(text for text, _ in pieces).rstrip() == prompt
         values = {field: text for text, field in pieces if field}
-        assert values == {f".{key}": str(json.loads(answer)[key]) for key in ("name", "seats")}
+        assert values == {Field(key, key): str(json.loads(answer)[key]) for key in ("name", "seats")}
 
 
 @pytest.mark.parametrize("labels", [2, 3])

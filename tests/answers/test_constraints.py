@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 import snakelm
 from pipeline.config.answers import AnswerFormat
-from pipeline.generation.confidence import fit_calibration
+from pipeline.generation.confidence import confidence, fit_calibration
 from pipeline.generation.text import chat_prompt
 from pipeline.models.folders import SavedModel, TrainingInfo
 from pipeline.tokenization.base import TURN_END, ChatStyle
@@ -83,6 +83,16 @@ def test_a_copied_key_follows_its_schema_where_the_prompt_has_no_value_for_it():
     assert found["prediction"] == '{"name": "Zed"}'
 
 
+@pytest.mark.parametrize("arch", ["qwen3", "hub"])
+def test_the_model_does_not_run_for_the_rest_of_a_decided_label(arch):
+    labels = ["a long label of many tokens", "but this one is long too"]
+    model = model_for(AnswerFormat("label", labels), arch)
+    completion = model.completion("Hello", chat=True)
+    assert "".join(completion.stream()) in labels
+    assert completion.finished
+    assert completion.counts["passes"] <= 2 < len(completion.tokens)
+
+
 def test_plain_text_is_not_constrained():
     model = model_for(AnswerFormat("label", LABELS))
     assert model.generate("Once", chat=False, max_tokens=20) not in LABELS
@@ -108,8 +118,13 @@ def test_calibration_is_a_logistic_regression_on_the_logit():
     found = fit_calibration([-math.log1p(math.exp(-logit)) for logit in logits], are_right)
     expected = LogisticRegression(C=1e9).fit(logits[:, None], are_right)
     assert (found.slope, found.intercept) == pytest.approx(
-        (expected.coef_.item(), expected.intercept_.item()), abs=0.01
+        (expected.coef_.item(), expected.intercept_.item()), abs=0.02
     )
+
+
+def test_a_few_unlucky_validation_chats_change_the_calibration_little():
+    found = fit_calibration([math.log(0.95)] * 10, [True] * 7 + [False] * 3)
+    assert 0.8 < confidence([math.log(0.95)], AnswerFormat("label", LABELS, calibration=found)) < 0.93
 
 
 def test_a_schema_that_cannot_be_followed_is_refused_by_name():

@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_su
 from transformers import pipeline
 
 import snakelm
-from pipeline.export.sampling import ServedSampling
+from pipeline.export.serving import write_served
 from tests.answers.jobs import TOPICS, read_csv, requests, routing, write_csv
 from tests.projects import Project, write_jsonl
 
@@ -34,9 +34,20 @@ def test_chats_alone_give_a_stock_model_that_does_the_job(router):
     stock = pipeline("text-generation", str(router.results / "sft/model"), device="cpu")
     chat = stock([{"role": "user", "content": text}], max_new_tokens=20, do_sample=False)[0]["generated_text"]
     assert chat[-1]["content"] == label
-    assert ServedSampling.read(router.results / "sft/model").temperature == 0
     manifest = router.json("sft/manifest.json")
     assert manifest["best_step"] == manifest["steps"]
+
+
+def test_chat_and_ollama_decode_labels_greedily(router, tmp_path):
+    folder = router.results / "sft/model"
+    write_served(folder, tmp_path / "model.gguf", tmp_path / "Modelfile", "f16")
+    assert "PARAMETER temperature 0.0" in (tmp_path / "Modelfile").read_text()
+
+    def answers(*options):
+        output = router.snakelm("chat", folder, *options, typed=b"invoice card parcel\n" * 40).output
+        return {label for label in TOPICS if label in output}
+
+    assert len(answers()) == 1 < len(answers("--temperature", "3"))
 
 
 def test_pytorch_learns_from_the_teacher_as_the_native_step_does(router, tmp_path):

@@ -1,6 +1,7 @@
 """`snakelm predict`: every row and column of the user's file comes back."""
 
 import json
+import unicodedata
 
 import openpyxl
 import pandas as pd
@@ -92,3 +93,9 @@ def test_python_takes_a_column_with_gaps(router):
     first, gap = snakelm.load(router.results / "sft/model").predict(pd.Series([FIRST, None]))
     assert (first["prediction"], gap["prediction"], gap["error"]) == (FIRST_LABEL, None, "the input is not text")
     assert 0.5 < first["confidence"] <= 1
+
+
+def test_accents_give_the_same_prediction_however_they_are_encoded(router):
+    texts = [unicodedata.normalize(form, "Où est ma carte volée, 한국?") for form in ("NFC", "NFD")]
+    composed, decomposed = snakelm.load(router.results / "sft/model").predict(texts)
+    assert composed == decomposed

@@ -15,7 +15,7 @@ from pipeline.generation.constraints import BalancedBrackets
 from pipeline.generation.decoding import generate
 from pipeline.generation.grammar import SyntaxState, scan
 from pipeline.generation.requests import Request
-from pipeline.generation.sampling import Sampler, Sampling, sample
+from pipeline.generation.sampling import Constraint, Sampler, Sampling, sample
 from pipeline.generation.spans import SpanBank
 from pipeline.generation.text import Completion, summary, text_prompt
 from pipeline.models.folders import SavedModel, TrainingInfo
@@ -26,7 +26,7 @@ def saved(arch="qwen3", **keys):
     return SavedModel(*tiny(arch, **keys), TrainingInfo("pretrain", 0, 0, 1.0, 32, None))
 
 
-class OnlyThese:
+class OnlyThese(Constraint):
     """A constraint that allows only some token ids."""
 
     def __init__(self, vocab_size, token_ids):

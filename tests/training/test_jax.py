@@ -22,7 +22,7 @@ from pipeline.models.folders import load_model
 from pipeline.models.loss import logit_loss
 from pipeline.training.backends.jax_backend import JaxBackend, _reach
 from pipeline.training.backends.shapes import Shapes
-from pipeline.training.objectives import preference
+from pipeline.training.objectives import distillation, preference
 from tests.models.families import backend_for, tiny, uneven_batch
 from tests.projects import ROOT, Project, pairs, write_jsonl
 from tests.rl.projects import with_problems
@@ -66,6 +66,18 @@ def test_pytorch_and_one_and_two_jax_devices_agree_over_20_steps(arch, keys, opt
         backend = on_jax(tiny(arch, **keys)[0], optimizer, devices=devices, **options)
         assert losses(backend) == pytest.approx(expected, abs=1e-3, rel=1e-3)
         assert backend._step._cache_size() == 1
+
+
+def test_pytorch_and_jax_agree_on_soft_targets():
+    def soft(step):
+        batch = packed(step).with_soft_targets(3)
+        batch.extras["soft_ids"][..., 1:] = np.random.default_rng(step).integers(300, size=(4, 16, 2))
+        batch.extras["soft_probabilities"][:] = batch.extras["soft_probabilities"][..., :1] * [0.5, 0.3, 0.2]
+        return batch
+
+    options = {"micro_tokens": 32, "objective": distillation(1.5)}
+    expected = losses(backend_for(tiny("qwen3")[0], **options), 6, soft)
+    assert losses(on_jax(tiny("qwen3")[0], **options), 6, soft) == pytest.approx(expected, abs=1e-3, rel=1e-3)
 
 
 def test_long_packed_rows_attend_in_bands_and_cut_rows_keep_their_loss():

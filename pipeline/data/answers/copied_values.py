@@ -1,18 +1,20 @@
-"""Finds the keys of JSON answers whose strings are always spans of the prompt, such as a person's name."""
+"""Finds the values that JSON answers copy from their prompts, such as a person's name."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
 import regex
 
-from pipeline.data.answers.json_values import parse_answer
+from pipeline.data.answers.json_values import Field, leaves_of, parse_answer
+from pipeline.data.schemas.fields import as_written
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 """The scripts that have no spaces between words. Each of their characters counts as a word."""
 _PIECE = regex.compile(rf"[^\W{UNSPACED}]+|(?s:.)")
 
+MOSTLY = 0.9
 EXCEPTIONS = 0.01
 """The share of a key's values that may be no span, as by a typing error."""
 FEWEST_VALUES = 20
@@ -41,24 +43,31 @@ def chance_of_new(values: Sequence[Any]) -> float:
     return sum(count == 1 for count in Counter(values).values()) / len(values)
 
 
-def _strings(value: Any, key: str | None = None) -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
-        for own_key, item in value.items():
-            yield from _strings(item, own_key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item, key)
-    elif isinstance(value, str) and key is not None:
-        yield key, value
+def spelled_leaf(leaf: Any) -> str:
+    """As it would stand in a prompt."""
+    return leaf if isinstance(leaf, str) else as_written(leaf)
+
+
+def mostly_copied_fields(prompts_and_answers: Iterable[tuple[str, str]]) -> set[Field]:
+    """The fields whose values augmentation may swap. It leaves a value alone that it cannot find in the prompt."""
+    values: Counter[Field] = Counter()
+    copies: Counter[Field] = Counter()
+    for prompt, answer in prompts_and_answers:
+        for field, value in leaves_of(parse_answer(answer)):
+            values[field] += 1
+            copies[field] += not isinstance(value, bool) and spelled_leaf(value) in prompt
+    return {field for field, count in values.items() if copies[field] >= MOSTLY * count}
 
 
 def copied_keys(prompts_and_answers: Iterable[tuple[str, str]]) -> list[str]:
+    """The keys whose strings decoding binds to spans of the prompt. That rules out all else, so this test is strict."""
     values: dict[str, list[str]] = defaultdict(list)
     exceptions: dict[str, Counter[str]] = defaultdict(Counter)
     for prompt, answer in prompts_and_answers:
-        for key, value in _strings(parse_answer(answer)):
-            values[key].append(value)
-            exceptions[key][value] += not places_of(value, prompt)
+        for (_, key), value in leaves_of(parse_answer(answer)):
+            if key is not None and isinstance(value, str):
+                values[key].append(value)
+                exceptions[key][value] += not places_of(value, prompt)
     return [
         key
         for key, own in values.items()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pipeline.config.answers import AnswerFormat, AnswerKind, AnswerSettings
 from pipeline.config.base import suggestion
 from pipeline.data.answers.copied_values import copied_keys
-from pipeline.data.answers.json_values import NOT_JSON, as_decoded, parse_answer
+from pipeline.data.answers.json_values import NOT_JSON, parse_answer
 from pipeline.data.answers.schema_inference import infer_schema
 from pipeline.data.documents import Document
 from pipeline.errors import UserError
@@ -153,19 +153,6 @@ def find_format(documents: Iterable[Document], settings: AnswerSettings, *, incl
         is_declared=bool(declared),
         system=systems.pop() if len(systems) == 1 else None,
     )
-
-
-def spelled_answer(text: str, answers: AnswerFormat) -> str:
-    """An answer as constrained decoding would write it, which is how the model must learn it."""
-    if answers.schema is not None and (value := parse_answer(text)) is not NOT_JSON:
-        return as_decoded(value, answers.schema)
-    return text.strip() if answers.is_structured else text
-
-
-def with_spelled_answers(chat: Chat, answers: AnswerFormat) -> Chat:
-    for message in filter(is_trained, chat["messages"]):
-        message["content"] = spelled_answer(message["content"], answers)
-    return chat
 
 
 def describe(answers: AnswerFormat) -> str:

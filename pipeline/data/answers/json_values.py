@@ -3,9 +3,9 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.data.records import JsonNumber
 from pipeline.data.schemas.fields import as_written
@@ -84,17 +84,34 @@ def same_json(text: str, reference: str) -> bool:
     return all(value is not NOT_JSON for value in values) and _comparable(values[0]) == _comparable(values[1])
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+class Field(NamedTuple):
+    """Where a value stands in a JSON answer."""
+
+    path: str = ""
+    """Such as `items[].name`."""
+    key: str | None = None
+    """The last key on that path."""
+
+
+ROOT = Field()
+
+
+def with_leaves(value: Any, change: Callable[[Field, Any], Any], field: Field = ROOT) -> Any:
+    """The JSON value with each string, number and boolean in it changed."""
     if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves(item, f"{path}.{key}" if path else key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _leaves(item, f"{path}[]")
-    elif value is not None and value is not NOT_JSON:
-        yield path, _comparable(value)
+        prefix = field.path and f"{field.path}."
+        return {key: with_leaves(item, change, Field(prefix + key, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_leaves(item, change, Field(f"{field.path}[]", field.key)) for item in value]
+    return value if value is None or value is NOT_JSON else change(field, value)
+
+
+def leaves_of(value: Any) -> list[tuple[Field, Any]]:
+    leaves: list[tuple[Field, Any]] = []
+    with_leaves(value, lambda field, leaf: leaves.append((field, leaf)))
+    return leaves
 
 
 def field_values(text: str) -> Counter[tuple[str, str]]:
     """Each field of an answer with its value, such as ("items[].name", '"tea"'). A null counts as a missing field."""
-    return Counter(_leaves(parse_answer(text), ""))
+    return Counter((field.path, _comparable(leaf)) for field, leaf in leaves_of(parse_answer(text)))

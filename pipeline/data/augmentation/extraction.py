@@ -1,98 +1,29 @@
 """Augmentation for JSON: the values that an answer copies from its prompt are swapped, and tagged in the prompt."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from itertools import accumulate, cycle
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from pipeline.data.answers.copied_values import chance_of_new, places_of
-from pipeline.data.answers.json_values import parse_answer
+from pipeline.data.answers.copied_values import chance_of_new, mostly_copied_fields, spelled_leaf
+from pipeline.data.answers.json_values import Field, with_leaves
 from pipeline.data.augmentation.chats import Example, Placed, Variant
+from pipeline.data.augmentation.templates import Crossover, Slot, template_of
 from pipeline.data.augmentation.words import WORD, WordNoise, later_words, noisy
 from pipeline.data.batch import Batch
 from pipeline.data.schemas.fields import as_written
 from pipeline.tokenization.base import Tokenizer
 
 NOISE = WordNoise(0.04, 0.02, 0.02)
-COPIED_FROM = 0.9
-"""A field counts as copied if this share of its values stands in the prompt."""
-SWAPPED = 0.5
+CROSSED = 0.6
+SWAPPED = 0.8
 
-Pieces = list[tuple[str, str | None]]
+Pieces = list[tuple[str, Field | None]]
 """A prompt in pieces, each with the field whose value it is. The list is empty if some value's place is not known."""
-
-
-def _mapped(value: Any, change: Callable[[str, Any], Any], field: str = "") -> Any:
-    """The JSON value with each of its strings and numbers changed. `change` also gets the name of their field."""
-    if isinstance(value, dict):
-        return {key: _mapped(item, change, f"{field}.{key}") for key, item in value.items()}
-    if isinstance(value, list):
-        return [_mapped(item, change, f"{field}[]") for item in value]
-    return value if value is None or isinstance(value, bool) else change(field, value)
-
-
-def _leaves(value: Any) -> list[tuple[str, Any]]:
-    leaves: list[tuple[str, Any]] = []
-    _mapped(value, lambda field, leaf: leaves.append((field, leaf)))
-    return leaves
-
-
-def _spelled(leaf: Any) -> str:
-    return leaf if isinstance(leaf, str) else as_written(leaf)
-
-
-class _Span(NamedTuple):
-    """A value of the answer, where it stands in the prompt."""
-
-    start: int
-    end: int
-    field: str
-    value: Any
-
-
-class _Extraction(NamedTuple):
-    answer: Any
-    spans: list[_Span]
-    """In the order of the prompt. They don't overlap."""
-    between: list[str]
-    """The prompt's text before, between and after the spans."""
-    rest: str
-    """What the answer says besides its copied fields."""
-    is_whole: bool
-    """Whether it copies something, and all of that is in the spans. Only then can noise not hit a value."""
-
-
-def _extraction(example: Example, copied_fields: set[str]) -> _Extraction:
-    answer = parse_answer(example.answer)
-    leaves = _leaves(answer)
-    copied = [(field, value) for field, value in leaves if field in copied_fields]
-    texts = [_spelled(value) for _, value in copied]
-    spans = []
-    for (field, value), text in zip(copied, texts, strict=True):
-        is_part_of_another = sum(text in other or other in text for other in texts) > 1
-        if text.strip() and not is_part_of_another and len(places := places_of(text, example.prompt)) == 1:
-            spans.append(_Span(places[0], places[0] + len(text), field, value))
-    spans.sort(key=lambda span: span.start)
-    edges = [0, *(edge for span in spans for edge in (span.start, span.end)), len(example.prompt)]
-    if edges != sorted(edges):
-        return _Extraction(answer, [], [example.prompt], "", is_whole=False)
-    between = [example.prompt[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-    rest = as_written([[field, value] for field, value in leaves if field not in copied_fields])
-    return _Extraction(answer, spans, between, rest, is_whole=0 < len(spans) == len(copied))
-
-
-def _copied_fields(examples: Sequence[Example]) -> set[str]:
-    values: Counter[str] = Counter()
-    copies: Counter[str] = Counter()
-    for example in examples:
-        for field, value in _leaves(parse_answer(example.answer)):
-            values[field] += 1
-            copies[field] += _spelled(value) in example.prompt
-    return {field for field, count in values.items() if copies[field] >= COPIED_FROM * count}
 
 
 class SwappedValues:
@@ -103,37 +34,54 @@ class SwappedValues:
     """
 
     def __init__(self, examples: Sequence[Example]) -> None:
-        copied_fields = _copied_fields(examples)
-        self._extractions = {example: _extraction(example, copied_fields) for example in examples}
-        self._values: dict[tuple[str, str], list[Any]] = defaultdict(list)
-        for one in self._extractions.values():
-            for span in one.spans:
-                self._values[span.field, one.rest].append(span.value)
+        copied_fields = mostly_copied_fields(examples)
+        self._templates = {example: template_of(example, copied_fields) for example in examples}
+        self._crossover = Crossover(self._templates.values())
+        self._values: dict[tuple[Field, str], list[Any]] = defaultdict(list)
+        for template in self._templates.values():
+            for field, value in template.slots:
+                self._values[field, template.rest].append(value)
         self._chance_of_new = {key: chance_of_new(values) for key, values in self._values.items()}
-        self._words = later_words(text for one in self._extractions.values() for text in one.between)
-        self._distinct_words = sorted(set(later_words(example.prompt for example in examples)))
+        self._words_between = later_words(text for one in self._templates.values() for text in one.between)
+        self._words = later_words(example.prompt for example in examples)
+        self._distinct_words = sorted(set(self._words))
 
-    def _other_value(self, key: tuple[str, str], random: Random) -> Any:
-        value = random.choice(self._values[key])
-        if isinstance(value, str) and self._distinct_words and random.random() < self._chance_of_new[key]:
-            words = WORD.findall(f" {value}")
-            return "".join(random.choice((word, random.choice(self._distinct_words))) for word in words).strip()
+    def _new_value(self, value: str, other: str, random: Random) -> str:
+        """A splice of two values, or one with some words replaced by rare or by common ones.
+
+        Common words, such as "to", teach the model not to end a value at the first word that often follows one.
+        """
+        words = WORD.findall(f" {value}")
+        replacements = random.choice((self._distinct_words, self._words, None))
+        if replacements:
+            return "".join(random.choice((word, random.choice(replacements))) for word in words).strip()
+        ending = WORD.findall(f" {other}")
+        return "".join(words[: random.randint(1, len(words))] + ending[random.randrange(len(ending)) :]).strip()
+
+    def _other_value(self, key: tuple[Field, str], random: Random) -> Any:
+        value, other = random.choices(self._values[key], k=2)
+        if isinstance(value, str) and random.random() < self._chance_of_new[key]:
+            return self._new_value(value, spelled_leaf(other), random)
         return value
 
     def _variant(self, example: Example, random: Random) -> Variant[Pieces]:
-        one = self._extractions[example]
+        template = self._templates[example]
+        if random.random() < CROSSED:
+            template = self._crossover.crossed(template, random)
         swaps = {
-            (span.field, span.value): self._other_value((span.field, one.rest), random)
-            for span in one.spans
+            slot: self._other_value((slot.field, template.rest), random)
+            for slot in template.slots
             if random.random() < SWAPPED
         }
-        between = [noisy(text, NOISE, self._words, random) for text in one.between] if one.is_whole else one.between
+        between = template.between
+        if template.is_whole:
+            between = [noisy(text, NOISE, self._words_between, random) for text in between]
         pieces: Pieces = [(between[0].lstrip(), None)]
-        for span, text in zip(one.spans, between[1:], strict=True):
-            pieces += [(_spelled(swaps.get((span.field, span.value), span.value)), span.field), (text, None)]
+        for slot, text in zip(template.slots, between[1:], strict=True):
+            pieces += [(spelled_leaf(swaps.get(slot, slot.value)), slot.field), (text, None)]
         prompt = "".join(text for text, _ in pieces).rstrip() or example.prompt
-        answer = _mapped(one.answer, lambda field, value: swaps.get((field, value), value))
-        return Variant(Example(prompt, as_written(answer)), pieces if one.is_whole else [])
+        answer = with_leaves(template.answer, lambda field, value: swaps.get(Slot(field, value), value))
+        return Variant(Example(prompt, as_written(answer)), pieces if template.is_whole else [])
 
     def vary(self, examples: Sequence[Example], randoms: Sequence[Random]) -> list[Variant[Pieces]]:
         return list(map(self._variant, examples, randoms))
@@ -155,8 +103,8 @@ class TaggedValues(SwappedValues):
         counts_V = np.bincount(answers, minlength=tokenizer.vocab_size)
         counts_V[list(tokenizer.all_special_ids())] = len(answers)
         rarest = cycle(np.argsort(counts_V, kind="stable").tolist())
-        fields = sorted({field for field, _ in self._values})
-        self._tags: dict[str | None, tuple[int, ...]] = {None: (next(rarest),) * 2}
+        fields = sorted({field for field, _ in self._values}, key=str)
+        self._tags: dict[Field | None, tuple[int, ...]] = {None: (next(rarest),) * 2}
         self._tags |= {field: (next(rarest), next(rarest)) for field in fields}
 
     def with_targets(self, batch: Batch, placed: Sequence[Placed[Pieces]]) -> Batch:

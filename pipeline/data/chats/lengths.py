@@ -17,6 +17,8 @@ MAX_LOST_TARGETS = 0.2
 """The share of the trainable tokens that the user's `seq_len` may cut off before that is an error."""
 MAX_DROPPED_CHATS = 0.5
 """The share of the chats that may exceed the model's context before that is an error."""
+FEW_CHATS = 2000
+"""Fewer chats with labels or JSON get shorter rows, because a model learns those better in many small steps."""
 ALIGNMENT = 16
 MAX_LISTED = 5
 
@@ -25,13 +27,13 @@ def _aligned(length: float) -> int:
     return int(-(-length // ALIGNMENT) * ALIGNMENT)
 
 
-def default_length(needed: Sequence[int]) -> int:
-    """The length that 99% of the sequences fit in, ignoring those of over twice the 90th percentile.
+def default_length(needed: Sequence[int], share: float = 0.99) -> int:
+    """The length that this share of the sequences fit in, ignoring those of over twice the 90th percentile.
 
     A step is a number of rows. If a few outliers set the length, every step would be as costly as they are, and a
     small set would be packed into a handful of steps.
     """
-    bound = min(np.quantile(needed, 0.99, method="higher"), 2 * np.quantile(needed, 0.9, method="lower"))
+    bound = min(np.quantile(needed, share, method="higher"), 2 * np.quantile(needed, 0.9, method="lower"))
     return _aligned(max(length for length in needed if length <= bound))
 
 
@@ -58,7 +60,9 @@ def _check_limit(train: Spool, asked: int, context: int, stage: str) -> None:
         )
 
 
-def choose_lengths(train: Spool, asked: int | str, context: int, stage: str = "sft") -> RowLengths:
+def choose_lengths(
+    train: Spool, asked: int | str, context: int, stage: str = "sft", *, is_structured: bool = False
+) -> RowLengths:
     """`asked` is the stage's `seq_len`. `auto` keeps all that fits the model's `context`; a number fixes every row."""
     key = DATA_ROLES[TRAINING_STAGES[stage].role].key
     if not len(train.lengths):
@@ -72,7 +76,9 @@ def choose_lengths(train: Spool, asked: int | str, context: int, stage: str = "s
         _check_limit(train, asked, context, stage)
         return RowLengths(asked, asked)
     fitted = train.fit(context).lengths
-    return RowLengths(min(context, default_length((fitted[fitted > 0] - 1).tolist())), context)
+    needed = (fitted[fitted > 0] - 1).tolist()
+    share = 0.8 if is_structured and len(needed) < FEW_CHATS else 0.99
+    return RowLengths(min(context, default_length(needed, share)), context)
 
 
 def warn_too_long(origins: Sequence[str], kind: str, outcome: str, limit: int, context: int, stage: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.config.answers import AnswerFormat
-from pipeline.data.answers.detection import with_spelled_answers
+from pipeline.data.answers.spelling import spelled_chat
 from pipeline.data.chats.packing import RenderedRecord, Spool
 from pipeline.data.chats.rendering import Renderer
 from pipeline.data.chats.selection import Selection
@@ -77,7 +77,7 @@ def spool_chats(
 
     def rendered(verdict: Verdict) -> Iterator[RenderedRecord]:
         for source, document in selection.documents(verdict):
-            chat = with_spelled_answers(json.loads(document.text), answers)
+            chat = spelled_chat(json.loads(document.text), answers)
             for parts in renderer.render(source, document.origin, chat):
                 yield RenderedRecord(source, document.origin, parts)
 

@@ -107,7 +107,7 @@ def _answer_format(settings: ChatsSettings, selection: "Selection", tokenizer: "
 
 
 def run(task: Task[ChatsSettings]) -> dict[str, Any]:
-    from pipeline.data.answers.detection import with_spelled_answers
+    from pipeline.data.answers.spelling import spelled_chat
     from pipeline.data.chats.jobs import HELD_OUT, TRAINING, read_selection, row_limits, write_chats
     from pipeline.data.chats.lengths import choose_lengths
     from pipeline.data.chats.tokenizing import spool_chats, spool_tokens
@@ -130,11 +130,11 @@ def run(task: Task[ChatsSettings]) -> dict[str, Any]:
         )
         write_chats(task.out / HELD_OUT, selection.chats(Verdict.VALIDATION))
         if answers.is_structured:
-            spelled = (with_spelled_answers(chat, answers) for chat in selection.chats(Verdict.TRAIN))
+            spelled = (spelled_chat(chat, answers) for chat in selection.chats(Verdict.TRAIN))
             write_chats(task.out / TRAINING, spelled)
     limits = row_limits(task)
     context = limits.max_seq_len
-    lengths = choose_lengths(train, settings.sft.seq_len, context)
+    lengths = choose_lengths(train, settings.sft.seq_len, context, is_structured=answers.is_structured)
     # `data.chat_validation` is scored whole, even if `sft.seq_len` limits the training rows.
     held_lengths = replace(lengths, limit=context) if task.inputs("validation") else lengths
     warn_about_long_chats(train, lengths.limit, context, "chat")

@@ -20,6 +20,8 @@ AUGMENTED_PARAMETERS = 540
 AUGMENTED_POSITIONS = 24_000
 AUGMENTED_STEP_POSITIONS = 2400
 MOST_AUGMENTED_EPOCHS = 100
+PLENTY_OF_POSITIONS = 900_000
+"""With fewer, a trained model gets more epochs to learn labels or JSON: 3 for BANKING77, and 5 for 770 of its rows."""
 FEWEST_STEPS = 16
 """In an epoch, unless the usual batch has fewer."""
 
@@ -53,10 +55,13 @@ def default_batch(spec: TrainingSpec) -> int:
 
 
 def default_epochs(spec: TrainingSpec, shape: ModelSettings) -> float:
-    """If a small corpus got a smaller model, a part of the time that this saves goes into more epochs."""
+    """Less data gets more epochs. Where it got a smaller model too, the time which that saves pays for them."""
     if spec.train.is_augmented and spec.start is None:
         epochs = round(AUGMENTED_POSITIONS / math.sqrt(len(spec.train) * spec.train.length))
         return max(spec.settings.usual_epochs, min(MOST_AUGMENTED_EPOCHS, epochs))
+    if spec.learns_labels_or_json and spec.start:
+        scarcity = max(1, PLENTY_OF_POSITIONS / (len(spec.train) * spec.train.length))
+        return min(MOST_EPOCHS, round(spec.settings.usual_epochs * scarcity**0.25))
     if spec.fixed_keys is None:
         return spec.settings.usual_epochs
     shrinkage = max(1, spec.model.parameters(0) / shape.parameters(0))
