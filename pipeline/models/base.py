@@ -69,6 +69,8 @@ class ForwardOptions:
     """The length of the longest document. A back end that traces the pass sets it, as it hides the document ids."""
     temperature: float = 1.0
     """Divides the logits before the loss, so that log-probabilities match those of sampling."""
+    early_exits_BT: Tensor | None = None
+    """The positions whose target is predicted without the last block. A model may ignore it."""
 
     def packing_of(self, documents_BT: Tensor) -> Packing:
         return self.packing if self.packing and self.packing.documents_BT is documents_BT else Packing(documents_BT)

@@ -44,7 +44,10 @@ class FlatPacking(Packing):
         """The losses of the batch that was flattened, in its own shape."""
         places = self._places.to(tokens_BT.device)
         targets_1N = targets_BT.flatten()[self._places][None]
-        losses = model(tokens_BT.flatten()[places][None], self.documents_BT, targets_1N, replace(options, packing=self))
+        exits_BT = options.early_exits_BT
+        exits_1N = None if exits_BT is None else exits_BT.flatten()[places][None]
+        options = replace(options, packing=self, early_exits_BT=exits_1N)
+        losses = model(tokens_BT.flatten()[places][None], self.documents_BT, targets_1N, options)
         nll_BT = losses.nll_BT.new_zeros(tokens_BT.numel()).index_copy(0, places, losses.nll_BT[0])
         return replace(losses, nll_BT=nll_BT.view_as(tokens_BT))
 

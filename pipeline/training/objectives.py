@@ -48,9 +48,10 @@ class Inputs:
         return self.extras.get("places")
 
     def run(self, model: LanguageModel) -> Losses:
-        if isinstance(self.options.packing, FlatPacking):
-            return self.options.packing.run(model, self.tokens, self.targets, self.options)
-        return model(self.tokens, self.documents, self.targets, self.options)
+        options = replace(self.options, early_exits_BT=self.extras.get("early_exits"))
+        if isinstance(options.packing, FlatPacking):
+            return options.packing.run(model, self.tokens, self.targets, options)
+        return model(self.tokens, self.documents, self.targets, options)
 
     def row_sums(self, values_BT: Tensor) -> Tensor:
         """Sums per-token values over each row of the batch, as the rows were before any packing."""

@@ -131,6 +131,7 @@ def test_each_token_of_a_prompt_is_trained_on_the_tag_of_its_field():
     letters = {IGNORE: " "} | dict(zip([tag for tag in dict.fromkeys(tags) if tag != IGNORE], "oCcNn", strict=True))
     assert "".join(map(letters.get, tags)) == "oo Cccc ooo Nn nn"
     assert not set(letters) & set(example.answer.encode())
+    assert set(batch.targets[batch.extras["early_exits"]]) == set(tags) - {IGNORE}
     untagged = batch_of(tagging, Variant(example, []))
     assert (batch.targets != untagged.targets).sum() == len("ooCcccoooNnnn")
 

@@ -50,9 +50,10 @@ def test_chat_and_ollama_decode_labels_greedily(router, tmp_path):
     assert len(answers()) == 1 < len(answers("--temperature", "3"))
 
 
-def test_pytorch_learns_from_the_teacher_as_the_native_step_does(router, tmp_path):
+@pytest.mark.parametrize("job", ["router", "extractor"])
+def test_pytorch_learns_from_the_teacher_and_the_tags_as_the_native_step_does(job, request, tmp_path):
     def losses(kernels):
-        copy = Project(shutil.copytree(router.folder, tmp_path / kernels))
+        copy = Project(shutil.copytree(request.getfixturevalue(job).folder, tmp_path / kernels))
         copy.configure(sft={"kernels": kernels, "epochs": None, "steps": 6, "log_every": 1, "precision": "fp32"})
         assert copy.build("sft").json("sft/manifest.json")["kernels"] == kernels
         return [record[key] for record in copy.metrics("sft") for key in ("loss", "grad_norm")]

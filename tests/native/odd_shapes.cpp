@@ -70,7 +70,7 @@ struct Model {
 
     void call(void (*kernel)(const Call&), std::vector<Value> values, Weight* own = nullptr,
               std::vector<int> integers = {}, float real = 0, Weight* trained_rows = nullptr) {
-        Instruction<Call> made{kernel, own, trained_rows, {}, {}, real};
+        Instruction<Call> made{kernel, own, trained_rows, {}, {}, real, false};
         std::copy(values.begin(), values.end(), made.values);
         std::copy(integers.begin(), integers.end(), made.integers);
         instructions.push_back(made);
@@ -128,11 +128,18 @@ void run(int number) {
     m.call(add, {x, y});
     double loss = 0;
 #ifdef STEP
+    int64_t* needed = array<int64_t>((count + 1) / 2);
+    for (int t = 0; t < count; t += 2) needed[t / 2] = t;
     m.call(head, {x}, table, {}, 0, rows);
     int forward_length = m.instructions.size();
     Value dhidden = m.value(inner), dattended = m.value(q.size), dqkv = m.value(qkv.size),
           dq = {dqkv.buffer, 0, q.size};
     m.call(head_backward, {x, x}, table, {}, 0, rows);
+    Value few = m.value(width);
+    m.call(narrow, {few, x});
+    m.call(dropout, {few, few}, nullptr, {2}, 0.2f);
+    m.instructions.back().is_narrow = true;
+    m.call(widen, {y, few});
     m.call(dropout, {y, x}, nullptr, {1}, 0.2f);
     m.call(linear_backward, {dhidden, y}, down);
     m.call(linear_gradient, {y, hidden}, down);
@@ -151,7 +158,7 @@ void run(int number) {
     Program<Call> program = m.program();
     Workspaces workspaces;
     Tile tile{tokens, targets, positions, ends, positions, nullptr, array<float>(count), nullptr, cos_sin,
-              nullptr, nullptr, 0,  // No soft targets.
+              nullptr, nullptr, needed, 0, (count + 1) / 2,  // No soft targets.
               0, count, m.workers - 1, 0, 7, 1};
     auto pass = [&](int first, int end) {
         pack_weights(m.packed.data(), m.packed.size(), true, m.threads);

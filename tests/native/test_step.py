@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline.errors import UserError
-from pipeline.models.base import IGNORE, PLAIN
+from pipeline.models.base import IGNORE, PLAIN, ForwardOptions
 from pipeline.models.native.step import Rows, SoftTargets
 from pipeline.models.sizes import vocab_size_of
 from pipeline.training.objectives import Inputs, distillation
@@ -83,6 +83,28 @@ def test_soft_targets_have_the_gradient_of_pytorch_s_cross_entropy_with_probabil
         assert worst_error(gradients(model), gradients(twin)) < 2e-4, seed
         in_pytorch = distillation(1.5).sums(twin, Inputs(tokens, targets, documents, PLAIN, extras))
         torch.testing.assert_close(in_pytorch["total"], expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.6, 1])
+def test_a_target_with_an_early_exit_is_predicted_by_the_model_without_its_last_block(share):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        model = random_model(rng, layers=2)
+        rows = random_rows(rng, model)
+        exits = rng.random(rows.targets_BT.shape) < share
+        step = native_step(model, workers=1 + seed % 2, threads=2, activation_bytes=np.inf if seed < 2 else 0)
+        losses = trained(step, rows, 1, 0, None, None, exits)
+
+        twin = copy.deepcopy(model).float()
+        twin.zero_grad()
+        tensors = [None if array is None else torch.from_numpy(array) for array in rows]
+        in_pytorch = twin(*tensors, ForwardOptions(early_exits_BT=torch.from_numpy(exits)))
+        in_pytorch.total.backward()
+        np.testing.assert_allclose(losses, in_pytorch.nll_BT.detach(), atol=1e-4)
+        assert worst_error(gradients(model), gradients(twin)) < 2e-4, seed
+        whole = twin(*tensors).nll_BT.detach()
+        del twin.blocks[-1]
+        np.testing.assert_allclose(losses, np.where(exits, twin(*tensors).nll_BT.detach(), whole), atol=1e-4)
 
 
 @pytest.mark.parametrize("workers", [1, 3])

@@ -68,12 +68,12 @@ def test_pytorch_and_one_and_two_jax_devices_agree_over_20_steps(arch, keys, opt
         assert backend._step._cache_size() == 1
 
 
-def test_pytorch_and_jax_agree_on_soft_targets():
+def test_pytorch_and_jax_agree_on_soft_targets_and_early_exits():
     def soft(step):
         batch = packed(step).with_soft_targets(3)
         batch.extras["soft_ids"][..., 1:] = np.random.default_rng(step).integers(300, size=(4, 16, 2))
         batch.extras["soft_probabilities"][:] = batch.extras["soft_probabilities"][..., :1] * [0.5, 0.3, 0.2]
-        return batch
+        return batch.with_extras(early_exits=batch.inputs % 2 == 0)
 
     options = {"micro_tokens": 32, "objective": distillation(1.5)}
     expected = losses(backend_for(tiny("qwen3")[0], **options), 6, soft)

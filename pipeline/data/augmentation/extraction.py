@@ -93,7 +93,8 @@ class SwappedValues:
 class TaggedValues(SwappedValues):
     """Also trains each token of the prompt on its BIO tag: whether it begins a field's value, goes on one, or neither.
 
-    Nothing else reads what a model predicts within a prompt, so rare token ids can stand for the tags.
+    Nothing else reads what a model predicts within a prompt, so rare token ids can stand for the tags. They are
+    predicted without the last block, so that this block can read them when it writes the answer.
     """
 
     def __init__(self, examples: Sequence[Example], tokenizer: Tokenizer) -> None:
@@ -108,6 +109,7 @@ class TaggedValues(SwappedValues):
         self._tags |= {field: (next(rarest), next(rarest)) for field in fields}
 
     def with_targets(self, batch: Batch, placed: Sequence[Placed[Pieces]]) -> Batch:
+        is_tag_BT = np.zeros(batch.targets.shape, np.bool_)
         for (example, pieces), chat, row, start in placed:
             tokens = [self._bytes[token_id] for token_id in chat.tokens[: chat.trained.argmax() - 1].tolist()]
             prompt = example.prompt.encode()
@@ -121,4 +123,5 @@ class TaggedValues(SwappedValues):
                     piece = bisect_right(edges, last_byte) - 1
                     goes_on = last_byte - len(token) >= edges[piece]
                     batch.targets[row, place] = self._tags[pieces[piece][1]][goes_on]
-        return batch
+                    is_tag_BT[row, place] = True
+        return batch.with_extras(early_exits=is_tag_BT)

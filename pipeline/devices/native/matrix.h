@@ -40,6 +40,10 @@ struct Matrix {
         for (int p = 0; p < panels(); p++) panel(p)[row] = from.panel(p)[from_row];
     }
 
+    void copy_column(int column, const Matrix& from, int from_column) const {
+        for (int row = 0; row < rows; row++) at(row, column) = from.at(row, from_column);
+    }
+
     void clear() const {
         for (int p = 0; p < panels(); p++) std::memset(static_cast<void*>(panel(p)), 0, rows * sizeof(Lanes));
     }

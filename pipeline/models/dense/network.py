@@ -150,7 +150,10 @@ class DecoderStack(KeyValueCacheModel):
         )
         cos_sin = self.rotary.at(positions)
         for index, block in enumerate(self.blocks):
+            before_BTD = x_BTD
             x_BTD = options.run_block(block, x_BTD, cos_sin, positions.mask, cache[index] if cache else None)
+        if options.early_exits_BT is not None:
+            x_BTD = before_BTD.where(options.early_exits_BT[..., None], x_BTD)
         return self.norm(x_BTD)
 
     def query_heads(self) -> dict[str, int]:
@@ -203,7 +206,7 @@ class Dense(DecoderStack):
 
     def native_network(self) -> Network:
         walker = Walker(interleaved=True)
-        blocks = [walker.block(block) for block in self.blocks]
+        blocks = [walker.block(block, is_last=block is self.blocks[-1]) for block in self.blocks]
         body = Sequential([walker.dropout(self.input_dropout), *blocks, walker.norm(self.norm)])
         cos_sin = self.rotary.cos_sin_TP2.float().contiguous()
         return Network(

@@ -72,6 +72,26 @@ class Residual(Operation):
 
 
 @dataclass(frozen=True)
+class OnNeededTokens(Operation):
+    """A part of the last block that treats each token alone. Only the head reads its results, and only for targets."""
+
+    branch: Operation
+
+    def forward(self, program: ProgramWriter, x: Value) -> tuple[Value, Backward]:
+        if not program.narrows:
+            return self.branch.forward(program, x)
+        with program.narrowed(x) as narrow:
+            y, branch_backward = self.branch.forward(program, narrow)
+
+        def backward(dy: Value) -> Value:
+            with program.narrowed(dy) as narrow:
+                dx = branch_backward(narrow)
+            return program.widened(dx)
+
+        return program.widened(y), backward
+
+
+@dataclass(frozen=True)
 class Dropout(Operation):
     rate: float
     site: int
@@ -286,7 +306,7 @@ class Network:
         operation = operation or self.body
         if isinstance(operation, Sequential):
             return [leaf for part in operation.operations for leaf in self.flat(part)]
-        return self.flat(operation.branch) if isinstance(operation, Residual) else [operation]
+        return self.flat(operation.branch) if isinstance(operation, Residual | OnNeededTokens) else [operation]
 
     @property
     def has_dropout(self) -> bool:

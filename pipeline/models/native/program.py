@@ -2,7 +2,8 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_float, c_int32, c_void_p
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class _Instruction(ctypes.Structure):
         ("values", _Value * 5),
         ("integers", c_int32 * 5),
         ("real", c_float),
+        ("is_narrow", c_int32),
     ]
 
 
@@ -57,14 +59,22 @@ class _Call(NamedTuple):
     trained_rows: Weight | None
     integers: Sequence[int]
     real: float
+    is_narrow: bool
 
 
 class ProgramWriter:
-    def __init__(self, weights: Weights, *, training: bool = False, checkpoints: bool = False) -> None:
-        """`training` turns dropout on. With `checkpoints`, the backward pass computes each residual branch again."""
+    def __init__(
+        self, weights: Weights, *, training: bool = False, checkpoints: bool = False, narrows: bool = False
+    ) -> None:
+        """`training` turns dropout on. With `checkpoints`, the backward pass computes each residual branch again.
+
+        `narrows` turns `OnNeededTokens` on.
+        """
         self.weights = weights
         self.training = training
         self.checkpoints = checkpoints
+        self.narrows = narrows
+        self._is_narrow = False
         self.cached_layers = 0
         """The number of attention layers so far, each of which has its part of the key-value cache."""
         self._sizes: list[int] = []
@@ -87,8 +97,20 @@ class ProgramWriter:
         real: float = 0.0,
     ) -> Value:
         """Calls the C++ function of this name. Returns the first of the values, which is what most kernels write."""
-        self._calls.append(_Call(kernel, values, weight, trained_rows, integers, real))
+        self._calls.append(_Call(kernel, values, weight, trained_rows, integers, real, self._is_narrow))
         return values[0]
+
+    @contextmanager
+    def narrowed(self, x: Value) -> Iterator[Value]:
+        """Gives the value for the needed tokens alone. The calls inside the `with` work only on those."""
+        narrow = self.call("narrow", self.new(x.size), x)
+        self._is_narrow = True
+        yield narrow
+        self._is_narrow = False
+
+    def widened(self, narrow: Value) -> Value:
+        """It is 0 for the tokens that are not needed."""
+        return self.call("widen", self.new(narrow.size), narrow)
 
     def finish(self) -> Program:
         """Gives each value a buffer from its first use to its last. The buffer that came free last is reused first."""
@@ -113,5 +135,6 @@ class ProgramWriter:
             instruction.trained_rows = call.trained_rows and call.trained_rows.handle
             instruction.integers = tuple(call.integers)
             instruction.real = call.real
+            instruction.is_narrow = call.is_narrow
         sizes = (c_int32 * len(buffer_sizes))(*buffer_sizes)
         return Program(instructions, sizes, len(instructions), len(sizes))

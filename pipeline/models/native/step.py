@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Sequence
 from ctypes import c_float, c_int32, c_uint32, c_void_p
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +29,8 @@ WORKER_TILE = 256
 SHARED_TILE = 512
 """The same when the threads share a tile. Each tile reads all weights from memory once."""
 PANEL = 32
+NARROW_BELOW = 0.7
+"""If a smaller share of its tokens has a target, a batch leaves the others out of most of the last block."""
 
 
 class Rows(NamedTuple):
@@ -53,8 +54,8 @@ class _Tile(ctypes.Structure):
     _fields_ = [
         *((name, c_void_p) for name in ("tokens", "targets", "positions", "ends", "places")),
         *((name, c_void_p) for name in ("loss_weights", "losses", "draw_rates", "cos_sin")),
-        *((name, c_void_p) for name in ("soft_ids", "soft_probabilities")),
-        *((name, c_int32) for name in ("soft_count", "first", "size", "worker", "workspace")),
+        *((name, c_void_p) for name in ("soft_ids", "soft_probabilities", "needed")),
+        *((name, c_int32) for name in ("soft_count", "needed_count", "first", "size", "worker", "workspace")),
         ("seed", c_uint32),
         ("temperature", c_float),
     ]
@@ -72,6 +73,15 @@ class _Tiles:
         self.arrays["loss_weights"] = weights_N
         for tile in self.tiles:
             tile.loss_weights = weights_N.ctypes.data + tile.first * weights_N.itemsize
+
+    def set_needed(self, is_needed_N: NDArray[np.bool_]) -> None:
+        """The last block then works only on these tokens."""
+        self.arrays["needed"] = [
+            np.flatnonzero(is_needed_N[tile.first : tile.first + tile.size]) for tile in self.tiles
+        ]
+        for tile, columns in zip(self.tiles, self.arrays["needed"], strict=True):
+            tile.needed = columns.ctypes.data
+            tile.needed_count = len(columns)
 
     def losses(self) -> Floats:
         losses_BT = np.zeros(self.shape, np.float32)
@@ -127,31 +137,29 @@ class NativeStep:
         self._is_checkpointing = False
         self._has_dropout = network.has_dropout
         self._scoring = self._write(training=False)
+        self._training: dict[tuple[bool, bool], _Written] = {}
         head = self._weights.plain(network.head.weight)
         packed = [weight for weight in self._weights.all if weight.stack.stays_packed]
         self._packed = _handles(packed)
         self._packed_without_head = _handles([weight for weight in packed if weight is not head])
         self._trained = _handles([weight for weight in self._weights.all if weight.is_trained])
 
-    def _write(self, *, training: bool, checkpoints: bool = False) -> _Written:
-        program = ProgramWriter(self._weights, training=training, checkpoints=checkpoints)
+    def _write(self, **options: bool) -> _Written:
+        program = ProgramWriter(self._weights, **options)
         hidden, backward = self._network.hidden_states(program)
         table = self._network.head
         trained_rows = self._weights.trained_rows(table)
         program.call("head", hidden, weight=self._weights.matrix([table.weight]), trained_rows=trained_rows)
         forward_length = len(program)
-        if training:
+        if program.training:
             head = self._weights.matrix([table.weight], transposed=True)
             backward(program.call("head_backward", hidden, hidden, weight=head, trained_rows=trained_rows))
         return _Written(program.finish(), forward_length)
 
-    @cached_property
-    def _keeping(self) -> _Written:
-        return self._write(training=True)
-
-    @cached_property
-    def _checkpointing(self) -> _Written:
-        return self._write(training=True, checkpoints=True)
+    def _written_for_training(self, *, checkpoints: bool, narrows: bool) -> _Written:
+        if (checkpoints, narrows) not in self._training:
+            self._training[checkpoints, narrows] = self._write(training=True, checkpoints=checkpoints, narrows=narrows)
+        return self._training[checkpoints, narrows]
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -217,11 +225,13 @@ class NativeStep:
         largest: dict[int, int] = {}
         for tile in batch.tiles:
             largest[tile.workspace] = max(tile.size, largest.get(tile.workspace, 0))
-        needs_checkpoints = sum(largest.values()) * self._keeping.program.bytes_per_token > self._activation_bytes
+        narrows = "needed" in batch.arrays
+        keeping = self._written_for_training(checkpoints=False, narrows=narrows)
+        needs_checkpoints = sum(largest.values()) * keeping.program.bytes_per_token > self._activation_bytes
         if needs_checkpoints != self._is_checkpointing:
             self._is_checkpointing = needs_checkpoints
             self._workspaces = _Workspaces(self._library)  # Frees the buffers of the other program.
-        return self._checkpointing if needs_checkpoints else self._keeping
+        return self._written_for_training(checkpoints=needs_checkpoints, narrows=narrows)
 
     def _run(self, batch: _Tiles, program: Program, first: int, end: int) -> None:
         tiles = (batch.tiles, len(batch.tiles), self._workers, self._threads)
@@ -245,16 +255,23 @@ class NativeStep:
         seed: int = 0,
         draw_rates_V: Tensor | None = None,
         soft: SoftTargets | None = None,
+        early_exits_BT: NDArray[np.bool_] | None = None,
     ) -> Floats:
         """Returns the losses, and adds the gradient of `weight` times their sum.
 
         `draw_rates_V` samples the softmax. Or else `soft` makes the gradient that of the cross-entropy with them.
+        `early_exits_BT` is as in `ForwardOptions`.
         """
         assert draw_rates_V is None or soft is None, "a sampled softmax may lack the ids of soft targets"
         draw_rates = None if draw_rates_V is None else draw_rates_V.data_ptr()
         temperature = soft.temperature if soft else 1
         batch = self._tiles(rows, training=True, soft=soft, seed=seed, temperature=temperature, draw_rates=draw_rates)
         batch.set_loss_weights(np.full(len(batch.arrays["places"]), weight, np.float32))
+        is_needed_N = batch.arrays["targets"] != IGNORE
+        if early_exits_BT is not None:
+            batch.set_needed(is_needed_N & ~early_exits_BT.reshape(-1)[batch.arrays["places"]])
+        elif is_needed_N.sum() < NARROW_BELOW * len(is_needed_N):
+            batch.set_needed(is_needed_N)
         program = self._training_program(batch).program
         self._pack(training=True, with_head=draw_rates is None)
         self._run(batch, program, 0, program.length)

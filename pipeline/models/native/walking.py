@@ -1,6 +1,5 @@
 """Lists the operations of a pre-norm decoder block whose modules have the usual names of `transformers`."""
 
-from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -12,6 +11,7 @@ from pipeline.models.native.operations import (
     Dropout,
     Linear,
     Norm,
+    OnNeededTokens,
     Operation,
     Projection,
     Residual,
@@ -57,9 +57,12 @@ class Walker:
     def mlp(self, module: Any) -> list[Operation]:
         return [self.linear(module.gate_proj, module.up_proj), SwiGLU(), self.linear(module.down_proj)]
 
-    def block(self, block: Any) -> Sequential:
-        def residual(norm: nn.Module, walk: Callable[[Any], list[Operation]], module: nn.Module) -> Residual:
-            return Residual(Sequential([self.norm(norm), *walk(module), self.dropout(getattr(block, "dropout", None))]))
+    def block(self, block: Any, *, is_last: bool = False) -> Sequential:
+        def for_each_token(*operations: Operation) -> Operation:
+            branch = Sequential([*operations, self.dropout(getattr(block, "dropout", None))])
+            return OnNeededTokens(branch) if is_last else branch
 
-        attention = residual(block.input_layernorm, self.attention, block.self_attn)
-        return Sequential([attention, residual(block.post_attention_layernorm, self.mlp, block.mlp)])
+        *mixing, output = self.attention(block.self_attn)
+        attention = Sequential([self.norm(block.input_layernorm), *mixing, for_each_token(output)])
+        mlp = for_each_token(self.norm(block.post_attention_layernorm), *self.mlp(block.mlp))
+        return Sequential([Residual(attention), Residual(mlp)])

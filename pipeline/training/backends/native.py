@@ -167,7 +167,8 @@ class NativeBackend(TorchBase):
         if self._objective.is_cross_entropy:  # The weights are known, so a tile takes both passes at once.
             seed = stream_seed(self._seed, "native", step, rank) % 2**32
             soft = _soft_targets(batch, self._objective.soft_temperature)
-            nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step), soft)
+            exits_BT = batch.extras.get("early_exits")
+            nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step), soft, exits_BT)
             return {"loss": float(nll_BT.sum(dtype=np.float64))}
         totals: dict[str, float] = defaultdict(float)
         for index, micro in enumerate(self._micro_batches(batch)):

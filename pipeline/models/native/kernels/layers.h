@@ -56,6 +56,20 @@ KERNEL(scale) {
     fill(call, call[0], [x = call[1], factor = call.instruction.real](int p, int i) { return x.panel(p)[i] * factor; });
 }
 
+// Moves the columns of the needed tokens to the front.
+KERNEL(narrow) {
+    Matrix y = call[0].some_columns(0, std::max(1, call.tile.needed_count)), x = call[1];
+    y.clear();
+    for (int t = 0; t < call.tile.needed_count; t++) y.copy_column(t, x, call.tile.needed[t]);
+}
+
+// Moves them back. All other columns become 0.
+KERNEL(widen) {
+    Matrix y = call[0], x = call[1];
+    y.clear();
+    for (int t = 0; t < call.tile.needed_count; t++) y.copy_column(call.tile.needed[t], x, t);
+}
+
 KERNEL(add_bias) {
     fill(call, call[0], [y = call[0], bias = call.weight().vector()](int p, int i) { return y.panel(p)[i] + bias[i]; });
 }
@@ -171,10 +185,10 @@ KERNEL(dropout) {
     Matrix y = call[0], x = call[1];
     float rate = call.instruction.real;
     uint32_t site = call.instruction.integers[0];
-    call.each_panel([=, &tile = call.tile](int p) {
+    call.each_panel([=, &call](int p) {
         Words keys[VECTORS] = {}, threshold = Words{} + uint32_t(rate * 4294967295.0);
-        for (int lane = 0, t = p * LANES; lane < LANES && t < tile.size; lane++, t++) {
-            keys[lane / WIDTH][lane % WIDTH] = scrambled(scrambled(uint32_t(tile.places[t])) ^ tile.seed);
+        for (int lane = 0, t = p * LANES; lane < LANES && t < call.size(); lane++, t++) {
+            keys[lane / WIDTH][lane % WIDTH] = scrambled(scrambled(uint32_t(call.place(t))) ^ call.tile.seed);
         }
         for (int i = 0; i < x.rows; i++) {
             Lanes kept = x.panel(p)[i] * (1 / (1 - rate));

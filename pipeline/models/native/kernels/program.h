@@ -16,6 +16,7 @@ struct Instruction {
     Value values[5];       // What the kernel writes comes first.
     int32_t integers[5];
     float real;
+    int32_t is_narrow;  // Whether its values hold only the tokens whose results are needed.
 };
 
 template <class Call>

@@ -14,7 +14,8 @@ struct Tile {
     const float* cos_sin;     // For each position and pair of channels.
     const int64_t* soft_ids;  // With their probabilities, `soft_count` for each token. They replace its target.
     const float* soft_probabilities;
-    int32_t soft_count;
+    const int64_t* needed;    // The columns that the last block's results are needed for.
+    int32_t soft_count, needed_count;
     int32_t first;            // The index of its first token in the flat batch, from which `ends` count.
     int32_t size;
     int32_t worker, workspace;
@@ -48,14 +49,19 @@ struct Call {
 
     Matrix operator[](int index) const {
         const Value& value = instruction.values[index];
-        return workspace.buffers[value.buffer].some_rows(value.first, value.size);
+        Matrix all = workspace.buffers[value.buffer].some_rows(value.first, value.size);
+        return all.some_columns(0, panels() * LANES);
     }
+    int size() const { return instruction.is_narrow ? tile.needed_count : tile.size; }
+    // A product over no columns would write nothing, so there is always a panel, if only of zeros.
+    int panels() const { return panels_for(std::max(1, size())); }
+    int64_t place(int column) const { return tile.places[instruction.is_narrow ? tile.needed[column] : column]; }
     Weight& weight() const { return *instruction.weight; }
 
     // Calls `body(p)` for each panel of tokens.
     template <class Body>
     void each_panel(const Body& body) const {
-        team.each(panels_for(tile.size), body);
+        team.each(panels(), body);
     }
 };
 
