@@ -9,20 +9,14 @@ prompts 10 and 100 times over. `snakelm serve` answers them to 1 and to 16 clien
 import argparse
 import csv
 import json
-import re
-import subprocess
-import sys
 import tempfile
-import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 from pathlib import Path
 from random import Random
 
-from benchmarks.running import command, measure, result
+from benchmarks.running import SNAKELM, command, measure, result
+from benchmarks.serving import request_for, time_server
 
-SNAKELM = [sys.executable, "-m", "pipeline.cli"]
 SCORES = ("exact_match", "macro_f1", "field_f1", "valid_json", "calibration_error")
 REQUESTS = 640
 
@@ -49,34 +43,6 @@ def time_predict(folder: Path, prompts: list[str]) -> None:
         seconds, memory, _ = measure([*SNAKELM, *map(str, arguments)])
         rows = copies * len(prompts)
         print(f"predict, {rows:,} rows: {rows / seconds:,.0f} rows/s, {memory / 1e6:.0f} MB", flush=True)
-
-
-def answers(port: int, prompts: list[str]) -> list[str]:
-    """One client, on one connection."""
-    connection = HTTPConnection("127.0.0.1", port)
-    found = []
-    for prompt in prompts:
-        body = json.dumps({"messages": [{"role": "user", "content": prompt}]}).encode()
-        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
-        found.append(json.load(connection.getresponse())["choices"][0]["message"]["content"])
-    return found
-
-
-def time_server(folder: Path, prompts: list[str]) -> None:
-    arguments = [*SNAKELM, "serve", str(folder / "results/sft/model"), "--port", "0"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            port = int(re.search(r":(\d+)/v1", server.stderr.readline())[1])
-            alone = answers(port, prompts)
-            for clients in (1, 16):
-                started = time.perf_counter()
-                with ThreadPoolExecutor(clients) as pool:
-                    found = list(pool.map(answers, [port] * clients, [prompts[at::clients] for at in range(clients)]))
-                speed = len(prompts) / (time.perf_counter() - started)
-                are_same = found == [alone[at::clients] for at in range(clients)]
-                print(f"serve, {clients} clients: {speed:,.0f} requests/s, the same answers: {are_same}", flush=True)
-        finally:
-            server.terminate()
 
 
 def main() -> None:
@@ -109,7 +75,7 @@ def main() -> None:
             lines = (folder / "results/eval/predictions.jsonl").read_bytes().splitlines()
             prompts = [json.loads(line)["prompt"] for line in lines]
             time_predict(folder, prompts)
-            time_server(folder, prompts[:REQUESTS])
+            time_server(str(folder / "results/sft/model"), list(map(request_for, prompts[:REQUESTS])))
 
 
 if __name__ == "__main__":

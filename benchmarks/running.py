@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
+SNAKELM = [sys.executable, "-m", "pipeline.cli"]
 
 
 def command(folder: Path, config: dict[str, Any], target: str, cores: int | str = "all") -> list[str]:

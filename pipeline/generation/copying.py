@@ -18,6 +18,7 @@ _OPEN_VALUE = re.compile(rb'(?:{|, )"(?P<key>%b)": (?:\[(?:"%b", )*)?"(?P<value>
 """The end of an answer that is within a key's string, or within one of its list of strings."""
 
 
+@lru_cache(maxsize=2**14)
 def _escaped(text: str) -> bytes:
     return json.dumps(text, ensure_ascii=False)[1:-1].encode()
 
@@ -25,7 +26,7 @@ def _escaped(text: str) -> bytes:
 class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.pieces = tokenizer.pieces
-        self.longest = max(map(len, self.pieces))
+        self.prefixes = {piece[:end] for piece in self.pieces for end in range(len(piece) + 1)}
         self.by_bytes: dict[bytes, list[int]] = defaultdict(list)
         self.closing: dict[bytes, list[int]] = defaultdict(list)
         """The tokens that end a string, by what they add to it first."""
@@ -63,10 +64,12 @@ class CopyingConstraint(AnswerConstraint):
         vocabulary = self._vocabulary
         token_ids: list[int] = []
         for start in (edge + len(value) for edge in self._edges if self._source.startswith(value, edge)):
-            for end in range(start, min(start + vocabulary.longest, len(self._source)) + 1):
-                token_ids += vocabulary.by_bytes.get(self._source[start:end], ())
+            for end in range(start, len(self._source) + 1):
+                if (piece := self._source[start:end]) not in vocabulary.prefixes:
+                    break
+                token_ids += vocabulary.by_bytes.get(piece, ())
                 if end in self._edges:
-                    token_ids += vocabulary.closing.get(self._source[start:end], ())
+                    token_ids += vocabulary.closing.get(piece, ())
         return token_ids
 
     def logit_bias(self, remaining: int) -> Bias:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.generation.decoders import Group, NextStates, Runner, decoders_for
+from pipeline.generation.decoders import Decoder, Group, NextStates, Runner, decoders_for
 from pipeline.generation.requests import Request, SequenceState, Token, as_tokens
 from pipeline.generation.sampling import Constraint, Sampler, Sampling, sample
 from pipeline.models.base import Chooser, LanguageModel
@@ -22,14 +22,18 @@ def decode(model: LanguageModel, groups: Sequence[Group], *, rollouts: bool = Fa
     """
     runner = native_forward(model) or model
     for decoder in decoders_for(runner, groups, as_trained=rollouts):
-        while decoder.sequences:
-            states = decoder.forward()
-            samplers = [sequence.sampler for sequence in decoder.sequences]
-            tokens = _next_tokens(runner, states, samplers, entropy=rollouts)
-            for sequence, token in zip(decoder.sequences, tokens, strict=True):
-                sequence.append(token)
-            decoder.advance()
-            yield
+        yield from run_decoder(runner, decoder, entropy=rollouts)
+
+
+def run_decoder(runner: Runner, decoder: Decoder, *, entropy: bool = False) -> Iterator[None]:
+    while decoder.sequences:
+        states = decoder.forward()
+        samplers = [sequence.sampler for sequence in decoder.sequences]
+        tokens = _next_tokens(runner, states, samplers, entropy=entropy)
+        for sequence, token in zip(decoder.sequences, tokens, strict=True):
+            sequence.append(token)
+        decoder.advance()
+        yield
 
 
 def _next_tokens(model: Runner, states: NextStates, samplers: list[Sampler], *, entropy: bool) -> Sequence[Token]:

@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 import torch
 
 from pipeline.generation.batching import decode_in_batches
+from pipeline.generation.continuous import ContinuousDecoder, continuous_forward
+from pipeline.generation.decoding import run_decoder
 from pipeline.generation.requests import Request, SequenceState
 from pipeline.models.base import LanguageModel
+from pipeline.models.native.decoding import NativeForward
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 0.25
-"""For so many seconds a request waits for the running batches to end. Then it starts another, which takes turns."""
+"""A request that cannot join a running batch waits so many seconds. Then it starts another, and they take turns."""
 MOST_BATCHES = 4
 
 
@@ -30,9 +33,20 @@ class Job:
 
 
 class _Batch:
-    def __init__(self, model: LanguageModel, jobs: list[Job]) -> None:
-        self._running = [(job, SequenceState(job.request, model.settings.max_seq_len)) for job in jobs]
-        self._steps: Iterator[None] = decode_in_batches(model, [sequence for _, sequence in self._running])
+    """Decodes the jobs that it is first given, with any model."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._running: list[tuple[Job, SequenceState]] = []
+        self._steps: Iterator[None] = iter(())
+
+    def admit(self, jobs: list[Job]) -> list[Job]:
+        """Returns those that must go on waiting."""
+        if self._running:
+            return jobs
+        self._running = [(job, SequenceState(job.request, self._model.settings.max_seq_len)) for job in jobs]
+        self._steps = decode_in_batches(self._model, [sequence for _, sequence in self._running])
+        return []
 
     def step(self) -> bool:
         """Decodes one more token. Returns whether any sequence goes on."""
@@ -49,6 +63,23 @@ class _Batch:
         return bool(self._running)
 
 
+class _ContinuousBatch(_Batch):
+    """Takes further jobs while it runs."""
+
+    def __init__(self, model: LanguageModel, forward: NativeForward) -> None:
+        super().__init__(model)
+        self._decoder = ContinuousDecoder(forward)
+        self._steps = run_decoder(forward, self._decoder)
+
+    def admit(self, jobs: list[Job]) -> list[Job]:
+        for index, job in enumerate(jobs):
+            sequence = SequenceState(job.request, self._model.settings.max_seq_len)
+            if sequence.remaining and not self._decoder.admit(sequence):
+                return jobs[index:]
+            self._running.append((job, sequence))
+        return []
+
+
 class Scheduler:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
@@ -63,6 +94,17 @@ class Scheduler:
         self._arrivals.put(None)
         self._thread.join()
 
+    def _new_batch(self, batches: list[_Batch], waiting: list[Job]) -> _Batch | None:
+        """A batch for jobs that no running one has taken, or None if they are to wait."""
+        if len(batches) >= MOST_BATCHES:
+            return None
+        if not batches and len(waiting) == 1:  # Alone, a chat can reuse the cache of its last turn.
+            return _Batch(self._model)
+        if forward := continuous_forward(self._model):
+            return _ContinuousBatch(self._model, forward)
+        is_overdue = time.monotonic() - waiting[0].arrival > PATIENCE
+        return _Batch(self._model) if is_overdue or not batches else None
+
     @torch.inference_mode()
     def _run(self, threads: int) -> None:
         torch.set_num_threads(threads)
@@ -73,8 +115,10 @@ class Scheduler:
                 if (job := self._arrivals.get()) is None:
                     return
                 waiting.append(job)
-            is_overdue = bool(waiting) and time.monotonic() - waiting[0].arrival > PATIENCE
-            if not batches or (is_overdue and len(batches) < MOST_BATCHES):
-                batches.append(_Batch(self._model, [job for job in waiting if not job.is_abandoned()]))
-                waiting = []
+            waiting = [job for job in waiting if not job.is_abandoned()]
+            for batch in batches:
+                waiting = batch.admit(waiting)
+            if waiting and (new := self._new_batch(batches, waiting)):
+                waiting = new.admit(waiting)
+                batches.append(new)
             batches = [batch for batch in batches if batch.step()]

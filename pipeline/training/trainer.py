@@ -59,7 +59,7 @@ class Trainer:
     def __init__(
         self, spec: TrainingSpec, resolved: ResolvedSettings, runtime: Runtime, counted_tokens: int = MOST_COUNTED
     ) -> None:
-        """`counted_tokens` limits how many tokens pretraining counts for `count_init` and the sampled softmax."""
+        """`counted_tokens` limits how many tokens are counted for `count_init` and the sampled softmax."""
         self.spec = spec
         self.resolved = resolved
         self.runtime = runtime
@@ -80,7 +80,6 @@ class Trainer:
 
         # The batches
         self._step_budget = StepBudget(settings.replans or [(0, resolved.steps)])
-        # Only pretraining has shortcuts. In other stages they are all off.
         self.shortcuts = choose_shortcuts(spec, resolved, can_count=self._token_matrices is not None)
         self._packs_rows = packs_rows(spec.train, self.model, spec.objective, spec.backend)
         self.batches = self._build_batches()
@@ -375,6 +374,8 @@ class Trainer:
     def _counts(self) -> Counts:
         """Counts of the tokens in the run's first batches."""
         steps = math.ceil(self._counted_tokens / (self.batches.size * self.batches.rows.length))
+        if self.spec.train.is_augmented:  # Making the variants of further epochs would take long, and add little.
+            steps = min(steps, math.ceil(len(self.spec.train) / self.batches.size))
         limit = None if self.resolved.continued else self.batches.limit
         whole = replace(self.batches, shard=UNSHARDED, origin=START, limit=limit)
         return Counts.of(whole, min(steps, self._step_budget.first_steps), self.spec.tokenizer.vocab_size)

@@ -15,7 +15,7 @@ from pipeline.data.answers.copied_values import mostly_copied_fields
 from pipeline.data.answers.json_values import Field
 from pipeline.data.augmentation.chats import AugmentedChats, Example, Placed, Variant, examples_of, rendered
 from pipeline.data.augmentation.extraction import SwappedValues, TaggedValues
-from pipeline.data.augmentation.labels import NoisyLabels, TaughtLabels, label_augmentation
+from pipeline.data.augmentation.labels import LARGEST_SHARE, NoisyLabels, TaughtLabels, label_augmentation
 from pipeline.data.augmentation.linear_teacher import LinearTeacher
 from pipeline.data.augmentation.templates import Crossover, template_of
 from pipeline.data.batch import IGNORE, Batch
@@ -171,7 +171,7 @@ def test_a_teacher_that_cannot_do_the_job_is_left_out():
     ]
     assert isinstance(label_augmentation(rows[40:], rows[:40], BYTES), NoisyLabels)
     easy = [Example(*row) for row in requests()]
-    assert label_augmentation(easy[80:], easy[:80], BYTES).share > 0.9
+    assert label_augmentation(easy[80:], easy[:80], BYTES).share > 0.9 * LARGEST_SHARE
     assert isinstance(label_augmentation(easy[80:], easy[:80], None), NoisyLabels)
 
 

@@ -13,21 +13,19 @@ from numpy.typing import NDArray
 
 from pipeline.data.augmentation.chats import Example, Placed, Variant, rendered
 from pipeline.data.augmentation.linear_teacher import LinearTeacher
-from pipeline.data.augmentation.words import WordNoise, later_words, noisy, spliced
+from pipeline.data.augmentation.words import WordNoise, later_words, noisy
 from pipeline.data.batch import Batch
 from pipeline.tokenization.base import Tokenizer
 
 log = logging.getLogger(__name__)
 
-NOISE = WordNoise(0.12, 0.1, 0.08)
+NOISE = WordNoise(0.12, 0.1, 0.06)
 LOWER_CASE = 0.25
-SPLICED = 0.5
-RIVALS = 4
-"""A prompt is spliced with one of a label that is among the teacher's next so many choices for it."""
+LARGEST_SHARE = 0.75
+"""Of the teacher in the targets. The chats' own labels let the model learn what the teacher cannot."""
 TEMPERATURE = 1.5
 LIKELIEST = 16
 """How many labels a chat's targets have probabilities for."""
-CHUNK = 1024
 MOST_TAUGHT = 10_000_000
 """Chats times labels. More would take the teacher over a minute to fit."""
 
@@ -35,8 +33,8 @@ Likeliest = tuple[NDArray[np.int64], NDArray[np.float32]]
 """The indices of some labels, and their probabilities."""
 
 
-def _noisy_prompt(prompt: str, words: Sequence[str], random: Random) -> str:
-    prompt = noisy(prompt, NOISE, words, random).strip() or prompt
+def _noisy_prompt(prompt: str, noise: WordNoise, words: Sequence[str], random: Random) -> str:
+    prompt = noisy(prompt, noise, words, random).strip() or prompt
     return prompt.lower() if random.random() < LOWER_CASE else prompt
 
 
@@ -48,7 +46,7 @@ class NoisyLabels:
 
     def vary(self, examples: Sequence[Example], randoms: Sequence[Random]) -> list[Variant[None]]:
         return [
-            Variant(Example(_noisy_prompt(prompt, self._words, random), answer), None)
+            Variant(Example(_noisy_prompt(prompt, NOISE, self._words, random), answer), None)
             for (prompt, answer), random in zip(examples, randoms, strict=True)
         ]
 
@@ -68,10 +66,7 @@ def _label_tokens(tokenizer: Tokenizer, labels: Sequence[str]) -> NDArray[np.int
 
 
 class TaughtLabels:
-    """Trains on a blend of each chat's own label with the teacher's probabilities.
-
-    Some prompts are spliced with one of a similar label. They lie near the border, and only the teacher labels them.
-    """
+    """Trains on a blend of each chat's own label with the teacher's probabilities."""
 
     def __init__(self, examples: Sequence[Example], validation: Sequence[Example], tokenizer: Tokenizer) -> None:
         self._words = later_words(example.prompt for example in examples)
@@ -80,17 +75,11 @@ class TaughtLabels:
         self._tokens_LM = _label_tokens(tokenizer, self._labels)
         prompts, answers = zip(*examples, strict=True)
         self._teacher = LinearTeacher(prompts, [self._indices[answer] for answer in answers])
-        self._prompts: list[list[str]] = [[] for _ in self._labels]
-        self._rivals: dict[Example, list[int]] = {}
-        for start in range(0, len(examples), CHUNK):
-            chunk = slice(start, start + CHUNK)
-            ranks_PL = np.argsort(-self._teacher.probabilities(prompts[chunk]), axis=1, kind="stable")
-            for example, likeliest in zip(examples[chunk], ranks_PL[:, : RIVALS + 1].tolist(), strict=True):
-                label = self._indices[example.answer]
-                self._prompts[label].append(example.prompt)
-                self._rivals[example] = [other for other in likeliest if other != label]
-        self.share = self._skill(validation)
+        self.share = LARGEST_SHARE * self._skill(validation)
         """The teacher's share of the blend. So a model is not held back by a teacher that cannot do the job."""
+        # A good teacher relabels what noise has changed, so there can be more of it.
+        more = 1 + 2 * self.share
+        self._noise = WordNoise(more * NOISE.dropped, more * NOISE.followed_by_another, NOISE.misspelt)
 
     def _skill(self, validation: Sequence[Example]) -> float:
         """The share of the mistakes of always giving the commonest label that the teacher avoids."""
@@ -99,19 +88,13 @@ class TaughtLabels:
         mistakes = sum(guess != answer.strip() for guess, answer in zip(guesses, answers, strict=True))
         return max(0.0, 1 - (mistakes + 1) / (len(answers) - max(Counter(answers).values()) + 1))
 
-    def _prompt(self, example: Example, random: Random) -> tuple[str, float]:
-        """A variant, and the teacher's share in its targets."""
-        if random.random() >= SPLICED * self.share:
-            return _noisy_prompt(example.prompt, self._words, random), self.share
-        rival = random.choice(self._prompts[random.choice(self._rivals[example])])
-        first, second = random.sample((example.prompt, rival), 2)
-        return _noisy_prompt(spliced(first, second, random.random()), self._words, random), 1.0
-
     def vary(self, examples: Sequence[Example], randoms: Sequence[Random]) -> list[Variant[Likeliest]]:
-        prompts, shares = zip(*map(self._prompt, examples, randoms), strict=True)
-        share_P = np.array(shares, np.float32)
-        blend_PL = share_P[:, None] * self._teacher.probabilities(prompts, TEMPERATURE)
-        blend_PL[np.arange(len(examples)), [self._indices[example.answer] for example in examples]] += 1 - share_P
+        prompts = [
+            _noisy_prompt(example.prompt, self._noise, self._words, random)
+            for example, random in zip(examples, randoms, strict=True)
+        ]
+        blend_PL = self.share * self._teacher.probabilities(prompts, TEMPERATURE)
+        blend_PL[np.arange(len(examples)), [self._indices[example.answer] for example in examples]] += 1 - self.share
         labels_PK = np.argsort(-blend_PL, axis=1, kind="stable")[:, :LIKELIEST]
         blend_PK = np.take_along_axis(blend_PL, labels_PK, 1)
         variants = []

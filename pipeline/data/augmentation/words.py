@@ -1,4 +1,4 @@
-"""Drops, inserts, misspells and splices the words of texts, in any script."""
+"""Drops, inserts and misspells the words of texts, in any script."""
 
 from collections.abc import Iterable, Sequence
 from random import Random
@@ -47,10 +47,3 @@ def noisy(text: str, noise: WordNoise, other_words: Sequence[str], random: Rando
         if other_words and random.random() < noise.followed_by_another:
             words.append(random.choice(other_words))
     return "".join(words) + text[len(text.rstrip()) :]
-
-
-def spliced(first: str, second: str, share: float) -> str:
-    """This share of the first text's words, and then the rest of the second text from the same share on."""
-    start = WORD.findall(first)
-    end = WORD.findall(f" {second}")
-    return "".join(start[: round(share * len(start))] + end[round(share * len(end)) :]).strip() or first

@@ -58,6 +58,15 @@ class NativeCache:
     def __deepcopy__(self, _: Any) -> "NativeCache":
         return replace(self)
 
+    def add_rows(self, other: "NativeCache") -> None:
+        """Appends the rows of a cache that has the same `slots`."""
+        if self.last_slots_B is None or self.lengths_B is None:
+            self.last_slots_B = other.last_slots_B
+            self.lengths_B = other.lengths_B
+        elif other.last_slots_B is not None and other.lengths_B is not None:
+            self.last_slots_B = np.append(self.last_slots_B, other.last_slots_B)
+            self.lengths_B = np.append(self.lengths_B, other.lengths_B)
+
     def take_prefix(self, earlier: "NativeCache", tokens: Array) -> int:
         """Copies as many of these tokens as the one row of an earlier cache begins with. Returns their number."""
         if earlier.last_slots_B is None:

@@ -18,7 +18,7 @@ LONG_DECAY_FROM_EPOCHS = 10
 # At width 96 and 20 epochs, 0.1 saved 0.014 on the blocks and 0.025 on the embeddings. 70 kB for 40 epochs took 0.2.
 DROPOUT_FROM = 12
 MOST_DROPOUT = 0.4
-AUGMENTED_EPOCHS = 5
+AUGMENTED_EPOCHS = 11
 """So many epochs of augmented chats count as one, since they repeat less."""
 
 

@@ -26,6 +26,7 @@ from pipeline.training.spec import ResolvedSettings, TrainingSpec
 MOST_COUNTED = 2**22
 MOST_PAIRED_IDS = 4096
 SAMPLED_IDS = 512
+SAMPLED_SHARE = 0.9
 # Shortcuts are for runs of this many tokens. A shorter one has too few to count, and a longer one gains little.
 SHORTCUT_TOKENS = (2**18, 2**24)
 MOST_SHORT_TOKENS = 800_000
@@ -33,7 +34,7 @@ MOST_SHORT_TOKENS = 800_000
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """What a short pretraining run does to learn the easy things cheaply."""
+    """What a new model's short run does to learn the easy things cheaply."""
 
     count_init: bool = False
     short_steps: int = 0
@@ -43,17 +44,18 @@ class Shortcuts:
 def choose_shortcuts(spec: TrainingSpec, resolved: ResolvedSettings, *, can_count: bool) -> Shortcuts:
     """`can_count` says that the model has an embedding and a head of its own."""
     settings = spec.settings
-    if not isinstance(settings, PretrainSettings):
-        return Shortcuts()
     new = spec.start is None
+    can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
+    sampling_pays = can_sample and resolved.cpu and spec.tokenizer.vocab_size >= 2048
+    if not isinstance(settings, PretrainSettings):
+        is_sampled = new and spec.train.is_augmented and sampling_pays  # For JSON, the head is a third of the work.
+        return Shortcuts(sampled_steps=int(SAMPLED_SHARE * resolved.steps) if is_sampled else 0)
     if settings.count_init is True and not (new and can_count):
         raise UserError(f"{spec.stage}.count_init: needs a new model with an embedding and a head of its own")
     steps = resolved.steps
     length = spec.train.length
     tokens = steps * resolved.global_batch * length
     dynamic_shapes = spec.backend.dynamic_shapes
-    can_sample = spec.backend.samples_softmax and spec.objective.loss_form == "fused"
-    sampling_pays = can_sample and resolved.cpu and spec.tokenizer.vocab_size >= 2048
     short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
     short = settings.short_rows
     if short == "auto":
@@ -64,7 +66,7 @@ def choose_shortcuts(spec: TrainingSpec, resolved: ResolvedSettings, *, can_coun
     if sampled == "auto":
         # A time budget always uses it, since it gains more steps than it costs, however long the run is.
         is_timed = new and tokens >= SHORTCUT_TOKENS[0] and bool(settings.minutes or settings.replans)
-        sampled = 0.9 if (short_run or is_timed) and sampling_pays else 0.0
+        sampled = SAMPLED_SHARE if (short_run or is_timed) and sampling_pays else 0.0
     counted = short_run and can_count if settings.count_init == "auto" else settings.count_init
     if resolved.continued:
         counted = resolved.continued.count_init

@@ -15,9 +15,9 @@ byte, for a quarter of the FLOPs) and tied it at 160,000 (1.903 against 1.894, f
 """
 MOST_EPOCHS = 16
 # On augmented chats, a new model's parameters and the positions of its run are these factors times the root of an
-# epoch's positions. They give BANKING77 2 × 128 for 44 epochs, and SNIPS 3 × 128 for 29.
+# epoch's positions. They give BANKING77 2 × 128 for 53 epochs, and SNIPS 3 × 128 for 35.
 AUGMENTED_PARAMETERS = 540
-AUGMENTED_POSITIONS = 24_000
+AUGMENTED_POSITIONS = 29_000
 AUGMENTED_STEP_POSITIONS = 2400
 MOST_AUGMENTED_EPOCHS = 100
 PLENTY_OF_POSITIONS = 900_000
