@@ -72,14 +72,16 @@ def _fixed_text(tokenizer: Tokenizer, text: str) -> TokenIds:
     return tokenizer.encode_in_chat(text)
 
 
-def _turn(tokenizer: Tokenizer, role: str, pieces: list[str]) -> tuple[TokenIds, int]:
-    """The token ids of a turn up to its EOS token, and the length of its header."""
+@lru_cache(maxsize=1024, typed=True)  # With `typed`, a text never stands in for the `Marker` that it spells.
+def _turn(tokenizer: Tokenizer, role: str, *pieces: str) -> tuple[TokenIds, int]:
+    """The token ids of a turn up to its EOS token, and the length of its header. Labels and system prompts repeat."""
     header = _fixed_text(tokenizer, f"{role}\n")
     # Other tools encode all text between two markers as one string, so the header joins the text after it.
     # Where a token spans both, it counts as the assistant's.
     first = header
     if pieces and not isinstance(pieces[0], Marker):
-        first = tokenizer.encode_in_chat(f"{role}\n{pieces.pop(0)}")
+        first = tokenizer.encode_in_chat(f"{role}\n{pieces[0]}")
+        pieces = pieces[1:]
     pairs = zip(header.tolist(), first[: len(header)].tolist(), strict=False)
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     rest = [
@@ -104,7 +106,7 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
     trained = [np.zeros(length, dtype=bool)]
     ends = []
     for role, pieces, is_target in turns:
-        turn, header = _turn(tokenizer, role, pieces)
+        turn, header = _turn(tokenizer, role, *pieces)
         mask = np.zeros(len(turn) + len(newline), dtype=bool)
         if is_target:
             mask[header : len(turn)] = True
