@@ -8,13 +8,12 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.running import command, measure, result
+from benchmarks.running import SNAKELM, command, measure, result
 from pipeline.store.jobs import STORE
 from pipeline.store.runs import StoredRun, stored_runs
 
@@ -32,7 +31,7 @@ def _last_run(folder: Path) -> StoredRun:
 def _train(name: str, folder: Path, config: dict[str, Any]) -> float:
     measure(command(folder, config, TARGET))
     arguments = ["score", folder / TARGET, folder / "results/data/val.parquet"]
-    bits = float(json.loads(measure([sys.executable, "-m", "pipeline.cli", *map(str, arguments)])[2])["bits_per_byte"])
+    bits = float(json.loads(measure([*SNAKELM, *map(str, arguments)])[2])["bits_per_byte"])
     manifest = result(folder, "pretrain/manifest.json")
     first = manifest.get("continued_from", {}).get("step", 0)
     print(f"seed {config['seed']}, {name}: {bits:.4f} bits per byte, steps {first} to {manifest['steps']}", flush=True)

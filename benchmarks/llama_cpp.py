@@ -12,7 +12,6 @@ import os
 import socket
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +24,7 @@ import requests
 
 import snakelm
 from benchmarks.hub_runs import MODEL
-from benchmarks.running import command, measure
+from benchmarks.running import SNAKELM, command, measure
 from pipeline.export.serving import write_served
 from pipeline.generation.batching import continuations
 from pipeline.generation.sampling import Sampling
@@ -74,7 +73,7 @@ def seconds_of(work: Callable[..., Any], *arguments: Any) -> float:
 
 
 def first_token_seconds(folder: Path, *options: str) -> float:
-    arguments = [sys.executable, "-m", "pipeline.cli", "generate", str(folder), "--chat", "--prompt", "Hello", *options]
+    arguments = [*SNAKELM, "generate", str(folder), "--chat", "--prompt", "Hello", *options]
     started = time.perf_counter()
     with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
         process.stdout.read(1)

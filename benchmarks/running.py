@@ -51,7 +51,7 @@ def timed_pretraining(folder: Path, config: dict[str, Any], seconds: float, seed
         measure(["env", f"XDG_CACHE_HOME={cache}", *command(folder, config, "results/pretrain/model")], every=30)
     manifest = result(folder, "pretrain/manifest.json")
     arguments = ["score", folder / "results/pretrain/ckpt_100", folder / "results/data/val.parquet"]
-    scores = json.loads(measure([sys.executable, "-m", "pipeline.cli", *map(str, arguments)])[2])
+    scores = json.loads(measure([*SNAKELM, *map(str, arguments)])[2])
     jobs = [json.loads(path.read_text()) for path in (folder / ".snakemake" / "metadata").iterdir() if path.is_file()]
     ended, started = max((job["endtime"], job["starttime"]) for job in jobs if job["rule"] == "pretrain")
     resolved = manifest["resolved"]

@@ -16,6 +16,9 @@ from numpy.typing import NDArray
 from pipeline.tokenization import base
 from pipeline.tokenization.base import TokenIds, Tokenizer
 
+LONGEST_CACHED_TURN = 1000
+"""In characters. Labels and system prompts repeat. Longer turns would only fill a server's memory."""
+
 
 class Message(TypedDict):
     role: str
@@ -72,9 +75,8 @@ def _fixed_text(tokenizer: Tokenizer, text: str) -> TokenIds:
     return tokenizer.encode_in_chat(text)
 
 
-@lru_cache(maxsize=1024, typed=True)  # With `typed`, a text never stands in for the `Marker` that it spells.
 def _turn(tokenizer: Tokenizer, role: str, *pieces: str) -> tuple[TokenIds, int]:
-    """The token ids of a turn up to its EOS token, and the length of its header. Labels and system prompts repeat."""
+    """The token ids of a turn up to its EOS token, and the length of its header."""
     header = _fixed_text(tokenizer, f"{role}\n")
     # Other tools encode all text between two markers as one string, so the header joins the text after it.
     # Where a token spans both, it counts as the assistant's.
@@ -89,6 +91,10 @@ def _turn(tokenizer: Tokenizer, role: str, *pieces: str) -> tuple[TokenIds, int]
     ]
     token_ids = np.concatenate([tokenizer.marker(base.TURN_START), first, *rest, tokenizer.marker(base.TURN_END)])
     return token_ids, 1 + shared
+
+
+# With `typed`, a text never stands in for the `Marker` that it spells.
+_cached_turn = lru_cache(maxsize=1024, typed=True)(_turn)
 
 
 def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False) -> TokenizedChat:
@@ -106,7 +112,8 @@ def render(tokenizer: Tokenizer, chat: Chat, *, include_reasoning: bool = False)
     trained = [np.zeros(length, dtype=bool)]
     ends = []
     for role, pieces, is_target in turns:
-        turn, header = _turn(tokenizer, role, *pieces)
+        tokenize = _cached_turn if sum(map(len, pieces)) <= LONGEST_CACHED_TURN else _turn
+        turn, header = tokenize(tokenizer, role, *pieces)
         mask = np.zeros(len(turn) + len(newline), dtype=bool)
         if is_target:
             mask[header : len(turn)] = True

@@ -113,12 +113,12 @@ def test_the_confidence_is_the_probability_among_the_labels():
 
 def test_calibration_is_a_logistic_regression_on_the_logit():
     random = np.random.default_rng(0)
-    logits = random.normal(3, 3, 5000)
-    are_right = random.random(5000) < 1 / (1 + np.exp(0.5 - 0.4 * logits))
+    logits = random.normal(3, 3, 50_000)
+    are_right = random.random(50_000) < 1 / (1 + np.exp(0.5 - 0.4 * logits))
     found = fit_calibration([-math.log1p(math.exp(-logit)) for logit in logits], are_right)
     expected = LogisticRegression(C=1e9).fit(logits[:, None], are_right)
     assert (found.slope, found.intercept) == pytest.approx(
-        (expected.coef_.item(), expected.intercept_.item()), abs=0.02
+        (expected.coef_.item(), expected.intercept_.item()), abs=0.01
     )
 
 

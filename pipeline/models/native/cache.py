@@ -60,10 +60,11 @@ class NativeCache:
 
     def add_rows(self, other: "NativeCache") -> None:
         """Appends the rows of a cache that has the same `slots`."""
+        assert other.last_slots_B is not None and other.lengths_B is not None, "its prompts have been read"
         if self.last_slots_B is None or self.lengths_B is None:
             self.last_slots_B = other.last_slots_B
             self.lengths_B = other.lengths_B
-        elif other.last_slots_B is not None and other.lengths_B is not None:
+        else:
             self.last_slots_B = np.append(self.last_slots_B, other.last_slots_B)
             self.lengths_B = np.append(self.lengths_B, other.lengths_B)
 
