@@ -24,6 +24,7 @@ from pipeline.evaluation.text import document_outputs, token_file_outputs
 from pipeline.generation.text import summary
 from pipeline.models.abilities import SupportsDiagnostics
 from pipeline.models.folders import SavedModel, TrainingInfo
+from pipeline.tokenization.chat import Chat
 
 UNTRAINED_SAMPLE = 100
 """The chats that a model answers before it has learnt the labels or the JSON. Its score is only a rough reference."""
@@ -77,9 +78,10 @@ class Evaluator:
         self._chat_count = chat_count
         self._max_answers = settings.max_chats or (None if "chats" in named or held_out.tests else SPLIT_OFF_SAMPLE)
         self._max_sampled_problems = None if "problems" in named else SPLIT_OFF_SAMPLE
-        # The models of a run share their architecture and tokenizer, so these are computed only for the first.
-        self._known_baselines: dict[str, float | None] = {}
+        # The models of a run share their architecture and tokenizer, so each is computed once for each set of items.
+        self._known_baselines: dict[tuple[str, str], float | None] = {}
         self._commonest_answer: str | None = None
+        self._shown: list[Chat] = []
 
     def evaluate(self, saved: SavedModel, *, is_base: bool = False) -> EvalResult:
         """A model that `is_base` was only pretrained, and is not given the problems of reinforcement learning."""
@@ -142,10 +144,11 @@ class Evaluator:
         baselines = {}
         for score in read_scores(scores).values():
             for baseline in score.metric.baselines:
-                if baseline.name not in self._known_baselines:
-                    items = outputs[score.metric.outputs].items
-                    self._known_baselines[baseline.name] = resolve_name(baseline.compute)(context, items)
-                if (value := self._known_baselines[baseline.name]) is not None:
+                own = outputs[score.metric.outputs]
+                key = (baseline.name, own.measured_on)
+                if key not in self._known_baselines:
+                    self._known_baselines[key] = resolve_name(baseline.compute)(context, own.items)
+                if (value := self._known_baselines[key]) is not None:
                     baselines[baseline.name] = float(value)
         return baselines
 
@@ -164,8 +167,11 @@ class Evaluator:
         chats = self._held_out.chats
         if chats and answers and self._commonest_answer is None:
             self._commonest_answer = commonest_answer(saved.tokenizer, chats)
+        # The first model may answer only a sample of the chats. The report shows all models' answers side by side.
+        contexts = [answer.context for answer in answers]
+        self._shown = self._shown or [contexts[index] for index in evenly_spaced(len(answers), ANSWERS_SHOWN)]
         return {
-            "answers": [answers[index].as_sample() for index in evenly_spaced(len(answers), ANSWERS_SHOWN)],
+            "answers": [answers[contexts.index(shown)].as_sample() for shown in self._shown if shown in contexts],
             "commonest_answer": self._commonest_answer,
             "trained_pieces": trained_pieces(saved.tokenizer, chats) if chats else [],
         } | ({"breakdown": _breakdown(answers)} if answers and answers[0].kind != "text" else {})

@@ -1,7 +1,9 @@
 """The baseline for labels: logistic regression on the TF-IDF of words and characters, from scikit-learn."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
@@ -20,7 +22,10 @@ def _request(messages: Sequence[Message]) -> str:
     return "\n".join(message["content"] for message in messages if message["role"] != "system")
 
 
-def tfidf_predictions(training: Sequence[Chat], asked: Sequence[Chat]) -> list[str]:
+Classifier = Callable[[Sequence[Chat]], list[str]]
+
+
+def fit_tfidf(training: Sequence[Chat]) -> Classifier:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
@@ -28,14 +33,19 @@ def tfidf_predictions(training: Sequence[Chat], asked: Sequence[Chat]) -> list[s
 
     labels = [chat["messages"][-1]["content"] for chat in training]
     if len(set(labels)) == 1:
-        return labels[:1] * len(asked)
+        return lambda asked: labels[:1] * len(asked)
     options = {"sublinear_tf": True, "dtype": np.float32, "max_features": MOST_WEIGHTS // len(set(labels)) // 2}
     words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", **options)
     characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **options)
     classifier = make_pipeline(make_union(words, characters), LogisticRegression(C=INVERSE_PENALTY))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         classifier.fit([_request(chat["messages"][:-1]) for chat in training], labels)
-    return list(map(str, classifier.predict([_request(chat["messages"]) for chat in asked])))
+    return lambda asked: list(map(str, classifier.predict([_request(chat["messages"]) for chat in asked])))
+
+
+@lru_cache(maxsize=1)  # A starting model answers fewer chats than the others, and has a baseline of its own.
+def _fitted_to(training: Path) -> Classifier:
+    return fit_tfidf([chat for chat in read_chats(training) if is_trained(chat["messages"][-1])])
 
 
 def tfidf_accuracy(context: EvalContext, answers: Sequence[Answer]) -> float | None:
@@ -43,6 +53,5 @@ def tfidf_accuracy(context: EvalContext, answers: Sequence[Answer]) -> float | N
     folder = context.held_out.chats
     if not (folder and (folder / TRAINING).exists()):
         return None
-    chats = [chat for chat in read_chats(folder / TRAINING) if is_trained(chat["messages"][-1])]
-    predictions = tfidf_predictions(chats, [spelled_chat(one.context, one.completion.answers) for one in answers])
+    predictions = _fitted_to(folder / TRAINING)([spelled_chat(one.context, one.completion.answers) for one in answers])
     return float(np.mean([text == one.reference.strip() for text, one in zip(predictions, answers, strict=True)]))

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 10
 MUCH_WORSE = 0.05
+LORA_WORK = 2 / 3  # Frozen weights need no gradient.
+INT8_TIME = 0.6
 
 
 def log_kernels(trainer: Trainer, record: Path) -> None:
@@ -89,6 +91,7 @@ def log_start(trainer: Trainer, clock: Clock | None) -> None:
     is_capped = schedule.steps == schedule.most_steps
     origin = trainer.batches.origin
     flops_left = run_flops(trainer) * (1 - origin.step / schedule.steps)
+    flops_left *= (LORA_WORK if spec.settings.lora else 1) * (INT8_TIME if trainer.kernels.int8 else 1)
     seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_flops()
     epochs = trainer.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"

@@ -10,6 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_su
 from transformers import pipeline
 
 import snakelm
+from pipeline.evaluation import evaluator
 from pipeline.export.serving import write_served
 from tests.answers.jobs import TOPICS, read_csv, requests, routing, write_csv
 from tests.projects import Project, write_jsonl
@@ -143,3 +144,18 @@ def test_rollouts_keep_to_declared_labels(copy, own_modules):
     rl = {"reward": "labelled:reward", "steps": 2, "batch_size": 2, "temperature": 30.0, "log_every": 1}
     copy.configure(data={"problems": "problems.jsonl"}, answers={"kind": "label"}, rl=rl).build("rl")
     assert {record["reward"] for record in copy.metrics("rl")} == {1}
+
+
+def test_a_starting_model_s_sample_and_the_whole_test_set_have_their_own_baselines_and_show_alike(
+    copy, project, monkeypatch
+):
+    monkeypatch.setattr(evaluator, "UNTRAINED_SAMPLE", 7)
+    start = project.configure(pretrain={"steps": 1}).build("pretrain").results / "pretrain/model"
+    copy.configure(model={"size": None}, sft={"init": str(start), "epochs": 0.1}).build()
+    scores = copy.json("eval/metrics.json")
+    commonest = copy.json("eval/samples.json")["sft"]["commonest_answer"]
+    references = [one["reference"] for one in predictions_of(copy)]
+    assert scores["sft"]["baselines"]["commonest_answer"] == references.count(commonest) / len(references)
+    assert round(7 * scores["start"]["baselines"]["commonest_answer"], 6) in range(8)
+    shown = [[one["prompt"] for one in own["answers"]] for own in copy.json("eval/samples.json").values()]
+    assert shown[0] == shown[1] and len(shown[0]) == 7
