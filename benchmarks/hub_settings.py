@@ -24,12 +24,12 @@ def losses(run: Any, text: Path | None) -> str:
 
     step = NativeStep(run.model.native_network(), step_library(), Matmul(), threads=run.runtime.threads)
     batches = list(validation_batches(run.spec.validation, len(run.spec.validation), 64))
-    total = sum(float(step.score(Rows(one.inputs, one.documents, one.targets)).sum()) for one in batches)
+    total = sum(float(step.score(Rows(one.inputs, one.documents, one.targets)).total) for one in batches)
     line = f"held-out loss {total / sum(batch.count for batch in batches):.4f}"
     if text:
         whole = text.read_text(encoding="utf-8")
         tokens = run.spec.tokenizer.encode(whole[len(whole) // 2 :][:50_000])[: 8 * 257].reshape(8, 257)
-        line += f", text loss {step.score(Rows(tokens[:, :-1], None, tokens[:, 1:].astype(int))).mean():.3f}"
+        line += f", text loss {step.score(Rows(tokens[:, :-1], None, tokens[:, 1:].astype(int))).nll_BT.mean():.3f}"
     return line
 
 

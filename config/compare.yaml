@@ -10,6 +10,7 @@ model: {arch: qwen3, size: micro}
 pretrain: {steps: 480, seq_len: 128, batch_size: 8, grad_accum: 1, optimizer: muon, schedule: wsd, short_rows: 0}
 experiments:
   llama: {model: {arch: llama, size: micro}}
+  lfm2: {model: {arch: lfm2, size: micro}, pretrain: {steps: 520}}
   moth: {model: {arch: moth, size: micro}, pretrain: {steps: 450}}
   luna: {model: {arch: luna, size: micro}, pretrain: {steps: 425}}
   chimera: {model: {arch: chimera, size: micro}, pretrain: {steps: 100}}

@@ -14,6 +14,7 @@ DEFAULT_FAMILY = "qwen3"
 FAMILIES = {
     "qwen3": "pipeline.models.dense.settings:DenseSettings",
     "llama": "pipeline.models.dense.settings:DenseSettings",
+    "lfm2": "pipeline.models.lfm2.settings:Lfm2Settings",
     "moth": "pipeline.models.moth.settings:MothSettings",
     "luna": "pipeline.models.luna.settings:LunaSettings",
     "chimera": "pipeline.models.chimera.settings:ChimeraSettings",

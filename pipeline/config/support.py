@@ -38,8 +38,6 @@ def _check_native(name: str, stage: TrainSettings, model: ModelSettings, device:
     obstacle = stage.native_step_obstacle(model, sharded=sharded)
     if device not in ("auto", "cpu"):
         obstacle = f"the native step runs on a CPU, and the device is {device}"
-    elif stage.optimizer == "mezo":
-        obstacle = "the native step has no MeZO"
     elif stage.kernels == "torch":
         obstacle = "kernels: torch asks for it"
     if obstacle:

@@ -211,7 +211,9 @@ class TrainSettings(Settings):
         if self.optimizer == "mezo":
             idle += ["grad_clip", "compile", "grad_checkpoint"]
         unused = dict.fromkeys(idle, f"under optimizer: {self.optimizer}")
-        if not self.lora:
+        if self.optimizer == "mezo":
+            unused["matmul"] = "under optimizer: mezo"
+        elif not self.lora:
             unused["matmul"] = "without lora, since only frozen weights are multiplied in 8 bits"
         if self.schedule != "wsd":
             unused["decay_fraction"] = f"under schedule: {self.schedule}"
@@ -297,7 +299,7 @@ class SftSettings(FromScratchSettings):
     @property
     def may_choose_int8(self) -> bool:
         """The 8-bit products keep two more copies of the weights, which would undo what `lora.quantize` saves."""
-        return isinstance(self.lora, LoraSettings) and not self.lora.quantize
+        return isinstance(self.lora, LoraSettings) and not self.lora.quantize and self.optimizer != "mezo"
 
 
 class DpoSettings(TrainSettings):

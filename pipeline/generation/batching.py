@@ -68,7 +68,11 @@ def decode_in_batches(
     unfinished = (sequence for sequence in sequences if sequence.remaining)
     groups = [list(group) for _, group in groupby(unfinished, key=lambda sequence: id(sequence.request.prompt))]
     most_sequences, most_tokens = batch_limits(model)
-    for batch in _batches(groups, ROLLOUT_BATCH_SIZE if rollouts else most_sequences, most_tokens):
+    most_sequences = ROLLOUT_BATCH_SIZE if rollouts else most_sequences
+    native = native_forward(model)
+    if native and native.cache_bytes_per_row:
+        most_sequences = min(most_sequences, CPU_CACHE_BYTES // native.cache_bytes_per_row)
+    for batch in _batches(groups, most_sequences, most_tokens):
         yield from decode(model, batch, rollouts=rollouts)
 
 

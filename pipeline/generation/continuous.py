@@ -8,6 +8,7 @@ import torch
 from pipeline.generation.batching import CPU_CACHE_BYTES, NATIVE_BATCH_SIZE
 from pipeline.generation.decoders import BatchedDecoder, NextStates, left_padded
 from pipeline.generation.requests import SequenceState
+from pipeline.models.abilities import Looped
 from pipeline.models.base import LanguageModel
 from pipeline.models.native.cache import NativeCache
 from pipeline.models.native.decoding import NativeForward, native_forward
@@ -18,7 +19,7 @@ MOST_CACHE_BYTES = 2 * CPU_CACHE_BYTES
 
 def continuous_forward(model: LanguageModel) -> NativeForward | None:
     """None if the model cannot be batched in this way."""
-    return None if model.settings.span_inference.enabled else native_forward(model)
+    return None if model.settings.span_inference.enabled or isinstance(model, Looped) else native_forward(model)
 
 
 class ContinuousDecoder(BatchedDecoder):

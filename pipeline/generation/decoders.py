@@ -184,10 +184,9 @@ def _single_decoders(model: Runner, group: Group, *, as_trained: bool) -> Iterat
 def decoders_for(model: Runner, groups: Sequence[Group], *, as_trained: bool) -> Iterator[Decoder]:
     """One decoder for all the sequences if the model can batch them, and else one for each in turn.
 
-    `as_trained` leaves out drafts, and the model's `prefill`, in which it may choose another depth than in training.
+    Only a sequence that is decoded alone gets drafts and the model's `prefill`, and only if not `as_trained`.
     """
-    drafts = model.settings.span_inference.enabled and not as_trained
-    if sum(map(len, groups)) > 1 and not drafts and isinstance(model, SupportsBatchedDecoding):
+    if sum(map(len, groups)) > 1 and isinstance(model, SupportsBatchedDecoding):
         prompts_BT, padding_B = left_padded([group[0].request.prompt for group in groups])
         cache = model.padded_cache(padding_B.to(model.device))
         if cache is not None:

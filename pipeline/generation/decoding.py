@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from pipeline.generation.decoders import Decoder, Group, NextStates, Runner, decoders_for
 from pipeline.generation.requests import Request, SequenceState, Token, as_tokens
 from pipeline.generation.sampling import Constraint, Sampler, Sampling, sample
+from pipeline.models.abilities import Looped
 from pipeline.models.base import Chooser, LanguageModel
 from pipeline.models.native.decoding import NativeForward, native_forward
 from pipeline.tokenization.base import TokenIds
@@ -21,8 +24,29 @@ def decode(model: LanguageModel, groups: Sequence[Group], *, rollouts: bool = Fa
     `rollouts` samples from the model exactly as it is trained, and records each sampler's entropy.
     """
     runner = native_forward(model) or model
-    for decoder in decoders_for(runner, groups, as_trained=rollouts):
-        yield from run_decoder(runner, decoder, entropy=rollouts)
+    if isinstance(runner, NativeForward):
+        runner.follow_weights()
+    parts = _by_loops(model, runner, groups) if isinstance(model, Looped) and not rollouts else [(runner, groups)]
+    for own_runner, own_groups in parts:
+        for decoder in decoders_for(own_runner, own_groups, as_trained=rollouts):
+            yield from run_decoder(own_runner, decoder, entropy=rollouts)
+
+
+def _by_loops(model: Looped, runner: Any, groups: Sequence[Group]) -> list[tuple[Runner, Sequence[Group]]]:
+    """Lets the model choose its number of loops for each prompt. Those with the same number decode together."""
+
+    def next_logits(prompt: TokenIds, loops: int) -> Tensor:
+        own = runner.with_loops(loops)
+        prompt_1T = torch.from_numpy(prompt.astype(np.int64)).to(own.device)[None]
+        return own.state_logits(own.states(prompt_1T, own.new_cache())[:, -1])
+
+    chosen: dict[int, list[Group]] = {}
+    for group in groups:
+        loops = model.loops_for_prompt(partial(next_logits, group[0].request.prompt))
+        chosen.setdefault(loops, []).append(group)
+        for sequence in group:
+            sequence.request.counts["loops"] += loops
+    return [(runner.with_loops(loops), own) for loops, own in chosen.items()]
 
 
 def run_decoder(runner: Runner, decoder: Decoder, *, entropy: bool = False) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Optional protocols that only some model families implement. Shared code checks for them with `isinstance`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
@@ -20,6 +20,23 @@ class SupportsTallies(Protocol):
 
     def after_update(self) -> dict[str, Tensor]:
         """Called once per optimiser step. Returns metrics to log."""
+
+
+@runtime_checkable
+class Looped(Protocol):
+    """A model that runs some of its layers several times, and varies how often."""
+
+    def loops_for(self, seed: int | None) -> int:
+        """In a pass with this `ForwardOptions.seed`."""
+
+    def loops_for_prompt(self, next_logits: Callable[[int], Tensor]) -> int:
+        """In generation. `next_logits` gives the logits that follow the prompt, under any number of loops."""
+
+    def with_loops(self, loops: int) -> Self:
+        """A view of the model that decodes with so many."""
+
+    def tally_loss(self, loops: int, total: Tensor, count: int) -> None:
+        """Counts a pass's summed loss and its number of targets."""
 
 
 @runtime_checkable

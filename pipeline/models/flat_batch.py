@@ -115,6 +115,11 @@ class FlatBatch:
         return indices
 
     @cached_property
+    def parents(self) -> Array:
+        """The index of the token before this one in its sequence, or −1."""
+        return np.where(self.positions > 0, self.indices[self.places - 1], -1)
+
+    @cached_property
     def ends(self) -> Array:
         """The index after the last token that attends to this one."""
         starts, _, shared = self.sequences

@@ -28,9 +28,13 @@ class FlatPacking(Packing):
         self.host_positions_BT = flat.positions[None]
         self.positions_BT = to_device(self.host_positions_BT, device)
         self._places = torch.from_numpy(flat.places)
+        self._parents = to_device(flat.parents, device)
         self._unshared = Packing(_documents(lengths, device), lengths)
         self._copies = to_device(flat.indices[ranges(starts, lengths)], device)
         self._originals = to_device(ranges(lengths.cumsum() - lengths + shared, lengths - shared), device)
+
+    def previous(self, x_BTD: Tensor) -> Tensor:
+        return x_BTD[:, self._parents] * (self._parents >= 0)[:, None]
 
     def _per_document(self, kernel: Callable[..., Tensor], *tensors_BHTE: Tensor) -> Tensor:
         copied = (x.index_select(2, self._copies) for x in tensors_BHTE)

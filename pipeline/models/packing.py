@@ -36,6 +36,11 @@ def document_lengths(documents_BT: Array, used_B: Array | None = None) -> Array:
     return np.diff(np.flatnonzero(begins), append=begins.size)
 
 
+def shifted(x_BTD: Tensor) -> Tensor:
+    """Each position gets the values of the one before it, and the first gets zeros."""
+    return F.pad(x_BTD[:, :-1], (0, 0, 1, 0))
+
+
 def _uncompiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Keeps a function out of `torch.compile`, which would otherwise recompile for each batch's document lengths."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
@@ -66,6 +71,10 @@ class Packing:
 
     def _positions_in_documents(self) -> Array:
         return np.arange(self._lengths.sum()) - self._starts.repeat(self._lengths)
+
+    def previous(self, x_BTD: Tensor) -> Tensor:
+        """Each token gets the values of the one before it, and a document's first gets zeros."""
+        return shifted(x_BTD) * (self.positions_BT > 0)[..., None]
 
     @cached_property
     def _buckets(self) -> _Buckets:
@@ -146,8 +155,12 @@ class BandedAttention:
         self._size = reach if 2 * reach < length else length
         self._before = self._size if self._size < length else 0
         ids = documents_BT[:, None, :, None] + 1  # Padding gets the id 0.
+        self._follows_BT1 = shifted(ids[:, 0]) == ids[:, 0]
         same = self._blocks(ids) == self._with_previous(ids).mT
         self._mask = same & causal_mask(self._size, self._before, documents_BT.device)
+
+    def previous(self, x_BTD: Tensor) -> Tensor:
+        return shifted(x_BTD) * self._follows_BT1
 
     def _blocks(self, x_BHTE: Tensor) -> Tensor:
         filled = F.pad(x_BHTE, (0, 0, 0, -x_BHTE.shape[2] % self._size))

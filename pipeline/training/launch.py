@@ -140,7 +140,7 @@ def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distrib
 
 def _build_native_step(job: Job) -> None:
     """Compiles the native step in the background while PyTorch is imported. Both take seconds."""
-    sources = [ROOT / name for name in job.code if name.endswith(".cpp") and not name.endswith("decoding.cpp")]
+    sources = [ROOT / name for name in job.code if name.endswith(("/step.cpp", "/updates.cpp"))]
     if sources and job.options["device"] in ("auto", "cpu") and job.options[job.stage]["kernels"] != "torch":
         load_in_background(sources)
 

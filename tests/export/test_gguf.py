@@ -32,7 +32,7 @@ def check(folder, path, asked):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "kind"), [("qwen3", "f16"), ("llama", "q8_0")])
+@pytest.mark.parametrize(("arch", "kind"), [("qwen3", "f16"), ("llama", "q8_0"), ("lfm2", "f16")])
 def test_llama_cpp_gives_the_same_ids_and_greedy_answers(project, arch, kind):
     if arch == "qwen3":  # Combining marks bring another pattern.
         write_jsonl(project.folder / "corpus" / "c.jsonl", [{"text": f"{n} {'हिन्दी में ที่นี่ ' * 20}"} for n in range(5)])

@@ -7,6 +7,7 @@ import shutil
 import jsonschema
 import pytest
 import transformers
+import yaml
 
 import snakelm
 from pipeline.export.serving import write_served
@@ -53,11 +54,14 @@ def check_prompts(ollama, name, tokenizer):
         assert ollama.prompt(name, messages, tools) == expected
 
 
-def test_the_demo_answers_rightly(tmp_path, ollama):
+@pytest.mark.parametrize(("arch", "least_right"), [("qwen3", 18), ("lfm2", 15)])
+def test_the_demo_answers_rightly(tmp_path, ollama, arch, least_right):
     """At about half its length."""
     shutil.copyfile(ROOT / "config" / "config.yaml", tmp_path / "my.yaml")
     fewer = {"text": {"max_documents": 3000}, "chats": {"max_documents": 4000}}
-    results = Project(tmp_path).configure(device="cpu", data=fewer, pretrain={"steps": 200}).build("export").results
+    project = Project(tmp_path)
+    model = yaml.safe_load((tmp_path / "my.yaml").read_text())["model"] | {"arch": arch}
+    results = project.configure(device="cpu", data=fewer, model=model, pretrain={"steps": 200}).build("export").results
     ollama.create("demo", results / "export" / "Modelfile")
     model = snakelm.load(results / "sft" / "model")
     unseen = questions(4020)[4000:]
@@ -67,7 +71,7 @@ def test_the_demo_answers_rightly(tmp_path, ollama):
         assert reply["done_reason"] == "stop"
         answers.append(reply["message"]["content"])
     assert answers == model.generate([chat["question"] for chat in unseen], chat=True)
-    assert sum(answer == chat["answer"] for answer, chat in zip(answers, unseen, strict=True)) >= 18
+    assert sum(answer == chat["answer"] for answer, chat in zip(answers, unseen, strict=True)) >= least_right
     messages = [{"role": "user", "content": unseen[0]["question"]}]
     reply = ollama("v1/chat/completions", model="demo", messages=messages, temperature=0)
     assert reply["choices"][0]["message"]["content"] == answers[0]

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from pipeline.config.training import PretrainSettings
 from pipeline.data.batch import Batch
 from pipeline.errors import UserError
 from pipeline.export.packed import write_packed
+from pipeline.generation.decoding import generate
+from pipeline.generation.sampling import Sampling
 from pipeline.models.base import ForwardOptions, Role
 from pipeline.models.chimera import valve
 from pipeline.models.chimera.bitlinear import BitLinear, pack, ternarize, unpack
@@ -23,6 +26,8 @@ from pipeline.models.chimera.memory import Memory, gradient_factors, recall
 from pipeline.models.chimera.mlstm import mlstm_steps
 from pipeline.models.chimera.network import MIXERS, Chimera
 from pipeline.models.folders import TrainingInfo, load_model, save_model
+from pipeline.models.native.decoding import decode_in
+from pipeline.models.native.weights import Matmul
 from pipeline.training.backends.torch_backend import run_checkpointed
 from pipeline.training.optim.param_groups import param_group_configs
 from tests.models.families import SMALLEST, backend_for, tiny, tokens
@@ -276,11 +281,15 @@ def test_the_valve_chooses_the_depth_of_generation_and_of_no_scored_position():
         model, tokenizer = tiny("chimera", entropy_valve=keys)
         row = tokens(tokenizer, 12)
         with torch.no_grad():
-            cache, unread, chosen = model.prefill(row)
-            fixed = copy.copy(model)
+            fixed = copy.deepcopy(model)
             fixed.loops = loops
-            assert chosen == {"loops": loops}
-            assert_close(model.logits(unread, cache=cache)[:, -1], fixed.logits(row)[:, -1], atol=1e-4, rtol=1e-4)
+            for matmul in (Matmul(), None):
+                decode_in(model, matmul)
+                counts = Counter()
+                new = np.concatenate([*generate(model, row[0].numpy(), (), Sampling(6), counts=counts)])
+                assert counts["loops"] == loops
+                whole = torch.cat([row, torch.from_numpy(new)[None]], dim=1)
+                assert fixed.logits(whole)[0, 11:-1].argmax(-1).tolist() == new.tolist()
             losses.append(float(model(row[:, :-1], None, row[:, 1:]).total))
     assert len(set(losses)) == 1
 

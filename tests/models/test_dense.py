@@ -10,10 +10,16 @@ from pipeline.models.loss import head_loss
 from pipeline.tokenization.chat import render_prompt
 from tests.models.families import tiny, tokens
 
+UNUSUAL = {"heads": 4, "kv_heads": 2, "tie_embeddings": True, "rope_base": 300}
 
-@pytest.mark.parametrize("arch", ["qwen3", "llama"])
+
 @pytest.mark.parametrize(
-    "keys", [{}, {"heads": 4, "kv_heads": 2, "head_dim": 24, "tie_embeddings": True, "rope_base": 300}]
+    ("arch", "keys"),
+    [
+        *((arch, keys) for arch in ("qwen3", "llama") for keys in ({}, UNUSUAL | {"head_dim": 24})),
+        ("lfm2", {}),
+        ("lfm2", UNUSUAL | {"layers": 3, "attention_layers": [1], "conv_size": 5, "intermediate_size": 70}),
+    ],
 )
 def test_transformers_gives_the_same_ids_logits_and_gradients(tmp_path, arch, keys):
     model, tokenizer = tiny(arch, **keys)

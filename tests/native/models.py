@@ -10,18 +10,23 @@ import transformers
 
 from pipeline.config.families import model_settings
 from pipeline.models.base import ForwardOptions
+from pipeline.models.chimera.network import Chimera
 from pipeline.models.dense.network import Dense
 from pipeline.models.hub.lora import LoraModel
 from pipeline.models.hub.network import HubModel
 from pipeline.models.hub.precision import upcast_all_but_matrices
 from pipeline.models.hub.settings import HubSettings
+from pipeline.models.lfm2.network import Lfm2
+from pipeline.models.luna.network import Luna
+from pipeline.models.moth.network import Moth
 from pipeline.models.native.step import NativeStep, Rows
 from pipeline.models.native.trial import allocate_gradients
 from pipeline.models.native.weights import Matmul
-from pipeline.models.sizes import vocab_size_of
+from tests.models.families import tokenizer_for
 from tests.native.cpus import library_for
 
 KINDS = ("dense", "hub", "lora")
+FAMILIES = ("lfm2", "moth", "luna", "chimera")
 ROPE_SCALINGS = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 2.0},
@@ -64,6 +69,69 @@ def dense_model(rng, **keys):
     shape = random_shape(rng) | {"arch": str(rng.choice(["qwen3", "llama"])), "rope_base": 300.0} | keys
     vocab_size = shape.pop("vocab_size")
     return randomised(Dense(model_settings(shape), vocab_size))
+
+
+def lfm2_model(rng, **keys):
+    shape = random_shape(rng)
+    shape |= {"arch": "lfm2", "layers": max(2, shape["layers"]), "head_dim": int(rng.choice([16, 34]))}
+    shape["width"] = shape["heads"] * shape["head_dim"]
+    layers = rng.choice(shape["layers"], rng.integers(1, shape["layers"]), replace=False)
+    shape |= {"attention_layers": layers.tolist(), "conv_size": int(rng.integers(2, 6))} | keys
+    vocab_size = shape.pop("vocab_size")
+    return randomised(Lfm2(model_settings(shape), vocab_size))
+
+
+def moth_model(rng, **keys):
+    shape = random_shape(rng)
+    own = {name: shape[name] for name in ("layers", "width", "heads", "head_dim")} | {
+        "arch": "moth",
+        "n_kv_heads": shape["kv_heads"],
+        "ffn_mult": 100 / shape["width"],
+        "kv_group": int(rng.integers(1, 4)),
+        "swa_window": int(rng.choice([1, 5, 40])),
+        "logit_softcap": float(rng.choice([2, 15])),
+        "engram_layers": [layer for layer in range(shape["layers"]) if rng.integers(2)],
+        "engram_heads": 2,
+        "engram_head_dim": int(rng.choice([5, 16, 40])),
+        "engram_rows_per_head": int(rng.choice([10, 1000])),
+        "engram_boundaries": str(rng.choice(["rows", "documents"])),
+    }
+    model = randomised(Moth(model_settings(own | keys), torch.arange(shape["vocab_size"]) // 2))
+    # The slope of Engram's gate is infinite at an agreement of 0, and would magnify any rounding near it.
+    model.embed.weight.data += 4 * torch.randn(shape["vocab_size"], 1).sign()
+    for name, weight in model.named_parameters():
+        weight.data += 0.5 * name.endswith(("table.weight", "w_k.weight"))
+    return model
+
+
+def luna_model(rng, **keys):
+    shape = {"layers": int(rng.integers(1, 3)), "width": int(rng.choice([12, 40, 64])), "heads": 2}
+    settings = model_settings({"arch": "luna", "fuse_output_heads": bool(rng.integers(2))} | shape | keys)
+    return randomised(Luna(settings, tokenizer_for("luna")))
+
+
+def chimera_model(rng, **keys):
+    sizes = [6, 16, 34]
+    shape = {
+        "arch": "chimera",
+        "layers": 4,
+        "layer_pattern": rng.permutation(["GD", "XM", "TM", "SK"]).tolist(),
+        "rms_norm_eps": 1e-3,  # A head's first output may be nearly 0, and its norm would magnify any rounding.
+        "width": int(rng.choice([20, 48])),
+        "heads": int(rng.integers(1, 4)),
+        "head_dim": int(rng.choice(sizes)),
+        "intermediate_size": int(rng.choice([17, 300])),
+        "tie_word_embeddings": bool(rng.integers(2)),
+        "moe": {"n_routed_experts": int(rng.choice([2, 5])), "n_shared_experts": int(rng.integers(2))},
+        "xlstm": {"memory_size_per_head": rng.choice(sizes, 2).tolist()},
+        "titans": {
+            "memory_depth": int(rng.integers(1, 3)),
+            "persistent_memory_slots": int(rng.choice([1, 16, 40])),
+            "local_window_size": int(rng.choice([16, 48])),
+        },
+        "looping": {"loop_range": (1, 4), "loop_default": int(rng.choice([1, 2, 4]))},
+    }
+    return randomised(Chimera(model_settings(shape | keys), int(rng.choice([33, 259]))))
 
 
 def transformers_model(rng, **keys):
@@ -110,7 +178,11 @@ def random_model(rng, kind="dense", **keys):
     torch.manual_seed(int(rng.integers(2**31)))
     if kind == "hub":
         return HubModel(*transformers_model(rng, **keys), plain_head=True).eval()
-    return (lora_model if kind == "lora" else dense_model)(rng, **keys)
+    return globals()[f"{kind}_model"](rng, **keys)
+
+
+def vocab_size_of(model):
+    return model.native_network().heads[0].table.weight.rows
 
 
 def random_rows(rng, model):
@@ -119,7 +191,7 @@ def random_rows(rng, model):
     tokens, targets = rng.integers(vocab_size_of(model), size=(2, *shape))
     targets[rng.random(shape) < rng.choice([0, 0.3, 0.95])] = -100
     begins = rng.random(shape) < rng.choice([0, 0.01, 0.05, 0.5])
-    documents = begins.cumsum(1) if begins.any() else None
+    documents = begins.cumsum(1) if begins.any() and model.settings.packs else None
     if rng.integers(3):
         begins[:, 0] = True
         prompts = [np.array([], np.int64)]
@@ -132,6 +204,10 @@ def random_rows(rng, model):
             trained[: rng.integers(len(own))] = -100
             prompts.append(own)
     targets[0, -1] = 1
+    if sizes := model.native_network().token_sizes:
+        tokens, targets = (
+            np.where(ids[..., None] < 0, -100, ids[..., None] * np.arange(1, 10) % sizes) for ids in (tokens, targets)
+        )
     return Rows(tokens, documents, targets)
 
 
@@ -141,17 +217,23 @@ def native_step(model, cpu="own", bf16=False, int8=False, **options):
 
 
 def gradients(model):
-    return {name: weight.grad.clone() for name, weight in model.trained_parameters().items()}
+    return {name: weight.grad.to_dense().clone() for name, weight in model.trained_parameters().items()}
 
 
 def autograd(model, rows, weights, temperature=1.0):
-    """The losses, and the gradients of their weighted sum, through the plain loss. Our own model runs in float64."""
-    twin = copy.deepcopy(model).to(torch.float64 if isinstance(model, Dense) else torch.float32)
+    """The losses, and the gradients of their weighted sum, through the plain loss. Our own models run in float64.
+
+    One weight for all is that of the total, with any auxiliary losses.
+    """
+    twin = copy.deepcopy(model).to(torch.float32 if isinstance(model, HubModel) else torch.float64)
     twin.zero_grad()
     tensors = (None if array is None else torch.from_numpy(array) for array in rows)
-    losses = twin(*tensors, ForwardOptions(temperature=temperature)).nll_BT
-    (losses * torch.as_tensor(weights)).sum().backward()
-    return losses.detach().numpy(), gradients(twin)
+    losses = twin(*tensors, ForwardOptions(temperature=temperature))
+    total = losses.total * weights if np.isscalar(weights) else (losses.nll_BT * torch.as_tensor(weights)).sum()
+    for weight in twin.trained_parameters().values():
+        total = total + 0 * weight.sum()  # A weight may go unused.
+    total.backward()
+    return losses.nll_BT.detach().numpy(), gradients(twin)
 
 
 def worst_error(found, expected):

@@ -11,6 +11,8 @@ from pipeline.devices.native import library
 from pipeline.errors import UserError
 from pipeline.models.dense import network
 from pipeline.training.backends import native
+from tests.models.families import SMALLEST
+from tests.native.models import FAMILIES
 from tests.projects import ROOT, edit
 from tests.training.interruptions import at_step, crash, resumable
 
@@ -25,13 +27,23 @@ def kernels(project, stage="pretrain"):
 
 
 def losses(project, stage="pretrain"):
-    return [record[name] for record in project.metrics(stage) for name in ("loss", "val_loss") if name in record]
+    records = project.metrics(stage)
+    return {(one["step"], name): one[name] for one in records for name in one if "loss" in name or "load" in name}
 
 
-@pytest.mark.parametrize("model", [{"arch": "qwen3"}, {"arch": "llama", "kv_heads": 1, "tie_embeddings": True}])
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"arch": "qwen3"},
+        {"arch": "llama", "kv_heads": 1, "tie_embeddings": True},
+        *({"arch": arch, "size": "micro"} | SMALLEST.get(arch, {}) for arch in FAMILIES),
+    ],
+    ids=lambda model: model["arch"],
+)
 def test_both_stages_take_the_native_step_and_train_as_pytorch_does(project, model):
     exact = {"precision": "fp32", "log_every": 1}
-    project.configure(model=model, pretrain=exact | {"steps": 8, "mask_documents": True}, sft=exact).build("sft")
+    pretrain = exact | {"steps": 8, "mask_documents": model["arch"] != "chimera", "batch_size": 2, "grad_accum": 2}
+    project.configure(model=model, pretrain=pretrain, sft=exact).build("sft")
     found = {stage: losses(project, stage) for stage in ("pretrain", "sft")}
     assert (kernels(project), kernels(project, "sft")) == ("native", "native")
     for stage in found:
@@ -85,7 +97,7 @@ def test_a_large_model_has_one_copy_of_its_gradient_however_many_threads_there_a
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model": {"arch": "moth"}}, "moth models have no native step"),
+        ({"model": {"arch": "torchtitan"}}, "torchtitan models have no native step"),
         ({"device": "cuda"}, "the device is cuda"),
         ({"sft": {"precision": "fp16"}}, "has no fp16"),
         ({"sft": {"compile": True}}, "compile: true"),

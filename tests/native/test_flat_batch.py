@@ -41,7 +41,7 @@ def test_each_token_attends_to_its_own_sequence_and_no_prefix_of_a_prompt_stands
             assert set(tiles[seen]) == {tiles[index]}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "lfm2"])
 def test_pytorch_has_the_same_losses_and_gradients_on_a_flat_batch(kind):
     for seed in range(6):
         rng = np.random.default_rng(seed)

@@ -13,9 +13,8 @@ from pipeline.generation.sampling import Sampling
 from pipeline.models.dense import network
 from pipeline.models.native.decoding import NativeForward, decode_in, native_forward
 from pipeline.models.native.weights import Matmul
-from pipeline.models.sizes import vocab_size_of
 from tests.native.cpus import CPUS, library_for
-from tests.native.models import KINDS, random_model
+from tests.native.models import KINDS, random_model, vocab_size_of
 
 
 def random_prompts(rng, model):
@@ -28,19 +27,20 @@ def random_prompts(rng, model):
     return prompts
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "lfm2", "moth", "chimera"])
 @pytest.mark.parametrize("cpu", CPUS)
 @torch.no_grad()
 def test_logits_are_the_model_s_for_any_shape_prefix_and_fork(cpu, kind):
-    for seed in range(12 if cpu == "own" else 3):
+    for seed in range((12 if kind in KINDS else 5) if cpu == "own" else 3):
         rng = np.random.default_rng([seed, len(cpu)])
-        model = random_model(rng, kind).requires_grad_(False)
+        model = random_model(rng, kind, **{"engram_layers": []} if kind == "moth" else {}).requires_grad_(False)
         prompts = random_prompts(rng, model)
         rows = rng.integers(len(prompts), size=rng.choice([1, 3, 14]))
         following = torch.from_numpy(rng.integers(vocab_size_of(model), size=(len(rows), 4)))
         whole = [torch.cat([torch.from_numpy(prompts[row]), own]) for row, own in zip(rows, following, strict=True)]
         expected = torch.stack([model.logits(tokens[None])[0, -5:] for tokens in whole])
-        for matmul, tolerance in ((Matmul(), 1e-5), (Matmul(bf16=True), 0.03), (Matmul(int8=True), 0.08)):
+        tolerances = {Matmul(): 1e-5, Matmul(bf16=True): 0.03, Matmul(int8=True): 0.08}
+        for matmul, tolerance in ({Matmul(): 1e-3} if kind == "chimera" else tolerances).items():
             forward = NativeForward(model.native_network(), model.settings, library_for(cpu, decoding=True), matmul)
             prompts_BT, padding_B = left_padded(prompts)
             cache = forward.padded_cache(padding_B)
@@ -86,7 +86,7 @@ def in_pytorch(model, prompts):
     return np.stack(continuations(twin, prompts, Sampling(12)))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "chimera"])
 def test_decoding_follows_weights_that_are_trained_or_replaced(kind):
     rng = np.random.default_rng(1)
     model = random_model(rng, kind)

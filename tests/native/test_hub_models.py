@@ -123,7 +123,7 @@ def test_the_kernels_read_quantised_weights_as_pytorch_does(kind):
     rows = random_rows(rng, model)
     losses, expected = autograd(model, rows, 1)
     step = native_step(model, threads=2)
-    np.testing.assert_allclose(step.train(rows, 1), losses, atol=1e-4)
+    np.testing.assert_allclose(step.train(rows, 1).nll_BT, losses, atol=1e-4)
     step.collect_gradients()
     assert worst_error(gradients(model), expected) < 1e-4
     assert native_forward(model)  # It has passed the comparison with the model.

@@ -15,6 +15,30 @@ from tests.native.cpus import CPUS, library_for
 
 
 @pytest.mark.parametrize("cpu", CPUS)
+def test_sinkhorn_and_clipping_with_a_sparse_gradient_are_those_of_pytorch(cpu):
+    torch.manual_seed(0)
+    updates = OptimizerKernels(library_for(cpu), threads=2)
+    for rows, columns in ((3, 1), (500, 16), (90, 37)):
+        theirs = torch.randn(rows, columns)
+        ours = theirs.clone()
+        config = ParamGroupConfig("sinkhorn", 0.1, betas=(0.7, 0))
+        optimizers = updates.optimizer({"w": ours}, config, CPU, {}), build_optimizer({"w": theirs}, config, CPU, {})
+        for count in (0, 40, 3, 0, 200, 5):
+            values = torch.randn(count, columns) * torch.rand(count, 1) ** 3
+            theirs.grad = torch.sparse_coo_tensor(
+                torch.randint(rows, (1, count)), values, ours.shape, check_invariants=True
+            )
+            ours.grad = theirs.grad.coalesce().clone()
+            norm = GradientClipper(updates, torch.zeros(1), 2.0)(ours.grad.values())
+            assert norm == pytest.approx(float(clip_gradients([theirs], 2.0)), rel=1e-5)
+            for optimizer in optimizers:
+                optimizer.step(0.5)
+            torch.testing.assert_close(ours, theirs)
+        assert type(optimizers[0]).__name__ == "NativeSinkhorn"
+        torch.testing.assert_close(optimizers[0].state, optimizers[1].state)
+
+
+@pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize(("kind", "dtype", "error"), [("adamw", 32, 1e-4), ("muon", 32, 2e-3), ("muon", 16, 0.1)])
 def test_updates_and_clipping_are_those_of_pytorch(cpu, kind, dtype, error):
     torch.manual_seed(0)

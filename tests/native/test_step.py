@@ -9,10 +9,10 @@ import torch
 from pipeline.errors import UserError
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions
 from pipeline.models.native.step import Rows, SoftTargets
-from pipeline.models.sizes import vocab_size_of
 from pipeline.training.objectives import Inputs, distillation
 from tests.native.cpus import CPUS
 from tests.native.models import (
+    FAMILIES,
     KINDS,
     autograd,
     gradients,
@@ -20,6 +20,7 @@ from tests.native.models import (
     native_step,
     random_model,
     random_rows,
+    vocab_size_of,
     worst_error,
 )
 
@@ -27,23 +28,23 @@ from tests.native.models import (
 def trained(step, rows, *arguments):
     losses = step.train(rows, *arguments)
     step.collect_gradients()
-    return losses
+    return losses.nll_BT.numpy()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *FAMILIES])
 @pytest.mark.parametrize("cpu", CPUS)
 def test_losses_and_gradients_are_those_of_autograd_for_any_shape_prefix_and_weighting(cpu, kind):
-    for seed in range(16 if cpu == "own" else 3):
+    for seed in range((16 if kind in KINDS else 8) if cpu == "own" else 3):
         rng = np.random.default_rng([seed, len(cpu)])
         model = random_model(rng, kind)
         options = {"workers": int(rng.integers(1, 4)), "threads": int(rng.integers(1, 4))}
         step = native_step(model, cpu, activation_bytes=rng.choice([0, np.inf]), **options)
 
         rows = random_rows(rng, model)
-        weights = rng.normal(size=rows.tokens_BT.shape).astype(np.float32)
+        weights = rng.normal(size=rows.tokens_BT.shape[:2]).astype(np.float32)
         losses, expected = autograd(model, rows, weights, temperature=1.3)
-        np.testing.assert_allclose(step.score(rows, 1.3), losses, atol=1e-4)
-        np.testing.assert_allclose(step.forward(rows, temperature=1.3), losses, atol=1e-4)
+        np.testing.assert_allclose(step.score(rows, 1.3).nll_BT, losses, atol=1e-4)
+        np.testing.assert_allclose(step.forward(rows, temperature=1.3).nll_BT, losses, atol=1e-4)
         step.backward(weights)
         step.collect_gradients()
         assert worst_error(gradients(model), expected) < 1e-4, seed
@@ -54,10 +55,13 @@ def test_losses_and_gradients_are_those_of_autograd_for_any_shape_prefix_and_wei
         np.testing.assert_allclose(trained(step, rows, 0.006), losses, atol=1e-4)
         assert worst_error(gradients(model), expected) < 1e-4, seed
 
-        for numbers in ("bf16", "int8") if kind == "lora" else ("bf16",):
+        # Under Chimera, rounding sends tokens to other experts. LFM2 multiplies three rounded numbers.
+        for numbers in {"lora": ["bf16", "int8"], "chimera": []}.get(kind, ["bf16"]):
             rounded = trained(native_step(model, cpu, **{numbers: True}, **options), rows, 0.01)
             assert 0 < np.abs(rounded - losses).max() < 0.4, (seed, numbers)
-            assert joint_error(gradients(model), expected) < (0.05 if numbers == "bf16" else 0.12), (seed, numbers)
+            assert joint_error(gradients(model), expected) < (0.05 if numbers == "bf16" and kind != "lfm2" else 0.12), (
+                seed
+            )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -70,7 +74,7 @@ def test_soft_targets_have_the_gradient_of_pytorch_s_cross_entropy_with_probabil
         probabilities = rng.dirichlet(np.ones(ids.shape[2]), ids.shape[:2]) * (rows.targets_BT != IGNORE)[..., None]
         step = native_step(model, workers=1 + seed % 2, threads=2)
         losses = trained(step, rows, 1, 0, None, SoftTargets(ids, probabilities, 1.5))
-        np.testing.assert_allclose(losses, step.score(rows, 1.5), atol=1e-5)
+        np.testing.assert_allclose(losses, step.score(rows, 1.5).nll_BT, atol=1e-5)
 
         twin = copy.deepcopy(model).float()
         tokens, documents, targets = (None if array is None else torch.from_numpy(array) for array in rows)
@@ -108,12 +112,14 @@ def test_a_target_with_an_early_exit_is_predicted_by_the_model_without_its_last_
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, *FAMILIES])
 def test_the_bits_depend_on_the_workers_and_not_on_the_threads_or_on_checkpointing(kind, workers):
     rng = np.random.default_rng(0)
     shape = {"heads": 6, "kv_heads": 2, "width": 120, "intermediate_size": 800}
-    model = random_model(rng, kind, **shape, **({} if kind == "hub" else {"dropout": 0.1})).train()
-    tokens, targets = rng.integers(33, size=(2, 9, 100))
+    keys = {} if kind in FAMILIES else shape | ({} if kind == "hub" else {"dropout": 0.1})
+    model = random_model(rng, kind, **keys).train()
+    sizes = np.array(model.native_network().token_sizes or 33)
+    tokens, targets = rng.integers(33, size=(2, 9, 100, *sizes.shape)) % sizes
     results = []
     for threads, activation_bytes in ((1, np.inf), (3, np.inf), (3, 0), (16, np.inf)):
         step = native_step(
@@ -158,7 +164,7 @@ def test_dropout_drops_its_share_in_training_alone_and_the_gradient_follows_it()
     rows = Rows(np.ones((5, 90), np.int64), None, rng.integers(3, size=(5, 90)))
     rows.targets_BT[:, :20] = -100  # Each copy of this prefix has its own mask.
     step = native_step(model, workers=2)
-    np.testing.assert_allclose(step.score(rows), autograd(model.eval(), rows, 1)[0], atol=1e-4)
+    np.testing.assert_allclose(step.score(rows).nll_BT, autograd(model.eval(), rows, 1)[0], atol=1e-4)
     found = trained(step, rows, 1, 77)
     for layer, block in enumerate(model.blocks):
         block.dropout = CountedDropout(0.25, 77, 2 * layer)
@@ -168,13 +174,20 @@ def test_dropout_drops_its_share_in_training_alone_and_the_gradient_follows_it()
     assert worst_error(gradients(model), expected) < 1e-4
 
 
+def projections_in(operation):
+    inner = (one for part in getattr(operation, "operations", ()) for one in projections_in(part))
+    return [*getattr(operation, "projections", ()), *inner]
+
+
 def test_each_adapter_has_a_dropout_of_its_own():
     rng = np.random.default_rng(4)
     model = random_model(
         rng, "lora", dropout=0.25, width=60, heads=2, kv_heads=1, head_dim=32, intermediate_size=64
     ).train()
     rows = Rows(rng.integers(33, size=(5, 90)), None, rng.integers(33, size=(5, 90)))
-    projections = [one for linear in model.native_network().flat() for one in getattr(linear, "projections", ())]
+    blocks = model.native_network().body.operations[:-1]
+    branches = [residual.branch for block in blocks for residual in block.operations]
+    projections = [one for branch in branches for one in projections_in(branch)]
     sites = {one.adapter.a.values: one.adapter.dropout.site for one in projections if one.adapter}
     assert len(set(sites.values())) == len(sites)
     found = trained(native_step(model), rows, 1, 77)
@@ -219,3 +232,32 @@ def test_an_unknown_id_and_too_long_a_row_are_refused_and_no_targets_give_no_gra
     for rows in (1, 0):
         assert not trained(step, Rows(ids[:rows], None, -100 * ids[:rows]), 1).any()
         assert not any(one.any() for one in gradients(model).values())
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_ternary_weights_in_integers_give_the_losses_of_floats_but_for_8_bits_of_rounding(cpu):
+    for seed, (width, inner) in enumerate([(20, 17), (64, 300), (70, 1100)]):
+        rng = np.random.default_rng(seed)
+        shape = {"width": width, "intermediate_size": inner, "layer_pattern": "GD", "looping": {"loop_default": 1}}
+        model = random_model(rng, "chimera", **shape)
+        rows = random_rows(rng, model)
+        step = native_step(model, cpu, int8=True, workers=1 + seed % 2, threads=2)
+        for _ in range(2):
+            expected = autograd(model, rows, 1)[0]
+            assert 0 < np.linalg.norm(step.score(rows).nll_BT.numpy() - expected) < 0.03 * np.linalg.norm(expected)
+            model.blocks[0].ffn[1].down_proj.weight.data.neg_()  # The codes follow the weights.
+
+
+@pytest.mark.parametrize("activation_bytes", [0, np.inf])
+def test_each_expert_s_tokens_are_counted_once_under_any_number_of_loops(activation_bytes):
+    rng = np.random.default_rng(5)
+    model = random_model(rng, "chimera", moe={"n_routed_experts": 5})
+    rows = Rows(rng.integers(33, size=(3, 50)), None, rng.integers(33, size=(3, 50)))
+    rows.targets_BT[1, 20:] = IGNORE
+    step = native_step(model, workers=2, threads=2, activation_bytes=activation_bytes)
+    for seed in range(4):
+        twin = copy.deepcopy(model)
+        twin(torch.tensor(rows.tokens_BT), None, torch.tensor(rows.targets_BT), ForwardOptions(seed=seed, tally=True))
+        step.score(rows)
+        step.train(rows, 1, loops=model.loops_for(seed))
+        torch.testing.assert_close(model.tallies()[1:], twin.tallies()[1:])

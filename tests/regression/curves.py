@@ -12,7 +12,7 @@ from tests.rl.projects import with_problems
 
 RECORDED = Path(__file__).with_name("curves.json")
 STAGE = {"batch_size": 2, "grad_accum": 2, "log_every": 1, "eval_every": 4, "eval_tokens": 256}
-FAMILIES = ("qwen3", "llama", "moth", "luna", "chimera", "torchtitan")
+FAMILIES = ("qwen3", "llama", "lfm2", "moth", "luna", "chimera", "torchtitan")
 CASES = {arch: {"model": {"arch": arch, "size": "micro"}} for arch in FAMILIES} | {
     "dpo": {"data": {"preferences": "pairs.jsonl"}, "dpo": {"lr": 1e-3}},
     "dropout": {

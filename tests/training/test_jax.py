@@ -80,12 +80,13 @@ def test_pytorch_and_jax_agree_on_soft_targets_and_early_exits():
     assert losses(on_jax(tiny("qwen3")[0], **options), 6, soft) == pytest.approx(expected, abs=1e-3, rel=1e-3)
 
 
-def test_long_packed_rows_attend_in_bands_and_cut_rows_keep_their_loss():
+@pytest.mark.parametrize("arch", ["qwen3", "lfm2"])
+def test_long_packed_rows_attend_in_bands_and_cut_rows_keep_their_loss(arch):
     rows = np.random.default_rng(0).integers(300, size=(2, 401))
     batch = Batch(rows[:, :-1], rows[:, 1:].copy(), np.arange(400)[None].repeat(2, 0) // [[110], [37]])
     batch.targets[:, 350:] = -100
-    expected = losses(backend_for(tiny("qwen3")[0], micro_tokens=800), 2, lambda _: batch)
-    backend = on_jax(tiny("qwen3")[0], micro_tokens=800, shapes=Shapes("cut", [64, 360]))
+    expected = losses(backend_for(tiny(arch)[0], micro_tokens=800), 2, lambda _: batch)
+    backend = on_jax(tiny(arch)[0], micro_tokens=800, shapes=Shapes("cut", [64, 360]))
     assert (_reach(batch), backend._stacked(batch)["inputs"].shape) == (128, (1, 2, 360))
     assert losses(backend, 2, lambda _: batch) == pytest.approx(expected, rel=1e-4)
 

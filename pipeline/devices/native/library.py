@@ -73,8 +73,11 @@ class Library:
             self._functions = ctypes.CDLL(str(path))
         except OSError as error:
             raise UnavailableError(f"its library doesn't load: {error}") from None
+
+    @property
+    def instructions(self) -> str:
         self._functions.instruction_set.restype = ctypes.c_char_p
-        self.instructions: str = self._functions.instruction_set().decode()
+        return str(self._functions.instruction_set().decode())
 
     def call(self, name: str, *arguments: Any) -> None:
         if getattr(self._functions, name)(*arguments):

@@ -89,15 +89,18 @@ inline Pool& pool() {
 
 // Which thread takes which task varies, so a task's result must not depend on that.
 template <class Task>
-void in_parallel(int threads, int tasks, const Task& task) {
+void in_parallel(int threads, int tasks, const Task& task, Pool& helpers = pool()) {
     auto work = [](const void* context, int number) { (*static_cast<const Task*>(context))(number); };
-    pool().run(threads, tasks, work, &task);
+    helpers.run(threads, tasks, work, &task);
 }
 
 // The threads that work on one tile together.
 struct Team {
     int threads = 1;
-    int worker = 0;  // Teams that run side by side are numbered, and each adds to gradients of its own.
+    int worker = 0;           // Teams that run side by side are numbered, and each adds to gradients of its own.
+    Pool* helpers = &pool();  // A kernel in another library thus shares its caller's threads.
+
+    Team of(int fewer) const { return {fewer, worker, helpers}; }
 
     // Calls `body(first, count)` for one range of `size` items in each thread. Ranges start at multiples of `unit`.
     template <class Body>
@@ -108,7 +111,7 @@ struct Team {
             int first = units * part / parts * unit;
             body(first, std::min<int>(size, units * (part + 1) / parts * unit) - first);
         };
-        if (parts > 1) in_parallel(parts, parts, task);
+        if (parts > 1) in_parallel(parts, parts, task, *helpers);
         if (parts == 1) task(0);
     }
 

@@ -95,6 +95,7 @@ INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
     return sum;
 }
 #elif (defined(__AVX512BW__) && VECTOR_FLOATS == 16) || (defined(__AVX2__) && VECTOR_FLOATS == 8)
+#define SUMS_BYTES_IN_16_BITS
 constexpr int WEIGHT_OFFSET = 128, LARGEST_ACTIVATION = 63;
 constexpr bool HAS_BYTE_PRODUCTS = true;
 INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
@@ -121,6 +122,28 @@ INLINE Ints dot_bytes(Ints sum, Words weights, Words activations) {
     return sum;
 }
 #endif
+
+// `dot_small` is `dot_bytes` for weights from 0 to 2 and activations within ±127. After at most MOST_SMALL_DOTS of
+// them, `small_sums` gives the sums. Without VNNI they fit 16 bits until then, which saves a multiplication.
+constexpr int MOST_SMALL_DOTS = 64;
+
+INLINE Ints dot_small(Ints sum, Words weights, Words activations) {
+#ifdef SUMS_BYTES_IN_16_BITS
+    Ints products;
+    asm("vpmaddubsw %3, %2, %1\n vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(weights), "v"(activations));
+    return sum;
+#else
+    return dot_bytes(sum, weights, activations);
+#endif
+}
+
+INLINE Ints small_sums(Ints sum) {
+#ifdef SUMS_BYTES_IN_16_BITS
+    return ((Ints)((Words)sum << 16) >> 16) + (sum >> 16);
+#else
+    return sum;
+#endif
+}
 
 // Tells the core that this thread only waits.
 INLINE void relax() {
@@ -167,9 +190,7 @@ struct Lanes {
     Floats part[VECTORS];
 
     Lanes() = default;
-    INLINE Lanes(float value) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) part[v] = splat(value);
-    }
+    INLINE Lanes(float value) { UNROLLED for (int v = 0; v < VECTORS; v++) part[v] = splat(value); }
     INLINE Lanes(const Lanes& other) { *this = other; }
     // The default would copy through memory, in pieces of 16 bytes.
     INLINE Lanes& operator=(const Lanes& other) {
@@ -211,11 +232,13 @@ INLINE float sum_of(Floats x) {
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-INLINE float sum_of(const Lanes& x) {
+INLINE Floats folded(const Lanes& x) {
     Floats sum = x.part[0];
     UNROLLED for (int v = 1; v < VECTORS; v++) sum += x.part[v];
-    return sum_of(sum);
+    return sum;
 }
+
+INLINE float sum_of(const Lanes& x) { return sum_of(folded(x)); }
 
 // Loads from memory of any alignment. Lanes past `count` are 0.
 INLINE Lanes read_lanes(const float* from, int64_t count) {

@@ -18,9 +18,14 @@ SHIFTS = (6, 4, 2, 0)
 _ROUNDED: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("rounded", default=None)
 
 
+def row_scales(weight: Tensor) -> Tensor:
+    """γ"""
+    return weight.detach().abs().mean(1, keepdim=True).clamp_(min=MIN_SCALE)
+
+
 def ternarize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The codes −1, 0 and +1, and each row's scale γ."""
-    scale = weight.detach().abs().mean(1, keepdim=True).clamp_(min=MIN_SCALE)
+    scale = row_scales(weight)
     return (weight.detach() / scale).clamp_(-1, 1).round_(), scale
 
 

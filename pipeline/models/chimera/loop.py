@@ -16,6 +16,11 @@ from pipeline.models.norms import autocast_dtype
 MAX_FULLY_TRAINED_LOOPS = 3
 
 
+def untrained_loops(loops: int) -> int:
+    """With many loops, backpropagation is truncated to the last half of them."""
+    return loops - loops // 2 if loops > MAX_FULLY_TRAINED_LOOPS else 0
+
+
 class Loop(nn.Module):
     def __init__(self, settings: ChimeraSettings) -> None:
         super().__init__()
@@ -27,15 +32,12 @@ class Loop(nn.Module):
         self.exit = nn.Parameter(torch.eye(width))
 
     def forward(self, x_BTD: Tensor, loops: int, layers: Callable[[Tensor, int], Tensor]) -> Tensor:
-        """`layers` takes the state and the number of the iteration.
-
-        With more than `MAX_FULLY_TRAINED_LOOPS`, backpropagation is truncated to the last half of the iterations.
-        """
+        """`layers` takes the state and the number of the iteration."""
         delta = F.softplus(self.dt_bias)
         half = autocast_dtype(x_BTD)
         decay = torch.exp(-delta * self.A_log.exp())
         injected = delta * F.linear(self.norm(x_BTD), self.B)
-        untrained = loops - max(1, loops // 2) if loops > MAX_FULLY_TRAINED_LOOPS else 0
+        untrained = untrained_loops(loops)
         h_BTD = torch.zeros_like(x_BTD)
         # A weight that autocast cached here would get no gradient from the later passes.
         with (

@@ -1,9 +1,9 @@
 """Chimera's network: embedding, prelude layers, looped layers, coda layers and head."""
 
 from collections.abc import Callable, Iterable, Mapping
-from copy import deepcopy
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from pipeline.devices.transfer import to_device
 from pipeline.models.abilities import Figures
 from pipeline.models.attention import check_length
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
-from pipeline.models.chimera import valve
+from pipeline.models.chimera import native, valve
 from pipeline.models.chimera.bitlinear import BitLinear, cached_ternary_weights, latent, pack, ternarize, unpack
 from pipeline.models.chimera.deltanet import GatedDeltaNet
 from pipeline.models.chimera.experts import Experts, TernarySwiGLU
@@ -23,6 +23,7 @@ from pipeline.models.chimera.mlstm import MatrixLstm
 from pipeline.models.chimera.settings import ChimeraSettings
 from pipeline.models.chimera.span_knot import SpanKnot
 from pipeline.models.chimera.titans import Titans
+from pipeline.models.native.network import Network
 from pipeline.models.norms import RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
@@ -119,15 +120,13 @@ class Chimera(LanguageModel):
     def forward(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions = PLAIN
     ) -> Losses:
-        min_loops, max_loops = self.settings.looping.loop_range
-        loops = self.loops if options.seed is None else min_loops + options.seed % (max_loops - min_loops + 1)
+        loops = self.loops_for(options.seed)
         counted_BT = None
         if options.tally or self._measures_load:  # What follows a row's last target is padding.
             counted_BT = to_device((targets_BT != IGNORE).flip(1).cumsum(1).flip(1) > 0, self.device)
         losses = options.head_loss(self._hidden(tokens_BT, loops, None, options, counted_BT), self.head_VD, targets_BT)
         if counted_BT is not None:
-            self.by_loops[loops, 0] += losses.nll_BT.detach().sum()
-            self.by_loops[loops, 1] += int((targets_BT != IGNORE).sum())
+            self.tally_loss(loops, losses.nll_BT.detach().sum(), int((targets_BT != IGNORE).sum()))
         return losses
 
     def logits(self, tokens_BT: Tensor, documents_BT: Tensor | None = None, cache: Any = None) -> Tensor:
@@ -141,18 +140,28 @@ class Chimera(LanguageModel):
         with cached_ternary_weights(self._rounded):
             return super().states(tokens_BT, cache)
 
-    def prefill(self, prompt_BT: Tensor) -> tuple[ChimeraCache, Tensor, dict[str, float]]:
-        """Lets the entropy valve choose the number of loops for this prompt."""
-        cache = self.new_cache()
-        if self.settings.entropy_valve.enabled:
-            cache = ChimeraCache(self.settings.looping.loop_range[0])
-            if prompt_BT.shape[1] > 1:
-                self._hidden(prompt_BT[:, :-1], cache.loops, cache)
-            bits = float(valve.entropy_bits(self.logits(prompt_BT[:, -1:], cache=deepcopy(cache))))
-            if (loops := valve.loops_for(bits, self.settings)) == cache.loops:
-                return cache, prompt_BT[:, -1:], {"loops": loops}
-            cache = ChimeraCache(loops)
-        return cache, prompt_BT, {"loops": cache.loops}
+    def native_network(self) -> Network:
+        return native.network(self)
+
+    def loops_for(self, seed: int | None) -> int:
+        min_loops, max_loops = self.settings.looping.loop_range
+        return self.loops if seed is None else min_loops + seed % (max_loops - min_loops + 1)
+
+    def loops_for_prompt(self, next_logits: Callable[[int], Tensor]) -> int:
+        """The entropy valve chooses."""
+        if not self.settings.entropy_valve.enabled:
+            return self.loops
+        bits = valve.entropy_bits(next_logits(self.settings.looping.loop_range[0]))
+        return valve.loops_for(float(bits), self.settings)
+
+    def with_loops(self, loops: int) -> Self:
+        other = copy(self)
+        other.loops = loops
+        return other
+
+    def tally_loss(self, loops: int, total: Tensor, count: int) -> None:
+        self.by_loops[loops, 0] += total
+        self.by_loops[loops, 1] += count
 
     def calibrated(self, weights: Mapping[str, Tensor], rows: Iterable[tuple[Tensor, Tensor]]) -> ChimeraSettings:
         """With `cutoffs: terciles`, sets the entropy valve's cut-offs from the validation rows."""

@@ -121,7 +121,7 @@ class ChimeraSettings(ModelSettings):
     can_pack = False
     operations_per_block = 650
     repays_compiling = False  # Its loops over chunks unroll into graphs that take many minutes.
-    ternary = True
+    ternary = native_step = True
     exports = ("packed",)
     free_keys = ModelSettings.free_keys | {"entropy_valve"}
     default_shape = _preset(28, 256, 4, 48, 512)

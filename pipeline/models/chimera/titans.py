@@ -18,6 +18,7 @@ from pipeline.models.chimera.settings import MINI_CHUNK, ChimeraSettings
 from pipeline.models.norms import RMSNorm
 
 ROPE_BASE = 10_000.0
+LARGEST_STEP = 0.5 / MINI_CHUNK
 
 
 class Titans(Mixer):
@@ -75,7 +76,7 @@ class Titans(Mixer):
 
         q, k, v = (F.normalize(project(f"write_{name}", y_BTD), dim=-1) for name in "qkv")
         alpha, eta, theta = F.linear(y_BTD, self.gate_weight, self.gate_bias).mT.chunk(3, dim=1)
-        step_size = torch.sigmoid(theta) * torch.sigmoid(-eta) * (0.5 / MINI_CHUNK)
+        step_size = torch.sigmoid(theta) * torch.sigmoid(-eta) * LARGEST_STEP
         write = memory.write_steps if recurrent else memory.write_chunks
         read = write(start, q, k, v, F.logsigmoid(-alpha), F.logsigmoid(eta), step_size)
         return y_BTD * torch.sigmoid(join_heads(self.norm(read)))

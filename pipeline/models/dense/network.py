@@ -7,8 +7,8 @@ Its modules have the names of Qwen3 and Llama in `transformers`, and it is saved
 projections, explicit attention and oneDNN's products are no faster than the separate projections, SDPA and MKL here.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,19 +23,16 @@ from pipeline.models.attention import (
     reorder_rope_pairs,
 )
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role, tied_std
-from pipeline.models.dense.settings import DenseSettings
-from pipeline.models.native.operations import Network, Sequential
+from pipeline.models.dense.settings import DecoderSettings
+from pipeline.models.native.network import Head, Network
+from pipeline.models.native.operations import Sequential
 from pipeline.models.native.stored import Stored, Table
 from pipeline.models.native.walking import Walker
 from pipeline.models.norms import EPS, RMSNorm
 from pipeline.tokenization.base import Tokenizer
 
 
-def _hf_name(name: str) -> str:
-    return name if name.startswith("lm_head") else f"model.{name.replace('blocks.', 'layers.')}"
-
-
-def stock_config(settings: DenseSettings, vocab_size: int) -> dict[str, Any]:
+def stock_config(settings: DecoderSettings, vocab_size: int) -> dict[str, Any]:
     """The `config.json` with which `transformers` loads the model as Qwen3 or Llama."""
     return {
         "architectures": [f"{settings.arch.capitalize()}ForCausalLM"],
@@ -66,7 +63,7 @@ def linear(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:
 class Attention(nn.Module):
     """Grouped-query attention (Ainslie et al., 2023) with RoPE. Qwen3 adds QK-norm: an RMSNorm on each head."""
 
-    def __init__(self, settings: DenseSettings) -> None:
+    def __init__(self, settings: DecoderSettings) -> None:
         super().__init__()
         width = settings.width
         size = settings.head_dim
@@ -75,7 +72,7 @@ class Attention(nn.Module):
         self.k_proj = linear(width, settings.kv_heads * size)
         self.v_proj = linear(width, settings.kv_heads * size)
         self.o_proj = linear(settings.heads * size, width, zero=True)
-        self.q_norm, self.k_norm = (RMSNorm(size) if settings.arch == "qwen3" else nn.Identity() for _ in "qk")
+        self.q_norm, self.k_norm = (RMSNorm(size) if settings.has_qk_norm else nn.Identity() for _ in "qk")
 
     def forward(self, x_BTD: Tensor, norm: RMSNorm, cos_sin: Tensor, mask: Mask, cache: KeyValueCache | None) -> Tensor:
         projected = norm.project(x_BTD, (self.q_proj, self.k_proj, self.v_proj))
@@ -100,10 +97,10 @@ class SwiGLU(nn.Module):
 
 
 class DecoderBlock(nn.Module):
-    def __init__(self, settings: DenseSettings) -> None:
+    def __init__(self, settings: DecoderSettings, mixer: nn.Module) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(settings.width)
-        self.self_attn = Attention(settings)
+        self.self_attn = mixer
         self.post_attention_layernorm = RMSNorm(settings.width)
         self.mlp = SwiGLU(settings.width, settings.intermediate_size)
         self.dropout = nn.Dropout(settings.dropout)
@@ -119,10 +116,13 @@ class KeyValueCacheModel(LanguageModel):
     runs_documents_apart = True
 
     def new_cache(self) -> list[KeyValueCache]:
-        return [KeyValueCache() for _ in self.blocks]
+        return [kind() for kind in self.cache_kinds()]
 
     def padded_cache(self, padding_B: Tensor) -> list[KeyValueCache]:
-        return [KeyValueCache(padding_B) for _ in self.blocks]
+        return [kind(padding_B) for kind in self.cache_kinds()]
+
+    def cache_kinds(self) -> list[type[KeyValueCache]]:
+        return [KeyValueCache] * len(self.blocks)
 
     def keep_rows(self, cache: list[KeyValueCache], rows: Tensor) -> None:
         for layer in cache:
@@ -132,11 +132,15 @@ class KeyValueCacheModel(LanguageModel):
 class DecoderStack(KeyValueCacheModel):
     """The blocks and the final norm, for any family that brings its own embedding and head."""
 
-    def __init__(self, shape: DenseSettings) -> None:
+    def __init__(self, shape: DecoderSettings) -> None:
         super().__init__()
         self.rotary = RotaryEmbedding(shape.head_dim, shape.rope_base, shape.max_seq_len)
-        self.blocks = nn.ModuleList(DecoderBlock(shape) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(DecoderBlock(shape, self.mixer(shape, index)) for index in range(shape.layers))
         self.norm = RMSNorm(shape.width)
+
+    def mixer(self, shape: DecoderSettings, index: int) -> nn.Module:
+        """What mixes the tokens in this block."""
+        return Attention(shape)
 
     def transform(
         self,
@@ -156,20 +160,28 @@ class DecoderStack(KeyValueCacheModel):
             x_BTD = before_BTD.where(options.early_exits_BT[..., None], x_BTD)
         return self.norm(x_BTD)
 
+    def native_stack(self, walker: Walker) -> tuple[Sequential, Callable[[int], Tensor]]:
+        """The `body` and the `cos_sin` of a `Network`."""
+        blocks = [walker.block(block, is_last=block is self.blocks[-1]) for block in self.blocks]
+        cos_sin = self.rotary.cos_sin_TP2.float().contiguous()
+        return Sequential([*blocks, walker.norm(self.norm)]), lambda _: cos_sin
+
     def query_heads(self) -> dict[str, int]:
         queries = {name: weight for name, weight in self.named_parameters() if name.endswith("q_proj.weight")}
         return {name: len(weight) // (2 * self.rotary.cos_sin_TP2.shape[1]) for name, weight in queries.items()}
 
     def roles(self) -> dict[str, Role]:
-        return {name: Role.HIDDEN if weight.ndim == 2 else Role.GAIN for name, weight in self.named_parameters()}
+        layers = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, nn.Linear)}
+        return {name: Role.HIDDEN if name in layers else Role.GAIN for name, _ in self.named_parameters()}
 
 
 class Dense(DecoderStack):
     """The token embedding, the decoder stack and the output head."""
 
-    settings: DenseSettings
+    settings: DecoderSettings
+    walker: ClassVar[type[Walker]] = Walker
 
-    def __init__(self, settings: DenseSettings, vocab_size: int) -> None:
+    def __init__(self, settings: DecoderSettings, vocab_size: int) -> None:
         super().__init__(settings)
         self.settings = settings
         self.embed_tokens = nn.Embedding(vocab_size, settings.width)
@@ -205,12 +217,11 @@ class Dense(DecoderStack):
         return F.linear(states_BD, self.head_VD)
 
     def native_network(self) -> Network:
-        walker = Walker(interleaved=True)
-        blocks = [walker.block(block, is_last=block is self.blocks[-1]) for block in self.blocks]
-        body = Sequential([walker.dropout(self.input_dropout), *blocks, walker.norm(self.norm)])
-        cos_sin = self.rotary.cos_sin_TP2.float().contiguous()
+        walker = self.walker(interleaved=True)
+        stack, cos_sin = self.native_stack(walker)
+        body = Sequential([walker.dropout(self.input_dropout), stack])
         return Network(
-            Table(Stored.of(self.embed_tokens.weight)), body, Table(Stored.of(self.head_VD)), lambda _: cos_sin
+            Table(Stored.of(self.embed_tokens.weight)), body, [Head(Table(Stored.of(self.head_VD)))], cos_sin
         )
 
     def roles(self) -> dict[str, Role]:
@@ -222,16 +233,21 @@ class Dense(DecoderStack):
         rotated = name.split(".")[-2] in ("q_proj", "k_proj", "q_norm", "k_norm")
         return reorder_rope_pairs(tensor, self.settings.head_dim, interleaved=interleaved) if rotated else tensor
 
+    def saved_name(self, name: str) -> str:
+        return name if name.startswith("lm_head") else f"model.{name.replace('blocks.', 'layers.')}"
+
     def export_weights(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {_hf_name(name): self._reorder_rope(name, tensor, interleaved=False) for name, tensor in state.items()}
+        return {
+            self.saved_name(name): self._reorder_rope(name, tensor, interleaved=False) for name, tensor in state.items()
+        }
 
     def import_weights(self, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        ours = {_hf_name(name): name for name in self.state_dict()}
-        return {ours[name]: self._reorder_rope(name, tensor, interleaved=True) for name, tensor in saved.items()}
+        ours = {self.saved_name(name): name for name in self.state_dict()}
+        return {ours[name]: self._reorder_rope(ours[name], tensor, interleaved=True) for name, tensor in saved.items()}
 
     def saved_config(self) -> dict[str, Any]:
         return stock_config(self.settings, self.embed_tokens.num_embeddings)
 
 
-def build(settings: DenseSettings, tokenizer: Tokenizer) -> Dense:
+def build(settings: DecoderSettings, tokenizer: Tokenizer) -> Dense:
     return Dense(settings, tokenizer.vocab_size)

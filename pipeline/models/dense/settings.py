@@ -9,24 +9,12 @@ from pipeline.config.base import BadKeyError
 from pipeline.config.model import ModelSettings
 
 
-class DenseSettings(ModelSettings):
-    """The dense decoder, saved as stock Qwen3 or stock Llama."""
+class DecoderSettings(ModelSettings):
+    """What the families that are built on the dense decoder's network share."""
 
-    module = "pipeline.models.dense.network"
     backends = ("torch", "mezo", "jax")
     exports = ("gguf",)
     can_shard = stock = native_step = takes_dropout = True
-    linear_layers = (
-        "q_proj",
-        "k_proj",
-        "v_proj",
-        "o_proj",
-        "gate_proj",
-        "up_proj",
-        "down_proj",
-        "embed_tokens",
-        "lm_head",
-    )
     default_shape = {"layers": 4, "width": 256}
     presets = {
         "micro": {"layers": 2, "width": 64},
@@ -43,8 +31,6 @@ class DenseSettings(ModelSettings):
         },
     }
 
-    arch: Literal["qwen3", "llama"] = "qwen3"
-    """Qwen3 normalises each head's queries and keys; Llama doesn't."""
     heads: PositiveInt
     """Query heads. By default one per 64 of `width`, and at least 2."""
     kv_heads: PositiveInt
@@ -79,13 +65,57 @@ class DenseSettings(ModelSettings):
             raise BadKeyError("kv_heads", f"{self.kv_heads} must divide heads ({self.heads})")
         if self.head_dim % 2:
             raise BadKeyError("head_dim", f"rotary positions need an even head size, found {self.head_dim}")
-        if self.arch == "llama" and self.width % self.heads:
-            raise BadKeyError("heads", f"stock Llama needs heads ({self.heads}) to divide width ({self.width})")
         return self
 
     @classmethod
     def sizes_itself(cls, given: Collection[str]) -> bool:
         return {"size", "layers", "width", "heads", "kv_heads", "head_dim", "intermediate_size"}.isdisjoint(given)
+
+    @property
+    def has_own_head(self) -> bool:
+        return not self.tie_embeddings
+
+    @property
+    def has_qk_norm(self) -> bool:
+        return True
+
+    @property
+    def attention_count(self) -> int:
+        """The layers that have attention."""
+        return self.layers
+
+    def _block_matrices(self) -> int:
+        attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)
+        return self.attention_count * attention + self.layers * 3 * self.width * self.intermediate_size
+
+    def parameters(self, vocab_size: int) -> int:
+        norm_weights = self.width + 2 * (
+            self.layers * self.width + self.attention_count * self.head_dim * self.has_qk_norm
+        )
+        return self._block_matrices() + norm_weights + vocab_size * self.width * (1 if self.tie_embeddings else 2)
+
+    def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
+        matrices = self._block_matrices() + vocab_size * self.width
+        return 6.0 * matrices + 12.0 * self.attention_count * self.heads * self.head_dim * seq_len
+
+
+class DenseSettings(DecoderSettings):
+    """The dense decoder, saved as stock Qwen3 or stock Llama."""
+
+    module = "pipeline.models.dense.network"
+    linear_layers = (
+        *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+        *("embed_tokens", "lm_head"),
+    )
+
+    arch: Literal["qwen3", "llama"] = "qwen3"
+    """Qwen3 normalises each head's queries and keys; Llama doesn't."""
+
+    @model_validator(mode="after")
+    def _is_stock(self) -> Self:
+        if self.arch == "llama" and self.width % self.heads:
+            raise BadKeyError("heads", f"stock Llama needs heads ({self.heads}) to divide width ({self.width})")
+        return self
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
@@ -101,17 +131,5 @@ class DenseSettings(ModelSettings):
         ] + [{"layers": layers, "width": width} for layers, width in large]
 
     @property
-    def has_own_head(self) -> bool:
-        return not self.tie_embeddings
-
-    def _block_matrices(self) -> int:
-        attention = 2 * self.width * self.head_dim * (self.heads + self.kv_heads)
-        return self.layers * (attention + 3 * self.width * self.intermediate_size)
-
-    def parameters(self, vocab_size: int) -> int:
-        norm_weights = self.width + self.layers * 2 * (self.width + self.head_dim * (self.arch == "qwen3"))
-        return self._block_matrices() + norm_weights + vocab_size * self.width * (1 if self.tie_embeddings else 2)
-
-    def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
-        matrices = self._block_matrices() + vocab_size * self.width
-        return 6.0 * matrices + 12.0 * self.layers * self.heads * self.head_dim * seq_len
+    def has_qk_norm(self) -> bool:
+        return self.arch == "qwen3"

@@ -31,7 +31,8 @@ from pipeline.models.hub.parts import has_towers, text_modules
 from pipeline.models.hub.pretrained import from_pretrained, write_pretrained, write_sampling_defaults
 from pipeline.models.hub.quantized import BLOCK, QuantizedLinear, quantize_layers
 from pipeline.models.hub.settings import HubSettings
-from pipeline.models.native.operations import Adapter, Network, Projection
+from pipeline.models.native.linear import Adapter, Projection
+from pipeline.models.native.network import Network
 from pipeline.models.native.stored import Stored, Table
 from pipeline.store.atomic import read_json, remove, write_json
 from pipeline.store.bases import ADAPTER_NOTE, base_of, note_base

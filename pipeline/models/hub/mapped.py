@@ -14,7 +14,7 @@ from pipeline.models.attention import RotaryEmbedding
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role
 from pipeline.models.hub.native import ARCHITECTURES, HubWalker, check_config
 from pipeline.models.native.decoding import build_forward
-from pipeline.models.native.operations import Network
+from pipeline.models.native.network import Network
 from pipeline.models.native.weights import Matmul
 from pipeline.store.atomic import read_json
 

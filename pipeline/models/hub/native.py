@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import UnavailableError
-from pipeline.models.native.operations import Network, Sequential
+from pipeline.models.native.network import Head, Network
+from pipeline.models.native.operations import Sequential
 from pipeline.models.native.stored import Stored, Table
 from pipeline.models.native.walking import Walker
 
@@ -43,7 +44,7 @@ class HubWalker(Walker):
         self, decoder: Any, layers: Iterable[Any], head: Any, cos_sin: Callable[[int], Tensor], trial_length: int
     ) -> Network:
         body = Sequential([*map(self.block, layers), self.norm(decoder.norm)])
-        return Network(self.table(decoder.embed_tokens), body, self.table(head), cos_sin, trial_length)
+        return Network(self.table(decoder.embed_tokens), body, [Head(self.table(head))], cos_sin, trial_length)
 
     def network(self, causal: Any, max_seq_len: int) -> Network:
         check_config(causal.config)

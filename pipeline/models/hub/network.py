@@ -22,7 +22,7 @@ from pipeline.models.hub.native import HubWalker
 from pipeline.models.hub.parts import blocks_of, logit_cap, text_model, tower_weights
 from pipeline.models.hub.pretrained import from_pretrained, write_pretrained
 from pipeline.models.hub.settings import HubSettings
-from pipeline.models.native.operations import Network
+from pipeline.models.native.network import Network
 from pipeline.tokenization.base import Tokenizer
 from pipeline.tokenization.foreign import ForeignTokenizer
 

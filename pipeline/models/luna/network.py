@@ -21,7 +21,9 @@ from pipeline.config.syllables import FEATURES, FLAGS
 from pipeline.devices.transfer import to_device
 from pipeline.models.base import IGNORE, PLAIN, Chooser, ForwardOptions, Losses, Role
 from pipeline.models.dense.network import DecoderStack, linear
+from pipeline.models.luna import native
 from pipeline.models.luna.settings import FLAG_CLASSES, LunaSettings
+from pipeline.models.native.network import Network
 from pipeline.tokenization import syllable as columns
 from pipeline.tokenization.syllable import SyllableTokenizer
 from pipeline.tokenization.syllable_ids import RowTokenizer
@@ -149,6 +151,9 @@ class Luna(DecoderStack):
         rows_B9[:, columns.SPACE_BEFORE] = flags_B // 2 % 2
         rows_B9[:, columns.WORD_END] = flags_B % 2
         return rows_B9
+
+    def native_network(self) -> Network:
+        return native.network(self, HEADS, AUXILIARY_WEIGHT)
 
     def roles(self) -> dict[str, Role]:
         special = dict.fromkeys(("syllable", "parts", "features"), Role.EMBEDDING)

@@ -18,7 +18,7 @@ class LunaSettings(ModelSettings):
 
     module = "pipeline.models.luna.network"
     tokenizers = ("syllable",)
-    can_shard = True
+    can_shard = native_step = True
     default_shape = {"layers": 12, "width": 768}
     presets = {
         "micro": {"layers": 2, "width": 64},

@@ -14,6 +14,8 @@ from pipeline.models.moth.settings import MothSettings
 from pipeline.models.norms import rms_norm
 from pipeline.tokenization.base import Tokenizer
 
+LEAST_AGREEMENT = 1e-6
+
 
 def _normalized_text(token: bytes) -> str | bytes:
     text = token.decode(errors="replace")
@@ -80,4 +82,4 @@ class Engram(nn.Module):
     def forward(self, x_BTD: Tensor, rows_BTM: Tensor) -> Tensor:
         """σ(sign(a)·√|a|) · W_v·e, where e are the looked-up rows and a = ⟨RMSNorm(x), RMSNorm(W_k·e)⟩ / √D."""
         agreement = (rms_norm(x_BTD) * rms_norm(self.w_k(rows_BTM))).sum(-1, keepdim=True) / x_BTD.shape[-1] ** 0.5
-        return torch.sigmoid(agreement.sign() * agreement.abs().clamp(min=1e-6).sqrt()) * self.w_v(rows_BTM)
+        return torch.sigmoid(agreement.sign() * agreement.abs().clamp(min=LEAST_AGREEMENT).sqrt()) * self.w_v(rows_BTM)

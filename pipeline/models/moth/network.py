@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from pipeline.models.attention import KeyValueCache, RotaryEmbedding, positions_and_mask, reorder_rope_pairs
 from pipeline.models.base import PLAIN, ForwardOptions, LanguageModel, Losses, Role
-from pipeline.models.moth import flex
+from pipeline.models.moth import flex, native
 from pipeline.models.moth.attention import GlobalLocalAttention, KeysValues, LayerCache
 from pipeline.models.moth.engram import Engram, compressed_ids, look_back
 from pipeline.models.moth.settings import MothSettings
+from pipeline.models.native.network import Network
 from pipeline.models.norms import rms_norm
 from pipeline.models.packing import Packing
 from pipeline.tokenization.base import Tokenizer
@@ -81,7 +82,7 @@ class Moth(LanguageModel):
         self.head = nn.Linear(settings.width, len(cid_map), bias=False)
         nn.init.zeros_(self.head.weight)
 
-    def _ngram_ids(self, tokens_BT: Tensor, documents_BT: Tensor | None, cache: MothCache | None) -> Tensor:
+    def ngram_ids(self, tokens_BT: Tensor, documents_BT: Tensor | None, cache: MothCache | None) -> Tensor:
         """[B, T, K]: the compressed ids of the last K tokens at each position."""
         ids_BT = self.cid_map[tokens_BT]
         reach = max(self.settings.engram_orders)
@@ -107,7 +108,7 @@ class Moth(LanguageModel):
         mask = positions.mask
         if options.compiled and flex.is_supported(tokens_BT.device, positions.length, settings.head_dim):
             mask = flex.block_mask(tokens_BT, mask if isinstance(mask, Packing) else None, settings.swa_window)
-        recent_BTK = self._ngram_ids(tokens_BT, documents_BT, cache) if self.settings.engram_layers else None
+        recent_BTK = self.ngram_ids(tokens_BT, documents_BT, cache) if self.settings.engram_layers else None
         x_BTD = self.embed(tokens_BT)
         shared = None
         for index, block in enumerate(self.blocks):
@@ -146,6 +147,9 @@ class Moth(LanguageModel):
         cache.recent_BT = None if cache.recent_BT is None else cache.recent_BT[rows]
         for layer in cache.layers:
             layer.keep(rows)
+
+    def native_network(self) -> Network:
+        return native.network(self)
 
     def roles(self) -> dict[str, Role]:
         special = {"embed": Role.EMBEDDING, "head": Role.HEAD, "table": Role.TABLE}

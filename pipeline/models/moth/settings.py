@@ -18,6 +18,7 @@ class MothSettings(ModelSettings):
     """Shared global keys and values, a local window in each layer, and hashed n-gram memory (Engram)."""
 
     module = "pipeline.models.moth.network"
+    native_step = True
     default_shape = {"layers": 16, "width": 640}
     presets = {
         "micro": {

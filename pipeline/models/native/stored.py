@@ -1,5 +1,6 @@
 """A weight as PyTorch holds it, which the kernels read in place."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,6 +16,10 @@ class Stored:
     """Of a quantised matrix: one for each 64 numbers."""
     codebook: Tensor | None = None
     """The 16 numbers that codes of 4 bits stand for."""
+    ternary_scales: Callable[[Tensor], Tensor] | None = None
+    """For floats that count as the nearest of 0 and ± a scale: finds each row's scale. The gradient passes through."""
+    first_row: int = 0
+    """Where it begins, if it is only some rows of a matrix of floats."""
 
     @classmethod
     def of(cls, weight: Tensor) -> "Stored":
@@ -37,3 +42,5 @@ class Table:
     """Their token ids, in rising order."""
     padding_id: int | None = None
     """As in `nn.Embedding`: looking this token up gives its row no gradient."""
+    is_sparse: bool = False
+    """As in `nn.Embedding`: its gradient has only the rows that were read."""

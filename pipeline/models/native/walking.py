@@ -6,18 +6,9 @@ from typing import Any
 from torch import nn
 
 from pipeline.errors import UnavailableError
-from pipeline.models.native.operations import (
-    Attention,
-    Dropout,
-    Linear,
-    Norm,
-    OnNeededTokens,
-    Operation,
-    Projection,
-    Residual,
-    Sequential,
-    SwiGLU,
-)
+from pipeline.models.native.attention import Attention, Rope
+from pipeline.models.native.linear import Linear, Projection
+from pipeline.models.native.operations import Dropout, Norm, OnNeededTokens, Operation, Residual, Sequential, SwiGLU
 from pipeline.models.native.stored import Stored
 
 
@@ -25,7 +16,7 @@ class Walker:
     """Turns modules into operations, as they are at this moment: a dropout in evaluation mode drops nothing."""
 
     def __init__(self, *, interleaved: bool) -> None:
-        """`interleaved` is as in `Attention`."""
+        """`interleaved` is as in `Rope`."""
         self._interleaved = interleaved
         self._sites = count()
 
@@ -52,7 +43,8 @@ class Walker:
                 self.norm(module.q_norm, 0, heads),
                 self.norm(module.k_norm, heads * module.head_dim, kv_heads),
             ]
-        return [*operations, Attention(heads, kv_heads, module.head_dim, self._interleaved), self.linear(module.o_proj)]
+        rope = Rope(heads + kv_heads, self._interleaved)
+        return [*operations, rope, Attention(heads, module.head_dim), self.linear(module.o_proj)]
 
     def mlp(self, module: Any) -> list[Operation]:
         return [self.linear(module.gate_proj, module.up_proj), SwiGLU(), self.linear(module.down_proj)]

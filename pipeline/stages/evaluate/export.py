@@ -34,7 +34,7 @@ def _lacks(setup: Setup) -> dict[str, str]:
     arch = setup.model.arch
     lacks = {name: obstacle for name, layout in layouts().items() if (obstacle := layout.obstacle(setup.model))}
     if "gguf" not in setup.model.exports:
-        lacks[GGUF] = f"needs a qwen3, llama or Hub model: llama.cpp cannot run {arch} models"
+        lacks[GGUF] = f"needs a qwen3, llama, lfm2 or Hub model: llama.cpp cannot run {arch} models"
     elif not setup.start and not setup.config.tokenizer.suits_gguf:
         lacks[GGUF] = "needs another tokenizer, such as the default: llama.cpp would split text differently"
     if GGUF in lacks:

@@ -108,8 +108,8 @@ def backend_requirements(variant: Variant, settings: TrainSettings) -> tuple[lis
     backend = settings.backend(setup.config.device)
     modules = [*setup.model.modules(), *loading_modules(setup), module_of(BACKENDS[backend])]
     # The native code is in the key even under `kernels: torch`, so that a resumed run may change that setting.
-    if setup.model.native_step and backend == "torch":
-        modules.append(module_of(NATIVE))
+    if setup.model.native_step and backend in NATIVE:
+        modules.append(module_of(NATIVE[backend]))
     if settings.lora:
         modules.append(LORA_MODULE)
     extras = {setup.model.extra: "model.arch"} if setup.model.extra else {}

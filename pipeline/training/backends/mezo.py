@@ -15,10 +15,12 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.abilities import Ternary
-from pipeline.models.base import Role
+from pipeline.models.base import ForwardOptions, Role
 from pipeline.training.backends.torch_base import TorchBase
+from pipeline.training.objectives import Sums
 
 BLOCK_WEIGHTS = 2**18
+SIGNS_OF_BYTES = (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2.0 - 1
 
 
 class MezoBackend(TorchBase):
@@ -32,42 +34,52 @@ class MezoBackend(TorchBase):
         self._weights = self._model.to(self._runtime.device).trained_parameters()
         self._roles = self._model.roles()
         self._constants = self._param_groups[Role.HIDDEN].mezo
+        self._signs = SIGNS_OF_BYTES.to(self._runtime.device)
         kept = self._weights if self._constants.momentum else {}
         self._velocity = {name: torch.zeros_like(weight) for name, weight in kept.items()}
+
+    def _draw(self, like: Tensor, generator: torch.Generator) -> Tensor:
+        if self._constants.direction == "gaussian":
+            return torch.empty_like(like).normal_(generator=generator)
+        # A random byte gives eight signs, which is several times as fast as drawing each.
+        random_bytes = torch.randint(256, (math.ceil(like.numel() / 8),), generator=generator, device=like.device)
+        return self._signs.index_select(0, random_bytes).view(-1)[: like.numel()].view_as(like).to(like.dtype)
 
     def _direction(self, step: int, masks: Mapping[str, Tensor]) -> Iterator[tuple[str, slice, Tensor]]:
         for index, (name, weight) in enumerate(self._weights.items()):
             generator = torch.Generator(weight.device).manual_seed(stream_seed(self._seed, "direction", step, index))
             count = max(1, BLOCK_WEIGHTS * len(weight) // weight.numel())
             for rows in (slice(first, first + count) for first in range(0, len(weight), count)):
-                z = torch.empty_like(weight[rows])
-                if self._constants.direction == "gaussian":
-                    z.normal_(generator=generator)
-                else:
-                    z.random_(2, generator=generator).mul_(2).sub_(1)
+                z = self._draw(weight[rows], generator)
                 yield name, rows, z.mul_(masks[name][rows]) if name in masks else z
 
     def _move(self, step: int, masks: Mapping[str, Tensor], distance: float) -> None:
         for name, rows, z in self._direction(step, masks):
             self._weights[name][rows].add_(z, alpha=distance)
 
+    def _perturbed_forward(self, micro: Batch, options: ForwardOptions) -> Sums:
+        return self._forward(micro, options)
+
     def _means(self, step: int, batch: Batch, *, tally: bool) -> dict[str, float]:
         micro_batches, count = self._split_batch(batch)
         micro_sums = [
-            self._forward(micro, replace(self._train_options(step, at), tally=tally))
+            self._perturbed_forward(micro, replace(self._train_options(step, at), tally=tally))
             for at, micro in micro_batches.items()
         ]
         sums = self._all_reduce_sums(micro_sums, torch.float64)
         return {name: float(value) / max(1, count) for name, value in sums.items()}
 
-    def _descend(self, step: int, masks: Mapping[str, Tensor], slope: float, lr_scale: float) -> None:
+    def _descend(self, step: int, masks: Mapping[str, Tensor], offset: float, slope: float, lr_scale: float) -> None:
+        """Also takes back the perturbation of size `offset`."""
         for name, rows, z in self._direction(step, masks):
             config = self._param_groups[self._roles[name]]
-            change = z.mul_(slope)
-            if self._velocity:
-                change = self._velocity[name][rows].mul_(self._constants.momentum).add_(change)
             lr = config.lr * lr_scale
-            self._weights[name][rows].add_(change, alpha=-lr).mul_(1 - lr * config.weight_decay)
+            weight = self._weights[name][rows].add_(z, alpha=-offset)
+            if self._velocity:
+                weight.add_(self._velocity[name][rows].mul_(self._constants.momentum).add_(z, alpha=slope), alpha=-lr)
+            else:
+                weight.add_(z, alpha=-lr * slope)
+            weight.mul_(1 - lr * config.weight_decay)
 
     @torch.no_grad()
     def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, float]:
@@ -81,11 +93,14 @@ class MezoBackend(TorchBase):
                 self._move(step, masks, wanted - offset)
                 offset = wanted
                 passes.append(self._means(step, batch, tally=wanted > 0))
-        finally:
+        except BaseException:
             self._move(step, masks, -offset)
+            raise
         slope = (passes[0]["total"] - passes[1]["total"]) / (2 * eps)
         if math.isfinite(slope):
-            self._descend(step, masks, slope, lr_scale)
+            self._descend(step, masks, offset, slope, lr_scale)
+        else:
+            self._move(step, masks, -offset)
         sound = [means for means in passes if math.isfinite(means["total"])] or passes
         metrics = {name: sum(means[name] for means in sound) / len(sound) for name in passes[0] if name != "total"}
         own = {name: float(value) for name, value in self._after_update().items() if value.isfinite()}

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +15,13 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.native.library import Library, load_library
 from pipeline.devices.runtime import Runtime
 from pipeline.machine import host_memory
+from pipeline.models.abilities import Looped, SupportsTallies
 from pipeline.models.base import ForwardOptions, LanguageModel, Losses
 from pipeline.models.native.kernels import STEP_SOURCE
 from pipeline.models.native.step import NativeStep, Rows, SoftTargets
-from pipeline.models.native.trial import allocate_gradients, check_step, network_of
+from pipeline.models.native.trial import allocate_gradients, check_step, network_of, sparse_tables, tally_losses
 from pipeline.models.native.weights import Matmul
+from pipeline.training.backends.parallel import average_rows
 from pipeline.training.backends.torch_base import TorchBase
 from pipeline.training.objectives import ModelWithLoss, Sums
 from pipeline.training.optim.native import SOURCE, GradientClipper, OptimizerKernels
@@ -39,6 +42,10 @@ def step_library() -> Library:
     return load_library((STEP_SOURCE, SOURCE))
 
 
+def dense_parameters(model: LanguageModel) -> int:
+    return model.parameter_counts()["parameters"] - sum(map(torch.numel, sparse_tables(model)))
+
+
 def workers_for(parameters: int, threads: int) -> int:
     is_small = parameters <= WORKER_PARAMETERS and 4 * parameters * threads <= GRADIENT_BYTES
     return threads if is_small else 1
@@ -54,34 +61,40 @@ def _soft_targets(batch: Batch, temperature: float) -> SoftTargets | None:
 
 
 class _TokenLosses(torch.autograd.Function):
-    """The step's two passes as one operation of autograd, whose gradients go to the step and not to its `anchor`."""
+    """Gives the losses of the step's forward pass its backward pass, whose gradients go to the step."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, step: NativeStep, rows: Rows, options: ForwardOptions) -> Tensor:
+    def forward(ctx: Any, nll_BT: Tensor, step: NativeStep) -> Tensor:
         ctx.step = step
-        return torch.from_numpy(step.forward(rows, options.seed or 0, options.temperature))
+        return nll_BT.clone()
 
     @staticmethod
     def backward(ctx: Any, weights_BT: Tensor) -> tuple[None, ...]:
         ctx.step.backward(weights_BT.numpy())
-        return None, None, None, None
+        return None, None
 
 
 class NativeModel:
     """What an objective calls in place of the model."""
 
-    def __init__(self, step: NativeStep) -> None:
+    def __init__(self, model: LanguageModel, step: NativeStep) -> None:
+        self._model = model
         self._step = step
 
     def __call__(
         self, tokens_BT: Tensor, documents_BT: Tensor | None, targets_BT: Tensor, options: ForwardOptions
     ) -> Losses:
-        rows = Rows(tokens_BT.numpy(), None if documents_BT is None else documents_BT.numpy(), targets_BT.numpy())
+        rows = Rows.of(tokens_BT, documents_BT, targets_BT)
+        loops = self._model.loops_for(options.seed) if isinstance(self._model, Looped) else None
         if torch.is_grad_enabled():
-            nll_BT = _TokenLosses.apply(torch.empty(0, requires_grad=True), self._step, rows, options)
+            own = self._step.forward(rows, options.seed or 0, options.temperature, loops)
+            nll_BT = _TokenLosses.apply(own.nll_BT.requires_grad_(), self._step)
+            losses = Losses(nll_BT.sum(), nll_BT, own.extras)
         else:
-            nll_BT = torch.from_numpy(self._step.score(rows, options.temperature))
-        return Losses(nll_BT.sum(), nll_BT)
+            losses = self._step.score(rows, options.temperature, loops, tally=options.tally)
+        if options.tally:
+            tally_losses(self._model, rows, losses, loops)
+        return losses
 
 
 class NativeBackend(TorchBase):
@@ -109,9 +122,12 @@ class NativeBackend(TorchBase):
         runtime = self._runtime
         self.matmul = Matmul(bf16=runtime.precision == "bf16", int8=self._int8)
         self._gradients = allocate_gradients(model)
+        self._sparse_tables = sparse_tables(model)
+        self._has_tallies = isinstance(model, SupportsTallies)
+        self._looped = model if isinstance(model, Looped) else None
         self._set_train_mode()
         self._step = self._step_for(model)
-        self._model_with_loss = ModelWithLoss(NativeModel(self._step), self._objective)
+        self._model_with_loss = ModelWithLoss(NativeModel(model, self._step), self._objective)
         kernels = OptimizerKernels(step_library(), runtime.threads)
         self._clip_gradients = GradientClipper(kernels, self._gradients, self._grad_clip)
         self._optimizers = build_optimizers(model, self._param_groups, runtime, kernels.optimizer)
@@ -130,12 +146,12 @@ class NativeBackend(TorchBase):
             step_library(),
             self.matmul or Matmul(),
             threads=runtime.threads,
-            workers=workers_for(model.parameter_counts()["parameters"], runtime.threads),
+            workers=workers_for(dense_parameters(model), runtime.threads),
             activation_bytes=self._activation_bytes(runtime),
         )
 
     def scorer_for(self, model: LanguageModel) -> NativeModel:
-        return NativeModel(self._step_for(model))
+        return NativeModel(model, self._step_for(model))
 
     def _split_batch(self, batch: Batch) -> tuple[dict[int, Batch], int]:
         """Scoring takes a batch of any size."""
@@ -161,39 +177,64 @@ class NativeBackend(TorchBase):
             parts[-1] += range(example * batch.rows_per_example, (example + 1) * batch.rows_per_example)
         return [batch[rows] for rows in parts] or [batch]
 
-    def _add_gradients(self, step: int, batch: Batch, weight: float) -> dict[str, float]:
-        """Adds the gradient of `weight` times the objective's total. Returns the other sums, over this process."""
+    def _by_loops(self, step: int, batch: Batch) -> dict[int | None, Batch]:
+        """Each micro-batch gets the number of loops that it has in PyTorch. Those with the same number run together."""
+        if not self._looped:
+            return {None: batch}
+        sizes = [len(micro) for micro in batch.split(self._micro_tokens)]
+        first = self._runtime.distributed.rank * len(sizes)
+        seeds = (self._train_options(step, first + index).seed for index in range(len(sizes)))
+        loops_B = np.repeat([self._looped.loops_for(seed) for seed in seeds], sizes)
+        return {loops: batch[np.flatnonzero(loops_B == loops).tolist()] for loops in np.unique(loops_B).tolist()}
+
+    def _passes(self, step: int, batch: Batch, weight: float) -> Iterator[Sums]:
+        """Adds the gradient of `weight` times the objective's total. Yields the other sums of each pass."""
         rank = self._runtime.distributed.rank
         if self._objective.is_cross_entropy:  # The weights are known, so a tile takes both passes at once.
             seed = stream_seed(self._seed, "native", step, rank) % 2**32
-            soft = _soft_targets(batch, self._objective.soft_temperature)
-            exits_BT = batch.extras.get("early_exits")
-            nll_BT = self._step.train(_rows(batch), weight, seed, self._draw_rates(step), soft, exits_BT)
-            return {"loss": float(nll_BT.sum(dtype=np.float64))}
-        totals: dict[str, float] = defaultdict(float)
+            for loops, part in self._by_loops(step, batch).items():
+                soft = _soft_targets(part, self._objective.soft_temperature)
+                exits_BT = part.extras.get("early_exits")
+                losses = self._step.train(_rows(part), weight, seed, self._draw_rates(step), soft, exits_BT, loops)
+                tally_losses(self._model, _rows(part), losses, loops)
+                yield {"loss": losses.nll_BT.sum(dtype=torch.float64), **losses.extras}
+            return
+        has_fixed_loops = self._objective.has_reference and self._looped
         for index, micro in enumerate(self._micro_batches(batch)):
             seed = stream_seed(self._seed, "native", step, rank, index) % 2**32
-            sums = self._forward(micro, replace(self._eval_options, seed=seed))
+            sums = self._forward(micro, replace(self._eval_options, seed=None if has_fixed_loops else seed, tally=True))
             (weight * sums.pop("total")).backward()
-            for name, value in sums.items():
-                totals[name] += float(value.detach())
-        return totals
+            yield sums
+
+    def _sum_sparse_gradients(self) -> list[Tensor]:
+        """Sums them over the processes, and returns their values."""
+        distributed = self._runtime.distributed
+        tables: list[Any] = self._sparse_tables
+        if distributed.world_size > 1:
+            for table in tables:
+                average_rows(table, distributed)
+                table.grad = (table.grad * distributed.world_size).coalesce()
+        return [table.grad.values() for table in tables]
 
     def update(self, step: int, batch: Batch, lr_scale: float) -> dict[str, float]:
         distributed = self._runtime.distributed
         (count,) = distributed.sums([batch.count])
         count = max(1, count)
-        sums = self._add_gradients(step, batch, 1 / count)
+        sums: dict[str, float] = defaultdict(float)
+        for own in self._passes(step, batch, 1 / count):
+            for name, value in own.items():
+                sums[name] += float(value.detach())
         self._step.collect_gradients()
         totals = torch.tensor(list(sums.values()), dtype=torch.float64)
         distributed.all_reduce([totals])
         distributed.all_reduce([self._gradients])
-        grad_norm = self._clip_gradients()
         with torch.no_grad():
+            grad_norm = self._clip_gradients(*self._sum_sparse_gradients())
             for optimizer in self._optimizers:
                 optimizer.step(lr_scale)
+            own_metrics = self._after_update() if self._has_tallies else {}
         means = {name: total / count for name, total in zip(sums, totals.tolist(), strict=True)}
-        return means | {"grad_norm": grad_norm}
+        return means | {"grad_norm": grad_norm} | {name: float(value) for name, value in own_metrics.items()}
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.state.items()}

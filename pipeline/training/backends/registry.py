@@ -7,5 +7,8 @@ BACKENDS = {
     "mezo": "pipeline.training.backends.mezo:MezoBackend",
     "jax": "pipeline.training.backends.jax_backend:JaxBackend",
 }
-NATIVE = "pipeline.training.backends.native:NativeBackend"
-"""It takes the place of `torch` where it can, and reads and writes the same checkpoints."""
+NATIVE = {
+    "torch": "pipeline.training.backends.native:NativeBackend",
+    "mezo": "pipeline.training.backends.native_mezo:NativeMezoBackend",
+}
+"""Each takes the place of that back end where it can, and reads and writes the same checkpoints."""

@@ -34,15 +34,22 @@ class Sinkhorn:
             if weight.grad is not None:
                 self._update(name, weight, weight.grad, self._config.lr * lr_scale)
 
+    @staticmethod
+    def rows_of(gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that the gradient has, in rising order, and their values."""
+        if not gradient.is_sparse:
+            return torch.arange(len(gradient), device=gradient.device), gradient
+        gradient = gradient.coalesce()
+        return gradient.indices()[0], gradient.values()
+
+    def rate(self, weight: Tensor, lr: float) -> float:
+        return float(lr * self._config.constants.sinkhorn_scale * weight.shape[1] ** 0.5)
+
     def _update(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
         beta = self._config.betas[0]
         constants = self._config.constants
         momentum, decay_R, norm_R = (self.state[f"{name}/{part}"] for part in ("momentum", "decay", "norm"))
-        if gradient.is_sparse:
-            gradient = gradient.coalesce()
-            rows, gradient = gradient.indices()[0], gradient.values()
-        else:
-            rows = torch.arange(len(weight), device=weight.device)
+        rows, gradient = self.rows_of(gradient)
         decay_R *= beta
         decay_R.masked_fill_(decay_R < 1e-20, 0)  # Where the plain rule's float32 norms would underflow.
         fresh = momentum[rows].mul_(decay_R[rows, None]).add_(gradient, alpha=1 - beta)
@@ -59,5 +66,4 @@ class Sinkhorn:
         coasting = moves_R.nonzero()[:, 0]
         update = torch.cat([nesterov[read_moves], momentum[coasting] * (beta * decay_R[coasting, None])])
         update = balance(update, constants.sinkhorn_passes, constants.sinkhorn_eps)
-        rate = lr * constants.sinkhorn_scale * weight.shape[1] ** 0.5
-        weight.index_add_(0, torch.cat([rows[read_moves], coasting]), update, alpha=-rate)
+        weight.index_add_(0, torch.cat([rows[read_moves], coasting]), update, alpha=-self.rate(weight, lr))

@@ -42,7 +42,7 @@ def try_native(
     settings = settings.model_copy(update={"precision": runtime.precision})  # A resumed run keeps its first one.
     if obstacle := settings.native_step_obstacle(model.settings, sharded=sharded):
         return Kernels(usual, obstacle=obstacle)
-    backend: Any = load_object(NATIVE)
+    backend: Any = load_object(NATIVE[settings.backend("cpu")])
     try:
         instructions = backend.check(model, length, runtime.threads)
     except UnavailableError as error:
@@ -53,7 +53,7 @@ def try_native(
 
 
 def wants_native(settings: TrainSettings, device: str, runtime: Runtime) -> bool:
-    return settings.kernels != "torch" and runtime.on_cpu and settings.backend(device) == "torch"
+    return settings.kernels != "torch" and runtime.on_cpu and settings.backend(device) in NATIVE
 
 
 def choose_kernels(spec: TrainingSpec, resolved: ResolvedSettings, model: LanguageModel, runtime: Runtime) -> Kernels:

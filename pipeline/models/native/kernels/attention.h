@@ -1,4 +1,4 @@
-// Causal attention in a flat batch, forward and backward. A key is seen by the queries from its own up to its `end`.
+// Attention in a flat batch, forward and backward. Each key is seen by one run of queries.
 //
 // Scores have a key in each row and a query in each column. A panel of queries meets only the panels of keys that one
 // of them sees. The backward pass computes the scores again, so memory is linear in a tile's size.
@@ -6,19 +6,20 @@
 
 #include "tile.h"
 
-// One thread's attention, a head at a time. `qkv` stacks the queries, keys and values of all heads, in that order.
+// One thread's attention, a head at a time. `kv` stacks the keys of all heads above their values.
 class Attention {
   public:
-    static Attention& of_this_thread(const Call& call) {
+    // `index` is that of the value with the queries. The next one is `kv`.
+    static Attention& of_this_thread(const Call& call, int index) {
         static thread_local Attention own;
-        own.start(call);
+        own.start(call, index);
         return own;
     }
 
-    void forward(const Matrix& all_out, const Matrix& log_totals, const Matrix& qkv, int h) {
-        if (take_head(qkv, h)) values.left(value_head(qkv, h), bf16);
-        weights.shaped(qkv.columns, LANES);
-        for (int p = 0; p < qkv.panels(); p++) {
+    void forward(const Matrix& all_out, const Matrix& log_totals, int h) {
+        if (take_head(h)) values.left(value_head(h), bf16);
+        weights.shaped(kv.columns, LANES);
+        for (int p = 0; p < q.panels(); p++) {
             Lanes top = -__builtin_inff(), total = 0.0f;
             compute_scores(weights, p);
             for (Run run : runs) {
@@ -40,20 +41,20 @@ class Attention {
 
     // `dk` and `dv` get this one query head's share.
     void backward(const Matrix& dq, const Matrix& dk, const Matrix& dv, const Matrix& dout, const Matrix& out,
-                  const Matrix& log_total, const Matrix& qkv, int h) {
-        if (take_head(qkv, h)) {
-            keys.left(key_head(qkv, h), bf16);
-            v_rows.left_transposed(value_head(qkv, h), bf16);
+                  const Matrix& log_total, int h) {
+        if (take_head(h)) {
+            keys.left(key_head(h), bf16);
+            v_rows.left_transposed(value_head(h), bf16);
         }
-        dk_rows.shaped(qkv.columns, heads.size).clear();
-        dv_rows.shaped(qkv.columns, heads.size).clear();
-        q_rows.right_transposed(head(qkv, h), bf16);
+        dk_rows.shaped(kv.columns, heads.size).clear();
+        dv_rows.shaped(kv.columns, heads.size).clear();
+        q_rows.right_transposed(head(q, h), bf16);
         dout_rows.right_transposed(dout, bf16);
         douts.right(dout, bf16);
-        for (int first = 0; first < qkv.panels(); first += QUERY_PANELS) {
-            int end = std::min(first + QUERY_PANELS, qkv.panels());
-            weights.shaped(end * LANES, (end - first) * LANES);
-            dscores.shaped(end * LANES, (end - first) * LANES);
+        for (int first = 0; first < q.panels(); first += QUERY_PANELS) {
+            int end = std::min(first + QUERY_PANELS, q.panels());
+            weights.shaped(key_panels(end) * LANES, (end - first) * LANES);
+            dscores.shaped(weights.rows, weights.columns);
             for (int p = first; p < end; p++) queries_backward(dq, dout, out, *log_total.panel(p), p, p - first);
             keys_backward(first, end);
         }
@@ -65,28 +66,42 @@ class Attention {
 
   private:
     static constexpr int QUERY_PANELS = 128 / LANES;  // Panels of queries per block of the backward pass.
-    static constexpr int32_t NO_HEADS[3] = {};
+    static constexpr int32_t NO_HEADS[6] = {};
 
     struct Run {
         int first, end;
     };
 
-    void start(const Call& call) {
-        tile = &call.tile;
+    void start(const Call& call, int index) {
+        q = call[index];
+        kv = call[index + 1];
         heads = Heads(call.instruction.integers);
-        bf16 = call.instruction.integers[3];
+        bf16 = heads.bf16;
         scale = heads.scale();
         group = -1;
-        reach.assign(panels_for(tile->size), 0);
-        for (int key = 0; key < tile->columns(); key++) {
-            reach[key / LANES] = std::max(reach[key / LANES], panels_for(tile->end(key)));
+        seen_by.resize(kv.columns);
+        reach.resize(kv.panels());
+        for (int key = 0; key < kv.columns; key++) {
+            Run own = seen_by[key] = queries_of(call, key, key < call.size(index + 1));
+            if (key % LANES == 0) reach[key / LANES] = {own.first / LANES, 0};
+            reach[key / LANES].end = std::max(reach[key / LANES].end, panels_for(own.end));
         }
     }
 
-    Matrix key_head(const Matrix& qkv, int h) const { return head(qkv, heads.queries + heads.group_of(h)); }
-    Matrix value_head(const Matrix& qkv, int h) const {
-        return head(qkv, heads.queries + heads.groups + heads.group_of(h));
+    // A column of padding attends only to itself.
+    Run queries_of(const Call& call, int key, bool is_token) const {
+        if (heads.span == Span::all) return {0, is_token ? q.columns : 0};
+        int count = is_token ? call.followers(key) : 1;
+        if (heads.span == Span::window) count = std::min(count, heads.length);
+        if (heads.span == Span::segment && is_token)
+            count = std::min(count, heads.length - call.position(key) % heads.length);
+        return {key, key + count};
     }
+
+    // The panels of keys that the first so many panels of queries may see.
+    int key_panels(int query_panels) const { return heads.span == Span::all ? kv.panels() : query_panels; }
+    Matrix key_head(int h) const { return head(kv, heads.group_of(h)); }
+    Matrix value_head(int h) const { return head(kv, heads.groups + heads.group_of(h)); }
 
     template <class View>
     static auto panel_of(const View& all, int p) -> decltype(all.some_rows(0, 0)) {
@@ -99,18 +114,18 @@ class Attention {
     }
 
     // Returns whether the head has other keys and values than the last one.
-    bool take_head(const Matrix& qkv, int h) {
-        queries.right(head(qkv, h), bf16);
+    bool take_head(int h) {
+        queries.right(head(q, h), bf16);
         if (std::exchange(group, heads.group_of(h)) == heads.group_of(h)) return false;
-        k_rows.left_transposed(key_head(qkv, h), bf16);
+        k_rows.left_transposed(key_head(h), bf16);
         return true;
     }
 
     // Finds the `runs` of keys that the queries of panel p meet, and their scores, with −∞ for masked keys.
     void compute_scores(const Matrix& scores, int p) {
         runs.clear();
-        for (int keys_panel = 0; keys_panel <= p; keys_panel++) {
-            if (reach[keys_panel] <= p) continue;
+        for (int keys_panel = 0; keys_panel < key_panels(p + 1); keys_panel++) {
+            if (reach[keys_panel].end <= p) continue;
             if (runs.empty() || runs.back().end < keys_panel * LANES) runs.push_back({keys_panel * LANES, 0});
             runs.back().end = (keys_panel + 1) * LANES;
         }
@@ -120,9 +135,9 @@ class Attention {
             multiply(rows_of(scores, run), rows_of(k_rows, run), panel_of(queries, p));
             for (int key = run.first; key < run.end; key++) {
                 Lanes& own = scores.data[key];
-                if (key > p * LANES) own = where_at_most(float(key), columns, own, hidden);
-                if (int end = tile->end(key); end < (p + 1) * LANES)
-                    own = where_at_most(float(end), columns, hidden, own);
+                auto [first, end] = seen_by[key];
+                if (first > p * LANES) own = where_at_most(float(first), columns, own, hidden);
+                if (end < (p + 1) * LANES) own = where_at_most(float(end), columns, hidden, own);
             }
         }
     }
@@ -153,29 +168,29 @@ class Attention {
     // Adds what the panels of queries from `first` to `end` give to dk and dv.
     void keys_backward(int first, int end) {
         auto seeing = [&](int keys_panel) {
-            return Run{std::max(first, keys_panel), std::min(end, reach[keys_panel])};
+            return Run{std::max(first, reach[keys_panel].first), std::min(end, reach[keys_panel].end)};
         };
-        for (int from = 0, to = 1; from < end; from = to++) {
+        for (int from = 0, to = 1; from < key_panels(end); from = to++) {
             Run panels = seeing(from);  // Keys that the same panels of queries see share one product.
-            while (to < end && seeing(to).first == panels.first && seeing(to).end == panels.end) to++;
+            while (to < key_panels(end) && seeing(to).first == panels.first && seeing(to).end == panels.end) to++;
             if (panels.first >= panels.end) continue;
-            Run own = {from * LANES, to * LANES}, seen_by = {panels.first * LANES, panels.end * LANES};
+            Run own = {from * LANES, to * LANES}, seers = {panels.first * LANES, panels.end * LANES};
             auto add = [&](const Matrix& sums, const Matrix& by_key, const Operand& by_query) {
-                Matrix block =
-                    rows_of(by_key, own).some_columns(seen_by.first - first * LANES, seen_by.end - seen_by.first);
-                multiply(rows_of(sums, own), paired_scores.left(block, bf16), rows_of(by_query, seen_by), Into::add);
+                Matrix block = rows_of(by_key, own).some_columns(seers.first - first * LANES, seers.end - seers.first);
+                multiply(rows_of(sums, own), paired_scores.left(block, bf16), rows_of(by_query, seers), Into::add);
             };
             add(dv_rows, weights, dout_rows);
             add(dk_rows, dscores, q_rows);
         }
     }
 
-    const Tile* tile = nullptr;
+    Matrix q, kv;
     Heads heads{NO_HEADS};
     bool bf16 = false;
     float scale = 1;
-    int group = -1;          // The one whose keys and values the operands hold.
-    std::vector<int> reach;  // For each panel of keys, the panel after the last one whose queries see any of them.
+    int group = -1;            // The one whose keys and values the operands hold.
+    std::vector<Run> seen_by;  // For each key, the queries that see it.
+    std::vector<Run> reach;    // For each panel of keys, the panels of queries that see any of them.
     std::vector<Run> runs;
     Buffer weights, dscores;
     OperandBuffer queries, keys, values, douts, paired_scores;
@@ -186,28 +201,27 @@ class Attention {
 
 KERNEL(attend) {
     call.team.split(Heads(call.instruction.integers).queries, 1, [&](int first, int count) {
-        Attention& attention = Attention::of_this_thread(call);
-        for (int h = first; h < first + count; h++) attention.forward(call[0], call[1], call[2], h);
+        Attention& attention = Attention::of_this_thread(call, 2);
+        for (int h = first; h < first + count; h++) attention.forward(call[0], call[1], h);
     });
 }
 
 KERNEL(attend_backward) {
-    Matrix dqkv = call[0], dout = call[1], out = call[2], log_totals = call[3], qkv = call[4];
+    Matrix dq = call[0], dkv = call[1], dout = call[2], out = call[3], log_totals = call[4];
     Heads heads(call.instruction.integers);
     int group_size = heads.queries / heads.groups;
-    Matrix dkv = dqkv.some_rows(heads.queries * heads.size, 2 * heads.groups * heads.size);
     // Query heads that share their keys may be in different threads, so each has its own dk and dv at first.
     static thread_local Buffer unsummed;
     Matrix shares = group_size == 1 ? dkv : unsummed.shaped(group_size * dkv.rows, dkv.columns);
     call.team.split(heads.queries, 1, [&](int first, int count) {
-        Attention& own = Attention::of_this_thread(call);
+        Attention& own = Attention::of_this_thread(call, 5);
         for (int h = first; h < first + count; h++) {
-            own.backward(own.head(dqkv, h), own.head(shares, h), own.head(shares, heads.queries + h), own.head(dout, h),
-                         own.head(out, h), log_totals.some_rows(h, 1), qkv, h);
+            own.backward(own.head(dq, h), own.head(shares, h), own.head(shares, heads.queries + h), own.head(dout, h),
+                         own.head(out, h), log_totals.some_rows(h, 1), h);
         }
     });
     if (group_size == 1) return;
-    call.each_panel([=](int p) {
+    call.team.each(dkv.panels(), [=](int p) {
         for (int first = 0; first < dkv.rows; first += heads.size) {
             const Lanes* from = shares.panel(p) + first * group_size;
             for (int i = 0; i < heads.size; i++) {

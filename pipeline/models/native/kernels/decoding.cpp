@@ -1,105 +1,81 @@
-// Runs a program's forward pass on new tokens, whose earlier ones are in a key-value cache.
-//
-// The step has a token in each lane, which would waste all lanes but one on a single token. Here a token's features lie
-// side by side, so each kernel of the forward pass has a second, short form.
+// Runs a program's forward pass on new tokens. It has a second, short form of each kernel that the step doesn't share.
+#ifndef DECODING
+#define DECODING
+#endif
+#include "arithmetic.h"
+#include "exports.h"
 #include "linear.h"
-#include "program.h"
 
 constexpr int MOST_TOKENS = 256;  // More are taken through the model in pieces.
 constexpr int FEW_TOKENS = 12;    // Up to these, a product in floats reads the weights as they are stored.
-constexpr int LEAST_SHARED = 1 << 15;  // Work on fewer numbers isn't worth a second thread.
-
-// `decoding.py` mirrors it. Each token of the cache has a slot.
-struct Pass {
-    const int64_t *tokens, *positions;  // Of the new tokens.
-    const int64_t* parents;             // For each slot, that of the token before it, or −1.
-    const float* cos_sin;
-    float* cache;   // [layers, key-value heads, capacity, key and value, head size padded to a multiple of 32]
-    float* states;  // [new tokens, width]: what the blocks write, and the head reads.
-    float* logits;
-    int32_t first_slot, size, capacity, threads;
-};
-
-// A matrix with a token in each row.
-struct Features {
-    float* data;
-    int size, stride;
-
-    float* operator[](int token) const { return data + int64_t(token) * stride; }
-};
-
-struct Workspace {
-    std::vector<std::vector<float>> buffers;
-    std::vector<std::vector<int>> contexts;  // For each token, the slots that it attends to.
-    Buffer rows, x, y;
-};
-
-struct Call {
-    const Instruction<Call>& instruction;
-    const Program<Call>& program;
-    const Pass& pass;
-    Workspace& workspace;
-
-    Features operator[](int index) const {
-        const Value& value = instruction.values[index];
-        return {workspace.buffers[value.buffer].data() + value.first, value.size, program.buffer_sizes[value.buffer]};
-    }
-    Weight& weight() const { return *instruction.weight; }
-    Team team_for(int64_t numbers) const { return {numbers < LEAST_SHARED ? 1 : pass.threads}; }
-
-    template <class Body>
-    void each_token(const Body& body) const {
-        team_for(int64_t(pass.size) * instruction.values[0].size).each(pass.size, body);
-    }
-};
-
-#define KERNEL(name) EXPORTED void name(const Call& call)
-
-// Sets LANES features of each token at a time to `value(token, first, count)`.
-template <class Function>
-static void fill(const Call& call, const Features& to, const Function& value) {
-    call.each_token([=](int t) {
-        for (int i = 0; i < to.size; i += LANES) write_lanes(to[t] + i, value(t, i, to.size - i), to.size - i);
-    });
-}
 
 KERNEL(lookup) {
     Matrix row = call.workspace.rows.shaped(1, call[0].size);
     const Weight* trained = call.instruction.trained_rows;
     for (int t = 0; t < call.pass.size; t++) {
-        int id = call.pass.tokens[t], replacing = trained ? trained->replacing(id) : -1;
+        int id = call.pass.ids[t], replacing = trained ? trained->replacing(id) : -1;
         (replacing < 0 ? call.weight() : *trained).read_row(row, 0, replacing < 0 ? id : replacing);
         row.write_row(0, call[0][t]);
     }
 }
 
-KERNEL(write_states) {
+KERNEL(write_hidden) {
     Features x = call[0];
-    for (int t = 0; t < call.pass.size; t++) std::copy_n(x[t], x.size, call.pass.states + int64_t(t) * x.size);
-}
-
-KERNEL(add) {
-    fill(call, call[0], [y = call[0], x = call[1]](int t, int i, int count) {
-        return read_lanes(y[t] + i, count) + read_lanes(x[t] + i, count);
-    });
-}
-
-KERNEL(scale) {
-    fill(call, call[0], [x = call[1], factor = call.instruction.real](int t, int i, int count) {
-        return read_lanes(x[t] + i, count) * factor;
-    });
+    for (int t = 0; t < call.size(); t++) std::copy_n(x[t], x.size, call.pass.hidden + int64_t(t) * x.size);
 }
 
 KERNEL(add_bias) {
-    fill(call, call[0], [y = call[0], bias = call.weight().vector()](int t, int i, int count) {
-        return read_lanes(y[t] + i, count) + read_lanes(bias + i, count);
+    call.each_token([y = call[0], bias = call.weight().vector()](int t) {
+        _Pragma("omp simd") for (int i = 0; i < y.size; i++) y[t][i] += bias[i];
     });
 }
 
-KERNEL(swiglu) {
-    fill(call, call[0], [both = call[1]](int t, int i, int count) {
-        Lanes gate = read_lanes(both[t] + i, count);
-        return gate * read_lanes(both[t] + both.size / 2 + i, count) * sigmoid(gate);
+KERNEL(repeat) {
+    call.each_token([y = call[0], x = call[1]](int t) {
+        for (int i = 0, run = y.size / x.size; i < x.size; i++) std::fill_n(y[t] + i * run, run, x[t][i]);
+    });
+}
+
+KERNEL(sum_runs) {
+    call.each_token([y = call[0], x = call[1]](int t) {
+        for (int i = 0, run = x.size / y.size; i < y.size; i++) {
+            Lanes sum = 0.0f;
+            for (int j = 0; j < run; j += LANES) sum += read_lanes(x[t] + i * run + j, run - j);
+            y[t][i] = sum_of(sum);
+        }
+    });
+}
+
+KERNEL(narrow) {
+    call.each_token([y = call[0], x = call[1], &call](int t) { std::copy_n(x[call.token(t)], x.size, y[t]); });
+}
+
+KERNEL(widen) {
+    clear(call);
+    for (int t = 0; t < call.size(1); t++) std::copy_n(call[1][t], call[1].size, call[0][call.subset(1)[t]]);
+}
+
+// Each token's input goes into the cache, from the plane `integers[0]` on.
+KERNEL(convolve) {
+    const Pass& pass = call.pass;
+    Features y = call[0], x = call[1];
+    int taps = call.weight().stack.rows;
+    auto cached = [&](int slot, int i) {
+        return pass.cached(call.instruction.integers[0] + i / pass.plane_size, slot) + i % pass.plane_size;
+    };
+    call.each_token([&](int t) {
+        for (int i = 0; i < x.size; i += pass.plane_size) {
+            std::copy_n(x[t] + i, std::min(pass.plane_size, x.size - i), cached(pass.slots[t], i));
+        }
+    });
+    call.each_token([&](int t) {
+        for (int i = 0, left = x.size; left > 0; i += LANES, left -= LANES) {
+            Lanes sum = 0.0f;
+            for (int tap = taps - 1, slot = pass.slots[t]; tap >= 0 && slot >= 0; tap--, slot = pass.parents[slot]) {
+                sum += read_lanes(call.weight().vector() + tap * x.size + i, left) * read_lanes(cached(slot, i), left);
+            }
+            write_lanes(y[t] + i, sum, left);
+        }
     });
 }
 
@@ -120,8 +96,8 @@ KERNEL(norm) {
 }
 
 KERNEL(rotate) {
-    call.each_token([x = call[0], pairs = Pairs(call.instruction.integers), &pass = call.pass](int t) {
-        const float* cos_sin = pass.cos_sin + pass.positions[t] * pairs.size;
+    call.each_token([x = call[0], pairs = Pairs(call.instruction.integers), &call](int t) {
+        const float* cos_sin = call.pass.cos_sin + call.position(t) * pairs.size;
         for (float* head = x[t]; head < x[t] + x.size; head += pairs.size) {
             for (int i = 0; i < pairs.size / 2; i++) {
                 float *pair = head + i * pairs.step, u = pair[0], w = pair[pairs.partner];
@@ -250,7 +226,7 @@ static void product_in_bytes(const Team& team, const Features& y, const ByteBloc
 
 static void linear_of(const Call& call, const Features& y, Weight& weight, const Features& x, Into into) {
     const Stack& stack = weight.stack;
-    int tokens = call.pass.size;
+    int tokens = call.size();
     Team team = call.team_for(int64_t(y.size) * x.size * tokens);
     if (stack.bytes[FORWARD] && into == Into::replace) {
         return (tokens == 1 ? product_in_bytes<1> : product_in_bytes<BYTE_ROWS>)(team, y, stack.bytes[FORWARD], x,
@@ -268,11 +244,11 @@ KERNEL(linear) { linear_of(call, call[0], call.weight(), call[1], Into(call.inst
 
 KERNEL(head) {
     const Stack& stack = call.weight().stack;
-    Features states{call.pass.states, stack.columns, stack.columns}, logits{call.pass.logits, stack.rows, stack.rows};
-    linear_of(call, logits, call.weight(), states, Into::replace);
+    Features hidden{call.pass.hidden, stack.columns, stack.columns}, logits{call.pass.logits, stack.rows, stack.rows};
+    linear_of(call, logits, call.weight(), hidden, Into::replace);
     if (Weight* trained = call.instruction.trained_rows) {
         Features own = call[0];
-        linear_of(call, own, *trained, states, Into::replace);
+        linear_of(call, own, *trained, hidden, Into::replace);
         for (int t = 0; t < call.pass.size; t++) {
             for (int i = 0; i < own.size; i++) logits[t][trained->stack.token_ids[i]] = own[t][i];
         }
@@ -282,10 +258,10 @@ KERNEL(head) {
 // Attention
 
 // One query of one head. `cache` has each slot's key and then its value, of `padded` numbers each.
-NOT_INLINE static void attend_to(float* out, const float* query, const Heads& heads, const float* cache, int padded,
-                                 const std::vector<int>& slots) {
+// Returns the logarithm of the softmax's total.
+NOT_INLINE static float attend_to(float* out, const float* query, const Heads& heads, const float* cache, int padded,
+                                  const int* slots, int count) {
     static thread_local Buffer query_row, score_row;
-    int count = slots.size();
     query_row.shaped(1, heads.size).read_row(0, query);
     const Floats* q = query_row.data->part;  // With one row, the panels follow each other.
     Floats* scores = score_row.shaped(1, count).data->part;
@@ -322,60 +298,84 @@ NOT_INLINE static void attend_to(float* out, const float* query, const Heads& he
         }
         write_lanes(out + i, (sums[0] + sums[1] + sums[2] + sums[3]) * (1 / sum_of(totals)), heads.size - i);
     }
+    return top * heads.scale() + __builtin_logf(sum_of(totals));
+}
+
+// Copies a token's keys and values into their slot of some planes.
+static void store_heads(const Pass& planes, int first_plane, int slot, const float* kv, const Heads& heads) {
+    int padded = planes.plane_size / 2;
+    for (int i = 0; i < 2 * heads.groups; i++) {
+        float* to = planes.cached(first_plane + i % heads.groups, slot) + i / heads.groups * padded;
+        std::fill(std::copy_n(kv + i * heads.size, heads.size, to), to + padded, 0.0f);
+    }
 }
 
 KERNEL(attend) {
-    const Pass& pass = call.pass;
-    Features out = call[0], qkv = call[2];
+    Features out = call[0], log_totals = call[1], q = call[2], kv = call[3];
     Heads heads(call.instruction.integers);
-    int padded = (heads.size + 31) / 32 * 32, layer = call.instruction.integers[4];
-    auto cache_of = [&](int group) {
-        return pass.cache + int64_t(layer * heads.groups + group) * pass.capacity * 2 * padded;
-    };
-    call.each_token([&](int t) {
-        for (int i = 0; i < 2 * heads.groups; i++) {
-            float* to = cache_of(i % heads.groups) + (int64_t(pass.first_slot + t) * 2 + i / heads.groups) * padded;
-            std::fill(std::copy_n(qkv[t] + (heads.queries + i) * heads.size, heads.size, to), to + padded, 0.0f);
-        }
+    Pass planes = call.pass;
+    int first_plane = call.instruction.integers[6];
+    std::vector<int> all_keys;
+    if (heads.span == Span::all) {  // These keys belong to no sequence, so they get planes of their own.
+        planes.capacity = call.size(3);
+        planes.cache =
+            &call.workspace.x.shaped(heads.groups * planes.capacity * planes.plane_size / LANES, LANES).at(0, 0);
+        for (int key = first_plane = 0; key < planes.capacity; key++) all_keys.push_back(key);
+    }
+    call.team_for(int64_t(call.size(3)) * kv.size).each(call.size(3), [&](int t) {
+        store_heads(planes, first_plane, heads.span == Span::all ? t : planes.slots[call.token(t)], kv[t], heads);
     });
-    const std::vector<std::vector<int>>& contexts = call.workspace.contexts;
-    Team team = call.team_for(int64_t(pass.size) * contexts[pass.size - 1].size() * out.size * 4);
-    team.each(heads.queries * pass.size, [&](int task) {
-        int h = task / pass.size, t = task % pass.size;
-        attend_to(out[t] + h * heads.size, qkv[t] + h * heads.size, heads, cache_of(heads.group_of(h)), padded,
-                  contexts[t]);
+    int tokens = call.size();
+    Team team = call.team_for(int64_t(tokens) * (call.position(tokens - 1) + 1) * out.size * 4);
+    team.each(heads.queries * tokens, [&](int task) {
+        int h = task / tokens, t = task % tokens;
+        const std::vector<int>& slots = heads.span == Span::all ? all_keys : call.workspace.contexts[call.token(t)];
+        int count = slots.size();
+        if (heads.span == Span::window) count = std::min(count, heads.length);
+        if (heads.span == Span::segment) count = (count - 1) % heads.length + 1;
+        log_totals[t][h] = attend_to(out[t] + h * heads.size, q[t] + h * heads.size, heads,
+                                     planes.cached(first_plane + heads.group_of(h), 0), planes.plane_size / 2,
+                                     slots.data() + slots.size() - count, count);
     });
 }
 
-static void run_piece(const Program<Call>& program, const Pass& pass) {
+static void run_piece(const Program& program, const Pass& pass) {
     static thread_local Workspace own;
+    size_t room = std::max(pass.size, program.least_tokens);
     if (int(own.buffers.size()) < program.buffers) own.buffers.resize(program.buffers);
     for (int i = 0; i < program.buffers; i++) {
-        own.buffers[i].resize(std::max(own.buffers[i].size(), size_t(pass.size) * program.buffer_sizes[i]));
+        own.buffers[i].resize(std::max(own.buffers[i].size(), room * program.buffer_sizes[i]));
     }
+    if (int(own.subsets.size()) < program.subsets) own.subsets.resize(program.subsets);
+    own.subsets[0].resize(pass.size);
+    for (int t = 0; t < pass.size; t++) own.subsets[0][t] = t;
     own.contexts.resize(MOST_TOKENS);
     for (int t = 0; pass.parents && t < pass.size; t++) {
         std::vector<int>& slots = own.contexts[t];
         slots.resize(pass.positions[t] + 1);
-        for (int i = slots.size() - 1, slot = pass.first_slot + t; i >= 0; slot = pass.parents[slot]) slots[i--] = slot;
+        for (int i = slots.size() - 1, slot = pass.slots[t]; i >= 0; slot = pass.parents[slot]) slots[i--] = slot;
     }
-    for (int i = 0; i < program.length; i++)
-        program.instructions[i].kernel({program.instructions[i], program, pass, own});
+    Team team{pass.threads};
+    for (int i = 0; i < program.length; i++) {
+        Call call{program.instructions[i], program, pass, team, own};
+        if (call.size()) call.instruction.kernel(call);  // An expert may have no token.
+    }
 }
 
 // Runs the blocks if the pass has `parents`, and else the head.
-EXPORTED Status run_pass(const Program<Call>* program, const Pass* pass, int width, int vocabulary) {
+EXPORTED Status run_pass(const Program* program, const Pass* pass, int width, int vocabulary) {
     return guarded([&] {
         WithoutSubnormals mode;
         AmxRegisters registers;
         for (int first = 0; first < pass->size; first += MOST_TOKENS) {
             Pass piece = *pass;
             piece.size = std::min(MOST_TOKENS, pass->size - first);
-            piece.states += int64_t(first) * width;
+            piece.hidden += int64_t(first) * width;
             if (pass->parents) {
-                piece.tokens += first;
+                piece.ids += first;
                 piece.positions += first;
-                piece.first_slot += first;
+                piece.slots += first;
+                piece.rows += first;
             } else {
                 piece.logits += int64_t(first) * vocabulary;
             }

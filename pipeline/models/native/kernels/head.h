@@ -9,7 +9,8 @@ class Head {
   public:
     static constexpr int CHUNK = 256;
 
-    Head(const Call& given, const Matrix& hidden) : call(given), tile(given.tile), chunk(given.workspace.chunk) {
+    Head(const Call& given, const Matrix& hidden)
+        : call(given), number(given.instruction.integers[0]), tile(own_part(given.tile)), chunk(given.workspace.chunk) {
         for (int t = 0; t < tile.size; t++) {
             if (tile.targets[t] != IGNORE) scored.push_back(t);
         }
@@ -24,7 +25,7 @@ class Head {
         Matrix by_token = scratch.dby_token.shaped(scratch.by_token.rows, scratch.by_token.columns);
         by_token.clear();
         for (int first = (int(scored.size()) + CHUNK - 1) / CHUNK * CHUNK - CHUNK; first >= 0; first -= CHUNK) {
-            if (chunk.first != first) score(first);
+            if (chunk.head != number || chunk.first != first) score(first);
             Matrix rows = transposed(scratch.rows, chunk_gradient());
             for (int t = 0; t < count(); t++) by_token.copy_row(scored[first + t], rows, t);
         }
@@ -42,6 +43,16 @@ class Head {
     static Scratch& scratch_of_this_thread() {
         static thread_local Scratch own;
         return own;
+    }
+
+    // The tile with this head's targets. Only the first head has a sampled softmax or soft targets.
+    Tile own_part(Tile all) const {
+        all.targets += number * all.stride;
+        all.losses += number * all.stride;
+        if (all.loss_weights) all.loss_weights += number * all.stride;
+        if (number) all.draw_rates = nullptr;
+        if (number) all.soft_count = 0;
+        return all;
     }
 
     int count() const { return std::min<int>(CHUNK, scored.size() - chunk.first); }
@@ -69,6 +80,7 @@ class Head {
     }
 
     void score(int first) {
+        chunk.head = number;
         chunk.first = first;
         chunk.targets.resize(count());
         Matrix rows = scratch.rows.shaped(panels_for(count()) * LANES, scratch.by_token.columns);
@@ -97,6 +109,7 @@ class Head {
         const float* corrections = tile.draw_rates ? scratch.corrections.data() : nullptr;
         Lanes top = -__builtin_inff(), total = 0.0f, wanted = 0.0f;
         int rows = chunk.scores.rows, lanes = std::min(LANES, count() - p * LANES);
+        Lanes* slopes = call.instruction.real ? soft_cap(own, rows) : nullptr;
         for (int i = 0; corrections && i < rows; i++) own[i] += corrections[i];
         for (int i = 0; i < rows; i++) top = larger(top, own[i]);
         for (int lane = 0; lane < lanes; lane++) wanted[lane] = own[targets[lane]][lane];
@@ -113,7 +126,21 @@ class Head {
                 own[tile.soft_ids[i]][lane] -= total[lane] * tile.soft_probabilities[i];
             }
         }
+        for (int i = 0; slopes && i < rows; i++) own[i] *= slopes[i];
         *chunk.totals.panel(p) = total;
+    }
+
+    // Turns each logit z into cap·tanh(z / cap), and returns the slopes.
+    Lanes* soft_cap(Lanes* logits, int rows) const {
+        static thread_local Buffer scratch_slopes;
+        Lanes *slopes = scratch_slopes.shaped(rows, LANES).data, cap = call.instruction.real / tile.temperature;
+        Lanes inverse = 1.0f / cap;
+        for (int i = 0; i < rows; i++) {
+            Lanes squashed = tanh_of(logits[i] * inverse);
+            logits[i] = squashed * cap;
+            slopes[i] = 1.0f - squashed * squashed;
+        }
+        return slopes;
     }
 
     template <class Factor>
@@ -153,7 +180,8 @@ class Head {
     }
 
     const Call& call;
-    const Tile& tile;
+    const int number;  // Among the network's heads.
+    const Tile tile;
     ScoredChunk& chunk;
     Scratch& scratch = scratch_of_this_thread();
     std::vector<int> scored;  // The columns that have a target.

@@ -11,11 +11,15 @@ inline std::pair<Weight&, int> row_of(const Call& call, int token_id) {
     return {row < 0 ? call.weight() : *trained, row < 0 ? token_id : row};
 }
 
+inline const int64_t* ids_of(const Call& call) {
+    return call.tile.ids + call.instruction.integers[0] * call.tile.stride;
+}
+
 KERNEL(lookup) {
     Matrix y = call[0];
     Matrix by_token = ProductScratch::of_this_thread().block.shaped(call.tile.size, y.rows);
     for (int t = 0; t < by_token.rows; t++) {
-        auto [table, row] = row_of(call, call.tile.tokens[t]);
+        auto [table, row] = row_of(call, ids_of(call)[t]);
         table.read_row(by_token, t, row);
     }
     transpose(y, by_token);
@@ -24,15 +28,13 @@ KERNEL(lookup) {
 KERNEL(lookup_gradient) {
     Matrix by_token = transposed(ProductScratch::of_this_thread().block, call[0]);
     for (int t = 0; t < call.tile.size; t++) {
-        if (call.tile.tokens[t] == call.instruction.integers[0]) continue;  // The padding token.
-        auto [table, row] = row_of(call, call.tile.tokens[t]);
+        if (ids_of(call)[t] == call.instruction.integers[1]) continue;  // The padding token.
+        auto [table, row] = row_of(call, ids_of(call)[t]);
         table.add_row_to_gradient(call.team.worker, row, by_token, t);
     }
 }
 
-KERNEL(linear) {
-    product(call.team, call[0], {call.weight()}, call[1], FORWARD, Into(call.instruction.integers[0]));
-}
+KERNEL(linear) { product(call.team, call[0], {call.weight()}, call[1], FORWARD, Into(call.instruction.integers[0])); }
 
 KERNEL(linear_backward) {
     product(call.team, call[0], {call.weight()}, call[1], TRANSPOSED, Into(call.instruction.integers[0]));
@@ -48,26 +50,115 @@ void fill(const Call& call, const Matrix& to, const Function& value) {
     });
 }
 
-KERNEL(add) {
-    fill(call, call[0], [y = call[0], x = call[1]](int p, int i) { return y.panel(p)[i] + x.panel(p)[i]; });
+// Repeats each feature, to fill the first value.
+KERNEL(repeat) {
+    call.each_panel([y = call[0], x = call[1]](int p) {
+        for (int i = 0, run = y.rows / x.rows; i < x.rows; i++) std::fill_n(y.panel(p) + i * run, run, x.panel(p)[i]);
+    });
 }
 
-KERNEL(scale) {
-    fill(call, call[0], [x = call[1], factor = call.instruction.real](int p, int i) { return x.panel(p)[i] * factor; });
+// Sums each run of features into one.
+KERNEL(sum_runs) {
+    fill(call, call[0], [x = call[1], run = call[1].rows / call[0].rows](int p, int i) {
+        Lanes sum = 0.0f;
+        for (int j = i * run; j < (i + 1) * run; j++) sum += x.panel(p)[j];
+        return sum;
+    });
 }
 
-// Moves the columns of the needed tokens to the front.
+KERNEL(choose_needed) {
+    std::vector<int>& subset = call.workspace.subsets[call.instruction.integers[0]];
+    subset.clear();
+    for (int t = 0; t < call.tile.size; t++) {
+        if (call.tile.is_needed[t]) subset.push_back(t);
+    }
+}
+
+// Copies the columns of a subset from a value of all tokens.
 KERNEL(narrow) {
-    Matrix y = call[0].some_columns(0, std::max(1, call.tile.needed_count)), x = call[1];
-    y.clear();
-    for (int t = 0; t < call.tile.needed_count; t++) y.copy_column(t, x, call.tile.needed[t]);
+    Matrix y = call[0], x = call[1];
+    y.some_columns(y.columns - LANES, LANES).clear();
+    for (int t = 0; t < call.size(); t++) y.copy_column(t, x, call.token(t));
 }
 
-// Moves them back. All other columns become 0.
+// Copies them back. All other columns become 0.
 KERNEL(widen) {
     Matrix y = call[0], x = call[1];
     y.clear();
-    for (int t = 0; t < call.tile.needed_count; t++) y.copy_column(call.tile.needed[t], x, t);
+    for (int t = 0; t < call.size(1); t++) y.copy_column(call.subset(1)[t], x, t);
+}
+
+// A convolution or a recurrence needs a token in each row. Such a row is padded to whole vectors.
+KERNEL(to_rows) {
+    call.each_panel([y = call.rows(0), x = call[1]](int p) {
+        for (int first = 0; first < x.rows; first += WIDTH) {
+            for (int v = 0; v < VECTORS; v++) {
+                Floats square[WIDTH];
+                UNROLLED for (int i = 0; i < WIDTH; i++) square[i] =
+                    x.panel(p)[std::min(first + i, x.rows - 1)].part[v];
+                transpose_square(square);
+                UNROLLED for (int i = 0; i < WIDTH; i++) * (Floats*)(y[p * LANES + v * WIDTH + i] + first) = square[i];
+            }
+        }
+    });
+}
+
+KERNEL(from_rows) {
+    call.each_panel([y = call[0], x = call.rows(1), size = call.size()](int p) {
+        for (int first = 0; first < y.rows; first += WIDTH) {
+            for (int v = 0, t = p * LANES; v < VECTORS; v++, t += WIDTH) {
+                Floats square[WIDTH];
+                UNROLLED for (int i = 0; i < WIDTH; i++) square[i] =
+                    t + i < size ? *(Floats*)(x[t + i] + first) : Floats{};
+                transpose_square(square);
+                UNROLLED for (int i = 0; i < WIDTH; i++) {
+                    if (first + i < y.rows) y.panel(p)[first + i].part[v] = square[i];
+                }
+            }
+        }
+    });
+}
+
+// Calls `body(source, tap)` for each tap of token t that its sequence has a token for.
+template <class Body>
+INLINE void each_tap(const Tile& tile, int t, int taps, const Body& body) {
+    for (int tap = taps - 1, source = t; tap >= 0 && source >= 0; tap--, source = tile.parents[source] - tile.first) {
+        body(source, tap);
+    }
+}
+
+// A causal depthwise convolution, on rows. Its weight has a row for each tap, and the last one is for the token itself.
+KERNEL(convolve) {
+    Features y = call.rows(0), x = call.rows(1);
+    Matrix w = Rows{call.weight()}.read(ProductScratch::of_this_thread().block, 0, call.weight().stack.rows, 0, y.size);
+    call.team.each(call.size(), [=, &tile = call.tile](int t) {
+        for (int p = 0; p < w.panels(); p++) {
+            Lanes sum = 0.0f;
+            each_tap(tile, t, w.rows, [&](int source, int tap) { sum += w.panel(p)[tap] * ((Lanes*)x[source])[p]; });
+            ((Lanes*)y[t])[p] = sum;
+        }
+    });
+}
+
+KERNEL(convolve_backward) {
+    static thread_local Buffer gradient;
+    Features dx = call.rows(0), dy = call.rows(1), x = call.rows(2);
+    Matrix w = Rows{call.weight()}.read(ProductScratch::of_this_thread().block, 0, call.weight().stack.rows, 0, x.size);
+    Matrix dw = gradient.shaped(w.rows, w.columns);
+    dw.clear();
+    call.team.split(w.panels(), 1, [=, &tile = call.tile](int first, int count) {
+        for (int t = 0; t < tile.size; t++) {
+            std::fill_n((Lanes*)dx[t] + first, count, 0.0f);
+            each_tap(tile, t, w.rows, [&](int source, int tap) {
+                for (int p = first; p < first + count; p++) {
+                    Lanes own = ((Lanes*)dy[t])[p];
+                    ((Lanes*)dx[source])[p] += w.panel(p)[tap] * own;
+                    dw.panel(p)[tap] += ((Lanes*)x[source])[p] * own;
+                }
+            });
+        }
+    });
+    for (int tap = 0; tap < w.rows; tap++) call.weight().add_row_to_gradient(call.team.worker, tap, dw, tap);
 }
 
 KERNEL(add_bias) {
@@ -114,7 +205,12 @@ KERNEL(norm) {
 
 // Computes a norm's result again, from what it has kept.
 KERNEL(norm_again) {
-    fill(call, call[0], [unit = call[1], w = call.weight().vector()](int p, int i) { return unit.panel(p)[i] * w[i]; });
+    call.each_panel(
+        [y = call[0], unit = call[1], w = call.weight().vector(), size = call.weight().stack.columns](int p) {
+            for (int first = 0; first < y.rows; first += size) {
+                for (int i = 0; i < size; i++) y.panel(p)[first + i] = unit.panel(p)[first + i] * w[i];
+            }
+        });
 }
 
 // Turns dy into dx.
@@ -139,10 +235,10 @@ KERNEL(norm_backward) {
 KERNEL(rotate) {
     Matrix x = call[0];
     Pairs pairs(call.instruction.integers);
-    if (!call.workspace.angles.rows) {
-        Matrix by_token = ProductScratch::of_this_thread().block.shaped(call.tile.size, pairs.size);
+    if (int subset = call.instruction.values[0].subset; std::exchange(call.workspace.rotated, subset) != subset) {
+        Matrix by_token = ProductScratch::of_this_thread().block.shaped(std::max(1, call.size()), pairs.size);
         for (int t = 0; t < by_token.rows; t++) {
-            by_token.read_row(t, call.tile.cos_sin + call.tile.positions[t] * pairs.size);
+            by_token.read_row(t, call.tile.cos_sin + (call.size() ? call.position(t) * pairs.size : 0));
         }
         transposed(call.workspace.angles, by_token);
     }
@@ -159,21 +255,13 @@ KERNEL(rotate) {
     });
 }
 
-// `both` stacks the gate projection above the up projection.
-KERNEL(swiglu) {
-    fill(call, call[0], [both = call[1]](int p, int i) {
-        Lanes gate = both.panel(p)[i];
-        return gate * both.panel(p)[both.rows / 2 + i] * sigmoid(gate);
-    });
-}
-
-// Overwrites `both` with its gradient.
+// `both` stacks the gate projection above the up projection, and is overwritten with its gradient.
 KERNEL(swiglu_backward) {
     call.each_panel([both = call[0], dy = call[1]](int p) {
         Lanes *gates = both.panel(p), *ups = gates + dy.rows;
         for (int i = 0; i < dy.rows; i++) {
             Lanes open = sigmoid(gates[i]), silu = gates[i] * open, gradient = dy.panel(p)[i];
-            gates[i] = gradient * ups[i] * (open + silu - silu * open);
+            gates[i] = gradient * ups[i] * silu_slope(gates[i], open);
             ups[i] = gradient * silu;
         }
     });
@@ -188,7 +276,8 @@ KERNEL(dropout) {
     call.each_panel([=, &call](int p) {
         Words keys[VECTORS] = {}, threshold = Words{} + uint32_t(rate * 4294967295.0);
         for (int lane = 0, t = p * LANES; lane < LANES && t < call.size(); lane++, t++) {
-            keys[lane / WIDTH][lane % WIDTH] = scrambled(scrambled(uint32_t(call.place(t))) ^ call.tile.seed);
+            keys[lane / WIDTH][lane % WIDTH] =
+                scrambled(scrambled(uint32_t(call.tile.places[call.token(t)])) ^ call.tile.seed);
         }
         for (int i = 0; i < x.rows; i++) {
             Lanes kept = x.panel(p)[i] * (1 / (1 - rate));

@@ -1,35 +1,73 @@
-// A program is a list of calls to kernels. `program.py` writes it, and mirrors these structs.
+// A program is a list of calls to kernels. `program.py` writes it, and mirrors its structs.
 #pragma once
 
 #include "weights.h"
 
-// Some features of the tokens: `size` of those in a buffer, from `first` on.
+// Some features of some tokens: `size` of those in a buffer, from `first` on. Subset 0 is all tokens.
 struct Value {
-    int32_t buffer, first, size;
+    int32_t buffer, first, size, subset;
 };
 
-template <class Call>
+struct Call;
+
 struct Instruction {
     void (*kernel)(const Call&);
     Weight* weight;
     Weight* trained_rows;  // Of a frozen table, or null.
-    Value values[5];       // What the kernel writes comes first.
-    int32_t integers[5];
+    void* data;
+    Value values[7];  // What the kernel writes comes first.
+    int32_t integers[7];
     float real;
-    int32_t is_narrow;  // Whether its values hold only the tokens whose results are needed.
 };
 
-template <class Call>
 struct Program {
-    const Instruction<Call>* instructions;
+    const Instruction* instructions;
     const int32_t* buffer_sizes;  // In features.
-    int32_t length, buffers;
+    int32_t length, buffers, subsets;
+    int32_t least_tokens;  // A buffer has room for at least so many.
 };
+
+#define KERNEL(name) EXPORTED void name(const Call& call)
+
+// A matrix with a token in each row.
+struct Features {
+    float* data;
+    int size, stride;
+
+    float* operator[](int token) const { return data + int64_t(token) * stride; }
+};
+
+// Tokens of a subset that follow each other in one sequence.
+struct Sequence {
+    int first, count;
+    int position;  // Of its first token.
+    int number;    // It is the same in each subset that has some of the sequence.
+};
+
+// A recurrence's memory for each sequence.
+struct States {
+    Lanes* data;
+    int64_t stride;
+
+    Lanes* operator[](const Sequence& sequence) const { return data + sequence.number * stride; }
+};
+
+// Which keys a query sees: all before it, the last few, those since its segment began, or all of another subset.
+enum class Span { causal, window, segment, all };
 
 struct Heads {
     int queries, groups, size;
+    bool bf16;
+    Span span;
+    int length;  // Of a window or a segment.
 
-    explicit Heads(const int32_t* integers) : queries(integers[0]), groups(integers[1]), size(integers[2]) {}
+    explicit Heads(const int32_t* integers)
+        : queries(integers[0]),
+          groups(integers[1]),
+          size(integers[2]),
+          bf16(integers[3]),
+          span(Span(integers[4])),
+          length(integers[5]) {}
     int group_of(int head) const { return head / (queries / groups); }
     float scale() const { return 1 / __builtin_sqrtf(size); }
 };
@@ -43,3 +81,5 @@ struct Pairs {
 };
 
 INLINE Lanes sigmoid(const Lanes& x) { return 1.0f / (1.0f + exp_of(0.0f - x)); }
+INLINE Lanes tanh_of(const Lanes& x) { return 1.0f - 2.0f / (1.0f + exp_of(x + x)); }
+INLINE Lanes silu_slope(const Lanes& x, const Lanes& open) { return open + x * open * (1.0f - open); }

@@ -2,7 +2,9 @@
 //
 // With several workers, each takes its own tiles through the whole model, so that activations stay in its cache, and
 // adds to gradients of its own. With one worker, all threads share each kernel, and there is one copy of the gradients.
+#include "arithmetic.h"
 #include "attention.h"
+#include "exports.h"
 #include "head.h"
 #include "layers.h"
 
@@ -21,19 +23,22 @@ EXPORTED Status has_byte_products(int* answer) {
     return DONE;
 }
 
-static void start_tile(Workspace& workspace, const Program<Call>& program, const Tile& tile) {
+static void start_tile(Workspace& workspace, const Program& program, const Tile& tile) {
     if (int(workspace.buffers.size()) < program.buffers) workspace.buffers.resize(program.buffers);
     for (int i = 0; i < program.buffers; i++) {
         // Room that is never written costs nothing, whereas growing in small steps would leave holes in the heap.
-        if (tile.size > 128 && !workspace.buffers[i].data) workspace.buffers[i].shaped(program.buffer_sizes[i], (tile.size + 511) / 512 * 512);
-        workspace.buffers[i].shaped(program.buffer_sizes[i], tile.columns());
+        if (tile.size > 128 && !workspace.buffers[i].data)
+            workspace.buffers[i].shaped(program.buffer_sizes[i], (tile.size + 511) / 512 * 512);
+        workspace.buffers[i].shaped(program.buffer_sizes[i], std::max(tile.size, program.least_tokens));
     }
-    workspace.angles.rows = 0;
-    workspace.chunk.first = -1;
+    if (int(workspace.subsets.size()) < program.subsets) workspace.subsets.resize(program.subsets);
+    workspace.subsets[0].resize(tile.size);
+    for (int t = 0; t < tile.size; t++) workspace.subsets[0][t] = t;
+    workspace.rotated = workspace.chunk.head = -1;
 }
 
 // Runs the instructions from `first` to `end`. Unless `first` is 0, each tile's workspace has run those before.
-EXPORTED Status run_tiles(Workspaces* workspaces, const Program<Call>* program, int first, int end, const Tile* tiles,
+EXPORTED Status run_tiles(Workspaces* workspaces, const Program* program, int first, int end, const Tile* tiles,
                           int count, int workers, int threads) {
     auto work = [&](int worker) {
         Team team{workers > 1 ? 1 : threads, worker};
@@ -68,4 +73,14 @@ EXPORTED Status collect_gradients(Weight* const* weights, int count, int threads
             }
         });
     });
+}
+
+EXPORTED Status sparse_rows(const Weight* weight, int64_t* most) {
+    *most = weight->sparse_rows();
+    return DONE;
+}
+
+EXPORTED Status collect_sparse(Weight* weight, int64_t* rows, float* values, int64_t* count) {
+    *count = weight->collect_sparse(rows, values);
+    return DONE;
 }

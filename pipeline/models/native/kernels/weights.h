@@ -15,8 +15,9 @@ constexpr int BITS[] = {32, 16, 16, 8, 4};
 struct Tensor {
     const char* values;
     const float* scales;
-    const float* codebook;  // The 16 numbers of NF4.
-    float* gradient;        // Null if it is frozen.
+    const float* codebook;    // The 16 numbers of NF4.
+    const float* row_scales;  // Unless null, a weight counts as the nearest of 0 and ± its row's scale.
+    float* gradient;          // Null if it is frozen, or if its gradient is sparse.
     int32_t rows;
     Format format;
 };
@@ -29,6 +30,7 @@ struct Stack {
     int32_t rows, columns;
     int32_t bf16;
     int32_t stays_packed;  // Whether it is small enough to keep as an operand. Else each product packs it in blocks.
+    int32_t is_sparse;     // Whether its gradient is a list of rows.
 };
 
 template <class Number>
@@ -100,6 +102,7 @@ class Weight {
         auto [tensor, start] = locate(row);
         if (tensor.format != FLOAT32) return read_converted(to.some_rows(to_row, 1), tensor, start + column);
         to.read_row(to_row, reinterpret_cast<const float*>(tensor.values) + start + column);
+        if (tensor.row_scales) round_to_ternary(to.some_rows(to_row, 1), tensor.row_scales[start / stack.columns]);
     }
 
     void prefetch_row(int row, int column, int columns) const {
@@ -151,6 +154,7 @@ class Weight {
     void finish_row(int worker, int row) const { gradients[worker].has_row[row] = true; }
 
     void add_row_to_gradient(int worker, int row, const Matrix& from, int from_row) {
+        if (stack.is_sparse) return add_sparse_row(gradients[worker], row, from.some_rows(from_row, 1));
         prepare_gradient(worker);
         add_to_gradient(worker, from.some_rows(from_row, 1), nullptr, row, 0);
         finish_row(worker, row);
@@ -176,12 +180,59 @@ class Weight {
         }
     }
 
+    // The same for a sparse gradient. Lists its rows in rising order, with their values, and returns their number.
+    int collect_sparse(int64_t* rows, float* values) {
+        int count = 0, panels = panels_for(stack.columns);
+        for (int row = 0; row < stack.rows; row++) {
+            Matrix total;
+            for (Gradient& own : gradients) {
+                int number = own.numbers.empty() ? 0 : std::exchange(own.numbers[row], 0);
+                if (!number) continue;
+                Lanes* part = &own.rows[size_t(number - 1) * panels];
+                for (int p = 0; total.data && p < panels; p++) total.data[p] += part[p];
+                if (!total.data) total = {part, 1, stack.columns, 1};
+            }
+            if (!total.data) continue;
+            total.write_row(0, values + int64_t(count) * stack.columns);
+            rows[count++] = row;
+        }
+        for (Gradient& own : gradients) own.rows.clear();
+        return count;
+    }
+
+    // An upper bound of that number.
+    int64_t sparse_rows() const {
+        size_t lanes = 0;
+        for (const Gradient& own : gradients) lanes += own.rows.size();
+        return lanes / panels_for(stack.columns);
+    }
+
   private:
     // A step touches few rows of an embedding. Knowing which saves clearing and adding the others.
     struct Gradient {
         std::unique_ptr<float[]> values;
         std::unique_ptr<bool[]> has_row;
+        // A sparse one has its rows one after another. `numbers` counts them from 1, and is 0 for all others.
+        std::vector<Lanes> rows;
+        std::vector<int32_t> numbers;
     };
+
+    NOT_INLINE void add_sparse_row(Gradient& own, int row, const Matrix from) const {
+        own.numbers.resize(stack.rows);
+        if (!own.numbers[row]) {
+            own.rows.resize(own.rows.size() + from.panels(), 0.0f);
+            own.numbers[row] = own.rows.size() / from.panels();
+        }
+        for (int p = 0; p < from.panels(); p++)
+            own.rows[size_t(own.numbers[row] - 1) * from.panels() + p] += *from.panel(p);
+    }
+
+    NOT_INLINE static void round_to_ternary(const Matrix row, float scale) {
+        for (int p = 0; p < row.panels(); p++) {
+            Lanes& own = *row.panel(p);
+            own = where_at_most(own, scale / 2, where_at_most(-scale / 2, own, 0.0f, -scale), scale);
+        }
+    }
 
     NOT_INLINE static void read_converted(const Matrix row, const Tensor tensor, int64_t start) {
         row.panel(row.panels() - 1)[0] = 0.0f;
@@ -201,43 +252,3 @@ class Weight {
     Buffer copy;
     std::vector<Gradient> gradients;
 };
-
-EXPORTED const char* instruction_set() { return HAS_AMX ? "AMX" : INSTRUCTIONS; }
-
-EXPORTED Status weight_new(Weight** made, const Stack* stack, int workers) {
-    return guarded([&] { *made = new Weight(*stack, workers); });
-}
-
-EXPORTED Status weight_delete(Weight* weight) {
-    return guarded([&] { delete weight; });
-}
-
-// The bytes that `weight_quantise` writes for a matrix of this shape.
-EXPORTED Status quantised_size(int64_t* size, int rows, int columns) {
-    *size = int64_t(panels_for(rows)) * groups_for(columns) * sizeof(ByteBlock);
-    return DONE;
-}
-
-// Fills `stack.bytes[transposed]`: for each LANES rows of that matrix, all their groups.
-EXPORTED Status weight_quantise(const Weight* weight, int transposed, int threads) {
-    const Stack& stack = weight->stack;
-    auto quantise_rows = [&](int group) {  // Takes GROUP rows of the matrix as it is stored.
-        static thread_local Buffer stored, turned;
-        int first = group * GROUP;
-        Matrix rows = stored.shaped(std::min(GROUP, stack.rows - first), stack.columns);
-        for (int i = 0; i < rows.rows; i++) weight->read_row(rows, i, first + i);
-        if (transposed) {
-            for (int p = 0; p < rows.panels(); p++) {
-                quantise_weights(stack.bytes[1][int64_t(p) * groups_for(stack.rows) + group], rows.panel(p), rows.rows);
-            }
-            return;
-        }
-        Matrix columns = ::transposed(turned, rows);
-        ByteBlock* to = stack.bytes[0] + int64_t(first / LANES) * groups_for(stack.columns);
-        for (int p = 0; p < columns.panels(); p++) {
-            for (int k = 0; k < columns.rows; k += GROUP)
-                quantise_weights(*to++, columns.panel(p) + k, columns.rows - k);
-        }
-    };
-    return guarded([&] { Team{threads}.each(groups_for(stack.rows), quantise_rows); });
-}

@@ -1,4 +1,4 @@
-"""Muon, AdamW and clipping in C++. Their state is that of the PyTorch forms, so a checkpoint serves both."""
+"""Muon, AdamW, Sinkhorn and clipping in C++. Their state is that of the PyTorch forms, so a checkpoint serves both."""
 
 import ctypes
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +15,7 @@ from pipeline.devices.runtime import Runtime
 from pipeline.training.optim.muon import LARGEST_FOR_QUINTICS, QUINTICS, Muon
 from pipeline.training.optim.optimizers import AdamW, Optimizer, build_optimizer
 from pipeline.training.optim.param_groups import ParamGroupConfig
+from pipeline.training.optim.sinkhorn import Sinkhorn
 
 SOURCE = Path(__file__).with_name("updates.cpp")
 CHUNK_SIZE = 2**15
@@ -35,6 +36,16 @@ class Rates(ctypes.Structure):
     """An optimiser's hyperparameters for one step. It mirrors updates.cpp."""
 
     _fields_ = [(name, c_float) for name in ("lr", "weight_decay", "beta1", "beta2", "eps", "count")]
+
+
+class _Table(ctypes.Structure):
+    """It mirrors sinkhorn.h."""
+
+    _fields_ = [
+        *((name, c_void_p) for name in ("weights", "momentum", "decays", "norms", "read_rows", "gradient")),
+        *((name, c_int32) for name in ("rows", "columns", "read_count", "passes")),
+        *((name, c_float) for name in ("beta", "threshold", "eps", "rate")),
+    ]
 
 
 def _slots(groups: Iterable[Sequence[Any]], *, chunked: bool) -> ctypes.Array[Slot]:
@@ -63,8 +74,10 @@ class OptimizerKernels:
     def optimizer(
         self, weights: Mapping[str, Tensor], config: ParamGroupConfig, runtime: Runtime, heads: Mapping[str, int]
     ) -> Optimizer:
-        """A native AdamW or Muon. Other algorithms use PyTorch, as does Muon on large matrices or several ranks."""
-        if config.kind == "adamw":
+        """PyTorch does SGD, `muon_rms`, Muon on large matrices or several ranks, and AdamW on a sparse table."""
+        if config.kind == "sinkhorn":
+            return NativeSinkhorn(self, weights, config)
+        if config.kind == "adamw" and all(weight.grad is not None for weight in weights.values()):
             return NativeAdamW(self, weights, config)
         is_small = all(min(weight.shape) <= LARGEST_FOR_QUINTICS for weight in weights.values())
         if config.kind == "muon" and is_small and runtime.distributed.world_size == 1:
@@ -107,14 +120,40 @@ class NativeAdamW(AdamW):
         self._kernels.call("adamw_step", self._slots, ctypes.byref(rates))
 
 
+class NativeSinkhorn(Sinkhorn):
+    def __init__(self, kernels: OptimizerKernels, weights: Mapping[str, Tensor], config: ParamGroupConfig) -> None:
+        super().__init__(weights, config)
+        self._kernels = kernels
+
+    def _update(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
+        constants = self._config.constants
+        rows, values = self.rows_of(gradient)
+        tensors = (weight, *(self.state[f"{name}/{part}"] for part in ("momentum", "decay", "norm")), rows, values)
+        table = _Table(
+            *(tensor.data_ptr() for tensor in tensors),
+            *weight.shape,
+            read_count=len(rows),
+            passes=constants.sinkhorn_passes,
+            beta=self._config.betas[0],
+            threshold=constants.sinkhorn_threshold,
+            eps=constants.sinkhorn_eps,
+            rate=self.rate(weight, lr),
+        )
+        self._kernels.library.call("sinkhorn_step", self._kernels.threads, ctypes.byref(table))
+
+
 class GradientClipper:
     def __init__(self, kernels: OptimizerKernels, gradients: Tensor, max_norm: float) -> None:
         self._kernels = kernels
+        self._gradients = gradients  # The slots point into it.
         self._slots = _slots([(gradients, gradients)], chunked=True)
         self._max_norm = c_float(max_norm)
 
-    def __call__(self) -> float:
-        """Clips the gradients, and returns their norm before clipping."""
+    def __call__(self, *sparse_values: Tensor) -> float:
+        """Clips the gradients together with these, and returns their norm before clipping."""
         norm = c_float()
-        self._kernels.call("clip_gradients", self._slots, self._max_norm, ctypes.byref(norm))
+        slots = self._slots
+        if more := _slots([(values, values) for values in sparse_values if len(values)], chunked=True):
+            slots = (Slot * (len(slots) + len(more)))(*slots, *more)
+        self._kernels.call("clip_gradients", slots, self._max_norm, ctypes.byref(norm))
         return norm.value

@@ -1,5 +1,6 @@
 // Muon, AdamW and clipping on the memory of PyTorch's tensors. `muon.py` and `optimizers.py` are the definitions.
 #include "products.h"
+#include "sinkhorn.h"
 #include "threads.h"
 
 // A parameter, or a stretch of one. Muon has no squares, and clipping uses only the gradient.
