@@ -14,11 +14,14 @@ ROOT = Path(__file__).resolve().parents[1]
 SNAKELM = [sys.executable, "-m", "pipeline.cli"]
 
 
-def command(folder: Path, config: dict[str, Any], target: str, cores: int | str = "all") -> list[str]:
+def command(
+    folder: Path, config: dict[str, Any], target: str, cores: int | str = "all", root: Path = ROOT
+) -> list[str]:
+    """`root` is the checkout of snakelm to run."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.yaml").write_text(json.dumps(config))
-    options = ["-s", ROOT / "Snakefile", "-d", folder, "--cores", cores, "--configfile", folder / "config.yaml"]
-    return [sys.executable, "-m", "snakemake", target, *map(str, options)]
+    options = ["-s", root / "Snakefile", "-d", folder, "--cores", cores, "--configfile", folder / "config.yaml"]
+    return [sys.executable, "-P", "-m", "snakemake", target, *map(str, options)]
 
 
 def measure(arguments: list[str], every: float = 0.2) -> tuple[float, int, str]:

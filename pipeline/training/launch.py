@@ -3,6 +3,7 @@
 A job of one process runs right here. Otherwise torchrun starts a node's workers, and srun one torchrun on each node.
 """
 
+import gc
 import logging
 import os
 import socket
@@ -138,8 +139,8 @@ def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distrib
     return 0
 
 
-def _build_native_step(job: Job) -> None:
-    """Compiles the native step in the background while PyTorch is imported. Both take seconds."""
+def compile_native_step(job: Job) -> None:
+    """In the background: while the data is prepared, or else while PyTorch is imported. It takes seconds."""
     sources = [ROOT / name for name in job.code if name.endswith(("/step.cpp", "/updates.cpp"))]
     if sources and job.options["device"] in ("auto", "cpu") and job.options[job.stage]["kernels"] != "torch":
         load_in_background(sources)
@@ -158,9 +159,12 @@ def main(stage: Stage) -> int:
             status = _launch_workers(job, [job.modules[0], *command.argv], command.threads)
             if status is not None:
                 return status
-        _build_native_step(job)
+        compile_native_step(job)
+        gc.disable()  # The import makes many objects and little garbage.
         from pipeline.devices.distributed import Distributed
 
+        gc.freeze()
+        gc.enable()
         distributed = Distributed.join()
         if distributed.is_main:
             return _run_main_process(stage, command, distributed)

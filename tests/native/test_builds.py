@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,6 +86,15 @@ def test_a_damaged_library_is_built_again_and_a_cache_that_cannot_be_written_is_
     assert path.stat().st_size
     monkeypatch.setenv("XDG_CACHE_HOME", str(source))
     assert load_library((source,)).instructions == "first"
+
+
+def test_a_process_waits_for_another_that_compiles_the_same_library(source, monkeypatch):
+    built = []
+    build = library._build
+    monkeypatch.setattr(library, "_build", lambda *given: built.append(given) or build(*given))
+    with ThreadPoolExecutor() as pool:
+        assert [one.instructions for one in pool.map(load_library, [(source,)] * 3)] == ["first"] * 3
+    assert len(built) == 1
 
 
 def test_a_failing_compiler_is_quoted(source):

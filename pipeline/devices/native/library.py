@@ -19,6 +19,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from pipeline.errors import UnavailableError
 from pipeline.machine import cache_folder
 from pipeline.store.atomic import sync
@@ -26,6 +28,8 @@ from pipeline.store.atomic import sync
 HEADERS = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp-simd", "-fvisibility=hidden")
 OWN_CPU = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+LONGEST_WAIT = 60
+"""The seconds to wait for another process that compiles the same library."""
 _LOADING = threading.Lock()
 
 
@@ -106,12 +110,12 @@ def load_in_background(sources: Sequence[Path]) -> None:
 def _load(sources: tuple[Path, ...], target: tuple[str, ...]) -> Library:
     flags = (*FLAGS, *target)
     cached = cache_folder() / "native" / _name(sources, flags)
-    if cached.exists():
-        try:
-            return Library(cached, target)
-        except UnavailableError:  # It is damaged, and is built again.
-            pass
     with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # Without the lock, two processes only compile the same.
+            stack.enter_context(FileLock(cache_folder() / "locks" / cached.stem, timeout=LONGEST_WAIT))
+        if cached.exists():
+            with suppress(UnavailableError):  # It is damaged, and is built again.
+                return Library(cached, target)
         try:
             cached.parent.mkdir(parents=True, exist_ok=True)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cached.parent)))

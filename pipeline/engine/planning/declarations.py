@@ -135,6 +135,8 @@ class Stage:
     """Returns the programs that a job needs on the PATH, each with the config key that makes it necessary."""
     check: Callable[[Variant, Job], None] = lambda variant, job: None
     """Called for each job that has to run, before any job starts. It raises `UserError` if the job cannot succeed."""
+    warm_up: Callable[[Job], None] = lambda job: None
+    """Called as a run starts, for each job that is going to run on this machine. It may fill a cache in a thread."""
     trains: bool = False
     """The stage trains a model, and can resume from checkpoints."""
     gpu: bool = False

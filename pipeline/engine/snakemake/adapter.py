@@ -359,6 +359,9 @@ class SnakemakeAdapter:
 
     def on_start(self) -> None:
         forward_signals()
+        if not (self.placement.on_cluster or self.placement.conda):
+            for key in self.asked.keys() & self.plan.pending:
+                self.pipeline.stages[self.asked[key].stage].warm_up(self.asked[key])
 
     def on_error(self) -> None:
         if any(job.reads_manifests and not job.run for job in self.asked.values()) and len(self.plan.runs) > 1:

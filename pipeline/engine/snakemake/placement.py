@@ -42,12 +42,12 @@ class Placement:
         return getattr(self._workflow.executor_plugin, "name", None) == "slurm"
 
     @property
-    def _on_cluster(self) -> bool:
+    def on_cluster(self) -> bool:
         return bool(self._on_slurm or self._workflow.non_local_exec or self._workflow.remote_exec)
 
     def survey(self, device: str) -> gpus.Survey | None:
         """Counts the local GPUs and registers them as a resource. None unless jobs will run here, with this Python."""
-        if not self.executes or self._on_cluster or self.conda or device in ("cpu", "jax:cpu"):
+        if not self.executes or self.on_cluster or self.conda or device in ("cpu", "jax:cpu"):
             return None
         found = gpus.survey(device)
         if device not in self._surveyed:
@@ -69,7 +69,7 @@ class Placement:
         if job.options.get("nodes", 1) > 1 and self.executes and not (self._on_slurm or "SLURM_JOB_ID" in os.environ):
             raise UserError("nodes: training on several nodes needs a Slurm allocation. Add --profile profiles/slurm.")
         model = plan.variant_of(job).setup.model if self._stages[job.stage].trains else None
-        if model and model.needs_linux and sys.platform != "linux" and not self._on_cluster:
+        if model and model.needs_linux and sys.platform != "linux" and not self.on_cluster:
             raise UserError(f"model.arch: {model.arch} trains only on Linux. {model.needs_linux}")
         found = self._local_gpus(plan, job)
         if found and found.count < (processes := job.options.get("processes", 1)):
@@ -91,14 +91,14 @@ class Placement:
         if threads := declared(job) if callable(declared) else declared:
             return threads
         processes: int = job.options.get("processes", 1)
-        if self._on_cluster:
+        if self.on_cluster:
             return plan.config.cluster.cpus_per_process * processes
         if found := self._local_gpus(plan, job):
             return max(1, min(ALL_CORES, int(self._workflow.cores) * processes // found.count))
         return ALL_CORES
 
     def request(self, plan: Plan, job: Job, attempt: int) -> dict[str, Any]:
-        if self._on_cluster:
+        if self.on_cluster:
             return cluster.request(plan, job, attempt, on_slurm=self._on_slurm)
         on_gpu = self._local_gpus(plan, job) is not None
         asked = {"mem_mb": cluster.needs(plan, job, attempt, on_gpu=on_gpu).megabytes}

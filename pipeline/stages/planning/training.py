@@ -30,6 +30,7 @@ from pipeline.stages.planning.models import (
 )
 from pipeline.store.jobs import Job, Ref
 from pipeline.training.backends.registry import BACKENDS, NATIVE
+from pipeline.training.launch import compile_native_step
 
 
 def training_stage(
@@ -69,6 +70,7 @@ def training_stage(
         side_edges=side_edges,
         publishes=_result(entry),
         check=check_continuation,
+        warm_up=compile_native_step,
         trains=True,
         gpu=True,
         threads=None,
