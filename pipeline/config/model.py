@@ -163,6 +163,11 @@ class ModelSettings(Settings):
     def parameters(self, vocab_size: int) -> int:
         """How many weights the model has."""
 
+    @property
+    def block_parameters(self) -> int:
+        """The weights that every token is multiplied with, apart from the heads. `size: auto` goes by them."""
+        return self.parameters(0)
+
     def flops_per_token(self, vocab_size: int, seq_len: int) -> float:
         """The FLOPs per token of a forward and a backward pass, for time estimates and for the report.
 

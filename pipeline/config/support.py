@@ -56,7 +56,7 @@ def check_stage(
             raise BadKeyError(f"{name}.objective", str(error)) from None
     if backend == "jax":
         _check_jax(name, stage, model, world)
-    if stage.kernels == "native" or stage.matmul == "int8":
+    if stage.kernels == "native" or stage.matmul.startswith("int"):
         _check_native(name, stage, model, device, sharded=sharded)
     if sharded:
         _check_sharding(name, stage, model, world)

@@ -167,8 +167,8 @@ class TrainSettings(Settings):
     """`auto` is bf16 if the hardware has it, else fp16 with loss scaling on a GPU with tensor cores, else fp32."""
     kernels: Execution[Literal["auto", "native", "torch"]] = "auto"
     """What computes a step on a CPU. `auto` takes the native C++ step if it can run the model."""
-    matmul: Literal["auto", "float", "int8"] = "auto"
-    """How the native step multiplies with LoRA's frozen weights. `auto` is `int8` in `sft` from 100M parameters."""
+    matmul: Literal["auto", "float", "int16", "int8"] = "auto"
+    """What the native step multiplies the weights in. `int8` is only for LoRA. docs/hardware.md explains `auto`."""
     compile: Execution[bool | Auto] = "auto"
     """Use `torch.compile`. `auto` uses it if a run in PyTorch is long enough to repay the time."""
     grad_checkpoint: Execution[bool] = False
@@ -213,7 +213,7 @@ class TrainSettings(Settings):
         unused = dict.fromkeys(idle, f"under optimizer: {self.optimizer}")
         if self.optimizer == "mezo":
             unused["matmul"] = "under optimizer: mezo"
-        elif not self.lora:
+        elif self.matmul == "int8" and not self.lora:
             unused["matmul"] = "without lora, since only frozen weights are multiplied in 8 bits"
         if self.schedule != "wsd":
             unused["decay_fraction"] = f"under schedule: {self.schedule}"

@@ -16,15 +16,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.devices.native.library import load_in_background
 from pipeline.engine.jobs.gpus import claim_gpus
 from pipeline.engine.jobs.job_output import forget_failure, log_only_errors, record_failure
 from pipeline.engine.jobs.planned_code import planned_code
 from pipeline.engine.jobs.runner import OWN_STEP_VARIABLE, CommandLine, run_job, task_of
 from pipeline.engine.planning.declarations import Stage, Task
 from pipeline.errors import StoppedError, UserError
-from pipeline.store.code import ROOT
 from pipeline.store.jobs import Job
+from pipeline.training.backends.registry import compile_native_step
 from pipeline.training.clock import note_start
 
 if TYPE_CHECKING:
@@ -137,13 +136,6 @@ def _run_other_process(stage: Stage, command: CommandLine, distributed: "Distrib
         with planned_code(job), suppress(StoppedError):  # The main process reports a stop, once it has saved.
             stage.run(task_of(stage, job, entry, command.threads))
     return 0
-
-
-def compile_native_step(job: Job) -> None:
-    """In the background: while the data is prepared, or else while PyTorch is imported. It takes seconds."""
-    sources = [ROOT / name for name in job.code if name.endswith(("/step.cpp", "/updates.cpp"))]
-    if sources and job.options["device"] in ("auto", "cpu") and job.options[job.stage]["kernels"] != "torch":
-        load_in_background(sources)
 
 
 def main(stage: Stage) -> int:

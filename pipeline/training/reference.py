@@ -52,7 +52,7 @@ class ReferenceScorer:
             seed=0,
             objective=ROW_NLLS,
             shapes=shapes,
-            int8=kernels.int8,
+            matmul=kernels.matmul,
         )
 
     def log_probabilities(self, rows: RowDataset) -> NDArray[np.float32]:

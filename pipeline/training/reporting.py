@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 MANY_EPOCHS = 10
 MUCH_WORSE = 0.05
 LORA_WORK = 2 / 3  # Frozen weights need no gradient.
-INT8_TIME = 0.6
+MATMUL_TIMES = {"float": 1.0, "int16": 0.7, "int8": 0.6}
 
 
 def log_kernels(trainer: Trainer, record: Path) -> None:
     """Says why the native step or the compiler isn't used. The file `record` tells a resumed run what this one used."""
     spec = trainer.spec
     kernels = trainer.kernels
-    if not kernels.instructions and (spec.settings.kernels == "native" or spec.settings.matmul == "int8"):
+    if not kernels.instructions and (spec.settings.kernels == "native" or spec.settings.matmul.startswith("int")):
         key = "kernels" if spec.settings.kernels == "native" else "matmul"
         obstacle = kernels.obstacle or "the device is no CPU"
         log.warning(f"Warning: despite {spec.stage}.{key}, training runs in PyTorch, because {obstacle}.")
@@ -91,7 +91,7 @@ def log_start(trainer: Trainer, clock: Clock | None) -> None:
     is_capped = schedule.steps == schedule.most_steps
     origin = trainer.batches.origin
     flops_left = run_flops(trainer) * (1 - origin.step / schedule.steps)
-    flops_left *= (LORA_WORK if spec.settings.lora else 1) * (INT8_TIME if trainer.kernels.int8 else 1)
+    flops_left *= (LORA_WORK if spec.settings.lora else 1) * MATMUL_TIMES[trainer.kernels.matmul]
     seconds = clock.left() if clock and not is_capped else flops_left / runtime.training_flops()
     epochs = trainer.batches.epoch(schedule.steps)
     steps = f"{'about ' if clock else ''}{schedule.steps:,} steps"
@@ -181,7 +181,7 @@ def manifest_fields(trainer: Trainer) -> dict[str, Any]:
         "sharding": "fsdp" if spec.sharded else "ddp",
         "compiled": trainer.kernels.compiled,
         "kernels": "native" if trainer.kernels.instructions else spec.settings.backend(spec.device),
-        "matmul": "int8" if trainer.kernels.int8 else "float",
+        "matmul": trainer.kernels.matmul,
         "instructions": trainer.kernels.instructions,
         **trainer.model.parameter_counts(),
         "steps": schedule.steps,

@@ -363,7 +363,7 @@ class Trainer:
             grad_checkpoint=self.fitted.grad_checkpoint,
             sharded=spec.sharded,
             shapes=shapes,
-            int8=self.kernels.int8,
+            matmul=self.kernels.matmul,
         )
         if sampled_steps := self.shortcuts.sampled_steps:
             step_budget = self._step_budget

@@ -211,9 +211,9 @@ def random_rows(rng, model):
     return Rows(tokens, documents, targets)
 
 
-def native_step(model, cpu="own", bf16=False, int8=False, **options):
+def native_step(model, cpu="own", bf16=False, int16=False, int8=False, **options):
     allocate_gradients(model)
-    return NativeStep(model.native_network(), library_for(cpu), Matmul(bf16, int8), **options)
+    return NativeStep(model.native_network(), library_for(cpu), Matmul(bf16, int16, int8), **options)
 
 
 def gradients(model):

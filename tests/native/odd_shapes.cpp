@@ -38,6 +38,7 @@ float* noise(int count, float mean, float size) {
 struct Model {
     int workers = between(1, 3), threads = between(1, 3);
     bool bf16 = between(0, 1), int8 = false;
+    Numbers numbers = between(0, 1) ? Numbers::int16 : Numbers(bf16);
     std::vector<Weight*> weights, packed;
     std::vector<int32_t> sizes;
     std::vector<Instruction> instructions;
@@ -55,7 +56,7 @@ struct Model {
         float* gradient = is_trained ? array<float>(count) : nullptr;
         Tensor* tensor = new Tensor{stored, scales, noise(16, 0, 1), nullptr, gradient, rows, format};
         bool in_bytes = int8 && !is_trained;
-        Stack* stack = new Stack{tensor, token_ids, {}, rows, columns, bf16, false, false};
+        Stack* stack = new Stack{tensor, token_ids, {}, rows, columns, numbers, false, false};
         weights.push_back(new Weight(*stack, workers));
         for (int transposed = 0; in_bytes && transposed < 2; transposed++) {
             int64_t bytes;

@@ -123,3 +123,17 @@ def test_its_source_is_in_the_key_of_training_but_not_its_comments(project, tmp_
     tokens, pretrain = keys()
     assert tokens == before[0]
     assert pretrain != before[1]
+
+
+def test_int16_is_the_default_only_in_place_of_an_unnamed_float32_and_trains_alike(project):
+    def run(**keys):
+        project.configure(pretrain={"steps": 8, "log_every": 1} | keys).build("pretrain")
+        return project.json("pretrain/manifest.json"), losses(project)
+
+    default, _ = run()
+    assert (default["matmul"] == "int16") == (default["precision"] == "fp32" and native.NativeBackend.int16_pays())
+    exact, expected = run(precision="fp32")
+    rounded, found = run(precision="fp32", matmul="int16")
+    assert (exact["matmul"], rounded["matmul"]) == ("float", "int16")
+    assert found != expected
+    assert found == pytest.approx(expected, abs=5e-3)

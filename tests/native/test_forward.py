@@ -39,7 +39,7 @@ def test_logits_are_the_model_s_for_any_shape_prefix_and_fork(cpu, kind):
         following = torch.from_numpy(rng.integers(vocab_size_of(model), size=(len(rows), 4)))
         whole = [torch.cat([torch.from_numpy(prompts[row]), own]) for row, own in zip(rows, following, strict=True)]
         expected = torch.stack([model.logits(tokens[None])[0, -5:] for tokens in whole])
-        tolerances = {Matmul(): 1e-5, Matmul(bf16=True): 0.03, Matmul(int8=True): 0.08}
+        tolerances = {Matmul(): 1e-5, Matmul(int16=True): 1e-3, Matmul(bf16=True): 0.03, Matmul(int8=True): 0.08}
         for matmul, tolerance in ({Matmul(): 1e-3} if kind == "chimera" else tolerances).items():
             forward = NativeForward(model.native_network(), model.settings, library_for(cpu, decoding=True), matmul)
             prompts_BT, padding_B = left_padded(prompts)

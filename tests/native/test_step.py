@@ -55,6 +55,11 @@ def test_losses_and_gradients_are_those_of_autograd_for_any_shape_prefix_and_wei
         np.testing.assert_allclose(trained(step, rows, 0.006), losses, atol=1e-4)
         assert worst_error(gradients(model), expected) < 1e-4, seed
 
+        if kind != "chimera":
+            rounded = trained(native_step(model, cpu, int16=True, **options), rows, 0.01)
+            assert 0 < np.abs(rounded - losses).max() < 0.02, seed
+            assert joint_error(gradients(model), expected) < 0.005, seed
+
         # Under Chimera, rounding sends tokens to other experts. LFM2 multiplies three rounded numbers.
         for numbers in {"lora": ["bf16", "int8"], "chimera": []}.get(kind, ["bf16"]):
             rounded = trained(native_step(model, cpu, **{numbers: True}, **options), rows, 0.01)

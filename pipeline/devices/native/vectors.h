@@ -79,6 +79,40 @@ INLINE Floats dot_pairs(Floats sum, Floats a, Floats b) {
 #endif
 }
 
+// Rounds two vectors times a factor to int16, and packs them likewise.
+INLINE Floats paired_integers(Floats low, Floats high, Floats factor) {
+    const float rounder = 0x1.8p23f;  // It leaves the nearest integer in the low bits.
+    return (Floats)(((Words)(low * factor + rounder) & 0xffff) | (Words)(high * factor + rounder) << 16);
+}
+
+// Adds the dot product of each word's two int16 numbers to the sum, which is an integer too.
+//
+// It is faster than floats on the x86 CPUs that have two multipliers for integers, which Zen 1 and 2 don't.
+#if (defined(__AVX512BW__) && VECTOR_FLOATS == 16) || (defined(__AVX2__) && VECTOR_FLOATS == 8)
+#if defined(__znver1__) || defined(__znver2__)
+constexpr bool HAS_INT16_PRODUCTS = false;
+#else
+constexpr bool HAS_INT16_PRODUCTS = true;
+#endif
+INLINE Floats dot_integer_pairs(Floats sum, Floats a, Floats b) {
+#if defined(__AVX512VNNI__) && VECTOR_FLOATS == 16
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__) && VECTOR_FLOATS == 8
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+    Floats products;
+    asm("vpmaddwd %3, %2, %1\n vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#endif
+    return sum;
+}
+#else
+constexpr bool HAS_INT16_PRODUCTS = false;
+INLINE Floats dot_integer_pairs(Floats sum, Floats a, Floats b) {
+    Words low = (Words)((Ints)((Words)a << 16) >> 16) * (Words)((Ints)((Words)b << 16) >> 16);
+    return (Floats)((Words)sum + low + (Words)((Ints)a >> 16) * (Words)((Ints)b >> 16));
+}
+#endif
+
 // `dot_bytes` adds the dot product of each word's four weights and four activations, of 8 bits each, to the sum.
 //
 // x86 multiplies unsigned by signed bytes, so WEIGHT_OFFSET is added to its weights. Without VNNI it first sums pairs

@@ -1,7 +1,7 @@
 """Settings of Luna."""
 
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -61,6 +61,19 @@ class LunaSettings(ModelSettings):
         if self.width % 4 or self.width % (2 * self.heads):
             raise BadKeyError("width", f"must be a multiple of 4 and of twice the heads ({self.heads})")
         return self
+
+    @classmethod
+    def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
+        small = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 192)]
+        large = [(4, 256), (6, 384), (8, 512), (12, 768)]
+        return [
+            {"layers": layers, "width": width, "heads": width // 32, "rope_base": max(300, seq_len)}
+            for layers, width in small
+        ] + [{"layers": layers, "width": width} for layers, width in large]
+
+    @property
+    def block_parameters(self) -> int:
+        return self.trunk.block_parameters
 
     @property
     def trunk(self) -> DenseSettings:

@@ -99,7 +99,20 @@ class MothSettings(ModelSettings):
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
-        return [shape for shape in super().ladder(seq_len) if "engram_boundaries" not in shape]
+        small = [(2, 64, 2), (2, 96, 2), (2, 128, 4), (3, 128, 4), (3, 192, 6)]
+        attention = {"head_dim": 32, "n_kv_heads": 1, "swa_window": 16, "rope_base": max(300, seq_len)}
+        engram = {"engram_layers": [0], "engram_heads": 1, "engram_head_dim": 48, "engram_rows_per_head": 32_768}
+        presets = [shape for shape in super().ladder(seq_len)[1:] if "engram_boundaries" not in shape]
+        middle = [cls.presets["small"] | {"layers": layers, "width": width} for layers, width in ((6, 384), (10, 512))]
+        return [
+            *(
+                {"layers": n, "width": width, "heads": heads, "ffn_mult": 3} | attention | engram
+                for n, width, heads in small
+            ),
+            presets[0],
+            *middle,
+            *presets[1:],
+        ]
 
     def unused(self) -> dict[str, str]:
         if self.engram_layers:
@@ -132,6 +145,10 @@ class MothSettings(ModelSettings):
             2 * self.layers * self.hidden + 2 * len(set(self.engram_layers)) * self.slots * self.engram_head_dim
         )
         return self.width * per_width
+
+    @property
+    def block_parameters(self) -> int:
+        return self._block_matrices()
 
     def parameters(self, vocab_size: int) -> int:
         tables = len(set(self.engram_layers)) * sum(self.table_sizes()) * self.engram_head_dim

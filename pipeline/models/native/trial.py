@@ -54,6 +54,7 @@ def sparse_tables(model: LanguageModel) -> list[Tensor]:
 
 def allocate_gradients(model: LanguageModel) -> Tensor:
     """Gives each trained weight but a sparse table a gradient that is a view of one flat tensor, and returns that."""
+    model.zero_grad()
     sparse = set(map(id, sparse_tables(model)))
     weights = [weight for weight in model.trained_parameters().values() if id(weight) not in sparse]
     sizes = [weight.numel() + -weight.numel() % GRADIENT_ALIGNMENT for weight in weights]

@@ -24,11 +24,18 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True)
 class Matmul:
-    """The numbers in which the kernels multiply. Sums are always float32."""
+    """The numbers in which the kernels multiply. Their results are always float32."""
 
     bf16: bool = False
+    int16: bool = False
+    """Whether the weights multiply in int16. Attention doesn't, since its products are too small to gain."""
     int8: bool = False
     """Whether frozen matrices multiply in 8 bits. It lets ternary ones do so too, where there is no backward pass."""
+
+    @property
+    def numbers(self) -> int:
+        """As in devices/native/operands.h."""
+        return 2 if self.int16 else int(self.bf16)
 
 
 class _Tensor(ctypes.Structure):
@@ -43,7 +50,7 @@ class _Stack(ctypes.Structure):
         ("parts", ctypes.POINTER(_Tensor)),
         ("token_ids", ctypes.POINTER(c_int32)),
         ("bytes", c_void_p * 2),
-        *((name, c_int32) for name in ("rows", "columns", "bf16", "stays_packed", "is_sparse")),
+        *((name, c_int32) for name in ("rows", "columns", "numbers", "stays_packed", "is_sparse")),
     ]
 
 
@@ -166,7 +173,7 @@ class Weights:
 
     def matrix(self, parts: Sequence[Stored], *, transposed: bool = False) -> Weight:
         weight = self.plain(*parts)
-        weight.stack.bf16 = self.matmul.bf16
+        weight.stack.numbers = self.matmul.numbers
         if weight.is_ternary and (self.matmul.int8 or self.kernels.is_decoding):
             if weight.codes is None:
                 weight.make_room_for_codes(self.kernels.add_on("ternary"))

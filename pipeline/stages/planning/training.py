@@ -29,8 +29,7 @@ from pipeline.stages.planning.models import (
     with_model_input,
 )
 from pipeline.store.jobs import Job, Ref
-from pipeline.training.backends.registry import BACKENDS, NATIVE
-from pipeline.training.launch import compile_native_step
+from pipeline.training.backends.registry import BACKENDS, NATIVE, compile_native_step
 
 
 def training_stage(

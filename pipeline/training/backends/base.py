@@ -62,7 +62,7 @@ class Backend(ABC):
         grad_checkpoint: bool = False,
         sharded: bool = False,
         shapes: Shapes | None = None,
-        int8: bool = False,
+        matmul: str = "float",
     ) -> None:
         self._model = model
         self._objective = objective
@@ -75,7 +75,7 @@ class Backend(ABC):
         self._compiled = compiled
         self._grad_checkpoint = grad_checkpoint
         self._sharded = sharded
-        self._int8 = int8
+        self._matmul = matmul
         any_shape_is_cheap = self.dynamic_shapes and runtime.on_cpu and not compiled
         self._shapes = shapes or Shapes("trimmed" if any_shape_is_cheap else "whole")
         self._draw_rates: Callable[[int], Tensor | None] = lambda step: None

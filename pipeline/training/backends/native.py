@@ -42,6 +42,12 @@ def step_library() -> Library:
     return load_library((STEP_SOURCE, SOURCE))
 
 
+def _cpu_has(feature: str) -> bool:
+    answer = ctypes.c_int()
+    step_library().call(f"has_{feature}", ctypes.byref(answer))
+    return bool(answer)
+
+
 def dense_parameters(model: LanguageModel) -> int:
     return model.parameter_counts()["parameters"] - sum(map(torch.numel, sparse_tables(model)))
 
@@ -113,14 +119,18 @@ class NativeBackend(TorchBase):
 
     @staticmethod
     def int8_pays(model: LanguageModel) -> bool:
-        is_faster = ctypes.c_int()
-        step_library().call("has_byte_products", ctypes.byref(is_faster))
-        return bool(is_faster) and model.parameter_counts()["parameters"] >= INT8_PARAMETERS
+        return _cpu_has("byte_products") and model.parameter_counts()["parameters"] >= INT8_PARAMETERS
+
+    @staticmethod
+    def int16_pays() -> bool:
+        return _cpu_has("int16_products")
 
     def _prepare(self) -> None:
         model = self._model
         runtime = self._runtime
-        self.matmul = Matmul(bf16=runtime.precision == "bf16", int8=self._int8)
+        self.matmul = Matmul(
+            bf16=runtime.precision == "bf16", int16=self._matmul == "int16", int8=self._matmul == "int8"
+        )
         self._gradients = allocate_gradients(model)
         self._sparse_tables = sparse_tables(model)
         self._has_tallies = isinstance(model, SupportsTallies)
@@ -136,7 +146,7 @@ class NativeBackend(TorchBase):
         if self._grad_checkpoint:
             return 0
         held = sum(weight.nbytes for weight in self._model.parameters()) + TRAINED_BYTES * len(self._gradients)
-        held += 2 * self._model.parameter_counts()["parameters"] if self._int8 else 0
+        held += 2 * self._model.parameter_counts()["parameters"] if self._matmul == "int8" else 0
         return ACTIVATION_SHARE * (host_memory() / runtime.distributed.local_world_size - held)
 
     def _step_for(self, model: LanguageModel) -> NativeStep:

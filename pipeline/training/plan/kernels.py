@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.config.own_code import load_object
-from pipeline.config.training import TrainSettings
+from pipeline.config.training import FromScratchSettings, TrainSettings
 from pipeline.devices.runtime import Runtime, missing_compiler
 from pipeline.errors import UnavailableError
 from pipeline.models.base import LanguageModel
@@ -22,8 +22,8 @@ class Kernels:
     """The CPU instruction set that the native step uses, such as AMX. None for any other back end."""
     obstacle: str | None = None
     """Why a run on a CPU cannot use the native step. None under `kernels: torch`."""
-    int8: bool = False
-    """Whether the native step multiplies with the frozen weights in 8 bits."""
+    matmul: str = "float"
+    """What the native step multiplies the weights in, as in the config."""
     compiled: bool = False
     missing_for_compile: str | None = None
     """What `torch.compile` would need and this machine doesn't have, such as a C++ compiler."""
@@ -32,13 +32,15 @@ class Kernels:
     def name(self) -> str:
         if not self.instructions:
             return "PyTorch"
-        return f"the native step for {self.instructions}{' in 8 bits' if self.int8 else ''}"
+        return f"the native step for {self.instructions}{'' if self.matmul == 'float' else f' in {self.matmul}'}"
 
 
 def try_native(
     settings: TrainSettings, model: LanguageModel, runtime: Runtime, length: int, usual: type[Backend], *, sharded: bool
 ) -> Kernels:
     """The native back end if this process can use it. Otherwise the `usual` one, with the reason as `obstacle`."""
+    # DPO and RL compare log-probabilities from passes that may round differently, so they stay exact.
+    may_round = isinstance(settings, FromScratchSettings) and settings.precision == "auto"
     settings = settings.model_copy(update={"precision": runtime.precision})  # A resumed run keeps its first one.
     if obstacle := settings.native_step_obstacle(model.settings, sharded=sharded):
         return Kernels(usual, obstacle=obstacle)
@@ -47,9 +49,14 @@ def try_native(
         instructions = backend.check(model, length, runtime.threads)
     except UnavailableError as error:
         return Kernels(usual, obstacle=str(error))
-    if settings.matmul == "auto":
-        return Kernels(backend, instructions, int8=settings.may_choose_int8 and backend.int8_pays(model))
-    return Kernels(backend, instructions, int8=settings.matmul == "int8" and bool(settings.lora))
+    if settings.optimizer == "mezo" or (settings.matmul == "int8" and not settings.lora):
+        return Kernels(backend, instructions)
+    if settings.matmul != "auto":
+        return Kernels(backend, instructions, matmul=settings.matmul)
+    if settings.may_choose_int8 and backend.int8_pays(model):
+        return Kernels(backend, instructions, matmul="int8")
+    in_int16 = may_round and runtime.precision == "fp32" and backend.int16_pays()
+    return Kernels(backend, instructions, matmul="int16" if in_int16 else "float")
 
 
 def wants_native(settings: TrainSettings, device: str, runtime: Runtime) -> bool:

@@ -34,7 +34,7 @@ def ladder(spec: TrainingSpec) -> list[ModelSettings]:
 
 def nearest(shapes: list[ModelSettings], parameters: float) -> ModelSettings:
     """The shape whose blocks come closest to this many parameters, by ratio."""
-    return min(shapes, key=lambda shape: abs(math.log(shape.parameters(0) / parameters)))
+    return min(shapes, key=lambda shape: abs(math.log(shape.block_parameters / parameters)))
 
 
 def shape_for_text(spec: TrainingSpec) -> ModelSettings:

@@ -17,7 +17,7 @@ class Attention {
     }
 
     void forward(const Matrix& all_out, const Matrix& log_totals, int h) {
-        if (take_head(h)) values.left(value_head(h), bf16);
+        if (take_head(h)) values.left(value_head(h), numbers);
         weights.shaped(kv.columns, LANES);
         for (int p = 0; p < q.panels(); p++) {
             Lanes top = -__builtin_inff(), total = 0.0f;
@@ -43,14 +43,14 @@ class Attention {
     void backward(const Matrix& dq, const Matrix& dk, const Matrix& dv, const Matrix& dout, const Matrix& out,
                   const Matrix& log_total, int h) {
         if (take_head(h)) {
-            keys.left(key_head(h), bf16);
-            v_rows.left_transposed(value_head(h), bf16);
+            keys.left(key_head(h), numbers);
+            v_rows.left_transposed(value_head(h), numbers);
         }
         dk_rows.shaped(kv.columns, heads.size).clear();
         dv_rows.shaped(kv.columns, heads.size).clear();
-        q_rows.right_transposed(head(q, h), bf16);
-        dout_rows.right_transposed(dout, bf16);
-        douts.right(dout, bf16);
+        q_rows.right_transposed(head(q, h), numbers);
+        dout_rows.right_transposed(dout, numbers);
+        douts.right(dout, numbers);
         for (int first = 0; first < q.panels(); first += QUERY_PANELS) {
             int end = std::min(first + QUERY_PANELS, q.panels());
             weights.shaped(key_panels(end) * LANES, (end - first) * LANES);
@@ -76,7 +76,7 @@ class Attention {
         q = call[index];
         kv = call[index + 1];
         heads = Heads(call.instruction.integers);
-        bf16 = heads.bf16;
+        numbers = heads.numbers;
         scale = heads.scale();
         group = -1;
         seen_by.resize(kv.columns);
@@ -115,9 +115,9 @@ class Attention {
 
     // Returns whether the head has other keys and values than the last one.
     bool take_head(int h) {
-        queries.right(head(q, h), bf16);
+        queries.right(head(q, h), numbers);
         if (std::exchange(group, heads.group_of(h)) == heads.group_of(h)) return false;
-        k_rows.left_transposed(key_head(h), bf16);
+        k_rows.left_transposed(key_head(h), numbers);
         return true;
     }
 
@@ -145,7 +145,7 @@ class Attention {
     // Adds a run's part of a product that sums over the keys.
     void multiply_run(const Matrix& sums, const Operand& by_feature, const Matrix& by_key, Run run) {
         Into into = run.first == runs[0].first ? Into::replace : Into::add;
-        paired_scores.right(rows_of(by_key, run), bf16);
+        paired_scores.right(rows_of(by_key, run), numbers);
         multiply(sums, by_feature.some_columns(run.first, run.end - run.first), paired_scores, into);
     }
 
@@ -177,7 +177,7 @@ class Attention {
             Run own = {from * LANES, to * LANES}, seers = {panels.first * LANES, panels.end * LANES};
             auto add = [&](const Matrix& sums, const Matrix& by_key, const Operand& by_query) {
                 Matrix block = rows_of(by_key, own).some_columns(seers.first - first * LANES, seers.end - seers.first);
-                multiply(rows_of(sums, own), paired_scores.left(block, bf16), rows_of(by_query, seers), Into::add);
+                multiply(rows_of(sums, own), paired_scores.left(block, numbers), rows_of(by_query, seers), Into::add);
             };
             add(dv_rows, weights, dout_rows);
             add(dk_rows, dscores, q_rows);
@@ -186,7 +186,7 @@ class Attention {
 
     Matrix q, kv;
     Heads heads{NO_HEADS};
-    bool bf16 = false;
+    Numbers numbers = Numbers::float32;
     float scale = 1;
     int group = -1;            // The one whose keys and values the operands hold.
     std::vector<Run> seen_by;  // For each key, the queries that see it.

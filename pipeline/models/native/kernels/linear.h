@@ -71,18 +71,18 @@ NOT_INLINE inline void product_in_bytes(const Team& team, const Matrix& y, const
 // Each thread packs its share of the weights, a block at a time, just before it multiplies with them.
 NOT_INLINE inline void product_in_blocks(const Team& team, const Matrix& y, const Rows& w, const Matrix& x,
                                          Direction direction, Into into) {
-    bool bf16 = w.weight.stack.bf16;
+    Numbers numbers = w.weight.stack.numbers;
     int height = direction == FORWARD ? 96 : 384;  // Either way a block has long pieces of few stored rows.
     int depth = direction == FORWARD ? 768 : 256;
     team.split(y.rows, 16, [&](int first, int count) {
         ProductScratch& own = ProductScratch::of_this_thread();
         for (int k = 0; k < x.rows; k += depth) {
             int summed = std::min(depth, x.rows - k);
-            own.right.right(x.some_rows(k, summed), bf16);
+            own.right.right(x.some_rows(k, summed), numbers);
             for (int row = first; row < first + count; row += height) {
                 int rows = std::min(height, first + count - row);
-                if (direction == FORWARD) own.left.left(w.read(own.block, row, rows, k, summed), bf16);
-                if (direction == TRANSPOSED) own.left.left_transposed(w.read(own.block, k, summed, row, rows), bf16);
+                if (direction == FORWARD) own.left.left(w.read(own.block, row, rows, k, summed), numbers);
+                if (direction == TRANSPOSED) own.left.left_transposed(w.read(own.block, k, summed, row, rows), numbers);
                 multiply(y.some_rows(row, rows), own.left, own.right, k ? Into::add : into);
             }
         }
@@ -97,7 +97,7 @@ NOT_INLINE inline Matrix product(const Team& team, const Matrix& y, const Rows& 
         product_in_bytes(team, y, stack.bytes[direction], x, into);
     } else if (stack.stays_packed && !w.ids) {
         team.split(x.columns, LANES, [&](int first, int count) {
-            Operand tokens = ProductScratch::of_this_thread().right.right(x.some_columns(first, count), stack.bf16);
+            Operand tokens = ProductScratch::of_this_thread().right.right(x.some_columns(first, count), stack.numbers);
             multiply(y.some_columns(first, count), w.weight.packed[direction], tokens, into);
         });
     } else {
@@ -108,14 +108,14 @@ NOT_INLINE inline Matrix product(const Team& team, const Matrix& y, const Rows& 
 
 // Adds dy·xᵀ to the gradient. The threads split its longer side, so that there is only one copy of it.
 NOT_INLINE inline void add_gradient(const Team& team, const Rows& w, const Matrix& dy, const Matrix& x) {
-    bool bf16 = w.weight.stack.bf16;
+    Numbers numbers = w.weight.stack.numbers;
     auto add_part = [&](int first, int count, int column, int columns) {
         ProductScratch& own = ProductScratch::of_this_thread();
-        own.right.right_transposed(x.some_rows(column, columns), bf16);
+        own.right.right_transposed(x.some_rows(column, columns), numbers);
         for (int row = first; row < first + count; row += 96) {
             int rows = std::min(96, first + count - row);
             Matrix sums = own.block.shaped(rows, columns);
-            multiply(sums, own.left.left(dy.some_rows(row, rows), bf16), own.right);
+            multiply(sums, own.left.left(dy.some_rows(row, rows), numbers), own.right);
             w.weight.add_to_gradient(team.worker, sums, w.ids, row, column);
         }
     };

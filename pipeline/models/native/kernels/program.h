@@ -57,7 +57,7 @@ enum class Span { causal, window, segment, all };
 
 struct Heads {
     int queries, groups, size;
-    bool bf16;
+    Numbers numbers;
     Span span;
     int length;  // Of a window or a segment.
 
@@ -65,7 +65,7 @@ struct Heads {
         : queries(integers[0]),
           groups(integers[1]),
           size(integers[2]),
-          bf16(integers[3]),
+          numbers(Numbers(integers[3])),
           span(Span(integers[4])),
           length(integers[5]) {}
     int group_of(int head) const { return head / (queries / groups); }

@@ -23,6 +23,11 @@ EXPORTED Status has_byte_products(int* answer) {
     return DONE;
 }
 
+EXPORTED Status has_int16_products(int* answer) {
+    *answer = HAS_INT16_PRODUCTS;
+    return DONE;
+}
+
 static void start_tile(Workspace& workspace, const Program& program, const Tile& tile) {
     if (int(workspace.buffers.size()) < program.buffers) workspace.buffers.resize(program.buffers);
     for (int i = 0; i < program.buffers; i++) {

@@ -28,19 +28,19 @@ struct Stack {
     const int32_t* token_ids;  // For the trained rows of a frozen table: which rows they replace, in rising order.
     ByteBlock* bytes[2];       // The matrix and its transpose in 8 bits, or null to multiply in floats.
     int32_t rows, columns;
-    int32_t bf16;
+    Numbers numbers;       // In which it multiplies, unless in 8 bits.
     int32_t stays_packed;  // Whether it is small enough to keep as an operand. Else each product packs it in blocks.
     int32_t is_sparse;     // Whether its gradient is a list of rows.
 };
 
 template <class Number>
 INLINE Ints widened(const char* from, int count) {
-    typedef Number Numbers __attribute__((vector_size(sizeof(Number) * WIDTH)));
-    Numbers numbers;
+    typedef Number Several __attribute__((vector_size(sizeof(Number) * WIDTH)));
+    Several numbers;
     if (count >= WIDTH) {
-        std::memcpy(&numbers, from, sizeof(Numbers));
+        std::memcpy(&numbers, from, sizeof(Several));
     } else {
-        Numbers few = {};
+        Several few = {};
         std::memcpy(&few, from, count * sizeof(Number));
         numbers = few;
     }
@@ -119,10 +119,10 @@ class Weight {
 
     void pack(bool with_transpose) {
         static thread_local Buffer scratch;
-        Matrix all = (stack.bf16 ? scratch : copy).shaped(stack.rows, stack.columns);
+        Matrix all = (stack.numbers == Numbers::float32 ? copy : scratch).shaped(stack.rows, stack.columns);
         for (int row = 0; row < stack.rows; row++) read_row(all, row, row);
-        packed[0].left(all, stack.bf16);
-        if (with_transpose) packed[1].left_transposed(all, stack.bf16);
+        packed[0].left(all, stack.numbers);
+        if (with_transpose) packed[1].left_transposed(all, stack.numbers);
     }
 
     // Allocates a worker's gradient at its first use. Worker 0 has PyTorch's own.

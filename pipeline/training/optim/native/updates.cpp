@@ -105,14 +105,14 @@ class Muon {
         Matrix gram = squares[0].shaped(side, side), square = squares[1].shaped(side, side);
         for (int step = 0; step < steps; step++) {
             if (tall) {
-                multiply(gram, left.left_transposed(x, true), right.right(x, true));
+                multiply(gram, left.left_transposed(x, Numbers::bf16), right.right(x, Numbers::bf16));
             } else {
-                multiply(gram, left.left(x, true), right.right_transposed(x, true));
+                multiply(gram, left.left(x, Numbers::bf16), right.right_transposed(x, Numbers::bf16));
             }
             float scale = step ? 1 : 1 / __builtin_sqrtf(to_unit_norm(gram, MARGIN));
-            multiply(square, left.left(gram, true), right.right(gram, true));
+            multiply(square, left.left(gram, Numbers::bf16), right.right(gram, Numbers::bf16));
             polynomial(square, gram, quintics + 3 * step, scale);
-            multiply(x, left.left(tall ? x : square, true), right.right(tall ? square : x, true));
+            multiply(x, left.left(tall ? x : square, Numbers::bf16), right.right(tall ? square : x, Numbers::bf16));
         }
         return 1;
     }
