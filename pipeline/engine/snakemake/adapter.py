@@ -359,8 +359,8 @@ class SnakemakeAdapter:
 
     def on_start(self) -> None:
         forward_signals()
-        if not (self.placement.on_cluster or self.placement.conda):
-            for key in self.asked.keys() & self.plan.pending:
+        if self._plan and not (self.placement.on_cluster or self.placement.conda):
+            for key in self.asked.keys() & self._plan.pending:
                 self.pipeline.stages[self.asked[key].stage].warm_up(self.asked[key])
 
     def on_error(self) -> None:
