@@ -21,7 +21,7 @@ CASES: dict[str, tuple[dict[str, str], dict[str, Any]]] = {
     "luna-small": ({"arch": "luna", "size": "small"}, {"steps": 10}),
     "chimera-micro": ({"arch": "chimera", "size": "micro"}, {"steps": 12}),
     "chimera-tiny": ({"arch": "chimera", "size": "tiny"}, {"steps": 4}),
-    "chimera-mezo": ({"arch": "chimera", "size": "tiny"}, {"steps": 6, "optimizer": "mezo"}),
+    "chimera-mezo": ({"arch": "chimera", "size": "tiny"}, {"steps": 24, "optimizer": "mezo"}),
 }
 DECODING = """
 import sys, time, snakelm

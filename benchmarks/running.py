@@ -1,6 +1,7 @@
 """Runs the real workflow for a benchmark."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -47,11 +48,17 @@ def result(folder: Path, name: str) -> Any:
     return json.loads((folder / "results" / name).read_text())
 
 
-def timed_pretraining(folder: Path, config: dict[str, Any], seconds: float, seed: int) -> dict[str, float]:
-    """With `size: auto`, from an empty compile cache. It scores the last weights, which no validation picked."""
-    config = config | {"device": "cpu", "seed": seed, "model": {"size": "auto"}, "pretrain": {"minutes": seconds / 60}}
+def timed_pretraining(
+    folder: Path, config: dict[str, Any], seconds: float, seed: int, root: Path = ROOT
+) -> dict[str, float]:
+    """With `size: auto`, from no results and an empty compile cache. It scores the last weights, not the best."""
+    model = config.get("model", {}) | {"size": "auto"}
+    config = config | {"device": "cpu", "seed": seed, "model": model, "pretrain": {"minutes": seconds / 60}}
+    for made in ("results", ".snakemake"):
+        shutil.rmtree(folder / made, ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:
-        measure(["env", f"XDG_CACHE_HOME={cache}", *command(folder, config, "results/pretrain/model")], every=30)
+        arguments = command(folder, config, "results/pretrain/model", root=root)
+        measure(["env", f"XDG_CACHE_HOME={cache}", *arguments], every=30)
     manifest = result(folder, "pretrain/manifest.json")
     arguments = ["score", folder / "results/pretrain/ckpt_100", folder / "results/data/val.parquet"]
     scores = json.loads(measure([*SNAKELM, *map(str, arguments)])[2])
