@@ -95,7 +95,9 @@ def test_python_takes_a_column_with_gaps(router):
     assert 0.5 < first["confidence"] <= 1
 
 
-def test_accents_give_the_same_prediction_however_they_are_encoded(router):
+def test_accents_and_spaces_give_the_same_prediction_however_they_are_encoded(router):
     texts = [unicodedata.normalize(form, "Où est ma carte volée, 한국?") for form in ("NFC", "NFD")]
-    composed, decomposed = snakelm.load(router.results / "sft/model").predict(texts)
-    assert composed == decomposed
+    texts += [texts[0].replace(" ", space) for space in "\u00a0\u202f\u3000"]
+    model = snakelm.load(router.results / "sft/model")
+    first, *others = (model.predict([text])[0] for text in texts)
+    assert others == [first] * 4

@@ -2,9 +2,13 @@
 
 import unicodedata
 
+import regex
+
 from pipeline.config.answers import AnswerFormat
 from pipeline.data.answers.json_values import NOT_JSON, as_decoded, parse_answer
 from pipeline.tokenization.chat import Chat, Message, is_trained
+
+ODD_SPACE = regex.compile(r"(?! )\p{Zs}")
 
 
 def spelled_answer(text: str, answers: AnswerFormat) -> str:
@@ -18,12 +22,12 @@ def _spelled_message(message: Message, answers: AnswerFormat) -> Message:
     if is_trained(message):
         return message | {"content": spelled_answer(message["content"], answers)}
     if answers.kind == "label":  # JSON copies from its prompt, so there the prompt must stay as it is.
-        return message | {"content": unicodedata.normalize("NFC", message["content"])}
+        return message | {"content": ODD_SPACE.sub(" ", unicodedata.normalize("NFC", message["content"]))}
     return message
 
 
 def spelled_chat(chat: Chat, answers: AnswerFormat) -> Chat:
-    """A prompt gets the same label whether its accents are characters of their own or not."""
+    """A prompt gets the same label however its accents are encoded, and with any kind of space."""
     if not answers.is_structured:
         return chat
     return {**chat, "messages": [_spelled_message(message, answers) for message in chat["messages"]]}
