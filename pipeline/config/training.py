@@ -299,7 +299,7 @@ class SftSettings(FromScratchSettings):
     @property
     def may_choose_int8(self) -> bool:
         """The 8-bit products keep two more copies of the weights, which would undo what `lora.quantize` saves."""
-        return isinstance(self.lora, LoraSettings) and not self.lora.quantize and self.optimizer != "mezo"
+        return isinstance(self.lora, LoraSettings) and not self.lora.quantize
 
 
 class DpoSettings(TrainSettings):

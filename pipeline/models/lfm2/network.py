@@ -60,13 +60,12 @@ class ShortConvolution(nn.Module):
     def forward(self, x_BTD: Tensor, norm: RMSNorm, _: Tensor, mask: Mask, cache: ConvolutionCache | None) -> Tensor:
         b, c, x = norm.project(x_BTD, [self.in_proj])[0].chunk(3, dim=-1)
         inputs = [b * x]  # At index k, those of the token k places earlier.
+        previous = mask.previous if isinstance(mask, Packing | BandedAttention) else shifted
         for k in range(len(self.taps_KD) - 1):
             if cache and cache.recent:
                 inputs.append(torch.cat([cache.recent[k], inputs[k][:, :-1]], dim=1))
             else:
-                inputs.append(
-                    mask.previous(inputs[k]) if isinstance(mask, Packing | BandedAttention) else shifted(inputs[k])
-                )
+                inputs.append(previous(inputs[k]))
         if cache:
             cache.recent = [own[:, -1:] for own in inputs[:-1]]
             cache.length += x_BTD.shape[1]

@@ -15,9 +15,9 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.distributed import Distributed
 from pipeline.devices.runtime import Runtime
 from pipeline.models.abilities import Ternary
-from pipeline.models.base import ForwardOptions, Role
+from pipeline.models.base import Role
 from pipeline.training.backends.torch_base import TorchBase
-from pipeline.training.objectives import Sums
+from pipeline.training.objectives import ModelWithLoss
 
 BLOCK_WEIGHTS = 2**18
 SIGNS_OF_BYTES = (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2.0 - 1
@@ -25,6 +25,8 @@ SIGNS_OF_BYTES = (torch.arange(256)[:, None] >> torch.arange(8) & 1) * 2.0 - 1
 
 class MezoBackend(TorchBase):
     relative_work = 2 / 3
+    _perturbed: ModelWithLoss | None = None
+    """Runs the two perturbed passes, if they are to be computed differently from validation."""
 
     @staticmethod
     def start(device: str, precision: str, threads: int, distributed: Distributed) -> Runtime:
@@ -57,13 +59,10 @@ class MezoBackend(TorchBase):
         for name, rows, z in self._direction(step, masks):
             self._weights[name][rows].add_(z, alpha=distance)
 
-    def _perturbed_forward(self, micro: Batch, options: ForwardOptions) -> Sums:
-        return self._forward(micro, options)
-
     def _means(self, step: int, batch: Batch, *, tally: bool) -> dict[str, float]:
         micro_batches, count = self._split_batch(batch)
         micro_sums = [
-            self._perturbed_forward(micro, replace(self._train_options(step, at), tally=tally))
+            self._forward(micro, replace(self._train_options(step, at), tally=tally), self._perturbed)
             for at, micro in micro_batches.items()
         ]
         sums = self._all_reduce_sums(micro_sums, torch.float64)

@@ -15,7 +15,7 @@ from pipeline.data.seeding import stream_seed
 from pipeline.devices.native.library import Library, load_library
 from pipeline.devices.runtime import Runtime
 from pipeline.machine import host_memory
-from pipeline.models.abilities import Looped, SupportsTallies
+from pipeline.models.abilities import Looped
 from pipeline.models.base import ForwardOptions, LanguageModel, Losses
 from pipeline.models.native.kernels import STEP_SOURCE
 from pipeline.models.native.step import NativeStep, Rows, SoftTargets
@@ -133,7 +133,6 @@ class NativeBackend(TorchBase):
         )
         self._gradients = allocate_gradients(model)
         self._sparse_tables = sparse_tables(model)
-        self._has_tallies = isinstance(model, SupportsTallies)
         self._looped = model if isinstance(model, Looped) else None
         self._set_train_mode()
         self._step = self._step_for(model)
@@ -242,7 +241,7 @@ class NativeBackend(TorchBase):
             grad_norm = self._clip_gradients(*self._sum_sparse_gradients())
             for optimizer in self._optimizers:
                 optimizer.step(lr_scale)
-            own_metrics = self._after_update() if self._has_tallies else {}
+            own_metrics = self._after_update()
         means = {name: total / count for name, total in zip(sums, totals.tolist(), strict=True)}
         return means | {"grad_norm": grad_norm} | {name: float(value) for name, value in own_metrics.items()}
 

@@ -1,14 +1,13 @@
 """MeZO on a CPU, with its two forward passes in the native kernels. Ternary weights multiply in integers."""
 
-from pipeline.data.batch import Batch
 from pipeline.models.abilities import Ternary
-from pipeline.models.base import ForwardOptions, LanguageModel
+from pipeline.models.base import LanguageModel
 from pipeline.models.native.step import NativeStep
 from pipeline.models.native.trial import check_step, network_of
 from pipeline.models.native.weights import Matmul
 from pipeline.training.backends.mezo import MezoBackend
 from pipeline.training.backends.native import NativeModel, dense_parameters, step_library, workers_for
-from pipeline.training.objectives import ModelWithLoss, Sums
+from pipeline.training.objectives import ModelWithLoss
 
 
 class NativeMezoBackend(MezoBackend):
@@ -24,7 +23,7 @@ class NativeMezoBackend(MezoBackend):
     def _prepare(self) -> None:
         super()._prepare()
         self.matmul = Matmul()
-        self._model_with_loss = self._perturbed = self._with_loss(self.matmul)
+        self._model_with_loss = self._with_loss(self.matmul)
         if isinstance(self._model, Ternary):
             # A perturbation flips many weights, beside which the rounding of activations is nothing.
             self._perturbed = self._with_loss(Matmul(int8=True))
@@ -37,6 +36,3 @@ class NativeMezoBackend(MezoBackend):
 
     def _with_loss(self, matmul: Matmul) -> ModelWithLoss:
         return ModelWithLoss(self.scorer_for(self._model, matmul), self._objective)
-
-    def _perturbed_forward(self, micro: Batch, options: ForwardOptions) -> Sums:
-        return self._forward(micro, options, self._perturbed)
