@@ -40,15 +40,18 @@ _vocabulary = lru_cache(maxsize=2)(_Vocabulary)
 
 
 class CopyingConstraint(AnswerConstraint):
-    """A span never begins or ends within a word. Where the schema allows no span, the schema alone holds."""
+    """A span never begins or ends within a word, or with a space. Where the schema allows none, it alone holds."""
 
     def __init__(self, grammar: AnswerGrammar, tokenizer: Tokenizer, prompt: TokenIds, keys: Collection[str]) -> None:
         super().__init__(grammar)
         self._vocabulary = _vocabulary(tokenizer)
         self._keys = set(map(_escaped, keys))
-        pieces = list(map(_escaped, pieces_of(tokenizer.decode(prompt))))
-        self._source = b"".join(pieces)
-        self._edges = set(accumulate(map(len, pieces), initial=0))
+        pieces = pieces_of(tokenizer.decode(prompt).rstrip())
+        self._source = b"".join(map(_escaped, pieces))
+        edges = list(accumulate((len(_escaped(piece)) for piece in pieces), initial=0))
+        visible = [index for index, piece in enumerate(pieces) if not piece.isspace()]
+        self._starts = {edges[index] for index in visible}
+        self._ends = {edges[index + 1] for index in visible}
         self._answer = b""
 
     def advance(self, tokens: TokenIds) -> None:
@@ -63,12 +66,12 @@ class CopyingConstraint(AnswerConstraint):
     def _continuations(self, value: bytes) -> list[int]:
         vocabulary = self._vocabulary
         token_ids: list[int] = []
-        for start in (edge + len(value) for edge in self._edges if self._source.startswith(value, edge)):
+        for start in (edge + len(value) for edge in self._starts if self._source.startswith(value, edge)):
             for end in range(start, len(self._source) + 1):
                 if (piece := self._source[start:end]) not in vocabulary.prefixes:
                     break
                 token_ids += vocabulary.by_bytes.get(piece, ())
-                if end in self._edges:
+                if end in self._ends or not (value or piece):
                     token_ids += vocabulary.closing.get(piece, ())
         return token_ids
 

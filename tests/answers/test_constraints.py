@@ -74,6 +74,7 @@ def test_the_values_of_copied_keys_are_whole_words_of_the_prompt(arch):
     assert len(spans) > 8
     for span in spans:
         assert re.search(rf"(?!(?<=[a-zZë])[a-zë]){re.escape(span)}(?!(?<=[a-zZë])[a-zë])", seen), span
+        assert span == span.strip()
     assert any(one["free"] not in seen for one in found)
 
 

@@ -122,6 +122,7 @@ def test_a_key_counts_as_copied_only_if_its_values_are_ever_new_spans_of_the_pro
             "unit": "kg",
             "part": f"nn{number}",
             "upper": f"TAG{number}",
+            "padded": f"Ann{number} ",
             "city": "unknown" if number < 3 else f"Rome{number}",
             "typed": "Rme" if number < 1 else f"Rome{number}",
         }

@@ -67,7 +67,7 @@ def copied_keys(prompts_and_answers: Iterable[tuple[str, str]]) -> list[str]:
         for (_, key), value in leaves_of(parse_answer(answer)):
             if key is not None and isinstance(value, str):
                 values[key].append(value)
-                exceptions[key][value] += not places_of(value, prompt)
+                exceptions[key][value] += value != value.strip() or not places_of(value, prompt)
     return [
         key
         for key, own in values.items()
