@@ -101,7 +101,7 @@ def smoke(raw: RawConfig) -> RawConfig:
         "task_limit": 2,
     }
     if config.model.size == "auto":
-        changes["model"] = {"size": None}
+        changes["model"] = raw.values["model"] | {"arch": config.model.arch, "size": None}
     if config.smoke.device:
         device = "jax:cpu" if config.device.startswith("jax:") else "cpu"
         changes |= {"device": device, "processes": 1, "nodes": 1, "sharding": "ddp"}

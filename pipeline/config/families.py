@@ -11,6 +11,8 @@ from pipeline.config.own_code import admit_saved_code, is_own, load_object
 KEYED = False
 
 DEFAULT_FAMILY = "qwen3"
+TIMED_FAMILY = "lfm2"
+"""What `size: auto` pretrains if the config names no family or shape. A large model gets the default family."""
 FAMILIES = {
     "qwen3": "pipeline.models.dense.settings:DenseSettings",
     "llama": "pipeline.models.dense.settings:DenseSettings",

@@ -135,6 +135,11 @@ class ModelSettings(Settings):
         return True
 
     @property
+    def induction_channels(self) -> int:
+        """The first channels of the width, which the network's `add_induction_head` takes. 0 if it has none."""
+        return 0
+
+    @property
     def has_tables(self) -> bool:
         """Whether any weight has the role `TABLE`."""
         return False

@@ -24,7 +24,7 @@ from pipeline.config.base import BadKeyError, Settings, merged, suggestion
 from pipeline.config.cluster import ClusterSettings
 from pipeline.config.data import DataSettings
 from pipeline.config.data_roles import DATA_ROLES
-from pipeline.config.families import model_settings
+from pipeline.config.families import TIMED_FAMILY, model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.config.outputs import EvalSettings, ExportSettings, ReportSettings
 from pipeline.config.rl import RlSettings
@@ -55,6 +55,15 @@ def with_stage_defaults(stage: TrainingStage, model: ModelSettings, given: Mappi
     if given.get("optimizer", defaults.get("optimizer")) != defaults.get("optimizer"):
         left_out.add("lr")  # A default learning rate suits only the optimiser that it was tuned for.
     return {key: value for key, value in defaults.items() if key not in left_out} | dict(given)
+
+
+def _leaves_family_open(model: ModelSettings, values: Mapping[str, Any]) -> bool:
+    """Whether this is pretraining under `size: auto`, with no key for the family or the shape."""
+    given, pretrain = values["model"], values["pretrain"]
+    if not (isinstance(given, Mapping) and isinstance(pretrain, Mapping)) or "arch" in given:
+        return False
+    is_timed = bool(pretrain.get("minutes") or pretrain.get("continue_from"))
+    return model.size == "auto" and is_timed and model.sizes_itself(given.keys() - {"size"})
 
 
 class Config(Settings):
@@ -137,6 +146,9 @@ class Config(Settings):
         values.pop("custom", None)
         try:
             model = model_settings(values["model"])
+            if _leaves_family_open(model, values):
+                values["model"] = {"arch": TIMED_FAMILY, **values["model"]}
+                model = model_settings(values["model"])
         except (ValidationError, ValueError):
             return values  # Field validation reports the error, with its file and line.
         if isinstance(given := values["tokenizer"], Mapping):

@@ -4,7 +4,7 @@ from pipeline.config.base import BadKeyError, suggestion
 from pipeline.config.families import FAMILIES, family
 from pipeline.config.model import ModelSettings
 from pipeline.config.own_code import check_exists
-from pipeline.config.training import LoraSettings, PretrainSettings, TrainSettings
+from pipeline.config.training import INDUCTION_HEAD_NEEDS, LoraSettings, PretrainSettings, TrainSettings
 
 KEYED = False
 
@@ -78,6 +78,8 @@ def check_stage(
             raise BadKeyError("pretrain.lora", "needs a trained model as pretrain.init")
         if stage.count_init is True and (stage.init or not model.has_own_head):
             raise BadKeyError("pretrain.count_init", "needs a new model with an embedding and a head of its own")
+        if stage.induction_head is True and (stage.init or not model.induction_channels):
+            raise BadKeyError("pretrain.induction_head", INDUCTION_HEAD_NEEDS)
         if stage.dropout not in ("auto", 0) and (stage.lora or not model.takes_dropout):
             rival = "LoRA" if stage.lora else f"this {model.arch} model"
             raise BadKeyError("pretrain.dropout", f"doesn't work with {rival}. Remove the key.")

@@ -24,6 +24,10 @@ Length = Annotated[int, Field(ge=2)]
 
 SHORT_ROW = 32
 LENGTH_KEYS = ("steps", "epochs", "tokens", "minutes")
+INDUCTION_HEAD_NEEDS = (
+    "needs a new, untied model with a convolution before its last attention, "
+    "a width of at least 96 and a head_dim of at least 24"
+)
 
 TOKENS_PER_PARAMETER = 20  # Hoffmann et al., 2022
 
@@ -272,15 +276,23 @@ class PretrainSettings(FromScratchSettings):
     """Keep the documents in one sequence from attending to each other."""
     count_init: bool | Auto = "auto"
     """Initialise the embedding and the head from bigram counts. `auto` does so in a short run."""
+    induction_head: bool | Auto = "auto"
+    """Start an `lfm2` model with a head that copies, and train it on made-up words. `auto` does so beyond 1 epoch."""
     short_rows: Share | Auto = "auto"
     """The share of the run that trains on sequences of only 32 tokens. `auto` is up to 0.6 in a short run."""
     sampled_softmax: Share | Auto = "auto"
-    """The share of the run with a sampled softmax. `auto` is 0.9 in a short or timed CPU run."""
+    """The share of the run with a sampled softmax. `auto` is 0.95 in a short or timed CPU run."""
 
     @model_validator(mode="after")
     def _rows_can_be_cut(self) -> Self:
         if self.short_rows not in ("auto", 0) and self.seq_len % SHORT_ROW:
             raise BadKeyError("short_rows", f"needs a seq_len that {SHORT_ROW} divides")
+        return self
+
+    @model_validator(mode="after")
+    def _induction_head_has_counts(self) -> Self:
+        if self.induction_head is True and self.count_init is False:
+            raise BadKeyError("induction_head", "builds on count_init. Remove one of the two keys.")
         return self
 
 

@@ -51,6 +51,14 @@ class SupportsBatchedDecoding(Protocol):
 
 
 @runtime_checkable
+class SupportsInductionHead(Protocol):
+    """A model that can start with a head that copies from earlier in its context."""
+
+    def add_induction_head(self, weights: Mapping[str, Tensor], rarity_V: Tensor) -> None:
+        """Changes these initial weights in place. A token id's rarity is from 0, for a common one, to 1."""
+
+
+@runtime_checkable
 class Ternary(Protocol):
     """A model with matrices that are quantised to −1, 0 and +1 in the forward pass."""
 

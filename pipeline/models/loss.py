@@ -7,7 +7,7 @@ cache. Positions without a target are dropped before the matrix product.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -41,20 +41,29 @@ class Losses:
     """The float32 logits. None for the fused and the recomputed loss."""
 
 
-def _sample_vocabulary(rates_V: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For a sampled softmax: the sampled token ids, each target's index among them, and each id's logit correction.
+def _sample_vocabulary(rates_V: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For a sampled softmax: the sampled ids, the targets' indices among them, logit corrections, and target rates.
 
     The targets are always included. Weighting the others by 1 / rate gives an unbiased estimate of the softmax's
-    denominator.
+    denominator, which the reported loss uses. The gradient also weights each position's own target so, by the chance
+    that it would have been included anyway. Without that, rare tokens would learn too high logits.
     """
+    is_shared_N = torch.bincount(targets_N)[targets_N] > 1
+    target_rates_N = rates_V[targets_N].masked_fill(is_shared_N, 1.0)
     rates_V = rates_V.index_fill(0, targets_N, 1.0)
     drawn_V = torch.rand_like(rates_V) < rates_V
     token_ids = drawn_V.nonzero()[:, 0]
-    return token_ids, (drawn_V.cumsum(0) - 1)[targets_N], -rates_V[token_ids].log()
+    return token_ids, (drawn_V.cumsum(0) - 1)[targets_N], -rates_V[token_ids].log(), target_rates_N
 
 
 def _cross_entropy(
-    logits: Tensor, targets: Tensor, logit_bias: Tensor | None, scales: Tensor | None, cap: float, with_gradient: bool
+    logits: Tensor,
+    targets: Tensor,
+    logit_bias: Tensor | None,
+    scales: Tensor | None,
+    cap: float,
+    with_gradient: bool,
+    target_rates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's loss, and the gradient of its logits times the row's scale. `logit_bias` is added after the cap."""
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -69,7 +78,10 @@ def _cross_entropy(
     nll = margin - dlogits.amax(1).log()
     if not with_gradient:
         return nll, None
-    dlogits.scatter_(1, targets[:, None], dlogits.gather(1, targets[:, None]) - 1)
+    chances = dlogits.gather(1, targets[:, None])
+    dlogits.scatter_(1, targets[:, None], chances - 1)
+    if target_rates is not None:  # Dividing the target's term by its rate only enlarges the denominator.
+        dlogits /= 1 + chances * (1 / target_rates[:, None] - 1)
     if cap:
         dlogits.addcmul_(dlogits, squashed.square_(), value=-1)
     return nll, (dlogits if scales is None else dlogits.mul_(scales[:, None])).to(logits.dtype)
@@ -139,7 +151,8 @@ class _ChunkedHead:
             targets = targets_N[chunk]
             weight = whole
             if self.rates_V is not None:
-                token_ids, targets, logit_bias = _sample_vocabulary(self.rates_V, targets)
+                token_ids, targets, logit_bias, target_rates = _sample_vocabulary(self.rates_V, targets)
+                softmax = partial(_cross_entropy, target_rates=target_rates)
                 weight = whole.index_select(0, token_ids)
             scales = None if scales_N is None else scales_N[chunk]
             with torch.autocast(hidden.device.type, enabled=False):

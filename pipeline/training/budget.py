@@ -13,9 +13,9 @@ from pipeline.errors import UserError
 from pipeline.training import clock
 from pipeline.training.backends.shapes import MOST_SHAPES
 from pipeline.training.clock import Clock
+from pipeline.training.counts import SAMPLED_IDS
 from pipeline.training.plan.micro_batch import fewest_rows, room_beside
 from pipeline.training.plan.schedule import length_in_rows
-from pipeline.training.plan.shortcuts import SAMPLED_IDS
 from pipeline.training.plan.size import default_batch, ladder, nearest, shape_for_text
 from pipeline.training.spec import ResolvedSettings, TrainingSpec
 from pipeline.training.trainer import Trainer

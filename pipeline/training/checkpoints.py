@@ -64,6 +64,7 @@ class RunNote:
     schedule: dict[str, Any]
     trained_token_ids: list[int] | None = None
     """See `token_rows.py`. None in a note from before release 0.3.0."""
+    induction_head: bool = False
 
     @classmethod
     def beside(cls, checkpoint: Path) -> "RunNote":

@@ -38,6 +38,7 @@ def _continuation(spec: TrainingSpec, checkpoint: Path) -> Continuation:
         position=origin.position + rows if note.epoch_rows == len(spec.train) else 0,
         tokens=origin.tokens + rows * note.row_tokens,
         count_init=note.count_init,
+        induction_head=note.induction_head,
         lr_scale=LrSchedule(**note.schedule)(step_budget.position(min(history.step, step_budget.steps - 1))),
     )
 

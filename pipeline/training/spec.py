@@ -83,6 +83,7 @@ class Continuation:
     tokens: int
     count_init: bool
     lr_scale: float
+    induction_head: bool = False
 
 
 @dataclass(frozen=True)

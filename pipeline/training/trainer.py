@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from pipeline.config.families import model_settings
+from pipeline.data.augmentation.made_up_words import WithMadeUpWords
 from pipeline.data.batch import Batch
 from pipeline.data.batch_prefetcher import Prefetcher
 from pipeline.data.batches import START, UNSHARDED, Batches, DataParallelShard, validation_batches
@@ -28,6 +29,7 @@ from pipeline.store.runs import METRICS
 from pipeline.training.backends.base import Backend
 from pipeline.training.checkpoints import Checkpoints, History, RunNote, stop_requests
 from pipeline.training.clock import Clock
+from pipeline.training.counts import MOST_COUNTED, Counts, counted_weights
 from pipeline.training.optim.param_groups import (
     ParamGroupConfig,
     WeightInit,
@@ -39,7 +41,7 @@ from pipeline.training.plan.micro_batch import MicroBatch, Workload, fit_micro_b
 from pipeline.training.plan.regularisation import plan_regularisation
 from pipeline.training.plan.schedule import plan_schedule
 from pipeline.training.plan.shapes import choose_shapes, flat_shapes, packs_rows
-from pipeline.training.plan.shortcuts import MOST_COUNTED, Counts, bigram_weights, choose_shortcuts, token_matrices
+from pipeline.training.plan.shortcuts import choose_shortcuts
 from pipeline.training.plan.step_budget import StepBudget
 from pipeline.training.progress import NullProgress, Progress
 from pipeline.training.saving import save_weights
@@ -70,7 +72,6 @@ class Trainer:
         self.model_settings = spec.model if spec.start else model_settings(resolved.model)
         torch.manual_seed(stream_seed(spec.seed, "initial weights"))
         self.model = spec.start.model if spec.start else build_model(self.model_settings, spec.tokenizer)
-        self._token_matrices = token_matrices(self.model)
         self.regularisation = plan_regularisation(spec, self.model_settings, resolved)
         if self.regularisation.dropout is not None:
             self.model.set_dropout(self.regularisation.dropout)
@@ -80,9 +81,12 @@ class Trainer:
 
         # The batches
         self._step_budget = StepBudget(settings.replans or [(0, resolved.steps)])
-        self.shortcuts = choose_shortcuts(spec, resolved, can_count=self._token_matrices is not None)
+        self.shortcuts = choose_shortcuts(spec, resolved, self.model)
         self._packs_rows = packs_rows(spec.train, self.model, spec.objective, spec.backend)
         self.batches = self._build_batches()
+        if self.shortcuts.induction_head:
+            rows = WithMadeUpWords(spec.train, self._counts.rarity().numpy(), spec.seed)
+            self.batches = replace(self.batches, rows=rows)
 
         # The optimiser's settings and the schedule
         self.param_groups = self._build_param_groups()
@@ -201,12 +205,16 @@ class Trainer:
         batch, batch_metrics = self.supervision.prepare_batch(self.backend, 0, self.batches.batch(0))
         values = self._read_metrics({"loss": self.backend.evaluate([batch])["loss"], **batch_metrics})
         self._log(values | {"grad_norm": 0.0, "lr": 0.0, "tokens_per_second": 0.0}, started, validate=True)
-        if self.shortcuts.count_init and self._token_matrices:
-            state = self.backend.state_dict()
-            embedding, head = (f"model/{name}" for name in self._token_matrices)
-            state[embedding], state[head] = bigram_weights(self._counts, state[embedding], state[head], self.spec.seed)
-            self.backend.load_state_dict(state)
+        if self.shortcuts.count_init:
+            self._initialise_from_counts()
         self.history.seconds = time.monotonic() - started
+
+    def _initialise_from_counts(self) -> None:
+        state = self.backend.state_dict()
+        initial = {name: state[f"model/{name}"] for name in self.model.trained_parameters()}
+        copies = self.shortcuts.induction_head
+        weights = counted_weights(self.model, initial, self._counts, self.spec.seed, induction_head=copies)
+        self.backend.load_state_dict(state | {f"model/{name}": weight for name, weight in weights.items()})
 
     # Validating, logging and saving
 
@@ -275,6 +283,7 @@ class Trainer:
             row_tokens=rows.length * rows.rows_per_example,
             origin=self.batches.origin,
             count_init=self.shortcuts.count_init,
+            induction_head=self.shortcuts.induction_head,
             eval_tokens=self.schedule.eval_rows * rows.length,
             schedule=asdict(self.schedule.lr_schedule),
             trained_token_ids=trained_token_ids(self.model),

@@ -18,6 +18,8 @@ LATE_WARMUP = {"warmup": 20, "decay_fraction": 0.25}
         ({"experiments": {"a": {"sft": LATE_WARMUP}}}, "in the experiment a: .*sft.warmup"),
         ({"sft": {"lora": {"targets": ["qproj"]}}}, "sft.lora.targets: .* Did you mean 'q_proj'"),
         ({"model": {"tie_embeddings": True}, "pretrain": {"count_init": True}}, "count_init: needs a new model"),
+        ({"pretrain": {"induction_head": True}}, "induction_head: needs a new, untied model with a convolution"),
+        ({"pretrain": {"induction_head": True, "count_init": False}}, "induction_head: builds on count_init"),
         ({"model": {"arch": "luna"}, "pretrain": {"count_init": True}}, "count_init: needs a new model"),
     ],
 )

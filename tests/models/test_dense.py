@@ -69,6 +69,16 @@ def test_the_sampled_loss_estimates_the_exact_one_and_its_gradient():
     assert (ours - expected).norm() < 0.05 * expected.norm()
 
 
+def test_the_sampled_gradient_vanishes_on_average_where_the_model_is_right():
+    torch.manual_seed(0)
+    chances = torch.tensor([0.5, 0.3, 0.1, 0.1])
+    weight = chances.log()[:, None].requires_grad_()
+    rates = torch.tensor([1.0, 0.3, 0.05, 0.05])
+    losses = (head_loss(torch.ones(1, 2, 1), weight, chances.multinomial(2, True)[None], rates) for _ in range(1000))
+    (gradient,) = torch.autograd.grad(sum(one.total for one in losses) / 2000, weight)
+    assert gradient.abs().max() < 0.02  # It is 0.08 without the correction of each position's own target.
+
+
 @pytest.mark.parametrize(
     ("arch", "keys"), [("qwen3", {"heads": 4, "kv_heads": 2}), ("llama", {"tie_embeddings": True})]
 )

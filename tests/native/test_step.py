@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from pipeline.errors import UserError
 from pipeline.models.base import IGNORE, PLAIN, ForwardOptions
@@ -222,6 +223,21 @@ def test_a_sampled_softmax_is_exact_when_all_ids_are_drawn_and_else_right_on_ave
     assert np.std(totals, axis=0).min() > 0
     np.testing.assert_allclose(np.mean(totals, axis=0), np.exp(losses), rtol=0.05)
     assert joint_error({"": head}, {"": expected["embed_tokens.weight" if tied else "lm_head.weight"]}) < 0.03
+
+
+def test_a_sampled_softmax_corrects_the_gradient_of_a_target_that_occurs_once():
+    rng = np.random.default_rng(2)
+    model = random_model(rng, tie_embeddings=False, layers=1, vocab_size=100)
+    inputs, targets = torch.from_numpy(rng.integers(100, size=(2, 40)))
+    rows = Rows.of(inputs[None], None, targets[None])
+    rates = torch.ones(100).index_fill(0, targets, 0.01)  # So every id is drawn.
+    logits = model.logits(inputs[None])[0]
+    is_alone = F.one_hot(targets, 100) * (torch.bincount(targets, minlength=100) == 1)
+    loss = F.cross_entropy(logits - is_alone * rates.log(), targets, reduction="sum")
+    (expected,) = torch.autograd.grad(loss, model.head_VD)
+    exact = autograd(model, rows, 1)[0]
+    np.testing.assert_allclose(trained(native_step(model), rows, 1, 0, rates), exact, atol=1e-4)
+    assert joint_error({"": model.head_VD.grad}, {"": expected}) < 1e-4
 
 
 def test_an_unknown_id_and_too_long_a_row_are_refused_and_no_targets_give_no_gradient():

@@ -8,6 +8,9 @@ import re
 import pytest
 import yaml
 
+from pipeline.config.experiments import smoke
+from pipeline.config.families import model_settings
+from pipeline.config.loading import read_config
 from pipeline.config.training import PretrainSettings
 from pipeline.devices import runtime
 from pipeline.errors import UserError
@@ -113,26 +116,40 @@ class ChosenError(Exception):
     pass
 
 
-def test_the_size_grows_with_the_time_until_the_text_limits_it(project, machine, monkeypatch):
+@pytest.fixture
+def chosen(project, machine, monkeypatch):
+    """Gives the model that a run would train in so many minutes."""
+
     def stop_there(spec, choices, runtime):
         raise ChosenError(choices)
 
-    def chosen(minutes):
-        timed(project, pretrain={"minutes": minutes, "seq_len": 32})
+    def model_for(minutes, **keys):
+        timed(project, pretrain={"minutes": minutes, "seq_len": 32}, model={"size": "auto"} | keys)
         with pytest.raises(ChosenError) as raised:
             project.build("pretrain")
-        (choices,) = raised.value.args
-        return choices.model["layers"] * choices.model["width"] ** 2
+        return model_settings(raised.value.args[0].model)
 
     monkeypatch.setattr("pipeline.training.run.Trainer", stop_there)
     monkeypatch.setattr(
         "pipeline.training.budget.steps_that_fit", lambda spec, guess, *_: guess.total_rows / guess.global_batch
     )
     monkeypatch.setattr(runtime.Runtime, "matmul_flops", lambda _: 2e11)
-    limited = chosen(600)
+    return model_for
+
+
+def test_the_size_grows_with_the_time_until_the_text_limits_it(project, chosen):
+    limited = chosen(600).block_parameters
     write_jsonl(project.folder / "corpus" / "c.jsonl", [{"text": text} for text in stories(3000)])
-    sizes = [chosen(minutes) for minutes in (0.1, 1, 600, 60_000)]
+    sizes = [chosen(minutes).block_parameters for minutes in (0.1, 1, 600, 60_000)]
     assert limited <= sizes[0] < sizes[1] < sizes[2] == sizes[3]
+
+
+def test_size_auto_takes_lfm2_for_a_small_model_whose_family_and_shape_are_open(project, chosen, monkeypatch):
+    assert chosen(1).arch == chosen(1, dropout=0.1).arch == "lfm2"
+    assert smoke(read_config([project.folder / "my.yaml"])).validate().model.arch == "lfm2"
+    assert chosen(1, arch="qwen3").arch == chosen(1, head_dim=16).arch == "qwen3"
+    monkeypatch.setattr("pipeline.training.budget.MOST_PARAMETERS_PER_TOKEN", 1e6)
+    assert (chosen(6000).arch, chosen(6001, arch="lfm2").arch) == ("qwen3", "lfm2")
 
 
 def test_what_is_left_of_a_schedule_is_spread_over_the_steps_that_are_left():

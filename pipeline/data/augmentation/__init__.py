@@ -1,1 +1,1 @@
-"""Data augmentation for labels and JSON. It needs no dictionary: all that it adds comes from the training chats."""
+"""Data augmentation. It needs no dictionary: all that it adds comes from the training data."""

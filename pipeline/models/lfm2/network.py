@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.models.attention import KeyValueCache, Mask
 from pipeline.models.dense.network import Attention, Dense, linear, stock_config
+from pipeline.models.lfm2 import induction
 from pipeline.models.lfm2.settings import Lfm2Settings
 from pipeline.models.native.graph import Graph, Node
 from pipeline.models.native.operations import Operation
@@ -90,6 +91,9 @@ class Lfm2(Dense):
 
     def mixer(self, shape: Any, index: int) -> nn.Module:
         return Attention(shape) if index in shape.attention_layers else ShortConvolution(shape)
+
+    def add_induction_head(self, weights: Mapping[str, Tensor], rarity_V: Tensor) -> None:
+        induction.add_induction_head(weights, self.settings, rarity_V)
 
     def cache_kinds(self) -> list[type[KeyValueCache]]:
         return [KeyValueCache if isinstance(block.self_attn, Attention) else ConvolutionCache for block in self.blocks]

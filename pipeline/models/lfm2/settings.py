@@ -9,6 +9,10 @@ from pipeline.config.base import BadKeyError
 from pipeline.models.dense.settings import DecoderSettings
 
 ATTENTION_PERIOD = 3
+# The channels of the residual stream that an induction head takes. See induction.py.
+CODE_CHANNELS = 24
+MATCHED_CHANNELS = 13
+LEAST_INDUCTION_WIDTH = 96
 
 
 class Lfm2Settings(DecoderSettings):
@@ -45,13 +49,21 @@ class Lfm2Settings(DecoderSettings):
 
     @classmethod
     def ladder(cls, seq_len: int) -> list[dict[str, Any]]:
-        small = [(2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 160), (4, 192)]
-        large = [(5, 256), (6, 320), (6, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)]
+        # For equal time, 2 × 128 matched 3 × 96. At 3 × 128, a second attention cost 0.007 bits per byte.
+        small = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192)]
+        large = [(4, 256), (5, 320), (6, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280)]
         return [
             {"layers": layers, "width": width, "heads": width // 32, "intermediate_size": 2 * width}
-            | {"rope_base": max(300, seq_len)}
             for layers, width in small
         ] + [{"layers": layers, "width": width} for layers, width in large]
+
+    @property
+    def induction_channels(self) -> int:
+        """It needs a convolution before the last attention, and leaves the model most of its width."""
+        last = max(self.attention_layers)
+        has_layers = last > 0 and last - 1 not in self.attention_layers
+        has_room = self.width >= LEAST_INDUCTION_WIDTH and self.head_dim >= CODE_CHANNELS
+        return CODE_CHANNELS + MATCHED_CHANNELS if has_layers and has_room and self.has_own_head else 0
 
     @property
     def attention_count(self) -> int:

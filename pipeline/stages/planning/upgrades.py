@@ -54,6 +54,14 @@ def _with_open_shape(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _with_open_family(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
+    """Before 0.3.0, `size: auto` always took the default family. That matches a config that names none."""
+    fixed_keys = planned.settings.get("fixed_keys")
+    if fixed_keys is None or "arch" in fixed_keys or values.get("fixed_keys") != fixed_keys:
+        return values
+    return values | {"model": merged(planned.settings, planned.options)["model"]}
+
+
 def _with_automatic_lr(planned: Job, values: dict[str, Any]) -> dict[str, Any]:
     """Before 0.3.0, `sft` had fixed default rates for LoRA and Hub models. They match a config without a rate."""
     section = values.get("sft")
@@ -73,5 +81,5 @@ def stored_values(job: Job, planned: Job) -> dict[str, Any]:
     if job.version in (FIRST_VERSION, "0.2.0"):
         if job.stage == "reference":  # It had no settings but the device.
             return merged(planned.settings, planned.options)
-        values = _with_automatic_lr(planned, _with_open_shape(planned, values))
+        values = _with_automatic_lr(planned, _with_open_shape(planned, _with_open_family(planned, values)))
     return values

@@ -3,7 +3,7 @@
 import math
 
 from pipeline.config.base import merged
-from pipeline.config.families import model_settings
+from pipeline.config.families import DEFAULT_FAMILY, model_settings
 from pipeline.config.model import ModelSettings
 from pipeline.training.spec import TrainingSpec
 
@@ -13,6 +13,8 @@ PARAMETERS_PER_TOKEN = 2.0
 On children's books with one seed, this rule beat 4 layers of width 256 at 53,000 tokens (2.273 against 2.354 bits per
 byte, for a quarter of the FLOPs) and tied it at 160,000 (1.903 against 1.894, for half).
 """
+MOST_TIMED_PARAMETERS = 2_000_000
+"""In the blocks of a `TIMED_FAMILY` model that no `arch` asked for. Larger ones were not compared with the default."""
 MOST_EPOCHS = 16
 # On augmented chats, a new model's parameters and the positions of its run are these factors times the root of an
 # epoch's positions. They give BANKING77 2 × 128 for 53 epochs, and SNIPS 3 × 128 for 35.
@@ -27,9 +29,18 @@ FEWEST_STEPS = 16
 
 
 def ladder(spec: TrainingSpec) -> list[ModelSettings]:
-    """The family's shapes from small to large, each with the model keys that the user gave."""
-    rungs = spec.model.ladder(spec.train.length) or [{}]
-    return [model_settings(merged(rung, spec.fixed_keys or {})) for rung in rungs]
+    """The shapes to choose from, from small to large, each with the model keys that the user gave."""
+    given = spec.fixed_keys or {}
+
+    def shapes(model: ModelSettings) -> list[ModelSettings]:
+        rungs = model.ladder(spec.train.length) or [{}]
+        return [model_settings(merged({"arch": model.arch, **rung}, given)) for rung in rungs]
+
+    if "arch" in given:
+        return shapes(spec.model)
+    small = [shape for shape in shapes(spec.model) if shape.block_parameters <= MOST_TIMED_PARAMETERS]
+    usual = shapes(model_settings({"arch": DEFAULT_FAMILY}))
+    return small + [shape for shape in usual if shape.block_parameters > MOST_TIMED_PARAMETERS]
 
 
 def nearest(shapes: list[ModelSettings], parameters: float) -> ModelSettings:

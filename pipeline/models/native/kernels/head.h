@@ -37,7 +37,7 @@ class Head {
         Buffer by_token, dby_token, rows;  // With a token in each row.
         Buffer dhidden, factors, replaced;
         std::vector<int> ranks;
-        std::vector<float> corrections;
+        std::vector<float> corrections, target_rates;
     };
 
     static Scratch& scratch_of_this_thread() {
@@ -65,7 +65,9 @@ class Head {
     void draw() {
         std::vector<int>& ranks = scratch.ranks;
         ranks.assign(call.weight().stack.rows, 0);
-        for (int target : chunk.targets) ranks[target] = 1;
+        for (int target : chunk.targets) ranks[target]++;
+        scratch.target_rates.clear();
+        for (int id : chunk.targets) scratch.target_rates.push_back(ranks[id] > 1 ? 1 : tile.draw_rates[id]);
         chunk.drawn.clear();
         scratch.corrections.clear();
         uint32_t key = scrambled(scrambled(uint32_t(tile.places[scored[chunk.first]])) + tile.seed);
@@ -107,6 +109,7 @@ class Head {
         Lanes* own = chunk.scores.panel(p);
         const int* targets = &chunk.targets[p * LANES];
         const float* corrections = tile.draw_rates ? scratch.corrections.data() : nullptr;
+        const float* rates = tile.draw_rates ? &scratch.target_rates[p * LANES] : nullptr;
         Lanes top = -__builtin_inff(), total = 0.0f, wanted = 0.0f;
         int rows = chunk.scores.rows, lanes = std::min(LANES, count() - p * LANES);
         Lanes* slopes = call.instruction.real ? soft_cap(own, rows) : nullptr;
@@ -121,6 +124,10 @@ class Head {
         for (int lane = 0; lane < lanes; lane++) {
             int column = scored[chunk.first + p * LANES + lane];
             tile.losses[column] = top[lane] - wanted[lane] + __builtin_logf(total[lane]);
+            if (rates) {  // Only the gradient corrects for the target's own rate.
+                total[lane] += own[targets[lane]][lane] * (1 / rates[lane] - 1);
+                own[targets[lane]][lane] /= rates[lane];
+            }
             if (!tile.soft_count) own[targets[lane]][lane] -= total[lane];
             for (int i = column * tile.soft_count; i < (column + 1) * tile.soft_count; i++) {
                 own[tile.soft_ids[i]][lane] -= total[lane] * tile.soft_probabilities[i];
