@@ -210,10 +210,10 @@ class Trainer:
         self.history.seconds = time.monotonic() - started
 
     def _initialise_from_counts(self) -> None:
-        state = self.backend.state_dict()
-        initial = {name: state[f"model/{name}"] for name in self.model.trained_parameters()}
+        initial = self.backend.weights()
         copies = self.shortcuts.induction_head
         weights = counted_weights(self.model, initial, self._counts, self.spec.seed, induction_head=copies)
+        state = self.backend.state_dict()
         self.backend.load_state_dict(state | {f"model/{name}": weight for name, weight in weights.items()})
 
     # Validating, logging and saving

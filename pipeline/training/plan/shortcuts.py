@@ -31,10 +31,10 @@ class Shortcuts:
     induction_head: bool = False
 
 
-def _has_induction_head(spec: TrainingSpec, resolved: ResolvedSettings, model: LanguageModel, tokens: int) -> bool:
+def _has_induction_head(
+    spec: TrainingSpec, settings: PretrainSettings, resolved: ResolvedSettings, model: LanguageModel, tokens: int
+) -> bool:
     """Within one epoch, the head and the channels that it takes cost a small model as much as they gain."""
-    settings = spec.settings
-    assert isinstance(settings, PretrainSettings)
     if resolved.continued:
         return resolved.continued.induction_head and settings.induction_head is not False
     is_possible = spec.start is None and model.settings.induction_channels > 0 and settings.count_init is not False
@@ -61,7 +61,7 @@ def choose_shortcuts(spec: TrainingSpec, resolved: ResolvedSettings, model: Lang
     length = spec.train.length
     tokens = steps * resolved.global_batch * length
     short_run = new and SHORTCUT_TOKENS[0] <= tokens <= SHORTCUT_TOKENS[1]
-    copies = _has_induction_head(spec, resolved, model, tokens)
+    copies = _has_induction_head(spec, settings, resolved, model, tokens)
     short = settings.short_rows
     if short == "auto":  # A short row has too little to copy.
         is_cut = short_run and spec.backend.dynamic_shapes and length >= 4 * SHORT_ROW and not copies
